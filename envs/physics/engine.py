@@ -1,0 +1,54 @@
+"""What an engine does, and which one to use."""
+
+import importlib.util
+from typing import Protocol
+
+import jax
+import mujoco
+
+from jaxrl.envs.physics.state import Fields
+from jaxrl.errors import unknown_name
+
+ENGINE_NAMES = ("auto", "c", "mjx", "warp")
+
+
+class Engine(Protocol):
+    """Steps one simulation, and keeps nothing between calls."""
+
+    model: mujoco.MjModel
+    """The model as this engine runs it."""
+
+    def simulate(
+        self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
+    ) -> Fields:
+        """The wanted fields after `substeps` steps; with 0, those of the state as it is.
+
+        A diverged simulation gives a non-finite or huge `qvel`. The result is arbitrary unless
+        `active`.
+        """
+
+
+def resolve_engine(name: str) -> str:
+    """Checks an engine's name, and turns `auto` into the fastest for the default device."""
+    if name not in ENGINE_NAMES:
+        raise unknown_name("physics engine", name, ENGINE_NAMES)
+    if name != "auto":
+        return name
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return "c"
+    is_nvidia = "cuda" in device.client.platform_version.lower()
+    return "warp" if is_nvidia and importlib.util.find_spec("warp") else "mjx"
+
+
+def make_engine(
+    name: str, model: mujoco.MjModel, fields: tuple[str, ...], max_contacts: int
+) -> Engine:
+    """An engine that returns the given fields. Imports are late because MJX's takes seconds."""
+    if name == "c":
+        from jaxrl.envs.physics.c_engine import CEngine
+
+        return CEngine(model, fields)
+    from jaxrl.envs.physics.mjx_engine import MjxEngine, WarpEngine
+
+    return MjxEngine(model, fields) if name == "mjx" else WarpEngine(model, fields, max_contacts)

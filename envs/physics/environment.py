@@ -1,0 +1,148 @@
+"""A MuJoCo task joined to an engine."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+
+from jaxrl.environment import Box, Environment, TimeStep, abstract_key
+from jaxrl.envs.physics import models
+from jaxrl.envs.physics.engine import make_engine
+from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
+from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.record import Record
+
+
+class MujocoState(Record):
+    """The engine's state, the derived fields that the task reads, and the episode's age."""
+
+    fields: Fields
+    steps: jax.Array
+
+
+class MujocoEnv(Environment):
+    """A diverged simulation terminates with a NaN reward, which the collector counts and drops."""
+
+    action_space: Box
+
+    def __init__(self, task: MujocoTask, physics: str) -> None:
+        model = models.load_model(task.model)
+        models.check_supported(model)
+        self.task, self.physics = task, physics
+        self.action_space, self.episode_length = models.action_space(model), task.episode_length
+        self._defaults = default_fields(model)
+        wanted = {*STATE_FIELDS, *_fields_read_by(task, model, self._defaults)}
+        self._fields = tuple(sorted(name for name in wanted if self._defaults[name].size))
+        self._engine = make_engine(physics, model, self._fields, task.max_contacts)
+        self.model = self._engine.model
+        # Compiled, so that the engine is traced once however many programs use it.
+        self._simulate = jax.jit(self._run_engine, static_argnames="substeps")
+        jax.eval_shape(self._start_state, abstract_key())
+
+    @property
+    def name(self) -> str:
+        return self.task.name
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **super().describe(),
+            "model": models.fingerprint(self.model),
+            "timestep": self.model.opt.timestep,
+            "substeps": self.task.substeps,
+            "settle_steps": self.task.settle_steps,
+            "solver": mujoco.mjtSolver(self.model.opt.solver).name.removeprefix("mjSOL_"),
+        }
+
+    def reset(self, key: jax.Array) -> tuple[MujocoState, Any]:
+        return self.reset_if(key, jnp.array(True))
+
+    def reset_if(self, key: jax.Array, needed: jax.Array) -> tuple[MujocoState, Any]:
+        no_control = jnp.zeros(self.action_space.size)
+        fields = self._simulate(self._start_state(key), no_control, needed, self.task.settle_steps)
+        fields["time"] = jnp.zeros_like(fields["time"])
+        state = MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32))
+        return state, self.task.observe(self.view(state))
+
+    def step(
+        self, key: jax.Array, state: MujocoState, action: jax.Array
+    ) -> tuple[MujocoState, TimeStep]:
+        action = jnp.asarray(action, float)
+        if action.shape != (size := self.action_space.size,):
+            raise ConfigError(f"{self.name} takes actions of shape ({size},), not {action.shape}.")
+        fields = self._simulate(state.fields, action, jnp.array(True), self.task.substeps)
+        next_state = MujocoState(fields=fields, steps=state.steps + 1)
+        before, after = self.view(state), self.view(next_state)
+        # Written so that NaN fails it.
+        stable = (jnp.abs(jnp.concatenate([after.qpos, after.qvel])) < mujoco.mjMAXVAL).all()
+        return next_state, TimeStep(
+            observation=self.task.observe(after),
+            reward=jnp.where(stable, self.task.reward(before, action, after), jnp.nan),
+            terminated=jnp.logical_or(self.task.terminated(after), ~stable),
+            truncated=next_state.steps >= self.episode_length,
+        )
+
+    def view(self, state: MujocoState) -> Physics:
+        """The state as the task's functions see it."""
+        empty = {name: jnp.zeros(x.shape) for name, x in self._defaults.items() if not x.size}
+        return Physics(self.model, empty | state.fields)
+
+    def _run_engine(
+        self, fields: Fields, control: jax.Array, active: jax.Array, substeps: int
+    ) -> Fields:
+        state = {name: fields[name] for name in STATE_FIELDS if name in self._fields}
+        fields = self._engine.simulate(state, control, active, substeps)
+        if substeps == 0 and "cfrc_ext" in fields:
+            # As in Gymnasium, there are no contact forces until a step has been taken.
+            fields["cfrc_ext"] = jnp.zeros_like(fields["cfrc_ext"])
+        return fields
+
+    def _start_state(self, key: jax.Array) -> Fields:
+        chosen = self.task.start(key, self.model)
+        if not isinstance(chosen, Mapping):
+            raise ConfigError(f'`start` of {self.name} must return a dict, such as {{"qpos": ...}}.')
+        state = {name: jnp.asarray(self._defaults[name], float) for name in STATE_FIELDS}
+        for name, value in chosen.items():
+            if name not in state:
+                raise unknown_name("start field", name, state)
+            if jnp.shape(value := jnp.asarray(value, float)) != state[name].shape:
+                raise ConfigError(
+                    f"`start` of {self.name} gave {name} the shape {value.shape}, "
+                    f"but the model's is {state[name].shape}."
+                )
+            state[name] = value
+        return state
+
+
+class _ReadRecorder(Mapping[str, jax.Array]):
+    def __init__(self, shapes: Mapping[str, Any]) -> None:
+        self._shapes = shapes
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> jax.Array:
+        self.read.add(name)
+        return jnp.zeros(self._shapes[name].shape)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+
+def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str, Any]) -> set[str]:
+    """Traces the task's functions, so that only what they read is computed, copied and stored."""
+    recorder = _ReadRecorder(shapes)
+    physics = Physics(model, recorder)
+
+    def use_all() -> Any:
+        reward = task.reward(physics, jnp.zeros(model.nu), physics)
+        return task.observe(physics), {"reward": reward, "terminated": task.terminated(physics)}
+
+    for name, value in jax.eval_shape(use_all)[1].items():
+        if (shape := getattr(value, "shape", None)) != ():
+            got = value if shape is None else f"an array of shape {shape}"
+            raise ConfigError(f"`{name}` of {task.name} must return a scalar, not {got}.")
+    return recorder.read

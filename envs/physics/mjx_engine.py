@@ -1,0 +1,118 @@
+"""The accelerator engines: MJX in JAX, and MJX on Warp."""
+
+import copy
+import functools
+import importlib.util
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+from mujoco import mjx
+
+from jaxrl.batching import unbatched
+from jaxrl.envs.physics.state import Fields
+from jaxrl.errors import ConfigError
+
+_logger = logging.getLogger("jaxrl")
+
+
+class MjxEngine:
+    """Pure JAX, for any device."""
+
+    def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...]) -> None:
+        self.model, self._fields = _with_supported_solver(model), fields
+        self._device_model = _put_model(self.model, "jax")
+
+    def simulate(
+        self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
+    ) -> Fields:
+        blank = mjx.make_data(self.model, impl="jax")
+        # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
+        with jax.default_matmul_precision("highest"):
+            data = _advance(self._device_model, blank.replace(**state, ctrl=control), substeps)
+            if "cfrc_ext" in self._fields:
+                data = mjx.rne_postconstraint(self._device_model, data)
+        return _read(data, self._fields)
+
+
+class WarpEngine:
+    """Warp kernels, for NVIDIA GPUs. They also run on a CPU, slowly."""
+
+    def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...], max_contacts: int) -> None:
+        if importlib.util.find_spec("warp") is None:
+            raise ConfigError("The warp engine needs the warp-lang package. Or use physics=mjx.")
+        self.model, self._fields = _with_supported_solver(model), fields
+        self._max_contacts = max_contacts
+        self._device_model = _put_model(self.model, "warp").tree_replace(
+            {
+                "opt._impl.run_rne_postconstraint": "cfrc_ext" in fields,
+                # It would print whenever a solver uses all its iterations, as these tasks intend.
+                "opt._impl.warn_overflow": 0,
+            }
+        )
+
+    def simulate(
+        self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
+    ) -> Fields:
+        return dict(unbatched(functools.partial(self._simulate_batch, substeps))(state, control))
+
+    def _simulate_batch(self, substeps: int, states: Fields, controls: jax.Array) -> Fields:
+        # Warp keeps the contacts of all simulations in one buffer, so it must know their number.
+        blank = mjx.make_data(
+            self.model,
+            impl="warp",
+            naconmax=self._max_contacts * len(controls),
+            njmax=_max_constraints(self.model, self._max_contacts),
+        )
+
+        def simulate_one(state: Fields, control: jax.Array) -> Fields:
+            data = _advance(self._device_model, blank.replace(**state, ctrl=control), substeps)
+            fields = _read(data, self._fields)
+            failed = (data._impl.overflow & _fatal_warp_flags()).any()
+            return {**fields, "qvel": jnp.where(failed, jnp.nan, fields["qvel"])}
+
+        return jax.vmap(simulate_one)(states, controls)
+
+
+def _advance(model: mjx.Model, data: Any, substeps: int) -> Any:
+    if substeps == 0:
+        return mjx.forward(model, data)
+    return jax.lax.fori_loop(0, substeps, lambda _, data: mjx.step(model, data), data)
+
+
+def _read(data: Any, fields: tuple[str, ...]) -> Fields:
+    public = {field.name for field in data.fields()}
+    return {name: getattr(data if name in public else data._impl, name) for name in fields}
+
+
+def _with_supported_solver(model: mujoco.MjModel) -> mujoco.MjModel:
+    if model.opt.solver != mujoco.mjtSolver.mjSOL_PGS:
+        return model
+    _logger.warning("MJX has no PGS solver, so this task runs with Newton. physics=c keeps PGS.")
+    model = copy.copy(model)
+    model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    return model
+
+
+def _put_model(model: mujoco.MjModel, implementation: str) -> Any:
+    try:
+        return mjx.put_model(model, impl=implementation)
+    except NotImplementedError as error:
+        raise ConfigError(f"MJX cannot run this model: {error}. physics=c can.") from error
+
+
+def _max_constraints(model: mujoco.MjModel, max_contacts: int) -> int:
+    dimensions = max([1, *model.geom_condim, *model.pair_dim])
+    rows_per_contact = max(1, 2 * (dimensions - 1))
+    limits = model.jnt_limited.sum() + model.tendon_limited.sum()
+    frictions = (model.dof_frictionloss > 0).sum() + (model.tendon_frictionloss > 0).sum()
+    return int(max_contacts * rows_per_contact + limits + frictions + 6 * model.neq)
+
+
+def _fatal_warp_flags() -> int:
+    """Everything that Warp flags, such as dropped contacts, except an unconverged solver."""
+    from mujoco.mjx.third_party.mujoco_warp._src.types import OverflowType
+
+    return int(OverflowType.ALL & ~(OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS))

@@ -1,0 +1,110 @@
+"""Loads MJCF models and checks that jaxrl can step them."""
+
+import contextlib
+import copy
+import hashlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+import mujoco
+import numpy as np
+
+from jaxrl.environment import Box
+from jaxrl.errors import ConfigError
+from jaxrl.files import PathLike
+
+# The engines keep no state between calls, and these features need more than we pass in.
+_UNSUPPORTED_SIZES = {
+    "nhistory": "sensor or actuator delays",
+    "npluginstate": "plugins with state",
+    "nplastic": "plastic deformation",
+}
+_UNSUPPORTED_FLAGS = {
+    mujoco.mjtEnableBit.mjENBL_SLEEP: "sleeping",
+    mujoco.mjtEnableBit.mjENBL_IPC: "IPC contact",
+}
+_FINGERPRINTED_ARRAYS = (
+    *("qpos0", "body_mass", "body_pos", "jnt_axis", "jnt_range", "jnt_stiffness", "dof_armature"),
+    *("dof_damping", "dof_frictionloss", "geom_size", "geom_pos", "geom_friction", "geom_solref"),
+    *("geom_solimp", "actuator_gear", "actuator_gainprm", "actuator_biasprm"),
+)
+_FINGERPRINTED_OPTIONS = ("gravity", "wind", "density", "viscosity", "integrator", "iterations")
+
+
+def published_model(package: str, relative_path: str) -> mujoco.MjModel:
+    """Loads a model from the package that publishes it, without importing that package."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ConfigError(f"This task's model comes from {package}, which is not installed.")
+    # Users cannot act on deprecation notices about these files.
+    with _muted_console():
+        return load_model(Path(spec.origin).parent / relative_path)
+
+
+def load_model(source: PathLike | mujoco.MjModel) -> mujoco.MjModel:
+    """A model of our own, which later changes to `source` do not reach."""
+    _stop_log_file()
+    if isinstance(source, mujoco.MjModel):
+        return copy.copy(source)
+    if isinstance(source, str) and source.lstrip().startswith("<"):
+        raise ConfigError("`model` is a path. For XML text, pass mujoco.MjModel.from_xml_string(...).")
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise ConfigError(f"There is no MJCF file at {path}.")
+    try:
+        return mujoco.MjModel.from_xml_path(str(path))
+    except ValueError as error:
+        raise ConfigError(f"MuJoCo could not load {path}: {str(error).strip()}") from error
+
+
+def check_supported(model: mujoco.MjModel) -> None:
+    """Refuses a model whose state jaxrl would silently drop."""
+    features = [feature for size, feature in _UNSUPPORTED_SIZES.items() if getattr(model, size)]
+    features += [name for flag, name in _UNSUPPORTED_FLAGS.items() if model.opt.enableflags & flag]
+    if features:
+        raise ConfigError(f"jaxrl does not support models with {' or '.join(features)}.")
+
+
+def action_space(model: mujoco.MjModel) -> Box:
+    """The range of the model's controls."""
+    if model.nu == 0:
+        raise ConfigError("The model has no actuators, so there is nothing to control.")
+    for index, (low, high) in enumerate(model.actuator_ctrlrange):
+        if low >= high:
+            name = model.actuator(index).name or index
+            raise ConfigError(f'Actuator {name!r} has no bounds. Give it, say, ctrlrange="-1 1".')
+    low, high = model.actuator_ctrlrange.T
+    return Box(low=tuple(low), high=tuple(high))
+
+
+def fingerprint(model: mujoco.MjModel) -> str:
+    """A hash of the main physical constants, coarse enough to outlast a MuJoCo upgrade."""
+    arrays = [getattr(model, name) for name in _FINGERPRINTED_ARRAYS]
+    arrays += [getattr(model.opt, name) for name in _FINGERPRINTED_OPTIONS]
+    numbers = np.concatenate([np.ravel(array) for array in arrays]).round(9)
+    text = " ".join(f"{number:.5g}" for number in numbers[numbers != 0])
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _stop_log_file() -> None:
+    """MuJoCo would drop MUJOCO_LOG.TXT into the working directory. A chosen log file stays."""
+    config = mujoco.MjLogConfig.get()
+    if config.logfile == "MUJOCO_LOG.TXT":
+        config.logto_file = False
+        config.set()
+
+
+@contextlib.contextmanager
+def _muted_console() -> Iterator[None]:
+    def set_console(enabled: bool) -> bool:
+        config = mujoco.MjLogConfig.get()
+        previous, config.logto_console = bool(config.logto_console), enabled
+        config.set()
+        return previous
+
+    previous = set_console(False)
+    try:
+        yield
+    finally:
+        set_console(previous)

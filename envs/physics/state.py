@@ -1,0 +1,116 @@
+"""The part of a simulation that tasks see, whichever engine computed it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import mujoco
+import numpy as np
+
+from jaxrl.errors import unknown_name
+
+Fields = dict[str, jax.Array]
+
+# These determine the next step, and go into the engine.
+STATE_FIELDS = ("time", "qpos", "qvel", "act", "qacc_warmstart", "mocap_pos", "mocap_quat")
+# These only come out of it, and only if the task reads them.
+DERIVED_FIELDS = (
+    *("xpos", "xquat", "xmat", "xipos", "ximat", "xanchor", "xaxis"),
+    *("geom_xpos", "geom_xmat", "site_xpos", "site_xmat"),
+    *("subtree_com", "cvel", "cinert", "cfrc_ext"),
+    *("qfrc_actuator", "actuator_force", "ten_length", "sensordata"),
+)
+
+_ELEMENT_FIELDS = {
+    "body": {
+        name: name
+        for name in ("xpos", "xquat", "xmat", "xipos", "ximat", "subtree_com", "cvel", "cfrc_ext")
+    },
+    "geom": {"xpos": "geom_xpos", "xmat": "geom_xmat"},
+    "site": {"xpos": "site_xpos", "xmat": "site_xmat"},
+    "joint": {name: name for name in ("qpos", "qvel", "xanchor", "xaxis")},
+    "sensor": {"data": "sensordata"},
+}
+_COUNTS = {"body": "nbody", "geom": "ngeom", "site": "nsite", "joint": "njnt", "sensor": "nsensor"}
+
+
+def default_fields(model: mujoco.MjModel) -> dict[str, np.ndarray]:
+    """Every field of a new `MjData`, with rotation matrices as 3 x 3."""
+    data = mujoco.MjData(model)
+    fields = {name: np.array(getattr(data, name)) for name in STATE_FIELDS + DERIVED_FIELDS}
+    return {name: x.reshape(-1, 3, 3) if name.endswith("mat") else x for name, x in fields.items()}
+
+
+class Physics:
+    """A read-only view of one simulation, with the names of `mujoco.MjData`.
+
+    Read whole fields (`physics.qpos`) or named elements (`physics.body("torso").xpos`,
+    `physics.sensor("touch").data`). Rotation matrices are 3 x 3. As in MuJoCo, derived fields lag
+    `qpos` and `qvel` by one substep.
+    """
+
+    def __init__(self, model: mujoco.MjModel, fields: Mapping[str, jax.Array]) -> None:
+        self.model = model
+        self._fields = fields
+
+    def __getattr__(self, name: str) -> jax.Array:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in STATE_FIELDS + DERIVED_FIELDS:
+            raise unknown_name("physics field", name, STATE_FIELDS + DERIVED_FIELDS)
+        return self._fields[name]
+
+    def body(self, name: str) -> "Element":
+        """Has `xpos`, `xquat`, `xmat`, `xipos`, `ximat`, `subtree_com`, `cvel` and `cfrc_ext`."""
+        return Element(self, "body", name)
+
+    def geom(self, name: str) -> "Element":
+        """Has `xpos` and `xmat`."""
+        return Element(self, "geom", name)
+
+    def site(self, name: str) -> "Element":
+        """Has `xpos` and `xmat`."""
+        return Element(self, "site", name)
+
+    def joint(self, name: str) -> "Element":
+        """Has `qpos`, `qvel`, `xanchor` and `xaxis`."""
+        return Element(self, "joint", name)
+
+    def sensor(self, name: str) -> "Element":
+        """Has `data`."""
+        return Element(self, "sensor", name)
+
+
+class Element:
+    """The rows of a simulation's fields that belong to one named part of the model."""
+
+    def __init__(self, physics: Physics, kind: str, name: str) -> None:
+        find = getattr(physics.model, kind)
+        try:
+            self._spec = find(name)
+        except KeyError:
+            names = (find(index).name for index in range(getattr(physics.model, _COUNTS[kind])))
+            raise unknown_name(kind, name, filter(None, names)) from None
+        self._physics, self._kind = physics, kind
+
+    def __getattr__(self, name: str) -> jax.Array:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        fields = _ELEMENT_FIELDS[self._kind]
+        if name not in fields:
+            raise unknown_name(f"{self._kind} field", name, fields)
+        field: jax.Array = getattr(self._physics, fields[name])
+        return field[self._rows(name)]
+
+    def _rows(self, name: str) -> Any:
+        spec = self._spec
+        match name:
+            case "qpos":
+                first, size = spec.qposadr[0], len(spec.qpos0)
+            case "qvel":
+                first, size = spec.dofadr[0], len(spec.armature)
+            case "data":
+                first, size = spec.adr[0], spec.dim[0]
+            case _:
+                return spec.id
+        return slice(int(first), int(first + size))

@@ -1,0 +1,77 @@
+"""The definition of a MuJoCo task. It does not know which engine steps it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+
+from jaxrl.config import checked
+from jaxrl.envs.physics.state import Physics
+from jaxrl.files import PathLike
+
+Start = Callable[[jax.Array, mujoco.MjModel], Mapping[str, Any]]
+
+
+def positions_and_velocities(physics: Physics) -> jax.Array:
+    """The default observation."""
+    return jnp.concatenate([physics.qpos, physics.qvel])
+
+
+def never(physics: Physics) -> bool:
+    """The default ending."""
+    return False
+
+
+def near_default_pose(noise: float, *, normal_velocity: bool = False) -> Start:
+    """Starts within `noise` of the model's own pose, and about as near to rest."""
+
+    def start(key: jax.Array, model: mujoco.MjModel) -> dict[str, jax.Array]:
+        position_key, velocity_key = jax.random.split(key)
+        offset = jax.random.uniform(position_key, (model.nq,), minval=-1)
+        if normal_velocity:
+            velocity = jax.random.normal(velocity_key, (model.nv,))
+        else:
+            velocity = jax.random.uniform(velocity_key, (model.nv,), minval=-1)
+        return {"qpos": model.qpos0 + noise * offset, "qvel": noise * velocity}
+
+    return start
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class MujocoTask:
+    """A model and pure functions of its `Physics`. `jaxrl.envs.make` gives it an engine.
+
+    Attributes:
+      name: Shown in reports, and recorded with a run.
+      model: The path of an MJCF file, or a `mujoco.MjModel`. Actions are its controls, and their
+        bounds its `ctrlrange`.
+      reward: `(before, action, after) -> scalar`.
+      observe: `physics -> array or pytree`. By default `qpos` and `qvel`.
+      start: `(key, model) -> {"qpos": ..., "qvel": ...}`, and `act`, `mocap_pos` or `mocap_quat` if
+        wanted. What it leaves out has the model's default. By default, noise of 0.01 on both.
+      terminated: `physics -> bool`, after each step. By default, never.
+      substeps: Physics steps for each action.
+      settle_steps: Physics steps with zero controls before an episode begins.
+      episode_length: Actions after which an episode is truncated.
+      max_contacts: The contacts that Warp makes room for in each simulation.
+    """
+
+    name: str
+    model: PathLike | mujoco.MjModel
+    reward: Callable[[Physics, jax.Array, Physics], Any]
+    observe: Callable[[Physics], Any] = positions_and_velocities
+    start: Start = near_default_pose(0.01)  # noqa: RUF009
+    terminated: Callable[[Physics], Any] = never
+    substeps: int = 1
+    settle_steps: int = 0
+    episode_length: int = 1000
+    max_contacts: int = 48
+
+    def __post_init__(self) -> None:
+        minima = {"substeps": 1, "settle_steps": 0, "episode_length": 1, "max_contacts": 0}
+        for name, minimum in minima.items():
+            object.__setattr__(self, name, checked(name, getattr(self, name), int, minimum=minimum))
+        checked("name", self.name, str)

@@ -1,0 +1,72 @@
+"""The built-in tasks, by name."""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+
+from jaxrl.environment import Environment
+from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.physics.environment import MujocoEnv
+from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, reaching
+from jaxrl.errors import ConfigError, unknown_name
+
+_MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
+    "AcrobotSwingup": pendulums.acrobot,
+    "CartpoleBalance": partial(pendulums.cartpole, swing_up=False),
+    "CartpoleSwingup": partial(pendulums.cartpole, swing_up=True),
+    "CheetahRun": partial(locomotion.cheetah, speed=10),
+    "FingerSpin": reaching.finger_spin,
+    "FingerTurnHard": partial(reaching.finger_turn, target_radius=0.03),
+    "FishSwim": reaching.fish_swim,
+    "HopperHop": partial(locomotion.hopper, speed=2),
+    "HopperStand": partial(locomotion.hopper, speed=0),
+    "HumanoidRun": partial(locomotion.humanoid, speed=10),
+    "HumanoidStand": partial(locomotion.humanoid, speed=0),
+    "PendulumSwingup": pendulums.pendulum,
+    "ReacherEasy": partial(reaching.reacher, target_radius=0.05),
+    "WalkerRun": partial(locomotion.walker, speed=8),
+    "WalkerStand": partial(locomotion.walker, speed=0),
+    "WalkerWalk": partial(locomotion.walker, speed=1),
+    "Ant-v5": gymnasium_v5.ant,
+    "HalfCheetah-v5": gymnasium_v5.half_cheetah,
+    "Hopper-v5": gymnasium_v5.hopper,
+    "Humanoid-v5": gymnasium_v5.humanoid,
+    "Reacher-v5": gymnasium_v5.reacher,
+    "Walker2d-v5": gymnasium_v5.walker,
+}
+_PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
+    "CartPole-v1": classic.CartPole,
+    "Pendulum-v1": classic.Pendulum,
+}
+
+
+def names() -> tuple[str, ...]:
+    """The names that `make` accepts."""
+    return (*_MUJOCO_TASKS, *_PLAIN_TASKS)
+
+
+def make(task: str | MujocoTask, *, physics: str = "auto") -> Environment:
+    """An environment for a built-in task, or for one of your own.
+
+    Args:
+      task: One of `names()`, or a `MujocoTask`.
+      physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
+        Tasks in plain JAX have no engine, and take only `auto`.
+    """
+    engine = resolve_engine(physics)
+    if isinstance(task, MujocoTask):
+        return MujocoEnv(task, engine)
+    if task not in names():
+        raise unknown_name("task", task, names())
+    if task in _PLAIN_TASKS and physics != "auto":
+        raise ConfigError(f"{task} is written in plain JAX, so physics={physics} does not apply.")
+    return _built_in(task, engine)
+
+
+@functools.cache
+def _built_in(name: str, engine: str) -> Environment:
+    """Cached, because compiled programs are reused only for the same environment object."""
+    if name in _PLAIN_TASKS:
+        return _PLAIN_TASKS[name]()
+    return MujocoEnv(_MUJOCO_TASKS[name](name), engine)

@@ -1,0 +1,53 @@
+"""Reinforcement learning as pure JAX functions, with fast and resumable seed sweeps."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl import control
+from jaxrl.control import PPO
+from jaxrl.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
+from jaxrl.evaluation import Evaluation, evaluate
+from jaxrl.networks import MLP, Network
+from jaxrl.policy import Policy, load_policy
+from jaxrl.reporting import report
+from jaxrl.runner.result import Result, Run, load_result
+from jaxrl.runner.training import train
+
+if TYPE_CHECKING:
+    from jaxrl import envs, experiments
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MLP",
+    "PPO",
+    "Box",
+    "ConfigError",
+    "Discrete",
+    "DivergedError",
+    "Environment",
+    "Evaluation",
+    "JaxrlError",
+    "Network",
+    "Policy",
+    "Result",
+    "Run",
+    "StorageError",
+    "TimeStep",
+    "control",
+    "envs",
+    "evaluate",
+    "experiments",
+    "load_policy",
+    "load_result",
+    "report",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These build on the core, and bring MuJoCo with them, so they load on first use.
+    if name in ("envs", "experiments"):
+        return importlib.import_module(f"jaxrl.{name}")
+    raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")

@@ -1,0 +1,45 @@
+"""The protocol that the runner asks of every algorithm."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax
+
+from jaxrl.config import Config
+from jaxrl.metrics import Metrics
+from jaxrl.policy import Policy
+
+
+class Algorithm(Config, abc.ABC):
+    """Hyperparameters with pure methods. It knows nothing of files, devices or other seeds."""
+
+    name: ClassVar[str]
+    score_metric: ClassVar[str] = "eval/return"
+    """The metric that progress bars and reports lead with."""
+
+    @abc.abstractmethod
+    def check(self, problem: Any) -> None:
+        """Raises `ConfigError` if these options cannot train on this problem. Compiles nothing."""
+
+    @property
+    @abc.abstractmethod
+    def steps_per_iteration(self) -> int:
+        """The environment steps that one call of `step` takes."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, problem: Any) -> Any:
+        """The whole training state: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def step(
+        self, key: jax.Array, problem: Any, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        """One iteration. `iteration` counts from 0 and is never batched, so `cond` on it is cheap."""
+
+    @abc.abstractmethod
+    def evaluate(self, key: jax.Array, problem: Any, state: Any) -> Metrics:
+        """Scores the current policy. The names of the metrics start with `eval/`."""
+
+    @abc.abstractmethod
+    def policy(self, state: Any) -> Policy:
+        """The current policy, with all that it needs to act and nothing else."""

@@ -1,0 +1,46 @@
+"""Ways for code written for one environment to see the whole batch that `vmap` makes of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def any_in_batch(flags: jax.Array) -> jax.Array:
+    """Whether any flag is set, across every enclosing `vmap` too.
+
+    The answer is unbatched, so a `cond` on it really skips the branch that it does not take.
+    """
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _any_in_batch_rule(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_batch(flags), False
+
+
+def unbatched(batch_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns a function of arrays with one leading axis into a function of one example.
+
+    However many `vmap`s enclose the result, `batch_function` is called once, on all examples.
+    """
+    on_batch = custom_vmap(batch_function)
+
+    @on_batch.def_vmap
+    def merge_axes(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
+        def merge(is_batched: bool, x: jax.Array) -> jax.Array:
+            x = x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+            return x.reshape(size * x.shape[1], *x.shape[2:])
+
+        merged = on_batch(*jax.tree.map(merge, tuple(batched), arguments))
+        result = jax.tree.map(lambda x: x.reshape(size, len(x) // size, *x.shape[1:]), merged)
+        return result, jax.tree.map(lambda _: True, result)
+
+    def on_example(*arguments: Any) -> Any:
+        result = on_batch(*jax.tree.map(lambda x: jnp.asarray(x)[None], arguments))
+        return jax.tree.map(lambda x: x[0], result)
+
+    return on_example

@@ -1,0 +1,106 @@
+"""A stochastic actor and a state-value critic, each with its own input statistics."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import networks
+from jaxrl.distributions import Categorical, Gaussian
+from jaxrl.environment import Box, Discrete
+from jaxrl.networks import Network, Params
+from jaxrl.normalizer import Moments, ObservationNormalizer
+from jaxrl.policy import Decision, Policy
+from jaxrl.record import Record, static
+
+# Small first outputs start every state with the same, broad distribution.
+_ACTOR_OUTPUT_GAIN = 0.01
+_LOG_STD_RANGE = (-7.0, 2.0)
+
+
+class Actor(Policy):
+    """A categorical policy, or a Gaussian one whose samples tanh squashes into the bounds.
+
+    Decisions carry the sample before squashing and its log-probability as `extras`.
+    """
+
+    network: Network
+    params: Params
+    normalizer: ObservationNormalizer
+    action_space: Box | Discrete
+    state_dependent_std: bool = static()
+
+    @classmethod
+    def create(
+        cls,
+        key: jax.Array,
+        network: Network,
+        normalizer: ObservationNormalizer,
+        observation: Any,
+        action_space: Box | Discrete,
+        *,
+        initial_std: Any,
+        state_dependent_std: bool,
+    ) -> Self:
+        """An untrained actor."""
+        is_gaussian = isinstance(action_space, Box)
+        outputs = action_space.size * (2 if is_gaussian and state_dependent_std else 1)
+        inputs = normalizer(observation)
+        params = networks.init_with_output(network, key, inputs, outputs, _ACTOR_OUTPUT_GAIN)
+        if is_gaussian:
+            params["log_std"] = jnp.full(action_space.size, jnp.log(initial_std), jnp.float32)
+        return cls(
+            network=network,
+            params=params,
+            normalizer=normalizer,
+            action_space=action_space,
+            state_dependent_std=state_dependent_std,
+        )
+
+    def distribution(self, inputs: Any) -> Gaussian | Categorical:
+        """The distribution before squashing, for one normalised observation."""
+        outputs = networks.apply_with_output(self.network, self.params, inputs)
+        if isinstance(self.action_space, Discrete):
+            return Categorical(logits=outputs)
+        size, log_std = self.action_space.size, self.params["log_std"]
+        if self.state_dependent_std:
+            log_std = log_std + outputs[size:]
+        return Gaussian(mean=outputs[:size], log_std=log_std.clip(*_LOG_STD_RANGE))
+
+    def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
+        distribution = self.distribution(self.normalizer(observation))
+        action = sample = distribution.mode() if key is None else distribution.sample(key)
+        if isinstance(self.action_space, Box):
+            action = self.action_space.from_unit(jnp.tanh(sample))
+        extras = {"sample": sample, "log_prob": distribution.log_prob(sample)}
+        return Decision(action=action, extras=extras)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return self.normalizer.batch_shape(observation)
+
+
+class Critic(Record):
+    """A state value. The network predicts it standardised, so the scale of rewards is immaterial."""
+
+    network: Network
+    params: Params
+    normalizer: ObservationNormalizer
+    target_moments: Moments
+
+    @classmethod
+    def create(
+        cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, observation: Any
+    ) -> Self:
+        """An untrained critic, whose values are all zero."""
+        params = networks.init_with_output(network, key, normalizer(observation), 1, gain=0.0)
+        return cls(
+            network=network, params=params, normalizer=normalizer, target_moments=Moments.create()
+        )
+
+    def standardized_value(self, inputs: Any) -> jax.Array:
+        """The network's output for one normalised observation."""
+        return networks.apply_with_output(self.network, self.params, inputs)[0]
+
+    def value(self, observation: Any) -> jax.Array:
+        """The value of one raw observation, in the units of the reward."""
+        return self.target_moments.denormalize(self.standardized_value(self.normalizer(observation)))

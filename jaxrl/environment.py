@@ -1,0 +1,135 @@
+"""What an algorithm may assume about an environment."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import trees
+from jaxrl.config import Config, checked, describe, option
+from jaxrl.errors import ConfigError
+from jaxrl.record import Record
+
+
+class Box(Config):
+    """Vectors of continuous actions between finite bounds."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    def validate(self) -> None:
+        if not self.low or len(self.low) != len(self.high) or np.less_equal(self.high, self.low).any():
+            raise ConfigError(f"A Box needs one `high` above each `low`, but got {self}.")
+
+    @property
+    def size(self) -> int:
+        """The number of action dimensions."""
+        return len(self.low)
+
+    def from_unit(self, unit_action: jax.Array) -> jax.Array:
+        """Maps [-1, 1] onto the bounds."""
+        low, high = np.array(self.low), np.array(self.high)
+        return (high + low) / 2 + (high - low) / 2 * unit_action
+
+
+class Discrete(Config):
+    """The actions 0 to `size - 1`."""
+
+    size: int = option(dataclasses.MISSING, "The number of actions.", minimum=1)
+
+
+class TimeStep(Record):
+    """The outcome of an action. The observation is the true successor, even at an episode's end."""
+
+    observation: Any
+    reward: jax.Array
+    terminated: jax.Array | bool = False
+    """The episode ended, and nothing more could have been earned."""
+    truncated: jax.Array | bool = False
+    """The episode was cut short, as by a time limit."""
+
+
+class Environment(abc.ABC):
+    """One simulation, as pure functions. It is never batched and never resets itself.
+
+    Attributes:
+      action_space: A `Box` or a `Discrete`.
+      episode_length: Training and evaluation truncate an episode after this many steps.
+    """
+
+    action_space: Box | Discrete
+    episode_length: int
+
+    @abc.abstractmethod
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        """Draws the state and the observation that start an episode. Both are pytrees."""
+
+    @abc.abstractmethod
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, TimeStep]:
+        """Applies an action, given in the task's own units."""
+
+    def reset_if(self, key: jax.Array, needed: jax.Array) -> tuple[Any, Any]:
+        """`reset`, but the result is ignored unless `needed`, so costly work may be skipped."""
+        return self.reset(key)
+
+    @property
+    def name(self) -> str:
+        """The name shown in reports."""
+        return type(self).__name__
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data that identifies the task. A run refuses to continue if it changes.
+
+        The default holds the attributes that are plain values. Override it to add others.
+        """
+        plain = bool | int | float | str | tuple | Config
+        attributes = {
+            name: describe(value)
+            for name, value in vars(self).items()
+            if isinstance(value, plain) and not name.startswith("_")
+        }
+        return {
+            **attributes,
+            "name": self.name,
+            "episode_length": self.episode_length,
+            "action_space": describe(self.action_space),
+        }
+
+
+def check_environment(env: Any) -> Any:
+    """Checks an environment's interface without running it; returns its abstract observation."""
+    if not isinstance(env, Environment):
+        raise ConfigError(f"{env!r} is not an Environment. Make one with jaxrl.envs.make(...).")
+    space = getattr(env, "action_space", None)
+    if not isinstance(space, Box | Discrete):
+        raise ConfigError(f"{env.name}.action_space must be a jaxrl.Box or a jaxrl.Discrete.")
+    checked(f"{env.name}.episode_length", getattr(env, "episode_length", None), int, minimum=1)
+
+    def reset_and_step(key: jax.Array) -> Any:
+        start = env.reset(key)
+        if not (isinstance(start, tuple) and len(start) == 2):
+            raise ConfigError(f"{env.name}.reset must return (state, observation).")
+        action = jnp.zeros(space.size) if isinstance(space, Box) else jnp.zeros((), int)
+        after = env.step(key, trees.strongly_typed(start[0]), action)
+        if not (isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], TimeStep)):
+            raise ConfigError(f"{env.name}.step must return (state, jaxrl.TimeStep).")
+        return start, after
+
+    (state, observation), (next_state, outcome) = jax.eval_shape(reset_and_step, abstract_key())
+    difference = trees.type_difference(state, next_state, "the state") or trees.type_difference(
+        observation, outcome.observation, "the observation"
+    )
+    if difference:
+        raise ConfigError(f"Between {env.name}.reset and {env.name}.step, {difference}.")
+    for name in ("reward", "terminated", "truncated"):
+        if shape := getattr(outcome, name).shape:
+            raise ConfigError(f"The {name} of {env.name} must be a scalar, not of shape {shape}.")
+    return observation
+
+
+def abstract_key() -> Any:
+    """The shape and dtype of a random key."""
+    return jax.eval_shape(jax.random.key, 0)

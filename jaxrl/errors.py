@@ -1,0 +1,34 @@
+"""The errors that jaxrl raises on purpose. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JaxrlError(Exception):
+    """Something the user can put right; the message says what."""
+
+
+class ConfigError(JaxrlError, ValueError):
+    """A name, option or task that cannot work."""
+
+
+class StorageError(JaxrlError):
+    """A run directory or file that cannot be read or written."""
+
+
+class DivergedError(JaxrlError):
+    """Every run of a sweep diverged."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    """An error for a misspelt name, with the nearest matches or else all the choices."""
+    by_lower_case = {choice.lower(): choice for choice in known}
+    typed = str(name).lower()
+    close = difflib.get_close_matches(typed, by_lower_case, n=3) or [
+        choice for choice in by_lower_case if typed and typed in choice
+    ]
+    if close:
+        hint = f"Did you mean {' or '.join(by_lower_case[choice] for choice in close)}?"
+    else:
+        hint = f"Choices: {', '.join(by_lower_case.values()) or 'none'}."
+    return ConfigError(f"Unknown {kind} {name!r}. {hint}")

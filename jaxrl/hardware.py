@@ -1,0 +1,51 @@
+"""Facts about the machine."""
+
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+_PACKAGES = (
+    *("jaxrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"),
+    *("mujoco-core", "mujoco-mjx", "warp-lang", "playground", "gymnasium"),
+)
+_CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, which under a scheduler are not all of them."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def device_memory() -> int:
+    """The bytes that the default device can hold."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    total = int(psutil.virtual_memory().total)
+    try:
+        return min(total, int(_CONTAINER_MEMORY_LIMIT.read_text()))
+    except (OSError, ValueError):
+        return total
+
+
+def describe_machine() -> dict[str, Any]:
+    """What it takes, beyond its settings, to repeat a run."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    device = jax.local_devices()[0]
+    return {
+        "platform": device.platform,
+        "device": device.device_kind,
+        "cpu_cores": cpu_count(),
+        "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
+        "x64": bool(jax.config.values["jax_enable_x64"]),
+        "versions": versions,
+    }

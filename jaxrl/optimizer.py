@@ -1,0 +1,37 @@
+"""Adam with gradient clipping, whose rates may be traced and which skips non-finite steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from jaxrl import trees
+from jaxrl.networks import Params
+
+# All weights are updated as one vector: a few large kernels run and compile faster than many small.
+_ADAM = optax.scale_by_adam(eps=1e-5)
+
+
+def init(params: Params) -> Any:
+    """The optimiser's state."""
+    return _ADAM.init(ravel_pytree(params)[0])
+
+
+def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
+    """Shortens a vector to at most `max_norm`, keeping its direction."""
+    return gradient * jnp.minimum(1.0, max_norm / jnp.linalg.norm(gradient))
+
+
+def update(
+    params: Params, gradients: Params, state: Any, learning_rate: Any, max_grad_norm: Any
+) -> tuple[Params, Any, jax.Array]:
+    """One step. Returns the weights, the state and whether the step was skipped."""
+    weights, unravel = ravel_pytree(params)
+    gradient = ravel_pytree(gradients)[0]
+    direction, new_state = _ADAM.update(clip_norm(gradient, max_grad_norm), state)
+    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
+    finite = jnp.isfinite(jnp.linalg.norm(gradient))
+    weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
+    return unravel(weights), state, ~finite

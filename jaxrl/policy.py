@@ -1,0 +1,80 @@
+"""The interface of a trained policy."""
+
+import abc
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import archive
+from jaxrl.errors import ConfigError, StorageError
+from jaxrl.files import PathLike
+from jaxrl.record import Record
+
+
+class Decision(Record):
+    """An action, and what the policy passes on with it."""
+
+    action: jax.Array
+    carry: Any = ()
+    """The policy's memory, for its next call."""
+    extras: Any = ()
+    """What the policy's trainer needs later, such as a log-probability."""
+
+
+class Policy(Record, abc.ABC):
+    """Raw observations in, actions in the task's units out. A pytree, so it passes through `jit`."""
+
+    @abc.abstractmethod
+    def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
+        """Decides on one observation, given the previous reward (0 at an episode's start).
+
+        Samples with a key, and acts deterministically without one.
+        """
+
+    @abc.abstractmethod
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """The batch axes of an observation. Raises `ConfigError` if it is of another task."""
+
+    def initial_carry(self) -> Any:
+        """The memory at an episode's start."""
+        return ()
+
+    def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
+        """The action for an observation or a batch of them; sampled if a key is given."""
+        if jax.tree.leaves(self.initial_carry()):
+            raise ConfigError("This policy has a memory. Call `act`, and pass its carry along.")
+        observation = jax.tree.map(jnp.asarray, observation, is_leaf=_is_list_of_numbers)
+        action: jax.Array = _act_on_batch(self, observation, key)
+        return action
+
+    def save(self, path: PathLike) -> None:
+        """Writes the policy to one file, which `jaxrl.load_policy` reads."""
+        archive.save(Path(path).expanduser(), self)
+
+
+def load_policy(path: PathLike) -> Policy:
+    """Reads a policy file, such as `runs/a/policies/run_0.npz`. Needs no trainer or environment."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise StorageError(f"{path} is a directory. Name a file, such as policies/run_0.npz in it.")
+    policy = archive.load(path)
+    if not isinstance(policy, Policy):
+        raise StorageError(f"{path} holds no policy.")
+    return policy
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(isinstance(x, int | float) for x in jax.tree.leaves(node))
+
+
+@jax.jit
+def _act_on_batch(policy: Policy, observation: Any, key: jax.Array | None) -> jax.Array:
+    def act(key: jax.Array | None, observation: Any) -> jax.Array:
+        return policy.act(key, policy.initial_carry(), observation, jnp.zeros(())).action
+
+    batch_shape = policy.batch_shape(observation)
+    for _ in batch_shape:
+        act = jax.vmap(act)
+    return act(None if key is None else jax.random.split(key, batch_shape), observation)

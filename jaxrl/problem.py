@@ -1,0 +1,29 @@
+"""What the runner needs of a problem, whatever its family."""
+
+import json
+from typing import Any, Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Problem(Protocol):
+    """Something to train on, such as an `Environment`."""
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data that identifies the problem, with its `name`."""
+
+
+class StaticProblem:
+    """Makes any problem a static argument of `jit`.
+
+    Compiled code is reused for the same object, as long as its description has not changed.
+    """
+
+    def __init__(self, problem: Any) -> None:
+        self.problem = problem
+        self._identity = id(problem), json.dumps(problem.describe())
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticProblem) and self._identity == other._identity

@@ -1,0 +1,56 @@
+"""Frozen, keyword-only dataclasses that are pytrees."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, dataclass_transform
+
+import jax
+
+# Files name a record's class by its key here, so loading one never imports or runs anything.
+RECORD_TYPES: dict[str, type["Record"]] = {}
+
+
+def static(**field_arguments: Any) -> Any:
+    """Declares a field that is part of the tree's structure, not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **field_arguments)
+
+
+def type_name(cls: type) -> str:
+    """The name of a class in stored files. It survives moving the class to another module."""
+    return f"jaxrl.{cls.__name__}" if cls.__module__.startswith("jaxrl.") else cls.__name__
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+class Record:
+    """Subclasses are frozen keyword-only dataclasses and pytrees."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        RECORD_TYPES[type_name(cls)] = cls
+        _register_pytree(cls, cls._is_static)
+
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return bool(field.metadata.get("static"))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return type(self)(**{**vars(self), **changes})
+
+
+def _register_pytree(cls: Any, is_static: Callable[[dataclasses.Field[Any]], bool]) -> None:
+    fields = dataclasses.fields(cls)
+    statics = [field.name for field in fields if is_static(field)]
+    children = [field.name for field in fields if not is_static(field)]
+
+    def flatten(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        keyed = [(jax.tree_util.GetAttrKey(name), getattr(record, name)) for name in children]
+        return keyed, tuple(getattr(record, name) for name in statics)
+
+    def unflatten(static_values: Any, child_values: Any) -> Any:
+        # Skips validation: JAX rebuilds trees around tracers and placeholders.
+        record = object.__new__(cls)
+        vars(record).update(zip(statics + children, (*static_values, *child_values), strict=True))
+        return record
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

@@ -1,0 +1,1 @@
+"""The one runner: sweeps, memory, logs and checkpoints for every algorithm."""

@@ -1,0 +1,103 @@
+"""Advances one batch in compiled chunks, and evaluates it between them."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.metrics import to_numbers
+from jaxrl.policy import Policy
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.program import PATIENCE, Carry, Program
+from jaxrl.runner.progress import Progress, Row
+from jaxrl.runner.sweep import Member
+
+# Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
+_CHUNK_SECONDS = 1.0
+_logger = logging.getLogger("jaxrl")
+
+
+class BatchTrainer:
+    """Holds a batch's state on the device, and keeps its `progress` up to date."""
+
+    def __init__(
+        self, batch: Batch, program: Program, progress: Progress, carry: Carry | None
+    ) -> None:
+        self.batch, self.progress, self._program = batch, progress, program
+        self._inputs = jax.device_put(batch.inputs())
+        self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
+        self._chunk = 1
+
+    def advance(self, limit: int) -> None:
+        """Trains for about a second, but not past iteration `limit`."""
+        start = self.progress.iteration
+        stop = min(start + self._chunk, limit)
+        began = time.perf_counter()
+        self.carry = jax.block_until_ready(
+            self._program.advance(*self._inputs, self.carry, np.int32(start), np.int32(stop))
+        )
+        seconds = time.perf_counter() - began
+        self.progress.iteration = stop
+        self.progress.training_seconds += seconds
+        self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
+
+    def log(self, *, is_last: bool) -> list[Row]:
+        """Evaluates, marks runs that have diverged, and returns a row for each that was alive."""
+        iteration = self.progress.iteration
+        scores = self._program.evaluate(*self._inputs, self.carry.state, np.int32(iteration))
+        scores, books = jax.device_get((scores, self.carry.replace(state=None)))
+        rows = []
+        for index, member in self._alive():
+            own_scores, own_books = _member_of((scores, books), index)
+            numbers = to_numbers(own_scores)
+            # A budget too short to exhaust the patience must not hide a run that never worked.
+            patience = min(PATIENCE, iteration) if is_last else PATIENCE
+            causes = [name for name, streak in own_books.streaks.items() if streak >= patience]
+            broken = [name for name, value in numbers.items() if not math.isfinite(value)]
+            if causes or broken:
+                error = f"NaN or infinite values persist ({', '.join(causes or broken)})."
+                self._fail(member, int(own_books.diverged_at) or iteration, error)
+                numbers = {}
+            if iteration:
+                numbers |= to_numbers(own_books.tallies)
+            rows.append(
+                {
+                    "run": member.run,
+                    "seed": member.seed,
+                    "step": iteration * member.algorithm.steps_per_iteration,
+                    "iteration": iteration,
+                    **{name: x if math.isfinite(x) else None for name, x in numbers.items()},
+                }
+            )
+        self.progress.rows += rows
+        cleared = jax.tree.map(lambda x: jax.device_put(np.zeros_like(x)), books.tallies)
+        self.carry = self.carry.replace(tallies=cleared)
+        return rows
+
+    def policies(self) -> dict[int, Policy]:
+        """The current policy of each run that has not diverged."""
+        extract = jax.vmap(lambda algorithm, state: algorithm.policy(state))
+        stacked = jax.device_get(extract(self._inputs[0], self.carry.state))
+        return {
+            member.run: jax.tree.map(jax.device_put, _member_of(stacked, index))
+            for index, member in self._alive()
+        }
+
+    def _alive(self) -> list[tuple[int, Member]]:
+        failed = self.progress.failed_runs
+        return [(i, member) for i, member in enumerate(self.batch.members) if member.run not in failed]
+
+    def _fail(self, member: Member, iteration: int, error: str) -> None:
+        step = iteration * member.algorithm.steps_per_iteration
+        self.progress.failures.append({"run": member.run, "step": step, "error": error})
+        labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
+        _logger.warning(
+            "Run %d (seed %d%s) diverged at step %d: %s", member.run, member.seed, labels, step, error
+        )
+
+
+def _member_of(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda x: np.array(x[index]), tree)

@@ -1,0 +1,139 @@
+"""The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`."""
+
+import dataclasses
+import errno
+import logging
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import files, trees
+from jaxrl.errors import StorageError
+from jaxrl.runner.program import Carry
+from jaxrl.runner.progress import Progress
+
+_KEPT = 2
+_logger = logging.getLogger("jaxrl")
+
+
+class Checkpoints:
+    """A checkpoint appears by one rename, and is trusted only if its checksums hold."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def iterations(self) -> list[int]:
+        """The checkpoints on disk, whole or not, oldest first."""
+        return sorted(int(path.name) for path in self.directory.glob("*") if path.name.isdecimal())
+
+    def latest_progress(self) -> Progress | None:
+        """The progress of the newest whole checkpoint."""
+        for iteration in reversed(self.iterations()):
+            path = self.directory / str(iteration)
+            try:
+                document = files.read_document(path / "progress.json", "progress", "checksums")
+                checksums = document["checksums"]
+                if checksums == {name: _checksum(path / name) for name in checksums}:
+                    return Progress(**document["progress"])
+            except (StorageError, OSError):
+                pass
+            _logger.warning("The checkpoint %s is damaged. Going back to before it.", path)
+        return None
+
+    def save(self, carry: Carry, progress: Progress) -> None:
+        """Adds a checkpoint, and only then drops the old ones."""
+        path = self.directory / str(progress.iteration)
+        partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
+        with files.writing(path):
+            shutil.rmtree(partial, ignore_errors=True)
+            try:
+                _save_arrays(partial / "state", carry)
+                stored = [file for file in sorted(partial.rglob("*")) if file.is_file()]
+                checksums = {
+                    file.relative_to(partial).as_posix(): _checksum(file, sync=True)
+                    for file in stored
+                }
+                document = {"progress": dataclasses.asdict(progress), "checksums": checksums}
+                files.write_document(partial / "progress.json", document)
+                shutil.rmtree(path, ignore_errors=True)
+                partial.rename(path)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            # Any later ones were found damaged.
+            kept = [found for found in self.iterations() if found <= progress.iteration][-_KEPT:]
+            for iteration in set(self.iterations()).difference(kept):
+                shutil.rmtree(self.directory / str(iteration))
+
+    def restore(self, iteration: int, abstract: Carry) -> Carry:
+        """The saved arrays on the default device, whatever devices wrote them."""
+        import orbax.checkpoint as ocp
+
+        path = self.directory / str(iteration) / "state"
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            stored = checkpointer.restore(path)
+        leaves = [
+            _restore_leaf(name, stored.get(name), like, path)
+            for name, like in _stored_names(abstract).items()
+        ]
+        carry: Carry = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+        return carry
+
+
+def _stored_names(carry: Carry) -> dict[str, Any]:
+    # Orbax would read a slash as a directory.
+    return {name.replace("/", ":"): leaf for name, leaf in trees.named_leaves(carry).items()}
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _save_arrays(path: Path, carry: Carry) -> None:
+    import orbax.checkpoint as ocp  # Late, because runs without a directory need not wait for it.
+
+    # As NumPy arrays, so that no device layout is stored. Orbax refuses empty ones.
+    arrays = {
+        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for name, leaf in _stored_names(carry).items()
+        if leaf.size
+    }
+    try:
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            checkpointer.save(path, arrays)
+    except ValueError as error:
+        # TensorStore reports the operating system's errors as text.
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO):
+            if os.strerror(code) in str(error):
+                raise OSError(code, os.strerror(code)) from error
+        raise
+
+
+def _restore_leaf(name: str, stored: np.ndarray | None, like: Any, path: Path) -> jax.Array:
+    # A metric that the writer did not have yet starts from zero.
+    if stored is None and (like.size == 0 or not name.startswith("state")):
+        return jnp.zeros(like.shape, like.dtype)
+    if stored is not None:
+        leaf = jax.random.wrap_key_data(stored) if _is_key(like) else jnp.array(stored)
+        if (leaf.shape, leaf.dtype) == (like.shape, like.dtype):
+            return leaf
+    found = "nothing" if stored is None else f"{stored.dtype}{list(stored.shape)}"
+    raise StorageError(
+        f"The checkpoint {path} has {found} for {name}, but this run needs "
+        f"{like.dtype}{list(like.shape)}. The environment or the algorithm has changed."
+    )
+
+
+def _checksum(path: Path, *, sync: bool = False) -> int:
+    checksum = 0
+    with path.open("r+b" if sync else "rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+        if sync:
+            os.fsync(file.fileno())
+    return checksum

@@ -1,0 +1,125 @@
+"""A run directory, held by one process at a time."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from jaxrl import files
+from jaxrl.errors import ConfigError, StorageError
+from jaxrl.runner.checkpoints import Checkpoints
+from jaxrl.runner.progress import Row
+from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SUMMARY_FILE, Run
+
+_OUR_NAMES = (METRICS_FILE, SUMMARY_FILE, "checkpoints", "policies", "tensorboard")
+_FIXED_SECTIONS = ("algorithm", "env", "sweep")
+_logger = logging.getLogger("jaxrl")
+
+
+class RunDirectory:
+    """Checkpoints are the truth; the metrics and the summary can be rebuilt from them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    @contextlib.contextmanager
+    def locked(cls, workdir: files.PathLike) -> Iterator[Self]:
+        """Creates the directory if need be. The lock dies with the process, however that ends."""
+        if "://" in str(workdir) or not str(workdir):
+            raise ConfigError(f"workdir={str(workdir)!r} must be a path on a mounted disk.")
+        path = Path(workdir).expanduser().resolve()
+        lock = filelock.FileLock(path / ".lock", blocking=False)
+        with files.writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise StorageError(
+                    f"Another process is training in {path}. Wait for it, or use another workdir."
+                ) from None
+        try:
+            yield cls(path)
+        finally:
+            lock.release()
+
+    def earlier_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        """The stored config, if there is one. Refuses one that `config` does not continue."""
+        if not (self.path / CONFIG_FILE).exists():
+            if taken := [name for name in _OUR_NAMES if (self.path / name).exists()]:
+                raise StorageError(
+                    f"{self.path} has {taken[0]} but no {CONFIG_FILE}, so training would overwrite "
+                    "something unknown. Use another workdir."
+                )
+            return None
+        required = (*_FIXED_SECTIONS, "seeds", "batches", "machines")
+        stored = files.read_document(self.path / CONFIG_FILE, *required)
+        changes = [
+            change
+            for section in _FIXED_SECTIONS
+            for change in _differences(section, stored[section], config[section])
+        ]
+        if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
+            was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
+            changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
+        if changes:
+            raise ConfigError(
+                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Repeat the earlier settings to continue it, or use another workdir."
+            )
+        if config["machines"][-1] != stored["machines"][-1]:
+            changes = list(_differences("machine", stored["machines"][-1], config["machines"][-1]))
+            _logger.warning("Results may now differ from an unbroken run's: %s", "; ".join(changes))
+        return stored
+
+    def checkpoints(self, batch_index: int) -> Checkpoints:
+        """The checkpoints of one batch."""
+        return Checkpoints(self.path / "checkpoints" / f"batch_{batch_index}")
+
+    def trained_runs(self) -> set[int]:
+        """The runs of which the summary reports any training."""
+        try:
+            runs = files.read_document(self.path / SUMMARY_FILE, "runs")["runs"]
+        except StorageError:
+            return set()
+        return {run["run"] for run in runs if run["steps"]}
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        """Replaces `config.json`."""
+        files.write_document(self.path / CONFIG_FILE, config)
+
+    def write_summary(self, runs: Sequence[Run], timing: dict[str, Any]) -> None:
+        """Replaces `summary.json`."""
+        summary = {"runs": [dataclasses.asdict(run) for run in runs], "timing": timing}
+        files.write_document(self.path / SUMMARY_FILE, summary)
+
+    def write_metrics(self, rows: Sequence[Row]) -> None:
+        """Replaces `metrics.jsonl`."""
+        files.write_atomically(self.path / METRICS_FILE, _as_lines(rows))
+
+    def append_metrics(self, rows: Sequence[Row]) -> None:
+        """Adds to `metrics.jsonl`."""
+        path = self.path / METRICS_FILE
+        with files.writing(path), path.open("ab") as file:
+            file.write(_as_lines(rows))
+
+
+def _as_lines(rows: Sequence[Row]) -> bytes:
+    return "".join(f"{json.dumps(row, allow_nan=False)}\n" for row in rows).encode()
+
+
+def _differences(name: str, old: Any, new: Any) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(f"{name}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        yield f"{name}: {json.dumps(old)} -> {json.dumps(new)}"
+
+
+def _abridged(seeds: list[int]) -> str:
+    return str(seeds) if len(seeds) <= 8 else f"[{seeds[0]}, {seeds[1]}, ..., {seeds[-1]}]"

@@ -1,0 +1,118 @@
+"""Splits a sweep into batches that each fit in memory and share a compiled program."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl import hardware, trees
+from jaxrl.errors import ConfigError
+from jaxrl.problem import StaticProblem
+from jaxrl.runner.program import Program, abstract_carry, compile_program
+from jaxrl.runner.sweep import Member
+
+# Wider batches outgrow a CPU's caches, and each of their runs gets slower.
+_RUNS_PER_CORE = 4
+_USABLE_SHARE_OF_MEMORY = 0.8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Runs that train together. Copies of the last one pad them to `width`."""
+
+    members: Sequence[Member]
+    width: int
+
+    @property
+    def structure(self) -> Any:
+        """The static options, which all members share."""
+        return jax.tree.structure(self.members[0].algorithm)
+
+    def program(self, problem: StaticProblem) -> Program:
+        """The compiled program, from a cache if it was used before."""
+        return compile_program(self.structure, problem, self.width)
+
+    def state_bytes(self, problem: StaticProblem) -> int:
+        """The size of the batch's training state."""
+        return self.width * trees.size_in_bytes(abstract_carry(self.structure, problem))
+
+    def inputs(self) -> tuple[Any, np.ndarray]:
+        """The stacked algorithms and seeds."""
+        padded = [*self.members, *[self.members[-1]] * (self.width - len(self.members))]
+        algorithms = jax.tree.map(
+            lambda *values: np.array(values, np.float32), *(member.algorithm for member in padded)
+        )
+        return algorithms, np.array([member.seed for member in padded], np.uint32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Planner:
+    """Chooses batches under a memory limit, before anything is allocated."""
+
+    problem: StaticProblem
+    runs_at_once: int | None
+    max_memory_gb: float | None
+    announce: Callable[[str], None]
+
+    def split(self, members: Sequence[Member]) -> list[Batch]:
+        """Batches for runs that have none yet."""
+        groups: dict[Any, list[Member]] = {}
+        for member in members:
+            groups.setdefault(jax.tree.structure(member.algorithm), []).append(member)
+        return [batch for group in groups.values() for batch in self._split_group(group)]
+
+    def check_recorded(self, batch: Batch) -> None:
+        """A run keeps its batch, because another width would round differently."""
+        if (needed := batch.state_bytes(self.problem)) > self._limit:
+            raise self._too_large(batch, needed, "These runs began together and must stay so.")
+
+    def _split_group(self, members: list[Member]) -> list[Batch]:
+        run_bytes = Batch(members=members, width=1).state_bytes(self.problem)
+        widest = self.runs_at_once or min(self._limit // run_bytes, _efficient_width()) or 1
+        self.announce(
+            f"Training state: {format_bytes(run_bytes)} a run, for {len(members)} "
+            f"run{'s' * (len(members) > 1)}. Compiling..."
+        )
+        while True:
+            width = math.ceil(len(members) / math.ceil(len(members) / widest))
+            batches = [
+                Batch(members=members[first : first + width], width=width)
+                for first in range(0, len(members), width)
+            ]
+            needed = width * run_bytes
+            if needed <= self._limit:
+                needed += batches[0].program(self.problem).working_bytes()
+            if needed <= self._limit:
+                self.announce(f"Training {width} at a time, in {format_bytes(needed)}.")
+                return batches
+            if width == 1:
+                raise self._too_large(batches[0], needed, "Use fewer environments or smaller sizes.")
+            if self.runs_at_once:
+                raise self._too_large(batches[0], needed, "Lower runs_at_once, or leave it unset.")
+            widest = max(1, width * self._limit // needed)
+
+    @property
+    def _limit(self) -> int:
+        if self.max_memory_gb is None:
+            return int(_USABLE_SHARE_OF_MEMORY * hardware.device_memory())
+        return int(self.max_memory_gb * 1e9)
+
+    def _too_large(self, batch: Batch, needed: int, advice: str) -> ConfigError:
+        runs = "One run needs" if batch.width == 1 else f"{batch.width} runs at once need"
+        return ConfigError(
+            f"{runs} at least {format_bytes(needed)} of memory, and the limit (max_memory_gb) is "
+            f"{format_bytes(self._limit)}. {advice}"
+        )
+
+
+def format_bytes(size: int) -> str:
+    """A size in decimal units."""
+    power = min(max(len(str(size)) - 1, 0) // 3, 4)
+    return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _efficient_width() -> int:
+    return _RUNS_PER_CORE * hardware.cpu_count() if jax.default_backend() == "cpu" else 2**31

@@ -1,0 +1,158 @@
+"""Keeps a sweep's results, in memory and in its directory if it has one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl import files
+from jaxrl.errors import ConfigError, StorageError
+from jaxrl.policy import Policy
+from jaxrl.runner.batch_trainer import BatchTrainer
+from jaxrl.runner.directory import RunDirectory
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.program import Carry
+from jaxrl.runner.progress import Progress, Row
+from jaxrl.runner.result import Result, Run, policy_path
+from jaxrl.runner.summary import summarize_batch, summarize_timing
+from jaxrl.runner.sweep import Budget
+from jaxrl.runner.tensorboard import TensorBoardLog
+
+
+@dataclasses.dataclass(kw_only=True)
+class Job:
+    """A batch, how far it must go and how far it is."""
+
+    index: int
+    batch: Batch
+    iterations: int
+    logging_period: int
+    progress: Progress
+    runs: list[Run] = dataclasses.field(default_factory=list)
+    """As of the last save."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing is left to train or to log."""
+        return self.progress.is_finished(self.iterations, len(self.batch.members))
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """Of all the batch's runs together."""
+        return len(self.batch.members) * self.batch.members[0].algorithm.steps_per_iteration
+
+    def summarize(self) -> None:
+        """Brings `runs` up to date."""
+        self.runs = summarize_batch(self.batch, self.progress, self.iterations)
+
+
+class Ledger:
+    """Reads where each batch stands. It writes nothing before `open`."""
+
+    def __init__(self, directory: RunDirectory | None, budget: Budget, tensorboard: bool) -> None:
+        self.directory, self._budget = directory, budget
+        self.jobs: list[Job] = []
+        self._policies: dict[int, Policy] = {}
+        self._logs: list[RunDirectory | TensorBoardLog] = [directory] if directory else []
+        if directory and tensorboard:
+            self._logs.append(TensorBoardLog(directory.path / "tensorboard"))
+        self._trained_runs = directory.trained_runs() if directory else set()
+
+    def add(self, batch: Batch) -> Job:
+        """Takes on the next batch, from its checkpoint if it has one."""
+        index, algorithm = len(self.jobs), batch.members[0].algorithm
+        job = Job(
+            index=index,
+            batch=batch,
+            iterations=self._budget.total_iterations(algorithm),
+            logging_period=self._budget.logging_period(algorithm),
+            progress=self._saved_progress(index, batch) or Progress(),
+        )
+        if (done := job.progress.iteration) > job.iterations:
+            raise ConfigError(
+                f"Run {batch.members[0].run} has already taken "
+                f"{done * algorithm.steps_per_iteration:,} steps ({done:,} iterations), more than "
+                "this budget. Raise the budget, or use another workdir."
+            )
+        job.summarize()
+        self.jobs.append(job)
+        return job
+
+    def open(self, config: dict[str, Any]) -> None:
+        """Records the config, and takes the logs back to the checkpoints."""
+        if self.directory:
+            self.directory.write_config(config)
+        self.rewrite_logs()
+
+    def rewrite_logs(self) -> None:
+        """Rewrites the metrics, batch by batch, and the summary."""
+        for log in self._logs:
+            log.write_metrics(self._rows())
+        self._write_summary()
+
+    def append(self, rows: Sequence[Row]) -> None:
+        """Logs new rows."""
+        for log in self._logs:
+            log.append_metrics(rows)
+
+    def lacks_policies(self, job: Job) -> bool:
+        """Whether a policy file has gone missing."""
+        expected = (run.run for run in job.runs if run.status == "ok")
+        directory = self.directory
+        return bool(directory and any(not policy_path(directory.path, n).exists() for n in expected))
+
+    def restore(self, job: Job, abstract: Carry) -> Carry | None:
+        """The saved state of a batch, if it has one."""
+        if self.directory is None or not job.progress.rows:
+            return None
+        return self.directory.checkpoints(job.index).restore(job.progress.iteration, abstract)
+
+    def save(self, job: Job, trainer: BatchTrainer) -> None:
+        """Policies go first, so that a last checkpoint means that nothing is left to do."""
+        self.export(trainer)
+        if self.directory:
+            self.directory.checkpoints(job.index).save(trainer.carry, job.progress)
+        job.summarize()
+        self._write_summary()
+
+    def export(self, trainer: BatchTrainer) -> None:
+        """Keeps a batch's current policies."""
+        for run, policy in trainer.policies().items():
+            if self.directory:
+                policy.save(policy_path(self.directory.path, run))
+            else:
+                self._policies[run] = policy
+
+    def result(self, config: dict[str, Any]) -> Result:
+        """The sweep as it stands."""
+        runs, timing = self._summary()
+        return Result(
+            runs=runs,
+            config={"format_version": files.FORMAT_VERSION, **config},
+            metrics=self._rows(),
+            timing=timing,
+            workdir=self.directory.path if self.directory else None,
+            _policies=self._policies,
+        )
+
+    def _saved_progress(self, index: int, batch: Batch) -> Progress | None:
+        if self.directory is None:
+            return None
+        checkpoints = self.directory.checkpoints(index)
+        if not checkpoints.iterations() and batch.members[0].run in self._trained_runs:
+            raise StorageError(
+                f"{checkpoints.directory} is gone, so this run cannot continue, and starting again "
+                "would overwrite its results. Use another workdir."
+            )
+        return checkpoints.latest_progress()
+
+    def _rows(self) -> list[Row]:
+        return [row for job in self.jobs for row in job.progress.rows]
+
+    def _summary(self) -> tuple[list[Run], dict[str, float | None]]:
+        runs = sorted((run for job in self.jobs for run in job.runs), key=lambda run: run.run)
+        progresses = [job.progress for job in self.jobs]
+        return runs, summarize_timing(progresses, steps=sum(run.steps for run in runs))
+
+    def _write_summary(self) -> None:
+        if self.directory:
+            self.directory.write_summary(*self._summary())

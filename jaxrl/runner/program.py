@@ -1,0 +1,139 @@
+"""The compiled programs that train a batch of runs: `jit(vmap(...))` of an algorithm's methods."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import trees
+from jaxrl.algorithm import Algorithm
+from jaxrl.errors import ConfigError
+from jaxrl.metrics import Tallies, as_tallies, is_faulty
+from jaxrl.problem import StaticProblem
+from jaxrl.random_streams import Stream, stream_key
+from jaxrl.record import Record
+
+# A run has diverged once a metric is faulty for this many iterations in a row.
+PATIENCE = 5
+
+_SEED = jax.ShapeDtypeStruct((), jnp.uint32)
+_COUNTER = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+class Carry(Record):
+    """All that is saved of a run. Being in here, metrics do not depend on where chunks end."""
+
+    state: Any
+    tallies: Tallies
+    """The metrics since the last logging point."""
+    streaks: dict[str, jax.Array]
+    """For how many iterations each metric has been faulty; frozen once the run has diverged."""
+    diverged_at: jax.Array
+    """The number of iterations after which the run diverged, or 0."""
+
+
+class Program:
+    """Trains `width` runs that differ only in seed and float options.
+
+    `init`, `advance` and `evaluate` take the stacked algorithms and the seeds first.
+    """
+
+    def __init__(self, structure: Any, problem: StaticProblem, width: int) -> None:
+        carry = abstract_carry(structure, problem)
+        algorithms, seeds, self.carry = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype),
+            (_abstract_algorithm(structure), _SEED, carry),
+        )
+
+        def init(algorithm: Algorithm, seed: jax.Array) -> Carry:
+            blank = trees.zeros_like(carry.replace(state=None))
+            return blank.replace(state=_init(problem, algorithm, seed))
+
+        advance = jax.vmap(functools.partial(_advance, problem), (0, 0, 0, None, None))
+        evaluate = jax.vmap(functools.partial(_evaluate, problem), (0, 0, 0, None))
+        # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
+        with ThreadPoolExecutor(3) as pool:
+
+            def start(function: Any, *arguments: Any) -> Any:
+                return pool.submit(function.lower(algorithms, seeds, *arguments).compile)
+
+            compiling = (
+                start(jax.jit(advance, donate_argnums=2), self.carry, _COUNTER, _COUNTER),
+                start(jax.jit(jax.vmap(init))),
+                start(jax.jit(evaluate), self.carry.state, _COUNTER),
+            )
+            self.advance, self.init, self.evaluate = (job.result() for job in compiling)
+
+    def working_bytes(self) -> int:
+        """The memory that the programs need besides the state."""
+        analyses = (part.memory_analysis() for part in (self.init, self.advance, self.evaluate))
+        return max(int(getattr(analysis, "temp_size_in_bytes", 0)) for analysis in analyses)
+
+
+compile_program = functools.lru_cache(maxsize=16)(Program)
+
+
+@functools.lru_cache(maxsize=64)
+def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
+    """The shapes and dtypes of one run, found without compiling or allocating."""
+    algorithm = _abstract_algorithm(structure)
+    state = _init.eval_shape(problem, algorithm, _SEED)
+    next_state, tallies = _step.eval_shape(problem, algorithm, _SEED, state, _COUNTER)
+    if difference := trees.type_difference(state, next_state, "the state"):
+        raise ConfigError(f"Between {type(algorithm).__name__}.init and step, {difference}.")
+    streaks: dict[str, Any] = dict.fromkeys(tallies, _COUNTER)
+    counter: Any = _COUNTER
+    return Carry(state=state, tallies=tallies, streaks=streaks, diverged_at=counter)
+
+
+def _abstract_algorithm(structure: Any) -> Any:
+    return structure.unflatten([jax.ShapeDtypeStruct((), jnp.float32)] * structure.num_leaves)
+
+
+# These two are jitted so that finding shapes and compiling, at any width, share one trace.
+@functools.partial(jax.jit, static_argnums=0)
+def _init(problem: StaticProblem, algorithm: Algorithm, seed: jax.Array) -> Any:
+    return trees.strongly_typed(algorithm.init(stream_key(seed, Stream.INIT), problem.problem))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(
+    problem: StaticProblem, algorithm: Algorithm, seed: jax.Array, state: Any, iteration: jax.Array
+) -> tuple[Any, Tallies]:
+    key = stream_key(seed, Stream.TRAIN, iteration)
+    state, metrics = algorithm.step(key, problem.problem, state, iteration)
+    return trees.strongly_typed(state), as_tallies(metrics)
+
+
+def _advance(
+    problem: StaticProblem,
+    algorithm: Algorithm,
+    seed: jax.Array,
+    carry: Carry,
+    start: jax.Array,
+    stop: jax.Array,
+) -> Carry:
+    def iterate(iteration: jax.Array, carry: Carry) -> Carry:
+        state, tallies = _step(problem, algorithm, seed, carry.state, iteration)
+        alive = carry.diverged_at == 0
+        streaks = {name: (carry.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
+        diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
+        return Carry(
+            state=state,
+            tallies=jax.tree.map(jnp.add, carry.tallies, tallies),
+            streaks=trees.select(alive, streaks, carry.streaks),
+            diverged_at=jnp.where(diverges, iteration + 1, carry.diverged_at),
+        )
+
+    # The bounds are arguments, so chunks of any length share one program.
+    result: Carry = jax.lax.fori_loop(start, stop, iterate, carry)
+    return result
+
+
+def _evaluate(
+    problem: StaticProblem, algorithm: Algorithm, seed: jax.Array, state: Any, iteration: jax.Array
+) -> Tallies:
+    key = stream_key(seed, Stream.EVALUATE, iteration)
+    return as_tallies(algorithm.evaluate(key, problem.problem, state))

@@ -1,0 +1,36 @@
+"""What a batch has done so far. Checkpoints hold it, and the logs are rebuilt from it."""
+
+import dataclasses
+from typing import Any
+
+Row = dict[str, Any]
+ROW_LABELS = ("run", "seed", "step", "iteration")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Progress:
+    """Plain JSON data."""
+
+    iteration: int = 0
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    failures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """The `run`, `step` and `error` of each run that diverged."""
+    first_update_seconds: float | None = None
+    compile_seconds: float = 0.0
+    training_seconds: float = 0.0
+    other_seconds: float = 0.0
+    """Spent on starting, evaluating, logging and saving."""
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether the current iteration has been evaluated."""
+        return bool(self.rows) and self.rows[-1]["iteration"] == self.iteration
+
+    @property
+    def failed_runs(self) -> set[int]:
+        """The runs that diverged."""
+        return {failure["run"] for failure in self.failures}
+
+    def is_finished(self, iterations: int, runs: int) -> bool:
+        """Whether a batch of so many runs has nothing left to do."""
+        return len(self.failures) == runs or (self.iteration == iterations and self.is_logged)

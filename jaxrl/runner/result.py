@@ -1,0 +1,117 @@
+"""The outcome of a sweep, in memory or read back from its directory."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxrl import files
+from jaxrl.errors import ConfigError, StorageError, unknown_name
+from jaxrl.files import PathLike
+from jaxrl.policy import Policy, load_policy
+from jaxrl.runner.progress import ROW_LABELS, Row
+
+CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.json", "metrics.jsonl", "summary.json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """One seed of one configuration.
+
+    Attributes:
+      run: Its number in the sweep.
+      overrides: Its values of the swept options.
+      steps: The environment steps that it took.
+      final: The metrics of its last weights, if it finished.
+      nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
+      error: Why it diverged, if it did.
+    """
+
+    run: int
+    seed: int
+    overrides: dict[str, Any]
+    status: Literal["ok", "diverged", "unfinished"]
+    steps: int
+    final: dict[str, float]
+    nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """What `jaxrl.train` returns. `config`, `metrics` and `timing` are as in the run's files."""
+
+    runs: list[Run]
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    metrics: list[Row] = dataclasses.field(repr=False)
+    timing: dict[str, float | None]
+    workdir: Path | None
+    _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
+
+    def policy(self, run: int = 0) -> Policy:
+        """The last policy of a run."""
+        found = self._find(run)
+        if found.status == "diverged":
+            raise ConfigError(f"Run {run} has no policy. It diverged: {found.error}")
+        if self.workdir is None:
+            return self._policies[run]
+        return load_policy(policy_path(self.workdir, run))
+
+    def curve(self, metric: str = "eval/return", run: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which a run logged a metric, and its values there."""
+        known = {name for row in self.metrics for name in row}.difference(ROW_LABELS)
+        if metric not in known:
+            raise unknown_name("metric", metric, sorted(known))
+        run = self._find(run).run
+        rows = [row for row in self.metrics if row["run"] == run and metric in row]
+        return np.array([row["step"] for row in rows]), np.array([r[metric] for r in rows], float)
+
+    def _find(self, run: int) -> Run:
+        if run not in range(len(self.runs)):
+            raise ConfigError(f"There is no run {run!r}: they go from 0 to {len(self.runs) - 1}.")
+        return self.runs[run]
+
+
+def policy_path(workdir: Path, run: int) -> Path:
+    """Where a run's policy is exported."""
+    return workdir / "policies" / f"run_{run}.npz"
+
+
+def load_result(workdir: PathLike) -> Result:
+    """Reads a run directory, which may be unfinished or in use."""
+    workdir = Path(workdir).expanduser().resolve()
+    if not (workdir / CONFIG_FILE).is_file():
+        reason = f"it has no {CONFIG_FILE}" if workdir.exists() else "it does not exist"
+        raise StorageError(f"{workdir} is not a run directory: {reason}.")
+    config = files.read_document(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
+    summary = files.read_document(workdir / SUMMARY_FILE, "runs", "timing")
+    known = {field.name for field in dataclasses.fields(Run)}
+    try:
+        runs = [Run(**{name: run[name] for name in known & run.keys()}) for run in summary["runs"]]
+    except (TypeError, AttributeError) as error:
+        raise StorageError(f"{workdir / SUMMARY_FILE} is damaged: {error}.") from error
+    metrics = _read_rows(workdir / METRICS_FILE)
+    return Result(
+        runs=runs, config=config, metrics=metrics, timing=summary["timing"], workdir=workdir
+    )
+
+
+def _read_rows(path: Path) -> list[Row]:
+    lines = files.read_text(path).split("\n")
+    rows = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if isinstance(row, dict) and {"run", "step"} <= row.keys():
+            rows.append(row)
+        elif line.strip() and number < len(lines):  # A last line may still be being written.
+            raise StorageError(
+                f"Line {number} of {path} is not a row of metrics. Repeating the training command "
+                "rebuilds the file."
+            )
+    return rows

@@ -1,0 +1,53 @@
+"""Turns the progress of batches into the runs and timing of `summary.json`."""
+
+import collections
+from collections.abc import Sequence
+
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.progress import ROW_LABELS, Progress
+from jaxrl.runner.result import Run
+
+_FAULT_PREFIX = "nonfinite/"
+
+
+def summarize_batch(batch: Batch, progress: Progress, iterations: int) -> list[Run]:
+    """The state of each run of a batch whose budget is `iterations`."""
+    finished = progress.is_finished(iterations, len(batch.members))
+    failures = {failure["run"]: failure for failure in progress.failures}
+    last_rows = {row["run"]: row for row in progress.rows}
+    faults: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for row in progress.rows:
+        for name, count in row.items():
+            if name.startswith(_FAULT_PREFIX):
+                faults[row["run"]][name.removeprefix(_FAULT_PREFIX)] += count or 0
+
+    runs = []
+    for member in batch.members:
+        failure = failures.get(member.run, {})
+        final = last_rows[member.run] if finished and not failure else {}
+        runs.append(
+            Run(
+                run=member.run,
+                seed=member.seed,
+                overrides=member.overrides,
+                status="diverged" if failure else "ok" if finished else "unfinished",
+                steps=failure.get("step", progress.iteration * member.algorithm.steps_per_iteration),
+                final={name: value for name, value in final.items() if name not in ROW_LABELS},
+                nonfinite=dict(faults[member.run]),
+                error=failure.get("error"),
+            )
+        )
+    return runs
+
+
+def summarize_timing(progresses: Sequence[Progress], steps: int) -> dict[str, float | None]:
+    """Totals over all batches, and over every command that worked on them."""
+    training = sum(progress.training_seconds for progress in progresses)
+    other = sum(progress.other_seconds for progress in progresses)
+    return {
+        "first_update_seconds": progresses[0].first_update_seconds,
+        "compile_seconds": sum(progress.compile_seconds for progress in progresses),
+        "run_seconds": training + other,
+        "steps_per_second": steps / (training + other) if training else None,
+        "training_steps_per_second": steps / training if training else None,
+    }

@@ -1,0 +1,125 @@
+"""Expands seeds and a grid of options into runs, and a budget into iterations."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import checked, describe, override
+from jaxrl.errors import ConfigError
+from jaxrl.random_streams import MAX_SEED
+
+MAX_RUNS = 100_000
+_MAX_ITERATIONS = 2**31 - 1
+_MAX_STEPS = 2**62
+_DEFAULT_EVALUATIONS = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Member:
+    """One seed of one configuration."""
+
+    run: int
+    seed: int
+    overrides: dict[str, Any]
+    algorithm: Algorithm
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Every seed with every combination of options.
+
+    Runs are numbered seed by seed, so more seeds leave the earlier numbers as they were.
+    """
+
+    seeds: list[int]
+    grid: dict[str, list[Any]]
+    members: list[Member]
+
+    @classmethod
+    def create(
+        cls, algorithm: Algorithm, seeds: Iterable[int], grid: Mapping[str, Iterable[Any]]
+    ) -> Self:
+        """Validates every combination."""
+        seeds = [
+            checked("seed", seed, int, minimum=0, maximum=MAX_SEED)
+            for seed in _as_list("seeds", seeds, "range(8)")
+        ]
+        _refuse_repeats("seeds", seeds)
+        choices = {name: _as_list(f"sweep of {name}", grid[name], "[a, b]") for name in sorted(grid)}
+        if (size := len(seeds) * math.prod(map(len, choices.values()))) > MAX_RUNS:
+            raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
+        configurations = [
+            override(algorithm, dict(zip(choices, values, strict=True)))
+            for values in itertools.product(*choices.values())
+        ]
+        labels = [{name: _value_of(one, name) for name in choices} for one in configurations]
+        _refuse_repeats("sweep", labels)
+        pairs = itertools.product(seeds, zip(labels, configurations, strict=True))
+        members = [
+            Member(run=run, seed=seed, overrides=label, algorithm=configuration)
+            for run, (seed, (label, configuration)) in enumerate(pairs)
+        ]
+        # Recorded as the options took them, so that 1 and 1.0 are the same sweep.
+        recorded = {
+            name: list({repr(label[name]): label[name] for label in labels}.values())
+            for name in choices
+        }
+        return cls(seeds=seeds, grid=recorded, members=members)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Budget:
+    """How long each run trains, and how often it is evaluated."""
+
+    steps: int | None
+    iterations: int | None
+    eval_every: int | None
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.iterations is None):
+            raise ConfigError("Give the budget as either steps or iterations.")
+        for name, value in dataclasses.asdict(self).items():
+            value = checked(name, value, int | None, minimum=1, maximum=_MAX_STEPS)
+            object.__setattr__(self, name, value)
+
+    def total_iterations(self, algorithm: Algorithm) -> int:
+        """The fewest iterations that use up the budget."""
+        total = self.iterations or self._as_iterations(self.steps, algorithm)
+        if total > _MAX_ITERATIONS:
+            raise ConfigError(f"The budget is {total:,} iterations; the limit is {_MAX_ITERATIONS:,}.")
+        return total
+
+    def logging_period(self, algorithm: Algorithm) -> int:
+        """The iterations between evaluations. `eval_every` counts in the budget's own unit."""
+        if self.eval_every is None:
+            return math.ceil(self.total_iterations(algorithm) / _DEFAULT_EVALUATIONS)
+        return self.eval_every if self.iterations else self._as_iterations(self.eval_every, algorithm)
+
+    def _as_iterations(self, steps: Any, algorithm: Algorithm) -> int:
+        return int(-(-steps // algorithm.steps_per_iteration))
+
+
+def _as_list(what: str, values: Any, example: str) -> list[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise ConfigError(f"The {what} must be a sequence, such as {example}, not {values!r}.")
+    listed = list(itertools.islice(values, MAX_RUNS + 1))
+    if not 0 < len(listed) <= MAX_RUNS:
+        raise ConfigError(f"The {what} must have between 1 and {MAX_RUNS:,} values.")
+    return listed
+
+
+def _refuse_repeats(what: str, values: list[Any]) -> None:
+    value, count = collections.Counter(map(repr, values)).most_common(1)[0]
+    if count > 1:
+        raise ConfigError(f"{value} appears {count} times in the {what}; those runs would be equal.")
+
+
+def _value_of(algorithm: Algorithm, name: str) -> Any:
+    value: Any = algorithm
+    for part in name.split("."):
+        value = getattr(value, part)
+    return describe(value)

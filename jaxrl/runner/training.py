@@ -1,0 +1,154 @@
+"""`jaxrl.train`."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxrl import hardware
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import checked, describe
+from jaxrl.errors import ConfigError, DivergedError
+from jaxrl.files import PathLike
+from jaxrl.problem import Problem, StaticProblem
+from jaxrl.runner.console import Console
+from jaxrl.runner.directory import RunDirectory
+from jaxrl.runner.layout import Batch, Planner
+from jaxrl.runner.ledger import Ledger
+from jaxrl.runner.loop import Loop
+from jaxrl.runner.result import Result
+from jaxrl.runner.sweep import Budget, Sweep
+from jaxrl.runner.tensorboard import TensorBoardLog
+
+_logger = logging.getLogger("jaxrl")
+
+
+def train(
+    algorithm: Algorithm,
+    problem: Problem,
+    *,
+    steps: int | None = None,
+    iterations: int | None = None,
+    seeds: Iterable[int] = (0,),
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    workdir: PathLike | None = None,
+    eval_every: int | None = None,
+    runs_at_once: int | None = None,
+    max_memory_gb: float | None = None,
+    tensorboard: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Trains every seed with every combination of the swept options.
+
+    Args:
+      algorithm: For example `jaxrl.PPO()`.
+      problem: For example `jaxrl.envs.make("CheetahRun")`.
+      steps: Environment steps for each run, rounded up to a whole iteration.
+      iterations: The budget in iterations instead.
+      seeds: For example `range(8)`.
+      sweep: Lists of values, by option. Dotted names reach nested options.
+      workdir: Where logs, checkpoints and policies go. The same call continues what it finds
+        there, and a larger budget or more seeds extend it. Without one, nothing is written.
+      eval_every: The period of evaluating and logging, in the budget's unit. By default a
+        twentieth of the budget. It does not affect training.
+      runs_at_once: The most runs to train together. By default, chosen for the device.
+      max_memory_gb: A limit on training state and working buffers. By default 80% of the device.
+      tensorboard: Whether to log to `workdir/tensorboard` too.
+      progress: Whether to show progress on standard error.
+
+    Raises:
+      ConfigError: An argument cannot work, or does not continue the run in `workdir`.
+      StorageError: `workdir` is in use, or cannot be read or written.
+      DivergedError: Every run diverged. If only some do, they are marked in the result.
+    """
+    began = time.perf_counter()
+    _check_arguments(algorithm, problem, workdir, tensorboard)
+    budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
+    plan = Sweep.create(algorithm, seeds, sweep or {})
+    for variant in {jax.tree.structure(m.algorithm): m.algorithm for m in plan.members}.values():
+        budget.total_iterations(variant)
+        variant.check(problem)
+    console, static_problem = Console(progress), StaticProblem(problem)
+    planner = Planner(
+        problem=static_problem,
+        runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
+        max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
+        announce=console.announce,
+    )
+    config = _describe_sweep(algorithm, problem, plan, budget)
+
+    with contextlib.nullcontext() if workdir is None else RunDirectory.locked(workdir) as directory:
+        earlier = directory and directory.earlier_config(config)
+        ledger = Ledger(directory, budget, tensorboard)
+        _add_batches(ledger, planner, plan, earlier["batches"] if earlier else [])
+        config["batches"] = [
+            {"runs": [member.run for member in job.batch.members], "width": job.batch.width}
+            for job in ledger.jobs
+        ]
+        if earlier:
+            unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
+            config["machines"] = earlier["machines"] + unseen
+        ledger.open(config)
+        Loop(static_problem, ledger, console, began).run()
+    return _reviewed(ledger.result(config))
+
+
+def _check_arguments(algorithm: Any, problem: Any, workdir: Any, tensorboard: bool) -> None:
+    if not isinstance(algorithm, Algorithm):
+        raise ConfigError(f"{algorithm!r} is not an algorithm. Pass one such as jaxrl.PPO().")
+    if not isinstance(problem, Problem) or isinstance(problem, type):
+        raise ConfigError(f"{problem!r} is not a problem. Make one with jaxrl.envs.make(...).")
+    if tensorboard:
+        TensorBoardLog.check_installed()
+        if workdir is None:
+            raise ConfigError("tensorboard=True needs a workdir.")
+
+
+def _describe_sweep(
+    algorithm: Algorithm, problem: Problem, plan: Sweep, budget: Budget
+) -> dict[str, Any]:
+    config = {
+        "algorithm": {"name": algorithm.name, **describe(algorithm)},
+        "env": problem.describe(),
+        "seeds": plan.seeds,
+        "sweep": plan.grid,
+        "score_metric": algorithm.score_metric,
+        "steps": budget.steps,
+        "iterations": budget.iterations,
+        "machines": [hardware.describe_machine()],
+    }
+    # As it will read back, for comparing with a stored one.
+    return dict(json.loads(json.dumps(config), parse_constant=str))
+
+
+def _add_batches(
+    ledger: Ledger, planner: Planner, plan: Sweep, recorded: list[dict[str, Any]]
+) -> None:
+    for entry in recorded:
+        batch = Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
+        if not ledger.add(batch).is_finished:
+            planner.check_recorded(batch)
+    for batch in planner.split(plan.members[sum(len(entry["runs"]) for entry in recorded) :]):
+        ledger.add(batch)
+
+
+def _reviewed(result: Result) -> Result:
+    """Makes sure that NaNs do not go unnoticed."""
+    if all(run.status == "diverged" for run in result.runs):
+        run = result.runs[0]
+        raise DivergedError(
+            f"Every run diverged. Run {run.run} (seed {run.seed}) did at step {run.steps}: {run.error}"
+        )
+    touched = [
+        run.run
+        for run in result.runs
+        if run.status == "ok"
+        and (any(run.nonfinite.values()) or run.final.get("eval/nonfinite_episodes"))
+    ]
+    if touched:
+        _logger.warning("Runs %s met NaN or infinite values; see their nonfinite counts.", touched)
+    return result
