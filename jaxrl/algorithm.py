@@ -34,7 +34,7 @@ class Algorithm(Config, abc.ABC):
     def step(
         self, key: jax.Array, problem: Any, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        """One iteration. `iteration` counts from 0 and is never batched, so `cond` on it is cheap."""
+        """One iteration. `iteration` counts from 0 and is unbatched, so `cond` on it is cheap."""
 
     @abc.abstractmethod
     def evaluate(self, key: jax.Array, problem: Any, state: Any) -> Metrics:

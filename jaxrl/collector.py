@@ -141,7 +141,7 @@ def collect(
 ) -> tuple[Slot, Transition, Metrics]:
     """Samples `num_steps` steps in every slot. Transitions have the axes [time, slot]."""
 
-    def step(slot: Slot, key: jax.Array) -> tuple[Slot, tuple[Transition, Any]]:
+    def step(slot: Slot, key: jax.Array) -> tuple[Slot, Any]:
         episode, transition = interact(key, env, policy, slot.episode, deterministic=False)
         # Staggered first episodes would bias the training return towards short ones.
         complete = transition.ended & transition.valid & (episode.time_limit == env.episode_length)

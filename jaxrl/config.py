@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import jax
@@ -172,10 +172,12 @@ def _fields(config: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(config)
 
 
-@functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
+def _read_annotations(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in _fields(cls)}
+
+
+_annotations: Callable[[type], dict[str, Any]] = functools.cache(_read_annotations)
 
 
 def _is_config_slot(annotation: Any) -> bool:

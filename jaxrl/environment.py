@@ -21,7 +21,11 @@ class Box(Config):
     high: tuple[float, ...]
 
     def validate(self) -> None:
-        if not self.low or len(self.low) != len(self.high) or np.less_equal(self.high, self.low).any():
+        if (
+            not self.low
+            or len(self.low) != len(self.high)
+            or np.less_equal(self.high, self.low).any()
+        ):
             raise ConfigError(f"A Box needs one `high` above each `low`, but got {self}.")
 
     @property
@@ -85,7 +89,7 @@ class Environment(abc.ABC):
 
         The default holds the attributes that are plain values. Override it to add others.
         """
-        plain = bool | int | float | str | tuple | Config
+        plain = (bool, int, float, str, tuple, Config)
         attributes = {
             name: describe(value)
             for name, value in vars(self).items()

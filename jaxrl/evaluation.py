@@ -46,7 +46,9 @@ def evaluate(
     if policy.batch_shape(check_environment(env)):
         raise ConfigError(f"The observations of {env.name} have more axes than the policy takes.")
     if getattr(policy, "action_space", env.action_space) != env.action_space:
-        raise ConfigError(f"The policy was not trained for actions in {describe(env.action_space)}.")
+        raise ConfigError(
+            f"The policy was not trained for actions in {describe(env.action_space)}."
+        )
     keys, static_env = jax.random.split(key, episodes), StaticProblem(env)
     parts = [
         _play_compiled(keys[first : first + _EPISODES_AT_ONCE], static_env, policy, deterministic)

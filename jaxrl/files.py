@@ -15,6 +15,11 @@ PARTIAL_SUFFIX = ".partial"
 PathLike = str | os.PathLike[str]
 
 
+def cache_home() -> Path:
+    """Where jaxrl keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxrl"
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write `path` into a `StorageError`."""

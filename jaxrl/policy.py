@@ -24,7 +24,7 @@ class Decision(Record):
 
 
 class Policy(Record, abc.ABC):
-    """Raw observations in, actions in the task's units out. A pytree, so it passes through `jit`."""
+    """Raw observations in, actions in the task's units out. It is a pytree, so `jit` takes it."""
 
     @abc.abstractmethod
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:

@@ -57,7 +57,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 def type_difference(before: Any, after: Any, what: str) -> str | None:
     """Says how two trees differ in structure, shape or dtype, or returns None."""
     old, new = named_leaves(before), named_leaves(after)
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    if len({jax.tree.structure(before), jax.tree.structure(after)}) > 1:
         return f"{what} changes its structure, from {list(old)} to {list(new)}"
     for name in old:
         was, now = (f"{leaf.dtype}{list(leaf.shape)}" for leaf in (old[name], new[name]))

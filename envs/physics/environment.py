@@ -102,7 +102,9 @@ class MujocoEnv(Environment):
     def _start_state(self, key: jax.Array) -> Fields:
         chosen = self.task.start(key, self.model)
         if not isinstance(chosen, Mapping):
-            raise ConfigError(f'`start` of {self.name} must return a dict, such as {{"qpos": ...}}.')
+            raise ConfigError(
+                f'`start` of {self.name} must return a dict, such as {{"qpos": ...}}.'
+            )
         state = {name: jnp.asarray(self._defaults[name], float) for name in STATE_FIELDS}
         for name, value in chosen.items():
             if name not in state:

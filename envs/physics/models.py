@@ -48,7 +48,9 @@ def load_model(source: PathLike | mujoco.MjModel) -> mujoco.MjModel:
     if isinstance(source, mujoco.MjModel):
         return copy.copy(source)
     if isinstance(source, str) and source.lstrip().startswith("<"):
-        raise ConfigError("`model` is a path. For XML text, pass mujoco.MjModel.from_xml_string(...).")
+        raise ConfigError(
+            "`model` is a path. For XML text, pass mujoco.MjModel.from_xml_string(...)."
+        )
     path = Path(source).expanduser()
     if not path.is_file():
         raise ConfigError(f"There is no MJCF file at {path}.")

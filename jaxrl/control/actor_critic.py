@@ -80,7 +80,7 @@ class Actor(Policy):
 
 
 class Critic(Record):
-    """A state value. The network predicts it standardised, so the scale of rewards is immaterial."""
+    """A state value. The network predicts it standardised, so the rewards' scale is immaterial."""
 
     network: Network
     params: Params
@@ -103,4 +103,6 @@ class Critic(Record):
 
     def value(self, observation: Any) -> jax.Array:
         """The value of one raw observation, in the units of the reward."""
-        return self.target_moments.denormalize(self.standardized_value(self.normalizer(observation)))
+        return self.target_moments.denormalize(
+            self.standardized_value(self.normalizer(observation))
+        )

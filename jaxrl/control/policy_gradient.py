@@ -37,7 +37,9 @@ def generalized_advantages(
         advantage = error + jnp.where(stop, 0.0, gamma * gae_lambda * later)
         return advantage, advantage
 
-    _, advantages = jax.lax.scan(step_back, jnp.zeros_like(errors[0]), (errors, stops), reverse=True)
+    _, advantages = jax.lax.scan(
+        step_back, jnp.zeros_like(errors[0]), (errors, stops), reverse=True
+    )
     return jax.lax.stop_gradient(advantages)
 
 

@@ -81,7 +81,9 @@ class PPO(Algorithm):
     actor: Network = option(MLP(), "The policy's hidden layers.")
     critic: Network = option(MLP(), "The value function's hidden layers.")
     actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
-    critic_keys: tuple[str, ...] | None = option(None, "Observation entries for the critic; or all.")
+    critic_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for the critic; or all."
+    )
     eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
 
     def validate(self) -> None:

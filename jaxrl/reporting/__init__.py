@@ -16,7 +16,11 @@ def report(
     # Late, because SciPy and Matplotlib take seconds to import.
     from jaxrl.reporting.page import render_page
 
-    sources = list(results) if isinstance(results, Iterable) and not isinstance(results, str) else [results]
+    sources = (
+        list(results)
+        if isinstance(results, Iterable) and not isinstance(results, str)
+        else [results]
+    )
     if not sources:
         raise ConfigError("Name at least one run directory to report on.")
     path = Path(out).expanduser()

@@ -88,14 +88,21 @@ class BatchTrainer:
 
     def _alive(self) -> list[tuple[int, Member]]:
         failed = self.progress.failed_runs
-        return [(i, member) for i, member in enumerate(self.batch.members) if member.run not in failed]
+        return [
+            (i, member) for i, member in enumerate(self.batch.members) if member.run not in failed
+        ]
 
     def _fail(self, member: Member, iteration: int, error: str) -> None:
         step = iteration * member.algorithm.steps_per_iteration
         self.progress.failures.append({"run": member.run, "step": step, "error": error})
         labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
         _logger.warning(
-            "Run %d (seed %d%s) diverged at step %d: %s", member.run, member.seed, labels, step, error
+            "Run %d (seed %d%s) diverged at step %d: %s",
+            member.run,
+            member.seed,
+            labels,
+            step,
+            error,
         )
 
 

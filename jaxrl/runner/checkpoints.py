@@ -114,7 +114,7 @@ def _save_arrays(path: Path, carry: Carry) -> None:
         raise
 
 
-def _restore_leaf(name: str, stored: np.ndarray | None, like: Any, path: Path) -> jax.Array:
+def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
     # A metric that the writer did not have yet starts from zero.
     if stored is None and (like.size == 0 or not name.startswith("state")):
         return jnp.zeros(like.shape, like.dtype)

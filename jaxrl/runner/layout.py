@@ -89,7 +89,9 @@ class Planner:
                 self.announce(f"Training {width} at a time, in {format_bytes(needed)}.")
                 return batches
             if width == 1:
-                raise self._too_large(batches[0], needed, "Use fewer environments or smaller sizes.")
+                raise self._too_large(
+                    batches[0], needed, "Use fewer environments or smaller sizes."
+                )
             if self.runs_at_once:
                 raise self._too_large(batches[0], needed, "Lower runs_at_once, or leave it unset.")
             widest = max(1, width * self._limit // needed)

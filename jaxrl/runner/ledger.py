@@ -98,7 +98,9 @@ class Ledger:
         """Whether a policy file has gone missing."""
         expected = (run.run for run in job.runs if run.status == "ok")
         directory = self.directory
-        return bool(directory and any(not policy_path(directory.path, n).exists() for n in expected))
+        return bool(
+            directory and any(not policy_path(directory.path, n).exists() for n in expected)
+        )
 
     def restore(self, job: Job, abstract: Carry) -> Carry | None:
         """The saved state of a batch, if it has one."""

@@ -46,7 +46,9 @@ class Loop:
         progress = job.progress
         program = job.batch.program(self._problem)
         compiled = time.perf_counter()
-        trainer = BatchTrainer(job.batch, program, progress, self._ledger.restore(job, program.carry))
+        trainer = BatchTrainer(
+            job.batch, program, progress, self._ledger.restore(job, program.carry)
+        )
         if job.is_finished:
             self._ledger.export(trainer)
             return

@@ -31,7 +31,9 @@ def summarize_batch(batch: Batch, progress: Progress, iterations: int) -> list[R
                 seed=member.seed,
                 overrides=member.overrides,
                 status="diverged" if failure else "ok" if finished else "unfinished",
-                steps=failure.get("step", progress.iteration * member.algorithm.steps_per_iteration),
+                steps=failure.get(
+                    "step", progress.iteration * member.algorithm.steps_per_iteration
+                ),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=dict(faults[member.run]),
                 error=failure.get("error"),

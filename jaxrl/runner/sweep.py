@@ -49,7 +49,9 @@ class Sweep:
             for seed in _as_list("seeds", seeds, "range(8)")
         ]
         _refuse_repeats("seeds", seeds)
-        choices = {name: _as_list(f"sweep of {name}", grid[name], "[a, b]") for name in sorted(grid)}
+        choices = {
+            name: _as_list(f"sweep of {name}", grid[name], "[a, b]") for name in sorted(grid)
+        }
         if (size := len(seeds) * math.prod(map(len, choices.values()))) > MAX_RUNS:
             raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
         configurations = [
@@ -90,14 +92,18 @@ class Budget:
         """The fewest iterations that use up the budget."""
         total = self.iterations or self._as_iterations(self.steps, algorithm)
         if total > _MAX_ITERATIONS:
-            raise ConfigError(f"The budget is {total:,} iterations; the limit is {_MAX_ITERATIONS:,}.")
+            raise ConfigError(
+                f"The budget is {total:,} iterations; the limit is {_MAX_ITERATIONS:,}."
+            )
         return total
 
     def logging_period(self, algorithm: Algorithm) -> int:
         """The iterations between evaluations. `eval_every` counts in the budget's own unit."""
         if self.eval_every is None:
             return math.ceil(self.total_iterations(algorithm) / _DEFAULT_EVALUATIONS)
-        return self.eval_every if self.iterations else self._as_iterations(self.eval_every, algorithm)
+        return (
+            self.eval_every if self.iterations else self._as_iterations(self.eval_every, algorithm)
+        )
 
     def _as_iterations(self, steps: Any, algorithm: Algorithm) -> int:
         return int(-(-steps // algorithm.steps_per_iteration))
@@ -115,7 +121,9 @@ def _as_list(what: str, values: Any, example: str) -> list[Any]:
 def _refuse_repeats(what: str, values: list[Any]) -> None:
     value, count = collections.Counter(map(repr, values)).most_common(1)[0]
     if count > 1:
-        raise ConfigError(f"{value} appears {count} times in the {what}; those runs would be equal.")
+        raise ConfigError(
+            f"{value} appears {count} times in the {what}; those runs would be equal."
+        )
 
 
 def _value_of(algorithm: Algorithm, name: str) -> Any:

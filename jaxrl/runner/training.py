@@ -141,7 +141,8 @@ def _reviewed(result: Result) -> Result:
     if all(run.status == "diverged" for run in result.runs):
         run = result.runs[0]
         raise DivergedError(
-            f"Every run diverged. Run {run.run} (seed {run.seed}) did at step {run.steps}: {run.error}"
+            f"Every run diverged. Run {run.run} (seed {run.seed}) did at step {run.steps}: "
+            f"{run.error}"
         )
     touched = [
         run.run

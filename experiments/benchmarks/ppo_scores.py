@@ -1,0 +1,55 @@
+"""`jaxrl bench ppo_scores`: what the presets reach, seed by seed."""
+
+import statistics
+import sys
+from typing import Any
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.experiments.benchmarks import Options, markdown_table
+from jaxrl.experiments.presets import preset
+from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.tables import format_estimate, format_number
+
+TASKS = ("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun")
+_SEEDS = range(4)
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """Trains each task's preset for its own budget."""
+    return {"tasks": [_train(task, options) for task in options.tasks]}
+
+
+def tables(results: dict[str, Any]) -> str:
+    """One row for each task."""
+    rows = [["Task", "Steps", "Untrained", "Mean", "Median", "Seeds"]]
+    for task in results["tasks"]:
+        finished = [seed for seed in task["seeds"] if seed["status"] == "ok"]
+        scores = [seed["returns"][-1] for seed in finished]
+        diverged = ["diverged"] * (len(task["seeds"]) - len(finished))
+        rows.append(
+            [
+                task["env"]["name"],
+                f"{task['steps']:,}",
+                format_number(statistics.fmean(seed["returns"][0] for seed in task["seeds"])),
+                format_estimate(mean(scores)),
+                format_number(statistics.median(scores)),
+                ", ".join([*(f"{score:.0f}" for score in scores), *diverged]),
+            ]
+        )
+    return markdown_table(rows)
+
+
+def _train(task: str, options: Options) -> dict[str, Any]:
+    print(task, file=sys.stderr)
+    tuned = preset("ppo", task)
+    steps = 1 if options.quick else tuned.steps
+    env = envs.make(task, physics=options.physics)
+    result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=_SEEDS, eval_every=-(-steps // 5))
+    seeds = []
+    for run in result.runs:
+        at_steps, returns = result.curve("eval/return", run.run)
+        curve = {"steps": at_steps.tolist(), "returns": returns.tolist()}
+        seeds.append({"seed": run.seed, "status": run.status, **curve})
+    config = {name: result.config[name] for name in ("env", "algorithm", "steps")}
+    return {**config, "timing": result.timing, "seeds": seeds}

@@ -1,0 +1,104 @@
+"""The jaxrl side of the PPO benchmark: training, the bare engine, or a sweep of seeds."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from mujoco.batch import Batch as MujocoBatch
+
+import jaxrl
+from jaxrl import envs, hardware
+from jaxrl.config import override
+from jaxrl.experiments.benchmarks.workers import REPLY
+from jaxrl.problem import StaticProblem
+from jaxrl.runner.batch_trainer import BatchTrainer
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.progress import Progress
+from jaxrl.runner.sweep import Sweep
+
+
+def time_training(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
+    """Start-up through `jaxrl.train`, then rounds of the same program that continue one run."""
+    called = time.time()
+    result = jaxrl.train(ppo, env, iterations=1, progress=False)
+    trained_at = called + (result.timing["first_update_seconds"] or 0)
+    batch = Batch(members=Sweep.create(ppo, [0], {}).members, width=1)
+    trainer = BatchTrainer(batch, batch.program(StaticProblem(env)), Progress(), None)
+
+    def train_round() -> None:
+        stop = trainer.progress.iteration + settings["iterations"]
+        while trainer.progress.iteration < stop:
+            trainer.advance(stop)
+
+    train_round()  # The peer's start-up includes a round too.
+    _serve(train_round, trained_at=trained_at)
+
+
+def time_engine(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
+    """Rounds of as many steps under random actions, with no policy, reset or reward."""
+    keys = jax.random.split(jax.random.key(0), ppo.num_envs)
+    state, _ = jax.jit(jax.vmap(env.reset))(keys)
+    shape = (settings["iterations"] * ppo.unroll_length, ppo.num_envs, env.action_space.size)
+    actions = np.random.default_rng(0).uniform(env.action_space.low, env.action_space.high, shape)
+    if env.physics != "c":
+
+        def step(state: Any, action: Any) -> tuple[Any, None]:
+            return jax.vmap(env.step)(keys, state, action)[0], None
+
+        play = jax.jit(lambda state, actions: jax.lax.scan(step, state, actions))
+        on_device = jax.device_put(actions)
+        _serve(lambda: jax.block_until_ready(play(state, on_device)))
+        return
+    batch = MujocoBatch(env.model, ppo.num_envs, hardware.cpu_count())
+    batch.qpos, batch.qvel = state.fields["qpos"], state.fields["qvel"]
+    controls = batch.bind("ctrl")
+
+    def step_round() -> None:
+        for action in actions:
+            controls[:] = action
+            batch.step(nstep=env.task.substeps)
+
+    _serve(step_round)
+
+
+def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
+    """The rate and the peak memory of a whole sweep."""
+    iterations, seeds = settings["iterations"], range(settings["seeds"])
+    result = jaxrl.train(
+        ppo, env, iterations=iterations, eval_every=iterations, seeds=seeds, progress=False
+    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    _reply(
+        steps_per_second=result.timing["training_steps_per_second"],
+        runs_at_once=result.config["batches"][0]["width"],
+        host_bytes=unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        device_bytes=(jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+    )
+
+
+def _serve(do_round: Callable[[], Any], **first_reply: Any) -> None:
+    _reply(**first_reply)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        do_round()
+        _reply(seconds=time.perf_counter() - began)
+
+
+def _reply(**values: Any) -> None:
+    print(REPLY + json.dumps(values), flush=True)
+
+
+def main(settings: dict[str, Any]) -> None:
+    """Plays the role that the settings name."""
+    roles = {"jaxrl": time_training, "engine": time_engine, "sweep": time_sweep}
+    env = envs.make(settings["task"], physics=settings["physics"])
+    roles[settings["role"]](override(jaxrl.PPO(), settings["ppo"]), env, settings)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

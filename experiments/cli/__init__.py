@@ -1,0 +1,78 @@
+"""The `jaxrl` command. Each subcommand has its own absl flags, apart from the global ones."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from absl import flags
+
+import jaxrl
+from jaxrl.errors import ConfigError, JaxrlError, unknown_name
+
+# Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
+COMMANDS = {
+    "train": "Train a sweep, or continue one.",
+    "report": "Write an HTML page on run directories.",
+    "eval": "Score saved policies again.",
+    "list": "Show algorithms and tasks, or an algorithm's options.",
+    "bench": "Measure speed beside a peer, or the presets' scores.",
+}
+_HELP_WORDS = {"-h", "-help", "--help", "--helpfull"}
+_BAD_USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
+
+
+def main() -> NoReturn:
+    """The entry point."""
+    logging.getLogger("jaxrl").addHandler(logging.StreamHandler())
+    logging.getLogger("jaxrl").propagate = False
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command line and returns its exit status."""
+    try:
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except JaxrlError as error:
+        print(f"jaxrl: {error}", file=sys.stderr)
+        return _BAD_USAGE if isinstance(error, ConfigError) else _FAILED
+    except KeyboardInterrupt:
+        hint = " The same command continues." if arguments[:1] == ["train"] else ""
+        print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # As under `| head`. Keeps the last flush from failing again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    name, *rest = arguments or ["--help"]
+    if name in _HELP_WORDS or name == "help":
+        lines = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: jaxrl COMMAND [flags]\n\n{lines}\n\n`jaxrl COMMAND --help` lists its flags.")
+        return
+    if name == "--version":
+        print(f"jaxrl {jaxrl.__version__}")
+        return
+    if name not in COMMANDS:
+        raise unknown_name("command", name, COMMANDS)
+    command = importlib.import_module(f"{__name__}.{name}_command")
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if _HELP_WORDS.intersection(rest):
+        print(f"usage: jaxrl {name} {command.USAGE}\n\n{COMMANDS[name]}\n")
+        for flag in (values[flag_name] for flag_name in values):
+            default = "" if flag.default in (None, "") else f" [{flag.default}]"
+            print(f"  --{flag.name:19}{flag.help.splitlines()[0].rstrip(';')}{default}")
+        return
+    try:
+        positional = values([name, *rest])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise unknown_name("flag", f"--{error.flagname}", (f"--{x}" for x in values)) from None
+    except flags.Error as error:
+        raise ConfigError(str(error)) from None
+    command.run(values, positional)

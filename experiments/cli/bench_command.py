@@ -1,0 +1,53 @@
+"""`jaxrl bench`."""
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from jaxrl import envs, files, hardware
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.experiments.benchmarks import BENCHMARKS, Options
+
+USAGE = f"{{{','.join(BENCHMARKS)}}} [flags]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds the command's flags."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
+    flags.DEFINE_list("env", None, "Tasks, with commas between. [its own]", flag_values=values)
+    string("physics", "auto", "The engine: auto, c, mjx or warp.")
+    string("out", None, "A JSON file for the measurements.")
+    boolean("peers", True, "Also time the peer, which is installed from PyPI on first use.")
+    string("peer_python", None, "A Python that already has the peer.")
+    boolean(
+        "quick", False, "Tiny sizes, to check that the benchmark runs. Measures nothing useful."
+    )
+
+
+def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Measures, prints tables, and stores the measurements if asked to."""
+    if len(arguments) != 1:
+        raise ConfigError(f"Name one benchmark. Usage: jaxrl bench {USAGE}")
+    if arguments[0] not in BENCHMARKS:
+        raise unknown_name("benchmark", arguments[0], BENCHMARKS)
+    for task in set(values.env or ()).difference(envs.names()):
+        raise unknown_name("task", task, envs.names())
+    # Several processes share the accelerator.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    benchmark = importlib.import_module(BENCHMARKS[arguments[0]])
+    options = Options(
+        tasks=tuple(values.env or benchmark.TASKS),
+        physics=values.physics,
+        peers=values.peers,
+        peer_python=values.peer_python,
+        quick=values.quick,
+    )
+    results = {"machine": hardware.describe_machine(), **benchmark.measure(options)}
+    print(benchmark.tables(results))
+    if values.out:
+        files.write_document(Path(values.out).expanduser(), results)

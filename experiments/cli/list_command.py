@@ -1,0 +1,54 @@
+"""`jaxrl list`."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+
+from absl import flags
+
+from jaxrl import envs
+from jaxrl.config import describe, list_options
+from jaxrl.envs.physics.engine import ENGINE_NAMES
+from jaxrl.errors import ConfigError
+from jaxrl.experiments.benchmarks import BENCHMARKS
+from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
+from jaxrl.reporting.tables import as_text
+
+USAGE = "[ALGO [TASK]]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds the command's flags."""
+    flags.DEFINE_string(
+        "preset", "auto", "With a task: auto, cpu or accelerator.", flag_values=values
+    )
+
+
+def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Prints the registered names, or an algorithm's options: its defaults, or a task's preset."""
+    match arguments:
+        case []:
+            _print_names()
+            return
+        case [name]:
+            algorithm = default_algorithm(name)
+        case [name, task]:
+            found = preset(name, task, hardware=values.preset)
+            algorithm = found.algorithm
+            print(f"Budget: {found.steps:,} steps")
+        case _:
+            raise ConfigError(f"Usage: jaxrl list {USAGE}")
+    rows = [[one.name, json.dumps(describe(one.value)), one.doc] for one in list_options(algorithm)]
+    print(as_text(rows))
+
+
+def _print_names() -> None:
+    registered = {
+        "Algorithms": ALGORITHMS,
+        "Tasks": envs.names(),
+        "Physics": ENGINE_NAMES,
+        "Benchmarks": BENCHMARKS,
+    }
+    for title, names in registered.items():
+        lines = textwrap.wrap("  ".join(names), 96, break_on_hyphens=False)
+        print(f"{title}:", *lines, sep="\n  ")

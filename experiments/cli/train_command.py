@@ -1,0 +1,97 @@
+"""`jaxrl train`."""
+
+import functools
+from collections.abc import Sequence
+
+from absl import flags
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.config import checked, override
+from jaxrl.errors import ConfigError
+from jaxrl.experiments.cli import compilation_cache
+from jaxrl.experiments.cli.parsing import parse_settings, parse_sweep, parse_value
+from jaxrl.experiments.presets import preset
+from jaxrl.random_streams import MAX_SEED
+from jaxrl.runner.sweep import MAX_RUNS
+
+USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Counts are strings, so that 4e6 is accepted."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    repeated = functools.partial(flags.DEFINE_multi_string, flag_values=values)
+    boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
+    string("algo", None, "The algorithm; see `jaxrl list`.")
+    string("env", None, "The task; see `jaxrl list`.")
+    string("workdir", None, "The run directory. What is already there is continued.")
+    string("steps", None, "Environment steps for each run. [the preset's]")
+    string("iterations", None, "The budget in iterations, instead of steps.")
+    string("num_seeds", "1", "How many seeds to train.")
+    string("seed", "0", "The first seed; the others follow it.")
+    repeated("set", None, "name=value: changes an option; see `jaxrl list ALGO`. Repeatable.")
+    repeated("sweep", None, "name=a,b: trains every combination. Repeatable.")
+    string("physics", "auto", "The engine of a MuJoCo task: auto, c, mjx or warp.")
+    string("preset", "auto", "Whose settings to start from: auto, cpu or accelerator.")
+    string("eval_every", None, "Logging period, in the budget's unit. [a twentieth of it]")
+    string("runs_at_once", None, "The most runs to train together. [chosen for the device]")
+    string("max_memory_gb", None, "Limit on state and working buffers. [80% of the device]")
+    boolean("tensorboard", False, "Also log to WORKDIR/tensorboard.")
+    boolean("progress", True, "Show progress; --noprogress turns it off.")
+    compilation_cache.define_flag(values)
+
+
+def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Trains, then prints the final scores."""
+    if arguments:
+        raise ConfigError(f"Unexpected argument {arguments[0]!r}. Usage: jaxrl train {USAGE}")
+
+    def number(name: str, kind: type = int) -> int | None:
+        text = values[name].value
+        return None if text is None else parse_value(name, text, kind)
+
+    def required(name: str) -> str:
+        if not values[name].value:
+            raise ConfigError(f"--{name} is required. Usage: jaxrl train {USAGE}")
+        return str(values[name].value)
+
+    base = preset(required("algo"), required("env"), hardware=values.preset)
+    settings = parse_settings(base.algorithm, values.set or [])
+    sweep = parse_sweep(base.algorithm, values.sweep or [])
+    if both := sorted(settings.keys() & sweep.keys()):
+        raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
+    # Some settings are valid only together with the swept values.
+    algorithm = override(base.algorithm, settings | {name: x[0] for name, x in sweep.items()})
+    first_seed = checked("seed", number("seed"), int, minimum=0, maximum=MAX_SEED)
+    num_seeds = checked("num_seeds", number("num_seeds"), int, minimum=1, maximum=MAX_RUNS)
+    has_budget = values.steps is not None or values.iterations is not None
+    workdir = required("workdir")
+
+    compilation_cache.enable(values.compilation_cache)
+    result = jaxrl.train(
+        algorithm,
+        envs.make(values.env, physics=values.physics),
+        steps=number("steps") if has_budget else base.steps,
+        iterations=number("iterations"),
+        seeds=range(first_seed, first_seed + num_seeds),
+        sweep=sweep,
+        workdir=workdir,
+        eval_every=number("eval_every"),
+        runs_at_once=number("runs_at_once"),
+        max_memory_gb=number("max_memory_gb", float),
+        tensorboard=values.tensorboard,
+        progress=values.progress,
+    )
+    _print_scores(result)
+
+
+def _print_scores(result: jaxrl.Result) -> None:
+    from jaxrl.reporting import groups, tables  # Late, so that errors need not wait for SciPy.
+
+    print(f"Final {result.config['score_metric']}, with 95% intervals over seeds:")
+    print(tables.as_text([tables.SCORE_COLUMNS, *map(tables.group_row, groups.group_runs(result))]))
+    if rate := result.timing["steps_per_second"]:
+        print(
+            f"{rate:,.0f} steps a second, after {result.timing['compile_seconds']:.0f} s compiling."
+        )

@@ -1,0 +1,58 @@
+"""PPO's settings for each built-in task. docs/ppo.md says how far each was tuned."""
+
+from typing import Any
+
+from jaxrl.control import PPO
+from jaxrl.networks import MLP
+
+_MILLION = 1_000_000
+_SWING_UP = {"gamma": 0.995, "entropy_weight": 0.01}
+_WIDE = {"actor": MLP(hidden_sizes=(128, 128)), "critic": MLP(hidden_sizes=(128, 128))}
+
+# The budget on a CPU, and what differs from the defaults.
+_TASKS: dict[str, tuple[int, dict[str, Any]]] = {
+    "AcrobotSwingup": (10 * _MILLION, _SWING_UP),
+    "CartpoleBalance": (_MILLION, {}),
+    "CartpoleSwingup": (3 * _MILLION, _SWING_UP),
+    "CheetahRun": (4 * _MILLION, {}),
+    "FingerSpin": (4 * _MILLION, {"gamma": 0.95}),
+    "FingerTurnHard": (10 * _MILLION, {}),
+    "FishSwim": (10 * _MILLION, {}),
+    "HopperHop": (10 * _MILLION, {}),
+    "HopperStand": (10 * _MILLION, {}),
+    "HumanoidRun": (20 * _MILLION, _WIDE),
+    "HumanoidStand": (20 * _MILLION, _WIDE),
+    "PendulumSwingup": (3 * _MILLION, _SWING_UP),
+    "ReacherEasy": (2 * _MILLION, {}),
+    "WalkerRun": (10 * _MILLION, {}),
+    "WalkerStand": (2 * _MILLION, {}),
+    "WalkerWalk": (4 * _MILLION, {}),
+    "Ant-v5": (5 * _MILLION, {"initial_std": 0.5}),
+    "HalfCheetah-v5": (2 * _MILLION, {}),
+    "Hopper-v5": (2 * _MILLION, {}),
+    "Humanoid-v5": (10 * _MILLION, _WIDE),
+    "Reacher-v5": (_MILLION, {}),
+    "Walker2d-v5": (3 * _MILLION, {}),
+    "CartPole-v1": (200_000, {}),
+    "Pendulum-v1": (500_000, {"gamma": 0.95}),
+}
+
+# An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as
+# large, and so is the minibatch, so an iteration has as many updates.
+_ACCELERATOR = {
+    "num_envs": 2048,
+    "unroll_length": 16,
+    "batch_size": 4096,
+    "actor": MLP(hidden_sizes=(128, 128)),
+    "critic": MLP(hidden_sizes=(256, 256)),
+    "eval_episodes": 128,
+}
+_ACCELERATOR_BUDGET_FACTOR = 10
+
+
+def for_task(task: str, on_accelerator: bool) -> tuple[PPO, int]:
+    """The settings and their budget, over which the learning rate decays."""
+    steps, options = _TASKS[task]
+    if on_accelerator:
+        steps, options = _ACCELERATOR_BUDGET_FACTOR * steps, options | _ACCELERATOR
+    return PPO(decay_steps=steps, **options), steps

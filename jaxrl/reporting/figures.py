@@ -1,0 +1,44 @@
+"""Learning curves. Names are left to the page, so users' text is never parsed as markup."""
+
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from jaxrl.reporting.groups import Group
+
+# Okabe and Ito's palette, which readers with colour blindness can tell apart.
+_COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_DASHES = ("solid", "dashed", "dotted")
+MAX_CURVES = len(_COLORS) * len(_DASHES)
+
+
+def line_style(index: int) -> tuple[str, str]:
+    """A colour and a dash pattern, in words that both Matplotlib and CSS know."""
+    dash, color = divmod(index, len(_COLORS))
+    return _COLORS[color], _DASHES[dash]
+
+
+def curves_svg(groups: Sequence[Group], metric: str, size: tuple[float, float]) -> bytes:
+    """Each group's mean over seeds, with its interval as a band."""
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    for index, group in enumerate(groups):
+        curve = group.curve(metric)
+        steps = list(curve)
+        values = np.array([point.value for point in curve.values()])
+        margins = np.array([point.margin for point in curve.values()])
+        color, dash = line_style(index)
+        axes.plot(steps, values, color=color, linestyle=dash, marker="." if len(steps) == 1 else "")
+        axes.fill_between(steps, values - margins, values + margins, color=color, alpha=0.15, lw=0)
+    axes.set_xlabel("environment steps")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "jaxrl", "svg.fonttype": "path"}):
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()

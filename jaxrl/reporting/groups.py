@@ -1,0 +1,85 @@
+"""Sorts runs into groups that differ only in their seed."""
+
+import collections
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxrl.reporting.statistics import Estimate, mean
+from jaxrl.runner.progress import ROW_LABELS, Row
+from jaxrl.runner.result import Result, Run
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Group:
+    """The seeds of one configuration in one sweep."""
+
+    label: str
+    result: Result
+    runs: list[Run]
+    rows: list[Row]
+    """Of the runs that did not diverge."""
+
+    @property
+    def score_metric(self) -> str:
+        """The metric that ranks configurations."""
+        return str(self.result.config["score_metric"])
+
+    @property
+    def scores(self) -> list[float]:
+        """The final score of each finished seed."""
+        return [run.final[self.score_metric] for run in self.runs if run.status == "ok"]
+
+    @property
+    def metrics(self) -> set[str]:
+        """The names of what was logged."""
+        return {name for row in self.rows for name in row}.difference(ROW_LABELS)
+
+    def curve(self, metric: str) -> dict[int, Estimate]:
+        """The mean over seeds at each logged step."""
+        by_step = collections.defaultdict(list)
+        for row in self.rows:
+            if row.get(metric) is not None:
+                by_step[row["step"]].append(row[metric])
+        return {step: mean(by_step[step]) for step in sorted(by_step)}
+
+
+def group_runs(result: Result, source: str = "") -> list[Group]:
+    """One group for each configuration of a sweep."""
+    rows = collections.defaultdict(list)
+    for row in result.metrics:
+        rows[row["run"]].append(row)
+    by_label = collections.defaultdict(list)
+    for run in result.runs:
+        parts = [result.config["algorithm"]["name"], format_overrides(run.overrides)]
+        by_label[" ".join(filter(None, [source and f"{source}:", *parts]))].append(run)
+    return [
+        Group(
+            label=label,
+            result=result,
+            runs=runs,
+            rows=[row for run in runs if run.status != "diverged" for row in rows[run.run]],
+        )
+        for label, runs in by_label.items()
+    ]
+
+
+def source_names(results: Sequence[Result]) -> list[str]:
+    """Short names that tell sweeps apart, without the directories that they share."""
+    parents = [result.workdir.parent for result in results if result.workdir]
+    shared = Path(os.path.commonpath(parents)) if parents else Path()
+    return [
+        result.workdir.relative_to(shared).as_posix() if result.workdir else f"result {index + 1}"
+        for index, result in enumerate(results)
+    ]
+
+
+def format_overrides(overrides: dict[str, Any]) -> str:
+    """Swept values as `name=value`."""
+    return " ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for name, value in overrides.items()
+    )

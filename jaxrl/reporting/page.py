@@ -1,0 +1,113 @@
+"""The HTML report. Everything that comes from a run is escaped."""
+
+import base64
+import collections
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+
+from jaxrl.reporting.figures import MAX_CURVES, curves_svg, line_style
+from jaxrl.reporting.groups import Group, group_runs, source_names
+from jaxrl.reporting.tables import SCORE_COLUMNS, group_row
+from jaxrl.runner.result import Result
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><title>jaxrl report</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
+table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
+th, td { padding: .3rem .8rem; border-bottom: 1px solid #e4e4e4; text-align: left }
+.scores :is(th, td):not(:first-child) { text-align: right; white-space: nowrap }
+.key { display: inline-block; width: 1.6rem; margin-right: .5rem; vertical-align: middle }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }
+.note { color: #555 } figure { margin: .5rem 0 } img { max-width: 100% }
+figcaption, summary { font-weight: 600 } details { margin: .6rem 0 } pre { overflow-x: auto }
+</style></head><body>
+<h1>jaxrl report</h1>
+<p class="note">Scores are those of the final weights, not the best. Bands and &plusmn; are 95%
+t intervals over seeds, not episodes. IQM is the mean without the best and worst quarter of the
+seeds.</p>"""
+
+
+def render_page(results: Sequence[Result]) -> str:
+    """One section for each task, then each sweep's settings."""
+    names = source_names(results)
+    by_task: dict[tuple[str, str], list[Group]] = collections.defaultdict(list)
+    for name, result in zip(names, results, strict=True):
+        task = result.config["env"]["name"], result.config["score_metric"]
+        by_task[task] += group_runs(result, name if len(results) > 1 else "")
+    parts = [_HEAD]
+    for (task_name, metric), groups in by_task.items():
+        parts += _task_section(task_name, metric, groups)
+    parts.append("<h2>Settings</h2>")
+    for name, result in zip(names, results, strict=True):
+        config = {key: value for key, value in result.config.items() if key != "batches"}
+        text = json.dumps({**config, "timing": result.timing}, indent=2, ensure_ascii=False)
+        parts.append(_details(name, f"<pre>{escape(text)}</pre>"))
+    return "\n".join([*parts, "</body></html>\n"])
+
+
+def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
+    drawn = groups[:MAX_CURVES]
+    yield f"<h2>{escape(task)}</h2>"
+    yield _figure(drawn, metric, (9, 4.2))
+    rows = [list(map(escape, group_row(group))) for group in groups]
+    for index, row in enumerate(rows[:MAX_CURVES]):
+        color, dash = line_style(index)
+        row[0] = f'<span class="key" style="border-top: 3px {dash} {color}"></span>{row[0]}'
+    yield _table(SCORE_COLUMNS, rows, "scores")
+    yield from (f'<p class="note">{note}</p>' for note in _notes(groups))
+    if failures := list(_failure_rows(groups)):
+        yield "<h3>Failed and unfinished seeds</h3>"
+        columns = ("Configuration", "Run", "Seed", "Status", "Step", "Cause")
+        yield _table(columns, (map(escape, row) for row in failures), "failures")
+    others = sorted({name for group in drawn for name in group.metrics} - {metric})
+    figures = "".join(_figure(drawn, name, (4, 2.6)) for name in others)
+    yield _details(
+        "Training returns, losses and other metrics", f'<div class="grid">{figures}</div>'
+    )
+
+
+def _notes(groups: list[Group]) -> Iterator[str]:
+    runs = [run for group in groups for run in group.runs]
+    if any(len(group.scores) == 1 for group in groups):
+        yield "One seed gives no interval: the spread between seeds takes at least two."
+    if any(run.status == "diverged" for run in runs):
+        yield "Diverged seeds are left out of curves and scores, which flatters those figures."
+    if any(run.status == "unfinished" for run in runs):
+        yield "Unfinished seeds are in the curves as far as they got, but not in the scores."
+    if dropped := sum(sum(run.nonfinite.values()) for run in runs if run.status != "diverged"):
+        yield f"{dropped:,} transitions or updates were dropped for NaN or infinite values."
+    if cut := sum(run.final.get("eval/nonfinite_episodes", 0) for run in runs):
+        yield f"{cut:,} of the final evaluation episodes were cut short by NaN or infinite values."
+    if len({json.dumps(group.result.config["env"], sort_keys=True) for group in groups}) > 1:
+        yield "These sweeps differ in their task's settings or physics engine; see Settings."
+    if len(groups) > MAX_CURVES:
+        yield f"Only the first {MAX_CURVES} configurations are drawn."
+
+
+def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
+    for group in groups:
+        for run in group.runs:
+            if run.status != "ok":
+                numbers = str(run.run), str(run.seed)
+                yield [group.label, *numbers, run.status, f"{run.steps:,}", run.error or ""]
+
+
+def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
+    svg, name = base64.b64encode(curves_svg(groups, metric, size)).decode(), escape(metric)
+    image = f'<img alt="{name} against steps" src="data:image/svg+xml;base64,{svg}">'
+    return f"<figure><figcaption>{name}</figcaption>{image}</figure>"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Iterable[str]], style: str) -> str:
+    header = "".join(f"<th>{name}</th>" for name in columns)
+    body = "\n".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f'<table class="{style}"><tr>{header}</tr>\n{body}</table>'
+
+
+def _details(summary: str, content: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{content}</details>"

@@ -1,0 +1,146 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.experiments import cli, preset
+from jaxrl.runner import program
+from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
+
+TRAIN = "train --algo=ppo --env=Pendulum-v1 --compilation_cache=none --workdir=run"
+TINY = "--set=num_envs=4 --set=unroll_length=8 --set=batch_size=16"
+
+
+def jaxrl_command(line):
+    return cli.run(line.split())
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("trian", "Did you mean train?"),
+        (f"{TRAIN} --algo=pop", "Did you mean ppo?"),
+        (f"{TRAIN} --env=cheetahrun", "Did you mean CheetahRun"),
+        (f"{TRAIN} --env=Hopper-v4", "Did you mean Hopper-v5"),
+        (f"{TRAIN} --num_seed=3", "Did you mean --num_seeds"),
+        (f"{TRAIN} --set=gama=0.9", "Did you mean gamma"),
+        (f"{TRAIN} --set=gamma=1.5", "gamma=1.5 must be a finite number at least 0 and at most 1"),
+        (f"{TRAIN} --set=gamma=0,99", "gamma=0,99 must be a number"),
+        (f"{TRAIN} --set=gamma", "--set=name=value"),
+        (f"{TRAIN} --set=gamma=1 --set=gamma=0", "gives gamma twice"),
+        (f"{TRAIN} --set=batch_size=500", "Try batch_size=512"),
+        (f"{TRAIN} --sweep=learning_rate=1e-3,-1", "learning_rate=-1.0"),
+        (f"{TRAIN} --sweep=gamma=0.9,", "empty value"),
+        (f"{TRAIN} --sweep=gamma=0.9,1 --set=gamma=1", "both --set and --sweep"),
+        (f"{TRAIN} --steps=0", "steps=0"),
+        (f"{TRAIN} --steps=4M", "such as 1000 or 4e6"),
+        (f"{TRAIN} --steps=1 --iterations=1", "either steps or iterations"),
+        (f"{TRAIN} --num_seeds=0", "num_seeds=0"),
+        (f"{TRAIN} --physics=mjxx", "Did you mean mjx"),
+        (f"{TRAIN} --physics=mjx", "plain JAX"),
+        (f"{TRAIN} extra", "Unexpected argument 'extra'"),
+        (f"{TRAIN} --steps", "--steps"),
+        ("train --algo=ppo --env=CheetahRun", "--workdir is required"),
+        ("report", "at least one run directory"),
+        ("report nowhere", "does not exist"),
+        ("report . --out=summary.json", "must end in .html"),
+        ("eval .", "has no config.json"),
+        ("bench pp", "Did you mean ppo"),
+        ("bench ppo --env=Hopper-v5", "Playground's tasks"),
+        ("list poo", "Did you mean ppo"),
+    ],
+)
+def test_mistakes_get_one_message_before_compiling(line, message, capsys, monkeypatch):
+    monkeypatch.setattr(program.Program, "__init__", lambda *_: pytest.fail("It compiled."))
+    assert jaxrl_command(line) != 0
+    errors = capsys.readouterr().err
+    assert message in errors and errors.count("\n") == 1
+    assert not os.listdir()
+
+
+def test_train_eval_and_report(capsys):
+    flags = "--steps=1e2 --seed=5 --num_seeds=2 --sweep=learning_rate=3e-4,1e-3 --set=gamma=0.5"
+    assert jaxrl_command(f"{TRAIN} {TINY} {flags}") == 0
+    assert "ppo learning_rate=0.0003  2      128" in capsys.readouterr().out
+    result = jaxrl.load_result("run")
+    assert [(run.seed, run.steps) for run in result.runs] == [(5, 128)] * 2 + [(6, 128)] * 2
+    assert result.config["algorithm"]["gamma"] == 0.5
+
+    before = snapshot(result.workdir)
+    assert jaxrl_command("eval run --episodes=7 --seed=3 --json --compilation_cache=none") == 0
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    expected = jaxrl.evaluate(result.policy(2), envs.make("Pendulum-v1"), episodes=7, seed=3)
+    assert lines[2]["returns"] == expected.returns.tolist()
+    assert jaxrl_command("eval run --episodes=7 --seed=3 --compilation_cache=none") == 0
+    assert (
+        f"learning_rate=0.0003: eval/return {expected.returns.mean():.1f}"
+        in capsys.readouterr().out
+    )
+
+    assert jaxrl_command("report run --out=page.html") == 0
+    assert "ppo learning_rate=0.001" in Path("page.html").read_text(encoding="utf-8")
+    assert snapshot(result.workdir) == before
+
+
+def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_compilation():
+    def train(workdir):
+        flags = (
+            f"--compilation_cache=cache --workdir={workdir} --set=learning_rate=1e30 --steps=999"
+        )
+        process = start_python(
+            *f"-m jaxrl {TRAIN} {TINY} {flags}".split(), env={"JAX_LOG_COMPILES": "1"}
+        )
+        errors = process.communicate()[1]
+        assert process.returncode == 1 and "Every run diverged" in errors
+        assert "Traceback" not in errors
+        return errors
+
+    assert "compilation cache hit for 'jit_advance'" not in train("a")
+    assert "compilation cache hit for 'jit_advance'" in train("b")
+    assert read_json(Path("b/summary.json"))["runs"][0]["status"] == "diverged"
+
+
+def test_list_and_help_show_what_is_registered(capsys):
+    for line, words in [
+        ("list", ["ppo", "warp", *envs.names()]),
+        ("list ppo", ["actor.hidden_sizes", "Discount factor."]),
+        ("list ppo CheetahRun --preset=cpu", ["4,000,000 steps"]),
+        ("--help", cli.COMMANDS),
+        *((f"{name} --help", [f"usage: jaxrl {name}", "  --"]) for name in cli.COMMANDS),
+    ]:
+        assert jaxrl_command(line) == 0
+        printed = capsys.readouterr().out
+        assert all(word in printed for word in words)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
+def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
+    for task in envs.names():
+        found = preset("ppo", task, hardware=hardware)
+        assert found.steps // found.algorithm.steps_per_iteration >= 20
+        assert found.algorithm.decay_steps == found.steps
+
+
+def test_imports_go_one_way_and_leave_the_users_flags_alone():
+    script = """
+import sys
+from absl import flags
+import jaxrl
+heavy = {"mujoco", "matplotlib", "orbax", "tensorboardX", "jaxrl.envs", "jaxrl.experiments"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+jaxrl.envs.make("CheetahRun", physics="c"), jaxrl.envs.make("Ant-v5", physics="c")
+heavy = {"mujoco.mjx", "mujoco_playground", "gymnasium", "brax", "warp", "jaxrl.experiments"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+import jaxrl.experiments.cli.train_command
+flags.DEFINE_string("workdir", "mine", "")
+print(flags.FLAGS["workdir"].default)
+"""
+    assert run_python("-c", script, cwd=ROOT) == "mine\n"
