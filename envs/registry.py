@@ -9,7 +9,7 @@ from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, reaching
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.errors import unknown_name
 
 _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
     "AcrobotSwingup": pendulums.acrobot,
@@ -52,15 +52,13 @@ def make(task: str | MujocoTask, *, physics: str = "auto") -> Environment:
     Args:
       task: One of `names()`, or a `MujocoTask`.
       physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
-        Tasks in plain JAX have no engine, and take only `auto`.
+        Tasks in plain JAX have no engine, and ignore it.
     """
     engine = resolve_engine(physics)
     if isinstance(task, MujocoTask):
         return MujocoEnv(task, engine)
     if task not in names():
         raise unknown_name("task", task, names())
-    if task in _PLAIN_TASKS and physics != "auto":
-        raise ConfigError(f"{task} is written in plain JAX, so physics={physics} does not apply.")
     return _built_in(task, engine)
 
 

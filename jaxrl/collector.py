@@ -73,16 +73,14 @@ def begin_episode(env: Environment, policy: Policy, start: tuple[Any, Any]) -> E
 
 
 def interact(
-    key: jax.Array, env: Environment, policy: Policy, episode: Episode, *, deterministic: bool
+    env_key: jax.Array,
+    policy_key: jax.Array | None,
+    env: Environment,
+    policy: Policy,
+    episode: Episode,
 ) -> tuple[Episode, Transition]:
-    """Takes one step of one episode."""
-    policy_key, env_key = jax.random.split(key)
-    decision = policy.act(
-        None if deterministic else policy_key,
-        episode.carry,
-        episode.observation,
-        episode.last_reward,
-    )
+    """Takes one step of one episode; without a `policy_key`, a deterministic one."""
+    decision = policy.act(policy_key, episode.carry, episode.observation, episode.last_reward)
     env_state, outcome = env.step(env_key, episode.env_state, decision.action)
     data = {
         "observation": episode.observation,
@@ -141,15 +139,15 @@ def collect(
 ) -> tuple[Slot, Transition, Metrics]:
     """Samples `num_steps` steps in every slot. Transitions have the axes [time, slot]."""
 
-    def step(slot: Slot, key: jax.Array) -> tuple[Slot, Any]:
-        episode, transition = interact(key, env, policy, slot.episode, deterministic=False)
+    def step(slot: Slot, keys: tuple[jax.Array, jax.Array]) -> tuple[Slot, Any]:
+        episode, transition = interact(*keys, env, policy, slot.episode)
         # Staggered first episodes would bias the training return towards short ones.
         complete = transition.ended & transition.valid & (episode.time_limit == env.episode_length)
         totals = jnp.where(complete, jnp.array([1, episode.total_reward, episode.length]), 0)
         slot = _restart_if(transition.ended, env, policy, slot.replace(episode=episode))
         return slot, (transition, totals)
 
-    keys = jax.random.split(key, (num_steps, len(slots.has_next_start)))
+    keys = _step_keys(key, (num_steps, len(slots.has_next_start)))
     slots, (transitions, totals) = jax.lax.scan(jax.vmap(step), slots, keys)
     episodes, total_reward, total_length = totals.sum(axis=(0, 1))
     invalid = ~transitions.valid
@@ -159,6 +157,17 @@ def collect(
         "nonfinite/transitions": Faults(count=invalid.sum(), attempts=invalid.size),
     }
     return slots, transitions, metrics
+
+
+def _step_keys(key: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+    """Keys for the environment and the policy, all drawn at once."""
+    env_key, policy_key = jax.random.split(key)
+    # On a CPU, a draw from Philox is one kernel and one from JAX's default is a loop of dozens.
+    # Environments keep the default, which alone serves every distribution.
+    policy_bits = jax.random.bits(policy_key, (*shape, 2), jnp.uint32)
+    return jax.random.split(env_key, shape), jax.random.wrap_key_data(
+        policy_bits, impl="philox4x32"
+    )
 
 
 def _restart_if(ended: jax.Array, env: Environment, policy: Policy, slot: Slot) -> Slot:

@@ -129,6 +129,7 @@ def checked(name: str, value: Any, annotation: Any, **limits: float) -> Any:
         is_traced = annotation is float and isinstance(value, jax.core.Tracer)
         return value if is_traced else _checked_number(name, value, annotation, **limits)
     if origin is tuple:
+        value = value.tolist() if isinstance(value, np.ndarray | jax.Array) else value
         if not isinstance(value, list | tuple):
             raise ConfigError(f"{name}={value!r} must be a sequence, such as ({value!r},).")
         return tuple(checked(name, item, arguments[0], **limits) for item in value)

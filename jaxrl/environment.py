@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -79,7 +80,7 @@ class Environment(abc.ABC):
         """`reset`, but the result is ignored unless `needed`, so costly work may be skipped."""
         return self.reset(key)
 
-    @property
+    @functools.cached_property  # Unlike a property, it lets subclasses assign a name.
     def name(self) -> str:
         """The name shown in reports."""
         return type(self).__name__

@@ -91,8 +91,9 @@ def _play_one(
 
     def step(progress: _Progress) -> _Progress:
         episode, ended, _ = progress
-        key = jax.random.fold_in(play_key, episode.length)
-        episode, transition = interact(key, env, policy, episode, deterministic=deterministic)
+        env_key, policy_key = jax.random.split(jax.random.fold_in(play_key, episode.length))
+        policy_key = None if deterministic else policy_key
+        episode, transition = interact(env_key, policy_key, env, policy, episode)
         return trees.select(ended, progress, (episode, transition.ended, ~transition.valid))
 
     start = begin_episode(env, policy, env.reset(reset_key)), jnp.array(False), jnp.array(False)

@@ -31,7 +31,7 @@ class MujocoEnv(Environment):
     def __init__(self, task: MujocoTask, physics: str) -> None:
         model = models.load_model(task.model)
         models.check_supported(model)
-        self.task, self.physics = task, physics
+        self.task, self.name, self.physics = task, task.name, physics
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
         self._defaults = default_fields(model)
         wanted = {*STATE_FIELDS, *_fields_read_by(task, model, self._defaults)}
@@ -41,10 +41,6 @@ class MujocoEnv(Environment):
         # Compiled, so that the engine is traced once however many programs use it.
         self._simulate = jax.jit(self._run_engine, static_argnames="substeps")
         jax.eval_shape(self._start_state, abstract_key())
-
-    @property
-    def name(self) -> str:
-        return self.task.name
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -53,11 +53,7 @@ class Loop:
             self._ledger.export(trainer)
             return
         progress.compile_seconds += compiled - started
-        clock_offset = progress.training_seconds + progress.other_seconds - compiled
-
-        def update_clock() -> None:
-            progress.other_seconds = clock_offset + time.perf_counter() - progress.training_seconds
-
+        earlier_seconds = progress.training_seconds + progress.other_seconds
         with deferred_interrupts() as interrupted:
             if not progress.rows:
                 self._log(job, trainer)
@@ -65,11 +61,11 @@ class Loop:
                 logged = self._advance(job, trainer)
                 stopping = job.is_finished or interrupted.is_set()
                 if stopping or self._is_time_to_save(logged):
-                    update_clock()
+                    seconds = earlier_seconds + time.perf_counter() - compiled
+                    progress.other_seconds = seconds - progress.training_seconds
                     self._save(job, trainer)
                 if stopping:
                     break
-        update_clock()
 
     def _advance(self, job: Job, trainer: BatchTrainer) -> bool:
         """Trains one chunk; returns whether it ended at a logging point."""

@@ -14,6 +14,7 @@ from jaxrl.metrics import Tallies, as_tallies, is_faulty
 from jaxrl.problem import StaticProblem
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
+from jaxrl.runner.compiler import compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.
 PATIENCE = 5
@@ -56,12 +57,13 @@ class Program:
         # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
         with ThreadPoolExecutor(3) as pool:
 
-            def start(function: Any, *arguments: Any) -> Any:
-                return pool.submit(function.lower(algorithms, seeds, *arguments).compile)
+            def start(function: Any, *arguments: Any, runs_once: bool = False) -> Any:
+                options = compiler_options(runs_once=runs_once)
+                return pool.submit(function.lower(algorithms, seeds, *arguments).compile, options)
 
             compiling = (
                 start(jax.jit(advance, donate_argnums=2), self.carry, _COUNTER, _COUNTER),
-                start(jax.jit(jax.vmap(init))),
+                start(jax.jit(jax.vmap(init)), runs_once=True),
                 start(jax.jit(evaluate), self.carry.state, _COUNTER),
             )
             self.advance, self.init, self.evaluate = (job.result() for job in compiling)

@@ -21,7 +21,7 @@ def engine_calls(monkeypatch):
     calls, step = [], Batch.step
 
     def counting_step(batch, ids, nstep):
-        calls.append((len(ids), nstep))
+        calls.append((batch.nsim if ids is None else len(ids), nstep))
         step(batch, ids, nstep)
 
     monkeypatch.setattr(Batch, "step", counting_step)

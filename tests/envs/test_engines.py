@@ -63,7 +63,7 @@ def test_warp_has_room_for_the_contacts_that_occur(name):
 
 @pytest.mark.parametrize("name", envs.names())
 def test_every_task_truncates_at_its_limit(name):
-    env = envs.make(name, physics="auto" if name.endswith("-v1") else "c")
+    env = envs.make(name, physics="c")
     is_box = isinstance(env.action_space, jaxrl.Box)
     action = jnp.zeros(env.action_space.size) if is_box else jnp.array(0)
 

@@ -45,7 +45,6 @@ def _in_scratch_directory(tmp_path, monkeypatch):
         (f"{TRAIN} --steps=1 --iterations=1", "either steps or iterations"),
         (f"{TRAIN} --num_seeds=0", "num_seeds=0"),
         (f"{TRAIN} --physics=mjxx", "Did you mean mjx"),
-        (f"{TRAIN} --physics=mjx", "plain JAX"),
         (f"{TRAIN} extra", "Unexpected argument 'extra'"),
         (f"{TRAIN} --steps", "--steps"),
         ("train --algo=ppo --env=CheetahRun", "--workdir is required"),

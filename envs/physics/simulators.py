@@ -1,0 +1,101 @@
+"""The host side of the C engine: NumPy rows in, NumPy rows out."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch, SimulationError
+
+from jaxrl.hardware import cpu_count
+
+# After each of these MuJoCo carries on with a reset state, zeroed controls or dropped contacts.
+_FATAL_WARNINGS = [
+    int(getattr(mujoco.mjtWarning, f"mjWARN_{name}"))
+    for name in ("BADQPOS", "BADQVEL", "BADQACC", "BADCTRL", "CONTACTFULL", "CNSTRFULL")
+]
+_WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+# With less work than this for each, more threads cost more to wake than they save.
+_SIMULATIONS_PER_THREAD = 4
+
+
+class Simulator:
+    """A fixed number of simulations. Each call overwrites their state."""
+
+    def __init__(
+        self, model: mujoco.MjModel, size: int, inputs: list[str], outputs: list[str]
+    ) -> None:
+        threads = max(1, min(cpu_count(), size // _SIMULATIONS_PER_THREAD))
+        self._batch = Batch(model, size, threads)
+        self._inputs = [self._batch.bind(name).reshape(size, -1) for name in inputs]
+        self._outputs = [self._batch.bind(name).reshape(size, -1) for name in outputs]
+
+    def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
+        """Fills `output`, with NaN for the simulations that are inactive or fail."""
+        first = 0
+        for field in self._inputs:
+            field[...] = rows[:, first : (first := first + field.shape[1])]
+        ids = np.flatnonzero(active)
+        failed = self._advance(ids, substeps) if len(ids) else []
+        with np.errstate(over="ignore"):
+            np.concatenate(self._outputs, axis=1, out=output)
+        if len(failed) or len(ids) < len(rows):
+            output[failed] = output[~active] = np.nan
+
+    def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
+        """Steps the chosen simulations, and returns those that failed."""
+        batch = self._batch
+        chosen = None if len(ids) == batch.nsim else ids
+        with contextlib.suppress(SimulationError):  # `status` holds the same news.
+            if substeps:
+                batch.step(chosen, substeps)
+            else:
+                batch.forward(chosen)
+        if not (np.count_nonzero(batch.warning) or np.count_nonzero(batch.status)):
+            return []
+        failed = batch.warning[:, _FATAL_WARNINGS, 1].any(axis=1) | (batch.status != 0)
+        batch.warning[...] = 0
+        return list(ids[failed[ids]])
+
+
+class ContactForceSimulator(Simulator):
+    """For tasks that read `cfrc_ext`, which needs a call after the step that `Batch` cannot make.
+
+    A force sensor would make `Batch` fill the field, but under RK4 from another stage of the
+    step than Gymnasium's. So `Batch` only holds the state here, and Python threads do the steps.
+    """
+
+    def __init__(
+        self, model: mujoco.MjModel, size: int, inputs: list[str], outputs: list[str]
+    ) -> None:
+        super().__init__(model, size, inputs, outputs)
+        self._names = outputs
+        self._outputs = [np.zeros(field.shape) for field in self._outputs]
+        self._workspaces = [mujoco.MjData(model) for _ in range(self._batch.nthread)]
+        self._threads = ThreadPoolExecutor(self._batch.nthread)
+
+    def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
+        model, states = self._batch.model, self._batch.state
+        waiting, failed = iter(ids.tolist()), []
+
+        def work(data: mujoco.MjData) -> None:
+            warnings = data.warning.number
+            for index in waiting:
+                mujoco.mj_setState(model, data, states[index], _WHOLE_STATE)
+                try:
+                    if substeps:
+                        mujoco.mj_step(model, data, substeps)
+                        mujoco.mj_rnePostConstraint(model, data)
+                    else:
+                        mujoco.mj_forward(model, data)
+                    succeeded = not warnings[_FATAL_WARNINGS].any()
+                except mujoco.FatalError:
+                    succeeded = False
+                if not succeeded:
+                    failed.append(index)
+                    mujoco.mj_resetData(model, data)
+                for name, field in zip(self._names, self._outputs, strict=True):
+                    field[index] = np.ravel(getattr(data, name))
+
+        list(self._threads.map(work, self._workspaces))
+        return failed
