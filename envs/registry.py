@@ -1,5 +1,6 @@
 """The built-in tasks, by name."""
 
+import copy
 import functools
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,8 @@ from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, reaching
-from jaxrl.errors import unknown_name
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.problem import SHARED_IDENTITY
 
 _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
     "AcrobotSwingup": pendulums.acrobot,
@@ -56,15 +58,23 @@ def make(task: str | MujocoTask, *, physics: str = "auto") -> Environment:
     """
     engine = resolve_engine(physics)
     if isinstance(task, MujocoTask):
+        if task.name in names():
+            raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
         return MujocoEnv(task, engine)
     if task not in names():
         raise unknown_name("task", task, names())
-    return _built_in(task, engine)
+    original = _built_in(task, engine)
+    original.describe()  # Raises if its model was edited.
+    return copy.copy(original)
 
 
 @functools.cache
 def _built_in(name: str, engine: str) -> Environment:
-    """Cached, because compiled programs are reused only for the same environment object."""
-    if name in _PLAIN_TASKS:
-        return _PLAIN_TASKS[name]()
-    return MujocoEnv(_MUJOCO_TASKS[name](name), engine)
+    """Cached, so that all copies share their engine and their compiled programs."""
+    env = (
+        _PLAIN_TASKS[name]()
+        if name in _PLAIN_TASKS
+        else MujocoEnv(_MUJOCO_TASKS[name](name), engine)
+    )
+    vars(env)[SHARED_IDENTITY] = object()
+    return env

@@ -6,16 +6,19 @@ import math
 import numbers
 import types
 import typing
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.record import Record, type_name
 
 _LARGEST = {float: float(np.finfo(np.float32).max), int: int(np.iinfo(np.int32).max)}
+_LARGEST_LISTED_ARRAY = 16
 
 
 def option(
@@ -109,12 +112,20 @@ def override(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
 
 
 def describe(value: Any) -> Any:
-    """A config, or the value of an option, as plain JSON data."""
+    """A config or a setting as plain JSON data. A large array becomes its checksum."""
     if isinstance(value, Config):
         options = {field.name: describe(getattr(value, field.name)) for field in _fields(value)}
         return {"type": type_name(type(value)), **options}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [describe(item) for item in value]
+    if isinstance(value, dict):
+        return {str(name): describe(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(jnp.asarray(value)) if is_key else value)
+        if array.size <= _LARGEST_LISTED_ARRAY:
+            return describe(array.tolist())
+        return f"{array.dtype}{list(array.shape)} {zlib.crc32(array.tobytes()):08x}"
     if value is None or isinstance(value, bool | int | float | str):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)

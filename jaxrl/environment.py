@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -88,13 +89,13 @@ class Environment(abc.ABC):
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the task. A run refuses to continue if it changes.
 
-        The default holds the attributes that are plain values. Override it to add others.
+        The default holds the public attributes that are data. Override it to add others.
         """
-        plain = (bool, int, float, str, tuple, Config)
+        data = (bool, int, float, str, tuple, list, dict, Config, np.ndarray, np.generic, jax.Array)
         attributes = {
             name: describe(value)
-            for name, value in vars(self).items()
-            if isinstance(value, plain) and not name.startswith("_")
+            for name, value in inspect.getmembers_static(self)
+            if isinstance(value, data) and not name.startswith("_")
         }
         return {
             **attributes,

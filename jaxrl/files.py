@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,20 @@ def read_text(path: Path) -> str:
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise StorageError(f"Could not read {path}: {reason}.") from error
+
+
+def checksum(path: Path) -> int | None:
+    """The CRC-32 of a file, or None if there is no such file."""
+    crc = 0
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                crc = zlib.crc32(block, crc)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+    return crc
 
 
 def parse_document(text: str, source: Path, *required: str) -> dict[str, Any]:

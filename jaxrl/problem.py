@@ -3,6 +3,9 @@
 import json
 from typing import Any, Protocol, runtime_checkable
 
+# Copies of one problem may hold the same object in this attribute, and so share compiled code.
+SHARED_IDENTITY = "_shared_identity"
+
 
 @runtime_checkable
 class Problem(Protocol):
@@ -20,7 +23,10 @@ class StaticProblem:
 
     def __init__(self, problem: Any) -> None:
         self.problem = problem
-        self._identity = id(problem), json.dumps(problem.describe())
+        self._identity = (
+            id(getattr(problem, SHARED_IDENTITY, problem)),
+            json.dumps(problem.describe()),
+        )
 
     def __hash__(self) -> int:
         return hash(self._identity)

@@ -26,7 +26,10 @@ class Record:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-        RECORD_TYPES[type_name(cls)] = cls
+        name = type_name(cls)
+        if name.startswith("jaxrl.") and RECORD_TYPES.get(name, cls).__module__ != cls.__module__:
+            raise TypeError(f"Stored files already use the name {name} for another class.")
+        RECORD_TYPES[name] = cls
         _register_pytree(cls, cls._is_static)
 
     @classmethod

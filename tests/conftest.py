@@ -2,8 +2,12 @@ import os
 
 import pytest
 
+from jaxrl.files import cache_home
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     """Keeps the commands that tests run out of the user's compilation cache."""
+    # Warp's kernels take minutes to build, so they stay where they are.
+    os.environ.setdefault("WARP_CACHE_PATH", str(cache_home().with_name("warp")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

@@ -15,6 +15,9 @@ from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.record import Record
 
+# MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
+_MAX_SPEED = 1e4
+
 
 class MujocoState(Record):
     """The engine's state, the derived fields that the task reads, and the episode's age."""
@@ -38,14 +41,20 @@ class MujocoEnv(Environment):
         self._fields = tuple(sorted(name for name in wanted if self._defaults[name].size))
         self._engine = make_engine(physics, model, self._fields, task.max_contacts)
         self.model = self._engine.model
+        self._fingerprint = models.fingerprint(self.model)
         # Compiled, so that the engine is traced once however many programs use it.
         self._simulate = jax.jit(self._run_engine, static_argnames="substeps")
         jax.eval_shape(self._start_state, abstract_key())
 
     def describe(self) -> dict[str, Any]:
+        if models.fingerprint(self.model) != self._fingerprint:
+            raise ConfigError(
+                f"The model of {self.name} was edited, which its engine cannot follow. Undo that, "
+                "edit a copy, and make a new task of it."
+            )
         return {
             **super().describe(),
-            "model": models.fingerprint(self.model),
+            "model": self._fingerprint,
             "timestep": self.model.opt.timestep,
             "substeps": self.task.substeps,
             "settle_steps": self.task.settle_steps,
@@ -72,7 +81,7 @@ class MujocoEnv(Environment):
         next_state = MujocoState(fields=fields, steps=state.steps + 1)
         before, after = self.view(state), self.view(next_state)
         # Written so that NaN fails it.
-        stable = (jnp.abs(jnp.concatenate([after.qpos, after.qvel])) < mujoco.mjMAXVAL).all()
+        stable = jnp.all(abs(after.qpos) < mujoco.mjMAXVAL) & jnp.all(abs(after.qvel) < _MAX_SPEED)
         return next_state, TimeStep(
             observation=self.task.observe(after),
             reward=jnp.where(stable, self.task.reward(before, action, after), jnp.nan),

@@ -45,8 +45,10 @@ class WarpEngine:
             raise ConfigError("The warp engine needs the warp-lang package. Or use physics=mjx.")
         self.model, self._fields = _with_supported_solver(model), fields
         self._max_contacts = max_contacts
-        self._device_model = _put_model(self.model, "warp").tree_replace(
+        device_model = _put_model(self.model, "warp")
+        self._device_model = device_model.tree_replace(
             {
+                **_wide_masks_as_floats(device_model),
                 "opt._impl.run_rne_postconstraint": "cfrc_ext" in fields,
                 # It would print whenever a solver uses all its iterations, as these tasks intend.
                 "opt._impl.warn_overflow": 0,
@@ -101,6 +103,19 @@ def _put_model(model: mujoco.MjModel, implementation: str) -> Any:
         return mjx.put_model(model, impl=implementation)
     except NotImplementedError as error:
         raise ConfigError(f"MJX cannot run this model: {error}. physics=c can.") from error
+
+
+def _wide_masks_as_floats(model: Any) -> dict[str, float]:
+    """MJX 4.2 passes bit masks of sensor types through JAX, where those over 32 bits overflow.
+
+    A float holds such a mask exactly, and Warp turns it back into an integer.
+    """
+    masks = {name: x for name, x in vars(model._impl).items() if name.endswith("_types")}
+    return {
+        f"_impl.{name}": float(mask)
+        for name, mask in masks.items()
+        if isinstance(mask, int) and mask >= 2**31
+    }
 
 
 def _max_constraints(model: mujoco.MjModel, max_contacts: int) -> int:

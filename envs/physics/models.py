@@ -27,7 +27,10 @@ _UNSUPPORTED_FLAGS = {
 _FINGERPRINTED_ARRAYS = (
     *("qpos0", "body_mass", "body_pos", "jnt_axis", "jnt_range", "jnt_stiffness", "dof_armature"),
     *("dof_damping", "dof_frictionloss", "geom_size", "geom_pos", "geom_friction", "geom_solref"),
-    *("geom_solimp", "actuator_gear", "actuator_gainprm", "actuator_biasprm"),
+    *("geom_solimp", "actuator_gear", "actuator_gainprm", "actuator_biasprm", "actuator_dynprm"),
+    *("body_quat", "body_inertia", "jnt_type", "jnt_pos", "geom_type", "geom_quat", "geom_contype"),
+    *("site_pos", "site_size", "actuator_trnid", "actuator_forcerange", "sensor_objid", "eq_data"),
+    *("tendon_range", "tendon_stiffness", "tendon_damping", "wrap_prm"),
 )
 _FINGERPRINTED_OPTIONS = ("gravity", "wind", "density", "viscosity", "integrator", "iterations")
 
@@ -82,10 +85,15 @@ def action_space(model: mujoco.MjModel) -> Box:
 
 def fingerprint(model: mujoco.MjModel) -> str:
     """A hash of the main physical constants, coarse enough to outlast a MuJoCo upgrade."""
-    arrays = [getattr(model, name) for name in _FINGERPRINTED_ARRAYS]
-    arrays += [getattr(model.opt, name) for name in _FINGERPRINTED_OPTIONS]
-    numbers = np.concatenate([np.ravel(array) for array in arrays]).round(9)
-    text = " ".join(f"{number:.5g}" for number in numbers[numbers != 0])
+    arrays = {name: getattr(model, name) for name in _FINGERPRINTED_ARRAYS}
+    arrays |= {name: getattr(model.opt, name) for name in _FINGERPRINTED_OPTIONS}
+    # Zeros are left out, because MuJoCo sometimes adds columns of them.
+    text = " ".join(
+        f"{name}{index}={value:.5g}"
+        for name, array in arrays.items()
+        for index, value in np.ndenumerate(np.asarray(array, float))
+        if abs(value) > 1e-9
+    )
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import jax
 from absl import flags
 
 import jaxrl
@@ -39,7 +40,10 @@ def run(arguments: Sequence[str]) -> int:
     except JaxrlError as error:
         print(f"jaxrl: {error}", file=sys.stderr)
         return _BAD_USAGE if isinstance(error, ConfigError) else _FAILED
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, jax.errors.JaxRuntimeError) as error:
+        # Ctrl-C during a call to the C engine arrives wrapped in XLA's error.
+        if "KeyboardInterrupt" not in repr(error):
+            raise
         hint = " The same command continues." if arguments[:1] == ["train"] else ""
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED

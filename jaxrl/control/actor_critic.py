@@ -57,6 +57,13 @@ class Actor(Policy):
             state_dependent_std=state_dependent_std,
         )
 
+    def within_bounds(self) -> Self:
+        """Brings `log_std` back into its range, outside which it would get no gradient again."""
+        if "log_std" not in self.params:
+            return self
+        log_std = self.params["log_std"].clip(*_LOG_STD_RANGE)
+        return self.replace(params={**self.params, "log_std": log_std})
+
     def distribution(self, inputs: Any) -> Gaussian | Categorical:
         """The distribution before squashing, for one normalised observation."""
         outputs = networks.apply_with_output(self.network, self.params, inputs)

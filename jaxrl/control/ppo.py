@@ -256,4 +256,5 @@ def run_epochs(
         for name, x in parts.items()
     }
     metrics["nonfinite/updates"] = Faults(count=skipped.sum(), attempts=skipped.size)
+    actor = actor.within_bounds()
     return state.replace(actor=actor, critic=critic, optimizer_state=optimizer_state), metrics

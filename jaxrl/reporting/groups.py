@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxrl.reporting.statistics import Estimate, mean
 from jaxrl.runner.progress import ROW_LABELS, Row
 from jaxrl.runner.result import Result, Run
@@ -39,12 +41,25 @@ class Group:
         return {name for row in self.rows for name in row}.difference(ROW_LABELS)
 
     def curve(self, metric: str) -> dict[int, Estimate]:
-        """The mean over seeds at each logged step."""
-        by_step = collections.defaultdict(list)
+        """The mean over seeds at each logged step.
+
+        Seeds that were added to a sweep may have logged at other steps than the first ones. Each
+        is interpolated between its own points, so that all points rest on the same seeds.
+        """
+        by_run = collections.defaultdict(list)
         for row in self.rows:
             if row.get(metric) is not None:
-                by_step[row["step"]].append(row[metric])
-        return {step: mean(by_step[step]) for step in sorted(by_step)}
+                by_run[row["run"]].append((row["step"], row[metric]))
+        steps = sorted({step for points in by_run.values() for step, _ in points})
+        table = np.array(
+            [
+                np.interp(
+                    steps, [x for x, _ in points], [y for _, y in points], left=np.nan, right=np.nan
+                )
+                for points in by_run.values()
+            ]
+        )
+        return {step: mean(x[~np.isnan(x)]) for step, x in zip(steps, table.T, strict=True)}
 
 
 def group_runs(result: Result, source: str = "") -> list[Group]:

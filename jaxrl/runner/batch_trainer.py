@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.metrics import to_numbers
+from jaxrl.metrics import is_faulty, to_numbers
 from jaxrl.policy import Policy
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import PATIENCE, Carry, Program
@@ -27,7 +27,7 @@ class BatchTrainer:
         self, batch: Batch, program: Program, progress: Progress, carry: Carry | None
     ) -> None:
         self.batch, self.progress, self._program = batch, progress, program
-        self._inputs = jax.device_put(batch.inputs())
+        self._inputs = jax.device_put(self._without_failed(batch.inputs()))
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._chunk = 1
 
@@ -57,6 +57,8 @@ class BatchTrainer:
             patience = min(PATIENCE, iteration) if is_last else PATIENCE
             causes = [name for name, streak in own_books.streaks.items() if streak >= patience]
             broken = [name for name, value in numbers.items() if not math.isfinite(value)]
+            if is_last:  # A final score of episodes that were mostly cut short is no score.
+                broken = [name for name, tally in own_scores.items() if is_faulty(tally)]
             if causes or broken:
                 error = f"NaN or infinite values persist ({', '.join(causes or broken)})."
                 self._fail(member, int(own_books.diverged_at) or iteration, error)
@@ -75,6 +77,8 @@ class BatchTrainer:
         self.progress.rows += rows
         cleared = jax.tree.map(lambda x: jax.device_put(np.zeros_like(x)), books.tallies)
         self.carry = self.carry.replace(tallies=cleared)
+        if len(self._alive()) < len(rows):
+            self._inputs, self.carry = self._without_failed((self._inputs, self.carry))
         return rows
 
     def policies(self) -> dict[int, Policy]:
@@ -91,6 +95,14 @@ class BatchTrainer:
         return [
             (i, member) for i, member in enumerate(self.batch.members) if member.run not in failed
         ]
+
+    def _without_failed(self, tree: Any) -> Any:
+        """Puts a live run in the place of failed ones, whose endless resets would slow it."""
+        alive = [index for index, _ in self._alive()]
+        if not alive or not self.progress.failures:
+            return tree
+        sources = np.array([i if i in alive else alive[0] for i in range(self.batch.width)])
+        return jax.tree.map(lambda x: x[sources], tree)
 
     def _fail(self, member: Member, iteration: int, error: str) -> None:
         step = iteration * member.algorithm.steps_per_iteration

@@ -5,7 +5,6 @@ import errno
 import logging
 import os
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +35,8 @@ class Checkpoints:
         """The progress of the newest whole checkpoint."""
         for iteration in reversed(self.iterations()):
             path = self.directory / str(iteration)
-            try:
-                document = files.read_document(path / "progress.json", "progress", "checksums")
-                checksums = document["checksums"]
-                if checksums == {name: _checksum(path / name) for name in checksums}:
-                    return Progress(**document["progress"])
-            except (StorageError, OSError):
-                pass
+            if document := _verified_document(path):
+                return Progress(**document["progress"])
             _logger.warning("The checkpoint %s is damaged. Going back to before it.", path)
         return None
 
@@ -56,8 +50,7 @@ class Checkpoints:
                 _save_arrays(partial / "state", carry)
                 stored = [file for file in sorted(partial.rglob("*")) if file.is_file()]
                 checksums = {
-                    file.relative_to(partial).as_posix(): _checksum(file, sync=True)
-                    for file in stored
+                    file.relative_to(partial).as_posix(): files.checksum(file) for file in stored
                 }
                 document = {"progress": dataclasses.asdict(progress), "checksums": checksums}
                 files.write_document(partial / "progress.json", document)
@@ -72,10 +65,8 @@ class Checkpoints:
 
     def restore(self, iteration: int, abstract: Carry) -> Carry:
         """The saved arrays on the default device, whatever devices wrote them."""
-        import orbax.checkpoint as ocp
-
         path = self.directory / str(iteration) / "state"
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             stored = checkpointer.restore(path)
         leaves = [
             _restore_leaf(name, stored.get(name), like, path)
@@ -83,6 +74,22 @@ class Checkpoints:
         ]
         carry: Carry = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
         return carry
+
+
+def _verified_document(path: Path) -> dict[str, Any] | None:
+    """A checkpoint's `progress.json`, unless any file is missing or changed."""
+    index = path / "progress.json"
+    # This raises if the file is there but unreadable, which is no reason to discard a checkpoint.
+    if files.checksum(index) is None:
+        return None
+    try:
+        document = files.read_document(index, "progress", "checksums")
+    except StorageError:
+        return None
+    is_whole = all(
+        files.checksum(path / name) == crc for name, crc in document["checksums"].items()
+    )
+    return document if is_whole else None
 
 
 def _stored_names(carry: Carry) -> dict[str, Any]:
@@ -94,9 +101,14 @@ def _is_key(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _save_arrays(path: Path, carry: Carry) -> None:
+def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Late, because runs without a directory need not wait for it.
 
+    # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+
+
+def _save_arrays(path: Path, carry: Carry) -> None:
     # As NumPy arrays, so that no device layout is stored. Orbax refuses empty ones.
     arrays = {
         name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
@@ -104,7 +116,7 @@ def _save_arrays(path: Path, carry: Carry) -> None:
         if leaf.size
     }
     try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        with _checkpointer() as checkpointer:
             checkpointer.save(path, arrays)
     except ValueError as error:
         # TensorStore reports the operating system's errors as text.
@@ -127,13 +139,3 @@ def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
         f"The checkpoint {path} has {found} for {name}, but this run needs "
         f"{like.dtype}{list(like.shape)}. The environment or the algorithm has changed."
     )
-
-
-def _checksum(path: Path, *, sync: bool = False) -> int:
-    checksum = 0
-    with path.open("r+b" if sync else "rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-        if sync:
-            os.fsync(file.fileno())
-    return checksum

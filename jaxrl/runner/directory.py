@@ -64,6 +64,7 @@ class RunDirectory:
             for section in _FIXED_SECTIONS
             for change in _differences(section, stored[section], config[section])
         ]
+        self._drop_unstarted(stored)
         if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
             was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
             changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
@@ -76,6 +77,17 @@ class RunDirectory:
             changes = list(_differences("machine", stored["machines"][-1], config["machines"][-1]))
             _logger.warning("Results may now differ from an unbroken run's: %s", "; ".join(changes))
         return stored
+
+    def _drop_unstarted(self, stored: dict[str, Any]) -> None:
+        """Batches that saved nothing bind nobody: their seeds and their split may still change."""
+        batches, trained = stored["batches"], self.trained_runs()
+        runs_per_seed = sum(len(batch["runs"]) for batch in batches) // len(stored["seeds"])
+        while batches and not (
+            self.checkpoints(len(batches) - 1).iterations() or batches[-1]["runs"][0] in trained
+        ):
+            batches.pop()
+        last_run = max((batch["runs"][-1] for batch in batches), default=-1)
+        del stored["seeds"][last_run // runs_per_seed + 1 :]
 
     def checkpoints(self, batch_index: int) -> Checkpoints:
         """The checkpoints of one batch."""

@@ -1,6 +1,7 @@
 """Splits a sweep into batches that each fit in memory and share a compiled program."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,6 +69,12 @@ class Planner:
         """A run keeps its batch, because another width would round differently."""
         if (needed := batch.state_bytes(self.problem)) > self._limit:
             raise self._too_large(batch, needed, "These runs began together and must stay so.")
+        if self.runs_at_once and batch.width > self.runs_at_once:
+            logging.getLogger("jaxrl").warning(
+                "runs_at_once=%d does not apply to %d runs that began together.",
+                self.runs_at_once,
+                len(batch.members),
+            )
 
     def _split_group(self, members: list[Member]) -> list[Batch]:
         run_bytes = Batch(members=members, width=1).state_bytes(self.problem)

@@ -95,11 +95,11 @@ class Ledger:
             log.append_metrics(rows)
 
     def lacks_policies(self, job: Job) -> bool:
-        """Whether a policy file has gone missing."""
-        expected = (run.run for run in job.runs if run.status == "ok")
+        """Whether a policy file is missing, or is not the one of the batch's checkpoint."""
         directory = self.directory
-        return bool(
-            directory and any(not policy_path(directory.path, n).exists() for n in expected)
+        return directory is not None and any(
+            files.checksum(policy_path(directory.path, int(run))) != checksum
+            for run, checksum in job.progress.policy_checksums.items()
         )
 
     def restore(self, job: Job, abstract: Carry) -> Carry | None:
@@ -118,11 +118,13 @@ class Ledger:
 
     def export(self, trainer: BatchTrainer) -> None:
         """Keeps a batch's current policies."""
+        if self.directory is None:
+            self._policies |= trainer.policies()
+            return
+        trainer.progress.policy_checksums.clear()
         for run, policy in trainer.policies().items():
-            if self.directory:
-                policy.save(policy_path(self.directory.path, run))
-            else:
-                self._policies[run] = policy
+            policy.save(path := policy_path(self.directory.path, run))
+            trainer.progress.policy_checksums[str(run)] = files.checksum(path)
 
     def result(self, config: dict[str, Any]) -> Result:
         """The sweep as it stands."""
@@ -140,12 +142,13 @@ class Ledger:
         if self.directory is None:
             return None
         checkpoints = self.directory.checkpoints(index)
-        if not checkpoints.iterations() and batch.members[0].run in self._trained_runs:
+        progress = checkpoints.latest_progress()
+        if progress is None and batch.members[0].run in self._trained_runs:
             raise StorageError(
-                f"{checkpoints.directory} is gone, so this run cannot continue, and starting again "
-                "would overwrite its results. Use another workdir."
+                f"{checkpoints.directory} has no whole checkpoint, so this run cannot continue, "
+                "and starting again would overwrite its results. Use another workdir."
             )
-        return checkpoints.latest_progress()
+        return progress
 
     def _rows(self) -> list[Row]:
         return [row for job in self.jobs for row in job.progress.rows]

@@ -132,7 +132,8 @@ def _add_batches(
         batch = Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
         if not ledger.add(batch).is_finished:
             planner.check_recorded(batch)
-    for batch in planner.split(plan.members[sum(len(entry["runs"]) for entry in recorded) :]):
+    placed = {run for entry in recorded for run in entry["runs"]}
+    for batch in planner.split([member for member in plan.members if member.run not in placed]):
         ledger.add(batch)
 
 

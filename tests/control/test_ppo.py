@@ -35,7 +35,7 @@ def final_state(ppo, env, iterations):
     ("env", "value"), [(Featureless(episode_length=5), 10), (Featureless(terminate_at=1), 1)]
 )
 def test_the_value_looks_past_a_time_limit_but_not_past_termination(env, value):
-    state = final_state(SMALL.replace(gamma=0.9, decay_steps=20_000), env, 200)
+    state = final_state(SMALL.replace(gamma=0.9, decay_steps=200_000), env, 2000)
     np.testing.assert_allclose(state.critic.value(jnp.ones(1)), value, rtol=0.005)
 
 
@@ -53,6 +53,16 @@ def test_it_learns_discrete_actions():
     env = jaxrl.envs.make("CartPole-v1")
     result = jaxrl.train(jaxrl.PPO(), env, steps=100_000, eval_every=100_000)
     assert result.runs[0].final["eval/return"] > 475
+
+
+def test_an_entropy_bonus_cannot_push_the_deviation_out_of_reach():
+    state = final_state(SMALL.replace(entropy_weight=10, learning_rate=0.5), Clock(), 10)
+    assert state.actor.params["log_std"] == 2
+
+    def entropy(params):
+        return state.actor.replace(params=params).distribution(jnp.zeros(2)).entropy()
+
+    assert jax.grad(entropy)(state.actor.params)["log_std"] > 0
 
 
 def test_the_scale_of_rewards_does_not_matter():

@@ -74,6 +74,20 @@ def test_evaluation_stops_at_the_first_ending(env, total, length, nonfinite):
     assert played.nonfinite.tolist() == [nonfinite] * 3
 
 
+def test_a_changed_array_or_class_attribute_is_seen():
+    class Paying(Clock):
+        rate = 1
+
+        def step(self, key, state, action):
+            state, outcome = super().step(key, state, action)
+            return state, outcome.replace(reward=self.rate * self.table[-1])
+
+    env, totals = Paying(), []
+    for Paying.rate, env.table in ((1, np.ones(99)), (1, 2 * np.ones(99)), (3, 2 * np.ones(99))):
+        totals += jaxrl.evaluate(POLICY, env, episodes=1).returns.tolist()
+    assert totals == [5, 10, 30]
+
+
 def test_evaluation_keeps_episodes_of_unequal_length_apart():
     class RandomLength(Clock):
         def step(self, key, state, action):

@@ -1,5 +1,6 @@
 """Varied states of a task, to compare implementations from."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,6 +14,10 @@ GYMNASIUM = [name for name in envs.names() if name.endswith("-v5")]
 PLAYGROUND = [name for name in envs.names() if "-v" not in name]
 
 
+def renamed_task(name):
+    return dataclasses.replace(envs.make(name, physics="c").task, name="Copy")
+
+
 def batch_step(env):
     return jax.jit(jax.vmap(functools.partial(env.step, jax.random.key(0))))
 
@@ -21,7 +26,7 @@ def batch_step(env):
 def visited(name, count=256, kick=0.0):
     """States after 0 to 99 random actions, the next actions, and what the C engine makes of them.
 
-    A `kick` disturbs half of the velocities, to reach the rewards that random actions do not.
+    A `kick` disturbs half of the states, to reach the rewards that random actions do not.
     """
     env, rng = envs.make(name, physics="c"), np.random.default_rng(0)
     step = batch_step(env)
@@ -38,6 +43,8 @@ def visited(name, count=256, kick=0.0):
     rows = np.arange(count)
     state = jax.tree.map(lambda *steps: np.stack(steps)[rows % 100, rows], *history)
     state.fields["qvel"][::2] += kick * rng.normal(size=state.fields["qvel"][::2].shape)
+    if kick and "Cartpole" in name:
+        state.fields["qpos"][::2] = rng.uniform(-1.5, 1.5, (count // 2, 2))
     actions = random_actions()
     return state, actions, jax.device_get(step(state, actions))
 

@@ -7,7 +7,7 @@ import pytest
 from mujoco.batch import Batch
 
 from jaxrl import collector, envs
-from tests.envs.states import batch_step, visited
+from tests.envs.states import batch_step, renamed_task, visited
 from tests.helpers import assert_trees_equal, cpu_only, run_python
 from tests.toys import Constant
 
@@ -111,6 +111,6 @@ print(len(actual.steps.devices()))
 def test_the_copying_route_for_other_devices_gives_the_same_bits(monkeypatch):
     state, actions, expected = visited("HopperStand")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    step = batch_step(envs.make(envs.make("HopperStand", physics="c").task, physics="c"))
+    step = batch_step(envs.make(renamed_task("HopperStand"), physics="c"))
     assert "pure_callback" in str(jax.make_jaxpr(step)(state, actions))
     assert_trees_equal(step(state, actions), expected)

@@ -1,14 +1,24 @@
+import copy
+import dataclasses
 import types
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl import envs
 from jaxrl.envs.physics.engine import resolve_engine
-from tests.envs.states import GYMNASIUM, PLAYGROUND, batch_step, peak_contacts, visited
+from tests.envs.states import (
+    GYMNASIUM,
+    PLAYGROUND,
+    batch_step,
+    peak_contacts,
+    renamed_task,
+    visited,
+)
 
 slow = pytest.mark.slow
 # One task for each model.
@@ -18,10 +28,12 @@ MODELS = [
 ]
 
 
-def errors_against_the_c_engine(name, physics):
+def errors_against_the_c_engine(name, physics, task=None):
     """For each state, the largest error of the observation and reward, relative to 1 + |value|."""
     state, actions, (_, expected) = visited(name)
-    _, actual = batch_step(envs.make(name, physics=physics))(state, actions)
+    if task:
+        _, expected = batch_step(envs.make(task, physics="c"))(state, actions)
+    _, actual = batch_step(envs.make(task or name, physics=physics))(state, actions)
     ours, theirs = (np.column_stack([x.observation, x.reward]) for x in (actual, expected))
     errors = (np.abs(ours - theirs) / (1 + np.abs(theirs))).max(axis=1)
     print(name, physics, "percentiles 50, 90, 99, 100:", np.percentile(errors, [50, 90, 99, 100]))
@@ -41,6 +53,19 @@ def errors_against_the_c_engine(name, physics):
 def test_engines_agree_on_one_step(name, physics):
     errors = errors_against_the_c_engine(name, physics)
     assert np.median(errors) < 1e-3
+
+
+@slow
+@pytest.mark.parametrize("name", ["HopperStand", "Ant-v5"])
+def test_mjx_differs_only_by_its_contact_cap_and_its_friction_axes(name):
+    task = renamed_task(name)
+    model = copy.copy(task.model)
+    if name == "HopperStand":
+        model.numeric("max_contact_points").data[:] = model.numeric("max_geom_pairs").data[:] = -1
+    else:  # Unlike a pyramid, this cone is the same whichever way its axes point.
+        model.opt.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
+    errors = errors_against_the_c_engine(name, "mjx", dataclasses.replace(task, model=model))
+    assert np.percentile(errors, 99) < 1e-3
 
 
 @pytest.mark.parametrize("physics", ["mjx", pytest.param("warp", marks=slow)])
@@ -79,7 +104,7 @@ def test_every_task_truncates_at_its_limit(name):
 
 def test_a_change_of_solver_is_announced_and_recorded(caplog):
     exact = envs.make("Humanoid-v5", physics="c")
-    changed = envs.make(exact.task, physics="mjx")
+    changed = envs.make(renamed_task("Humanoid-v5"), physics="mjx")
     assert (exact.describe()["solver"], changed.describe()["solver"]) == ("PGS", "NEWTON")
     assert "runs with Newton" in caplog.text
 

@@ -57,6 +57,7 @@ def test_classic_steps_match_from_equal_states(name):
 def test_first_observations_spaces_and_limits_match(name):
     env, reference = envs.make(name), gymnasium.make(name)
     _, ours = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 500))
+    ours = np.asarray(ours)
     theirs = np.array([reference.reset(seed=seed)[0] for seed in range(500)])
     constant = theirs.std(0) < 1e-6
     np.testing.assert_allclose(ours[0, constant], theirs[0, constant], atol=1e-5)

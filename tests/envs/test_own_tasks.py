@@ -6,6 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.problem import StaticProblem
 
 SLIDER = """<mujoco>
   <option timestep="0.1" gravity="0 0 0"/>
@@ -43,6 +44,13 @@ def test_a_push_follows_newtons_law_and_derived_fields_lag_one_substep():
     assert state.fields.keys() == {"time", "qpos", "qvel", "qacc_warmstart", "xpos"}
 
 
+@pytest.mark.parametrize(("speed", "diverged"), [(9e3, False), (2e4, True)])
+def test_an_absurd_speed_counts_as_divergence_long_before_mujoco_objects(speed, diverged):
+    env = make(start=lambda key, model: {"qvel": [speed]})
+    _, outcome = env.step(KEY, env.reset(KEY)[0], jnp.zeros(1))
+    assert np.isnan(outcome.reward) == outcome.terminated == diverged
+
+
 def test_actuator_state_is_carried_between_steps():
     xml = SLIDER.replace("<motor", '<general dyntype="integrator"')
     env = make(xml, observe=lambda physics: {"act": physics.act})
@@ -61,8 +69,21 @@ def test_a_file_as_editors_save_it_is_the_same_task(content, file_name, tmp_path
     assert make(model=tmp_path / file_name).describe() == make().describe()
 
 
-def test_a_changed_model_is_another_task():
-    assert make(SLIDER.replace('mass="2"', 'mass="3"')).describe() != make().describe()
+@pytest.mark.parametrize("edit", [('mass="2"', 'mass="3"'), ('axis="1 0 0"', 'axis="0 0 1"')])
+def test_a_changed_model_is_another_task(edit):
+    assert make(SLIDER.replace(*edit)).describe() != make().describe()
+
+
+def test_edits_to_an_environment_are_neither_ignored_nor_shared():
+    edited = make()
+    edited.model.body_mass[1] = 5
+    with pytest.raises(jaxrl.ConfigError, match="was edited"):
+        edited.describe()
+    shortened = envs.make("Reacher-v5")
+    assert StaticProblem(shortened) == StaticProblem(envs.make("Reacher-v5"))
+    shortened.episode_length = 7
+    assert envs.make("Reacher-v5").episode_length == 50
+    assert StaticProblem(shortened) != StaticProblem(envs.make("Reacher-v5"))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +94,7 @@ def test_a_changed_model_is_another_task():
         ({"xml": SLIDER.replace(' ctrlrange="-4 4"', "")}, "'push' has no bounds"),
         ({"xml": SLIDER.replace("<motor", '<motor nsample="2" delay=".1"')}, "delays"),
         ({"xml": "<mujoco/>"}, "no actuators"),
+        ({"name": "CheetahRun"}, "name of a built-in task"),
         ({"substeps": 0}, "substeps=0"),
         ({"reward": lambda before, action, after: after.qpos}, r"scalar, not .* shape \(1,\)"),
         ({"reward": lambda before, action, after: None}, "scalar, not None"),

@@ -23,7 +23,9 @@ def playground(name):
 @pytest.mark.parametrize("name", PLAYGROUND)
 def test_steps_match_from_equal_states(name):
     """Playground's model, stepped by plain MuJoCo and scored by Playground's own functions."""
-    state, actions, (_, ours) = visited(name, kick=10.0)
+    # A hard kick makes the fish diverge, and the finger rarely touches anything.
+    count = 1024 if "Finger" in name else 256
+    state, actions, (_, ours) = visited(name, count, kick=0.3 if name == "FishSwim" else 10.0)
     reference = playground(name)
     model, data = reference.mj_model, mujoco.MjData(reference.mj_model)
     shapes = {field: x.shape for field, x in default_fields(model).items()}
@@ -66,7 +68,7 @@ def test_starts_have_playgrounds_distribution(name, monkeypatch):
     drawn = jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(2), 1000))
     for field, theirs in drawn.items():
         if theirs.size:
-            pairs = (np.round(x.reshape(1000, -1), 6) for x in (ours[field], theirs))
+            pairs = (np.reshape(np.array(x), (1000, -1)).round(6) for x in (ours[field], theirs))
             assert stats.ks_2samp(*pairs).pvalue.min() > 1e-4, field
     assert envs.make(name, physics="c").task.settle_steps == settled[-1]
 

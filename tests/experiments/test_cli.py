@@ -102,8 +102,8 @@ def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_co
         assert "Traceback" not in errors
         return errors
 
-    assert "compilation cache hit for 'jit_advance'" not in train("a")
-    assert "compilation cache hit for 'jit_advance'" in train("b")
+    assert "compilation cache hit for 'jit__advance'" not in train("a")
+    assert "compilation cache hit for 'jit__advance'" in train("b")
     assert read_json(Path("b/summary.json"))["runs"][0]["status"] == "diverged"
 
 

@@ -61,6 +61,17 @@ def test_a_curve_is_the_mean_over_seeds_with_a_t_interval(sweep):
     assert not failed.curve("eval/return")
 
 
+def test_seeds_that_logged_at_other_steps_still_make_one_curve(tmp_path):
+    for seeds, eval_every in ((1, 20), (2, 30)):
+        result = jaxrl.train(
+            Walk(), PROBLEM, steps=60, seeds=range(seeds), eval_every=eval_every, workdir=tmp_path
+        )
+    curve = group_runs(result)[0].curve("eval/return")
+    first, second = (result.curve(run=run)[1] for run in (0, 1))
+    assert list(curve) == [0, 20, 30, 40, 60]
+    assert curve[30].value == pytest.approx((first[1:3].mean() + second[1]) / 2)
+
+
 def test_one_seed_gives_no_band_and_says_why(sweep, tmp_path):
     single = jaxrl.train(Walk(), PROBLEM, steps=20)
     page = Page(jaxrl.report([single, sweep, sweep.workdir], tmp_path / "report.html"))

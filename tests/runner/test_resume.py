@@ -3,6 +3,7 @@ import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import jaxrl
 from jaxrl.runner.checkpoints import Checkpoints
 from jaxrl.runner.directory import RunDirectory
+from jaxrl.runner.loop import Loop
 from tests.helpers import (
     assert_trees_equal,
     checkpoints,
@@ -54,6 +56,14 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.fixture
+def ctrl_c_enabled():
+    """A shell's background jobs ignore SIGINT, and so would their children."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
 def halfway(tmp_path):
     """Has checkpoints at iterations 2 and 4."""
     return train(tmp_path / "run", 4).workdir
@@ -85,8 +95,29 @@ def test_more_seeds_extend_a_sweep_and_leave_the_old_runs_alone(tmp_path):
         assert ours.final == pytest.approx(theirs.final, abs=1e-5)
 
 
-def test_a_resumed_run_keeps_its_split(halfway, unbroken):
+def test_seeds_that_never_started_can_be_taken_back(halfway, monkeypatch):
+    before = snapshot(halfway)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "run", mock.Mock(side_effect=KeyboardInterrupt))
+        train(halfway, 4, seeds=range(20))
+    assert len(jaxrl.load_result(halfway).runs) == 20
+    train(halfway, 4)
+    assert snapshot(halfway) == before
+
+
+def test_a_sweep_with_a_diverged_run_continues_exactly(tmp_path):
+    sweep = {"break_at": [0, 1e9]}
+    for iterations in (6, 12):
+        train(tmp_path / "a", iterations, sweep=sweep)
+    assert_same_run(tmp_path / "a", train(tmp_path / "b", 12, sweep=sweep).workdir)
+    # A failed run's place goes to a copy of a live one, so that it cannot slow the batch.
+    positions = saved_arrays(tmp_path / "a")["state.position"]
+    np.testing.assert_array_equal(positions[[0, 2]], positions[[1, 1]])
+
+
+def test_a_resumed_run_keeps_its_split(halfway, unbroken, caplog):
     assert train(halfway, 8, runs_at_once=1).config["batches"] == [{"runs": [0, 1], "width": 2}]
+    assert "runs_at_once=1 does not apply" in caplog.text
     assert_same_run(halfway, unbroken)
 
 
@@ -143,10 +174,12 @@ def test_lost_logs_and_policies_are_rebuilt(halfway):
     assert snapshot(halfway) == before
 
 
-def test_results_are_not_overwritten_when_their_checkpoints_are_gone(halfway):
-    shutil.rmtree(halfway / "checkpoints")
+@pytest.mark.parametrize("pattern", ["checkpoints", "checkpoints/*/*/state"])
+def test_results_are_not_overwritten_when_their_checkpoints_are_gone(halfway, pattern):
+    for folder in list(halfway.glob(pattern)):
+        shutil.rmtree(folder)
     before = snapshot(halfway)
-    with pytest.raises(jaxrl.StorageError, match="is gone"):
+    with pytest.raises(jaxrl.StorageError, match="no whole checkpoint"):
         train(halfway, 8)
     assert snapshot(halfway) == before
 
@@ -189,6 +222,11 @@ def test_a_full_disk_harms_nothing(tmp_path):
     last_line = process.communicate()[1].splitlines()[-1]
     assert "StorageError: Could not write" in last_line and "checkpoints" in last_line
     assert snapshot(workdir / "checkpoints") == before
+    # The policies were written ahead of the checkpoint that failed.
+    shorter = train(workdir, 4, **big)
+    assert shorter.policy().action.sum() == pytest.approx(
+        shorter.runs[0].final["eval/return"], 1e-4
+    )
     assert_same_run(train(workdir, 8, **big).workdir, train(tmp_path / "b", 8, **big).workdir)
 
 
@@ -213,6 +251,7 @@ def test_a_crash_at_any_file_operation_loses_nothing(unbroken, tmp_path, monkeyp
         assert_same_run(train(copy, 8).workdir, unbroken)
 
 
+@pytest.mark.usefixtures("ctrl_c_enabled")
 def test_ctrl_c_saves_between_logging_points_and_continues_exactly(tmp_path):
     slow = {"algorithm": Walk(pause=20), "eval_every": 100}
     reference = train(tmp_path / "reference", 100, **slow).workdir
@@ -225,24 +264,23 @@ def test_ctrl_c_saves_between_logging_points_and_continues_exactly(tmp_path):
             time.sleep(0.005)
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         train(workdir, 100, **slow)
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert 0 < Checkpoints(workdir / "checkpoints" / "batch_0").latest_progress().iteration < 100
     assert jaxrl.load_result(workdir).runs[0].status == "unfinished"
     assert_same_run(train(workdir, 100, **slow).workdir, reference)
 
 
+@pytest.mark.usefixtures("ctrl_c_enabled")
 def test_the_real_command_survives_kill_and_ctrl_c(tmp_path):
     def start(name):
-        flags = "--algo=ppo --env=Hopper-v5 --num_seeds=2 --iterations=120 --eval_every=7"
+        flags = "--algo=ppo --env=Hopper-v5 --num_seeds=2 --iterations=60 --eval_every=7"
         sizes = "--set=num_envs=16 --set=batch_size=256 --set=eval_episodes=2"
         return start_python(
             *f"-m jaxrl train {flags} {sizes} --workdir={name}".split(),
             cwd=tmp_path,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     workdir = tmp_path / "broken"

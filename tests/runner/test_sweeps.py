@@ -147,6 +147,11 @@ def test_a_short_run_that_never_worked_still_fails(algorithm, tmp_path):
     assert jaxrl.load_result(tmp_path).runs[0].status == "diverged"
 
 
+def test_a_final_evaluation_of_broken_episodes_is_no_score():
+    with pytest.raises(jaxrl.DivergedError, match="eval/nonfinite_episodes"):
+        jaxrl.train(SMALL, Clock(poison_at=5), iterations=6)
+
+
 def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
     for steps in (20, 40):
         result = jaxrl.train(Walk(), PROBLEM, steps=steps, workdir=tmp_path, tensorboard=True)

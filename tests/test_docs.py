@@ -1,0 +1,72 @@
+"""The manual's figures come from the stored results, and its examples run."""
+
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.config import describe, list_options
+from jaxrl.experiments import cli, preset
+from jaxrl.experiments.benchmarks import ppo_scores, ppo_speed
+from tests.helpers import ROOT, read_json
+
+SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
+SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def examples(name):
+    return re.findall(r"```python\n(import .*?)```", page(name), re.DOTALL)
+
+
+def test_the_tables_are_those_of_the_stored_results():
+    assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
+    assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
+
+
+def test_the_readmes_ratios_are_those_of_the_stored_results():
+    ratios = re.findall(r"[\d.]+×", page("README.md"))
+    assert ratios and all(f"| {ratio}" in ppo_speed.tables(SPEED) for ratio in ratios)
+
+
+def test_the_stored_scores_are_of_todays_presets():
+    assert tuple(task["env"]["name"] for task in SCORES["tasks"]) == ppo_scores.TASKS
+    for task in SCORES["tasks"]:
+        found = preset("ppo", task["env"]["name"], hardware="cpu")
+        assert task["algorithm"] == {"name": "ppo", **describe(found.algorithm)}
+        assert task["steps"] == found.steps
+
+
+def test_the_cheapest_score_comes_out_again(tmp_path):
+    assert cli.run(["bench", "ppo_scores", "--env=CartPole-v1", f"--out={tmp_path / 'a'}"]) == 0
+    again, stored = (
+        [seed["returns"] for seed in results["tasks"][0]["seeds"]]
+        for results in (read_json(tmp_path / "a"), SCORES)
+    )
+    # Another processor rounds differently, so compare the untrained and the converged returns.
+    np.testing.assert_allclose(np.array(again)[:, [0, -1]], np.array(stored)[:, [0, -1]], rtol=0.02)
+
+
+def test_every_task_and_option_is_documented():
+    assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
+    for option in list_options(jaxrl.PPO()):
+        assert f"`{option.name}`" in page("docs/ppo.md")
+
+
+@pytest.mark.parametrize(("index", "at_least"), [(0, -15), (1, -2)])
+def test_the_examples_of_own_environments_learn(index, at_least, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = _run(examples("docs/environments.md")[index], tmp_path)
+    _, returns = namespace["result"].curve()
+    assert returns[0] < at_least < returns[-1]
+
+
+def _run(source, folder):
+    (folder / "example.py").write_text(source, encoding="utf-8")
+    return runpy.run_path(str(folder / "example.py"))
