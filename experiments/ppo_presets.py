@@ -29,7 +29,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "WalkerWalk": (4 * _MILLION, {}),
     "Ant-v5": (5 * _MILLION, {"initial_std": 0.5}),
     "HalfCheetah-v5": (2 * _MILLION, {}),
-    "Hopper-v5": (2 * _MILLION, {}),
+    "Hopper-v5": (_MILLION, {}),
     "Humanoid-v5": (10 * _MILLION, _WIDE),
     "Reacher-v5": (_MILLION, {}),
     "Walker2d-v5": (3 * _MILLION, {}),

@@ -11,7 +11,10 @@ from jaxrl.experiments.presets import preset
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number
 
-TASKS = ("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun")
+TASKS = (
+    *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
+    *("ReacherEasy", "Reacher-v5", "Hopper-v5"),
+)
 _SEEDS = range(4)
 
 

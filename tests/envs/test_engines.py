@@ -26,6 +26,7 @@ MODELS = [
     *("CartpoleSwingup", "PendulumSwingup", "AcrobotSwingup", "ReacherEasy", "FingerTurnHard"),
     *("FishSwim", "CheetahRun", "HopperStand", "WalkerWalk", "HumanoidRun", *GYMNASIUM),
 ]
+LESS_ALIKE = {("HumanoidRun", "mjx"), ("Ant-v5", "mjx"), ("WalkerWalk", "warp")}
 
 
 def errors_against_the_c_engine(name, physics, task=None):
@@ -52,7 +53,8 @@ def errors_against_the_c_engine(name, physics, task=None):
 )
 def test_engines_agree_on_one_step(name, physics):
     errors = errors_against_the_c_engine(name, physics)
-    assert np.median(errors) < 1e-3
+    assert np.median(errors) < 1e-4
+    assert np.mean(errors < 1e-3) >= (0.5 if (name, physics) in LESS_ALIKE else 0.9)
 
 
 @slow

@@ -23,9 +23,9 @@ def playground(name):
 @pytest.mark.parametrize("name", PLAYGROUND)
 def test_steps_match_from_equal_states(name):
     """Playground's model, stepped by plain MuJoCo and scored by Playground's own functions."""
-    # A hard kick makes the fish diverge, and the finger rarely touches anything.
+    # A kick makes the fish diverge, and the finger rarely touches anything.
     count = 1024 if "Finger" in name else 256
-    state, actions, (_, ours) = visited(name, count, kick=0.3 if name == "FishSwim" else 10.0)
+    state, actions, (_, ours) = visited(name, count, kick=0.0 if name == "FishSwim" else 10.0)
     reference = playground(name)
     model, data = reference.mj_model, mujoco.MjData(reference.mj_model)
     shapes = {field: x.shape for field, x in default_fields(model).items()}
