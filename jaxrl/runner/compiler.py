@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     # A step is hundreds of small kernels, which these passes make slower to compile but no faster.
     "xla_llvm_disable_expensive_passes": True,
     # Eigen multiplies the small matrices of a control policy faster than YNNPACK does.
