@@ -105,7 +105,13 @@ def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Late, because runs without a directory need not wait for it.
 
     # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
+    logging.getLogger("absl").addFilter(_is_not_about_ocdbt)
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+
+
+def _is_not_about_ocdbt(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that there is no OCDBT data to merge."""
+    return "Skipping merge of OCDBT" not in str(record.msg)
 
 
 def _save_arrays(path: Path, carry: Carry) -> None:

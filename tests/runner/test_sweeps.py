@@ -24,7 +24,7 @@ def scores(result):
     return [run.final["eval/return"] for run in result.runs]
 
 
-def test_the_files_have_the_fixed_layout(tmp_path):
+def test_the_files_have_the_fixed_layout(tmp_path, caplog):
     grid = {"learning_rate": [0, 2]}
     result = jaxrl.train(Walk(), PROBLEM, steps=25, seeds=[5, 9], sweep=grid, workdir=tmp_path)
     summary, config = read_json(tmp_path / "summary.json"), read_json(tmp_path / "config.json")
@@ -45,6 +45,7 @@ def test_the_files_have_the_fixed_layout(tmp_path):
     assert rows[-1]["eval/return"] == pytest.approx(result.policy(3).action.sum())
     assert {"device", "matmul_precision", "versions"} <= config["machines"][0].keys()
     assert jaxrl.load_result(tmp_path) == result
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize(("steps", "eval_every"), [(1, None), (1000, 70), (995, 1), (101, 5000)])
