@@ -55,4 +55,4 @@ def _train(task: str, options: Options) -> dict[str, Any]:
         curve = {"steps": at_steps.tolist(), "returns": returns.tolist()}
         seeds.append({"seed": run.seed, "status": run.status, **curve})
     config = {name: result.config[name] for name in ("env", "algorithm", "steps")}
-    return {**config, "timing": result.timing, "seeds": seeds}
+    return {**config, "seeds": seeds}
