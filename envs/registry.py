@@ -9,7 +9,7 @@ from jaxrl.environment import Environment
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, reaching
+from jaxrl.envs.tasks import classic, four_goals, gymnasium_v5, locomotion, pendulums, reaching
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.problem import SHARED_IDENTITY
 
@@ -40,6 +40,7 @@ _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
 _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
     "CartPole-v1": classic.CartPole,
     "Pendulum-v1": classic.Pendulum,
+    "FourGoals": four_goals.FourGoals,
 }
 
 

@@ -35,6 +35,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Walker2d-v5": (3 * _MILLION, {}),
     "CartPole-v1": (200_000, {}),
     "Pendulum-v1": (500_000, {"gamma": 0.95}),
+    "FourGoals": (200_000, {"gamma": 0.9}),
 }
 
 # An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as

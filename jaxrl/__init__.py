@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import control
-from jaxrl.control import PPO
+from jaxrl.control import CAPS, MFPO, PAVE, PPO, SAC, TD3
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
-from jaxrl.networks import MLP, Network
+from jaxrl.networks import MLP, LayerNormMLP, Network
 from jaxrl.policy import Policy, load_policy
 from jaxrl.reporting import report
 from jaxrl.runner.result import Result, Run, load_result
@@ -20,8 +20,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CAPS",
+    "MFPO",
     "MLP",
+    "PAVE",
     "PPO",
+    "SAC",
+    "TD3",
     "Box",
     "ConfigError",
     "Discrete",
@@ -29,6 +34,7 @@ __all__ = [
     "Environment",
     "Evaluation",
     "JaxrlError",
+    "LayerNormMLP",
     "Network",
     "Policy",
     "Result",

@@ -1,6 +1,7 @@
 """The protocol that the runner asks of every algorithm."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +17,11 @@ class Algorithm(Config, abc.ABC):
     name: ClassVar[str]
     score_metric: ClassVar[str] = "eval/return"
     """The metric that progress bars and reports lead with."""
+
+    @property
+    def label(self) -> str:
+        """The name in files and reports, which may tell of plug-ins too."""
+        return self.name
 
     @abc.abstractmethod
     def check(self, problem: Any) -> None:
@@ -43,3 +49,7 @@ class Algorithm(Config, abc.ABC):
     @abc.abstractmethod
     def policy(self, state: Any) -> Policy:
         """The current policy, with all that it needs to act and nothing else."""
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        """What a run's logged metrics show to be wrong with its options, by option."""
+        return {}

@@ -10,6 +10,7 @@ from jaxrl.batching import any_in_batch
 from jaxrl.environment import Environment
 from jaxrl.metrics import Faults, Mean, Metrics
 from jaxrl.policy import Policy
+from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 
 
@@ -162,12 +163,8 @@ def collect(
 def _step_keys(key: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
     """Keys for the environment and the policy, all drawn at once."""
     env_key, policy_key = jax.random.split(key)
-    # On a CPU, a draw from Philox is one kernel and one from JAX's default is a loop of dozens.
-    # Environments keep the default, which alone serves every distribution.
-    policy_bits = jax.random.bits(policy_key, (*shape, 2), jnp.uint32)
-    return jax.random.split(env_key, shape), jax.random.wrap_key_data(
-        policy_bits, impl="philox4x32"
-    )
+    # Environments keep JAX's default generator, which alone serves every distribution.
+    return jax.random.split(env_key, shape), fast_keys(policy_key, shape)
 
 
 def _restart_if(ended: jax.Array, env: Environment, policy: Policy, slot: Slot) -> Slot:

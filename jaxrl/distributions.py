@@ -20,6 +20,15 @@ class Gaussian(Record):
         noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
         return self.mean + jnp.exp(self.log_std) * noise
 
+    def sample_squashed(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """tanh of a reparameterised sample, and its log-density."""
+        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        sample = self.mean + jnp.exp(self.log_std) * noise
+        # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))
+        log_density = -0.5 * noise**2 - self.log_std - _HALF_LOG_TWO_PI - log_slope
+        return jnp.tanh(sample), log_density.sum(axis=-1)
+
     def mode(self) -> jax.Array:
         return self.mean
 

@@ -40,6 +40,11 @@ class Box(Config):
         low, high = np.array(self.low), np.array(self.high)
         return (high + low) / 2 + (high - low) / 2 * unit_action
 
+    def to_unit(self, action: jax.Array) -> jax.Array:
+        """Maps the bounds onto [-1, 1]."""
+        low, high = np.array(self.low), np.array(self.high)
+        return (action - (high + low) / 2) / ((high - low) / 2)
+
 
 class Discrete(Config):
     """The actions 0 to `size - 1`."""

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +11,20 @@ import numpy as np
 
 from jaxrl import trees
 from jaxrl.batching import any_in_batch
-from jaxrl.collector import Episode, begin_episode, interact
+from jaxrl.collector import Episode, Transition, begin_episode, interact
 from jaxrl.config import checked, describe
-from jaxrl.environment import Environment, check_environment
+from jaxrl.environment import Box, Environment, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Faults, Metrics
 from jaxrl.policy import Policy
 from jaxrl.problem import StaticProblem
 from jaxrl.random_streams import MAX_SEED, Stream, stream_key
+from jaxrl.record import Record
+from jaxrl.smoothness import MAX_SCORED_STEPS, action_change, smoothness_score
 
 MAX_EPISODES = 1_000_000
 _EPISODES_AT_ONCE = 1024
+_RECORDED_STEPS_AT_ONCE = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +35,33 @@ class Evaluation:
     lengths: np.ndarray
     nonfinite: np.ndarray
     """Whether a NaN or a diverged simulation ended the episode. Its return stops there."""
+    smoothness: np.ndarray | None = None
+    """`jaxrl.control.smoothness_score`, for continuous actions and at most 65,536 steps."""
+    action_change: np.ndarray | None = None
+    """The mean of |a_{t+1} - a_t|, wherever there is a `smoothness`."""
+
+
+class Played(Record):
+    """A batch of finished episodes."""
+
+    returns: jax.Array
+    lengths: jax.Array
+    nonfinite: jax.Array
+    trace: Any
+    """What was recorded, with the axes [episode, time]. Only the `valid_steps` mean anything."""
+
+    @property
+    def valid_steps(self) -> jax.Array:
+        """The lengths without a last step that was not finite."""
+        return self.lengths - self.nonfinite
+
+    def metrics(self) -> Metrics:
+        """What every control algorithm's `evaluate` reports."""
+        return {
+            "eval/return": self.returns.mean(),
+            "eval/episode_length": self.lengths.mean(),
+            "eval/nonfinite_episodes": Faults(count=self.nonfinite.sum(), attempts=len(self.returns)),
+        }
 
 
 def evaluate(
@@ -50,52 +82,95 @@ def evaluate(
             f"The policy was not trained for actions in {describe(env.action_space)}."
         )
     keys, static_env = jax.random.split(key, episodes), StaticProblem(env)
+    at_once = _EPISODES_AT_ONCE
+    if _has_smoothness(env):
+        at_once = min(at_once, _RECORDED_STEPS_AT_ONCE // env.episode_length)
     parts = [
-        _play_compiled(keys[first : first + _EPISODES_AT_ONCE], static_env, policy, deterministic)
-        for first in range(0, episodes, _EPISODES_AT_ONCE)
+        _score(keys[first : first + at_once], static_env, policy, deterministic)
+        for first in range(0, episodes, at_once)
     ]
-    returns, lengths, nonfinite = map(np.concatenate, zip(*parts, strict=True))
-    return Evaluation(returns=returns, lengths=lengths, nonfinite=nonfinite)
+    return Evaluation(**jax.tree.map(lambda *values: np.concatenate(values), *parts))
 
 
-def evaluation_metrics(key: jax.Array, env: Environment, policy: Policy, episodes: int) -> Metrics:
-    """What a control algorithm's `evaluate` reports: means over deterministic episodes."""
-    returns, lengths, nonfinite = _play(jax.random.split(key, episodes), env, policy, True)
-    return {
-        "eval/return": returns.mean(),
-        "eval/episode_length": lengths.mean(),
-        "eval/nonfinite_episodes": Faults(count=nonfinite.sum(), attempts=episodes),
-    }
+def play(
+    keys: jax.Array,
+    env: Environment,
+    policy: Policy,
+    *,
+    deterministic: bool = True,
+    record: Callable[[Transition], Any] = lambda transition: (),
+) -> Played:
+    """Plays one episode for each key, keeping what `record` picks from every step."""
+    return jax.vmap(functools.partial(_play_one, env, policy, deterministic, record))(keys)
 
 
-def _play(
-    keys: jax.Array, env: Environment, policy: Policy, deterministic: bool
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return jax.vmap(functools.partial(_play_one, env, policy, deterministic))(keys)
+def chatter(actions: jax.Array, valid_steps: jax.Array) -> dict[str, jax.Array]:
+    """Both measures of each episode's recorded actions."""
+
+    def measure(episode: tuple[jax.Array, jax.Array]) -> dict[str, jax.Array]:
+        return {"smoothness": smoothness_score(*episode), "action_change": action_change(*episode)}
+
+    return dict(jax.lax.map(measure, (actions, valid_steps)))
+
+
+def _has_smoothness(env: Environment) -> bool:
+    return isinstance(env.action_space, Box) and env.episode_length <= MAX_SCORED_STEPS
 
 
 @functools.partial(jax.jit, static_argnames=("env", "deterministic"))
-def _play_compiled(
+def _score(
     keys: jax.Array, env: StaticProblem, policy: Policy, deterministic: bool
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return _play(keys, env.problem, policy, deterministic)
+) -> dict[str, jax.Array]:
+    is_scored = _has_smoothness(env.problem)
+
+    def record(transition: Transition) -> Any:
+        return transition.action.ravel() if is_scored else ()
+
+    played = play(keys, env.problem, policy, deterministic=deterministic, record=record)
+    scores = {"returns": played.returns, "lengths": played.lengths, "nonfinite": played.nonfinite}
+    return scores | chatter(played.trace, played.valid_steps) if is_scored else scores
 
 
-_Progress = tuple[Episode, jax.Array, jax.Array]
+class _Progress(Record):
+    episode: Episode
+    ended: jax.Array
+    nonfinite: jax.Array
 
 
 def _play_one(
-    env: Environment, policy: Policy, deterministic: bool, key: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    env: Environment,
+    policy: Policy,
+    deterministic: bool,
+    record: Callable[[Transition], Any],
+    key: jax.Array,
+) -> Played:
     reset_key, play_key = jax.random.split(key)
 
-    def step(progress: _Progress) -> _Progress:
-        episode, ended, _ = progress
+    @jax.jit  # So that finding the record's shapes does not trace the environment again.
+    def advance(progress: _Progress) -> tuple[_Progress, Any]:
+        episode = progress.episode
         env_key, policy_key = jax.random.split(jax.random.fold_in(play_key, episode.length))
         policy_key = None if deterministic else policy_key
         episode, transition = interact(env_key, policy_key, env, policy, episode)
-        return trees.select(ended, progress, (episode, transition.ended, ~transition.valid))
+        after = _Progress(episode=episode, ended=transition.ended, nonfinite=~transition.valid)
+        return trees.select(progress.ended, progress, after), record(transition)
 
-    start = begin_episode(env, policy, env.reset(reset_key)), jnp.array(False), jnp.array(False)
-    episode, _, nonfinite = jax.lax.while_loop(lambda now: any_in_batch(~now[1]), step, start)
-    return episode.total_reward, episode.length, nonfinite
+    def step(loop: tuple[_Progress, Any, jax.Array]) -> tuple[_Progress, Any, jax.Array]:
+        progress, trace, time = loop
+        progress, row = advance(progress)
+        return progress, jax.tree.map(lambda rows, x: rows.at[time].set(x), trace, row), time + 1
+
+    episode = begin_episode(env, policy, env.reset(reset_key))
+    start = _Progress(episode=episode, ended=jnp.array(False), nonfinite=jnp.array(False))
+    blank = jax.tree.map(
+        lambda x: jnp.zeros((env.episode_length, *x.shape), x.dtype), advance.eval_shape(start)[1]
+    )
+    end, trace, _ = jax.lax.while_loop(
+        lambda loop: any_in_batch(~loop[0].ended), step, (start, blank, jnp.zeros((), jnp.int32))
+    )
+    return Played(
+        returns=end.episode.total_reward,
+        lengths=end.episode.length,
+        nonfinite=end.nonfinite,
+        trace=trace,
+    )

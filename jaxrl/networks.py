@@ -1,6 +1,8 @@
 """Networks, as an `init` and an `apply` over plain pytrees."""
 
 import abc
+import operator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -9,8 +11,10 @@ import jax.numpy as jnp
 
 from jaxrl.config import Config, option
 
-Activation = Literal["tanh", "relu", "silu", "elu"]
+Activation = Literal["tanh", "relu", "silu", "elu", "gelu"]
 Params = Any
+
+_LAYER_NORM_EPSILON = 1e-6
 
 
 class Network(Config, abc.ABC):
@@ -32,7 +36,7 @@ class MLP(Network):
     """Dense layers on the flattened, concatenated inputs."""
 
     hidden_sizes: tuple[int, ...] = option((64, 64), "Width of each hidden layer.", minimum=1)
-    activation: Activation = option("tanh", "One of tanh, relu, silu and elu.")
+    activation: Activation = option("tanh", "One of tanh, relu, silu, elu and gelu.")
 
     def init(self, key: jax.Array, inputs: Any) -> Params:
         return _Layers(self.hidden_sizes, self.activation).init(key, inputs).get("params", {})
@@ -52,6 +56,47 @@ class _Layers(nn.Module):
         for size in self.sizes:
             x = getattr(nn, self.activation)(_dense(size, gain=1.0)(x))
         return x
+
+
+class LayerNormMLP(Network):
+    """Layers of dense, LayerNorm and activation on the flattened, concatenated inputs."""
+
+    hidden_sizes: tuple[int, ...] = option(
+        (256, 256, 256), "Width of each hidden layer.", minimum=2
+    )
+    activation: Activation = option("gelu", "One of tanh, relu, silu, elu and gelu.")
+
+    def init(self, key: jax.Array, inputs: Any) -> Params:
+        sizes = (sum(part.size for part in jax.tree.leaves(inputs)), *self.hidden_sizes)
+        keys = jax.random.split(key, len(self.hidden_sizes))
+        return [
+            {
+                "kernel": nn.initializers.xavier_uniform()(key, (fan_in, size), jnp.float32),
+                "bias": jnp.zeros(size, jnp.float32),
+                "scale": jnp.ones(size, jnp.float32),
+                "offset": jnp.zeros(size, jnp.float32),
+            }
+            for key, fan_in, size in zip(keys, sizes, self.hidden_sizes, strict=False)
+        ]
+
+    def apply(self, params: Params, inputs: Any) -> jax.Array:
+        parts = [jnp.ravel(part) for part in jax.tree.leaves(inputs)]
+        for layer in params:
+            # Centring the weights centres the outputs, once for a whole batch.
+            kernel, x = (w - w.mean(-1, keepdims=True) for w in (layer["kernel"], layer["bias"]))
+            # Part by part, so that a part that many examples share is multiplied once.
+            first = 0
+            for part in parts:
+                x += part @ kernel[first : (first := first + part.size)]
+            x *= jax.lax.rsqrt(jnp.mean(x * x) + _LAYER_NORM_EPSILON)
+            parts = [getattr(nn, self.activation)(x * layer["scale"] + layer["offset"])]
+        return jnp.concatenate(parts)
+
+
+def init_several(init: Callable[[jax.Array], Params], key: jax.Array, count: int) -> Any:
+    """A tuple of independent weights, drawn together because each draw is slow to compile."""
+    stacked = jax.vmap(init)(jax.random.split(key, count))
+    return tuple(jax.tree.map(operator.itemgetter(index), stacked) for index in range(count))
 
 
 def init_with_output(

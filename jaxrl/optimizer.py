@@ -1,6 +1,7 @@
 """Adam with gradient clipping, whose rates may be traced and which skips non-finite steps."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,10 @@ from jaxrl import trees
 from jaxrl.networks import Params
 
 # All weights are updated as one vector: a few large kernels run and compile faster than many small.
-_ADAM = optax.scale_by_adam(eps=1e-5)
+_ADAM = optax.scale_by_adam()
+_ADAM_FOR_CLIPPED = optax.scale_by_adam(eps=1e-5)
+
+Model = TypeVar("Model", bound=Any)
 
 
 def init(params: Params) -> Any:
@@ -30,8 +34,25 @@ def update(
     """One step. Returns the weights, the state and whether the step was skipped."""
     weights, unravel = ravel_pytree(params)
     gradient = ravel_pytree(gradients)[0]
-    direction, new_state = _ADAM.update(clip_norm(gradient, max_grad_norm), state)
+    direction, new_state = _ADAM_FOR_CLIPPED.update(clip_norm(gradient, max_grad_norm), state)
     new_weights = weights - (learning_rate * direction).astype(weights.dtype)
     finite = jnp.isfinite(jnp.linalg.norm(gradient))
     weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
     return unravel(weights), state, ~finite
+
+
+def descend(
+    loss: Callable[[Model], tuple[jax.Array, Any]], model: Model, state: Any, learning_rate: Any
+) -> tuple[Model, Any, Any, jax.Array]:
+    """One step, without clipping, on the `params` of a record.
+
+    Returns the record, the state, the loss's second output and whether the step was skipped.
+    """
+    gradients, parts = jax.grad(lambda p: loss(model.replace(params=p)), has_aux=True)(model.params)
+    weights, unravel = ravel_pytree(model.params)
+    gradient = ravel_pytree(gradients)[0]
+    direction, new_state = _ADAM.update(gradient, state)
+    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
+    finite = jnp.isfinite(gradient @ gradient)
+    weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
+    return model.replace(params=unravel(weights)), state, parts, ~finite

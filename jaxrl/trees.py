@@ -31,6 +31,17 @@ def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
+def add_noise(key: jax.Array, tree: Tree, std: Any) -> Tree:
+    """Adds independent Gaussian noise to every entry."""
+    leaves, structure = jax.tree.flatten(tree)
+    noisy = [
+        leaf + std * jax.random.normal(key, leaf.shape, leaf.dtype)
+        for key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
+    ]
+    result: Tree = jax.tree.unflatten(structure, noisy)
+    return result
+
+
 def strongly_typed(tree: Tree) -> Tree:
     """The tree as arrays without weak types, which would make a loop's carry change type."""
 

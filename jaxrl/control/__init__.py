@@ -1,6 +1,33 @@
 """Control from states: algorithms, and their equations as functions of arrays."""
 
+from jaxrl.control.boltzmann import blended_velocity, gaussian_proposal, policy_log_weights
+from jaxrl.control.caps import CAPS, caps_losses
+from jaxrl.control.categorical_values import project_distribution
+from jaxrl.control.flows import mean_flow_residual, sample_flow
+from jaxrl.control.mfpo import MFPO
+from jaxrl.control.pave import PAVE, pave_losses
 from jaxrl.control.policy_gradient import clipped_surrogate_loss, generalized_advantages
 from jaxrl.control.ppo import PPO
+from jaxrl.control.sac import SAC
+from jaxrl.control.td3 import TD3
+from jaxrl.smoothness import smoothness_score
 
-__all__ = ["PPO", "clipped_surrogate_loss", "generalized_advantages"]
+__all__ = [
+    "CAPS",
+    "MFPO",
+    "PAVE",
+    "PPO",
+    "SAC",
+    "TD3",
+    "blended_velocity",
+    "caps_losses",
+    "clipped_surrogate_loss",
+    "gaussian_proposal",
+    "generalized_advantages",
+    "mean_flow_residual",
+    "pave_losses",
+    "policy_log_weights",
+    "project_distribution",
+    "sample_flow",
+    "smoothness_score",
+]

@@ -74,6 +74,10 @@ class Actor(Policy):
             log_std = log_std + outputs[size:]
         return Gaussian(mean=outputs[:size], log_std=log_std.clip(*_LOG_STD_RANGE))
 
+    def unit_action(self, inputs: Any) -> jax.Array:
+        """The deterministic continuous action in [-1, 1] for one normalised observation."""
+        return jnp.tanh(self.distribution(inputs).mode())
+
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
         distribution = self.distribution(self.normalizer(observation))
         action = sample = distribution.mode() if key is None else distribution.sample(key)

@@ -18,7 +18,7 @@ from jaxrl.control.policy_gradient import (
 )
 from jaxrl.environment import Environment, check_environment
 from jaxrl.errors import ConfigError
-from jaxrl.evaluation import evaluation_metrics
+from jaxrl.evaluation import play
 from jaxrl.metrics import Faults, Mean, Metrics
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
@@ -144,7 +144,7 @@ class PPO(Algorithm):
         return state, {**rollout_metrics, **update_metrics}
 
     def evaluate(self, key: jax.Array, problem: Environment, state: PPOState) -> Metrics:
-        return evaluation_metrics(key, problem, state.actor, self.eval_episodes)
+        return play(jax.random.split(key, self.eval_episodes), problem, state.actor).metrics()
 
     def policy(self, state: PPOState) -> Actor:
         return state.actor

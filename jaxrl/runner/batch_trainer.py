@@ -30,6 +30,7 @@ class BatchTrainer:
         self._inputs = jax.device_put(self._without_failed(batch.inputs()))
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._chunk = 1
+        self._warned: set[str] = set()
 
     def advance(self, limit: int) -> None:
         """Trains for about a second, but not past iteration `limit`."""
@@ -65,6 +66,7 @@ class BatchTrainer:
                 numbers = {}
             if iteration:
                 numbers |= to_numbers(own_books.tallies)
+                self._warn(member, numbers)
             rows.append(
                 {
                     "run": member.run,
@@ -107,15 +109,19 @@ class BatchTrainer:
     def _fail(self, member: Member, iteration: int, error: str) -> None:
         step = iteration * member.algorithm.steps_per_iteration
         self.progress.failures.append({"run": member.run, "step": step, "error": error})
-        labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
-        _logger.warning(
-            "Run %d (seed %d%s) diverged at step %d: %s",
-            member.run,
-            member.seed,
-            labels,
-            step,
-            error,
-        )
+        _logger.warning("%s diverged at step %d: %s", _name(member), step, error)
+
+    def _warn(self, member: Member, numbers: dict[str, Any]) -> None:
+        """Each warning is given once for a configuration, not for each of its seeds."""
+        for option, message in member.algorithm.warnings(numbers).items():
+            if (topic := f"{option} {member.overrides}") not in self._warned:
+                self._warned.add(topic)
+                _logger.warning("%s: %s", _name(member), message)
+
+
+def _name(member: Member) -> str:
+    labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
+    return f"Run {member.run} (seed {member.seed}{labels})"
 
 
 def _member_of(tree: Any, index: int) -> Any:

@@ -112,7 +112,7 @@ def _describe_sweep(
     algorithm: Algorithm, problem: Problem, plan: Sweep, budget: Budget
 ) -> dict[str, Any]:
     config = {
-        "algorithm": {"name": algorithm.name, **describe(algorithm)},
+        "algorithm": {"name": algorithm.label, **describe(algorithm)},
         "env": problem.describe(),
         "seeds": plan.seeds,
         "sweep": plan.grid,

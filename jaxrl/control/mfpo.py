@@ -1,0 +1,155 @@
+"""Mean flow policy optimisation (Dong et al., 2026)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import evaluation, optimizer
+from jaxrl.config import option
+from jaxrl.control import mfpo_updates as updates
+from jaxrl.control.critics import Critics
+from jaxrl.control.flow_policy import BestOfPolicy, DivergenceNetwork, FlowActor, init_field
+from jaxrl.control.mfpo_updates import MFPOLearner
+from jaxrl.control.off_policy import Minibatch, OffPolicy, OffPolicyState, UpdateReport
+from jaxrl.control.temperature import Temperature
+from jaxrl.environment import Box, Environment, check_environment
+from jaxrl.errors import ConfigError
+from jaxrl.metrics import Metrics
+from jaxrl.networks import LayerNormMLP, Network
+from jaxrl.normalizer import select_keys
+from jaxrl.policy import Policy
+
+# Untrained critics spread their mass evenly, which alone can push an atom's share past an end.
+_TOLERATED_MASS_OUTSIDE = 0.05
+
+
+class MFPO(OffPolicy):
+    """Maximum-entropy control with a flow policy that needs two network calls for an action."""
+
+    name: ClassVar[str] = "mfpo"
+
+    actor: Network = option(LayerNormMLP(), "Hidden layers of the velocity, and of the divergence.")
+    critic: Network = option(LayerNormMLP(), "The hidden layers of each of the two critics.")
+    time_features: int = option(64, "Frequencies and width of each time embedding.", minimum=1)
+    sampling_steps: int = option(2, "T, the jumps from noise to an action.", minimum=1)
+    average_velocity: bool = option(True, "MeanFlow; false is flow matching with Euler steps.")
+    instantaneous_share: float = option(
+        0.75, "Share of a minibatch that trains jumps of length 0.", minimum=0, maximum=1
+    )
+    proposal: Literal["both", "policy", "gaussian"] = option(
+        "both", "The estimates of the target velocity: both, policy or gaussian."
+    )
+    policy_samples: int = option(16, "K1, the policy's actions for each row.", minimum=1)
+    gaussian_samples: int = option(32, "K2, the Gaussian proposal's for each row.", minimum=1)
+    learn_divergence: bool = option(True, "False leaves each action its noise's log-density.")
+    divergence_probes: int = option(2, "M, the probes of each divergence estimate.", minimum=1)
+    num_atoms: int = option(101, "Atoms of the critics' distributions.", minimum=2)
+    min_value: float = option(-1600.0, "The lowest atom. Set the support for each task.")
+    max_value: float = option(1600.0, "The highest atom.")
+    clipped_double_q: bool = option(True, "Take the lower of the critics; false averages them.")
+    initial_temperature: float = option(0.01, "The first weight of entropy.", above=0)
+    learn_temperature: bool = option(True, "Tune that weight to meet the target entropy.")
+    target_entropy_per_dim: float = option(
+        -0.5, "Of actions scaled to [-1, 1], for each dimension.", maximum=math.log(2)
+    )
+    eval_candidates: int = option(10, "Evaluation plays the best of this many samples.", minimum=1)
+
+    def validate(self) -> None:
+        super().validate()
+        ends = (self.min_value, self.max_value)
+        if not any(isinstance(end, jax.core.Tracer) for end in ends) and ends[0] >= ends[1]:
+            raise ConfigError(f"min_value={ends[0]} must be below max_value={ends[1]}.")
+
+    def check(self, problem: Environment) -> None:
+        super().check(problem)
+        observation = check_environment(problem)
+        for_actor, for_critics = (
+            select_keys(observation, keys).keys() for keys in (self.actor_keys, self.critic_keys)
+        )
+        if self.eval_candidates > 1 and (hidden := sorted(for_critics - for_actor)):
+            raise ConfigError(
+                f"The critics choose among eval_candidates={self.eval_candidates} actions, so the "
+                f"policy would see {', '.join(hidden)}, which actor_keys leaves out. Set "
+                "eval_candidates=1, or give critic_keys no other entries than actor_keys."
+            )
+
+    def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> MFPOLearner:
+        actor_key, divergence_key, critic_key = jax.random.split(key, 3)
+        normalizer, size = self.normalizer(observation, self.actor_keys), action_space.size
+
+        def init_params(key: jax.Array, outputs: int) -> Any:
+            sizes = {"x_size": size, "outputs": outputs, "time_features": self.time_features}
+            return init_field(key, self.actor, normalizer(observation), **sizes)
+
+        actor = FlowActor(
+            network=self.actor,
+            params=init_params(actor_key, size),
+            normalizer=normalizer,
+            action_space=action_space,
+            sampling_steps=self.sampling_steps,
+            average_velocity=self.average_velocity,
+        )
+        divergence = None
+        if self.learn_divergence:
+            divergence = DivergenceNetwork(network=self.actor, params=init_params(divergence_key, 1))
+        for_critics = self.normalizer(observation, self.critic_keys)
+        return MFPOLearner(
+            actor=actor,
+            actor_optimizer_state=optimizer.init(actor.params),
+            divergence=divergence,
+            divergence_optimizer_state=divergence and optimizer.init(divergence.params),
+            critics=Critics.create(
+                critic_key, self.critic, for_critics, observation, size, self.num_atoms
+            ),
+            temperature=Temperature.create(self.initial_temperature),
+        )
+
+    def update(
+        self, key: jax.Array, learner: MFPOLearner, batch: Minibatch, count: jax.Array
+    ) -> tuple[MFPOLearner, UpdateReport]:
+        critic_key, sample_key, target_key, divergence_key = jax.random.split(key, 4)
+        learner, critic_report = updates.update_critics(self, critic_key, learner, batch)
+        actions, log_probs = updates.sample_actions(
+            sample_key, learner, batch.actor_inputs, self.policy_samples
+        )
+        targets = updates.velocity_targets(self, target_key, learner, batch, actions, log_probs)
+        learner, actor_report = updates.update_actor(self, learner, batch, targets)
+        learner, divergence_report = updates.update_divergence(
+            self, divergence_key, learner, batch, actions[:, 0]
+        )
+        temperature, temperature_report = learner.temperature.update(
+            self, -log_probs.mean(), batch.action.shape[1]
+        )
+        report = critic_report | actor_report | divergence_report | temperature_report
+        return learner.replace(temperature=temperature), report
+
+    def diagnose(
+        self, keys: jax.Array, problem: Environment, learner: Any, played: evaluation.Played
+    ) -> Metrics:
+        sampled = evaluation.play(keys, problem, learner.actor, deterministic=False)
+        return {"eval/sampled_return": jnp.mean(sampled.returns)}
+
+    def policy(self, state: OffPolicyState) -> Policy:
+        learner: MFPOLearner = state.learner
+        if self.eval_candidates == 1:
+            return super().policy(state)
+        return BestOfPolicy(
+            actor=learner.actor,
+            values=updates.values_of(self, learner.critics.target),
+            num_candidates=self.eval_candidates,
+        )
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        ends = {"min_value": ("below", "Lower"), "max_value": ("above", "Raise")}
+        return {
+            name: (
+                f"{mass:.0%} of the critics' target mass falls {side} {name}="
+                f"{getattr(self, name):g} and piles up there, which biases the values. {verb} it."
+            )
+            for name, (side, verb) in ends.items()
+            if (mass := logged.get(f"critic/mass_{side}_support", 0.0))
+            > _TOLERATED_MASS_OUTSIDE + 1 / self.num_atoms
+        }

@@ -1,0 +1,294 @@
+"""The loop of every off-policy method: collect, store, and update on replayed minibatches."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxrl import collector, evaluation, trees
+from jaxrl.algorithm import Algorithm
+from jaxrl.collector import Slot, Transition
+from jaxrl.config import option
+from jaxrl.control.critics import Critics
+from jaxrl.environment import Box, Environment, check_environment
+from jaxrl.errors import ConfigError
+from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.networks import MLP, Network
+from jaxrl.normalizer import ObservationNormalizer, select_keys
+from jaxrl.policy import Decision, Policy
+from jaxrl.random_streams import fast_keys
+from jaxrl.record import Record
+from jaxrl.replay import Replay
+from jaxrl.smoothness import MAX_SCORED_STEPS
+
+_HIDDEN_LAYERS = MLP(hidden_sizes=(256, 256), activation="relu")
+# Half the range of an index, so that adding a rollout to the cursor cannot overflow.
+_MAX_REPLAY_SIZE = 2**30
+
+
+class Learner(Record):
+    """What updates change. Each method adds its own parts."""
+
+    actor: Any
+    """A policy with `params` and a `normalizer`, whose samples are the method's exploration."""
+    actor_optimizer_state: Any
+    critics: Critics
+
+
+class OffPolicyState(Record):
+    """Everything that an off-policy method needs to continue."""
+
+    learner: Any
+    replay: Replay
+    slots: Slot
+
+
+class Experience(Record):
+    """A row of the replay buffer. Observations are raw, and the action is scaled to [-1, 1]."""
+
+    observation: Any
+    action: jax.Array
+    reward: jax.Array
+    next_observation: Any
+    terminated: jax.Array
+
+
+class Minibatch(Record):
+    """Replayed rows, as the networks take them."""
+
+    actor_inputs: Any
+    next_actor_inputs: Any
+    critic_inputs: Any
+    next_critic_inputs: Any
+    action: jax.Array
+    reward: jax.Array
+    discount: jax.Array
+    """γ, or 0 at a termination. A time limit is no termination."""
+
+
+class UpdateReport(Record):
+    """What one update tells the log. A value that is not finite is left out of its mean."""
+
+    values: dict[str, jax.Array]
+    skipped: jax.Array
+    """Whether any of its gradients was not finite, so that this part was not applied."""
+
+    def __or__(self, other: "UpdateReport") -> "UpdateReport":
+        return UpdateReport(values=self.values | other.values, skipped=self.skipped | other.skipped)
+
+
+class OffPolicy(Algorithm):
+    """The shared options and loop. A method supplies `init_learner` and `update`."""
+
+    num_envs: int = option(1, "Parallel environments in each run.", minimum=1)
+    unroll_length: int = option(1, "Steps of each environment in an iteration.", minimum=1)
+    num_updates: int = option(1, "Updates in an iteration.", minimum=1)
+    batch_size: int = option(256, "Transitions in a minibatch.", minimum=1)
+    replay_size: int = option(
+        1_000_000, "Transitions that replay holds.", minimum=1, maximum=_MAX_REPLAY_SIZE
+    )
+    warmup_steps: int = option(10_000, "Steps of random actions before any update.", minimum=0)
+    learning_rate: float = option(3e-4, "Adam's step size, for every network.", minimum=0)
+    gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
+    polyak_rate: float = option(0.005, "How fast the targets follow.", above=0, maximum=1)
+    normalize_observations: bool = option(False, "Standardise inputs by running statistics.")
+    stagger_resets: bool = option(True, "Cut the first episodes short, so that later ones overlap.")
+    actor: Network = option(_HIDDEN_LAYERS, "The policy's hidden layers.")
+    critic: Network = option(_HIDDEN_LAYERS, "The hidden layers of each of the two critics.")
+    actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
+    critic_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for the critics; or all."
+    )
+    eval_episodes: int = option(10, "Episodes in each evaluation.", minimum=1)
+    eval_diagnostics: bool = option(True, "Also evaluate smoothness, and the method's diagnostics.")
+
+    @abc.abstractmethod
+    def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> Any:
+        """An untrained `Learner`, given an example of an observation."""
+
+    @abc.abstractmethod
+    def update(
+        self, key: jax.Array, learner: Any, batch: Minibatch, count: jax.Array
+    ) -> tuple[Any, UpdateReport]:
+        """One update. `count` is the number of earlier ones, and is unbatched."""
+
+    def validate(self) -> None:
+        if self.replay_size < self.steps_per_iteration:
+            raise ConfigError(
+                f"replay_size={self.replay_size} must hold an iteration's num_envs * unroll_length "
+                f"= {self.num_envs} * {self.unroll_length} = {self.steps_per_iteration} steps."
+            )
+
+    def check(self, problem: Environment) -> None:
+        observation = check_environment(problem)
+        if not isinstance(problem.action_space, Box):
+            raise ConfigError(
+                f"{type(self).__name__} needs continuous actions, and those of {problem.name} are "
+                "discrete. PPO takes both."
+            )
+        if self.eval_diagnostics and problem.episode_length > MAX_SCORED_STEPS:
+            raise ConfigError(
+                f"The episodes of {problem.name} last up to {problem.episode_length:,} steps, and "
+                f"smoothness is scored on at most {MAX_SCORED_STEPS:,}. Set eval_diagnostics=False."
+            )
+        select_keys(observation, self.actor_keys)
+        select_keys(observation, self.critic_keys)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.unroll_length
+
+    @property
+    def warmup_iterations(self) -> int:
+        """The iterations that act at random. Updates start at the end of the last of them."""
+        return -(-self.warmup_steps // self.steps_per_iteration)
+
+    def init(self, key: jax.Array, problem: Any) -> OffPolicyState:
+        learner_key, env_key = jax.random.split(key)
+        observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
+        learner = self.init_learner(learner_key, observation, problem.action_space)
+        example = Experience(
+            observation=observation,
+            action=jnp.zeros(problem.action_space.size, jnp.float32),
+            reward=jnp.zeros((), jnp.float32),
+            next_observation=observation,
+            terminated=jnp.array(False),
+        )
+        slots = collector.init_slots(
+            env_key, problem, learner.actor, self.num_envs, stagger=self.stagger_resets
+        )
+        replay = Replay.create(example, self.replay_size)
+        return OffPolicyState(learner=learner, replay=replay, slots=slots)
+
+    def step(
+        self, key: jax.Array, problem: Any, state: OffPolicyState, iteration: jax.Array
+    ) -> tuple[OffPolicyState, Metrics]:
+        rollout_key, update_key = jax.random.split(key)
+        explorer = _Explorer(
+            actor=state.learner.actor,
+            action_space=problem.action_space,
+            at_random=iteration < self.warmup_iterations,
+        )
+        slots, rollout, rollout_metrics = collector.collect(
+            rollout_key, problem, explorer, state.slots, self.unroll_length
+        )
+        state = remember(state.replace(slots=slots), rollout)
+        learner, update_metrics = run_updates(self, update_key, state, iteration)
+        return state.replace(learner=learner), {**rollout_metrics, **update_metrics}
+
+    def evaluate(self, key: jax.Array, problem: Environment, state: OffPolicyState) -> Metrics:
+        keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
+        if not self.eval_diagnostics:
+            return evaluation.play(keys, problem, policy).metrics()
+        played = evaluation.play(keys, problem, policy, record=lambda transition: transition)
+        chatter = evaluation.chatter(played.trace.action, played.valid_steps)
+        return {
+            **played.metrics(),
+            **{f"eval/{name}": scores.mean() for name, scores in chatter.items()},
+            **self.diagnose(keys, problem, state.learner, played),
+        }
+
+    @abc.abstractmethod
+    def diagnose(
+        self, keys: jax.Array, problem: Environment, learner: Any, played: evaluation.Played
+    ) -> Metrics:
+        """The method's own `eval/` metrics, given the episodes that `keys` led to."""
+
+    def policy(self, state: OffPolicyState) -> Policy:
+        actor: Policy = state.learner.actor
+        return actor
+
+    def normalizer(self, observation: Any, keys: tuple[str, ...] | None) -> ObservationNormalizer:
+        """The preprocessing for a network that sees `keys`."""
+        return ObservationNormalizer.create(observation, keys, self.normalize_observations)
+
+
+class _Explorer(Policy):
+    """Samples the actor, or the whole box. Decisions carry the action in [-1, 1] as `extras`."""
+
+    actor: Policy
+    action_space: Box
+    at_random: jax.Array
+
+    def act(self, key: Any, carry: Any, observation: Any, reward: Any) -> Decision:
+        # One key serves both draws, since only one of them is used.
+        chosen = self.actor.act(key, carry, observation, reward).action
+        uniform = jax.random.uniform(key, chosen.shape, minval=-1)
+        action = jnp.where(self.at_random, self.action_space.from_unit(uniform), chosen)
+        return Decision(action=action, extras=self.action_space.to_unit(action).astype(jnp.float32))
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return self.actor.batch_shape(observation)
+
+
+def remember(state: OffPolicyState, rollout: Transition) -> OffPolicyState:
+    """Adds the valid steps of a [time, slot] rollout to replay and to the running statistics."""
+    steps = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rollout)
+    rows = Experience(
+        observation=steps.observation,
+        action=steps.extras,
+        reward=steps.reward,
+        next_observation=steps.next_observation,
+        terminated=steps.terminated,
+    )
+
+    def observe(part: Any) -> Any:
+        is_normalizer = isinstance(part, ObservationNormalizer)
+        return part.update(steps.observation, steps.valid) if is_normalizer else part
+
+    learner = jax.tree.map(
+        observe, state.learner, is_leaf=lambda part: isinstance(part, ObservationNormalizer)
+    )
+    return state.replace(learner=learner, replay=state.replay.add(rows, steps.valid))
+
+
+def draw_minibatch(
+    algorithm: OffPolicy, key: jax.Array, learner: Learner, replay: Replay
+) -> Minibatch:
+    """Samples replay, and standardises the observations by today's statistics."""
+    rows = replay.sample(key, algorithm.batch_size)
+    for_actor, for_critics = learner.actor.normalizer, learner.critics.online.normalizer
+    batch = Minibatch(
+        actor_inputs=for_actor(rows.observation),
+        next_actor_inputs=for_actor(rows.next_observation),
+        critic_inputs=for_critics(rows.observation),
+        next_critic_inputs=for_critics(rows.next_observation),
+        action=rows.action,
+        reward=rows.reward,
+        discount=jnp.where(rows.terminated, 0.0, algorithm.gamma),
+    )
+    # While nothing valid has been stored, this makes the optimisers skip their steps.
+    return jax.tree.map(lambda x: jnp.where(replay.size > 0, x, jnp.nan), batch)
+
+
+def run_updates(
+    algorithm: OffPolicy, key: jax.Array, state: OffPolicyState, iteration: jax.Array
+) -> tuple[Any, Metrics]:
+    """An iteration's updates, of which there are none during the warm-up."""
+    since_warmup = iteration - max(algorithm.warmup_iterations - 1, 0)
+    num_updates = jnp.where(since_warmup >= 0, algorithm.num_updates, 0)
+    keys = fast_keys(key, (algorithm.num_updates, 2))
+
+    @jax.jit  # So that finding the report's names does not trace the update again.
+    def update(index: jax.Array, learner: Any) -> tuple[Any, UpdateReport]:
+        batch = draw_minibatch(algorithm, keys[index, 0], learner, state.replay)
+        count = since_warmup * algorithm.num_updates + index
+        return algorithm.update(keys[index, 1], learner, batch, count)
+
+    def update_and_tally(index: jax.Array, carry: Any) -> Any:
+        learner, totals, weights, skipped = carry
+        learner, report = update(index, learner)
+        values = ravel_pytree(report.values)[0].astype(jnp.float32)
+        finite = jnp.isfinite(values)
+        return learner, totals + jnp.where(finite, values, 0), weights + finite, skipped + report.skipped
+
+    zero = jnp.zeros((), jnp.int32)
+    names = sorted(update.eval_shape(zero, state.learner)[1].values)
+    blank = jnp.zeros(len(names), jnp.float32)
+    learner, totals, weights, skipped = jax.lax.fori_loop(
+        zero, num_updates.astype(jnp.int32), update_and_tally, (state.learner, blank, blank, zero)
+    )
+    means = {name: Mean(total=totals[i], weight=weights[i]) for i, name in enumerate(names)}
+    return learner, {**means, "nonfinite/updates": Faults(count=skipped, attempts=num_updates)}

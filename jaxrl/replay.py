@@ -1,0 +1,44 @@
+"""The replay buffer: a ring of rows of any pytree, which a compiled loop updates in place."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.record import Record
+
+
+class Replay(Record):
+    """The newest rows that were added. The first `size` of `rows` are in use."""
+
+    rows: Any
+    size: jax.Array
+    cursor: jax.Array
+    """Where the next row goes."""
+
+    @classmethod
+    def create(cls, example: Any, capacity: int) -> Self:
+        """An empty buffer for rows with the shapes and dtypes of `example`."""
+        rows = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), example)
+        return cls(rows=rows, size=jnp.zeros((), jnp.int32), cursor=jnp.zeros((), jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that it holds."""
+        return len(jax.tree.leaves(self.rows)[0])
+
+    def add(self, rows: Any, valid: jax.Array) -> Self:
+        """Stores the valid rows of a batch, which must not be longer than the buffer."""
+        capacity, added = self.capacity, valid.sum(dtype=jnp.int32)
+        places = (self.cursor + jnp.cumsum(valid) - 1) % capacity
+        places = jnp.where(valid, places, capacity)
+        return self.replace(
+            rows=jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows),
+            size=jnp.minimum(self.size + added, capacity),
+            cursor=(self.cursor + added) % capacity,
+        )
+
+    def sample(self, key: jax.Array, count: int) -> Any:
+        """Draws rows uniformly, with replacement. An empty buffer gives zeros."""
+        places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
+        return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), self.rows)
