@@ -7,9 +7,10 @@ import jax
 
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
-from jaxrl.control import PPO
+from jaxrl.control import MFPO, PPO, SAC, TD3
 from jaxrl.errors import unknown_name
-from jaxrl.experiments import ppo_presets
+from jaxrl.experiments import off_policy_presets, ppo_presets
+from jaxrl.experiments.smoothing_presets import with_caps, with_pave
 
 _HARDWARE = ("auto", "cpu", "accelerator")
 
@@ -29,7 +30,26 @@ class _Entry:
     """`(task, on_accelerator) -> (algorithm, steps)`."""
 
 
-ALGORITHMS = {PPO.name: _Entry(defaults=PPO, for_task=ppo_presets.for_task)}
+def _regularized(host: _Entry, add: Callable[..., Algorithm]) -> _Entry:
+    def for_task(task: str, on_accelerator: bool) -> tuple[Algorithm, int]:
+        algorithm, steps = host.for_task(task, on_accelerator)
+        return add(algorithm, task), steps
+
+    return _Entry(defaults=lambda: add(host.defaults()), for_task=for_task)
+
+
+_SAC = _Entry(defaults=SAC, for_task=off_policy_presets.sac)
+_TD3 = _Entry(defaults=TD3, for_task=off_policy_presets.td3)
+ALGORITHMS = {
+    "ppo": _Entry(defaults=PPO, for_task=ppo_presets.for_task),
+    "sac": _SAC,
+    "sac_caps": _regularized(_SAC, with_caps),
+    "sac_pave": _regularized(_SAC, with_pave),
+    "td3": _TD3,
+    "td3_caps": _regularized(_TD3, with_caps),
+    "td3_pave": _regularized(_TD3, with_pave),
+    "mfpo": _Entry(defaults=MFPO, for_task=off_policy_presets.mfpo),
+}
 
 
 def default_algorithm(name: str) -> Algorithm:

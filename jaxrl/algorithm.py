@@ -32,6 +32,11 @@ class Algorithm(Config, abc.ABC):
     def steps_per_iteration(self) -> int:
         """The environment steps that one call of `step` takes."""
 
+    @property
+    def warmup_iterations(self) -> int:
+        """The iterations that only collect. Updates start at the end of the last of them."""
+        return 0
+
     @abc.abstractmethod
     def init(self, key: jax.Array, problem: Any) -> Any:
         """The whole training state: a pytree of arrays."""

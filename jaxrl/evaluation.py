@@ -60,7 +60,9 @@ class Played(Record):
         return {
             "eval/return": self.returns.mean(),
             "eval/episode_length": self.lengths.mean(),
-            "eval/nonfinite_episodes": Faults(count=self.nonfinite.sum(), attempts=len(self.returns)),
+            "eval/nonfinite_episodes": Faults(
+                count=self.nonfinite.sum(), attempts=len(self.returns)
+            ),
         }
 
 
@@ -84,7 +86,7 @@ def evaluate(
     keys, static_env = jax.random.split(key, episodes), StaticProblem(env)
     at_once = _EPISODES_AT_ONCE
     if _has_smoothness(env):
-        at_once = min(at_once, _RECORDED_STEPS_AT_ONCE // env.episode_length)
+        at_once = min(at_once, _RECORDED_STEPS_AT_ONCE // int(env.episode_length))
     parts = [
         _score(keys[first : first + at_once], static_env, policy, deterministic)
         for first in range(0, episodes, at_once)
@@ -162,9 +164,8 @@ def _play_one(
 
     episode = begin_episode(env, policy, env.reset(reset_key))
     start = _Progress(episode=episode, ended=jnp.array(False), nonfinite=jnp.array(False))
-    blank = jax.tree.map(
-        lambda x: jnp.zeros((env.episode_length, *x.shape), x.dtype), advance.eval_shape(start)[1]
-    )
+    steps, row = int(env.episode_length), advance.eval_shape(start)[1]
+    blank = jax.tree.map(lambda x: jnp.zeros((steps, *x.shape), x.dtype), row)
     end, trace, _ = jax.lax.while_loop(
         lambda loop: any_in_batch(~loop[0].ended), step, (start, blank, jnp.zeros((), jnp.int32))
     )

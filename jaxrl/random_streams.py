@@ -29,4 +29,6 @@ def fast_keys(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
     On a CPU, a draw from Philox is one kernel and one from JAX's default is a loop of dozens.
     """
-    return jax.random.wrap_key_data(jax.random.bits(key, (*shape, 2), jnp.uint32), impl="philox4x32")
+    return jax.random.wrap_key_data(
+        jax.random.bits(key, (*shape, 2), jnp.uint32), impl="philox4x32"
+    )

@@ -33,7 +33,9 @@ class Replay(Record):
         places = (self.cursor + jnp.cumsum(valid) - 1) % capacity
         places = jnp.where(valid, places, capacity)
         return self.replace(
-            rows=jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows),
+            rows=jax.tree.map(
+                lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows
+            ),
             size=jnp.minimum(self.size + added, capacity),
             cursor=(self.cursor + added) % capacity,
         )

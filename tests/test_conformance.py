@@ -13,8 +13,11 @@ import jaxrl
 from jaxrl import trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import list_options, override
-from jaxrl.experiments.presets import ALGORITHMS
-from jaxrl.metrics import as_tallies, to_numbers
+from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
+from jaxrl.metrics import to_numbers
+from jaxrl.problem import StaticProblem
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.sweep import Sweep
 from tests.control.test_ppo import SMALL
 from tests.helpers import (
     assert_trees_close,
@@ -29,18 +32,51 @@ from tests.toys import Aim
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case:
     algorithm: Algorithm
-    problem: jaxrl.Environment
+    signed: tuple[str, ...] = ()
+    """The numeric options that may be negative."""
 
 
-CASES = {"ppo": Case(algorithm=SMALL.replace(actor_keys=("state",)), problem=Aim())}
+OFF_POLICY = {
+    **dict.fromkeys(("actor", "critic"), jaxrl.MLP(hidden_sizes=(8,), activation="silu")),
+    "num_envs": 16,
+    "unroll_length": 2,
+    "num_updates": 4,
+    "batch_size": 16,
+    "replay_size": 100,
+    "warmup_steps": 32,
+    "learning_rate": 1e-2,
+    "normalize_observations": True,
+    "actor_keys": ("state",),
+    "eval_episodes": 2,
+}
+ENTROPY = ("target_entropy_per_dim",)
+PAVE, CAPS = {"critic_regularizer": jaxrl.PAVE()}, {"actor_regularizer": jaxrl.CAPS()}
+MFPO = jaxrl.MFPO(**OFF_POLICY, time_features=2, num_atoms=11, min_value=-20, max_value=5)
+CASES = {
+    "ppo": Case(algorithm=SMALL.replace(actor_keys=("state",))),
+    "sac": Case(algorithm=jaxrl.SAC(**OFF_POLICY), signed=ENTROPY),
+    "sac_caps": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **CAPS), signed=ENTROPY),
+    "sac_pave": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **PAVE), signed=ENTROPY),
+    "td3": Case(algorithm=jaxrl.TD3(**OFF_POLICY)),
+    "td3_caps": Case(algorithm=jaxrl.TD3(**OFF_POLICY, **CAPS)),
+    "td3_pave": Case(algorithm=jaxrl.TD3(**OFF_POLICY, **PAVE)),
+    "mfpo": Case(
+        algorithm=MFPO.replace(critic_keys=("state",)), signed=(*ENTROPY, "min_value", "max_value")
+    ),
+}
+# The others already run each host and each regulariser.
+SLOW = {"sac", "sac_pave", "td3", "td3_caps"}
 GRID = {"seeds": range(4), "sweep": {"learning_rate": [0.0, 0.01]}, "runs_at_once": 8}
 
 
 class Poisonable(jaxrl.Environment):
-    """Adds the numbers in its state to the next reward and observation, once."""
+    """Adds the numbers in its state to the next reward and observation, once.
 
-    def __init__(self, inner, always=0.0):
-        self.inner, self.always = inner, always
+    It adds `_always` to every reward, and reads that as it runs, so one program serves all tests.
+    """
+
+    def __init__(self, inner):
+        self.inner, self._always = inner, 0.0
         self.action_space, self.episode_length = inner.action_space, inner.episode_length
 
     def reset(self, key):
@@ -49,8 +85,9 @@ class Poisonable(jaxrl.Environment):
 
     def step(self, key, state, action):
         inner, outcome = self.inner.step(key, state["inner"], action)
+        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
         outcome = outcome.replace(
-            reward=outcome.reward + state["reward_poison"] + self.always,
+            reward=outcome.reward + state["reward_poison"] + always,
             observation=jax.tree.map(
                 lambda x: x + state["observation_poison"], outcome.observation
             ),
@@ -58,25 +95,49 @@ class Poisonable(jaxrl.Environment):
         return {"inner": inner, "reward_poison": 0.0, "observation_poison": 0.0}, outcome
 
 
-@pytest.fixture(scope="module", params=CASES)
+PROBLEM = Poisonable(Aim())
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES],
+)
 def case(request):
     return CASES[request.param]
 
 
 @pytest.fixture(scope="module")
-def sweep(case, tmp_path_factory):
+def traced_step(case):
+    kind = type(case.algorithm)
+    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
+        yield step
+
+
+@pytest.fixture(scope="module")
+def sweep(case, traced_step, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("sweep")
-    return jaxrl.train(case.algorithm, case.problem, iterations=4, workdir=workdir, **GRID)
+    return jaxrl.train(case.algorithm, PROBLEM, iterations=4, workdir=workdir, **GRID)
 
 
 def test_every_registered_algorithm_has_a_case():
     assert CASES.keys() == ALGORITHMS.keys()
+    for name, case in CASES.items():
+        assert case.algorithm.label == default_algorithm(name).label == name
+
+
+def test_chunks_a_restore_and_new_float_options_trace_once(case, sweep, traced_step, tmp_path):
+    for iterations in (3, 5):
+        jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
+    jaxrl.train(case.algorithm.replace(learning_rate=0.5), PROBLEM, steps=1, seeds=range(8))
+    assert traced_step.call_count == 1
 
 
 def test_a_step_keeps_the_states_structure_dtypes_and_weak_types(case):
     key, algorithm = jax.random.key(0), case.algorithm
-    state = jax.eval_shape(lambda: algorithm.init(key, case.problem))
-    after = jax.eval_shape(lambda s: algorithm.step(key, case.problem, s, jnp.int32(0))[0], state)
+    state = jax.eval_shape(lambda: algorithm.init(key, PROBLEM))
+    step = type(algorithm).step
+    step = getattr(step, "side_effect", step)  # This trace is not the runner's, so is not counted.
+    after = jax.eval_shape(lambda s: step(algorithm, key, PROBLEM, s, jnp.int32(0))[0], state)
     assert after == state
 
 
@@ -84,45 +145,36 @@ def test_a_member_of_a_sweep_matches_its_solo_run(case, sweep):
     run = sweep.runs[5]
     assert (run.seed, run.overrides) == (2, {"learning_rate": 0.01})
     algorithm = override(case.algorithm, run.overrides)
-    solo = jaxrl.train(algorithm, case.problem, iterations=4, seeds=[2])
+    solo = jaxrl.train(algorithm, PROBLEM, iterations=4, seeds=[2])
     assert_trees_close(solo.policy().params, sweep.policy(5).params, atol=1e-5)
 
 
 def test_a_member_with_rate_zero_keeps_its_first_weights(case, sweep):
-    shorter = jaxrl.train(case.algorithm, case.problem, iterations=2, **GRID)
+    shorter = jaxrl.train(case.algorithm, PROBLEM, iterations=2, **GRID)
     assert_trees_equal(shorter.policy(0).params, sweep.policy(0).params)
     for other in (shorter.policy(1), sweep.policy(2)):
         with pytest.raises(AssertionError, match="not equal"):
             assert_trees_equal(other.params, sweep.policy(0).params)
 
 
-def test_chunks_a_restore_and_new_float_options_trace_once(case, tmp_path):
-    kind, problem = type(case.algorithm), Poisonable(case.problem)
-    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
-        for iterations in (3, 5):
-            jaxrl.train(case.algorithm, problem, iterations=iterations, workdir=tmp_path, **GRID)
-        jaxrl.train(case.algorithm.replace(learning_rate=0.5), problem, steps=1, seeds=range(8))
-    assert step.call_count == 1
-
-
 @cpu_only
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(case, sweep, tmp_path):
     for iterations in (2, 4):
-        jaxrl.train(case.algorithm, case.problem, iterations=iterations, workdir=tmp_path, **GRID)
+        jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
     assert_trees_equal(saved_arrays(tmp_path), saved_arrays(sweep.workdir))
     assert (tmp_path / "metrics.jsonl").read_text() == (sweep.workdir / "metrics.jsonl").read_text()
 
 
 @cpu_only
 def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
-    rarely = jaxrl.train(case.algorithm, case.problem, iterations=4, eval_every=3, **GRID)
+    rarely = jaxrl.train(case.algorithm, PROBLEM, iterations=4, eval_every=3, **GRID)
     assert [row["iteration"] for row in rarely.metrics if row["run"] == 1] == [0, 3, 4]
     assert_trees_equal(rarely.policy(1), sweep.policy(1))
 
 
 def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
-    live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
-    _, observations = jax.vmap(case.problem.reset)(jax.random.split(jax.random.key(1), 16))
+    live = jaxrl.train(case.algorithm, PROBLEM, iterations=4, **GRID).policy(1)
+    _, observations = jax.vmap(PROBLEM.reset)(jax.random.split(jax.random.key(1), 16))
     script = """
 import json, sys, jaxrl
 print(json.dumps(jaxrl.load_policy(sys.argv[1])(json.loads(sys.argv[2])).tolist()))
@@ -135,36 +187,45 @@ assert "mujoco" not in sys.modules
 
 
 def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case):
-    algorithm, problem = case.algorithm, Poisonable(case.problem)
-    keys = jax.random.split(jax.random.key(0), 2)
-    start = jax.jit(jax.vmap(lambda key: algorithm.init(key, problem)))(keys)
-    step = jax.jit(jax.vmap(lambda key, state: algorithm.step(key, problem, state, jnp.int32(0))))
-    clean, _ = step(keys, start)
+    batch = Batch(members=Sweep.create(case.algorithm, range(8), {}).members, width=8)
+    program, inputs = batch.program(StaticProblem(PROBLEM)), batch.inputs()
+
+    def step(place=None, poison=None):
+        start = program.init(*inputs)
+        leaves = [
+            leaf.at[0, 3].set(poison) if name.endswith(f"episode.env_state.{place}") else leaf
+            for name, leaf in trees.named_leaves(start).items()
+        ]
+        poisoned = jax.tree.unflatten(jax.tree.structure(start), leaves)
+        return program.advance(*inputs, poisoned, np.int32(0), np.int32(1))
+
+    clean = step()
     for place in ("reward_poison", "observation_poison"):
         for poison in (np.nan, np.inf):
-            leaves = [
-                leaf.at[0, 3].set(poison) if name.endswith(f"episode.env_state.{place}") else leaf
-                for name, leaf in trees.named_leaves(start).items()
-            ]
-            state, metrics = step(keys, jax.tree.unflatten(jax.tree.structure(start), leaves))
-            floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.floating)]
-            assert trees.all_finite(floats)
-            numbers = to_numbers(_member(as_tallies(metrics), 0))
+            after = step(place, poison)
+            leaves = jax.tree.leaves(after.state)
+            assert all(
+                np.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)
+            )
+            numbers = to_numbers(_member(after.tallies, 0))
             assert (numbers["nonfinite/transitions"], numbers["nonfinite/updates"]) == (1, 0)
-            assert_trees_equal(*(_member(algorithm.policy(x), 1) for x in (state, clean)))
+            assert_trees_equal(
+                *(case.algorithm.policy(_member(x.state, 1)) for x in (after, clean))
+            )
 
 
-def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case):
+def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case, monkeypatch):
+    monkeypatch.setattr(PROBLEM, "_always", np.nan)
     step = 5 * case.algorithm.steps_per_iteration
     with pytest.raises(jaxrl.DivergedError, match=rf"Run 0 \(seed 7\) did at step {step}: NaN"):
-        jaxrl.train(case.algorithm, Poisonable(case.problem, np.nan), iterations=100, seeds=[7])
+        jaxrl.train(case.algorithm, PROBLEM, iterations=100, seeds=[7])
 
 
 def test_a_run_that_blows_up_is_marked_and_the_others_go_on(case):
     grid = {**GRID, "sweep": {"learning_rate": [1e30, 0.01]}}
-    mixed = jaxrl.train(case.algorithm, case.problem, iterations=8, **grid)
+    mixed = jaxrl.train(case.algorithm, PROBLEM, iterations=8, **grid)
     assert [run.status for run in mixed.runs] == ["diverged", "ok"] * 4
-    healthy = jaxrl.train(case.algorithm, case.problem, iterations=8, **GRID)
+    healthy = jaxrl.train(case.algorithm, PROBLEM, iterations=8, **GRID)
     assert_trees_close(mixed.policy(1), healthy.policy(1), atol=1e-5)
 
 
@@ -172,10 +233,13 @@ def test_every_numeric_option_refuses_nonsense_by_name(case):
     numeric = [one.name for one in list_options(case.algorithm) if one.annotation in (int, float)]
     assert "learning_rate" in numeric
     for name in numeric:
-        for value in (-1, np.nan, np.inf, "3", None):
+        for value in (-np.inf if name in case.signed else -1, np.nan, np.inf, "3", None):
             with pytest.raises(jaxrl.ConfigError, match=name.rpartition(".")[2]):
                 override(case.algorithm, {name: value})
 
 
 def _member(tree, index):
-    return jax.tree.map(lambda x: x[index], tree)
+    def pick(x):
+        return x[index] if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)[index]
+
+    return jax.tree.map(pick, tree)

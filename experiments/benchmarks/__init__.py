@@ -1,9 +1,20 @@
 """Benchmarks. Each is a module with `TASKS`, `measure(options)` and `tables(results)`."""
 
 import dataclasses
+import statistics
 from collections.abc import Sequence
+from typing import Any
 
-BENCHMARKS = {"ppo": f"{__name__}.ppo_speed", "ppo_scores": f"{__name__}.ppo_scores"}
+from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.tables import format_estimate, format_number
+
+BENCHMARKS = {
+    "ppo": f"{__name__}.ppo_speed",
+    "ppo_scores": f"{__name__}.ppo_scores",
+    "sac": f"{__name__}.sac_speed",
+    "off_policy_scores": f"{__name__}.off_policy_scores",
+}
+SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,3 +32,28 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     """A table whose first row is its header, as the manual shows it."""
     header, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+def format_rate(steps_per_second: float) -> str:
+    """Three significant digits."""
+    return f"{float(f'{steps_per_second:.3g}'):,.0f}"
+
+
+def format_ratios(ratios: Sequence[float], digits: int) -> str:
+    """The median and the range."""
+    middle, low, high = (f"{pick(ratios):.{digits}f}" for pick in (statistics.median, min, max))
+    return f"{middle}× ({low} to {high})"
+
+
+def score_cells(sweep: dict[str, Any]) -> list[str]:
+    """The cells under `SCORE_COLUMNS`, for a sweep with each seed's `status` and `returns`."""
+    scores = [seed["returns"][-1] for seed in sweep["seeds"] if seed["status"] == "ok"]
+    diverged = ["diverged"] * (len(sweep["seeds"]) - len(scores))
+    return [
+        sweep["env"]["name"],
+        f"{sweep['steps']:,}",
+        format_number(statistics.fmean(seed["returns"][0] for seed in sweep["seeds"])),
+        format_estimate(mean(scores)),
+        format_number(statistics.median(scores)) if scores else "-",
+        ", ".join([*(f"{score:.0f}" for score in scores), *diverged]),
+    ]

@@ -1,15 +1,12 @@
 """`jaxrl bench ppo_scores`: what the presets reach, seed by seed."""
 
-import statistics
 import sys
 from typing import Any
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.experiments.benchmarks import Options, markdown_table
+from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
 from jaxrl.experiments.presets import preset
-from jaxrl.reporting.statistics import mean
-from jaxrl.reporting.tables import format_estimate, format_number
 
 TASKS = (
     *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
@@ -25,22 +22,7 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """One row for each task."""
-    rows = [["Task", "Steps", "Untrained", "Mean", "Median", "Seeds"]]
-    for task in results["tasks"]:
-        finished = [seed for seed in task["seeds"] if seed["status"] == "ok"]
-        scores = [seed["returns"][-1] for seed in finished]
-        diverged = ["diverged"] * (len(task["seeds"]) - len(finished))
-        rows.append(
-            [
-                task["env"]["name"],
-                f"{task['steps']:,}",
-                format_number(statistics.fmean(seed["returns"][0] for seed in task["seeds"])),
-                format_estimate(mean(scores)),
-                format_number(statistics.median(scores)),
-                ", ".join([*(f"{score:.0f}" for score in scores), *diverged]),
-            ]
-        )
-    return markdown_table(rows)
+    return markdown_table([SCORE_COLUMNS, *map(score_cells, results["tasks"])])
 
 
 def _train(task: str, options: Options) -> dict[str, Any]:

@@ -4,22 +4,17 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from mujoco.batch import Batch as MujocoBatch
+from mujoco.batch import Batch
 
 import jaxrl
 from jaxrl import envs, hardware
 from jaxrl.config import override
-from jaxrl.experiments.benchmarks.workers import REPLY
-from jaxrl.problem import StaticProblem
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.progress import Progress
-from jaxrl.runner.sweep import Sweep
+from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks.workers import reply, serve
 
 
 def time_training(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
@@ -27,16 +22,9 @@ def time_training(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
     called = time.time()
     result = jaxrl.train(ppo, env, iterations=1, progress=False)
     trained_at = called + (result.timing["first_update_seconds"] or 0)
-    batch = Batch(members=Sweep.create(ppo, [0], {}).members, width=1)
-    trainer = BatchTrainer(batch, batch.program(StaticProblem(env)), Progress(), None)
-
-    def train_round() -> None:
-        stop = trainer.progress.iteration + settings["iterations"]
-        while trainer.progress.iteration < stop:
-            trainer.advance(stop)
-
-    train_round()  # The peer's start-up includes a round too.
-    _serve(train_round, trained_at=trained_at)
+    rounds = Rounds(ppo, env)
+    rounds.train(settings["iterations"])  # The peer's start-up includes a round too.
+    serve(lambda: rounds.train(settings["iterations"]), trained_at=trained_at)
 
 
 def time_engine(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
@@ -52,9 +40,9 @@ def time_engine(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
 
         play = jax.jit(lambda state, actions: jax.lax.scan(step, state, actions))
         on_device = jax.device_put(actions)
-        _serve(lambda: jax.block_until_ready(play(state, on_device)))
+        serve(lambda: jax.block_until_ready(play(state, on_device)))
         return
-    batch = MujocoBatch(env.model, ppo.num_envs, hardware.cpu_count())
+    batch = Batch(env.model, ppo.num_envs, hardware.cpu_count())
     batch.qpos, batch.qvel = state.fields["qpos"], state.fields["qvel"]
     controls = batch.bind("ctrl")
 
@@ -63,7 +51,7 @@ def time_engine(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
             controls[:] = action
             batch.step(nstep=env.task.substeps)
 
-    _serve(step_round)
+    serve(step_round)
 
 
 def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
@@ -73,24 +61,12 @@ def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
         ppo, env, iterations=iterations, eval_every=iterations, seeds=seeds, progress=False
     )
     unit = 1 if sys.platform == "darwin" else 1024
-    _reply(
+    reply(
         steps_per_second=result.timing["training_steps_per_second"],
         runs_at_once=result.config["batches"][0]["width"],
         host_bytes=unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         device_bytes=(jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
     )
-
-
-def _serve(do_round: Callable[[], Any], **first_reply: Any) -> None:
-    _reply(**first_reply)
-    for _ in sys.stdin:
-        began = time.perf_counter()
-        do_round()
-        _reply(seconds=time.perf_counter() - began)
-
-
-def _reply(**values: Any) -> None:
-    print(REPLY + json.dumps(values), flush=True)
 
 
 def main(settings: dict[str, Any]) -> None:

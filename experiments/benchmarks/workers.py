@@ -5,18 +5,18 @@ waits for a line on standard input before each round.
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxrl.errors import JaxrlError
-from jaxrl.files import cache_home
+import jax
+
+from jaxrl.errors import ConfigError, JaxrlError
 
 REPLY = "reply "
 
@@ -64,19 +64,42 @@ class Worker:
         self._directory.cleanup()
 
 
-def peer_python(name: str, requirements: Sequence[str]) -> str:
-    """The Python of a virtual environment with a peer's packages, made on first use."""
-    digest = hashlib.sha256(" ".join([sys.version, *requirements]).encode()).hexdigest()[:8]
-    directory = cache_home() / "peers" / f"{name}-{digest}"
-    python, ready = directory / "bin" / "python", directory / "ready"
-    if not ready.exists():
-        print(f"Installing {name} in {directory}", file=sys.stderr)
-        try:
-            subprocess.run([sys.executable, "-m", "venv", "--clear", directory], check=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
-        except subprocess.CalledProcessError as error:
-            raise JaxrlError(
-                f"Could not install {name}. Use --peer_python, or --nopeers to time jaxrl alone."
-            ) from error
-        ready.touch()
-    return str(python)
+def take_turns(
+    commands: Mapping[str, Sequence[str]], settings: dict[str, Any], warm_up_rounds: int
+) -> dict[str, dict[str, Any]]:
+    """Starts a worker for each role, one after another, and times `settings["rounds"]` of each."""
+    workers: dict[str, Worker] = {}
+    sides: dict[str, dict[str, Any]] = {}
+    with contextlib.ExitStack() as stack:
+        for role, command in commands.items():
+            print(f"{settings['task']}: starting {role}", file=sys.stderr)
+            worker = Worker(command, {**settings, "role": role})
+            workers[role] = stack.enter_context(contextlib.closing(worker))
+            first = worker.reply()
+            sides[role] = {key: first[key] for key in ("versions", "platform") if key in first}
+            if (platform := first.get("platform")) not in (None, jax.default_backend()):
+                raise ConfigError(f"{role} ran on a {platform}, and jaxrl did not.")
+            if "trained_at" in first:
+                sides[role]["first_update_seconds"] = first["trained_at"] - worker.started
+        print(f"{settings['task']}: timing {settings['rounds']} rounds", file=sys.stderr)
+        rounds = [
+            {role: worker.time_round() for role, worker in workers.items()}
+            for _ in range(settings["rounds"])
+        ]
+    for role, side in sides.items():
+        side["round_seconds"] = [seconds[role] for seconds in rounds[warm_up_rounds:]]
+    return sides
+
+
+def serve(do_round: Callable[[], Any], **first_reply: Any) -> None:
+    """A worker's main loop."""
+    reply(**first_reply)
+    for _ in sys.stdin:
+        began = time.perf_counter()
+        do_round()
+        reply(seconds=time.perf_counter() - began)
+
+
+def reply(**values: Any) -> None:
+    """A worker's answer."""
+    print(REPLY + json.dumps(values), flush=True)

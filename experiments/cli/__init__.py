@@ -19,7 +19,8 @@ COMMANDS = {
     "report": "Write an HTML page on run directories.",
     "eval": "Score saved policies again.",
     "list": "Show algorithms and tasks, or an algorithm's options.",
-    "bench": "Measure speed beside a peer, or the presets' scores.",
+    "reproduce": "Run a paper's comparison, and write its table and figure.",
+    "bench": "Measure speed beside peers, or the presets' scores.",
 }
 _HELP_WORDS = {"-h", "-help", "--help", "--helpfull"}
 _BAD_USAGE, _FAILED, _INTERRUPTED = 2, 1, 130
@@ -44,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
         # Ctrl-C during a call to the C engine arrives wrapped in XLA's error.
         if "KeyboardInterrupt" not in repr(error):
             raise
-        hint = " The same command continues." if arguments[:1] == ["train"] else ""
+        hint = " The same command continues." if arguments[:1] in (["train"], ["reproduce"]) else ""
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:  # As under `| head`. Keeps the last flush from failing again.
@@ -56,7 +57,7 @@ def run(arguments: Sequence[str]) -> int:
 def _dispatch(arguments: Sequence[str]) -> None:
     name, *rest = arguments or ["--help"]
     if name in _HELP_WORDS or name == "help":
-        lines = "\n".join(f"  {command:8}{summary}" for command, summary in COMMANDS.items())
+        lines = "\n".join(f"  {command:11}{summary}" for command, summary in COMMANDS.items())
         print(f"usage: jaxrl COMMAND [flags]\n\n{lines}\n\n`jaxrl COMMAND --help` lists its flags.")
         return
     if name == "--version":

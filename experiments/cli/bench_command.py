@@ -22,8 +22,8 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("env", None, "Tasks, with commas between. [its own]", flag_values=values)
     string("physics", "auto", "The engine: auto, c, mjx or warp.")
     string("out", None, "A JSON file for the measurements.")
-    boolean("peers", True, "Also time the peer, which is installed from PyPI on first use.")
-    string("peer_python", None, "A Python that already has the peer.")
+    boolean("peers", True, "Also time the peers, which are installed from PyPI on first use.")
+    string("peer_python", None, "A Python that already has the peers.")
     boolean(
         "quick", False, "Tiny sizes, to check that the benchmark runs. Measures nothing useful."
     )

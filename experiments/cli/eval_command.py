@@ -69,11 +69,17 @@ def _rescore(
     score, cut_short = float(played.returns.mean()), int(played.nonfinite.sum())
     if cut_short:
         _logger.warning("%s: NaN or infinite values ended %d episodes", label, cut_short)
+    chatter = {
+        f"eval/{name}": float(scores.mean())
+        for name in ("smoothness", "action_change")
+        if (scores := getattr(played, name)) is not None
+    }
     if values.json:
         line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "eval/return": score}
-        print(json.dumps({**line, "returns": played.returns.tolist()}))
+        print(json.dumps({**line, **chatter, "returns": played.returns.tolist()}))
     else:
-        print(f"{label}: eval/return {tables.format_number(score)}")
+        shown = {"eval/return": score, **chatter}
+        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in shown.items()))
     return dataclasses.replace(run, final={"eval/return": score})
 
 

@@ -12,6 +12,7 @@ from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import BENCHMARKS
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
+from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
 USAGE = "[ALGO [TASK]]"
@@ -47,6 +48,7 @@ def _print_names() -> None:
         "Algorithms": ALGORITHMS,
         "Tasks": envs.names(),
         "Physics": ENGINE_NAMES,
+        "Reproductions": REPRODUCTIONS,
         "Benchmarks": BENCHMARKS,
     }
     for title, names in registered.items():

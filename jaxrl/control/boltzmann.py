@@ -27,10 +27,10 @@ def gaussian_proposal(key: jax.Array, *, x: jax.Array, t: Any, count: int) -> ja
     # By symmetry, the noise can be kept to the lower tail, where the CDF does not round to 1.
     sign, x = jnp.where(x > 0, -1, 1), -jnp.abs(x)
     lower, upper = ndtr((x - (1 - t)) / t), ndtr((x + (1 - t)) / t)
-    uniform = jax.random.uniform(key, (count, len(x)), x.dtype)
+    uniform = jax.random.uniform(key, (count, len(x)), x.dtype, minval=2**-24)
     quantile = jnp.clip(lower + (upper - lower) * uniform, 0, 1)
     # Where even that underflows, all the mass is at the face of the box that is nearest to x.
-    actions = jnp.where(upper > 0, (x - t * ndtri(quantile)) / (1 - t), -1)
+    actions = jnp.where(quantile > 0, (x - t * ndtri(quantile)) / (1 - t), -1)
     return sign * actions.clip(-1, 1)
 
 

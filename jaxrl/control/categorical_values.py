@@ -1,5 +1,6 @@
 """Returns as distributions over evenly spaced atoms (Bellemare et al., 2017)."""
 
+import functools
 from typing import Any
 
 import jax
@@ -24,7 +25,11 @@ def project_distribution(
 
 def expected_value(logits: jax.Array, atoms: jax.Array) -> jax.Array:
     """The mean of the distributions along the last axis."""
-    return jnp.sum(jax.nn.softmax(logits) * atoms, axis=-1)
+    weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    # A CPU forms these products faster than sums. Q is divided by a small temperature later, so
+    # an accelerator must not round them.
+    total = functools.partial(jnp.dot, weights, precision="highest")
+    return total(atoms) / total(jnp.ones_like(atoms))
 
 
 def soft_target(

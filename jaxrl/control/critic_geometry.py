@@ -21,7 +21,10 @@ def geometry_metrics(
     played = jnp.arange(actions.shape[1]) < valid_steps[:, None]
     flipped = jnp.sum(gradients[:, 1:] * gradients[:, :-1], axis=-1) < 0
     return {
-        "eval/max_mixed_partial": mixed_norms.max(where=played, initial=0),
+        # Training may never need this derivative, so its failure must not fail the run.
+        "eval/max_mixed_partial": mixed_norms.max(
+            where=played & jnp.isfinite(mixed_norms), initial=0
+        ),
         "eval/concave_share": Mean(total=jnp.sum(concave & played), weight=played.sum()),
         "eval/flip_rate": Mean(total=jnp.sum(flipped & played[:, 1:]), weight=played[:, 1:].sum()),
     }

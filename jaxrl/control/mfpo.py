@@ -59,9 +59,16 @@ class MFPO(OffPolicy):
 
     def validate(self) -> None:
         super().validate()
-        ends = (self.min_value, self.max_value)
-        if not any(isinstance(end, jax.core.Tracer) for end in ends) and ends[0] >= ends[1]:
-            raise ConfigError(f"min_value={ends[0]} must be below max_value={ends[1]}.")
+        low, high, share = self.min_value, self.max_value, self.instantaneous_share
+        if any(isinstance(value, jax.core.Tracer) for value in (low, high, share)):
+            return
+        if low >= high:
+            raise ConfigError(f"min_value={low} must be below max_value={high}.")
+        if share == 1 and self.average_velocity:
+            raise ConfigError(
+                "instantaneous_share=1 trains no jump, but sampling takes them. For plain flow "
+                "matching, set average_velocity=False."
+            )
 
     def check(self, problem: Environment) -> None:
         super().check(problem)
@@ -94,7 +101,9 @@ class MFPO(OffPolicy):
         )
         divergence = None
         if self.learn_divergence:
-            divergence = DivergenceNetwork(network=self.actor, params=init_params(divergence_key, 1))
+            divergence = DivergenceNetwork(
+                network=self.actor, params=init_params(divergence_key, 1)
+            )
         for_critics = self.normalizer(observation, self.critic_keys)
         return MFPOLearner(
             actor=actor,

@@ -117,26 +117,20 @@ def velocity_targets(
     query_key, proposal_key = jax.random.split(key)
     query = draw_queries(mfpo, query_key, actions[:, 0])
     q = jax.vmap(values_of(mfpo, learner.critics.online), (None, 0))
+    names = ["policy", "gaussian"] if mfpo.proposal == "both" else [mfpo.proposal]
 
     def estimate(key: jax.Array, inputs: Any, query: FlowQuery, own: Any) -> tuple[Any, Any]:
         x, t = query.x, query.t
-        samples, log_weights = {}, {}
-        if mfpo.proposal != "gaussian":
-            samples["policy"], log_probs = own
-            log_weights["policy"] = policy_log_weights(
-                x=x,
-                t=t,
-                actions=samples["policy"],
-                scaled_values=q(inputs, samples["policy"]) / learner.temperature.value,
-                log_probs=log_probs,
+        drawn = gaussian_proposal(key, x=x, t=t, count=mfpo.gaussian_samples)
+        samples = [own[0] if name == "policy" else drawn for name in names]
+        scaled_values = q(inputs, jnp.concatenate(samples)) / learner.temperature.value
+        log_weights = jnp.split(scaled_values, [len(one) for one in samples[:-1]])
+        if "policy" in names:
+            log_weights[0] = policy_log_weights(
+                x=x, t=t, actions=own[0], scaled_values=log_weights[0], log_probs=own[1]
             )
-        if mfpo.proposal != "policy":
-            samples["gaussian"] = gaussian_proposal(key, x=x, t=t, count=mfpo.gaussian_samples)
-            log_weights["gaussian"] = q(inputs, samples["gaussian"]) / learner.temperature.value
-        velocity, sizes = blended_velocity(
-            x=x, t=t, actions=list(samples.values()), log_weights=list(log_weights.values())
-        )
-        return velocity, dict(zip(samples, sizes, strict=True))
+        velocity, sizes = blended_velocity(x=x, t=t, actions=samples, log_weights=log_weights)
+        return velocity, dict(zip(names, sizes, strict=True))
 
     keys = jax.random.split(proposal_key, len(actions))
     velocity, sizes = jax.vmap(estimate)(keys, batch.critic_inputs, query, (actions, log_probs))

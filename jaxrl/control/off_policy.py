@@ -142,7 +142,6 @@ class OffPolicy(Algorithm):
 
     @property
     def warmup_iterations(self) -> int:
-        """The iterations that act at random. Updates start at the end of the last of them."""
         return -(-self.warmup_steps // self.steps_per_iteration)
 
     def init(self, key: jax.Array, problem: Any) -> OffPolicyState:
@@ -282,7 +281,12 @@ def run_updates(
         learner, report = update(index, learner)
         values = ravel_pytree(report.values)[0].astype(jnp.float32)
         finite = jnp.isfinite(values)
-        return learner, totals + jnp.where(finite, values, 0), weights + finite, skipped + report.skipped
+        return (
+            learner,
+            totals + jnp.where(finite, values, 0),
+            weights + finite,
+            skipped + report.skipped,
+        )
 
     zero = jnp.zeros((), jnp.int32)
     names = sorted(update.eval_shape(zero, state.learner)[1].values)

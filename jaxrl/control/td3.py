@@ -47,6 +47,8 @@ class TD3Learner(Learner):
     """TD3's networks and optimisers."""
 
     target_actor_params: Params
+    actor_skipped: jax.Array
+    """Stands for the updates until the actor's next, so that a stuck actor counts as divergence."""
 
 
 class TD3(DoubleQ):
@@ -77,6 +79,7 @@ class TD3(DoubleQ):
             actor_optimizer_state=optimizer.init(params),
             critics=self.init_critics(critic_key, observation, action_space.size),
             target_actor_params=params,
+            actor_skipped=jnp.array(False),
         )
 
     def update(
@@ -87,9 +90,11 @@ class TD3(DoubleQ):
         learner, critic_report = update_critics(self, critic_key, learner, batch, next_values, 1.0)
         is_due = (count + 1) % self.policy_delay == 0
         learner, actor_report = update_if(
-            is_due, lambda learner: update_actor_and_targets(self, actor_key, learner, batch), learner
+            is_due,
+            lambda learner: update_actor_and_targets(self, actor_key, learner, batch),
+            learner,
         )
-        return learner, critic_report | actor_report
+        return learner, critic_report | actor_report.replace(skipped=learner.actor_skipped)
 
 
 def smoothed_next_values(
@@ -117,8 +122,12 @@ def update_actor_and_targets(
     target_params = optax.incremental_update(
         learner.actor.params, learner.target_actor_params, td3.polyak_rate
     )
-    critics = learner.critics.track(td3.polyak_rate)
-    return learner.replace(target_actor_params=target_params, critics=critics), report
+    learner = learner.replace(
+        target_actor_params=target_params,
+        critics=learner.critics.track(td3.polyak_rate),
+        actor_skipped=report.skipped,
+    )
+    return learner, report
 
 
 def update_if(is_due: jax.Array, update: Any, learner: Any) -> tuple[Any, UpdateReport]:

@@ -1,5 +1,6 @@
 """Advances one batch in compiled chunks, and evaluates it between them."""
 
+import functools
 import logging
 import math
 import time
@@ -103,8 +104,9 @@ class BatchTrainer:
         alive = [index for index, _ in self._alive()]
         if not alive or not self.progress.failures:
             return tree
-        sources = np.array([i if i in alive else alive[0] for i in range(self.batch.width)])
-        return jax.tree.map(lambda x: x[sources], tree)
+        for index in sorted(set(range(self.batch.width)).difference(alive)):
+            tree = _copy_member(tree, alive[0], index)
+        return tree
 
     def _fail(self, member: Member, iteration: int, error: str) -> None:
         step = iteration * member.algorithm.steps_per_iteration
@@ -112,11 +114,17 @@ class BatchTrainer:
         _logger.warning("%s diverged at step %d: %s", _name(member), step, error)
 
     def _warn(self, member: Member, numbers: dict[str, Any]) -> None:
-        """Each warning is given once for a configuration, not for each of its seeds."""
+        """Each warning is given once for a configuration, not for each seed in the batch."""
         for option, message in member.algorithm.warnings(numbers).items():
             if (topic := f"{option} {member.overrides}") not in self._warned:
                 self._warned.add(topic)
                 _logger.warning("%s: %s", _name(member), message)
+
+
+# In place, because a replay buffer may take most of the memory.
+@functools.partial(jax.jit, donate_argnums=0)
+def _copy_member(tree: Any, source: int, target: int) -> Any:
+    return jax.tree.map(lambda x: x.at[target].set(x[source]), tree)
 
 
 def _name(member: Member) -> str:

@@ -70,8 +70,12 @@ def train(
     budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
     plan = Sweep.create(algorithm, seeds, sweep or {})
     for variant in {jax.tree.structure(m.algorithm): m.algorithm for m in plan.members}.values():
-        budget.total_iterations(variant)
+        total_iterations = budget.total_iterations(variant)
         variant.check(problem)
+        if total_iterations < variant.warmup_iterations:
+            _logger.warning(
+                "The budget ends before warmup_steps, so nothing will be learnt until it is raised."
+            )
     console, static_problem = Console(progress), StaticProblem(problem)
     planner = Planner(
         problem=static_problem,

@@ -1,12 +1,15 @@
 import sys
 
+import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxrl
 from jaxrl.experiments import cli
-from jaxrl.experiments.benchmarks import ppo_speed
+from jaxrl.experiments.benchmarks import ppo_speed, sac_speed
+from jaxrl.experiments.benchmarks.products import product_flops
 from jaxrl.experiments.benchmarks.workers import Worker
-from tests.helpers import read_json
+from tests.helpers import cpu_only, read_json
 
 
 def test_rates_and_ratios_come_from_paired_rounds():
@@ -21,6 +24,40 @@ def test_rates_and_ratios_come_from_paired_rounds():
     for cells in ("second | 500 |", "| 125 |", "| 25% |", "3.0× (2.0 to 5.0)", "12.0× sooner"):
         assert cells in text
     assert "| 8 | 4 | 12,300 | 2 GB |" in text
+
+
+def test_sac_is_set_against_each_peer_and_each_update_against_its_host_and_the_product_rate():
+    sac = {"num_envs": 4, "unroll_length": 1, "num_updates": 2, "batch_size": 8}
+    comparison = {
+        "label": "A",
+        "settings": {"iterations": 50, "sac": {**sac, "actor.hidden_sizes": [3]}},
+        "jaxrl": {"round_seconds": [1, 2, 4]},
+        "sbx": {"round_seconds": [3, 10, 8]},
+    }
+    methods = [
+        {"label": "Host", "host": None, "flops": 1e9, "seconds": [0.1, 0.2, 0.1]},
+        {"label": "Guest", "host": "Host", "flops": 3e9, "seconds": [0.2, 0.3, 0.6]},
+    ]
+    costs = {"product_size": 9, "product_rates": [2e10, 2e10, 4e10], "methods": methods}
+    text = sac_speed.tables({"comparisons": [comparison], "costs": costs})
+    for cells in (
+        "jaxrl, steps a second | 100 |",
+        "sbx (range over rounds) | 3.00× (2.00 to 5.00)",
+    ):
+        assert cells in text
+    assert "| Guest | 300 | 2.00× Host | 3 | 50% (12% to 75%) |" in text
+
+
+@cpu_only
+def test_products_are_counted_as_they_run():
+    def program(x, weights, flag):
+        x = jax.lax.scan(lambda x, _: (jnp.tanh(x @ weights) + x @ weights, ()), x, length=7)[0]
+        return jax.lax.cond(flag, lambda: jnp.sin(x.T @ x), lambda: weights), x @ weights
+
+    compiled = jax.jit(lambda *x: program(*x)[0]).lower(
+        jnp.ones((50, 30)), jnp.ones((30, 30)), True
+    )
+    assert product_flops(compiled.compile().as_text()) == (7 + 0.5) * 2 * 50 * 30 * 30
 
 
 def test_a_worker_that_fails_says_why():
@@ -39,3 +76,10 @@ def test_the_speed_benchmark_runs(physics, tmp_path):
     (task,) = results["tasks"]
     assert 0 < task["engine"]["round_seconds"][0] < task["jaxrl"]["first_update_seconds"]
     assert [sweep["runs_at_once"] for sweep in results["sweeps"]] == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_sac_benchmark_runs(tmp_path):
+    assert cli.run(["bench", "sac", "--quick", "--nopeers", f"--out={tmp_path / 'out.json'}"]) == 0
+    host, regularized = read_json(tmp_path / "out.json")["costs"]["methods"]
+    assert 0 < 2 * host["flops"] < regularized["flops"]

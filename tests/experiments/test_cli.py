@@ -7,6 +7,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import cli, preset
+from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.runner import program
 from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
 
@@ -54,6 +55,20 @@ def _in_scratch_directory(tmp_path, monkeypatch):
         ("eval .", "has no config.json"),
         ("bench pp", "Did you mean ppo"),
         ("bench ppo --env=Hopper-v5", "Playground's tasks"),
+        ("bench sac --env=HopperStand", "only CheetahRun"),
+        (f"{TRAIN} --algo=sac --env=CartPole-v1", "needs continuous actions"),
+        (f"{TRAIN} --algo=td3_pave --set=critic.activation=relu", "piecewise linear"),
+        (
+            f"{TRAIN} --algo=sac_pave --set=curvature_weight=1",
+            "critic_regularizer.curvature_weight",
+        ),
+        (f"{TRAIN} --algo=mfpo --sweep=min_value=-2000,200", "must be below max_value"),
+        ("reproduce", "Name one method"),
+        ("reproduce pav --workdir=run", "Did you mean pave"),
+        ("reproduce pave", "--workdir is required"),
+        ("reproduce pave --workdir=run --scale=gpu", "Did you mean cpu"),
+        ("reproduce pave --workdir=run --env=Ant-v5", "task of the cpu scale"),
+        ("reproduce mfpo --workdir=run --physics=mjxx", "Did you mean mjx"),
         ("list poo", "Did you mean ppo"),
     ],
 )
@@ -78,6 +93,7 @@ def test_train_eval_and_report(capsys):
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     expected = jaxrl.evaluate(result.policy(2), envs.make("Pendulum-v1"), episodes=7, seed=3)
     assert lines[2]["returns"] == expected.returns.tolist()
+    assert lines[2]["eval/smoothness"] == expected.smoothness.mean()
     assert jaxrl_command("eval run --episodes=7 --seed=3 --compilation_cache=none") == 0
     assert (
         f"learning_rate=0.0003: eval/return {expected.returns.mean():.1f}"
@@ -109,7 +125,7 @@ def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_co
 
 def test_list_and_help_show_what_is_registered(capsys):
     for line, words in [
-        ("list", ["ppo", "warp", *envs.names()]),
+        ("list", ["ppo", "td3_pave", "Reproductions", "warp", *envs.names()]),
         ("list ppo", ["actor.hidden_sizes", "Discount factor."]),
         ("list ppo CheetahRun --preset=cpu", ["4,000,000 steps"]),
         ("--help", cli.COMMANDS),
@@ -126,6 +142,14 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
         found = preset("ppo", task, hardware=hardware)
         assert found.steps // found.algorithm.steps_per_iteration >= 20
         assert found.algorithm.decay_steps == found.steps
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
+@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"ppo"}))
+def test_every_continuous_task_has_an_off_policy_preset_that_outlasts_its_warm_up(name, hardware):
+    for task in set(envs.names()) - {"CartPole-v1"}:
+        found = preset(name, task, hardware=hardware)
+        assert found.algorithm.label == name and 3 * found.algorithm.warmup_steps <= found.steps
 
 
 def test_imports_go_one_way_and_leave_the_users_flags_alone():

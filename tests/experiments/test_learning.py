@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -8,8 +9,8 @@ from jaxrl.experiments import preset
 pytestmark = pytest.mark.slow
 
 
-def final_returns(task, physics, steps, seeds):
-    algorithm = preset("ppo", task, hardware="cpu").algorithm
+def final_returns(task, physics, steps, seeds, name="ppo"):
+    algorithm = preset(name, task, hardware="cpu").algorithm
     env = envs.make(task, physics=physics)
     result = jaxrl.train(algorithm, env, steps=steps, seeds=range(seeds), eval_every=steps)
     returns = [run.final["eval/return"] for run in result.runs]
@@ -28,3 +29,23 @@ def test_the_cpu_preset_swings_up():
 
 def test_the_cpu_preset_runs():
     assert np.mean(final_returns("CheetahRun", "c", 4_000_000, seeds=4)) >= 600
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "mfpo"])
+def test_the_off_policy_presets_swing_the_pendulum_up(name):
+    steps = preset(name, "Pendulum-v1", hardware="cpu").steps
+    assert np.median(final_returns("Pendulum-v1", "c", steps, seeds=4, name=name)) >= -200
+
+
+@pytest.mark.parametrize("task", sorted(set(envs.names()) - {"CartPole-v1"}))
+def test_every_off_policy_preset_traces_on_every_continuous_task(task):
+    env, key = envs.make(task, physics="c"), jax.random.key(0)
+
+    def use(algorithm):
+        state, _ = algorithm.step(key, env, algorithm.init(key, env), 0)
+        return algorithm.evaluate(key, env, state)
+
+    for name in ("sac_caps", "td3_pave", "mfpo"):
+        algorithm = preset(name, task, hardware="cpu").algorithm
+        algorithm.check(env)
+        assert jax.eval_shape(use, algorithm)["eval/smoothness"].shape == ()

@@ -1,0 +1,56 @@
+"""Other libraries, each in a virtual environment of its own."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import mujoco
+
+from jaxrl.errors import ConfigError, JaxrlError
+from jaxrl.files import cache_home
+
+# brax's trainers fail on jax 0.10 and later.
+_BRAX = ("brax==0.14.2", "playground==0.2.0", "flax==0.12.6", "mujoco==3.6.0")
+_SBX = ("sbx-rl==0.28.0", "torch==2.13.0", f"mujoco=={mujoco.__version__}")
+_REQUIREMENTS = {
+    ("brax", "cpu"): (*_BRAX, "jax==0.9.2", "mujoco-mjx==3.6.0"),
+    ("brax", "gpu"): (*_BRAX, "jax[cuda12]==0.9.2", "mujoco-mjx[warp]==3.6.0"),
+    ("sbx", "cpu"): (*_SBX, "jax==0.10.2"),
+    ("sbx", "gpu"): (*_SBX, "jax[cuda13]==0.10.2"),
+}
+
+
+def refuse_tpu() -> None:
+    """Benchmarks against peers keep several processes on the device."""
+    if jax.default_backend() == "tpu":
+        raise ConfigError("This benchmark runs several processes at once, and a TPU admits one.")
+
+
+def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
+    """The command that runs one of this folder's scripts with a peer's packages."""
+    python = python or _install(name, _REQUIREMENTS[name, jax.default_backend()])
+    python = os.path.abspath(python) if os.sep in python else python
+    # -P keeps the script's neighbours off the import path.
+    return python, "-P", str(Path(__file__).with_name(script))
+
+
+def _install(name: str, requirements: Sequence[str]) -> str:
+    """The Python of an environment with these packages, made on first use."""
+    digest = hashlib.sha256(" ".join([sys.version, *requirements]).encode()).hexdigest()[:8]
+    directory = cache_home() / "peers" / f"{name}-{digest}"
+    python, ready = directory / "bin" / "python", directory / "ready"
+    if not ready.exists():
+        print(f"Installing {name} in {directory}", file=sys.stderr)
+        try:
+            subprocess.run([sys.executable, "-m", "venv", "--clear", directory], check=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+        except subprocess.CalledProcessError as error:
+            raise JaxrlError(
+                f"Could not install {name}. Use --peer_python, or --nopeers to time jaxrl alone."
+            ) from error
+        ready.touch()
+    return str(python)

@@ -1,0 +1,162 @@
+"""What one update of each off-policy method costs, beside the machine's matrix-product rate."""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import describe
+from jaxrl.control import MFPO, PAVE, SAC, TD3
+from jaxrl.control.off_policy import OffPolicy
+from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.benchmarks.products import product_flops
+from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.networks import MLP
+from jaxrl.problem import StaticProblem
+from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.program import Program
+
+_ROUNDS, _SECONDS_A_ROUND = 9, 1.0
+_PRODUCT_SIZE = {"cpu": 2048, "gpu": 8192}
+
+
+class Drift(Environment):
+    """The cheetah's sizes without its physics."""
+
+    action_space = Box(low=(-1.0,) * 6, high=(1.0,) * 6)
+    episode_length = 1000
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return (jax.random.normal(key, (17,)),) * 2
+
+    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[Any, TimeStep]:
+        state = 0.99 * jnp.roll(state, 1).at[:6].add(0.1 * action)
+        return state, TimeStep(observation=state, reward=jnp.tanh(state[0]))
+
+
+def measure(quick: bool) -> dict[str, Any]:
+    """Times steps of one action, one write to a full replay and one update, all taking turns."""
+    env, size = Drift(), 64 if quick else _PRODUCT_SIZE[jax.default_backend()]
+    jobs, methods = _product_jobs(size), []
+    for label, (algorithm, host) in _methods(quick).items():
+        print(f"Compiling {label}", file=sys.stderr)
+        rounds = Rounds(algorithm, env)
+        _fill_replay(rounds)
+        jobs[label] = rounds.train
+        flops = product_flops(_on_cpu(rounds, algorithm, env).advance.as_text())
+        methods.append(
+            {"label": label, "host": host, "flops": flops, "options": describe(algorithm)}
+        )
+    seconds = _take_turns(jobs, *((1, 0.01) if quick else (_ROUNDS, _SECONDS_A_ROUND)))
+    # The better of XLA's two libraries, round by round.
+    fastest = map(min, seconds["default product"], seconds["runner's product"])
+    return {
+        "product_size": size,
+        "product_rates": [2 * size**3 / one for one in fastest],
+        "methods": [{**method, "seconds": seconds[method["label"]]} for method in methods],
+    }
+
+
+def table(costs: dict[str, Any]) -> str:
+    """Times are medians over rounds, and ratios are medians of the rounds' own ratios."""
+    seconds = {method["label"]: method["seconds"] for method in costs["methods"]}
+    rows = [["Method", "ms", "Multiple", "GFLOP", "Share of the product rate"]]
+    for method in costs["methods"]:
+        own, host = method["seconds"], method["host"]
+        multiple = ""
+        if host:
+            ratios = [ours / theirs for ours, theirs in zip(own, seconds[host], strict=True)]
+            multiple = f"{statistics.median(ratios):.2f}× {host}"
+        pairs = zip(own, costs["product_rates"], strict=True)
+        shares = [method["flops"] / one / rate for one, rate in pairs]
+        rows.append(
+            [
+                method["label"],
+                f"{1e3 * statistics.median(own):.3g}",
+                multiple,
+                f"{method['flops'] / 1e9:.3g}",
+                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})",
+            ]
+        )
+    rate = statistics.median(costs["product_rates"]) / 1e9
+    return (
+        f"{markdown_table(rows)}\n\nThe product rate is {rate:,.0f} GFLOP/s, on float32 matrices "
+        f"of side {costs['product_size']:,}."
+    )
+
+
+def _methods(quick: bool) -> dict[str, tuple[OffPolicy, str | None]]:
+    """Each with the method that it is a multiple of."""
+    shared: dict[str, Any] = {"warmup_steps": 0, "eval_diagnostics": False}
+    if quick:
+        tiny = MLP(hidden_sizes=(8,), activation="silu")
+        td3 = TD3(**shared, actor=tiny, critic=tiny, replay_size=100)
+        return {"TD3": (td3, None), "TD3 + PAVE": (td3.replace(critic_regularizer=PAVE()), "TD3")}
+    smooth = MLP(hidden_sizes=(256, 256), activation="silu")
+    sac, td3 = (host(**shared, actor=smooth, critic=smooth) for host in (SAC, TD3))
+    return {
+        "SAC": (SAC(**shared), None),
+        "SAC, replay of 100,000": (SAC(**shared, replay_size=100_000), "SAC"),
+        "SAC with SiLU": (sac, None),
+        "SAC + PAVE": (sac.replace(critic_regularizer=PAVE()), "SAC with SiLU"),
+        "TD3 with SiLU": (td3, None),
+        "TD3 + PAVE": (td3.replace(critic_regularizer=PAVE()), "TD3 with SiLU"),
+        "MFPO": (MFPO(**shared), "SAC"),
+    }
+
+
+def _fill_replay(rounds: Rounds) -> None:
+    """So that minibatches come from all of its memory."""
+    carry = rounds.trainer.carry
+    replay = carry.state.replay
+
+    def noise(x: jax.Array) -> jax.Array:
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        return jax.random.uniform(jax.random.key(0), x.shape, x.dtype, -1) if is_float else x
+
+    size = jnp.full_like(replay.size, replay.rows.reward.shape[1])
+    full = replay.replace(rows=jax.tree.map(noise, replay.rows), size=size)
+    rounds.trainer.carry = carry.replace(state=carry.state.replace(replay=full))
+
+
+def _on_cpu(rounds: Rounds, algorithm: OffPolicy, env: Environment) -> Program:
+    if jax.default_backend() == "cpu":
+        return rounds.program
+    with jax.default_device(jax.devices("cpu")[0]):
+        return Program(jax.tree.structure(algorithm), StaticProblem(env), 1)
+
+
+def _product_jobs(size: int) -> dict[str, Callable[[int], Any]]:
+    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
+    lowered = jax.jit(jnp.matmul).lower(matrix, matrix)
+
+    def repeat(product: Any, count: int) -> None:
+        for _ in range(count):
+            product(matrix, matrix).block_until_ready()
+
+    options = {"default product": {}, "runner's product": compiler_options(runs_once=False)}
+    return {name: functools.partial(repeat, lowered.compile(one)) for name, one in options.items()}
+
+
+def _take_turns(
+    jobs: dict[str, Callable[[int], Any]], rounds: int, round_seconds: float
+) -> dict[str, list[float]]:
+    """The seconds that one repetition of each job took, in each round."""
+
+    def seconds_each(job: Callable[[int], Any], count: int) -> float:
+        began = time.perf_counter()
+        job(count)
+        return (time.perf_counter() - began) / count
+
+    counts = {
+        name: 2 * max(1, round(round_seconds / min(seconds_each(job, 2) for _ in range(3)) / 2))
+        for name, job in jobs.items()  # Even, because TD3 trains its actor at every other update.
+    }
+    timed = [{name: seconds_each(jobs[name], counts[name]) for name in jobs} for _ in range(rounds)]
+    return {name: [one[name] for one in timed] for name in jobs}

@@ -1,0 +1,80 @@
+"""`jaxrl reproduce`."""
+
+import functools
+import importlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import flags
+
+from jaxrl import files, hardware
+from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.errors import ConfigError, StorageError, unknown_name
+from jaxrl.experiments.cli import compilation_cache
+from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, Options
+from jaxrl.runner.directory import RunDirectory
+
+USAGE = f"{{{','.join(REPRODUCTIONS)}}} --scale={'|'.join(SCALES)} --workdir=DIR [flags]"
+
+_CLAIM, _RESULTS, _TABLE, _FIGURE = "reproduction.json", "results.json", "table.md", "figure.png"
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds the command's flags."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    string("scale", "cpu", "smoke only checks that it runs, and paper needs an accelerator.")
+    string("workdir", None, "For the runs, the table and the figure. What is there is continued.")
+    flags.DEFINE_list("env", None, "Only these of the scale's tasks. [all]", flag_values=values)
+    string("physics", "auto", "The engine of MuJoCo tasks: auto, c, mjx or warp.")
+    compilation_cache.define_flag(values)
+
+
+def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    """Trains or continues every arm, then writes the results, the table and the figure."""
+    if len(arguments) != 1:
+        raise ConfigError(f"Name one method. Usage: jaxrl reproduce {USAGE}")
+    if (method := arguments[0]) not in REPRODUCTIONS:
+        raise unknown_name("method", method, REPRODUCTIONS)
+    if values.scale not in SCALES:
+        raise unknown_name("scale", values.scale, SCALES)
+    if not values.workdir:
+        raise ConfigError(f"--workdir is required. Usage: jaxrl reproduce {USAGE}")
+    reproduction = importlib.import_module(REPRODUCTIONS[method])
+    tasks = reproduction.tasks(values.scale)
+    for task in set(values.env or ()).difference(tasks):
+        raise unknown_name(f"task of the {values.scale} scale", task, tasks)
+    physics = resolve_engine(values.physics)
+
+    identity = {"method": method, "scale": values.scale}
+    with RunDirectory.locked(values.workdir) as directory:
+        workdir = directory.path
+        _claim(workdir, identity)
+        compilation_cache.enable(values.compilation_cache)
+        options = Options(
+            scale=values.scale, workdir=workdir, tasks=tuple(values.env or tasks), physics=physics
+        )
+        measured = reproduction.measure(options)
+        results = {**identity, "machine": hardware.describe_machine(), **measured}
+        files.write_document(workdir / _RESULTS, results)
+        tables = reproduction.tables(results)
+        files.write_atomically(workdir / _TABLE, f"{tables}\n".encode())
+        picture = io.BytesIO()
+        reproduction.figure(results).savefig(picture, format="png", dpi=110)
+        files.write_atomically(workdir / _FIGURE, picture.getvalue())
+    print(f"{tables}\n\nWrote {_RESULTS}, {_TABLE} and {_FIGURE} in {workdir}")
+
+
+def _claim(workdir: Path, identity: dict[str, str]) -> None:
+    """Makes sure that nothing but this reproduction's own files will be replaced."""
+    if (workdir / _CLAIM).exists():
+        stored = files.read_document(workdir / _CLAIM, *identity)
+        if any(stored[name] != value for name, value in identity.items()):
+            raise ConfigError(
+                f"{workdir} holds the {stored['scale']} scale of {stored['method']}. "
+                "Use another workdir."
+            )
+    elif taken := [name for name in (_RESULTS, _TABLE, _FIGURE) if (workdir / name).exists()]:
+        raise StorageError(f"{workdir} has a {taken[0]} that would be lost. Use another workdir.")
+    else:
+        files.write_document(workdir / _CLAIM, identity)

@@ -1,0 +1,122 @@
+"""SAC, TD3 and MFPO on each built-in task. Their pages say how far each setting was tuned."""
+
+from typing import Any
+
+from jaxrl.control import MFPO, SAC, TD3
+from jaxrl.errors import ConfigError
+from jaxrl.networks import MLP, LayerNormMLP
+
+_THOUSAND = 1000
+_SWING_UP = {"learning_rate": 3e-3, "polyak_rate": 0.03}
+_SHORT = {"num_envs": 8, "num_updates": 4, "warmup_steps": 1000, "replay_size": 100 * _THOUSAND}
+_LOCOMOTION = {"width": 128, "batch_size": 256, "polyak_rate": 0.01, "replay_size": 1_000_000}
+
+# The budget on a CPU, and what differs from `_CPU`.
+_TASKS: dict[str, tuple[int, dict[str, Any]]] = {
+    "AcrobotSwingup": (1000 * _THOUSAND, _SWING_UP),
+    "CartpoleBalance": (100 * _THOUSAND, {}),
+    "CartpoleSwingup": (300 * _THOUSAND, _SWING_UP),
+    "CheetahRun": (500 * _THOUSAND, {}),
+    "FingerSpin": (500 * _THOUSAND, {}),
+    "FingerTurnHard": (1000 * _THOUSAND, _LOCOMOTION),
+    "FishSwim": (1000 * _THOUSAND, _LOCOMOTION),
+    "HopperHop": (2000 * _THOUSAND, _LOCOMOTION),
+    "HopperStand": (1000 * _THOUSAND, _LOCOMOTION),
+    "HumanoidRun": (4000 * _THOUSAND, _LOCOMOTION),
+    "HumanoidStand": (4000 * _THOUSAND, _LOCOMOTION),
+    "PendulumSwingup": (500 * _THOUSAND, _SWING_UP),
+    "ReacherEasy": (300 * _THOUSAND, {}),
+    "WalkerRun": (1000 * _THOUSAND, _LOCOMOTION),
+    "WalkerStand": (300 * _THOUSAND, {}),
+    "WalkerWalk": (500 * _THOUSAND, {}),
+    "Ant-v5": (2000 * _THOUSAND, _LOCOMOTION),
+    "HalfCheetah-v5": (1000 * _THOUSAND, _LOCOMOTION),
+    "Hopper-v5": (1000 * _THOUSAND, _LOCOMOTION),
+    "Humanoid-v5": (2000 * _THOUSAND, _LOCOMOTION | {"replay_size": 500 * _THOUSAND}),
+    "Reacher-v5": (200 * _THOUSAND, {}),
+    "Walker2d-v5": (1000 * _THOUSAND, _LOCOMOTION),
+    "Pendulum-v1": (20 * _THOUSAND, _SHORT),
+    "FourGoals": (30 * _THOUSAND, _SHORT | {"num_updates": 1, "gamma": 0.9}),
+}
+_CPU = {
+    "width": 64,
+    "num_envs": 16,
+    "num_updates": 2,
+    "batch_size": 128,
+    "warmup_steps": 8000,
+    "replay_size": 500 * _THOUSAND,
+    "learning_rate": 1e-3,
+    "polyak_rate": 0.02,
+    "normalize_observations": True,
+}
+_ACCELERATOR = {
+    "width": 256,
+    "num_envs": 128,
+    "num_updates": 8,
+    "batch_size": 512,
+    "warmup_steps": 10_000,
+    "replay_size": 1_000_000,
+    "learning_rate": 1e-3,
+    "polyak_rate": 0.005,
+    "eval_episodes": 128,
+}
+_ACCELERATOR_BUDGET_FACTOR = 5
+
+# The range of rewards over 1 - γ, with room for the entropy term.
+_UNIT_REWARD_SUPPORT = (-20, 120)
+_SUPPORTS = {
+    **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), (-1600, 1600)),
+    **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), (-100, 1000)),
+    "Reacher-v5": (-150, 20),
+    "Pendulum-v1": (-1700, 100),
+    "FourGoals": (-12, 3),
+}
+
+
+def sac(task: str, on_accelerator: bool) -> tuple[SAC, int]:
+    """SAC's settings, and their budget."""
+    options, width, steps = _shared(task, on_accelerator)
+    return SAC(**_layers(MLP, (width,) * 2, "relu"), **options, initial_temperature=0.1), steps
+
+
+def td3(task: str, on_accelerator: bool) -> tuple[TD3, int]:
+    """TD3's settings, and their budget."""
+    options, width, steps = _shared(task, on_accelerator)
+    return TD3(**_layers(MLP, (width,) * 2, "relu"), **options, exploration_std=0.3), steps
+
+
+def mfpo(task: str, on_accelerator: bool) -> tuple[MFPO, int]:
+    """MFPO's settings, and their budget."""
+    options, width, steps = _shared(task, on_accelerator)
+    options |= value_support(task) | {"batch_size": options["batch_size"] // 2}
+    if not on_accelerator:
+        options |= _layers(LayerNormMLP, (width,) * 2, "gelu")
+        options |= {
+            "time_features": 16,
+            "policy_samples": 8,
+            "gaussian_samples": 16,
+            "num_atoms": 51,
+        }
+    return MFPO(**options), steps
+
+
+def value_support(task: str) -> dict[str, Any]:
+    """The ends of MFPO's atoms."""
+    low, high = _SUPPORTS.get(task, _UNIT_REWARD_SUPPORT)
+    return {"min_value": low, "max_value": high}
+
+
+def _shared(task: str, on_accelerator: bool) -> tuple[dict[str, Any], int, int]:
+    """The options that all three have, the width of their layers, and the budget."""
+    if task not in _TASKS:
+        raise ConfigError(
+            f"This method needs continuous actions, and those of {task} are discrete."
+        )
+    steps, changes = _TASKS[task]
+    options = _CPU | changes | (_ACCELERATOR if on_accelerator else {})
+    width = options.pop("width")
+    return options, width, steps * (_ACCELERATOR_BUDGET_FACTOR if on_accelerator else 1)
+
+
+def _layers(kind: Any, sizes: tuple[int, ...], activation: str) -> dict[str, Any]:
+    return dict.fromkeys(("actor", "critic"), kind(hidden_sizes=sizes, activation=activation))

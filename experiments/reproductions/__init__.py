@@ -1,0 +1,33 @@
+"""Reproductions of papers.
+
+Each is a module with `tasks(scale)`, `measure(options)`, `tables(results)` and `figure(results)`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import jaxrl
+from jaxrl.experiments.arms import Arm, train_arms
+
+REPRODUCTIONS = {name: f"{__name__}.{name}" for name in ("mfpo", "pave")}
+SCALES = ("smoke", "cpu", "paper")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `jaxrl reproduce`."""
+
+    scale: str
+    workdir: Path
+    tasks: tuple[str, ...]
+    physics: str
+
+
+def train_chosen(arms: Sequence[Arm], options: Options) -> list[tuple[Arm, jaxrl.Result]]:
+    """Trains the arms on the chosen tasks."""
+    chosen = [arm for arm in arms if arm.task in options.tasks]
+    results = train_arms(
+        chosen, options.workdir, physics=options.physics, side_by_side=options.scale != "smoke"
+    )
+    return list(zip(chosen, results, strict=True))

@@ -1,0 +1,83 @@
+"""The cells and panels that reproductions share. They take arms as `describe_arm` stores them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter
+
+from jaxrl.experiments.arms import final_values
+from jaxrl.reporting.figures import line_style
+from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.tables import format_estimate, format_number
+
+Described = dict[str, Any]
+
+
+def by_task(arms: Sequence[Described]) -> dict[str, list[Described]]:
+    """The arms of each task, in their order."""
+    return {one["task"]: [arm for arm in arms if arm["task"] == one["task"]] for one in arms}
+
+
+def finished_seeds(arm: Described) -> list[dict[str, Any]]:
+    """The seeds that did not diverge."""
+    return [seed for seed in arm["seeds"] if seed["status"] == "ok"]
+
+
+def label_cell(arm: Described) -> str:
+    """The arm's name, and how many of its seeds diverged, if any."""
+    failed = len(arm["seeds"]) - len(finished_seeds(arm))
+    return arm["label"] + (f" ({failed} of {len(arm['seeds'])} diverged)" if failed else "")
+
+
+def metric_cell(arm: Described, metric: str) -> str:
+    """The mean of a final metric over seeds, with its 95% interval."""
+    return format_estimate(mean(final_values(arm, metric)))
+
+
+def untrained_cell(arm: Described) -> str:
+    """The mean return before any update."""
+    return format_number(mean([one["returns"][0] for one in arm["seeds"] if one["returns"]]).value)
+
+
+def heading(arms: Sequence[Described]) -> str:
+    """What the arms of one task share."""
+    first = arms[0]
+    return f"**{first['task']}**, {first['steps']:,} steps, {len(first['seeds'])} seeds"
+
+
+def draw_returns(axes: Axes, arms: Sequence[Described]) -> None:
+    """Each arm's mean learning curve, with its interval as a band."""
+    for index, arm in enumerate(arms):
+        if seeds := finished_seeds(arm):
+            points = [mean(x) for x in zip(*(seed["returns"] for seed in seeds), strict=True)]
+            values, margins = np.array([(point.value, point.margin) for point in points]).T
+            (color, dash), steps = line_style(index), seeds[0]["steps"]
+            axes.plot(steps, values, color=color, linestyle=dash, label=arm["label"])
+            axes.fill_between(
+                steps, values - margins, values + margins, color=color, alpha=0.12, lw=0
+            )
+    axes.set(xlabel="environment steps", ylabel="return")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if axes.lines:
+        axes.legend(fontsize="small", frameon=False)
+    tidy(axes)
+
+
+def draw_finals(axes: Axes, arms: Sequence[Described], metric: str) -> None:
+    """Each seed's final value as a dot, beside the mean and its interval."""
+    for index, arm in enumerate(arms):
+        values, color = final_values(arm, metric), line_style(index)[0]
+        estimate = mean(values)
+        axes.plot(values, [index + 0.22] * len(values), ".", color=color, alpha=0.5)
+        axes.errorbar(estimate.value, index, xerr=estimate.margin, fmt="o", color=color, capsize=3)
+    axes.set_yticks(range(len(arms)), [arm["label"] for arm in arms])
+    axes.set_ylim(len(arms) - 0.4, -0.6)
+    tidy(axes)
+
+
+def tidy(axes: Axes) -> None:
+    """The house style."""
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)

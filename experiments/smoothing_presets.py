@@ -1,0 +1,41 @@
+"""The weights of PAVE and CAPS: the authors' for their tasks, and else their starting point."""
+
+from typing import Any
+
+from jaxrl.config import override
+from jaxrl.control import CAPS, PAVE
+
+# (λ₁, λ₂, λ₃)
+_PAVE_WEIGHTS = {
+    ("td3", "Pendulum-v1"): (2, 0.005, 2),
+    ("td3", "Reacher-v5"): (0.1, 0.1, 0.01),
+    ("td3", "Ant-v5"): (0.1, 0.005, 0.5),
+    ("td3", "Hopper-v5"): (0.1, 0.005, 0.5),
+    ("td3", "Walker2d-v5"): (0.1, 0.1, 0.01),
+    ("sac", "Pendulum-v1"): (0.1, 0.005, 0.5),
+    ("sac", "Reacher-v5"): (0.1, 0.0005, 1),
+    ("sac", "Ant-v5"): (0.1, 0.0005, 1),
+    ("sac", "Hopper-v5"): (2, 0.0005, 3),
+    ("sac", "Walker2d-v5"): (2, 0.005, 2),
+}
+
+
+def with_pave(host: Any, task: str = "") -> Any:
+    """SAC or TD3 with PAVE, and the paper's SiLU."""
+    weights = _PAVE_WEIGHTS.get((host.name, task), ())
+    names = ("mixed_partial_weight", "consistency_weight", "curvature_weight")
+    pave = PAVE(**dict(zip(names, weights, strict=False)))
+    return _as_in_the_paper(host, task).replace(critic_regularizer=pave)
+
+
+def with_caps(host: Any, task: str = "") -> Any:
+    """SAC or TD3 with CAPS, and the paper's SiLU."""
+    caps = CAPS(temporal_weight=1, spatial_weight=5) if task == "Pendulum-v1" else CAPS()
+    return _as_in_the_paper(host, task).replace(actor_regularizer=caps)
+
+
+def _as_in_the_paper(host: Any, task: str) -> Any:
+    changes: dict[str, Any] = {"actor.activation": "silu", "critic.activation": "silu"}
+    if (host.name, task) in _PAVE_WEIGHTS:  # Those weights are for raw observations.
+        changes["normalize_observations"] = False
+    return override(host, changes)

@@ -1,0 +1,155 @@
+import importlib
+import signal
+import time
+
+import matplotlib.image
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.experiments import cli
+from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, mfpo, pave
+from tests.helpers import read_json, snapshot, start_python
+
+
+def reproduce(method, workdir, *flags):
+    line = [
+        "reproduce",
+        method,
+        "--scale=smoke",
+        f"--workdir={workdir}",
+        "--compilation_cache=none",
+    ]
+    return cli.run([*line, *flags])
+
+
+@pytest.mark.parametrize("method", REPRODUCTIONS)
+def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
+    method, tmp_path, capsys
+):
+    assert reproduce(method, tmp_path) == 0
+    module, results = (
+        importlib.import_module(REPRODUCTIONS[method]),
+        read_json(tmp_path / "results.json"),
+    )
+    table = (tmp_path / "table.md").read_text(encoding="utf-8")
+    assert table == module.tables(results) + "\n" and table in capsys.readouterr().out
+    assert matplotlib.image.imread(tmp_path / "figure.png").std() > 0.05
+    for arm, stored in zip(module.arms("smoke"), results["arms"], strict=True):
+        runs = jaxrl.load_result(arm.directory(tmp_path)).runs
+        assert [seed["returns"][-1] for seed in stored["seeds"]] == [
+            run.final["eval/return"] for run in runs
+        ]
+        assert f"| {arm.label} |" in table and len(runs) == 2
+
+    assert reproduce(method, tmp_path) == 0
+    assert capsys.readouterr().err.count("already finished") == len(results["arms"])
+    before = snapshot(tmp_path)
+    assert reproduce(method, tmp_path, "--scale=cpu") == 2
+    assert f"holds the smoke scale of {method}" in capsys.readouterr().err
+    assert snapshot(tmp_path) == before
+
+
+def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "table.md").write_text("mine")
+    assert reproduce("pave", tmp_path) == 1
+    assert "table.md that would be lost" in capsys.readouterr().err
+    assert list(snapshot(tmp_path).values()) == [b"mine"]
+
+
+@pytest.mark.parametrize("module", [mfpo, pave])
+def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
+    for scale in SCALES:
+        listed = module.arms(scale)
+        assert len({arm.directory(tmp_path) for arm in listed}) == len(listed)
+        assert {arm.task for arm in listed} == set(module.tasks(scale))
+        for arm in listed:
+            assert arm.algorithm.warmup_steps < arm.steps
+            if arm.task in ("Pendulum-v1", "FourGoals"):
+                arm.algorithm.check(envs.make(arm.task))
+
+
+def test_the_arms_of_a_host_differ_only_in_their_regularisers():
+    for scale in SCALES:
+        hosts = {}
+        for arm in pave.arms(scale):
+            bare = arm.algorithm.replace(critic_regularizer=None, actor_regularizer=None)
+            assert hosts.setdefault((arm.task, bare.name), (bare, arm.steps)) == (bare, arm.steps)
+            assert scale == "smoke" or arm.num_seeds >= 10
+
+
+def stored_arm(label, smoothness):
+    names = (
+        "return",
+        "smoothness",
+        "action_change",
+        "max_mixed_partial",
+        "concave_share",
+        "flip_rate",
+    )
+    seeds = [
+        {
+            "status": "ok",
+            "steps": [0, 1],
+            "returns": [-9, x],
+            "final": {f"eval/{n}": x for n in names},
+        }
+        if x
+        else {"status": "diverged", "steps": [0], "returns": [-9], "final": {}}
+        for x in smoothness
+    ]
+    return {"task": "A", "label": label, "steps": 1, "seeds": seeds}
+
+
+def test_differences_are_paired_by_seed_and_diverged_seeds_are_shown():
+    listed = [("TD3", [1, 50, 9]), ("TD3 + PAVE", [0.5, None, 8.5]), ("TD3 + CAPS", [None] * 3)]
+    results = {"arms": [stored_arm(*arm) for arm in listed]}
+    table = pave.tables(results)
+    assert "| TD3 + PAVE (1 of 3 diverged) | -9 | 4.5 ± 50.8 | 4.5 ± 50.8 | -0.5 ± 0 |" in table
+    assert "| TD3 + CAPS (3 of 3 diverged) | -9 | - | - | - | - |" in table
+    assert len(pave.figure(results).axes[0].lines) == 2
+
+
+def test_the_four_goals_pay_alike_and_episodes_count_for_the_goal_that_they_end_at():
+    env, ends = envs.make("FourGoals"), []
+    for action in ([1, 0], [0, 7], [0, 1], [-1, 0], [1, 1]):
+        state, rewards = env.reset(None)[0], []
+        for _ in range(5):
+            state, outcome = env.step(None, state, np.float32(action))
+            rewards.append(outcome.reward)
+        ends.append(outcome.observation)
+        if 0 in action:
+            np.testing.assert_allclose(rewards, [-0.8, -0.6, -0.4, -0.2, 0], atol=1e-6)
+    assert list(mfpo.goal_shares(np.array(ends))) == [0.2, 0.4, 0.2, 0]
+
+
+SIDE_BY_SIDE = """
+import sys, pathlib, jaxrl
+from jaxrl.experiments.arms import Arm, train_arms
+ppo = jaxrl.PPO(num_envs=4, unroll_length=8, batch_size=16)
+arms = [
+    Arm(task="FourGoals", label=label, algorithm=ppo.replace(learning_rate=rate), steps=steps,
+        num_seeds=1)
+    for label, rate, steps in [("fine", 1e-3, int(sys.argv[2])), ("blown up", 1e30, 999)]
+]
+results = train_arms(arms, pathlib.Path(sys.argv[1]), physics="c")
+print([result.runs[0].status for result in results])
+"""
+
+
+@pytest.mark.slow
+def test_arms_side_by_side_save_when_stopped_and_may_diverge(tmp_path):
+    process = start_python("-c", SIDE_BY_SIDE, tmp_path, 10**10)
+    logs = [tmp_path / "FourGoals" / name / "metrics.jsonl" for name in ("fine", "blown_up")]
+    while not (logs[0].exists() and logs[0].stat().st_size) and process.poll() is None:
+        time.sleep(0.2)
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate()[1]
+    (run,) = jaxrl.load_result(logs[0].parent).runs
+    assert run.status == "unfinished" and run.steps > 0
+
+    output, errors = start_python("-c", SIDE_BY_SIDE, tmp_path, run.steps + 64).communicate()
+    assert output == "['ok', 'diverged']\n" and "Every run diverged" in errors
+    errors = start_python("-c", SIDE_BY_SIDE, tmp_path, 1).communicate()[1]
+    assert "JaxrlError: FourGoals: fine: " in errors
