@@ -16,7 +16,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "AcrobotSwingup": (1000 * _THOUSAND, _SWING_UP),
     "CartpoleBalance": (100 * _THOUSAND, {}),
     "CartpoleSwingup": (300 * _THOUSAND, _SWING_UP),
-    "CheetahRun": (500 * _THOUSAND, {}),
+    "CheetahRun": (600 * _THOUSAND, {}),
     "FingerSpin": (500 * _THOUSAND, {}),
     "FingerTurnHard": (1000 * _THOUSAND, _LOCOMOTION),
     "FishSwim": (1000 * _THOUSAND, _LOCOMOTION),
@@ -36,10 +36,16 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Reacher-v5": (200 * _THOUSAND, {}),
     "Walker2d-v5": (1000 * _THOUSAND, _LOCOMOTION),
     "Pendulum-v1": (20 * _THOUSAND, _SHORT),
-    "FourGoals": (30 * _THOUSAND, _SHORT | {"num_updates": 1, "gamma": 0.9}),
+    "FourGoals": (
+        48 * _THOUSAND,
+        _SHORT
+        | {"num_updates": 1, "warmup_steps": 16_000, "gamma": 0.9, "learning_rate": 3e-3}
+        | {"polyak_rate": 0.05, "normalize_observations": False},
+    ),
 }
-_CPU = {
+_CPU: dict[str, Any] = {
     "width": 64,
+    "activation": "relu",
     "num_envs": 16,
     "num_updates": 2,
     "batch_size": 128,
@@ -48,6 +54,33 @@ _CPU = {
     "learning_rate": 1e-3,
     "polyak_rate": 0.02,
     "normalize_observations": True,
+}
+# With networks this small, the lower of two critics falls far below the true value.
+_SMALL_MFPO = {
+    "time_features": 16,
+    "policy_samples": 8,
+    "gaussian_samples": 16,
+    "num_atoms": 51,
+    "clipped_double_q": False,
+}
+# What differs for one method on one task. The entropy on FourGoals keeps several goals in use.
+_TUNED_ON_CPU: dict[tuple[str, str], dict[str, Any]] = {
+    ("td3", "CartpoleSwingup"): {
+        "steps": 700 * _THOUSAND,
+        "activation": "silu",
+        "learning_rate": 2e-3,
+        "polyak_rate": 0.04,
+        "exploration_std": 0.5,
+    },
+    ("mfpo", "CartpoleSwingup"): {
+        "steps": 160 * _THOUSAND,
+        "learning_rate": 1e-3,
+        "polyak_rate": 0.05,
+        "policy_samples": 4,
+        "gaussian_samples": 8,
+    },
+    ("sac", "FourGoals"): {"target_entropy_per_dim": 0.2},
+    ("mfpo", "FourGoals"): {"target_entropy_per_dim": 0.2, "initial_temperature": 0.1},
 }
 _ACCELERATOR = {
     "width": 256,
@@ -69,34 +102,29 @@ _SUPPORTS = {
     **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), (-100, 1000)),
     "Reacher-v5": (-150, 20),
     "Pendulum-v1": (-1700, 100),
-    "FourGoals": (-12, 3),
+    "FourGoals": (-10, 5),
 }
 
 
 def sac(task: str, on_accelerator: bool) -> tuple[SAC, int]:
     """SAC's settings, and their budget."""
-    options, width, steps = _shared(task, on_accelerator)
-    return SAC(**_layers(MLP, (width,) * 2, "relu"), **options, initial_temperature=0.1), steps
+    options, steps = _settings(SAC.name, task, on_accelerator, {"initial_temperature": 0.1})
+    return SAC(**options), steps
 
 
 def td3(task: str, on_accelerator: bool) -> tuple[TD3, int]:
     """TD3's settings, and their budget."""
-    options, width, steps = _shared(task, on_accelerator)
-    return TD3(**_layers(MLP, (width,) * 2, "relu"), **options, exploration_std=0.3), steps
+    options, steps = _settings(TD3.name, task, on_accelerator, {"exploration_std": 0.2})
+    return TD3(**options), steps
 
 
 def mfpo(task: str, on_accelerator: bool) -> tuple[MFPO, int]:
     """MFPO's settings, and their budget."""
-    options, width, steps = _shared(task, on_accelerator)
-    options |= value_support(task) | {"batch_size": options["batch_size"] // 2}
-    if not on_accelerator:
-        options |= _layers(LayerNormMLP, (width,) * 2, "gelu")
-        options |= {
-            "time_features": 16,
-            "policy_samples": 8,
-            "gaussian_samples": 16,
-            "num_atoms": 51,
-        }
+    own = value_support(task) | ({} if on_accelerator else _SMALL_MFPO)
+    options, steps = _settings(MFPO.name, task, on_accelerator, own)
+    sizes = LayerNormMLP().hidden_sizes if on_accelerator else options["actor"].hidden_sizes
+    options["actor"] = options["critic"] = LayerNormMLP(hidden_sizes=sizes)
+    options["batch_size"] //= 2
     return MFPO(**options), steps
 
 
@@ -106,17 +134,20 @@ def value_support(task: str) -> dict[str, Any]:
     return {"min_value": low, "max_value": high}
 
 
-def _shared(task: str, on_accelerator: bool) -> tuple[dict[str, Any], int, int]:
-    """The options that all three have, the width of their layers, and the budget."""
+def _settings(
+    name: str, task: str, on_accelerator: bool, own: dict[str, Any]
+) -> tuple[dict[str, Any], int]:
     if task not in _TASKS:
         raise ConfigError(
-            f"This method needs continuous actions, and those of {task} are discrete."
+            f"{name.upper()} needs continuous actions, and those of {task} are discrete. "
+            "PPO takes both."
         )
     steps, changes = _TASKS[task]
-    options = _CPU | changes | (_ACCELERATOR if on_accelerator else {})
-    width = options.pop("width")
-    return options, width, steps * (_ACCELERATOR_BUDGET_FACTOR if on_accelerator else 1)
-
-
-def _layers(kind: Any, sizes: tuple[int, ...], activation: str) -> dict[str, Any]:
-    return dict.fromkeys(("actor", "critic"), kind(hidden_sizes=sizes, activation=activation))
+    options = _CPU | own | changes
+    if on_accelerator:
+        options |= _ACCELERATOR | {"steps": _ACCELERATOR_BUDGET_FACTOR * steps}
+    else:
+        options |= _TUNED_ON_CPU.get((name, task), {})
+    layers = MLP(hidden_sizes=(options.pop("width"),) * 2, activation=options.pop("activation"))
+    steps = options.pop("steps", steps)
+    return {**options, "actor": layers, "critic": layers}, steps

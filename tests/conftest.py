@@ -3,6 +3,7 @@ import os
 import pytest
 
 from jaxrl.files import cache_home
+from jaxrl.runner import compiler
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -11,3 +12,12 @@ def _private_cache(tmp_path_factory):
     # Warp's kernels take minutes to build, so they stay where they are.
     os.environ.setdefault("WARP_CACHE_PATH", str(cache_home().with_name("warp")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def unoptimized_programs():
+    """For modules that compile many large programs, and run each for a moment."""
+    with pytest.MonkeyPatch.context() as patch:
+        for options in (compiler._CPU_OPTIONS, compiler._CPU_OPTIONS_FOR_ONE_CALL):
+            patch.setitem(options, "xla_backend_optimization_level", 0)
+        yield

@@ -28,6 +28,8 @@ from tests.helpers import (
 )
 from tests.toys import Aim
 
+pytestmark = pytest.mark.usefixtures("unoptimized_programs")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case:
@@ -128,7 +130,9 @@ def test_every_registered_algorithm_has_a_case():
 def test_chunks_a_restore_and_new_float_options_trace_once(case, sweep, traced_step, tmp_path):
     for iterations in (3, 5):
         jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
-    jaxrl.train(case.algorithm.replace(learning_rate=0.5), PROBLEM, steps=1, seeds=range(8))
+    jaxrl.train(
+        case.algorithm.replace(learning_rate=0.5), PROBLEM, steps=1, seeds=range(8), runs_at_once=8
+    )
     assert traced_step.call_count == 1
 
 

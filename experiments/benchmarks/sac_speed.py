@@ -36,7 +36,8 @@ def measure(options: Options) -> dict[str, Any]:
     if options.tasks != TASKS:
         raise ConfigError(f"This benchmark has only {TASKS[0]}, which all three libraries can run.")
     peers.refuse_tpu()
-    engine, commands = resolve_engine(options.physics), {"jaxrl": _OUR_WORKER}
+    engine = resolve_engine(options.physics)
+    commands: dict[str, tuple[str, ...]] = {"jaxrl": _OUR_WORKER}
     for name in _PEERS if options.peers else ():
         commands[name] = peers.peer_command(name, f"{name}_sac_worker.py", options.peer_python)
     # A round of the preset spans an episode, so as to pay for one reset.

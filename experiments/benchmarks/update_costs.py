@@ -99,7 +99,10 @@ def _methods(quick: bool) -> dict[str, tuple[OffPolicy, str | None]]:
         td3 = TD3(**shared, actor=tiny, critic=tiny, replay_size=100)
         return {"TD3": (td3, None), "TD3 + PAVE": (td3.replace(critic_regularizer=PAVE()), "TD3")}
     smooth = MLP(hidden_sizes=(256, 256), activation="silu")
-    sac, td3 = (host(**shared, actor=smooth, critic=smooth) for host in (SAC, TD3))
+    sac, td3 = (
+        SAC(**shared, actor=smooth, critic=smooth),
+        TD3(**shared, actor=smooth, critic=smooth),
+    )
     return {
         "SAC": (SAC(**shared), None),
         "SAC, replay of 100,000": (SAC(**shared, replay_size=100_000), "SAC"),

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -34,8 +35,9 @@ _PAPER_TASKS = (
     *("Humanoid-v5", "HalfCheetah-v5", "Ant-v5", "Walker2d-v5", "Hopper-v5"),
     *("HumanoidStand", "HumanoidRun"),
 )
+_ITSELF: dict[str, dict[str, Any]] = {"MFPO": {}}
 _VARIANTS: dict[str, dict[str, Any]] = {
-    "MFPO": {},
+    **_ITSELF,
     "Flow matching, 2 steps": {"average_velocity": False},
     "Flow matching, 16 steps": {"average_velocity": False, "sampling_steps": 16},
     "Gaussian proposal only": {"proposal": "gaussian"},
@@ -59,12 +61,14 @@ def arms(scale: str) -> list[Arm]:
     if scale == "paper":
         return [arm for task in _PAPER_TASKS for arm in _paper_arms(task)]
     if scale == "cpu":
-        return _small_arms(_CPU_TASK, ["MFPO"], 3) + _small_arms(_GOALS_TASK, list(_VARIANTS), 4)
-    tiny = {"warmup_steps": 8, "batch_size": 4, "eval_episodes": 1, "eval_diagnostics": False}
+        entropy = {"target_entropy_per_dim": MFPO().target_entropy_per_dim}
+        variants = {**_VARIANTS, "The paper's entropy": entropy}
+        return _small_arms(_CPU_TASK, _ITSELF, 4) + _small_arms(_GOALS_TASK, variants, 4)
+    tiny: dict[str, Any] = {"warmup_steps": 8, "batch_size": 4, "eval_episodes": 1}
     tiny |= dict.fromkeys(("actor", "critic"), MLP(hidden_sizes=(4,)))
     return [
         arm.replace(algorithm=override(arm.algorithm, tiny), steps=32, evaluations=2)
-        for arm in _small_arms(_GOALS_TASK, ["MFPO"], 2)
+        for arm in _small_arms(_GOALS_TASK, _ITSELF, 2)
     ]
 
 
@@ -111,24 +115,26 @@ def figure(results: dict[str, Any]) -> Figure:
     return drawing
 
 
-def _small_arms(task: str, variants: list[str], seeds: int) -> list[Arm]:
-    """The CPU presets. SAC gets MFPO's budget, entropy target and, twice over, minibatch."""
-    found = preset("mfpo", task, hardware="cpu")
-    mfpo: Any = found.algorithm
-    shared = ("num_envs", "num_updates", "warmup_steps", "gamma")
-    sac = preset("sac", task, hardware="cpu").algorithm
-    algorithms = {label: mfpo.replace(**_VARIANTS[label]) for label in variants}
-    algorithms["SAC"] = sac.replace(**{name: getattr(mfpo, name) for name in shared})
+def _small_arms(task: str, variants: Mapping[str, dict[str, Any]], seeds: int) -> list[Arm]:
+    """The CPU presets, which have the same steps for each update, at MFPO's budget."""
+    mfpo, sac = (preset(name, task, hardware="cpu") for name in ("mfpo", "sac"))
+    algorithms = {label: mfpo.algorithm.replace(**changes) for label, changes in variants.items()}
     return [
-        Arm(task=task, label=label, algorithm=algorithm, steps=found.steps, num_seeds=seeds)
-        for label, algorithm in algorithms.items()
+        Arm(
+            task=task,
+            label=label,
+            algorithm=algorithm.replace(eval_diagnostics=False),
+            steps=mfpo.steps,
+            num_seeds=seeds,
+        )
+        for label, algorithm in {**algorithms, "SAC": sac.algorithm}.items()
     ]
 
 
 def _paper_arms(task: str) -> list[Arm]:
     support = {} if task.endswith("-v5") else value_support(task)
     mfpo = MFPO(**support, clipped_double_q=task != "HalfCheetah-v5")
-    variants = _VARIANTS if task == _PAPER_ABLATION_TASK else {"MFPO": {}}
+    variants = _VARIANTS if task == _PAPER_ABLATION_TASK else _ITSELF
     algorithms = {label: mfpo.replace(**changes) for label, changes in variants.items()}
     return [
         Arm(task=task, label=label, algorithm=one, steps=1_000_000, num_seeds=5, evaluations=100)

@@ -34,7 +34,7 @@ _CPU_SIZES = {
     "num_envs": 8,
     "unroll_length": 1,
     "num_updates": 8,
-    "batch_size": 128,
+    "batch_size": 100,
     "warmup_steps": 1000,
     "replay_size": 20_000,
     "eval_episodes": 20,

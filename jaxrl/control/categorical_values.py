@@ -49,6 +49,7 @@ def soft_target(
     values = reward + discount * (atoms + entropy_bonus)
     candidates = jax.nn.softmax(next_logits)
     means = jnp.sum(candidates * values.clip(atoms[0], atoms[-1]), axis=1)
-    chosen = jnp.where(means[0] <= means[1], *candidates) if take_lower else candidates.mean(0)
+    lower = jnp.where(means[0] <= means[1], candidates[0], candidates[1])
+    chosen = lower if take_lower else candidates.mean(axis=0)
     outside = jnp.stack([chosen.sum(where=values < atoms[0]), chosen.sum(where=values > atoms[-1])])
     return project_distribution(probabilities=chosen, values=values, atoms=atoms), outside

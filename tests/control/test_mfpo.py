@@ -152,6 +152,7 @@ def test_the_warning_names_the_end_at_which_targets_pile_up():
     assert "40% of the critics' target mass falls above max_value=50" in warnings["max_value"]
 
 
+@pytest.mark.slow
 def test_two_steps_fit_a_boltzmann_distribution_with_two_peaks():
     mfpo = SMALL.replace(
         actor=jaxrl.LayerNormMLP(hidden_sizes=(32, 32)),

@@ -44,11 +44,12 @@ class Runner:
         return _run(algorithm, self, iterations)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "value"), [(Featureless(episode_length=5), 10), (Featureless(terminate_at=1), 1)]
 )
 def test_the_value_looks_past_a_time_limit_but_not_past_termination(env, value):
-    state, _ = Runner(env)(TD3.replace(gamma=0.9), 4000)
+    state, _ = Runner(env)(TD3.replace(gamma=0.9, learning_rate=5e-4), 20_000)
     action = state.learner.actor.unit_action(jnp.ones(1))
     learnt = state.learner.critics.online.scalar(0)(jnp.ones(1), action)
     np.testing.assert_allclose(learnt, value, rtol=0.01)
@@ -89,15 +90,16 @@ def test_the_warm_up_is_uniform_and_then_the_actor_explores_and_learns():
     np.testing.assert_allclose(rows.reward, -np.abs(5 * actions - 2 * target), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sac_aims_from_its_own_keys_while_the_critic_sees_others():
     sac = jaxrl.SAC(**SMALL, learning_rate=1e-2, gamma=0, normalize_observations=True)
     state, _ = Runner(Aim())(sac.replace(actor_keys=("state",), critic_keys=("privileged",)), 2000)
     policy, critics = sac.policy(state), state.learner.critics.online
-    seen = [{"state": jnp.array([100.01, 100]), "privileged": jnp.array([x])} for x in (1.0, -1.0)]
+    seen = [{"state": jnp.array([100.005, 100]), "privileged": jnp.array([x])} for x in (0.5, 0.0)]
     assert policy(seen[0]) == policy(seen[1])
-    np.testing.assert_allclose(policy(seen[0]), 17, atol=0.4)
-    values = [critics.scalar(0)(critics.normalizer(x), jnp.array([0.4])) for x in seen]
-    np.testing.assert_allclose(values, [0, -4], atol=0.7)
+    np.testing.assert_allclose(policy(seen[0]), 16, atol=0.3)
+    values = [critics.scalar(0)(critics.normalizer(x), jnp.array([0.2])) for x in seen]
+    np.testing.assert_allclose(values, [0, -1], atol=0.3)
     assert state.learner.temperature.value < 1
 
 

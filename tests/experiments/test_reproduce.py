@@ -12,6 +12,8 @@ from jaxrl.experiments import cli
 from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, mfpo, pave
 from tests.helpers import read_json, snapshot, start_python
 
+pytestmark = pytest.mark.usefixtures("unoptimized_programs")
+
 
 def reproduce(method, workdir, *flags):
     line = [
