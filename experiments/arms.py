@@ -3,9 +3,11 @@
 import dataclasses
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -120,7 +122,7 @@ class _Child:
 
     def finish(self) -> None:
         """Passes on its warnings, or raises its error."""
-        self.process.wait()
+        self.process.communicate()
         with self.errors:
             self.errors.seek(0)
             text = self.errors.read().decode(errors="replace").strip()
@@ -155,7 +157,8 @@ def _train_side_by_side(arms: Sequence[Arm], workdir: Path, physics: str, proces
             for child in running.values():
                 child.process.terminate()  # It saves first.
             for child in running.values():
-                child.process.wait()
+                child.process.wait()  # Before closing its input, which would signal it again.
+                child.process.communicate()
                 child.errors.close()
 
 
@@ -175,14 +178,24 @@ def _start(assignment: _Assignment, path: Path) -> _Child:
     script = f"import sys, {__name__} as arms; arms.serve(sys.argv[1])"
     # In its own group, so that Ctrl-C reaches it once, through this process.
     process = subprocess.Popen(
-        [sys.executable, "-P", "-c", script, path], stderr=errors, env=environment, process_group=0
+        [sys.executable, "-P", "-c", script, path],
+        stdin=subprocess.PIPE,
+        stderr=errors,
+        env=environment,
+        process_group=0,
     )
     return _Child(assignment.arm, process, errors)
+
+
+def _stop_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # Nothing is ever sent, so this returns when the parent is gone.
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def serve(path: str) -> None:
     """The main function of a process that trains one arm."""
     job = archive.load(Path(path))
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     if job.cores:
         os.sched_setaffinity(0, job.cores)  # Before XLA starts its threads.
     try:

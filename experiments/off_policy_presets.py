@@ -6,42 +6,44 @@ from jaxrl.control import MFPO, SAC, TD3
 from jaxrl.errors import ConfigError
 from jaxrl.networks import MLP, LayerNormMLP
 
-_THOUSAND = 1000
 _SWING_UP = {"learning_rate": 3e-3, "polyak_rate": 0.03}
-_SHORT = {"num_envs": 8, "num_updates": 4, "warmup_steps": 1000, "replay_size": 100 * _THOUSAND}
+_SHORT = {"num_envs": 8, "num_updates": 4, "warmup_steps": 1000, "replay_size": 100_000}
 _LOCOMOTION = {"width": 128, "batch_size": 256, "polyak_rate": 0.01, "replay_size": 1_000_000}
+_FOUR_GOALS = {
+    "num_updates": 1,
+    "warmup_steps": 16_000,
+    "gamma": 0.9,
+    "learning_rate": 3e-3,
+    "polyak_rate": 0.05,
+    "normalize_observations": False,
+}
 
 # The budget on a CPU, and what differs from `_CPU`.
 _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
-    "AcrobotSwingup": (1000 * _THOUSAND, _SWING_UP),
-    "CartpoleBalance": (100 * _THOUSAND, {}),
-    "CartpoleSwingup": (300 * _THOUSAND, _SWING_UP),
-    "CheetahRun": (600 * _THOUSAND, {}),
-    "FingerSpin": (500 * _THOUSAND, {}),
-    "FingerTurnHard": (1000 * _THOUSAND, _LOCOMOTION),
-    "FishSwim": (1000 * _THOUSAND, _LOCOMOTION),
-    "HopperHop": (2000 * _THOUSAND, _LOCOMOTION),
-    "HopperStand": (1000 * _THOUSAND, _LOCOMOTION),
-    "HumanoidRun": (4000 * _THOUSAND, _LOCOMOTION),
-    "HumanoidStand": (4000 * _THOUSAND, _LOCOMOTION),
-    "PendulumSwingup": (500 * _THOUSAND, _SWING_UP),
-    "ReacherEasy": (300 * _THOUSAND, {}),
-    "WalkerRun": (1000 * _THOUSAND, _LOCOMOTION),
-    "WalkerStand": (300 * _THOUSAND, {}),
-    "WalkerWalk": (500 * _THOUSAND, {}),
-    "Ant-v5": (2000 * _THOUSAND, _LOCOMOTION),
-    "HalfCheetah-v5": (1000 * _THOUSAND, _LOCOMOTION),
-    "Hopper-v5": (1000 * _THOUSAND, _LOCOMOTION),
-    "Humanoid-v5": (2000 * _THOUSAND, _LOCOMOTION | {"replay_size": 500 * _THOUSAND}),
-    "Reacher-v5": (200 * _THOUSAND, {}),
-    "Walker2d-v5": (1000 * _THOUSAND, _LOCOMOTION),
-    "Pendulum-v1": (20 * _THOUSAND, _SHORT),
-    "FourGoals": (
-        48 * _THOUSAND,
-        _SHORT
-        | {"num_updates": 1, "warmup_steps": 16_000, "gamma": 0.9, "learning_rate": 3e-3}
-        | {"polyak_rate": 0.05, "normalize_observations": False},
-    ),
+    "AcrobotSwingup": (1_000_000, _SWING_UP),
+    "CartpoleBalance": (100_000, {}),
+    "CartpoleSwingup": (300_000, _SWING_UP),
+    "CheetahRun": (800_000, {}),
+    "FingerSpin": (500_000, {}),
+    "FingerTurnHard": (1_000_000, _LOCOMOTION),
+    "FishSwim": (1_000_000, _LOCOMOTION),
+    "HopperHop": (2_000_000, _LOCOMOTION),
+    "HopperStand": (1_000_000, _LOCOMOTION),
+    "HumanoidRun": (4_000_000, _LOCOMOTION),
+    "HumanoidStand": (4_000_000, _LOCOMOTION),
+    "PendulumSwingup": (500_000, _SWING_UP),
+    "ReacherEasy": (300_000, {}),
+    "WalkerRun": (1_000_000, _LOCOMOTION),
+    "WalkerStand": (300_000, {}),
+    "WalkerWalk": (500_000, {}),
+    "Ant-v5": (2_000_000, _LOCOMOTION),
+    "HalfCheetah-v5": (1_000_000, _LOCOMOTION),
+    "Hopper-v5": (1_000_000, _LOCOMOTION),
+    "Humanoid-v5": (2_000_000, _LOCOMOTION | {"replay_size": 500_000}),
+    "Reacher-v5": (200_000, {}),
+    "Walker2d-v5": (1_000_000, _LOCOMOTION),
+    "Pendulum-v1": (20_000, _SHORT),
+    "FourGoals": (48_000, _SHORT | _FOUR_GOALS),
 }
 _CPU: dict[str, Any] = {
     "width": 64,
@@ -50,30 +52,29 @@ _CPU: dict[str, Any] = {
     "num_updates": 2,
     "batch_size": 128,
     "warmup_steps": 8000,
-    "replay_size": 500 * _THOUSAND,
+    "replay_size": 500_000,
     "learning_rate": 1e-3,
     "polyak_rate": 0.02,
     "normalize_observations": True,
 }
-# With networks this small, the lower of two critics falls far below the true value.
 _SMALL_MFPO = {
     "time_features": 16,
     "policy_samples": 8,
     "gaussian_samples": 16,
     "num_atoms": 51,
-    "clipped_double_q": False,
+    "clipped_double_q": False,  # The lower of two small critics is far below the true value.
 }
 # What differs for one method on one task. The entropy on FourGoals keeps several goals in use.
 _TUNED_ON_CPU: dict[tuple[str, str], dict[str, Any]] = {
     ("td3", "CartpoleSwingup"): {
-        "steps": 700 * _THOUSAND,
+        "steps": 700_000,
         "activation": "silu",
         "learning_rate": 2e-3,
         "polyak_rate": 0.04,
         "exploration_std": 0.5,
     },
     ("mfpo", "CartpoleSwingup"): {
-        "steps": 160 * _THOUSAND,
+        "steps": 160_000,
         "learning_rate": 1e-3,
         "polyak_rate": 0.05,
         "policy_samples": 4,

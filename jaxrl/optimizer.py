@@ -1,4 +1,4 @@
-"""Adam with gradient clipping, whose rates may be traced and which skips non-finite steps."""
+"""Adam, whose rates may be traced and which skips non-finite steps."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,14 +31,11 @@ def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
 def update(
     params: Params, gradients: Params, state: Any, learning_rate: Any, max_grad_norm: Any
 ) -> tuple[Params, Any, jax.Array]:
-    """One step. Returns the weights, the state and whether the step was skipped."""
-    weights, unravel = ravel_pytree(params)
+    """One step with clipping. Returns the weights, the state and whether the step was skipped."""
     gradient = ravel_pytree(gradients)[0]
-    direction, new_state = _ADAM_FOR_CLIPPED.update(clip_norm(gradient, max_grad_norm), state)
-    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
+    step = _ADAM_FOR_CLIPPED.update(clip_norm(gradient, max_grad_norm), state)
     finite = jnp.isfinite(jnp.linalg.norm(gradient))
-    weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
-    return unravel(weights), state, ~finite
+    return *_apply_if(finite, params, state, step, learning_rate), ~finite
 
 
 def descend(
@@ -49,10 +46,17 @@ def descend(
     Returns the record, the state, the loss's second output and whether the step was skipped.
     """
     gradients, parts = jax.grad(lambda p: loss(model.replace(params=p)), has_aux=True)(model.params)
-    weights, unravel = ravel_pytree(model.params)
     gradient = ravel_pytree(gradients)[0]
-    direction, new_state = _ADAM.update(gradient, state)
-    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
     finite = jnp.isfinite(gradient @ gradient)
+    step = _ADAM.update(gradient, state)
+    params, state = _apply_if(finite, model.params, state, step, learning_rate)
+    return model.replace(params=params), state, parts, ~finite
+
+
+def _apply_if(
+    finite: jax.Array, params: Params, state: Any, step: tuple[jax.Array, Any], learning_rate: Any
+) -> tuple[Params, Any]:
+    (weights, unravel), (direction, new_state) = ravel_pytree(params), step
+    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
     weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
-    return model.replace(params=unravel(weights)), state, parts, ~finite
+    return unravel(weights), state

@@ -1,20 +1,24 @@
 """The manual's figures come from the stored results, and its examples run."""
 
+import importlib
 import re
 import runpy
 
 import numpy as np
 import pytest
 
-import jaxrl
 from jaxrl import envs
 from jaxrl.config import describe, list_options
 from jaxrl.experiments import cli, preset
-from jaxrl.experiments.benchmarks import ppo_scores, ppo_speed
+from jaxrl.experiments.benchmarks import off_policy_scores, ppo_scores, ppo_speed, sac_speed
+from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
+from jaxrl.experiments.reproductions import REPRODUCTIONS
 from tests.helpers import ROOT, read_json
 
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
+SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
+OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
 
 
 def page(name):
@@ -25,22 +29,45 @@ def examples(name):
     return re.findall(r"```python\n(import .*?)```", page(name), re.DOTALL)
 
 
+def assert_made_by(stored, algorithm, steps):
+    assert stored["algorithm"] == {"name": algorithm.label, **describe(algorithm)}
+    assert stored["steps"] == steps
+
+
 def test_the_tables_are_those_of_the_stored_results():
     assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
+    assert all(
+        part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
+    )
+    for name in ("sac", "td3", "mfpo"):
+        assert off_policy_scores.table(OFF_POLICY_SCORES, name) in page(f"docs/{name}.md")
+
+
+@pytest.mark.parametrize("method", REPRODUCTIONS)
+def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
+    module = importlib.import_module(REPRODUCTIONS[method])
+    results = read_json(ROOT / f"experiments/results/{method}_cpu.json")
+    assert module.tables(results) in page(f"docs/{method}.md")
+    for arm, stored in zip(module.arms("cpu"), results["arms"], strict=True):
+        assert_made_by(stored, arm.algorithm, arm.steps)
+        assert (stored["task"], len(stored["seeds"])) == (arm.task, arm.num_seeds)
 
 
 def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
-    assert ratios and all(f"| {ratio}" in ppo_speed.tables(SPEED) for ratio in ratios)
+    tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
+    assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 
 def test_the_stored_scores_are_of_todays_presets():
     assert tuple(task["env"]["name"] for task in SCORES["tasks"]) == ppo_scores.TASKS
     for task in SCORES["tasks"]:
         found = preset("ppo", task["env"]["name"], hardware="cpu")
-        assert task["algorithm"] == {"name": "ppo", **describe(found.algorithm)}
-        assert task["steps"] == found.steps
+        assert_made_by(task, found.algorithm, found.steps)
+    for arm in OFF_POLICY_SCORES["arms"]:
+        found = preset(arm["label"], arm["task"], hardware="cpu")
+        assert_made_by(arm, found.algorithm, found.steps)
 
 
 def test_the_cheapest_score_comes_out_again(tmp_path):
@@ -55,8 +82,12 @@ def test_the_cheapest_score_comes_out_again(tmp_path):
 
 def test_every_task_and_option_is_documented():
     assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
-    for option in list_options(jaxrl.PPO()):
-        assert f"`{option.name}`" in page("docs/ppo.md")
+    for name in ALGORITHMS:
+        host, _, regularizer = name.partition("_")
+        pages = [host, *["off_policy"] * (host != "ppo"), *["pave"] * bool(regularizer)]
+        text = "".join(page(f"docs/{one}.md") for one in pages)
+        for option in list_options(default_algorithm(name)):
+            assert f"`{option.name}`" in text
 
 
 @pytest.mark.parametrize(("index", "at_least"), [(0, -15), (1, -2)])

@@ -8,10 +8,11 @@ from jaxrl.experiments.arms import Arm, describe_arm, train_arms
 from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
 from jaxrl.experiments.presets import preset
 
-TASKS = ("CartpoleSwingup", "CheetahRun", "Pendulum-v1")
+TASKS = ("CheetahRun", "CartpoleSwingup", "Pendulum-v1")
 
 _ALGORITHMS = ("mfpo", "sac", "td3")
-_TOO_LONG = {("mfpo", "CheetahRun")}
+# These would double its time, so they train only if `--env` asks for their task.
+_LEFT_OUT = {("mfpo", "CheetahRun"), ("td3", "CheetahRun")}
 _SEEDS = 4
 
 
@@ -21,7 +22,7 @@ def measure(options: Options) -> dict[str, Any]:
         (name, task): preset(name, task)
         for task in options.tasks
         for name in _ALGORITHMS
-        if (name, task) not in _TOO_LONG
+        if (name, task) not in _LEFT_OUT or options.tasks != TASKS
     }
     arms = [
         Arm(

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -31,7 +32,12 @@ def refuse_tpu() -> None:
 
 
 def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
-    """The command that runs one of this folder's scripts with a peer's packages."""
+    """The command that runs one of this folder's scripts with a peer's packages.
+
+    `python` is the value of `--peer_python`. A peer that it does not provide for is installed.
+    """
+    if python and re.match(r"(brax|sbx)=", python):
+        python = dict(re.findall(r"(brax|sbx)=([^,]*)", python)).get(name)
     python = python or _install(name, _REQUIREMENTS[name, jax.default_backend()])
     python = os.path.abspath(python) if os.sep in python else python
     # -P keeps the script's neighbours off the import path.

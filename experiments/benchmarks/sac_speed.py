@@ -28,6 +28,8 @@ TASKS = ("CheetahRun",)
 
 _OUR_WORKER = (sys.executable, "-m", "jaxrl.experiments.benchmarks.sac_worker")
 _PEERS = ("brax", "sbx")
+# Enough for every round on a CPU, and no more, since a larger one could only slow the peers.
+_REPLAY_SIZE = 150_000
 _WARM_UP_ROUNDS, _TIMED_ROUNDS = 1, 7  # brax compiles again in its second epoch.
 
 
@@ -53,7 +55,7 @@ def measure(options: Options) -> dict[str, Any]:
         env: Any = envs.make(TASKS[0], physics="c")
         mujoco.mj_saveModel(env.model, model_file)
         for label, (sac, iterations) in sizes.items():
-            sac = sac.replace(warmup_steps=1024, replay_size=1_000_000)
+            sac = sac.replace(warmup_steps=1024, replay_size=_REPLAY_SIZE)
             settings = {
                 "task": TASKS[0],
                 "physics": engine,

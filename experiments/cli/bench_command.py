@@ -23,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("physics", "auto", "The engine: auto, c, mjx or warp.")
     string("out", None, "A JSON file for the measurements.")
     boolean("peers", True, "Also time the peers, which are installed from PyPI on first use.")
-    string("peer_python", None, "A Python that already has the peers.")
+    string("peer_python", None, "A Python that already has the peers, or brax=PATH,sbx=PATH.")
     boolean(
         "quick", False, "Tiny sizes, to check that the benchmark runs. Measures nothing useful."
     )
@@ -48,6 +48,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         quick=values.quick,
     )
     results = {"machine": hardware.describe_machine(), **benchmark.measure(options)}
-    print(benchmark.tables(results))
-    if values.out:
-        files.write_document(Path(values.out).expanduser(), results)
+    try:
+        print(benchmark.tables(results))
+    finally:  # Neither a failure to show the measurements nor one to store them loses both.
+        if values.out:
+            files.write_document(Path(values.out).expanduser(), results)

@@ -43,7 +43,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "Gaussian proposal only": {"proposal": "gaussian"},
     "Policy proposal only": {"proposal": "policy"},
     "No divergence network": {"learn_divergence": False},
-    "Fixed temperature": {"learn_temperature": False},
+    "Temperature fixed at 0.01": {"learn_temperature": False, "initial_temperature": 0.01},
 }
 # A goal is covered if a tenth of the episodes end this close to it.
 _GOAL_RADIUS, _COVERING_SHARE = 0.25, 0.1
@@ -200,14 +200,14 @@ def _row(arm: Described) -> dict[str, str]:
     row = {
         "Arm": presentation.label_cell(arm),
         "Untrained": presentation.untrained_cell(arm),
-        "Return": presentation.metric_cell(arm, "eval/return"),
+        "Evaluation return": presentation.metric_cell(arm, "eval/return"),
         "Return of plain samples": format_estimate(mean([one["sampled_return"] for one in seeds])),
     }
     if arm["task"] == _GOALS_TASK:
         shares = np.reshape([seed["goal_shares"] for seed in seeds], (-1, len(GOALS)))
         row["Episodes that end at a goal"] = format_estimate(mean(shares.sum(axis=1)))
         row["Goals covered, by seed"] = ", ".join(map(str, (shares >= _COVERING_SHARE).sum(axis=1)))
-    row["µs an action"] = f"{1e6 * statistics.median(timings):.1f}" if timings else "-"
+    row["µs a plain sample"] = f"{1e6 * statistics.median(timings):.1f}" if timings else "-"
     return row
 
 

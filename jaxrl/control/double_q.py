@@ -20,8 +20,12 @@ from jaxrl.metrics import Metrics
 class DoubleQ(OffPolicy):
     """An off-policy method whose actor climbs the gradient of scalar critics."""
 
-    critic_regularizer: CriticRegularizer | None = option(None, "Such as PAVE.")
-    actor_regularizer: ActorRegularizer | None = option(None, "Such as CAPS.")
+    critic_regularizer: CriticRegularizer | None = option(
+        None, "PAVE(), as in sac_pave and td3_pave."
+    )
+    actor_regularizer: ActorRegularizer | None = option(
+        None, "CAPS(), as in sac_caps and td3_caps."
+    )
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@ import importlib
 import signal
 import time
 
+import filelock
 import matplotlib.image
 import numpy as np
 import pytest
@@ -150,6 +151,16 @@ def test_arms_side_by_side_save_when_stopped_and_may_diverge(tmp_path):
     assert "KeyboardInterrupt" in process.communicate()[1]
     (run,) = jaxrl.load_result(logs[0].parent).runs
     assert run.status == "unfinished" and run.steps > 0
+
+    process = start_python("-c", SIDE_BY_SIDE, tmp_path, 10**10)
+    config = logs[0].with_name("config.json")
+    written = config.stat().st_mtime_ns
+    while config.stat().st_mtime_ns == written and process.poll() is None:
+        time.sleep(0.2)
+    process.kill()
+    process.communicate()
+    with filelock.FileLock(config.with_name(".lock"), timeout=60):  # The orphan stops by itself.
+        (run,) = jaxrl.load_result(logs[0].parent).runs
 
     output, errors = start_python("-c", SIDE_BY_SIDE, tmp_path, run.steps + 64).communicate()
     assert output == "['ok', 'diverged']\n" and "Every run diverged" in errors
