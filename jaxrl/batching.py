@@ -1,4 +1,4 @@
-"""Ways for code written for one environment to see the whole batch that `vmap` makes of it."""
+"""Ways to control how `vmap` batches code that is written for one example."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+
+_EXAMPLES_IN_CACHE = 2048
 
 
 @custom_vmap
@@ -20,6 +22,14 @@ def any_in_batch(flags: jax.Array) -> jax.Array:
 @any_in_batch.def_vmap
 def _any_in_batch_rule(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return any_in_batch(flags), False
+
+
+def map_in_pieces(function: Callable[..., Any], *rows: Any, examples_per_row: int) -> Any:
+    """`vmap`, but on a CPU a few rows at a time, so that a network's activations stay in cache."""
+    rows_at_once = 2 ** max((_EXAMPLES_IN_CACHE // examples_per_row).bit_length() - 1, 0)
+    if jax.default_backend() != "cpu" or rows_at_once >= len(jax.tree.leaves(rows)[0]):
+        return jax.vmap(function)(*rows)
+    return jax.lax.map(lambda row: function(*row), rows, batch_size=rows_at_once)
 
 
 def unbatched(batch_function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Networks, as an `init` and an `apply` over plain pytrees."""
 
 import abc
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, Literal
@@ -88,9 +89,15 @@ class LayerNormMLP(Network):
             first = 0
             for part in parts:
                 x += part @ kernel[first : (first := first + part.size)]
-            x *= jax.lax.rsqrt(jnp.mean(x * x) + _LAYER_NORM_EPSILON)
+            x *= jax.lax.rsqrt(_mean_square(x) + _LAYER_NORM_EPSILON)
             parts = [getattr(nn, self.activation)(x * layer["scale"] + layer["offset"])]
         return jnp.concatenate(parts)
+
+
+def _mean_square(x: jax.Array) -> jax.Array:
+    # XLA's CPU backend fuses the squares into these additions, but not into a long sum.
+    pieces = jnp.split(x, len(x) // 32) if len(x) % 32 == 0 else [x]
+    return functools.reduce(jnp.add, map(jnp.square, pieces)).sum() / len(x)
 
 
 def init_several(init: Callable[[jax.Array], Params], key: jax.Array, count: int) -> Any:

@@ -70,7 +70,8 @@ def arms(scale: str) -> list[Arm]:
 
 def measure(options: Options) -> dict[str, Any]:
     """Trains the arms."""
-    return {"arms": [describe_arm(*pair) for pair in train_chosen(arms(options.scale), options)]}
+    longest_first = train_chosen(arms(options.scale)[::-1], options)
+    return {"arms": [describe_arm(*pair) for pair in reversed(longest_first)]}
 
 
 def tables(results: dict[str, Any]) -> str:

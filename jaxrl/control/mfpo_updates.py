@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl import optimizer
+from jaxrl.batching import map_in_pieces
 from jaxrl.control.boltzmann import blended_velocity, gaussian_proposal, policy_log_weights
 from jaxrl.control.categorical_values import expected_value, soft_target
 from jaxrl.control.critics import ActionValues
@@ -62,7 +63,11 @@ def sample_actions(
     """Actions and their log-densities, with the axes [row, sample]."""
     shape = (len(jax.tree.leaves(inputs)[0]), count, learner.actor.action_space.size)
     sample = functools.partial(learner.actor.sample, divergence=learner.divergence)
-    return jax.vmap(jax.vmap(sample, (None, 0)))(inputs, jax.random.normal(key, shape, jnp.float32))
+    noise = jax.random.normal(key, shape, jnp.float32)
+    actions, log_probs = map_in_pieces(
+        jax.vmap(sample, (None, 0)), inputs, noise, examples_per_row=count
+    )
+    return actions, log_probs
 
 
 def update_critics(
@@ -133,7 +138,9 @@ def velocity_targets(
         return velocity, dict(zip(names, sizes, strict=True))
 
     keys = jax.random.split(proposal_key, len(actions))
-    velocity, sizes = jax.vmap(estimate)(keys, batch.critic_inputs, query, (actions, log_probs))
+    rows = keys, batch.critic_inputs, query, (actions, log_probs)
+    samples_per_row = actions.shape[1] + mfpo.gaussian_samples
+    velocity, sizes = map_in_pieces(estimate, *rows, examples_per_row=samples_per_row)
     return VelocityTargets(query=query, velocity=velocity, sample_sizes=sizes)
 
 

@@ -160,7 +160,7 @@ def test_two_steps_fit_a_boltzmann_distribution_with_two_peaks():
         policy_samples=8,
         gaussian_samples=16,
     )
-    batch, iterations = jax.tree.map(np.zeros_like, random_batch(128, action_size=1)), 3000
+    batch, iterations = jax.tree.map(np.zeros_like, random_batch(128, action_size=1)), 10_000
 
     def fit(learner, inputs):
         (sample_key, target_key, divergence_key), rate = inputs
@@ -175,8 +175,9 @@ def test_two_steps_fit_a_boltzmann_distribution_with_two_peaks():
     actions, log_probs = jax.jit(
         lambda: updates.sample_actions(KEY, learner, jnp.zeros((1, 3)), 20_000)
     )()
-    for peak in (-0.5, 0.5):
-        assert 0.4 < np.mean(np.abs(actions - peak) < 0.3) < 0.6
+    shares = [np.mean(np.abs(actions - peak) < 0.3) for peak in (-0.5, 0.5)]
+    print(shares, -log_probs.mean())
+    assert min(shares) > 0.4 and max(shares) < 0.6
     grid = np.linspace(-1, 1, 2001)
     density = np.exp(bumps(grid[:, None], (-0.5, 0.5)))
     entropy = integrate.trapezoid(special.entr(density / integrate.trapezoid(density, grid)), grid)

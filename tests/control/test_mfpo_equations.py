@@ -165,7 +165,7 @@ def test_the_critics_target_has_the_mean_of_the_soft_bellman_target(take_lower, 
 
 
 def test_the_layer_norm_network_is_flaxs_layers():
-    network, inputs = jaxrl.LayerNormMLP(hidden_sizes=(5, 4)), {"a": jnp.ones(2), "b": jnp.eye(2)}
+    network, inputs = jaxrl.LayerNormMLP(hidden_sizes=(96, 5)), {"a": jnp.ones(2), "b": jnp.eye(2)}
     params, x = shaken(network.init(KEY, inputs), 0), np.float32([1, 1, 1, 0, 0, 1])
     for layer in params:
         norm = {"params": {"scale": layer["scale"], "bias": layer["offset"]}}

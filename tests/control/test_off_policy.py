@@ -49,7 +49,9 @@ class Runner:
     ("env", "value"), [(Featureless(episode_length=5), 10), (Featureless(terminate_at=1), 1)]
 )
 def test_the_value_looks_past_a_time_limit_but_not_past_termination(env, value):
-    state, _ = Runner(env)(TD3.replace(gamma=0.9, learning_rate=5e-4), 20_000)
+    # Targets that use actions which replay lacks would be biased, whatever the episodes' ends.
+    td3 = TD3.replace(gamma=0.9, learning_rate=5e-4, exploration_std=1, target_noise_std=0)
+    state, _ = Runner(env)(td3, 20_000)
     action = state.learner.actor.unit_action(jnp.ones(1))
     learnt = state.learner.critics.online.scalar(0)(jnp.ones(1), action)
     np.testing.assert_allclose(learnt, value, rtol=0.01)

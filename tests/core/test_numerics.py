@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 from jaxrl import optimizer
-from jaxrl.batching import any_in_batch, unbatched
+from jaxrl.batching import any_in_batch, map_in_pieces, unbatched
 from jaxrl.distributions import Categorical, Gaussian
 from jaxrl.normalizer import Moments
 from jaxrl.shuffling import permutations
@@ -104,3 +104,10 @@ def test_unbatched_merges_nested_vmaps_into_one_axis():
     function = unbatched(lambda x, y: x + 10 * y + 1000 * len(x))
     result = jax.vmap(jax.vmap(function, (0, None)), (None, 0))(jnp.arange(3), jnp.arange(2))
     np.testing.assert_array_equal(result, [[6000, 6001, 6002], [6010, 6011, 6012]])
+
+
+@pytest.mark.parametrize("examples_per_row", [1, 500, 10**6])
+def test_mapping_in_pieces_is_mapping(examples_per_row):
+    rows = np.arange(22.0).reshape(11, 2), {"shift": np.arange(11.0)}
+    got = map_in_pieces(lambda x, y: x.sum() - y["shift"], *rows, examples_per_row=examples_per_row)
+    np.testing.assert_array_equal(got, 3 * np.arange(11) + 1)
