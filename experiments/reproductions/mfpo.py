@@ -1,6 +1,7 @@
 """`jaxrl reproduce mfpo`: MFPO beside SAC and its own ablations."""
 
 import statistics
+import textwrap
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -104,7 +105,7 @@ def figure(results: dict[str, Any]) -> Figure:
     """Learning curves, and where each arm's first seed goes on the four-goal task."""
     groups = presentation.by_task(results["arms"])
     goal_arms, curve_rows = groups.get(_GOALS_TASK, []), -(-len(groups) // 2)
-    heights = [3.8 * curve_rows, 2.0] if goal_arms else [3.8 * curve_rows]
+    heights = [3.8 * curve_rows, 2.1] if goal_arms else [3.8 * curve_rows]
     drawing = Figure(figsize=(13, sum(heights)), layout="constrained")
     panels = drawing.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     for index, (task, group) in enumerate(groups.items()):
@@ -217,4 +218,4 @@ def _draw_paths(axes: Axes, arm: Described, color: str) -> None:
             axes.plot(*np.array([[0, 0], *path]).T, color=color, alpha=0.3, lw=0.8)
     axes.plot(*GOALS.T, "k*")
     axes.set(xlim=(-1.5, 1.5), ylim=(-1.5, 1.5), xticks=[], yticks=[], aspect="equal")
-    axes.set_title(arm["label"], fontsize="small")
+    axes.set_title(textwrap.fill(arm["label"], 16), fontsize="small")
