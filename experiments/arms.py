@@ -164,10 +164,8 @@ def _train_side_by_side(arms: Sequence[Arm], workdir: Path, physics: str, proces
 
 def _start(assignment: _Assignment, path: Path) -> _Child:
     archive.save(path, assignment)
-    cache = (
-        jax.config.values["jax_enable_compilation_cache"]
-        and (jax.config.values["jax_compilation_cache_dir"])
-    )
+    settings = jax.config.values
+    cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
