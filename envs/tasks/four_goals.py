@@ -5,9 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.record import Record
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])
 _STRIDE = 0.2
+
+
+class PointState(Record):
+    """Where the point is, and the episode's age."""
+
+    position: jax.Array
+    steps: jax.Array | int = 0
 
 
 class FourGoals(Environment):
@@ -17,12 +25,14 @@ class FourGoals(Environment):
     episode_length = 30
     name = "FourGoals"
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros(2), jnp.zeros(2)
+    def reset(self, key: jax.Array) -> tuple[PointState, jax.Array]:
+        return PointState(position=jnp.zeros(2)), jnp.zeros(2)
 
     def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
-        position = jnp.clip(state + _STRIDE * jnp.clip(action, -1, 1), -1.5, 1.5)
+        self, key: jax.Array, state: PointState, action: jax.Array
+    ) -> tuple[PointState, TimeStep]:
+        position = jnp.clip(state.position + _STRIDE * jnp.clip(action, -1, 1), -1.5, 1.5)
         distance = jnp.linalg.norm(position - GOALS, axis=1).min()
-        return position, TimeStep(observation=position, reward=-distance)
+        state = PointState(position=position, steps=state.steps + 1)
+        truncated = state.steps >= self.episode_length
+        return state, TimeStep(observation=position, reward=-distance, truncated=truncated)

@@ -26,7 +26,7 @@ _SEED_COUNTS = (1, 8, 64)
 
 def measure(options: Options) -> dict[str, Any]:
     """Times every task, then sweeps of the first."""
-    if others := [task for task in options.tasks if "-v" in task]:
+    if others := [task for task in options.tasks if "-v" in task or task == "FourGoals"]:
         raise ConfigError(f"This benchmark is of Playground's tasks, and {others[0]} is not one.")
     peers.refuse_tpu()
     engine, brax = resolve_engine(options.physics), None

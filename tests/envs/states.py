@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl import envs
 
 GYMNASIUM = [name for name in envs.names() if name.endswith("-v5")]
-PLAYGROUND = [name for name in envs.names() if "-v" not in name]
+PLAYGROUND = [name for name in envs.names() if "-v" not in name and name != "FourGoals"]
 
 
 def renamed_task(name):
