@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
 
 from jaxrl.experiments.arms import final_values
-from jaxrl.reporting.figures import line_style
+from jaxrl.reporting.figures import draw_curve, line_style, style_step_axis, tidy
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number
 
@@ -52,17 +50,12 @@ def draw_returns(axes: Axes, arms: Sequence[Described]) -> None:
     for index, arm in enumerate(arms):
         if seeds := finished_seeds(arm):
             points = [mean(x) for x in zip(*(seed["returns"] for seed in seeds), strict=True)]
-            values, margins = np.array([(point.value, point.margin) for point in points]).T
-            (color, dash), steps = line_style(index), seeds[0]["steps"]
-            axes.plot(steps, values, color=color, linestyle=dash, label=arm["label"])
-            axes.fill_between(
-                steps, values - margins, values + margins, color=color, alpha=0.12, lw=0
-            )
-    axes.set(xlabel="environment steps", ylabel="return")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            curve = dict(zip(seeds[0]["steps"], points, strict=True))
+            draw_curve(axes, index, curve, band_opacity=0.12, label=arm["label"])
+    axes.set_ylabel("return")
     if axes.lines:
         axes.legend(fontsize="small", frameon=False)
-    tidy(axes)
+    style_step_axis(axes)
 
 
 def draw_finals(axes: Axes, arms: Sequence[Described], metric: str) -> None:
@@ -75,9 +68,3 @@ def draw_finals(axes: Axes, arms: Sequence[Described], metric: str) -> None:
     axes.set_yticks(range(len(arms)), [arm["label"] for arm in arms])
     axes.set_ylim(len(arms) - 0.4, -0.6)
     tidy(axes)
-
-
-def tidy(axes: Axes) -> None:
-    """The house style."""
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)

@@ -1,14 +1,16 @@
 """Learning curves. Names are left to the page, so users' text is never parsed as markup."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from jaxrl.reporting.groups import Group
+from jaxrl.reporting.statistics import Estimate
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -22,22 +24,40 @@ def line_style(index: int) -> tuple[str, str]:
     return _COLORS[color], _DASHES[dash]
 
 
+def draw_curve(
+    axes: Axes, index: int, curve: Mapping[int, Estimate], *, band_opacity: float, label: str = ""
+) -> None:
+    """Estimates by step as a line in the style of `index`, with their intervals as a band."""
+    steps, (color, dash) = list(curve), line_style(index)
+    values = np.array([point.value for point in curve.values()])
+    margins = np.array([point.margin for point in curve.values()])
+    marker = "." if len(steps) == 1 else ""
+    axes.plot(steps, values, color=color, linestyle=dash, marker=marker, label=label)
+    axes.fill_between(
+        steps, values - margins, values + margins, color=color, alpha=band_opacity, lw=0
+    )
+
+
+def style_step_axis(axes: Axes) -> None:
+    """The house style, for a panel of learning curves."""
+    axes.set_xlabel("environment steps")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    tidy(axes)
+
+
+def tidy(axes: Axes) -> None:
+    """The house style."""
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
 def curves_svg(groups: Sequence[Group], metric: str, size: tuple[float, float]) -> bytes:
     """Each group's mean over seeds, with its interval as a band."""
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     for index, group in enumerate(groups):
-        curve = group.curve(metric)
-        steps = list(curve)
-        values = np.array([point.value for point in curve.values()])
-        margins = np.array([point.margin for point in curve.values()])
-        color, dash = line_style(index)
-        axes.plot(steps, values, color=color, linestyle=dash, marker="." if len(steps) == 1 else "")
-        axes.fill_between(steps, values - margins, values + margins, color=color, alpha=0.15, lw=0)
-    axes.set_xlabel("environment steps")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+        draw_curve(axes, index, group.curve(metric), band_opacity=0.15)
+    style_step_axis(axes)
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "jaxrl", "svg.fonttype": "path"}):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
