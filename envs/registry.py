@@ -49,6 +49,11 @@ def names() -> tuple[str, ...]:
     return (*_MUJOCO_TASKS, *_PLAIN_TASKS)
 
 
+def playground_names() -> tuple[str, ...]:
+    """The tasks that MuJoCo Playground has too. Gymnasium's carry a version in their names."""
+    return tuple(name for name in _MUJOCO_TASKS if "-v" not in name)
+
+
 def make(task: str | MujocoTask, *, physics: str = "auto") -> Environment:
     """An environment for a built-in task, or for one of your own.
 

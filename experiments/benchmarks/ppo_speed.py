@@ -11,6 +11,7 @@ from jaxrl import envs
 from jaxrl.config import describe, list_options, override
 from jaxrl.control import PPO
 from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.registry import playground_names
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table, peers
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
@@ -26,7 +27,7 @@ _SEED_COUNTS = (1, 8, 64)
 
 def measure(options: Options) -> dict[str, Any]:
     """Times every task, then sweeps of the first."""
-    if others := [task for task in options.tasks if "-v" in task or task == "FourGoals"]:
+    if others := [task for task in options.tasks if task not in playground_names()]:
         raise ConfigError(f"This benchmark is of Playground's tasks, and {others[0]} is not one.")
     peers.refuse_tpu()
     engine, brax = resolve_engine(options.physics), None

@@ -9,9 +9,10 @@ import mujoco
 import numpy as np
 
 from jaxrl import envs
+from jaxrl.envs.registry import playground_names
 
 GYMNASIUM = [name for name in envs.names() if name.endswith("-v5")]
-PLAYGROUND = [name for name in envs.names() if "-v" not in name and name != "FourGoals"]
+PLAYGROUND = list(playground_names())
 
 
 def renamed_task(name):
