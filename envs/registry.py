@@ -4,12 +4,14 @@ import copy
 import functools
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
+from jaxrl.config import checked
 from jaxrl.environment import Environment
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.tasks import classic, four_goals, gymnasium_v5, locomotion, pendulums, reaching
+from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.problem import SHARED_IDENTITY
 
@@ -40,7 +42,9 @@ _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
 _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
     "CartPole-v1": classic.CartPole,
     "Pendulum-v1": classic.Pendulum,
-    "FourGoals": four_goals.FourGoals,
+    "FourGoals": points.FourGoals,
+    "Detour": points.Detour,
+    "TwoHills": points.TwoHills,
 }
 
 
@@ -54,33 +58,45 @@ def playground_names() -> tuple[str, ...]:
     return tuple(name for name in _MUJOCO_TASKS if "-v" not in name)
 
 
-def make(task: str | MujocoTask, *, physics: str = "auto") -> Environment:
+def make(
+    task: str | MujocoTask,
+    *,
+    physics: str = "auto",
+    solver: str | None = None,
+    solver_iterations: int | None = None,
+) -> Environment:
     """An environment for a built-in task, or for one of your own.
 
     Args:
       task: One of `names()`, or a `MujocoTask`.
       physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
         Tasks in plain JAX have no engine, and ignore it.
+      solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
+      solver_iterations: A limit in place of the model's own. This changes the task too.
     """
     engine = resolve_engine(physics)
+    solver = checked("solver", solver, Literal["newton", "cg", "pgs"] | None)
+    solver_iterations = checked("solver_iterations", solver_iterations, int | None, minimum=1)
     if isinstance(task, MujocoTask):
         if task.name in names():
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
-        return MujocoEnv(task, engine)
+        return MujocoEnv(task, engine, solver, solver_iterations)
     if task not in names():
         raise unknown_name("task", task, names())
-    original = _built_in(task, engine)
+    if task in _PLAIN_TASKS and (solver or solver_iterations):
+        raise ConfigError(f"{task} is written in plain JAX, and has no solver to set.")
+    original = _built_in(task, engine, solver, solver_iterations)
     original.describe()  # Raises if its model was edited.
     return copy.copy(original)
 
 
 @functools.cache
-def _built_in(name: str, engine: str) -> Environment:
+def _built_in(name: str, engine: str, solver: str | None, iterations: int | None) -> Environment:
     """Cached, so that all copies share their engine and their compiled programs."""
     env = (
         _PLAIN_TASKS[name]()
         if name in _PLAIN_TASKS
-        else MujocoEnv(_MUJOCO_TASKS[name](name), engine)
+        else MujocoEnv(_MUJOCO_TASKS[name](name), engine, solver, iterations)
     )
     vars(env)[SHARED_IDENTITY] = object()
     return env

@@ -3,13 +3,13 @@
 from typing import Any
 
 from jaxrl.control import MFPO, SAC, TD3
-from jaxrl.errors import ConfigError
+from jaxrl.errors import discrete_actions
 from jaxrl.networks import MLP, LayerNormMLP
 
 _SWING_UP = {"learning_rate": 3e-3, "polyak_rate": 0.03}
 _SHORT = {"num_envs": 8, "num_updates": 4, "warmup_steps": 1000, "replay_size": 100_000}
 _LOCOMOTION = {"width": 128, "batch_size": 256, "polyak_rate": 0.01, "replay_size": 1_000_000}
-_FOUR_GOALS = {
+_POINT = {
     "num_updates": 1,
     "warmup_steps": 16_000,
     "gamma": 0.9,
@@ -43,7 +43,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Reacher-v5": (200_000, {}),
     "Walker2d-v5": (1_000_000, _LOCOMOTION),
     "Pendulum-v1": (20_000, _SHORT),
-    "FourGoals": (48_000, _SHORT | _FOUR_GOALS),
+    **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (48_000, _SHORT | _POINT)),
 }
 _CPU: dict[str, Any] = {
     "width": 64,
@@ -104,6 +104,8 @@ _SUPPORTS = {
     "Reacher-v5": (-150, 20),
     "Pendulum-v1": (-1700, 100),
     "FourGoals": (-10, 5),
+    "Detour": (-30, 15),
+    "TwoHills": (-5, 15),
 }
 
 
@@ -135,14 +137,16 @@ def value_support(task: str) -> dict[str, Any]:
     return {"min_value": low, "max_value": high}
 
 
+def check_continuous(method: str, task: str) -> None:
+    """Refuses a built-in task with discrete actions, without loading any task."""
+    if task not in _TASKS:
+        raise discrete_actions(method, task)
+
+
 def _settings(
     name: str, task: str, on_accelerator: bool, own: dict[str, Any]
 ) -> tuple[dict[str, Any], int]:
-    if task not in _TASKS:
-        raise ConfigError(
-            f"{name.upper()} needs continuous actions, and those of {task} are discrete. "
-            "PPO takes both."
-        )
+    check_continuous(name.upper(), task)
     steps, changes = _TASKS[task]
     options = _CPU | own | changes
     if on_accelerator:

@@ -7,6 +7,7 @@ from jaxrl.networks import MLP
 
 _MILLION = 1_000_000
 _SWING_UP = {"gamma": 0.995, "entropy_weight": 0.01}
+_POINT = {"num_envs": 64, "batch_size": 256, "gamma": 0.95, "entropy_weight": 0.03}
 _WIDE = {"actor": MLP(hidden_sizes=(128, 128)), "critic": MLP(hidden_sizes=(128, 128))}
 
 # The budget on a CPU, and what differs from the defaults.
@@ -36,6 +37,8 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "CartPole-v1": (200_000, {}),
     "Pendulum-v1": (500_000, {"gamma": 0.95}),
     "FourGoals": (200_000, {"gamma": 0.9}),
+    "Detour": (900_000, _POINT),
+    "TwoHills": (200_000, _POINT),
 }
 
 # An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as

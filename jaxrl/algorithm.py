@@ -17,6 +17,8 @@ class Algorithm(Config, abc.ABC):
     name: ClassVar[str]
     score_metric: ClassVar[str] = "eval/return"
     """The metric that progress bars and reports lead with."""
+    differentiates_problem: ClassVar[bool] = False
+    """Whether it needs the simulator's gradients."""
 
     @property
     def label(self) -> str:
@@ -36,6 +38,12 @@ class Algorithm(Config, abc.ABC):
     def warmup_iterations(self) -> int:
         """The iterations that only collect. Updates start at the end of the last of them."""
         return 0
+
+    def budget_warning(self, iterations: int) -> str | None:
+        """What will not happen within so few iterations, if anything."""
+        if iterations >= self.warmup_iterations:
+            return None
+        return "The budget ends before warmup_steps, so nothing will be learnt until it is raised."
 
     @abc.abstractmethod
     def init(self, key: jax.Array, problem: Any) -> Any:

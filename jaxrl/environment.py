@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl import trees
 from jaxrl.config import Config, checked, describe, option
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, discrete_actions
 from jaxrl.record import Record
 
 
@@ -86,6 +86,13 @@ class Environment(abc.ABC):
         """`reset`, but the result is ignored unless `needed`, so costly work may be skipped."""
         return self.reset(key)
 
+    def for_gradients(self) -> "Environment":
+        """This task for methods that differentiate it, or a `ConfigError` that names a remedy.
+
+        By default each step keeps only its inputs, and runs again in the backward pass.
+        """
+        return _Rematerialized(self)
+
     @functools.cached_property  # Unlike a property, it lets subclasses assign a name.
     def name(self) -> str:
         """The name shown in reports."""
@@ -108,6 +115,41 @@ class Environment(abc.ABC):
             "episode_length": self.episode_length,
             "action_space": describe(self.action_space),
         }
+
+
+class _Rematerialized(Environment):
+    def __init__(self, env: Environment) -> None:
+        self._env, self.name = env, env.name
+        self.action_space, self.episode_length = env.action_space, env.episode_length
+        try:
+            jax.eval_shape(
+                jax.grad(self._two_steps), jnp.zeros(env.action_space.size), abstract_key()
+            )
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise ConfigError(
+                f"JAX cannot differentiate {env.name}.step in reverse mode. Use `scan` for its "
+                f"loops and `custom_vjp` for its callbacks, or train with PPO or SAC. {error}"
+            ) from error
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        return self._env.reset(key)
+
+    def reset_if(self, key: jax.Array, needed: jax.Array) -> tuple[Any, Any]:
+        return self._env.reset_if(key, needed)
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, TimeStep]:
+        stepped: tuple[Any, TimeStep] = jax.checkpoint(self._env.step, prevent_cse=False)(
+            key, state, action
+        )
+        return stepped
+
+    def _two_steps(self, action: jax.Array, key: jax.Array) -> jax.Array:
+        """Depends on all that training differentiates; the second step takes a varying state."""
+        state = self.reset(key)[0]
+        for _ in range(2):
+            state, outcome = self.step(key, trees.strongly_typed(state), action)
+        parts = jax.tree.leaves((outcome.reward, outcome.observation))
+        return jnp.sum(jnp.array([jnp.sum(part) for part in parts], float))
 
 
 def check_environment(env: Any) -> Any:
@@ -139,6 +181,12 @@ def check_environment(env: Any) -> Any:
         if shape := getattr(outcome, name).shape:
             raise ConfigError(f"The {name} of {env.name} must be a scalar, not of shape {shape}.")
     return observation
+
+
+def check_continuous(env: Environment, method: str) -> None:
+    """Refuses discrete actions on behalf of a method."""
+    if not isinstance(env.action_space, Box):
+        raise discrete_actions(method, env.name)
 
 
 def abstract_key() -> Any:

@@ -32,3 +32,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     else:
         hint = f"Choices: {', '.join(by_lower_case.values()) or 'none'}."
     return ConfigError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def discrete_actions(method: str, task: str) -> ConfigError:
+    """The error of a method that cannot choose among a task's actions."""
+    return ConfigError(
+        f"{method} needs continuous actions, and those of {task} are discrete. PPO takes both."
+    )

@@ -133,3 +133,20 @@ class Walk(Algorithm):
 
     def policy(self, state):
         return Constant(action=state["position"])
+
+
+@dataclasses.dataclass
+class Integrator(jaxrl.Environment):
+    """s' = s + a and r = -s'², from around s = 0.7."""
+
+    episode_length: int = 6
+    start_spread: float = 0.5
+    action_space = UNIT_BOX
+
+    def reset(self, key):
+        position = 0.7 + self.start_spread * jax.random.uniform(key, (1,), minval=-1)
+        return position, position
+
+    def step(self, key, state, action):
+        state = state + action
+        return state, jaxrl.TimeStep(observation=state, reward=-(state[0] ** 2))

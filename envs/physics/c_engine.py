@@ -1,7 +1,8 @@
-"""MuJoCo's C engine, called from inside `jit`, `vmap` and `scan`."""
+"""MuJoCo's C engine, called from inside `jit`, `vmap`, `scan` and `grad`."""
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,48 +13,75 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.batching import unbatched
+from jaxrl.envs.physics.finite_differences import pull_back
 from jaxrl.envs.physics.simulators import ContactForceSimulator, Simulator
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
+from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
 
 
 class CEngine:
     """One host call steps all the simulations of every enclosing `vmap` on a pool of threads.
 
     Each simulation crosses as one row, its fields in order of name, to keep Python's share small.
+    The backward pass keeps only that row, and differences the whole control step around it.
     """
 
     def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...]) -> None:
         self.model = model
         defaults = default_fields(model)
         self._shapes = {name: defaults[name].shape for name in sorted(fields)}
-        self._inputs = sorted({"ctrl", *set(fields).intersection(STATE_FIELDS)})
+        self._width = sum(defaults[name].size for name in fields)
+        centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
+        centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
+        self._inputs = sorted(centers)
+        self._centers = np.concatenate([centers[name] for name in self._inputs])
+        self._column_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
         # A simulator serves one call at a time; calls from several devices each take their own.
         self._idle: dict[int, list[Simulator]] = collections.defaultdict(list)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
     ) -> Fields:
-        row = ravel_pytree({**state, "ctrl": control})[0]
-        blank, unravel = ravel_pytree({name: jnp.zeros(x) for name, x in self._shapes.items()})
-        call_host = unbatched(functools.partial(self._call_host, substeps, blank.size))
+        advance = jax.custom_vjp(functools.partial(self._advance, substeps))
+        advance.defvjp(
+            functools.partial(self._advance_and_keep, substeps),
+            functools.partial(self._pull_back, substeps),
+            symbolic_zeros=True,
+        )
+        unravel = ravel_pytree({name: jnp.zeros(x) for name, x in self._shapes.items()})[1]
+        return without_idle_gradients(unravel(advance({**state, "ctrl": control}, active)), state)
+
+    def _advance(self, substeps: int, inputs: Fields, active: jax.Array) -> jax.Array:
+        def fill(output: np.ndarray, rows: np.ndarray, active: np.ndarray) -> None:
+            self._run(rows, active, substeps, output)
+
+        row = ravel_pytree(inputs)[0]
         # Known failures are kept from MuJoCo, which would print a warning for each.
-        return dict(unravel(call_host(row, active & jnp.isfinite(row).all())))
+        return _on_host(fill, self._width, row, active & jnp.isfinite(row).all())
 
-    def _call_host(self, substeps: int, width: int, rows: jax.Array, active: jax.Array) -> Any:
-        result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
+    def _advance_and_keep(self, substeps: int, inputs: Any, active: Any) -> tuple[jax.Array, Any]:
+        values = {name: x.value for name, x in inputs.items()}
+        varied = {name: None for name, x in inputs.items() if x.perturbed}
+        return self._advance(substeps, values, active.value), (values, varied)
 
-        def fill(context: Any, output: Any, rows: Any, active: Any) -> None:
-            self._run(np.asarray(rows), np.asarray(active), substeps, np.asarray(output))
+    def _pull_back(self, substeps: int, kept: Any, cotangent: Any) -> tuple[Any, None]:
+        inputs, varied = kept
+        if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+            return dict.fromkeys(inputs), None
+        columns = np.flatnonzero(np.isin(self._column_names, list(varied)))
 
-        def compute(rows: Any, active: Any) -> np.ndarray:
-            output = np.empty(result.shape, result.dtype)
-            fill(None, output, rows, active)
+        def simulate(rows: np.ndarray, active: np.ndarray) -> np.ndarray:
+            self._run(rows, active, substeps, output := np.empty((len(rows), self._width)))
             return output
 
-        # A CPU lends its buffers, which is far cheaper than the copies that other devices need.
-        if jax.default_backend() == "cpu":
-            return buffer_callback(fill, result)(rows, active)
-        return jax.pure_callback(compute, result, rows, active)
+        def fill(output: np.ndarray, rows: np.ndarray, cotangents: np.ndarray) -> None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                output[...] = pull_back(
+                    simulate, rows, cotangents, columns=columns, centers=self._centers
+                )
+
+        gradient = _on_host(fill, len(columns), ravel_pytree(inputs)[0], cotangent)
+        unravel = ravel_pytree({name: inputs[name] for name in varied})[1]
+        return dict.fromkeys(inputs) | unravel(gradient), None
 
     def _run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
         idle = self._idle[len(rows)]
@@ -64,3 +92,25 @@ class CEngine:
             simulator = kind(self.model, len(rows), self._inputs, list(self._shapes))
         simulator.run(rows, active, substeps, output)
         idle.append(simulator)
+
+
+def _on_host(fill: Callable[..., None], width: int, row: jax.Array, other: jax.Array) -> jax.Array:
+    """One example's part of what `fill(output, rows, others)` writes for the whole batch."""
+
+    def on_batch(rows: jax.Array, others: jax.Array) -> Any:
+        result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
+
+        def fill_buffer(context: Any, *buffers: Any) -> None:
+            fill(*map(np.asarray, buffers))
+
+        def compute(*arguments: Any) -> np.ndarray:
+            fill_buffer(None, output := np.empty(result.shape, result.dtype), *arguments)
+            return output
+
+        # A CPU lends its buffers, which is far cheaper than the copies that other devices need.
+        if jax.default_backend() == "cpu":
+            return buffer_callback(fill_buffer, result)(rows, others)
+        return jax.pure_callback(compute, result, rows, others)
+
+    part: jax.Array = unbatched(on_batch)(row, other)
+    return part

@@ -28,8 +28,11 @@ class Engine(Protocol):
         """
 
 
-def resolve_engine(name: str) -> str:
-    """Checks an engine's name, and turns `auto` into the fastest for the default device."""
+def resolve_engine(name: str, *, gradients: bool = False) -> str:
+    """Checks an engine's name, and turns `auto` into the fastest for the default device.
+
+    With `gradients`, `auto` passes over Warp, which has none.
+    """
     if name not in ENGINE_NAMES:
         raise unknown_name("physics engine", name, ENGINE_NAMES)
     if name != "auto":
@@ -38,7 +41,7 @@ def resolve_engine(name: str) -> str:
     if device.platform == "cpu":
         return "c"
     is_nvidia = "cuda" in device.client.platform_version.lower()
-    return "warp" if is_nvidia and importlib.util.find_spec("warp") else "mjx"
+    return "warp" if is_nvidia and not gradients and importlib.util.find_spec("warp") else "mjx"
 
 
 def make_engine(

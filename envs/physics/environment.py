@@ -31,9 +31,19 @@ class MujocoEnv(Environment):
 
     action_space: Box
 
-    def __init__(self, task: MujocoTask, physics: str) -> None:
+    def __init__(
+        self,
+        task: MujocoTask,
+        physics: str,
+        solver: str | None = None,
+        solver_iterations: int | None = None,
+    ) -> None:
         model = models.load_model(task.model)
         models.check_supported(model)
+        models.set_solver(model, solver, solver_iterations)
+        changes = {"solver": solver, "solver_iterations": solver_iterations}
+        self._solver_changes = {name: x for name, x in changes.items() if x is not None}
+        self._wanted_solver = model.opt.solver
         self.task, self.name, self.physics = task, task.name, physics
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
         self._defaults = default_fields(model)
@@ -59,7 +69,21 @@ class MujocoEnv(Environment):
             "substeps": self.task.substeps,
             "settle_steps": self.task.settle_steps,
             "solver": mujoco.mjtSolver(self.model.opt.solver).name.removeprefix("mjSOL_"),
+            **({"solver_changes": self._solver_changes} if self._solver_changes else {}),
         }
+
+    def for_gradients(self) -> Environment:
+        if self.physics == "warp":
+            raise ConfigError(
+                f"The warp engine gives no gradients of {self.name}. Use physics=mjx, which runs "
+                "on the same devices."
+            )
+        if self.model.opt.solver != self._wanted_solver:
+            raise ConfigError(
+                f"{self.name} uses the PGS solver, which MJX lacks, so its gradients would be "
+                "those of other physics. Set solver=newton to accept that, or use physics=c."
+            )
+        return self  # Its engine already keeps little of each step.
 
     def reset(self, key: jax.Array) -> tuple[MujocoState, Any]:
         return self.reset_if(key, jnp.array(True))

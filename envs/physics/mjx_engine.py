@@ -12,7 +12,8 @@ import mujoco
 from mujoco import mjx
 
 from jaxrl.batching import unbatched
-from jaxrl.envs.physics.state import Fields
+from jaxrl.envs.physics.forward_jacobian import through_jacobian
+from jaxrl.envs.physics.state import Fields, without_idle_gradients
 from jaxrl.errors import ConfigError
 
 _logger = logging.getLogger("jaxrl")
@@ -28,10 +29,17 @@ class MjxEngine:
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
     ) -> Fields:
+        advance = functools.partial(self._simulate, substeps)
+        # With one iteration, MJX's solver has no loop, and JAX's own reverse mode is cheaper.
+        reversible = self.model.opt.iterations == 1
+        differentiable = jax.checkpoint(advance) if reversible else through_jacobian(advance)
+        return without_idle_gradients(differentiable({**state, "ctrl": control}), state)
+
+    def _simulate(self, substeps: int, inputs: Fields) -> Fields:
         blank = mjx.make_data(self.model, impl="jax")
         # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
         with jax.default_matmul_precision("highest"):
-            data = _advance(self._device_model, blank.replace(**state, ctrl=control), substeps)
+            data = _advance(self._device_model, blank.replace(**inputs), substeps)
             if "cfrc_ext" in self._fields:
                 data = mjx.rne_postconstraint(self._device_model, data)
         return _read(data, self._fields)

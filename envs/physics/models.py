@@ -63,6 +63,14 @@ def load_model(source: PathLike | mujoco.MjModel) -> mujoco.MjModel:
         raise ConfigError(f"MuJoCo could not load {path}: {str(error).strip()}") from error
 
 
+def set_solver(model: mujoco.MjModel, solver: str | None, iterations: int | None) -> None:
+    """Changes the settings that are given."""
+    if solver is not None:
+        model.opt.solver = getattr(mujoco.mjtSolver, f"mjSOL_{solver.upper()}")
+    if iterations is not None:
+        model.opt.iterations = iterations
+
+
 def check_supported(model: mujoco.MjModel) -> None:
     """Refuses a model whose state jaxrl would silently drop."""
     features = [feature for size, feature in _UNSUPPORTED_SIZES.items() if getattr(model, size)]

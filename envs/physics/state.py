@@ -41,6 +41,16 @@ def default_fields(model: mujoco.MjModel) -> dict[str, np.ndarray]:
     return {name: x.reshape(-1, 3, 3) if name.endswith("mat") else x for name, x in fields.items()}
 
 
+def without_idle_gradients(after: Fields, before: Fields) -> Fields:
+    """A step's fields, with the clock and the mocap poses tied only to their earlier values.
+
+    No control moves them. Unless JAX can see that, each costs a further simulation at every step.
+    """
+    stop = jax.lax.stop_gradient
+    idle = before.keys() & {"time", "mocap_pos", "mocap_quat"}
+    return after | {name: stop(after[name]) + (before[name] - stop(before[name])) for name in idle}
+
+
 class Physics:
     """A read-only view of one simulation, with the names of `mujoco.MjData`.
 

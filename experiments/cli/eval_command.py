@@ -89,7 +89,8 @@ def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> jaxrl.Environ
             f"This run's task, {recorded['name']!r}, is not built in. Score it from Python, with "
             "jaxrl.evaluate(jaxrl.load_result(workdir).policy(run), env)."
         )
-    env = envs.make(recorded["name"], physics=physics or recorded.get("physics", "auto"))
+    physics = physics or recorded.get("physics", "auto")
+    env = envs.make(recorded["name"], physics=physics, **recorded.get("solver_changes", {}))
     current = env.describe()
     if changed := [name for name, value in recorded.items() if current.get(name) != value]:
         _logger.warning("The task's %s is not what the run trained on.", ", ".join(changed))

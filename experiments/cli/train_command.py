@@ -8,6 +8,7 @@ from absl import flags
 import jaxrl
 from jaxrl import envs
 from jaxrl.config import checked, override
+from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.experiments.cli.parsing import parse_settings, parse_sweep, parse_value
@@ -33,6 +34,8 @@ def define_flags(values: flags.FlagValues) -> None:
     repeated("set", None, "name=value: changes an option; see `jaxrl list ALGO`. Repeatable.")
     repeated("sweep", None, "name=a,b: trains every combination. Repeatable.")
     string("physics", "auto", "The engine of a MuJoCo task: auto, c, mjx or warp.")
+    string("solver", None, "Replaces a MuJoCo task's solver: newton, cg or pgs. [the task's]")
+    string("solver_iterations", None, "Replaces that solver's limit. [the task's]")
     string("preset", "auto", "Whose settings to start from: auto, cpu or accelerator.")
     string("eval_every", None, "Logging period, in the budget's unit. [a twentieth of it]")
     string("runs_at_once", None, "The most runs to train together. [chosen for the device]")
@@ -69,9 +72,15 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     workdir = required("workdir")
 
     compilation_cache.enable(values.compilation_cache)
+    env = envs.make(
+        values.env,
+        physics=resolve_engine(values.physics, gradients=algorithm.differentiates_problem),
+        solver=values.solver,
+        solver_iterations=number("solver_iterations"),
+    )
     result = jaxrl.train(
         algorithm,
-        envs.make(values.env, physics=values.physics),
+        env,
         steps=number("steps") if has_budget else base.steps,
         iterations=number("iterations"),
         seeds=range(first_seed, first_seed + num_seeds),

@@ -16,7 +16,7 @@ import jaxrl
 from jaxrl import envs, evaluation
 from jaxrl.config import override
 from jaxrl.control import MFPO, SAC, TD3
-from jaxrl.envs.tasks.four_goals import GOALS
+from jaxrl.envs.tasks.points import GOALS
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.off_policy_presets import value_support
