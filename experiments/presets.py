@@ -7,9 +7,9 @@ import jax
 
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
-from jaxrl.control import MFPO, PPO, SAC, TD3
+from jaxrl.control import MFPO, PPO, RFO, SAC, SHAC, TD3, GoRL
 from jaxrl.errors import unknown_name
-from jaxrl.experiments import off_policy_presets, ppo_presets
+from jaxrl.experiments import gorl_presets, off_policy_presets, ppo_presets, short_horizon_presets
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
 
 _HARDWARE = ("auto", "cpu", "accelerator")
@@ -49,6 +49,10 @@ ALGORITHMS = {
     "td3_caps": _regularized(_TD3, with_caps),
     "td3_pave": _regularized(_TD3, with_pave),
     "mfpo": _Entry(defaults=MFPO, for_task=off_policy_presets.mfpo),
+    "gorl": _Entry(defaults=GoRL, for_task=gorl_presets.with_ppo),
+    "gorl_sac": _Entry(defaults=lambda: GoRL(learner=SAC()), for_task=gorl_presets.with_sac),
+    "shac": _Entry(defaults=SHAC, for_task=short_horizon_presets.shac),
+    "rfo": _Entry(defaults=RFO, for_task=short_horizon_presets.rfo),
 }
 
 

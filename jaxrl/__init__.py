@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import control
-from jaxrl.control import CAPS, MFPO, PAVE, PPO, SAC, TD3
+from jaxrl.control import CAPS, MFPO, PAVE, PPO, RFO, SAC, SHAC, TD3, ActionDecoder, GoRL
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
@@ -25,14 +25,18 @@ __all__ = [
     "MLP",
     "PAVE",
     "PPO",
+    "RFO",
     "SAC",
+    "SHAC",
     "TD3",
+    "ActionDecoder",
     "Box",
     "ConfigError",
     "Discrete",
     "DivergedError",
     "Environment",
     "Evaluation",
+    "GoRL",
     "JaxrlError",
     "LayerNormMLP",
     "Network",

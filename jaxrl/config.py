@@ -8,7 +8,7 @@ import types
 import typing
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,9 @@ class Config(Record):
 
     Every other field is static: changing it compiles a new program.
     """
+
+    wraps: ClassVar[str | None] = None
+    """A nested config whose options may be named without its prefix, when set or swept."""
 
     def __new__(cls, **options: Any) -> Self:
         known = _annotations(cls)
@@ -91,6 +94,8 @@ def list_options(config: Config, prefix: str = "") -> Iterator[Option]:
 def find_option(config: Config, name: str) -> Option:
     """The option with this dotted name."""
     options = {found.name: found for found in list_options(config)}
+    if name not in options and f"{config.wraps}.{name}" in options:
+        return options[f"{config.wraps}.{name}"]
     if name not in options:
         raise unknown_name(f"{type(config).__name__} option", name, options)
     return options[name]
@@ -105,7 +110,9 @@ def override(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
             direct[name] = value
         else:
             slot, _, rest = find_option(config, name).name.partition(".")
-            nested.setdefault(slot, {})[rest] = value
+            if rest in nested.setdefault(slot, {}):
+                raise ConfigError(f"{rest} and {slot}.{rest} are the same option. Give it once.")
+            nested[slot][rest] = value
     for slot, inner in nested.items():
         direct[slot] = override(direct.get(slot, getattr(config, slot)), inner)
     return config.replace(**direct)

@@ -31,6 +31,12 @@ Metrics = Mapping[str, jax.Array | Mean | Faults]
 Tallies = dict[str, Mean | Faults]
 
 
+def finite_mean(values: jax.Array) -> Mean:
+    """The mean of the values that are finite. The others are counted as faults elsewhere."""
+    finite = jnp.isfinite(values)
+    return Mean(total=values.sum(where=finite), weight=finite.sum())
+
+
 def as_tallies(metrics: Metrics) -> Tallies:
     """The metrics in a form that adds up leaf by leaf."""
     tallies = {
@@ -38,6 +44,12 @@ def as_tallies(metrics: Metrics) -> Tallies:
         for name, value in metrics.items()
     }
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), tallies)
+
+
+def add_tallies(first: Tallies, second: Tallies) -> Tallies:
+    """All names of both, with the sum where they share one."""
+    shared = sorted(first.keys() & second.keys())
+    return first | second | {x: jax.tree.map(jnp.add, first[x], second[x]) for x in shared}
 
 
 def is_faulty(tally: Mean | Faults) -> jax.Array:

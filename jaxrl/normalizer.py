@@ -83,6 +83,11 @@ class ObservationNormalizer(Record):
         moments = {name: old.update(parts[name], valid) for name, old in self.moments.items()}
         return self.replace(moments=moments)
 
+    def emptied(self) -> Self:
+        """The same normaliser before it saw anything."""
+        blank = {name: Moments.create(old.mean.shape) for name, old in self.moments.items()}
+        return self.replace(moments=blank)
+
     def __call__(self, observation: Any) -> Any:
         """The network's input, for one observation or a batch."""
         parts = trees.named_leaves(observation)

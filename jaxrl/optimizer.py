@@ -13,7 +13,7 @@ from jaxrl.networks import Params
 
 # All weights are updated as one vector: a few large kernels run and compile faster than many small.
 _ADAM = optax.scale_by_adam()
-_ADAM_FOR_CLIPPED = optax.scale_by_adam(eps=1e-5)
+_EPSILON_WITH_CLIPPING = 1e-5
 
 Model = TypeVar("Model", bound=Any)
 
@@ -28,12 +28,29 @@ def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
     return gradient * jnp.minimum(1.0, max_norm / jnp.linalg.norm(gradient))
 
 
+def remaining_rate(algorithm: Any, iteration: jax.Array) -> jax.Array:
+    """The share of the first rate left by an algorithm's `decay_steps` and `final_rate_fraction`.
+
+    It depends on the steps taken, not on the budget, so a run can be extended.
+    """
+    steps = jnp.asarray(iteration, jnp.float32) * algorithm.steps_per_iteration
+    span = algorithm.decay_steps
+    progress = jnp.where(span > 0, steps / jnp.maximum(span, 1.0), 0.0)
+    return jnp.asarray(1 - (1 - algorithm.final_rate_fraction) * jnp.minimum(progress, 1.0))
+
+
 def update(
-    params: Params, gradients: Params, state: Any, learning_rate: Any, max_grad_norm: Any
+    params: Params,
+    gradients: Params,
+    state: Any,
+    learning_rate: Any,
+    max_grad_norm: Any,
+    betas: tuple[float, float] = (0.9, 0.999),
 ) -> tuple[Params, Any, jax.Array]:
     """One step with clipping. Returns the weights, the state and whether the step was skipped."""
     gradient = ravel_pytree(gradients)[0]
-    step = _ADAM_FOR_CLIPPED.update(clip_norm(gradient, max_grad_norm), state)
+    adam = optax.scale_by_adam(*betas, eps=_EPSILON_WITH_CLIPPING)
+    step = adam.update(clip_norm(gradient, max_grad_norm), state)
     finite = jnp.isfinite(jnp.linalg.norm(gradient))
     return *_apply_if(finite, params, state, step, learning_rate), ~finite
 

@@ -40,6 +40,10 @@ class Replay(Record):
             cursor=(self.cursor + added) % capacity,
         )
 
+    def emptied(self) -> Self:
+        """The same buffer with no rows in use."""
+        return self.replace(size=jnp.zeros_like(self.size), cursor=jnp.zeros_like(self.cursor))
+
     def sample(self, key: jax.Array, count: int) -> Any:
         """Draws rows uniformly, with replacement. An empty buffer gives zeros."""
         places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))

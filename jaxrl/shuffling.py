@@ -3,7 +3,22 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl.errors import ConfigError
+
 _MAX_INDEX_BITS = 16
+_MAX_ROLLOUT = 2**31 - 1
+
+
+def check_minibatches(num_envs: int, unroll_length: int, batch_size: int) -> None:
+    """Refuses a rollout that cannot be dealt into whole minibatches."""
+    rollout = num_envs * unroll_length
+    sizes = f"num_envs * unroll_length = {num_envs} * {unroll_length} = {rollout}"
+    if rollout > _MAX_ROLLOUT:
+        raise ConfigError(f"{sizes} is too large: the limit is {_MAX_ROLLOUT}.")
+    if rollout % batch_size:
+        divisors = [rollout // parts for parts in range(1, 1025) if rollout % parts == 0]
+        nearest = min(divisors, key=lambda size: abs(size - batch_size))
+        raise ConfigError(f"batch_size={batch_size} must divide {sizes}. Try batch_size={nearest}.")
 
 
 def permutations(key: jax.Array, count: int, size: int) -> jax.Array:

@@ -31,6 +31,11 @@ def zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
+def merge_leading_axes(tree: Tree) -> Tree:
+    """Turns the axes [time, slot] of every leaf into one axis of rows."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), tree)
+
+
 def add_noise(key: jax.Array, tree: Tree, std: Any) -> Tree:
     """Adds independent Gaussian noise to every entry."""
     leaves, structure = jax.tree.flatten(tree)

@@ -12,13 +12,15 @@ import pytest
 import jaxrl
 from jaxrl import trees
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import list_options, override
+from jaxrl.config import find_option, list_options, override
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.metrics import to_numbers
 from jaxrl.problem import StaticProblem
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.sweep import Sweep
+from tests.control.test_gorl import DECODER
 from tests.control.test_ppo import SMALL
+from tests.control.test_short_horizon import TINY
 from tests.helpers import (
     assert_trees_close,
     assert_trees_equal,
@@ -36,6 +38,8 @@ class Case:
     algorithm: Algorithm
     signed: tuple[str, ...] = ()
     """The numeric options that may be negative."""
+    unbroken: tuple[int, int] = (2, 4)
+    """Two budgets between which it draws no new weights."""
 
 
 OFF_POLICY = {
@@ -51,11 +55,15 @@ OFF_POLICY = {
     "actor_keys": ("state",),
     "eval_episodes": 2,
 }
+PPO = SMALL.replace(actor_keys=("state",))
 ENTROPY = ("target_entropy_per_dim",)
 PAVE, CAPS = {"critic_regularizer": jaxrl.PAVE()}, {"actor_regularizer": jaxrl.CAPS()}
 MFPO = jaxrl.MFPO(**OFF_POLICY, time_features=2, num_atoms=11, min_value=-20, max_value=5)
+# The resumed run stops on the boundary, and the last iteration follows the refit.
+STAGES = {"decoder": DECODER, "refit_steps": 1}
+SHORT_HORIZON = {**TINY, "actor": OFF_POLICY["actor"], "actor_keys": ("state",)}
 CASES = {
-    "ppo": Case(algorithm=SMALL.replace(actor_keys=("state",))),
+    "ppo": Case(algorithm=PPO),
     "sac": Case(algorithm=jaxrl.SAC(**OFF_POLICY), signed=ENTROPY),
     "sac_caps": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **CAPS), signed=ENTROPY),
     "sac_pave": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **PAVE), signed=ENTROPY),
@@ -65,9 +73,20 @@ CASES = {
     "mfpo": Case(
         algorithm=MFPO.replace(critic_keys=("state",)), signed=(*ENTROPY, "min_value", "max_value")
     ),
+    "gorl": Case(
+        algorithm=jaxrl.GoRL(learner=PPO, stage_starts=(2 * PPO.steps_per_iteration,), **STAGES),
+        unbroken=(1, 2),
+    ),
+    "gorl_sac": Case(
+        algorithm=jaxrl.GoRL(learner=jaxrl.SAC(**OFF_POLICY), stage_starts=(64,), **STAGES),
+        signed=("learner.target_entropy_per_dim",),
+        unbroken=(1, 2),
+    ),
+    "shac": Case(algorithm=jaxrl.SHAC(**SHORT_HORIZON)),
+    "rfo": Case(algorithm=jaxrl.RFO(**SHORT_HORIZON)),
 }
-# The others already run each host and each regulariser.
-SLOW = {"sac", "sac_pave", "td3", "td3_caps"}
+# The others already run each loop, each host and each regulariser.
+SLOW = {"sac", "sac_pave", "td3", "td3_caps", "gorl_sac", "shac"}
 GRID = {"seeds": range(4), "sweep": {"learning_rate": [0.0, 0.01]}, "runs_at_once": 8}
 
 
@@ -130,9 +149,8 @@ def test_every_registered_algorithm_has_a_case():
 def test_chunks_a_restore_and_new_float_options_trace_once(case, sweep, traced_step, tmp_path):
     for iterations in (3, 5):
         jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
-    jaxrl.train(
-        case.algorithm.replace(learning_rate=0.5), PROBLEM, steps=1, seeds=range(8), runs_at_once=8
-    )
+    changed = override(case.algorithm, {"learning_rate": 0.5})
+    jaxrl.train(changed, PROBLEM, steps=1, seeds=range(8), runs_at_once=8)
     assert traced_step.call_count == 1
 
 
@@ -154,11 +172,13 @@ def test_a_member_of_a_sweep_matches_its_solo_run(case, sweep):
 
 
 def test_a_member_with_rate_zero_keeps_its_first_weights(case, sweep):
-    shorter = jaxrl.train(case.algorithm, PROBLEM, iterations=2, **GRID)
-    assert_trees_equal(shorter.policy(0).params, sweep.policy(0).params)
-    for other in (shorter.policy(1), sweep.policy(2)):
+    shorter, longer = (
+        jaxrl.train(case.algorithm, PROBLEM, iterations=count, **GRID) for count in case.unbroken
+    )
+    assert_trees_equal(shorter.policy(0).params, longer.policy(0).params)
+    for other in (shorter.policy(1), longer.policy(2)):
         with pytest.raises(AssertionError, match="not equal"):
-            assert_trees_equal(other.params, sweep.policy(0).params)
+            assert_trees_equal(other.params, longer.policy(0).params)
 
 
 @cpu_only
@@ -235,7 +255,7 @@ def test_a_run_that_blows_up_is_marked_and_the_others_go_on(case):
 
 def test_every_numeric_option_refuses_nonsense_by_name(case):
     numeric = [one.name for one in list_options(case.algorithm) if one.annotation in (int, float)]
-    assert "learning_rate" in numeric
+    assert find_option(case.algorithm, "learning_rate").name in numeric
     for name in numeric:
         for value in (-np.inf if name in case.signed else -1, np.nan, np.inf, "3", None):
             with pytest.raises(jaxrl.ConfigError, match=name.rpartition(".")[2]):

@@ -3,12 +3,16 @@
 from jaxrl.control.boltzmann import blended_velocity, gaussian_proposal, policy_log_weights
 from jaxrl.control.caps import CAPS, caps_losses
 from jaxrl.control.categorical_values import project_distribution
+from jaxrl.control.decoders import ActionDecoder
 from jaxrl.control.flows import mean_flow_residual, sample_flow
+from jaxrl.control.gorl import GoRL
 from jaxrl.control.mfpo import MFPO
 from jaxrl.control.pave import PAVE, pave_losses
 from jaxrl.control.policy_gradient import clipped_surrogate_loss, generalized_advantages
 from jaxrl.control.ppo import PPO
+from jaxrl.control.rfo import RFO
 from jaxrl.control.sac import SAC
+from jaxrl.control.shac import SHAC
 from jaxrl.control.td3 import TD3
 from jaxrl.smoothness import smoothness_score
 
@@ -17,8 +21,12 @@ __all__ = [
     "MFPO",
     "PAVE",
     "PPO",
+    "RFO",
     "SAC",
+    "SHAC",
     "TD3",
+    "ActionDecoder",
+    "GoRL",
     "blended_velocity",
     "caps_losses",
     "clipped_surrogate_loss",

@@ -108,6 +108,13 @@ class Critic(Record):
             network=network, params=params, normalizer=normalizer, target_moments=Moments.create()
         )
 
+    def observe(self, observations: Any, targets: jax.Array, valid: jax.Array) -> Self:
+        """Adds the valid rows of a batch to the statistics of inputs and of values."""
+        return self.replace(
+            normalizer=self.normalizer.update(observations, valid),
+            target_moments=self.target_moments.update(targets, valid),
+        )
+
     def standardized_value(self, inputs: Any) -> jax.Array:
         """The network's output for one normalised observation."""
         return networks.apply_with_output(self.network, self.params, inputs)[0]

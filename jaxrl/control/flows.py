@@ -41,6 +41,21 @@ def sample_flow(
     return jax.lax.scan(jump, start, jnp.arange(steps, 0, -1, dtype=noise.dtype) / steps)[0]
 
 
+def draw_noise_and_time(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Standard normal noise of this shape, and a uniform time for each vector of it."""
+    noise_key, time_key = jax.random.split(key)
+    noise = jax.random.normal(noise_key, shape, jnp.float32)
+    return noise, jax.random.uniform(time_key, shape[:-1], jnp.float32)
+
+
+def flow_matching_loss(
+    velocity: Field, *, sample: jax.Array, noise: jax.Array, t: Any
+) -> jax.Array:
+    """The mean of (velocity(x_t, t, 0) - (noise - sample))² (Lipman et al., 2023)."""
+    predicted = velocity(interpolate(sample, noise, t), t, 0 * t)
+    return jnp.square(predicted - (noise - sample)).mean()
+
+
 def mean_flow_residual(
     average: Field, *, x: jax.Array, t: Any, h: Any, velocity: jax.Array, instantaneous: jax.Array
 ) -> jax.Array:

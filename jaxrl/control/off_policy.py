@@ -12,7 +12,7 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.collector import Slot, Transition
 from jaxrl.config import option
 from jaxrl.control.critics import Critics
-from jaxrl.environment import Box, Environment, check_environment
+from jaxrl.environment import Box, Environment, check_continuous, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Faults, Mean, Metrics
 from jaxrl.networks import MLP, Network
@@ -123,11 +123,7 @@ class OffPolicy(Algorithm):
 
     def check(self, problem: Environment) -> None:
         observation = check_environment(problem)
-        if not isinstance(problem.action_space, Box):
-            raise ConfigError(
-                f"{type(self).__name__} needs continuous actions, and those of {problem.name} are "
-                "discrete. PPO takes both."
-            )
+        check_continuous(problem, type(self).__name__)
         if self.eval_diagnostics and problem.episode_length > MAX_SCORED_STEPS:
             raise ConfigError(
                 f"The episodes of {problem.name} last up to {problem.episode_length:,} steps, and "
@@ -173,9 +169,9 @@ class OffPolicy(Algorithm):
         slots, rollout, rollout_metrics = collector.collect(
             rollout_key, problem, explorer, state.slots, self.unroll_length
         )
-        state = remember(state.replace(slots=slots), rollout)
-        learner, update_metrics = run_updates(self, update_key, state, iteration)
-        return state.replace(learner=learner), {**rollout_metrics, **update_metrics}
+        state = state.replace(slots=slots)
+        state, update_metrics = learn(self, update_key, state, rollout, iteration)
+        return state, {**rollout_metrics, **update_metrics}
 
     def evaluate(self, key: jax.Array, problem: Environment, state: OffPolicyState) -> Metrics:
         keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
@@ -222,9 +218,22 @@ class _Explorer(Policy):
         return self.actor.batch_shape(observation)
 
 
+def learn(
+    algorithm: OffPolicy,
+    key: jax.Array,
+    state: OffPolicyState,
+    rollout: Transition,
+    iteration: jax.Array,
+) -> tuple[OffPolicyState, Metrics]:
+    """All of an iteration that follows its rollout, whose `extras` are the actions in [-1, 1]."""
+    state = remember(state, rollout)
+    learner, metrics = run_updates(algorithm, key, state, iteration)
+    return state.replace(learner=learner), metrics
+
+
 def remember(state: OffPolicyState, rollout: Transition) -> OffPolicyState:
     """Adds the valid steps of a [time, slot] rollout to replay and to the running statistics."""
-    steps = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), rollout)
+    steps = trees.merge_leading_axes(rollout)
     rows = Experience(
         observation=steps.observation,
         action=steps.extras,

@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -17,16 +18,16 @@ from jaxrl.control.policy_gradient import (
     standardize,
 )
 from jaxrl.environment import Environment, check_environment
-from jaxrl.errors import ConfigError
 from jaxrl.evaluation import play
-from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.metrics import Faults, Mean, Metrics, finite_mean
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.record import Record
-from jaxrl.shuffling import permutations
-from jaxrl.trees import zeros_like
+from jaxrl.shuffling import check_minibatches, permutations
+from jaxrl.trees import merge_leading_axes, zeros_like
 
-_MAX_ROLLOUT = 2**31 - 1
+DistributionPenalty = Callable[[Any], jax.Array]
+"""A further loss for each sample, from a batch of the actor's distributions."""
 
 
 class PPOState(Record):
@@ -87,16 +88,7 @@ class PPO(Algorithm):
     eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
 
     def validate(self) -> None:
-        rollout = self.steps_per_iteration
-        sizes = f"num_envs * unroll_length = {self.num_envs} * {self.unroll_length} = {rollout}"
-        if rollout > _MAX_ROLLOUT:
-            raise ConfigError(f"{sizes} is too large: the limit is {_MAX_ROLLOUT}.")
-        if rollout % self.batch_size:
-            divisors = [rollout // parts for parts in range(1, 1025) if rollout % parts == 0]
-            nearest = min(divisors, key=lambda size: abs(size - self.batch_size))
-            raise ConfigError(
-                f"batch_size={self.batch_size} must divide {sizes}. Try batch_size={nearest}."
-            )
+        check_minibatches(self.num_envs, self.unroll_length, self.batch_size)
 
     def check(self, problem: Environment) -> None:
         observation = check_environment(problem)
@@ -137,10 +129,8 @@ class PPO(Algorithm):
         slots, rollout, rollout_metrics = collector.collect(
             rollout_key, problem, state.actor, state.slots, self.unroll_length
         )
-        advantages, targets = estimate_advantages(self, state.critic, rollout)
-        state, samples = prepare_samples(state.replace(slots=slots), rollout, advantages, targets)
-        rate = learning_rate_at(self, iteration)
-        state, update_metrics = run_epochs(self, shuffle_key, state, samples, rate)
+        state = state.replace(slots=slots)
+        state, update_metrics = learn(self, shuffle_key, state, rollout, iteration)
         return state, {**rollout_metrics, **update_metrics}
 
     def evaluate(self, key: jax.Array, problem: Environment, state: PPOState) -> Metrics:
@@ -148,6 +138,20 @@ class PPO(Algorithm):
 
     def policy(self, state: PPOState) -> Actor:
         return state.actor
+
+
+def learn(
+    ppo: PPO,
+    key: jax.Array,
+    state: PPOState,
+    rollout: Transition,
+    iteration: jax.Array,
+    penalty: DistributionPenalty | None = None,
+) -> tuple[PPOState, Metrics]:
+    """All of an iteration that follows its rollout."""
+    advantages, targets = estimate_advantages(ppo, state.critic, rollout)
+    state, samples = prepare_samples(state, rollout, advantages, targets)
+    return run_epochs(ppo, key, state, samples, learning_rate_at(ppo, iteration), penalty)
 
 
 def estimate_advantages(
@@ -173,15 +177,10 @@ def prepare_samples(
     state: PPOState, rollout: Transition, advantages: jax.Array, targets: jax.Array
 ) -> tuple[PPOState, Samples]:
     """Adds a rollout to the running statistics, then standardises it once for all epochs."""
-    rollout, advantages, targets = jax.tree.map(
-        lambda x: jax.lax.collapse(x, 0, 2), (rollout, advantages, targets)
-    )
+    rollout, advantages, targets = merge_leading_axes((rollout, advantages, targets))
     observations, valid = rollout.observation, rollout.valid
     actor = state.actor.replace(normalizer=state.actor.normalizer.update(observations, valid))
-    critic = state.critic.replace(
-        normalizer=state.critic.normalizer.update(observations, valid),
-        target_moments=state.critic.target_moments.update(targets, valid),
-    )
+    critic = state.critic.observe(observations, targets, valid)
     samples = Samples(
         actor_inputs=actor.normalizer(observations),
         critic_inputs=critic.normalizer(observations),
@@ -195,14 +194,16 @@ def prepare_samples(
 
 
 def learning_rate_at(ppo: PPO, iteration: jax.Array) -> jax.Array:
-    """The rate depends on the steps taken, not on the budget, so a run can be extended."""
-    steps = jnp.asarray(iteration, jnp.float32) * ppo.steps_per_iteration
-    progress = jnp.where(ppo.decay_steps > 0, steps / jnp.maximum(ppo.decay_steps, 1.0), 0.0)
-    return ppo.learning_rate * (1 - (1 - ppo.final_rate_fraction) * jnp.minimum(progress, 1.0))
+    """Adam's step size."""
+    return ppo.learning_rate * optimizer.remaining_rate(ppo, iteration)
 
 
 def loss(
-    ppo: PPO, actor: Actor, critic: Critic, batch: Samples
+    ppo: PPO,
+    actor: Actor,
+    critic: Critic,
+    batch: Samples,
+    penalty: DistributionPenalty | None = None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The loss on a minibatch, and its parts."""
     distribution = jax.vmap(actor.distribution)(batch.actor_inputs)
@@ -223,11 +224,19 @@ def loss(
         + ppo.value_weight * parts["loss/value"]
         - ppo.entropy_weight * parts["policy/entropy"]
     )
+    if penalty is not None:
+        parts["loss/penalty"] = masked_mean(penalty(distribution), batch.valid)
+        total += parts["loss/penalty"]
     return total, parts
 
 
 def run_epochs(
-    ppo: PPO, key: jax.Array, state: PPOState, samples: Samples, learning_rate: jax.Array
+    ppo: PPO,
+    key: jax.Array,
+    state: PPOState,
+    samples: Samples,
+    learning_rate: jax.Array,
+    penalty: DistributionPenalty | None = None,
 ) -> tuple[PPOState, Metrics]:
     """Descends the loss over shuffled minibatches."""
 
@@ -237,9 +246,9 @@ def run_epochs(
     def descend(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
         params, optimizer_state = carry
         batch = jax.tree.map(lambda x: x[rows], samples)
-        gradients, parts = jax.grad(lambda p: loss(ppo, *with_params(p), batch), has_aux=True)(
-            params
-        )
+        gradients, parts = jax.grad(
+            lambda p: loss(ppo, *with_params(p), batch, penalty), has_aux=True
+        )(params)
         params, optimizer_state, skipped = optimizer.update(
             params, gradients, optimizer_state, learning_rate, ppo.max_grad_norm
         )
@@ -251,10 +260,7 @@ def run_epochs(
         descend, start, minibatches.reshape(-1, ppo.batch_size)
     )
     actor, critic = with_params(params)
-    metrics: dict[str, Mean | Faults] = {
-        name: Mean(total=x.sum(where=jnp.isfinite(x)), weight=jnp.isfinite(x).sum())
-        for name, x in parts.items()
-    }
+    metrics: dict[str, Mean | Faults] = {name: finite_mean(x) for name, x in parts.items()}
     metrics["nonfinite/updates"] = Faults(count=skipped.sum(), attempts=skipped.size)
     actor = actor.within_bounds()
     return state.replace(actor=actor, critic=critic, optimizer_state=optimizer_state), metrics

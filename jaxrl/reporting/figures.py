@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -25,7 +26,7 @@ def line_style(index: int) -> tuple[str, str]:
 
 
 def draw_curve(
-    axes: Axes, index: int, curve: Mapping[int, Estimate], *, band_opacity: float, label: str = ""
+    axes: Axes, index: int, curve: Mapping[Any, Estimate], *, band_opacity: float, label: str = ""
 ) -> None:
     """Estimates by step as a line in the style of `index`, with their intervals as a band."""
     steps, (color, dash) = list(curve), line_style(index)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import checked, describe, override
+from jaxrl.config import checked, describe, find_option, override
 from jaxrl.errors import ConfigError
 from jaxrl.random_streams import MAX_SEED
 
@@ -128,6 +128,7 @@ def _refuse_repeats(what: str, values: list[Any]) -> None:
 
 def _value_of(algorithm: Algorithm, name: str) -> Any:
     value: Any = algorithm
-    for part in name.split("."):
+    path = name if name in vars(algorithm) else find_option(algorithm, name).name
+    for part in path.split("."):
         value = getattr(value, part)
     return describe(value)

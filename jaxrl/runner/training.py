@@ -72,10 +72,8 @@ def train(
     for variant in {jax.tree.structure(m.algorithm): m.algorithm for m in plan.members}.values():
         total_iterations = budget.total_iterations(variant)
         variant.check(problem)
-        if total_iterations < variant.warmup_iterations:
-            _logger.warning(
-                "The budget ends before warmup_steps, so nothing will be learnt until it is raised."
-            )
+        if warning := variant.budget_warning(total_iterations):
+            _logger.warning(warning)
     console, static_problem = Console(progress), StaticProblem(problem)
     planner = Planner(
         problem=static_problem,

@@ -146,10 +146,17 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
 
 @pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"ppo"}))
-def test_every_continuous_task_has_an_off_policy_preset_that_outlasts_its_warm_up(name, hardware):
+def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
     for task in set(envs.names()) - {"CartPole-v1"}:
         found = preset(name, task, hardware=hardware)
-        assert found.algorithm.label == name and 3 * found.algorithm.warmup_steps <= found.steps
+        algorithm, iterations = found.algorithm, found.steps // found.algorithm.steps_per_iteration
+        assert algorithm.label == name and iterations >= 20
+        assert 3 * getattr(algorithm, "warmup_steps", 0) <= found.steps
+        if isinstance(algorithm, jaxrl.GoRL):
+            idle = algorithm.refit_iterations + algorithm.learner.warmup_iterations
+            assert iterations - algorithm.first_iterations[-1] >= 1.5 * idle
+    with pytest.raises(jaxrl.ConfigError, match="needs continuous actions"):
+        preset(name, "CartPole-v1", hardware=hardware)
 
 
 def test_imports_go_one_way_and_leave_the_users_flags_alone():

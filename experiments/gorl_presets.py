@@ -1,0 +1,56 @@
+"""GoRL's settings: a learner's own preset, cut into stages. docs/gorl.md says what was tuned."""
+
+from fractions import Fraction
+from typing import Any
+
+from jaxrl.control import PPO, SAC, ActionDecoder, GoRL
+from jaxrl.experiments import off_policy_presets, ppo_presets
+from jaxrl.networks import MLP
+
+# Where the paper's later stages begin, as shares of the budget.
+_STARTS = {
+    PPO.name: (Fraction(1, 3), Fraction(2, 3), Fraction(5, 6)),
+    SAC.name: (Fraction(1, 2), Fraction(3, 4)),
+}
+# The budget is this many times a refit's steps. The paper's is about 350 times.
+_PARTS = {PPO.name: 90, SAC.name: 40}
+_PARTS_ON_ACCELERATOR, _PARTS_OF_A_SHORT_RUN, _SHORT_RUN = 360, 30, 1_000_000
+_SMALL_DECODER = ActionDecoder(
+    network=MLP(hidden_sizes=(64, 64), activation="silu"),
+    learning_rate=2e-3,
+    batch_size=256,
+    num_epochs=30,
+    noise_draws=2,
+)
+_LEAST_DRAWN_PAIRS = 500_000
+
+
+def with_ppo(task: str, on_accelerator: bool) -> tuple[GoRL, int]:
+    """PPO's preset at a constant rate, and about its budget."""
+    off_policy_presets.check_continuous(GoRL.__name__, task)
+    ppo, steps = ppo_presets.for_task(task, on_accelerator)
+    return staged(ppo.replace(decay_steps=0), steps, on_accelerator)
+
+
+def with_sac(task: str, on_accelerator: bool) -> tuple[GoRL, int]:
+    """SAC's preset, whose whole budget goes to stage 0."""
+    off_policy_presets.check_continuous(GoRL.__name__, task)
+    sac, steps = off_policy_presets.sac(task, on_accelerator)
+    return staged(sac, 2 * steps, on_accelerator)
+
+
+def staged(learner: PPO | SAC, steps: int, on_accelerator: bool) -> tuple[GoRL, int]:
+    """The paper's proportions in about `steps`, with every boundary a multiple of a refit."""
+    parts = _PARTS_ON_ACCELERATOR if on_accelerator else _PARTS[learner.name]
+    if isinstance(learner, PPO) and steps <= _SHORT_RUN:
+        parts = _PARTS_OF_A_SHORT_RUN
+    iteration = learner.steps_per_iteration
+    refit_steps = iteration * max(1, round(steps / parts / iteration))
+    budget = parts * refit_steps
+    decoder = ActionDecoder(batch_size=8192) if on_accelerator else _SMALL_DECODER
+    epochs = max(decoder.num_epochs, _LEAST_DRAWN_PAIRS // refit_steps)
+    options: dict[str, Any] = {
+        "decoder": decoder.replace(num_epochs=epochs),
+        "stage_starts": tuple(int(share * budget) for share in _STARTS[learner.name]),
+    }
+    return GoRL(learner=learner, refit_steps=refit_steps, **options), budget
