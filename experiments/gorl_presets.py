@@ -19,10 +19,10 @@ _SMALL_DECODER = ActionDecoder(
     network=MLP(hidden_sizes=(64, 64), activation="silu"),
     learning_rate=2e-3,
     batch_size=256,
-    num_epochs=30,
+    num_epochs=60,
     noise_draws=2,
 )
-_LEAST_DRAWN_PAIRS = 500_000
+_LEAST_DRAWN_PAIRS = 1_000_000
 
 
 def with_ppo(task: str, on_accelerator: bool) -> tuple[GoRL, int]:
@@ -36,15 +36,17 @@ def with_sac(task: str, on_accelerator: bool) -> tuple[GoRL, int]:
     """SAC's preset, whose whole budget goes to stage 0."""
     off_policy_presets.check_continuous(GoRL.__name__, task)
     sac, steps = off_policy_presets.sac(task, on_accelerator)
+    # Every stage warms up again, and the later ones have half of these steps.
+    sac = sac.replace(warmup_steps=min(sac.warmup_steps, steps // 12), eval_diagnostics=False)
     return staged(sac, 2 * steps, on_accelerator)
 
 
 def staged(learner: PPO | SAC, steps: int, on_accelerator: bool) -> tuple[GoRL, int]:
     """The paper's proportions in about `steps`, with every boundary a multiple of a refit."""
     parts = _PARTS_ON_ACCELERATOR if on_accelerator else _PARTS[learner.name]
-    if isinstance(learner, PPO) and steps <= _SHORT_RUN:
-        parts = _PARTS_OF_A_SHORT_RUN
     iteration = learner.steps_per_iteration
+    if isinstance(learner, PPO) and steps <= max(_SHORT_RUN, (parts - 1) * iteration):
+        parts = _PARTS_OF_A_SHORT_RUN
     refit_steps = iteration * max(1, round(steps / parts / iteration))
     budget = parts * refit_steps
     decoder = ActionDecoder(batch_size=8192) if on_accelerator else _SMALL_DECODER

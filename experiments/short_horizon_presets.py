@@ -9,18 +9,25 @@ from jaxrl.networks import MLP, LayerNormMLP
 # A step costs a CPU dozens of simulations, so it makes many updates from small windows.
 _CPU: dict[str, Any] = {
     "num_envs": 16,
-    "batch_size": 128,
+    "unroll_length": 16,
+    "batch_size": 64,
     "num_epochs": 4,
-    "learning_rate": 3e-3,
-    "critic_learning_rate": 2e-3,
+    "critic_learning_rate": 3e-3,
     "actor": LayerNormMLP(hidden_sizes=(64, 64), activation="silu"),
     "critic": MLP(activation="silu"),
     "eval_episodes": 8,
 }
 _STEPS_ON_CPU, _STEPS_ON_ACCELERATOR = 1_000_000, 4_096_000
-_SWING_UP = {"learning_rate": 1e-2, "critic_learning_rate": 5e-3}
+_SWING_UP = {
+    "unroll_length": 32,
+    "batch_size": 128,
+    "learning_rate": 1e-2,
+    "critic_learning_rate": 5e-3,
+}
 _POINT = {
-    "unroll_length": 16,
+    "batch_size": 128,
+    "learning_rate": 3e-3,
+    "critic_learning_rate": 2e-3,
     "gamma": 0.95,
     "actor": LayerNormMLP(hidden_sizes=(32, 32), activation="silu"),
     "critic": MLP(hidden_sizes=(32, 32), activation="silu"),
@@ -31,12 +38,10 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "AcrobotSwingup": (1_000_000, _SWING_UP),
     "CartpoleBalance": (100_000, {}),
     "CartpoleSwingup": (300_000, _SWING_UP),
-    "CheetahRun": (400_000, {}),
+    "CheetahRun": (300_000, {}),
     "Pendulum-v1": (200_000, _SWING_UP),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (60_000, _POINT)),
 }
-# For rewards of at most 1 a step. The defaults' 0.2 would outweigh such a return's gradient.
-_RFO_WEIGHTS: dict[str, Any] = {"past_weight": 0.01, "uniform_weight": 0.003}
 # What differs for one method on one task. On TwoHills both start from the same noise.
 _OWN: dict[tuple[str, str], dict[str, Any]] = {
     ("shac", "TwoHills"): {"initial_std": 1.0},
@@ -53,7 +58,7 @@ def shac(task: str, on_accelerator: bool) -> tuple[SHAC, int]:
 def rfo(task: str, on_accelerator: bool) -> tuple[RFO, int]:
     """RFO's settings, and their budget."""
     options, steps = _settings(RFO.name, task, on_accelerator)
-    return RFO(**_RFO_WEIGHTS | options), steps
+    return RFO(**options), steps
 
 
 def _settings(name: str, task: str, on_accelerator: bool) -> tuple[dict[str, Any], int]:

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -121,15 +122,8 @@ class _Rematerialized(Environment):
     def __init__(self, env: Environment) -> None:
         self._env, self.name = env, env.name
         self.action_space, self.episode_length = env.action_space, env.episode_length
-        try:
-            jax.eval_shape(
-                jax.grad(self._two_steps), jnp.zeros(env.action_space.size), abstract_key()
-            )
-        except (ValueError, TypeError, NotImplementedError) as error:
-            raise ConfigError(
-                f"JAX cannot differentiate {env.name}.step in reverse mode. Use `scan` for its "
-                f"loops and `custom_vjp` for its callbacks, or train with PPO or SAC. {error}"
-            ) from error
+        action = np.zeros(env.action_space.size, np.float32)
+        check_reversible(f"{env.name}.step", self._two_steps, action)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         return self._env.reset(key)
@@ -143,13 +137,28 @@ class _Rematerialized(Environment):
         )
         return stepped
 
-    def _two_steps(self, action: jax.Array, key: jax.Array) -> jax.Array:
-        """Depends on all that training differentiates; the second step takes a varying state."""
+    def _two_steps(self, action: jax.Array) -> Any:
+        """All that training differentiates: in the second step, the state varies too."""
+        key = jax.random.key(0)
         state = self.reset(key)[0]
         for _ in range(2):
             state, outcome = self.step(key, trees.strongly_typed(state), action)
-        parts = jax.tree.leaves((outcome.reward, outcome.observation))
-        return jnp.sum(jnp.array([jnp.sum(part) for part in parts], float))
+        return outcome.reward, outcome.observation
+
+
+def check_reversible(what: str, function: Callable[..., Any], *arguments: Any) -> None:
+    """Refuses a function that has no reverse-mode derivative. It is traced, and not run."""
+
+    def total(arguments: Any) -> jax.Array:
+        return jnp.array([jnp.sum(x) for x in jax.tree.leaves(function(*arguments))], float).sum()
+
+    try:
+        jax.eval_shape(jax.grad(total), arguments)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise ConfigError(
+            f"JAX cannot differentiate {what} in reverse mode. Use `scan` for loops and "
+            f"`custom_vjp` for callbacks, or train with PPO or SAC. {error}"
+        ) from error
 
 
 def check_environment(env: Any) -> Any:

@@ -28,7 +28,7 @@ def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
     return gradient * jnp.minimum(1.0, max_norm / jnp.linalg.norm(gradient))
 
 
-def remaining_rate(algorithm: Any, iteration: jax.Array) -> jax.Array:
+def remaining_share(algorithm: Any, iteration: jax.Array) -> jax.Array:
     """The share of the first rate left by an algorithm's `decay_steps` and `final_rate_fraction`.
 
     It depends on the steps taken, not on the budget, so a run can be extended.

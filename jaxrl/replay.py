@@ -45,6 +45,6 @@ class Replay(Record):
         return self.replace(size=jnp.zeros_like(self.size), cursor=jnp.zeros_like(self.cursor))
 
     def sample(self, key: jax.Array, count: int) -> Any:
-        """Draws rows uniformly, with replacement. An empty buffer gives zeros."""
+        """Draws rows uniformly, with replacement. An empty buffer gives its first row."""
         places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
         return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), self.rows)

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import mujoco
+import numpy as np
 
-from jaxrl.environment import Box, Environment, TimeStep, abstract_key
+from jaxrl import trees
+from jaxrl.environment import Box, Environment, TimeStep, abstract_key, check_reversible
 from jaxrl.envs.physics import models
 from jaxrl.envs.physics.engine import make_engine
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
@@ -38,6 +40,8 @@ class MujocoEnv(Environment):
         solver: str | None = None,
         solver_iterations: int | None = None,
     ) -> None:
+        if solver == "pgs" and physics != "c":
+            raise ConfigError(f"The {physics} engine has no PGS solver. Use physics=c.")
         model = models.load_model(task.model)
         models.check_supported(model)
         models.set_solver(model, solver, solver_iterations)
@@ -83,6 +87,14 @@ class MujocoEnv(Environment):
                 f"{self.name} uses the PGS solver, which MJX lacks, so its gradients would be "
                 "those of other physics. Set solver=newton to accept that, or use physics=c."
             )
+
+        def read_task(fields: Fields, action: jax.Array) -> Any:
+            physics = self.view(MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32)))
+            return self.task.reward(physics, action, physics), self.task.observe(physics)
+
+        fields = {name: np.asarray(self._defaults[name], np.float32) for name in self._fields}
+        what = f"`reward` or `observe` of {self.name}"
+        check_reversible(what, read_task, fields, np.zeros(self.action_space.size, np.float32))
         return self  # Its engine already keeps little of each step.
 
     def reset(self, key: jax.Array) -> tuple[MujocoState, Any]:
@@ -103,9 +115,13 @@ class MujocoEnv(Environment):
             raise ConfigError(f"{self.name} takes actions of shape ({size},), not {action.shape}.")
         fields = self._simulate(state.fields, action, jnp.array(True), self.task.substeps)
         next_state = MujocoState(fields=fields, steps=state.steps + 1)
-        before, after = self.view(state), self.view(next_state)
         # Written so that NaN fails it.
-        stable = jnp.all(abs(after.qpos) < mujoco.mjMAXVAL) & jnp.all(abs(after.qvel) < _MAX_SPEED)
+        stable = jnp.all(abs(fields["qpos"]) < mujoco.mjMAXVAL)
+        stable &= jnp.all(abs(fields["qvel"]) < _MAX_SPEED)
+        # The task's functions would turn a lost step's zero gradient into NaN for the whole batch.
+        seen = state.fields, action, fields
+        old, action, new = trees.select(stable, seen, jax.lax.stop_gradient(seen))
+        before, after = self.view(state.replace(fields=old)), self.view(state.replace(fields=new))
         return next_state, TimeStep(
             observation=self.task.observe(after),
             reward=jnp.where(stable, self.task.reward(before, action, after), jnp.nan),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxrl import trees
 from jaxrl.envs.physics.state import Fields
 
 
@@ -28,6 +29,8 @@ def through_jacobian(function: Callable[[Fields], Fields]) -> Callable[[Fields],
             return outputs, outputs
 
         jacobians, outputs = jax.jacfwd(twice, has_aux=True)(varied)
+        # A diverged step is dropped, and must not turn its zero cotangent into NaN.
+        jacobians = trees.select(trees.all_finite(outputs), jacobians, trees.zeros_like(jacobians))
         move = ravel_pytree(moves)[0]
         return outputs, {
             name: jnp.dot(x, move, precision="highest") for name, x in jacobians.items()

@@ -13,6 +13,7 @@ BENCHMARKS = {
     "ppo_scores": f"{__name__}.ppo_scores",
     "sac": f"{__name__}.sac_speed",
     "off_policy_scores": f"{__name__}.off_policy_scores",
+    "gorl": f"{__name__}.gorl_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

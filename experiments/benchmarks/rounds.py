@@ -13,8 +13,8 @@ from jaxrl.runner.sweep import Sweep
 class Rounds:
     """One run, which each call continues."""
 
-    def __init__(self, algorithm: Algorithm, env: Any) -> None:
-        batch = Batch(members=Sweep.create(algorithm, [0], {}).members, width=1)
+    def __init__(self, algorithm: Algorithm, env: Any, seed: int = 0) -> None:
+        batch = Batch(members=Sweep.create(algorithm, [seed], {}).members, width=1)
         self.program = batch.program(StaticProblem(env))
         self.trainer = BatchTrainer(batch, self.program, Progress(), None)
 

@@ -44,7 +44,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     tasks = reproduction.tasks(values.scale)
     for task in set(values.env or ()).difference(tasks):
         raise unknown_name(f"task of the {values.scale} scale", task, tasks)
-    physics = resolve_engine(values.physics)
+    gradients = getattr(reproduction, "DIFFERENTIATES", False)
+    physics = resolve_engine(values.physics, gradients=gradients)
 
     identity = {"method": method, "scale": values.scale}
     with RunDirectory.locked(values.workdir) as directory:

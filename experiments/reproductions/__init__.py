@@ -1,6 +1,7 @@
 """Reproductions of papers.
 
 Each is a module with `tasks(scale)`, `measure(options)`, `tables(results)` and `figure(results)`.
+One that needs the simulator's gradients sets `DIFFERENTIATES`.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from pathlib import Path
 import jaxrl
 from jaxrl.experiments.arms import Arm, train_arms
 
-REPRODUCTIONS = {name: f"{__name__}.{name}" for name in ("mfpo", "pave")}
+REPRODUCTIONS = {name: f"{__name__}.{name}" for name in ("gorl", "mfpo", "pave", "rfo")}
 SCALES = ("smoke", "cpu", "paper")
 
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxrl.experiments.arms import final_values
 from jaxrl.reporting.figures import draw_curve, line_style, style_step_axis, tidy
-from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.statistics import Estimate, mean
 from jaxrl.reporting.tables import format_estimate, format_number
 
 Described = dict[str, Any]
@@ -45,12 +45,17 @@ def heading(arms: Sequence[Described]) -> str:
     return f"**{first['task']}**, {first['steps']:,} steps, {len(first['seeds'])} seeds"
 
 
+def mean_curve(arm: Described, series: str) -> dict[float, Estimate]:
+    """By step, the mean of a series over the seeds that finished and have it."""
+    seeds = [seed for seed in finished_seeds(arm) if series in seed]
+    points = [mean(x) for x in zip(*(seed[series] for seed in seeds), strict=True)]
+    return dict(zip(seeds[0]["steps"], points, strict=True)) if seeds else {}
+
+
 def draw_returns(axes: Axes, arms: Sequence[Described]) -> None:
     """Each arm's mean learning curve, with its interval as a band."""
     for index, arm in enumerate(arms):
-        if seeds := finished_seeds(arm):
-            points = [mean(x) for x in zip(*(seed["returns"] for seed in seeds), strict=True)]
-            curve = dict(zip(seeds[0]["steps"], points, strict=True))
+        if curve := mean_curve(arm, "returns"):
             draw_curve(axes, index, curve, band_opacity=0.12, label=arm["label"])
     axes.set_ylabel("return")
     if axes.lines:

@@ -20,7 +20,7 @@ from jaxrl.environment import Environment, check_continuous, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import play
 from jaxrl.metrics import Metrics, Tallies, add_tallies, as_tallies
-from jaxrl.normalizer import ObservationNormalizer
+from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.record import Record
 from jaxrl.replay import Replay
 
@@ -64,31 +64,45 @@ class GoRL(Algorithm):
 
     @property
     def label(self) -> str:
-        return self.name if isinstance(self.learner, PPO) else f"{self.name}_{self.learner.label}"
+        return self.name if isinstance(self.learner, PPO) else f"{self.name}_{self.learner.name}"
 
     def validate(self) -> None:
         for start, later in itertools.pairwise(self.first_iterations):
-            if later <= start + self.refit_iterations:
+            if later < start + self._iterations_to_first_update:
                 raise ConfigError(
                     f"stage_starts={self.stage_starts} must rise by more than refit_steps="
-                    f"{self.refit_steps}, when both are rounded up to iterations of "
+                    f"{self.refit_steps} and any warmup_steps, in whole iterations of "
                     f"{self.steps_per_iteration} steps. Otherwise a stage has no steps to learn in."
                 )
         if self.decoder.kind == "gaussian" and not self.fixed_prior:
             raise ConfigError("fixed_prior=False needs a decoder of the kind flow or diffusion.")
+        if self.learner.label != self.learner.name:
+            raise ConfigError(
+                f"GoRL cannot wrap {self.learner.label}: its regulariser would smooth the latents, "
+                "not the actions."
+            )
 
     def check(self, problem: Environment) -> None:
-        check_environment(problem)
+        observation = check_environment(problem)
         check_continuous(problem, type(self).__name__)
-        self.learner.check(problem)
+        select_keys(observation, self.learner.actor_keys)
+        select_keys(observation, self.learner.critic_keys)
 
     def budget_warning(self, iterations: int) -> str | None:
-        if self.stage_starts and iterations < self.first_iterations[0] + self.refit_iterations:
+        refitted = [x for x in self.first_iterations if x + self.refit_iterations <= iterations]
+        if not self.stage_starts:
+            return self.learner.budget_warning(iterations)
+        if not refitted:
             return (
                 "The budget ends before the first refit, so the decoder stays the identity. "
                 "Raise it, or lower stage_starts."
             )
-        return self.learner.budget_warning(iterations)
+        if iterations < refitted[-1] + self._iterations_to_first_update:
+            return (
+                "The budget ends just after a refit, with an encoder that has not yet been trained "
+                "on its decoder. Raise it."
+            )
+        return None
 
     @property
     def steps_per_iteration(self) -> int:
@@ -103,6 +117,10 @@ class GoRL(Algorithm):
     def refit_iterations(self) -> int:
         """The iterations at the start of such a stage that only collect."""
         return -(-self.refit_steps // self.steps_per_iteration)
+
+    @property
+    def _iterations_to_first_update(self) -> int:
+        return self.refit_iterations + max(1, self.learner.warmup_iterations)
 
     def init(self, key: jax.Array, problem: Any) -> GoRLState:
         observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])

@@ -195,7 +195,7 @@ def prepare_samples(
 
 def learning_rate_at(ppo: PPO, iteration: jax.Array) -> jax.Array:
     """Adam's step size."""
-    return ppo.learning_rate * optimizer.remaining_rate(ppo, iteration)
+    return ppo.learning_rate * optimizer.remaining_share(ppo, iteration)
 
 
 def loss(

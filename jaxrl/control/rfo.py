@@ -17,6 +17,7 @@ from jaxrl.environment import Box
 from jaxrl.errors import ConfigError
 from jaxrl.networks import LayerNormMLP, Network
 from jaxrl.normalizer import ObservationNormalizer
+from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.replay import Replay
 
@@ -40,7 +41,9 @@ class RFO(ShortHorizon):
     name: ClassVar[str] = "rfo"
 
     critic_learning_rate: float = option(5e-4, "The critics' step size at the start.", minimum=0)
-    max_grad_norm: float = option(0.5, "Limit on the norm of each gradient.", above=0)
+    max_grad_norm: float = option(
+        0.5, "Limit for the actor, and for the critics together.", above=0
+    )
     num_critics: int = option(2, "Critics, whose values are averaged.", minimum=1)
     polyak_rate: float = option(
         1.0, "How fast the target critics follow; 1 means none.", above=0, maximum=1
@@ -52,8 +55,8 @@ class RFO(ShortHorizon):
         LayerNormMLP(hidden_sizes=(64, 64), activation="silu"), "Each critic's hidden layers."
     )
     sampling_steps: int = option(4, "Euler steps from noise to action.", minimum=1)
-    past_weight: float = option(0.2, "Weight of L_past, in units of reward.", minimum=0)
-    uniform_weight: float = option(0.2, "Weight of L_uni, in units of reward.", minimum=0)
+    past_weight: float = option(0.01, "Weight of L_past, in units of reward.", minimum=0)
+    uniform_weight: float = option(0.003, "Weight of L_uni, in units of reward.", minimum=0)
     chunk_length: int = option(1, "Actions for each decision; must divide the horizon.", minimum=1)
 
     def validate(self) -> None:
@@ -84,7 +87,7 @@ class RFO(ShortHorizon):
     def regularize(
         self, key: jax.Array, recent: Replay, steps: Transition
     ) -> tuple[Replay, Regularizers]:
-        past_key, target_key, uniform_key = jax.random.split(key, 3)
+        past_key, target_key, uniform_key = fast_keys(key, (3,))
         current = ChunkTargets(observation=steps.observation, **steps.extras)
         # Every step takes a row, so that the buffer holds two windows whatever the chunks' length.
         recent = recent.add(current, jnp.ones_like(current.decided))

@@ -21,6 +21,7 @@ from jaxrl.metrics import Faults, Metrics, finite_mean
 from jaxrl.networks import LayerNormMLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.policy import Policy
+from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.shuffling import check_minibatches, permutations
 
@@ -39,7 +40,7 @@ class ShortHorizonState(Record):
     actor_optimizer_state: Any
     critics: Critic
     """Its weights have a leading axis, with one entry for each critic."""
-    target_params: Params
+    target_critics: Critic
     critic_optimizer_state: Any
     slots: Slot
     recent: Any
@@ -74,7 +75,9 @@ class ShortHorizon(Algorithm):
     )
     gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
     gae_lambda: float = option(0.95, "The λ of the critics' TD(λ) targets.", minimum=0, maximum=1)
-    max_grad_norm: float = option(1.0, "Limit on the norm of each gradient.", above=0)
+    max_grad_norm: float = option(
+        1.0, "Limit for the actor, and for the critics together.", above=0
+    )
     num_critics: int = option(1, "Critics, whose values are averaged.", minimum=1)
     polyak_rate: float = option(
         0.8, "How fast the target critics follow; 1 means none.", above=0, maximum=1
@@ -141,11 +144,12 @@ class ShortHorizon(Algorithm):
         actor = self.init_actor(actor_key, for_actor, observation, problem.action_space)
         critic_keys = jax.random.split(critic_key, self.num_critics)
         params = jax.vmap(lambda key: init_critic(key).params)(critic_keys)
+        critics = init_critic(critic_key).replace(params=params)
         return ShortHorizonState(
             actor=actor,
             actor_optimizer_state=optimizer.init(actor.params),
-            critics=init_critic(critic_key).replace(params=params),
-            target_params=params,
+            critics=critics,
+            target_critics=critics,
             critic_optimizer_state=optimizer.init(params),
             slots=collector.init_slots(
                 env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
@@ -157,7 +161,7 @@ class ShortHorizon(Algorithm):
         self, key: jax.Array, problem: Environment, state: ShortHorizonState, iteration: jax.Array
     ) -> tuple[ShortHorizonState, Metrics]:
         rollout_key, actor_key, critic_key = jax.random.split(key, 3)
-        rate_share = optimizer.remaining_rate(self, iteration)
+        rate_share = optimizer.remaining_share(self, iteration)
         (loss, window), gradients = jax.value_and_grad(window_loss, has_aux=True)(
             state.actor.params, self, rollout_key, problem.for_gradients(), state
         )
@@ -185,12 +189,14 @@ class ShortHorizon(Algorithm):
         }
 
     def evaluate(self, key: jax.Array, problem: Any, state: ShortHorizonState) -> Metrics:
-        keys = jax.random.split(key, self.eval_episodes)
+        play_key, spread_key = jax.random.split(key)
+        keys = jax.random.split(play_key, self.eval_episodes)
+        observations = state.slots.episode.observation
         sampled = play(keys, problem, state.actor, deterministic=False)
         return {
             **play(keys, problem, state.actor).metrics(),
             "eval/sampled_return": sampled.returns.mean(),
-            "eval/action_spread": action_spread(key, state.actor, state.slots.episode.observation),
+            "eval/action_spread": action_spread(spread_key, state.actor, observations),
         }
 
     def policy(self, state: ShortHorizonState) -> Policy:
@@ -209,10 +215,10 @@ def window_loss(
     slots, rollout, metrics = collector.collect(key, env, actor, slots, method.unroll_length)
 
     def values_by(params: Params) -> jax.Array:
-        critic = state.critics.replace(params=params)
+        critic = state.target_critics.replace(params=params)
         return jax.vmap(jax.vmap(critic.value))(rollout.next_observation)
 
-    next_values = jax.vmap(values_by)(state.target_params).mean(axis=0)
+    next_values = jax.vmap(values_by)(state.target_critics.params).mean(axis=0)
     objective = window_objective(**_outcomes(rollout), next_values=next_values, gamma=method.gamma)
     return -objective, Window(
         slots=slots, rollout=rollout, next_values=next_values, metrics=metrics
@@ -293,9 +299,12 @@ def fit_critics(
         (critics.params, state.critic_optimizer_state),
         orders.reshape(-1, method.batch_size),
     )
+    critics = critics.replace(params=params)
+    # Their statistics follow too, or their values would move at once whatever the rate.
+    followers = optax.incremental_update(critics, state.target_critics, method.polyak_rate)
     state = state.replace(
-        critics=critics.replace(params=params),
-        target_params=optax.incremental_update(params, state.target_params, method.polyak_rate),
+        critics=critics,
+        target_critics=followers,
         critic_optimizer_state=optimizer_state,
     )
     return state, errors, skipped.any()
@@ -308,7 +317,7 @@ def action_spread(key: jax.Array, actor: Any, observations: Any) -> jax.Array:
         action = actor.act(key, actor.initial_carry(), observation, jnp.zeros(())).action
         return jnp.asarray(actor.action_space.to_unit(action))
 
-    keys = jax.random.split(key, (_SPREAD_SAMPLES, len(jax.tree.leaves(observations)[0])))
+    keys = fast_keys(key, (_SPREAD_SAMPLES, len(jax.tree.leaves(observations)[0])))
     actions = jax.vmap(jax.vmap(sample), (0, None))(keys, observations)
     return jnp.sqrt(actions.var(axis=0, ddof=1)).mean()
 

@@ -11,6 +11,7 @@ from jaxrl import trees
 from jaxrl.config import override
 from jaxrl.control import gorl as gorl_module
 from jaxrl.control import latent_learners
+from jaxrl.distributions import Gaussian
 from jaxrl.metrics import as_tallies, to_numbers
 from jaxrl.runner.sweep import Sweep
 from tests.control.test_decoders import OPTIONS
@@ -133,11 +134,15 @@ def test_the_update_on_a_batch_ignores_the_decoder_and_the_penalty_is_the_second
     rollout = jaxrl.collector.collect(KEY, ENV, GORL.policy(state), state.learner.slots, 8)[1]
     other = rollout.replace(action=-rollout.action, extras=rollout.extras | {"decoded": None})
 
-    def learn(rollout, rate):
+    def learn(rollout, rate, weight=0.3):
         ppo = GORL.learner.replace(learning_rate=rate)
-        return jax.jit(latent_learners.learn)(ppo, KEY, state.learner, rollout, 0, 0.3)
+        return jax.jit(latent_learners.learn)(ppo, KEY, state.learner, rollout, 0, weight)
 
     assert_trees_equal(learn(rollout, 0.01)[0].actor, learn(other, 0.01)[0].actor)
+    held, free = (learn(rollout, 0.01, weight)[0].actor.params["log_std"] for weight in (99.0, 0.0))
+    assert held < state.learner.actor.params["log_std"] - 0.05 and held < free
+    wide = Gaussian(mean=jnp.array([[1.0, 3.0]]), log_std=jnp.log(jnp.array([[2.0, 4.0]])))
+    np.testing.assert_allclose(latent_learners._second_moment(2, wide), [2 * (5 + 10)], rtol=1e-6)
     after, metrics = learn(rollout, 0.0)
     inputs = after.actor.normalizer(rollout.observation.reshape(-1, 1))
     latents = jax.vmap(after.actor.distribution)(inputs)
@@ -147,7 +152,11 @@ def test_the_update_on_a_batch_ignores_the_decoder_and_the_penalty_is_the_second
 
 @pytest.mark.parametrize(
     ("changes", "mean", "std"),
-    [({}, 2, 0.43), ({"fixed_prior": False}, 0, 1), ({"reset_encoder": False}, 2.86, 0.215)],
+    [
+        ({}, 2, 0.43),
+        ({"fixed_prior": False}, 0, 1),
+        pytest.param({"reset_encoder": False}, 2.86, 0.215, marks=pytest.mark.slow),
+    ],
 )
 def test_a_refit_and_a_reset_move_the_encoders_behaviour_into_the_decoder(changes, mean, std):
     learner = SMALL.replace(num_envs=512, initial_std=0.5)
@@ -199,6 +208,8 @@ def test_the_learners_options_go_by_their_own_names_too():
     [
         ({"stage_starts": (700, 256)}, "must rise"),
         ({"stage_starts": (256, 500)}, "no steps to learn in"),
+        ({"learner": SAC.replace(warmup_steps=300)}, "warmup_steps"),
+        ({"learner": SAC.replace(actor_regularizer=jaxrl.CAPS())}, "smooth the latents"),
         ({"learner": jaxrl.TD3()}, "must be a .*PPO.*SAC"),
         ({"fixed_prior": False, "decoder.kind": "gaussian"}, "flow or diffusion"),
         ({"decoder.kind": "diffusion", "decoder.sampling_steps": 1}, "at least 2"),
@@ -209,10 +220,11 @@ def test_options_that_cannot_work_are_refused(changes, cause):
         override(GORL, changes)
 
 
-def test_discrete_actions_are_refused_and_a_budget_without_a_refit_warns(caplog):
+def test_discrete_actions_are_refused_and_a_budget_that_ends_badly_warns(caplog):
     with pytest.raises(jaxrl.ConfigError, match="GoRL needs continuous actions"):
         jaxrl.train(GORL, jaxrl.envs.make("CartPole-v1"), steps=1)
-    for iterations, warns in [(4, False), (3, True)]:
-        with caplog.at_level(logging.WARNING):
-            jaxrl.train(GORL, ENV, iterations=iterations)
-        assert ("before the first refit" in caplog.text) == warns
+    assert [i for i in range(1, 11) if GORL.budget_warning(i)] == [1, 2, 3, 4, 8]
+    assert "just after a refit" in GORL.budget_warning(8)
+    with caplog.at_level(logging.WARNING):
+        jaxrl.train(GORL, ENV, iterations=3)
+    assert "before the first refit" in caplog.text

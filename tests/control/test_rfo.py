@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from jaxrl.control.rfo import ChunkTargets, matching_loss, uniform_chunks
 from jaxrl.metrics import as_tallies, to_numbers
 from jaxrl.normalizer import ObservationNormalizer
 from tests.control.test_short_horizon import TINY
+from tests.helpers import assert_trees_equal, cpu_only, saved_arrays
 from tests.toys import UNIT_BOX, Clock, Integrator
 
 KEY, ORIGIN = jax.random.key(0), jnp.zeros(1)
-RFO = jaxrl.RFO(**TINY)
+RFO = jaxrl.RFO(**TINY, past_weight=0.2, uniform_weight=0.2)
 
 
 def new_actor(rfo=RFO, output_scale=1.0):
@@ -130,6 +132,39 @@ def test_the_buffer_holds_the_last_two_windows_and_each_term_has_its_weight():
     np.testing.assert_allclose(changed["gradient_norm/past"], 3 * plain["gradient_norm/past"], 1e-5)
     assert changed["gradient_norm/uniform"] == 0 < plain["gradient_norm/uniform"]
     assert not np.allclose(*(x.actor.params["output"]["bias"] for x in (first, second)), 0, 1e-5)
+
+
+def test_each_regulariser_has_its_own_targets_and_is_descended():
+    rfo, actor = RFO.replace(num_envs=4096, batch_size=16), new_actor(output_scale=0)
+    recent, rows = rfo.init_recent(ORIGIN, UNIT_BOX), rfo.steps_per_iteration
+    for y in (9.0, 1.0, 3.0):
+        extras = {"chunk": jnp.full((rows, 1), y), "decided": jnp.ones(rows, bool)}
+        steps = types.SimpleNamespace(observation=jnp.zeros((rows, 1)), extras=extras)
+        recent, terms = rfo.regularize(KEY, recent, steps)
+    losses = [terms[name][1](actor) for name in ("past", "uniform")]
+    np.testing.assert_allclose(losses, [(1 + 9) / 2 + 1, 1.822], rtol=0.03)
+
+    state = short_horizon.ShortHorizonState(
+        **dict.fromkeys(short_horizon.ShortHorizonState.__annotations__)
+    ).replace(actor=actor, actor_optimizer_state=optimizer.init(actor.params))
+    no_return = jnp.zeros(()), trees.zeros_like(actor.params)
+    for name, term in terms.items():
+        moved = short_horizon.update_actor(rfo, state, no_return, {name: term}, 1.0)[0].actor
+        assert term[1](moved) < term[1](actor)
+
+
+@pytest.mark.slow
+@cpu_only
+def test_a_run_with_chunks_resumes_and_its_export_keeps_its_plan(tmp_path):
+    rfo, env = RFO.replace(chunk_length=4), Integrator()
+    whole = jaxrl.train(rfo, env, iterations=4, workdir=tmp_path / "whole")
+    for iterations in (1, 4):
+        jaxrl.train(rfo, env, iterations=iterations, workdir=tmp_path / "parts")
+    assert_trees_equal(saved_arrays(tmp_path / "parts"), saved_arrays(whole.workdir))
+    live, observations = jaxrl.train(rfo, env, iterations=4).policy(), jnp.arange(8.0)[:, None]
+    np.testing.assert_array_equal(played(whole.policy(), observations), played(live, observations))
+    with pytest.raises(jaxrl.ConfigError, match="has a memory"):
+        live(ORIGIN)
 
 
 def test_chunks_of_one_are_the_plain_flow_policy():

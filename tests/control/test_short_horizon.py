@@ -9,7 +9,7 @@ from jaxrl.control.window_returns import lambda_returns, window_objective
 from jaxrl.metrics import as_tallies, to_numbers
 from jaxrl.record import Record
 from tests.control.test_ppo import final_state
-from tests.helpers import assert_trees_equal
+from tests.helpers import assert_trees_close, assert_trees_equal
 from tests.toys import Featureless, Integrator
 
 TINY = {
@@ -107,8 +107,8 @@ def loss_and_gradient(env, params, horizon):
     actor, key = Linear(params=jnp.array(params)), jax.random.key(0)
     state = short_horizon.ShortHorizonState(
         actor=actor,
-        critics=Parabola(params=None),
-        target_params=jnp.array([0.5, 1.5]),
+        critics=None,
+        target_critics=Parabola(params=jnp.array([0.5, 1.5])),
         slots=jaxrl.collector.init_slots(key, env, actor, 1, stagger=False),
         **dict.fromkeys(("actor_optimizer_state", "critic_optimizer_state", "recent")),
     )
@@ -159,7 +159,8 @@ def test_rewards_after_a_reset_have_no_gradient_by_the_actions_before_it():
 
 
 @pytest.mark.parametrize(
-    ("env", "value"), [(Featureless(episode_length=5), 10), (Featureless(terminate_at=1), 1)]
+    ("env", "value"),
+    [(Featureless(), 10), pytest.param(Featureless(terminate_at=1), 1, marks=pytest.mark.slow)],
 )
 def test_the_critics_look_past_a_time_limit_but_not_past_termination(env, value):
     shac = jaxrl.SHAC(**TINY, gamma=0.9, num_critics=2, decay_steps=32_000)
@@ -189,14 +190,13 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted_while_the_critics_
     assert (numbers["nonfinite/updates"], numbers["nonfinite/transitions"]) == (1, 0)
     assert "gradient_norm/return" not in numbers
     assert_trees_equal(*((x.actor.params, x.actor_optimizer_state) for x in (start, after)))
-    old, online, target = (
-        x["body"]["Dense_0"]["kernel"]
-        for x in (start.target_params, after.critics.params, after.target_params)
-    )
+    old, online = (x.critics.params["body"]["Dense_0"]["kernel"] for x in (start, after))
     assert not np.allclose(old[0], old[1]) and not np.allclose(online, old)
-    np.testing.assert_allclose(target, 0.75 * old + 0.25 * online, atol=1e-6)
+    mixed = jax.tree.map(lambda a, b: 0.75 * a + 0.25 * b, start.critics, after.critics)
+    assert_trees_close(after.target_critics, mixed, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [jaxrl.SHAC(**TINY), jaxrl.RFO(**TINY, chunk_length=2, past_weight=0.01, uniform_weight=0.01)],

@@ -12,6 +12,9 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.envs.physics import finite_differences
 from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.physics.forward_jacobian import through_jacobian
+from jaxrl.metrics import as_tallies
+from tests.control.test_short_horizon import TINY
 from tests.envs.states import batch_step, renamed_task, visited
 from tests.toys import Clock
 
@@ -122,7 +125,7 @@ def test_the_gradient_is_finite_at_rest_on_the_ground(physics):
     for _ in range(500):
         state, _ = step(state, np.zeros((2, 6), np.float32))
     assert abs(state.fields["qvel"]).max() < 0.01
-    task = dataclasses.replace(renamed_task("CheetahRun"), reward=lambda _, a, after: after.qvel[0])
+    task = dataclasses.replace(renamed_task("CheetahRun"), reward=lambda _, a, x: x.sensordata[0])
     actions = np.zeros((2, STEPS, 6), np.float32)
     actual = gradients(envs.make(task, physics=physics), actions, state)
     assert np.isfinite(actual).all()
@@ -231,15 +234,57 @@ def test_any_other_environment_is_rematerialised():
     assert bytes_kept_for_each_step(Wasteful()) > 10_000
 
 
+def doubled_until_large(x, shift):
+    return jax.lax.while_loop(lambda x: x[0] < 9, lambda x: 2 * x + shift, x)
+
+
+def test_a_jacobian_reverses_a_loop_of_unknown_length_and_drops_a_diverged_one():
+    loop = through_jacobian(lambda f: {"x": jnp.sqrt(doubled_until_large(f["x"], f["shift"]))})
+
+    def total(fields):
+        x = loop(fields)["x"]
+        return jnp.where(jnp.isfinite(x), x, 0).sum()
+
+    found = jax.vmap(jax.grad(total))({"x": jnp.array([[1.0], [np.nan]]), "shift": jnp.ones(2)})
+    slope = 0.5 / np.sqrt(15)  # Three doublings give 8 x + 7 shift.
+    np.testing.assert_allclose(found["x"], [[8 * slope], [0]], rtol=1e-6)
+    np.testing.assert_allclose(found["shift"], [7 * slope, 0], rtol=1e-6)
+
+
+def test_a_simulation_that_diverges_in_training_costs_only_its_own_step():
+    env, key = envs.make("CartpoleSwingup", physics="c"), jax.random.key(0)
+    shac = jaxrl.SHAC(**TINY)
+
+    @jax.jit
+    @jax.vmap
+    def first_step(speed):
+        state = shac.init(key, env)
+        fields = state.slots.episode.env_state.fields
+        fields["qvel"] = fields["qvel"].at[3].add(speed)
+        return as_tallies(shac.step(key, env, state, 0)[1])
+
+    metrics = first_step(jnp.array([0.0, 1e12]))
+    assert list(metrics["nonfinite/transitions"].count) == [0, 1]
+    assert list(metrics["nonfinite/updates"].count) == [0, 0]
+    assert np.all(metrics["gradient_norm/return"].total > 0)
+
+
 class Looping(Wasteful):
     def step(self, key, state, action):
-        state = jax.lax.while_loop(lambda x: x[0] < 9, lambda x: 2 * x + action, state)
+        state = doubled_until_large(state, action)
         return state, jaxrl.TimeStep(observation=state, reward=0.0)
 
 
 def test_what_cannot_be_differentiated_is_refused_with_its_remedy():
     with pytest.raises(jaxrl.ConfigError, match=r"cannot differentiate Looping.step.*`scan`"):
         jaxrl.train(jaxrl.SHAC(), Looping(), steps=1)
+    task = dataclasses.replace(
+        renamed_task("CartpoleBalance"), observe=lambda x: doubled_until_large(x.qpos, 1.0)
+    )
+    with pytest.raises(
+        jaxrl.ConfigError, match="cannot differentiate `reward` or `observe` of Copy"
+    ):
+        jaxrl.train(jaxrl.SHAC(), envs.make(task, physics="c"), steps=1)
     with pytest.raises(jaxrl.ConfigError, match="RFO needs continuous actions"):
         jaxrl.train(jaxrl.RFO(), envs.make("CartPole-v1"), steps=1)
 
@@ -249,7 +294,7 @@ def test_warp_and_a_solver_that_mjx_would_replace_are_refused_with_their_remedie
     with pytest.raises(jaxrl.ConfigError, match=r"no gradients.*physics=mjx"):
         jaxrl.train(jaxrl.RFO(), envs.make("CartpoleBalance", physics="warp"), steps=1)
     with pytest.raises(jaxrl.ConfigError, match=r"PGS.*solver=newton"):
-        jaxrl.train(jaxrl.RFO(), envs.make("CartpoleBalance", physics="mjx", solver="pgs"), steps=1)
+        jaxrl.train(jaxrl.RFO(), envs.make("Humanoid-v5", physics="mjx"), steps=1)
     jaxrl.RFO().check(envs.make("Humanoid-v5", physics="mjx", solver="newton"))
 
 
@@ -274,6 +319,7 @@ def test_solver_options_change_the_model_and_the_record_only_when_given():
     for task, options, cause in [
         ("Hopper-v5", {"solver": "Newtn"}, "newton"),
         ("Hopper-v5", {"solver_iterations": 0}, "solver_iterations"),
+        ("Hopper-v5", {"solver": "pgs", "physics": "mjx"}, "no PGS"),
         ("Pendulum-v1", {"solver": "cg"}, "no solver"),
     ]:
         with pytest.raises(jaxrl.ConfigError, match=cause):

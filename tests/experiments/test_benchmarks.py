@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.experiments import cli
-from jaxrl.experiments.benchmarks import ppo_speed, sac_speed
+from jaxrl.experiments.benchmarks import gorl_speed, ppo_speed, sac_speed
 from jaxrl.experiments.benchmarks.products import product_flops
 from jaxrl.experiments.benchmarks.workers import Worker
 from tests.helpers import cpu_only, read_json
@@ -48,6 +48,15 @@ def test_sac_is_set_against_each_peer_and_each_update_against_its_host_and_the_p
     assert "| Guest | 300 | 2.00× Host | 3 | 50% (12% to 75%) |" in text
 
 
+def test_gorls_rate_is_of_its_whole_schedule_and_of_each_part():
+    methods = [
+        {"label": "PPO", "turn_seconds": [[1, 1, 1], [2, 2, 2]]},
+        {"label": "GoRL", "turn_seconds": [[1, 3, 2], [2, 4, 4]]},
+    ]
+    text = gorl_speed.tables({"tasks": [{"env": {"name": "A"}, "steps": 800, "methods": methods}]})
+    assert "| GoRL | 100 | 0.55× (0.50 to 0.60) | 1.00× (1.00 to 1.00) | 0.45× (0.40 to" in text
+
+
 @cpu_only
 def test_products_are_counted_as_they_run():
     def program(x, weights, flag):
@@ -83,3 +92,11 @@ def test_the_sac_benchmark_runs(tmp_path):
     assert cli.run(["bench", "sac", "--quick", "--nopeers", f"--out={tmp_path / 'out.json'}"]) == 0
     host, regularized = read_json(tmp_path / "out.json")["costs"]["methods"]
     assert 0 < 2 * host["flops"] < regularized["flops"]
+
+
+@pytest.mark.slow
+def test_the_gorl_benchmark_runs_through_its_stages(tmp_path):
+    assert cli.run(["bench", "gorl", "--quick", "--env=Detour", f"--out={tmp_path / 'out'}"]) == 0
+    (task,) = read_json(tmp_path / "out")["tasks"]
+    assert [len(method["turn_seconds"][0]) for method in task["methods"]] == [30, 30]
+    assert 3 * task["methods"][1]["options"]["stage_starts"][0] == task["steps"]

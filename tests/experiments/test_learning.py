@@ -37,6 +37,22 @@ def test_the_off_policy_presets_swing_the_pendulum_up(name):
     assert np.median(final_returns("Pendulum-v1", "c", steps, seeds=4, name=name)) >= -200
 
 
+@pytest.mark.parametrize("name", ["shac", "rfo"])
+def test_the_short_horizon_presets_swing_up(name):
+    assert np.median(final_returns("CartpoleSwingup", "c", 300_000, seeds=3, name=name)) >= 750
+
+
+@pytest.mark.parametrize("physics", ["mjx"])
+def test_gradients_through_an_accelerator_engine_learn_to_balance(physics):
+    assert min(final_returns("CartpoleBalance", physics, 100_000, seeds=1, name="shac")) >= 900
+
+
+@pytest.mark.parametrize("name", ["gorl", "gorl_sac"])
+def test_gorl_swings_the_pendulum_up_through_all_its_stages(name):
+    steps = preset(name, "Pendulum-v1", hardware="cpu").steps
+    assert np.median(final_returns("Pendulum-v1", "c", steps, seeds=3, name=name)) >= -250
+
+
 @pytest.mark.parametrize("task", sorted(set(envs.names()) - {"CartPole-v1"}))
 def test_every_off_policy_preset_traces_on_every_continuous_task(task):
     env, key = envs.make(task, physics="c"), jax.random.key(0)

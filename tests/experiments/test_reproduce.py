@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import cli
-from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, mfpo, pave
+from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, gorl, mfpo, pave, rfo
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -61,15 +61,16 @@ def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 
-@pytest.mark.parametrize("module", [mfpo, pave])
+@pytest.mark.parametrize("module", [gorl, mfpo, pave, rfo])
 def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
     for scale in SCALES:
         listed = module.arms(scale)
         assert len({arm.directory(tmp_path) for arm in listed}) == len(listed)
         assert {arm.task for arm in listed} == set(module.tasks(scale))
         for arm in listed:
-            assert arm.algorithm.warmup_steps < arm.steps
-            if arm.task in ("Pendulum-v1", "FourGoals"):
+            iterations = arm.steps // arm.algorithm.steps_per_iteration
+            assert arm.algorithm.budget_warning(iterations - 1) is None
+            if arm.task in ("Pendulum-v1", "FourGoals", "Detour", "TwoHills"):
                 arm.algorithm.check(envs.make(arm.task))
 
 
@@ -80,6 +81,55 @@ def test_the_arms_of_a_host_differ_only_in_their_regularisers():
             bare = arm.algorithm.replace(critic_regularizer=None, actor_regularizer=None)
             assert hosts.setdefault((arm.task, bare.name), (bare, arm.steps)) == (bare, arm.steps)
             assert scale == "smoke" or arm.num_seeds >= 10
+
+
+def test_gorls_arms_share_one_ppo_and_budget_and_are_evaluated_around_each_refit():
+    assert {"HopperStand", "HumanoidStand", "HumanoidRun"} <= set(gorl.tasks("paper"))
+    for scale in SCALES:
+        firsts = {}
+        for arm in gorl.arms(scale):
+            first = firsts.setdefault(arm.task, arm)
+            learner = getattr(arm.algorithm, "learner", arm.algorithm)
+            assert (learner, arm.steps) == (first.algorithm.learner, first.steps)
+            period = arm.steps / arm.evaluations
+            assert period == first.algorithm.refit_steps
+            assert period % learner.steps_per_iteration == 0
+            assert not any(start % period for start in first.algorithm.stage_starts)
+
+
+def test_gorls_table_reads_both_sides_of_a_refit_and_the_rarer_side():
+    seeds = [
+        {
+            "status": "ok",
+            "steps": [0, 10, 20, 30, 40],
+            "returns": [0, 1, 5 + shift, 3, 9],
+            "final": {"eval/return": 9},
+            "sideways_counts": counts,
+        }
+        for shift, counts in [(0, [1, 1, 0, 8]), (2, [7, 1, 2, 0])]
+    ]
+    algorithm = {"stage_starts": [20], "refit_steps": 10}
+    arm = {"task": "Detour", "label": "A", "steps": 40, "algorithm": algorithm, "seeds": seeds}
+    assert "| A | 0 | 6 → 3 | 9 ± 0 | 0.2 ± 0 |" in gorl.tables({"arms": [arm]})
+
+
+def test_rfos_table_has_the_worst_seed_the_time_and_the_seeds_on_the_far_hill():
+    seeds = [
+        {"status": "ok", "final": {"eval/return": score}, "end_position": end}
+        for score, end in [(9, [-0.2, 0]), (20, [1.1, 0.1]), (25, [1, 0])]
+    ]
+    arm = {"task": "TwoHills", "label": "A", "steps": 50, "training_steps_per_second": 20}
+    table = rfo.tables({"arms": [{**arm, "seeds": seeds}], "random_returns": {"TwoHills": 3}})
+    assert "Random actions earn 3." in table and "| 20 | 9 | - | - | 2.5 | 2 |" in table
+
+
+def test_the_detour_is_symmetric_and_the_far_hill_is_the_higher():
+    detour, hills = envs.make("Detour"), envs.make("TwoHills")
+    for x, y in np.random.default_rng(0).uniform(-1.5, 1.5, (20, 2)):
+        assert detour.reward(np.array([x, y])) == detour.reward(np.array([-x, y]))
+    places = np.array([[0, 0], [0, 0.6], [0, 1.4], [-0.2, 0], [1, 0]])
+    np.testing.assert_allclose([*map(detour.reward, places[:3])], [-0.02, -2.571, 1], atol=1e-3)
+    np.testing.assert_allclose([*map(hills.reward, places[3:])], [0.3, 1], atol=1e-3)
 
 
 def stored_arm(label, smoothness):
