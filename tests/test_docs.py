@@ -9,14 +9,22 @@ import pytest
 
 from jaxrl import envs
 from jaxrl.config import describe, list_options
+from jaxrl.control.off_policy import OffPolicy
 from jaxrl.experiments import cli, preset
-from jaxrl.experiments.benchmarks import off_policy_scores, ppo_scores, ppo_speed, sac_speed
+from jaxrl.experiments.benchmarks import (
+    gorl_speed,
+    off_policy_scores,
+    ppo_scores,
+    ppo_speed,
+    sac_speed,
+)
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.experiments.reproductions import REPRODUCTIONS
 from tests.helpers import ROOT, read_json
 
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
+GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
 
@@ -36,6 +44,7 @@ def assert_made_by(stored, algorithm, steps):
 
 def test_the_tables_are_those_of_the_stored_results():
     assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
+    assert gorl_speed.tables(GORL_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -83,11 +92,13 @@ def test_the_cheapest_score_comes_out_again(tmp_path):
 def test_every_task_and_option_is_documented():
     assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
     for name in ALGORITHMS:
-        host, _, regularizer = name.partition("_")
-        pages = [host, *["off_policy"] * (host != "ppo"), *["pave"] * bool(regularizer)]
+        algorithm = default_algorithm(name)
+        pages = [{"caps": "pave", "shac": "rfo"}.get(part, part) for part in name.split("_")]
+        pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
         text = "".join(page(f"docs/{one}.md") for one in pages)
-        for option in list_options(default_algorithm(name)):
-            assert f"`{option.name}`" in text
+        for option in list_options(algorithm):
+            # A wrapped learner is registered too, and has its own page.
+            assert f"`{option.name}`" in text or option.name.startswith(f"{algorithm.wraps}.")
 
 
 @pytest.mark.parametrize(("index", "at_least"), [(0, -15), (1, -2)])

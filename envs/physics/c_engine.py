@@ -1,6 +1,6 @@
 """MuJoCo's C engine, called from inside `jit`, `vmap`, `scan` and `grad`."""
 
-import collections
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +13,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.batching import unbatched
-from jaxrl.envs.physics.finite_differences import pull_back
-from jaxrl.envs.physics.simulators import ContactForceSimulator, Simulator
+from jaxrl.envs.physics.finite_differences import pull_back_through_solver
+from jaxrl.envs.physics.simulators import SimulatorPool
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
+
+_WARM_START = "qacc_warmstart"
 
 
 class CEngine:
@@ -34,9 +36,15 @@ class CEngine:
         centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
         self._inputs = sorted(centers)
         self._centers = np.concatenate([centers[name] for name in self._inputs])
-        self._column_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
-        # A simulator serves one call at a time; calls from several devices each take their own.
-        self._idle: dict[int, list[Simulator]] = collections.defaultdict(list)
+        self._input_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
+        self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])
+        self._simulators = SimulatorPool(model, self._inputs, list(self._shapes))
+
+    @functools.cached_property
+    def _cold_simulators(self) -> SimulatorPool:
+        model = copy.copy(self.model)
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART
+        return SimulatorPool(model, self._inputs, list(self._shapes))
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -52,7 +60,7 @@ class CEngine:
 
     def _advance(self, substeps: int, inputs: Fields, active: jax.Array) -> jax.Array:
         def fill(output: np.ndarray, rows: np.ndarray, active: np.ndarray) -> None:
-            self._run(rows, active, substeps, output)
+            self._simulators.run(rows, active, substeps, output)
 
         row = ravel_pytree(inputs)[0]
         # Known failures are kept from MuJoCo, which would print a warning for each.
@@ -67,31 +75,28 @@ class CEngine:
         inputs, varied = kept
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
             return dict.fromkeys(inputs), None
-        columns = np.flatnonzero(np.isin(self._column_names, list(varied)))
-
-        def simulate(rows: np.ndarray, active: np.ndarray) -> np.ndarray:
-            self._run(rows, active, substeps, output := np.empty((len(rows), self._width)))
-            return output
-
-        def fill(output: np.ndarray, rows: np.ndarray, cotangents: np.ndarray) -> None:
-            with np.errstate(over="ignore", invalid="ignore"):
-                output[...] = pull_back(
-                    simulate, rows, cotangents, columns=columns, centers=self._centers
-                )
-
+        columns = np.flatnonzero(np.isin(self._input_names, list(varied)))
+        fill = functools.partial(self._difference, substeps, columns)
         gradient = _on_host(fill, len(columns), ravel_pytree(inputs)[0], cotangent)
         unravel = ravel_pytree({name: inputs[name] for name in varied})[1]
         return dict.fromkeys(inputs) | unravel(gradient), None
 
-    def _run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
-        idle = self._idle[len(rows)]
-        try:
-            simulator = idle.pop()
-        except IndexError:
-            kind = ContactForceSimulator if "cfrc_ext" in self._shapes else Simulator
-            simulator = kind(self.model, len(rows), self._inputs, list(self._shapes))
-        simulator.run(rows, active, substeps, output)
-        idle.append(simulator)
+    def _difference(
+        self, substeps: int, columns: np.ndarray, output: np.ndarray, *rows_and_cotangents: Any
+    ) -> None:
+        def simulate(pool: SimulatorPool, rows: np.ndarray, active: np.ndarray) -> np.ndarray:
+            pool.run(rows, active, substeps, fields := np.empty((len(rows), self._width)))
+            return fields
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            output[...] = pull_back_through_solver(
+                functools.partial(simulate, self._simulators),
+                functools.partial(simulate, self._cold_simulators),
+                *rows_and_cotangents,
+                accelerations=(self._input_names == _WARM_START, self._output_names == _WARM_START),
+                columns=columns,
+                centers=self._centers,
+            )
 
 
 def _on_host(fill: Callable[..., None], width: int, row: jax.Array, other: jax.Array) -> jax.Array:

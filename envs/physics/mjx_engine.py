@@ -12,7 +12,7 @@ import mujoco
 from mujoco import mjx
 
 from jaxrl.batching import unbatched
-from jaxrl.envs.physics.forward_jacobian import through_jacobian
+from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.envs.physics.state import Fields, without_idle_gradients
 from jaxrl.errors import ConfigError
 
@@ -29,11 +29,10 @@ class MjxEngine:
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
     ) -> Fields:
-        advance = functools.partial(self._simulate, substeps)
-        # With one iteration, MJX's solver has no loop, and JAX's own reverse mode is cheaper.
-        reversible = self.model.opt.iterations == 1
-        differentiable = jax.checkpoint(advance) if reversible else through_jacobian(advance)
-        return without_idle_gradients(differentiable({**state, "ctrl": control}), state)
+        advance = differentiable(
+            functools.partial(self._simulate, substeps), reversible=self.model.opt.iterations == 1
+        )
+        return without_idle_gradients(advance({**state, "ctrl": control}), state)
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
         blank = mjx.make_data(self.model, impl="jax")

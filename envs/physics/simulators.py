@@ -1,5 +1,6 @@
 """The host side of the C engine: NumPy rows in, NumPy rows out."""
 
+import collections
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,3 +100,22 @@ class ContactForceSimulator(Simulator):
 
         list(self._threads.map(work, self._workspaces))
         return failed
+
+
+class SimulatorPool:
+    """Simulators of any size. Each serves one call at a time, so several devices may call."""
+
+    def __init__(self, model: mujoco.MjModel, inputs: list[str], outputs: list[str]) -> None:
+        self._model, self._inputs, self._outputs = model, inputs, outputs
+        self._idle: dict[int, list[Simulator]] = collections.defaultdict(list)
+
+    def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
+        """As `Simulator.run`."""
+        idle = self._idle[len(rows)]
+        try:
+            simulator = idle.pop()
+        except IndexError:
+            kind = ContactForceSimulator if "cfrc_ext" in self._outputs else Simulator
+            simulator = kind(self._model, len(rows), self._inputs, self._outputs)
+        simulator.run(rows, active, substeps, output)
+        idle.append(simulator)

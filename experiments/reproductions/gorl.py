@@ -180,6 +180,6 @@ def _draw_histograms(axes: Axes, arm: Described, color: str) -> None:
     for seed in presentation.finished_seeds(arm):
         shares = np.divide(seed["sideways_counts"], _HISTOGRAM_SAMPLES)
         axes.stairs(shares, _HISTOGRAM_EDGES, color=color, alpha=0.6)
-    axes.set(xlabel="first sideways action", ylim=(0, 1))
+    axes.set(xlabel="first sideways action", ylim=(0, 1.05))
     axes.set_title(arm["label"], fontsize="small")
     tidy(axes)

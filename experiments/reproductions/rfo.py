@@ -105,13 +105,16 @@ def tables(results: dict[str, Any]) -> str:
 def figure(results: dict[str, Any]) -> Figure:
     """For each task, returns against steps and against time, and the spread of the actions."""
     groups = presentation.by_task(results["arms"])
-    drawing = Figure(figsize=(15, 3.9 * len(groups)), layout="constrained")
+    drawing = Figure(figsize=(16, 3.9 * len(groups)), layout="constrained")
     panels = drawing.subplots(len(groups), 3, squeeze=False)
     for (by_steps, by_time, spreads), (task, group) in zip(panels, groups.items(), strict=True):
-        presentation.draw_returns(by_steps, group)
-        by_steps.set(title=task, xlim=(0, group[0]["steps"]))
+        presentation.draw_returns(by_steps, [x for x in group if x["steps"] == group[0]["steps"]])
+        by_steps.set_title(task)
+        by_steps.legend([], [], frameon=False)
         _draw_against_time(by_time, group)
         _draw_spreads(spreads, group)
+        names = by_time.get_legend_handles_labels()
+        spreads.legend(*names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return drawing
 
 
@@ -165,7 +168,8 @@ def _draw_against_time(axes: Axes, group: list[Described]) -> None:
     for index, arm in enumerate(group):
         if curve := presentation.mean_curve(arm, "returns"):
             rate = arm["training_steps_per_second"]
-            draw_curve(axes, index, {x / rate: y for x, y in curve.items()}, band_opacity=0.12)
+            timed = {steps / rate: point for steps, point in curve.items()}
+            draw_curve(axes, index, timed, band_opacity=0.12, label=arm["label"])
     axes.set(xlabel="seconds of training for each seed", ylabel="return")
     tidy(axes)
 

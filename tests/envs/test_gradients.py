@@ -5,6 +5,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.envs.physics import finite_differences
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.physics.forward_jacobian import through_jacobian
+from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.metrics import as_tallies
 from tests.control.test_short_horizon import TINY
 from tests.envs.states import batch_step, renamed_task, visited
@@ -37,7 +38,9 @@ def starts_and_actions(name, count):
     """States from all over the first hundred random steps, most of them in contact."""
     state = jax.tree.map(lambda x: x[np.linspace(3, 99, count).astype(int)], visited(name)[0])
     space = envs.make(name, physics="c").action_space
-    unit = np.random.default_rng(1).uniform(-0.9, 0.9, (count, STEPS, space.size))
+    # A fish moves so little in five steps that differences of its return are mostly rounding.
+    steps = 40 if name == "FishSwim" else STEPS
+    unit = np.random.default_rng(1).uniform(-0.9, 0.9, (count, steps, space.size))
     return space.from_unit(unit).astype(np.float32), state
 
 
@@ -109,29 +112,56 @@ def test_the_warm_start_is_part_of_the_walkers_gradient():
 )
 def test_mjxs_gradient_of_a_return_matches_central_differences(name, options):
     env, (actions, state) = envs.make(name, physics="mjx", **options), starts_and_actions(name, 8)
-    own = envs.make(name, physics="c", **options).model.opt
-    assert (env.model.opt.solver, env.model.opt.iterations) == (own.solver, own.iterations)
-    errors = relative_errors(
-        gradients(env, actions, state), central_differences(env, actions, state)
-    )
+    reference = envs.make(name, physics="c", **options)
+    assert env.describe() | {"physics": "c"} == reference.describe()
+    expected = central_differences(reference, actions, state)
+    errors = relative_errors(gradients(env, actions, state), expected)
     assert np.median(errors) < 1e-3 and np.percentile(errors, 75) < 1e-2
 
 
-@pytest.mark.parametrize("physics", ["c", pytest.param("mjx", marks=slow)])
-def test_the_gradient_is_finite_at_rest_on_the_ground(physics):
-    resting = envs.make("CheetahRun", physics="c")
-    state, _ = jax.vmap(resting.reset)(jax.random.split(jax.random.key(0), 2))
-    step = batch_step(resting)
-    for _ in range(500):
-        state, _ = step(state, np.zeros((2, 6), np.float32))
-    assert abs(state.fields["qvel"]).max() < 0.01
+def test_the_cheetahs_gradient_is_right_at_rest_on_the_ground():
     task = dataclasses.replace(renamed_task("CheetahRun"), reward=lambda _, a, x: x.sensordata[0])
-    actions = np.zeros((2, STEPS, 6), np.float32)
-    actual = gradients(envs.make(task, physics=physics), actions, state)
-    assert np.isfinite(actual).all()
-    assert (
-        relative_errors(actual, central_differences(envs.make(task), actions, state)).max() < 0.02
+    assert_right_at_rest(task, "c")
+
+
+@pytest.mark.parametrize(
+    ("physics", "integrator", "options"),
+    [
+        ("c", "Euler", {}),
+        ("c", "RK4", {}),
+        pytest.param("mjx", "Euler", {}, marks=slow),
+        pytest.param("mjx", "RK4", {"solver": "cg"}, marks=slow),
+        pytest.param("mjx", "implicitfast", {"solver_iterations": 1}, marks=slow),
+    ],
+)
+def test_a_solver_that_starts_converged_still_feels_the_controls(physics, integrator, options):
+    model = mujoco.MjModel.from_xml_string(f"""
+    <mujoco><option integrator="{integrator}"/><worldbody><geom type="plane" size="1 1 1"/>
+      <body pos="0 0 .1"><geom size=".1" mass="1"/><site name="skin" size=".11"/>
+        <joint name="x" type="slide" axis="1 0 0"/><joint name="z" type="slide"/>
+        <joint axis="0 1 0" damping=".01"/>
+    </body></worldbody><sensor><touch site="skin"/></sensor><actuator>
+      <motor joint="x" ctrlrange="-1 1"/><motor joint="z" ctrlrange="-1 1" gear=".01"/>
+    </actuator></mujoco>""")
+    task = envs.MujocoTask(
+        name="Ball",
+        model=model,
+        start=lambda key, model: {},
+        reward=lambda before, action, after: after.qvel[0] + after.sensordata[0],
     )
+    assert_right_at_rest(task, physics, **options)
+
+
+def assert_right_at_rest(task, physics, **options):
+    reference = envs.make(task, physics="c")
+    state, _ = jax.vmap(reference.reset)(jax.random.split(jax.random.key(0), 2))
+    actions, step = np.zeros((2, STEPS, reference.action_space.size), "f"), batch_step(reference)
+    for _ in range(500):
+        state, _ = step(state, actions[:, 0])
+    assert abs(state.fields["qvel"]).max() < 0.01
+    actual = gradients(envs.make(task, physics=physics, **options), actions, state)
+    expected = central_differences(reference, actions, state, step=1e-3)
+    assert relative_errors(actual, expected).max() < 0.02
 
 
 def test_a_control_at_either_bound_has_the_gradient_from_inside():
@@ -149,9 +179,9 @@ def test_only_the_inputs_that_vary_are_simulated_again(monkeypatch):
 
     def counted(*arguments, columns, **options):
         counts.append(len(columns))
-        return finite_differences.pull_back(*arguments, columns=columns, **options)
+        return finite_differences.pull_back_through_solver(*arguments, columns=columns, **options)
 
-    monkeypatch.setattr("jaxrl.envs.physics.c_engine.pull_back", counted)
+    monkeypatch.setattr("jaxrl.envs.physics.c_engine.pull_back_through_solver", counted)
     state = env.reset(jax.random.key(0))[0]
 
     def distance(actions, target):
@@ -176,7 +206,7 @@ def test_differences_in_pieces_give_the_jacobian_and_keep_failures_apart(monkeyp
         assert len(rows) <= 7 and np.isfinite(rows[active]).all()
         return np.where(active[:, None], np.sin(rows) @ matrix, np.nan)
 
-    actual = finite_differences.pull_back(
+    actual, _ = finite_differences.pull_back(
         simulate, rows, cotangents, columns=np.array([1, 3]), centers=np.zeros(4)
     )
     expected = (np.cos(rows) * (cotangents @ matrix.T))[:, [1, 3]]
@@ -239,7 +269,9 @@ def doubled_until_large(x, shift):
 
 
 def test_a_jacobian_reverses_a_loop_of_unknown_length_and_drops_a_diverged_one():
-    loop = through_jacobian(lambda f: {"x": jnp.sqrt(doubled_until_large(f["x"], f["shift"]))})
+    loop = differentiable(
+        lambda f: {"x": jnp.sqrt(doubled_until_large(f["x"], f["shift"]))}, reversible=False
+    )
 
     def total(fields):
         x = loop(fields)["x"]

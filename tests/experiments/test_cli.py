@@ -63,6 +63,13 @@ def _in_scratch_directory(tmp_path, monkeypatch):
             "critic_regularizer.curvature_weight",
         ),
         (f"{TRAIN} --algo=mfpo --sweep=min_value=-2000,200", "must be below max_value"),
+        (f"{TRAIN} --algo=gorl --set=stage_starts=9000,9001", "no steps to learn in"),
+        (f"{TRAIN} --algo=gorl --set=decoder.kind=difusion", "Did you mean diffusion"),
+        (f"{TRAIN} --algo=gorl_sac --set=gamma=2", "gamma=2.0 must be"),
+        (f"{TRAIN} --algo=rfo --set=chunk_length=5", "must divide unroll_length"),
+        (f"{TRAIN} --solver=newton", "no solver to set"),
+        (f"{TRAIN} --env=CheetahRun --solver_iterations=0", "solver_iterations=0"),
+        ("bench gorl --env=CartPole-v1", "needs continuous actions"),
         ("reproduce", "Name one method"),
         ("reproduce pav --workdir=run", "Did you mean pave"),
         ("reproduce pave", "--workdir is required"),
@@ -103,6 +110,23 @@ def test_train_eval_and_report(capsys):
     assert jaxrl_command("report run --out=page.html") == 0
     assert "ppo learning_rate=0.001" in Path("page.html").read_text(encoding="utf-8")
     assert snapshot(result.workdir) == before
+
+
+@pytest.mark.slow
+def test_eval_plays_on_the_solver_that_the_run_trained_on(capsys, caplog):
+    flags = "--env=Hopper-v5 --physics=c --solver=cg --solver_iterations=2 --steps=1"
+    assert jaxrl_command(f"{TRAIN} {TINY} {flags}") == 0
+    capsys.readouterr()
+    assert jaxrl_command("eval run --episodes=2 --json --compilation_cache=none") == 0
+    changed, own = (
+        jaxrl.evaluate(jaxrl.load_result("run").policy(), env, episodes=2).returns.tolist()
+        for env in (
+            envs.make("Hopper-v5", physics="c", solver="cg", solver_iterations=2),
+            envs.make("Hopper-v5", physics="c"),
+        )
+    )
+    assert json.loads(capsys.readouterr().out)["returns"] == changed != own
+    assert "not what the run trained on" not in caplog.text
 
 
 def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_compilation():
