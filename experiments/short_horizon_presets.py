@@ -42,8 +42,9 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Pendulum-v1": (200_000, _SWING_UP),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (60_000, _POINT)),
 }
-# What differs for one method on one task. On TwoHills both start from the same noise.
+# What then differs for one method. On TwoHills both start from the same noise.
 _OWN: dict[tuple[str, str], dict[str, Any]] = {
+    ("shac", "CheetahRun"): {"num_envs": 8, "unroll_length": 32, "learning_rate": 1e-3},
     ("shac", "TwoHills"): {"initial_std": 1.0},
     ("rfo", "TwoHills"): {"past_weight": 0.2, "uniform_weight": 0.2},
 }
@@ -64,7 +65,7 @@ def rfo(task: str, on_accelerator: bool) -> tuple[RFO, int]:
 def _settings(name: str, task: str, on_accelerator: bool) -> tuple[dict[str, Any], int]:
     check_continuous(name.upper(), task)
     steps, changes = _TASKS.get(task, (_STEPS_ON_CPU, {}))
-    options = _CPU | changes
+    options = _CPU | changes | _OWN.get((name, task), {})
     if on_accelerator:
         steps, options = _STEPS_ON_ACCELERATOR, {"eval_episodes": 128}
-    return options | _OWN.get((name, task), {}) | {"decay_steps": steps}, steps
+    return options | {"decay_steps": steps}, steps
