@@ -112,8 +112,10 @@ def test_the_warm_start_is_part_of_the_walkers_gradient():
 )
 def test_mjxs_gradient_of_a_return_matches_central_differences(name, options):
     env, (actions, state) = envs.make(name, physics="mjx", **options), starts_and_actions(name, 8)
-    reference = envs.make(name, physics="c", **options)
-    assert env.describe() | {"physics": "c"} == reference.describe()
+    # The C engine is no reference here: where a solver stops early, the two engines differ.
+    with jax.enable_x64():
+        reference = envs.make(renamed_task(name), physics="mjx", **options)
+    assert env.describe() | {"name": reference.name} == reference.describe()
     expected = central_differences(reference, actions, state)
     errors = relative_errors(gradients(env, actions, state), expected)
     assert np.median(errors) < 1e-3 and np.percentile(errors, 75) < 1e-2
