@@ -28,6 +28,7 @@ py_library(
     ] + glob([
         "docs/**",
         "experiments/results/*.json",
+        "tests/**/*.json",
     ]),
     deps = [":jaxrl_lib"],
 )

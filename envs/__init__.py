@@ -1,7 +1,22 @@
 """Problems to train on. Import this package as `jaxrl.envs`."""
 
+from jaxrl.envs.games.beach_bar import BeachBar
+from jaxrl.envs.games.classic import ClassicBeachBar, RockPaperScissors, SusceptibleInfected
+from jaxrl.envs.games.linear_quadratic import LinearQuadratic
+from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.state import Physics
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.registry import make, names
 
-__all__ = ["MujocoTask", "Physics", "make", "names"]
+__all__ = [
+    "BeachBar",
+    "ClassicBeachBar",
+    "LinearQuadratic",
+    "Macroeconomy",
+    "MujocoTask",
+    "Physics",
+    "RockPaperScissors",
+    "SusceptibleInfected",
+    "make",
+    "names",
+]

@@ -4,15 +4,20 @@ import copy
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, overload
 
 from jaxrl.config import checked
 from jaxrl.environment import Environment
+from jaxrl.envs.games.beach_bar import BeachBar
+from jaxrl.envs.games.classic import ClassicBeachBar, RockPaperScissors, SusceptibleInfected
+from jaxrl.envs.games.linear_quadratic import LinearQuadratic
+from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.mean_field import MeanFieldGame
 from jaxrl.problem import SHARED_IDENTITY
 
 _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
@@ -46,11 +51,35 @@ _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
     "Detour": points.Detour,
     "TwoHills": points.TwoHills,
 }
+GAMES: dict[str, Callable[..., MeanFieldGame]] = {
+    game.__name__: game
+    for game in (
+        LinearQuadratic,
+        BeachBar,
+        Macroeconomy,
+        ClassicBeachBar,
+        SusceptibleInfected,
+        RockPaperScissors,
+    )
+}
+GameName = Literal[
+    "LinearQuadratic",
+    "BeachBar",
+    "Macroeconomy",
+    "ClassicBeachBar",
+    "SusceptibleInfected",
+    "RockPaperScissors",
+]
+_FAMILIES = {"control": (*_MUJOCO_TASKS, *_PLAIN_TASKS), "mean_field": tuple(GAMES)}
 
 
-def names() -> tuple[str, ...]:
-    """The names that `make` accepts."""
-    return (*_MUJOCO_TASKS, *_PLAIN_TASKS)
+def names(family: str = "control") -> tuple[str, ...]:
+    """The names that `make` accepts: those of `control`, of `mean_field`, or `all`."""
+    if family == "all":
+        return sum(_FAMILIES.values(), ())
+    if family not in _FAMILIES:
+        raise unknown_name("family", family, (*_FAMILIES, "all"))
+    return _FAMILIES[family]
 
 
 def playground_names() -> tuple[str, ...]:
@@ -58,33 +87,43 @@ def playground_names() -> tuple[str, ...]:
     return tuple(name for name in _MUJOCO_TASKS if "-v" not in name)
 
 
+@overload
+def make(task: GameName, **options: Any) -> MeanFieldGame: ...
+@overload
+def make(task: str | MujocoTask, **options: Any) -> Environment: ...
 def make(
     task: str | MujocoTask,
     *,
     physics: str = "auto",
     solver: str | None = None,
     solver_iterations: int | None = None,
-) -> Environment:
-    """An environment for a built-in task, or for one of your own.
+    **options: Any,
+) -> Environment | MeanFieldGame:
+    """A built-in task or one of your own as an `Environment`, or a built-in `MeanFieldGame`.
 
     Args:
-      task: One of `names()`, or a `MujocoTask`.
+      task: One of `names("all")`, or a `MujocoTask`.
       physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
         Tasks in plain JAX have no engine, and ignore it.
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
       solver_iterations: A limit in place of the model's own. This changes the task too.
+      **options: The sizes and constants of a game.
     """
     engine = resolve_engine(physics)
     solver = checked("solver", solver, Literal["newton", "cg", "pgs"] | None)
     solver_iterations = checked("solver_iterations", solver_iterations, int | None, minimum=1)
+    if not isinstance(task, MujocoTask) and task not in names("all"):
+        raise unknown_name("task", task, names("all"))
+    if options and task not in names("mean_field"):
+        raise ConfigError(f"Only games have options, so {', '.join(options)} cannot be set here.")
     if isinstance(task, MujocoTask):
         if task.name in names():
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
         return MujocoEnv(task, engine, solver, solver_iterations)
-    if task not in names():
-        raise unknown_name("task", task, names())
-    if task in _PLAIN_TASKS and (solver or solver_iterations):
+    if task not in _MUJOCO_TASKS and (solver or solver_iterations):
         raise ConfigError(f"{task} is written in plain JAX, and has no solver to set.")
+    if task in GAMES:
+        return GAMES[task](**options)
     original = _built_in(task, engine, solver, solver_iterations)
     original.describe()  # Raises if its model was edited.
     return copy.copy(original)

@@ -34,6 +34,7 @@ class Arm(Record):
     steps: int
     num_seeds: int
     evaluations: int = 10
+    task_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def directory(self, workdir: Path) -> Path:
         """Its run directory."""
@@ -95,7 +96,7 @@ def _train(arm: Arm, workdir: Path, physics: str, **options: Any) -> None:
     try:
         jaxrl.train(
             arm.algorithm,
-            envs.make(arm.task, physics=physics),
+            envs.make(arm.task, physics=physics, **arm.task_options),
             steps=arm.steps,
             seeds=range(arm.num_seeds),
             eval_every=-(-arm.steps // arm.evaluations),

@@ -1,6 +1,7 @@
 """The registered algorithms, and their settings for each task and kind of hardware."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,14 @@ import jax
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
 from jaxrl.control import MFPO, PPO, RFO, SAC, SHAC, TD3, GoRL
-from jaxrl.errors import unknown_name
-from jaxrl.experiments import gorl_presets, off_policy_presets, ppo_presets, short_horizon_presets
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.experiments import (
+    gorl_presets,
+    mean_field_presets,
+    off_policy_presets,
+    ppo_presets,
+    short_horizon_presets,
+)
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
 
 _HARDWARE = ("auto", "cpu", "accelerator")
@@ -21,13 +28,16 @@ class Preset:
 
     algorithm: Algorithm
     steps: int
+    iterations: int | None = None
+    """The same budget, for a game: there the steps change with the game's options."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Entry:
     defaults: Callable[[], Algorithm]
     for_task: Callable[[str, bool], tuple[Algorithm, int]]
-    """`(task, on_accelerator) -> (algorithm, steps)`."""
+    """`(task, on_accelerator) -> (algorithm, budget)`: steps, or for a game iterations."""
+    family: str = "control"
 
 
 def _regularized(host: _Entry, add: Callable[..., Algorithm]) -> _Entry:
@@ -53,6 +63,14 @@ ALGORITHMS = {
     "gorl_sac": _Entry(defaults=lambda: GoRL(learner=SAC()), for_task=gorl_presets.with_sac),
     "shac": _Entry(defaults=SHAC, for_task=short_horizon_presets.shac),
     "rfo": _Entry(defaults=RFO, for_task=short_horizon_presets.rfo),
+    **{
+        name: _Entry(
+            defaults=kind,
+            for_task=functools.partial(mean_field_presets.for_game, name),
+            family="mean_field",
+        )
+        for name, kind in mean_field_presets.ALGORITHMS.items()
+    },
 }
 
 
@@ -64,13 +82,19 @@ def default_algorithm(name: str) -> Algorithm:
 def preset(algorithm: str, task: str, *, hardware: str = "auto") -> Preset:
     """What `jaxrl train` starts from. `hardware` is `cpu`, `accelerator` or `auto`."""
     entry = _entry(algorithm)
-    if task not in envs.names():
-        raise unknown_name("task", task, envs.names())
+    if task not in envs.names("all"):
+        raise unknown_name("task", task, envs.names("all"))
+    if task not in envs.names(entry.family):
+        others = [name for name, one in ALGORITHMS.items() if task in envs.names(one.family)]
+        raise ConfigError(f"{algorithm} cannot train on {task}. These can: {', '.join(others)}.")
     if hardware not in _HARDWARE:
         raise unknown_name("preset", hardware, _HARDWARE)
     on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
-    tuned, steps = entry.for_task(task, not on_cpu)
-    return Preset(algorithm=tuned, steps=steps)
+    tuned, budget = entry.for_task(task, not on_cpu)
+    if entry.family == "control":
+        return Preset(algorithm=tuned, steps=budget)
+    steps = budget * tuned.steps_on(envs.make(task))
+    return Preset(algorithm=tuned, steps=steps, iterations=budget)
 
 
 def _entry(name: str) -> _Entry:

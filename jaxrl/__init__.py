@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control
+from jaxrl import control, mean_field
 from jaxrl.control import CAPS, MFPO, PAVE, PPO, RFO, SAC, SHAC, TD3, ActionDecoder, GoRL
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
+from jaxrl.mean_field import RSPG, SPG
 from jaxrl.networks import MLP, LayerNormMLP, Network
 from jaxrl.policy import Policy, load_policy
 from jaxrl.reporting import report
@@ -26,8 +27,10 @@ __all__ = [
     "PAVE",
     "PPO",
     "RFO",
+    "RSPG",
     "SAC",
     "SHAC",
+    "SPG",
     "TD3",
     "ActionDecoder",
     "Box",
@@ -51,6 +54,7 @@ __all__ = [
     "experiments",
     "load_policy",
     "load_result",
+    "mean_field",
     "report",
     "train",
 ]

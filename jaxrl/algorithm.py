@@ -17,6 +17,7 @@ class Algorithm(Config, abc.ABC):
     name: ClassVar[str]
     score_metric: ClassVar[str] = "eval/return"
     """The metric that progress bars and reports lead with."""
+    minimizes_score: ClassVar[bool] = False
     differentiates_problem: ClassVar[bool] = False
     """Whether it needs the simulator's gradients."""
 
@@ -27,12 +28,16 @@ class Algorithm(Config, abc.ABC):
 
     @abc.abstractmethod
     def check(self, problem: Any) -> None:
-        """Raises `ConfigError` if these options cannot train on this problem. Compiles nothing."""
+        """Raises `ConfigError` if these options cannot train on this problem. It is quick."""
 
     @property
-    @abc.abstractmethod
     def steps_per_iteration(self) -> int:
-        """The environment steps that one call of `step` takes."""
+        """The environment steps that one call of `step` takes, if the options alone decide that."""
+        raise NotImplementedError(f"The steps of {self.name} depend on the problem: see steps_on.")
+
+    def steps_on(self, problem: Any) -> int:
+        """The environment steps that one call of `step` takes on a problem."""
+        return self.steps_per_iteration
 
     @property
     def warmup_iterations(self) -> int:

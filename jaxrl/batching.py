@@ -24,10 +24,16 @@ def _any_in_batch_rule(size: int, batched: Any, flags: jax.Array) -> tuple[jax.A
     return any_in_batch(flags), False
 
 
-def map_in_pieces(function: Callable[..., Any], *rows: Any, examples_per_row: int) -> Any:
+def map_in_pieces(
+    function: Callable[..., Any],
+    *rows: Any,
+    examples_per_row: int,
+    examples_on_accelerator: int = 2**62,
+) -> Any:
     """`vmap`, but on a CPU a few rows at a time, so that a network's activations stay in cache."""
-    rows_at_once = 2 ** max((_EXAMPLES_IN_CACHE // examples_per_row).bit_length() - 1, 0)
-    if jax.default_backend() != "cpu" or rows_at_once >= len(jax.tree.leaves(rows)[0]):
+    examples = _EXAMPLES_IN_CACHE if jax.default_backend() == "cpu" else examples_on_accelerator
+    rows_at_once = 2 ** max((examples // int(examples_per_row)).bit_length() - 1, 0)
+    if rows_at_once >= len(jax.tree.leaves(rows)[0]):
         return jax.vmap(function)(*rows)
     return jax.lax.map(lambda row: function(*row), rows, batch_size=rows_at_once)
 

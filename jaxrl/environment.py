@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from jaxrl import trees
 from jaxrl.config import Config, checked, describe, option
 from jaxrl.errors import ConfigError, discrete_actions
+from jaxrl.problem import Problem, public_data
 from jaxrl.record import Record
 
 
@@ -104,14 +104,8 @@ class Environment(abc.ABC):
 
         The default holds the public attributes that are data. Override it to add others.
         """
-        data = (bool, int, float, str, tuple, list, dict, Config, np.ndarray, np.generic, jax.Array)
-        attributes = {
-            name: describe(value)
-            for name, value in inspect.getmembers_static(self)
-            if isinstance(value, data) and not name.startswith("_")
-        }
         return {
-            **attributes,
+            **public_data(self),
             "name": self.name,
             "episode_length": self.episode_length,
             "action_space": describe(self.action_space),
@@ -164,6 +158,12 @@ def check_reversible(what: str, function: Callable[..., Any], *arguments: Any) -
 def check_environment(env: Any) -> Any:
     """Checks an environment's interface without running it; returns its abstract observation."""
     if not isinstance(env, Environment):
+        is_problem = isinstance(env, Problem) and not isinstance(env, type)
+        if is_problem and (described := env.describe()).get("family"):
+            raise ConfigError(
+                f"{described['name']} is not an Environment. Train and score it with what is in "
+                f"jaxrl.{described['family']}."
+            )
         raise ConfigError(f"{env!r} is not an Environment. Make one with jaxrl.envs.make(...).")
     space = getattr(env, "action_space", None)
     if not isinstance(space, Box | Discrete):

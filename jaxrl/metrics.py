@@ -26,8 +26,14 @@ class Faults(Record):
     attempts: jax.Array | int
 
 
+class Snapshot(Record):
+    """An array that an evaluation shows. It is not logged, and a run keeps only its latest."""
+
+    array: jax.Array
+
+
 # A bare scalar is a `Mean` of weight 1.
-Metrics = Mapping[str, jax.Array | Mean | Faults]
+Metrics = Mapping[str, jax.Array | Mean | Faults | Snapshot]
 Tallies = dict[str, Mean | Faults]
 
 
@@ -42,8 +48,14 @@ def as_tallies(metrics: Metrics) -> Tallies:
     tallies = {
         name: value if isinstance(value, Mean | Faults) else Mean(total=value, weight=jnp.ones(()))
         for name, value in metrics.items()
+        if not isinstance(value, Snapshot)
     }
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), tallies)
+
+
+def summed(stacked: Metrics) -> Metrics:
+    """The total of the `Mean`s and `Faults` that a `scan` has stacked."""
+    return jax.tree.map(lambda x: x.sum(axis=0), dict(stacked))
 
 
 def add_tallies(first: Tallies, second: Tallies) -> Tallies:

@@ -34,9 +34,13 @@ def remaining_share(algorithm: Any, iteration: jax.Array) -> jax.Array:
     It depends on the steps taken, not on the budget, so a run can be extended.
     """
     steps = jnp.asarray(iteration, jnp.float32) * algorithm.steps_per_iteration
-    span = algorithm.decay_steps
-    progress = jnp.where(span > 0, steps / jnp.maximum(span, 1.0), 0.0)
-    return jnp.asarray(1 - (1 - algorithm.final_rate_fraction) * jnp.minimum(progress, 1.0))
+    return linear_decay(steps, algorithm.decay_steps, algorithm.final_rate_fraction)
+
+
+def linear_decay(count: jax.Array, span: Any, final: Any) -> jax.Array:
+    """Falls from 1 to `final` as `count` goes from 0 to `span`. With a span of 0 it stays 1."""
+    progress = jnp.where(span > 0, count / jnp.maximum(span, 1.0), 0.0)
+    return jnp.asarray(1 - (1 - final) * jnp.minimum(progress, 1.0))
 
 
 def update(
@@ -46,10 +50,11 @@ def update(
     learning_rate: Any,
     max_grad_norm: Any,
     betas: tuple[float, float] = (0.9, 0.999),
+    epsilon: float = _EPSILON_WITH_CLIPPING,
 ) -> tuple[Params, Any, jax.Array]:
     """One step with clipping. Returns the weights, the state and whether the step was skipped."""
     gradient = ravel_pytree(gradients)[0]
-    adam = optax.scale_by_adam(*betas, eps=_EPSILON_WITH_CLIPPING)
+    adam = optax.scale_by_adam(*betas, eps=epsilon)
     step = adam.update(clip_norm(gradient, max_grad_norm), state)
     finite = jnp.isfinite(jnp.linalg.norm(gradient))
     return *_apply_if(finite, params, state, step, learning_rate), ~finite

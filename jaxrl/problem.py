@@ -1,7 +1,13 @@
 """What the runner needs of a problem, whatever its family."""
 
+import inspect
 import json
 from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from jaxrl.config import Config, describe
 
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
@@ -13,6 +19,16 @@ class Problem(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the problem, with its `name`."""
+
+
+def public_data(owner: Any) -> dict[str, Any]:
+    """The public attributes of an object or a class that are data, as JSON."""
+    data = (bool, int, float, str, tuple, list, dict, Config, np.ndarray, np.generic, jax.Array)
+    return {
+        name: describe(value)
+        for name, value in inspect.getmembers_static(owner)
+        if isinstance(value, data) and not name.startswith("_")
+    }
 
 
 class StaticProblem:

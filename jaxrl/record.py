@@ -38,7 +38,8 @@ class Record:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        return type(self)(**{**vars(self), **changes})
+        fields = getattr(self, "__dataclass_fields__", ())  # Not what a cached property added.
+        return type(self)(**{k: x for k, x in vars(self).items() if k in fields} | changes)
 
 
 def _register_pytree(cls: Any, is_static: Callable[[dataclasses.Field[Any]], bool]) -> None:

@@ -9,10 +9,12 @@ _MAX_INDEX_BITS = 16
 _MAX_ROLLOUT = 2**31 - 1
 
 
-def check_minibatches(num_envs: int, unroll_length: int, batch_size: int) -> None:
+def check_minibatches(
+    num_envs: int, unroll_length: int, batch_size: int, envs_option: str = "num_envs"
+) -> None:
     """Refuses a rollout that cannot be dealt into whole minibatches."""
     rollout = num_envs * unroll_length
-    sizes = f"num_envs * unroll_length = {num_envs} * {unroll_length} = {rollout}"
+    sizes = f"{envs_option} * unroll_length = {num_envs} * {unroll_length} = {rollout}"
     if rollout > _MAX_ROLLOUT:
         raise ConfigError(f"{sizes} is too large: the limit is {_MAX_ROLLOUT}.")
     if rollout % batch_size:

@@ -14,6 +14,8 @@ from jaxrl import trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import find_option, list_options, override
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
+from jaxrl.mean_field.learner import GameAlgorithm
+from jaxrl.mean_field.model_free import ModelFreeLearner
 from jaxrl.metrics import to_numbers
 from jaxrl.problem import StaticProblem
 from jaxrl.runner.layout import Batch
@@ -28,6 +30,8 @@ from tests.helpers import (
     run_python,
     saved_arrays,
 )
+from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
+from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
 from tests.toys import Aim
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -40,6 +44,14 @@ class Case:
     """The numeric options that may be negative."""
     unbroken: tuple[int, int] = (2, 4)
     """Two budgets between which it draws no new weights."""
+    is_tabular: bool = False
+    """It draws no random numbers, and no allowed rate makes it blow up."""
+
+    @property
+    def problem(self):
+        if not isinstance(self.algorithm, GameAlgorithm):
+            return ENVIRONMENT
+        return QUIET_GAME if self.is_tabular else NOISY_GAME
 
 
 OFF_POLICY = {
@@ -84,9 +96,28 @@ CASES = {
     ),
     "shac": Case(algorithm=jaxrl.SHAC(**SHORT_HORIZON)),
     "rfo": Case(algorithm=jaxrl.RFO(**SHORT_HORIZON)),
+    "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
+    "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
+    "ippo": Case(algorithm=TINY_IPPO),
+    "rippo": Case(algorithm=TINY_RIPPO),
+    "momd": Case(algorithm=TINY_MOMD),
+    "fictitious_play": Case(algorithm=jaxrl.mean_field.FictitiousPlay(), is_tabular=True),
+    "omd": Case(algorithm=jaxrl.mean_field.OnlineMirrorDescent(), is_tabular=True),
 }
 # The others already run each loop, each host and each regulariser.
-SLOW = {"sac", "sac_pave", "td3", "td3_caps", "gorl_sac", "shac"}
+SLOW = {
+    "sac",
+    "sac_pave",
+    "td3",
+    "td3_caps",
+    "gorl_sac",
+    "shac",
+    "spg",
+    "ippo",
+    "rippo",
+    "momd",
+    "omd",
+}
 GRID = {"seeds": range(4), "sweep": {"learning_rate": [0.0, 0.01]}, "runs_at_once": 8}
 
 
@@ -116,7 +147,26 @@ class Poisonable(jaxrl.Environment):
         return {"inner": inner, "reward_poison": 0.0, "observation_poison": 0.0}, outcome
 
 
-PROBLEM = Poisonable(Aim())
+class PoisonableGame(jaxrl.envs.LinearQuadratic):
+    """Adds `_always` to every reward."""
+
+    _always = 0.0
+
+    def reward(self, state, action, now, after):
+        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        return super().reward(state, action, now, after) + always
+
+    def terminal_reward(self, *arguments):
+        return self.reward(*arguments)
+
+
+ENVIRONMENT = Poisonable(Aim())
+NOISY_GAME = PoisonableGame(**SMALL_GAMES["LinearQuadratic"])
+QUIET_GAME = NOISY_GAME.replace(common_noise=False)
+
+
+def weights(policy):
+    return getattr(policy, "params", policy)
 
 
 @pytest.fixture(
@@ -137,7 +187,7 @@ def traced_step(case):
 @pytest.fixture(scope="module")
 def sweep(case, traced_step, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("sweep")
-    return jaxrl.train(case.algorithm, PROBLEM, iterations=4, workdir=workdir, **GRID)
+    return jaxrl.train(case.algorithm, case.problem, iterations=4, workdir=workdir, **GRID)
 
 
 def test_every_registered_algorithm_has_a_case():
@@ -148,18 +198,18 @@ def test_every_registered_algorithm_has_a_case():
 
 def test_chunks_a_restore_and_new_float_options_trace_once(case, sweep, traced_step, tmp_path):
     for iterations in (3, 5):
-        jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
+        jaxrl.train(case.algorithm, case.problem, iterations=iterations, workdir=tmp_path, **GRID)
     changed = override(case.algorithm, {"learning_rate": 0.5})
-    jaxrl.train(changed, PROBLEM, steps=1, seeds=range(8), runs_at_once=8)
+    jaxrl.train(changed, case.problem, steps=1, seeds=range(8), runs_at_once=8)
     assert traced_step.call_count == 1
 
 
 def test_a_step_keeps_the_states_structure_dtypes_and_weak_types(case):
     key, algorithm = jax.random.key(0), case.algorithm
-    state = jax.eval_shape(lambda: algorithm.init(key, PROBLEM))
+    state = jax.eval_shape(lambda: algorithm.init(key, case.problem))
     step = type(algorithm).step
     step = getattr(step, "side_effect", step)  # This trace is not the runner's, so is not counted.
-    after = jax.eval_shape(lambda s: step(algorithm, key, PROBLEM, s, jnp.int32(0))[0], state)
+    after = jax.eval_shape(lambda s: step(algorithm, key, case.problem, s, jnp.int32(0))[0], state)
     assert after == state
 
 
@@ -167,52 +217,63 @@ def test_a_member_of_a_sweep_matches_its_solo_run(case, sweep):
     run = sweep.runs[5]
     assert (run.seed, run.overrides) == (2, {"learning_rate": 0.01})
     algorithm = override(case.algorithm, run.overrides)
-    solo = jaxrl.train(algorithm, PROBLEM, iterations=4, seeds=[2])
-    assert_trees_close(solo.policy().params, sweep.policy(5).params, atol=1e-5)
+    solo = jaxrl.train(algorithm, case.problem, iterations=4, seeds=[2])
+    assert_trees_close(weights(solo.policy()), weights(sweep.policy(5)), atol=1e-5)
 
 
 def test_a_member_with_rate_zero_keeps_its_first_weights(case, sweep):
     shorter, longer = (
-        jaxrl.train(case.algorithm, PROBLEM, iterations=count, **GRID) for count in case.unbroken
+        jaxrl.train(case.algorithm, case.problem, iterations=count, **GRID)
+        for count in case.unbroken
     )
-    assert_trees_equal(shorter.policy(0).params, longer.policy(0).params)
-    for other in (shorter.policy(1), longer.policy(2)):
+    assert_trees_equal(weights(shorter.policy(0)), weights(longer.policy(0)))
+    for other in (shorter.policy(1), longer.policy(3 if case.is_tabular else 2)):
         with pytest.raises(AssertionError, match="not equal"):
-            assert_trees_equal(other.params, longer.policy(0).params)
+            assert_trees_equal(weights(other), weights(longer.policy(0)))
 
 
 @cpu_only
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one(case, sweep, tmp_path):
     for iterations in (2, 4):
-        jaxrl.train(case.algorithm, PROBLEM, iterations=iterations, workdir=tmp_path, **GRID)
+        jaxrl.train(case.algorithm, case.problem, iterations=iterations, workdir=tmp_path, **GRID)
     assert_trees_equal(saved_arrays(tmp_path), saved_arrays(sweep.workdir))
     assert (tmp_path / "metrics.jsonl").read_text() == (sweep.workdir / "metrics.jsonl").read_text()
 
 
 @cpu_only
 def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
-    rarely = jaxrl.train(case.algorithm, PROBLEM, iterations=4, eval_every=3, **GRID)
+    rarely = jaxrl.train(case.algorithm, case.problem, iterations=4, eval_every=3, **GRID)
     assert [row["iteration"] for row in rarely.metrics if row["run"] == 1] == [0, 3, 4]
     assert_trees_equal(rarely.policy(1), sweep.policy(1))
 
 
 def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
-    live = jaxrl.train(case.algorithm, PROBLEM, iterations=4, **GRID).policy(1)
-    _, observations = jax.vmap(PROBLEM.reset)(jax.random.split(jax.random.key(1), 16))
-    script = """
-import json, sys, jaxrl
-print(json.dumps(jaxrl.load_policy(sys.argv[1])(json.loads(sys.argv[2])).tolist()))
+    live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
+    if case.problem is ENVIRONMENT:
+        _, observations = jax.vmap(ENVIRONMENT.reset)(jax.random.split(jax.random.key(1), 16))
+        expected, call = live(observations), "policy(inputs)"
+    else:
+        observations = jnp.array([[0.2], [0.7], [0.4]])
+        expected = jax.lax.scan(live.table, live.initial_carry(), observations)[1]
+        call = "jax.lax.scan(policy.table, policy.initial_carry(), jax.numpy.array(inputs))[1]"
+    script = f"""
+import json, sys, jax, jaxrl
+policy, inputs = jaxrl.load_policy(sys.argv[1]), json.loads(sys.argv[2])
+print(json.dumps({call}.tolist()))
 assert "mujoco" not in sys.modules
 """
     as_text = json.dumps(jax.tree.map(lambda x: x.tolist(), observations))
     printed = run_python("-c", script, sweep.workdir / "policies" / "run_1.npz", as_text)
-    assert np.std(live(observations)) > 0.01
-    np.testing.assert_allclose(json.loads(printed), live(observations), rtol=0, atol=1e-5)
+    assert np.std(expected) > 0.01
+    np.testing.assert_allclose(json.loads(printed), expected, rtol=0, atol=1e-5)
 
 
-def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case):
+def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypatch):
     batch = Batch(members=Sweep.create(case.algorithm, range(8), {}).members, width=8)
-    program, inputs = batch.program(StaticProblem(PROBLEM)), batch.inputs()
+    program, inputs = batch.program(StaticProblem(case.problem)), batch.inputs()
+    if case.problem is not ENVIRONMENT:
+        assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch)
+        return
 
     def step(place=None, poison=None):
         start = program.init(*inputs)
@@ -238,18 +299,41 @@ def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case):
             )
 
 
+def assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch):
+    """A game keeps no episodes between iterations, so there is no single step to poison."""
+    first = weights(case.algorithm.policy(_member(program.init(*inputs).state, 0)))
+    for poison in (np.nan, np.inf):
+        monkeypatch.setattr(PoisonableGame, "_always", poison)
+        after = _member(
+            program.advance(*inputs, program.init(*inputs), np.int32(0), np.int32(1)), 0
+        )
+        assert trees.all_finite(after.state)
+        assert_trees_equal(weights(case.algorithm.policy(after.state)), first)
+        numbers = to_numbers(after.tallies)
+        if isinstance(case.algorithm, ModelFreeLearner):
+            assert numbers["nonfinite/transitions"] == case.algorithm.steps_per_iteration
+        else:
+            assert numbers["nonfinite/updates"] == 1
+
+
 def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case, monkeypatch):
-    monkeypatch.setattr(PROBLEM, "_always", np.nan)
-    step = 5 * case.algorithm.steps_per_iteration
+    case.algorithm.check(case.problem)  # A game is tried out once, and passes while it is sound.
+    monkeypatch.setattr(
+        case.problem if case.problem is ENVIRONMENT else PoisonableGame, "_always", np.nan
+    )
+    # A game's exact score already fails at the start.
+    step = 5 * case.algorithm.steps_per_iteration if case.problem is ENVIRONMENT else 0
     with pytest.raises(jaxrl.DivergedError, match=rf"Run 0 \(seed 7\) did at step {step}: NaN"):
-        jaxrl.train(case.algorithm, PROBLEM, iterations=100, seeds=[7])
+        jaxrl.train(case.algorithm, case.problem, iterations=100, seeds=[7])
 
 
 def test_a_run_that_blows_up_is_marked_and_the_others_go_on(case):
+    if case.is_tabular:
+        pytest.skip("No allowed rate blows a table up.")
     grid = {**GRID, "sweep": {"learning_rate": [1e30, 0.01]}}
-    mixed = jaxrl.train(case.algorithm, PROBLEM, iterations=8, **grid)
+    mixed = jaxrl.train(case.algorithm, case.problem, iterations=8, **grid)
     assert [run.status for run in mixed.runs] == ["diverged", "ok"] * 4
-    healthy = jaxrl.train(case.algorithm, PROBLEM, iterations=8, **GRID)
+    healthy = jaxrl.train(case.algorithm, case.problem, iterations=8, **GRID)
     assert_trees_close(mixed.policy(1), healthy.policy(1), atol=1e-5)
 
 

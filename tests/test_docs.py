@@ -13,6 +13,7 @@ from jaxrl.control.off_policy import OffPolicy
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (
     gorl_speed,
+    mean_field_speed,
     off_policy_scores,
     ppo_scores,
     ppo_speed,
@@ -25,6 +26,7 @@ from tests.helpers import ROOT, read_json
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
+GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
 
@@ -45,6 +47,7 @@ def assert_made_by(stored, algorithm, steps):
 def test_the_tables_are_those_of_the_stored_results():
     assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
     assert gorl_speed.tables(GORL_SPEED) in page("docs/benchmarks.md")
+    assert mean_field_speed.tables(GAME_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -91,9 +94,12 @@ def test_the_cheapest_score_comes_out_again(tmp_path):
 
 def test_every_task_and_option_is_documented():
     assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
-    for name in ALGORITHMS:
+    assert all(f"`{name}`" in page("docs/mean_field.md") for name in envs.names("mean_field"))
+    for name, entry in ALGORITHMS.items():
         algorithm = default_algorithm(name)
         pages = [{"caps": "pave", "shac": "rfo"}.get(part, part) for part in name.split("_")]
+        if entry.family == "mean_field":
+            pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
         text = "".join(page(f"docs/{one}.md") for one in pages)
         for option in list_options(algorithm):
@@ -107,6 +113,13 @@ def test_the_examples_of_own_environments_learn(index, at_least, tmp_path, monke
     namespace = _run(examples("docs/environments.md")[index], tmp_path)
     _, returns = namespace["result"].curve()
     assert returns[0] < at_least < returns[-1]
+
+
+@pytest.mark.slow
+def test_the_example_of_an_own_game_is_short_and_learns(tmp_path):
+    (source,) = examples("docs/mean_field.md")
+    _, scores = _run(source, tmp_path)["result"].curve("eval/exploitability")
+    assert source.count("\n") <= 40 and scores[-1] < scores[0] / 5
 
 
 def _run(source, folder):

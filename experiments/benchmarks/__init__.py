@@ -1,4 +1,7 @@
-"""Benchmarks. Each is a module with `TASKS`, `measure(options)` and `tables(results)`."""
+"""Benchmarks. Each is a module with `TASKS`, `measure(options)` and `tables(results)`.
+
+One that does not take every control task sets `ALLOWED_TASKS`.
+"""
 
 import dataclasses
 import statistics
@@ -14,6 +17,7 @@ BENCHMARKS = {
     "sac": f"{__name__}.sac_speed",
     "off_policy_scores": f"{__name__}.off_policy_scores",
     "gorl": f"{__name__}.gorl_speed",
+    "mean_field": f"{__name__}.mean_field_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

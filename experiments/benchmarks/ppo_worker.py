@@ -1,7 +1,6 @@
 """The jaxrl side of the PPO benchmark: training, the bare engine, or a sweep of seeds."""
 
 import json
-import resource
 import sys
 import time
 from typing import Any
@@ -14,7 +13,7 @@ import jaxrl
 from jaxrl import envs, hardware
 from jaxrl.config import override
 from jaxrl.experiments.benchmarks.rounds import Rounds
-from jaxrl.experiments.benchmarks.workers import reply, serve
+from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 
 
 def time_training(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
@@ -60,12 +59,10 @@ def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
     result = jaxrl.train(
         ppo, env, iterations=iterations, eval_every=iterations, seeds=seeds, progress=False
     )
-    unit = 1 if sys.platform == "darwin" else 1024
     reply(
         steps_per_second=result.timing["training_steps_per_second"],
         runs_at_once=result.config["batches"][0]["width"],
-        host_bytes=unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        device_bytes=(jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+        **peak_memory(),
     )
 
 

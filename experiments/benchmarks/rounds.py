@@ -16,7 +16,7 @@ class Rounds:
     def __init__(self, algorithm: Algorithm, env: Any, seed: int = 0) -> None:
         batch = Batch(members=Sweep.create(algorithm, [seed], {}).members, width=1)
         self.program = batch.program(StaticProblem(env))
-        self.trainer = BatchTrainer(batch, self.program, Progress(), None)
+        self.trainer = BatchTrainer(batch, self.program, Progress(), None, algorithm.steps_on(env))
 
     def train(self, iterations: int) -> None:
         """Returns when they are done."""

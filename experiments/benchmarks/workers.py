@@ -7,6 +7,7 @@ waits for a line on standard input before each round.
 import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -76,7 +77,9 @@ def take_turns(
             worker = Worker(command, {**settings, "role": role})
             workers[role] = stack.enter_context(contextlib.closing(worker))
             first = worker.reply()
-            sides[role] = {key: first[key] for key in ("versions", "platform") if key in first}
+            sides[role] = {
+                key: first[key] for key in ("versions", "platform", "score") if key in first
+            }
             if (platform := first.get("platform")) not in (None, jax.default_backend()):
                 raise ConfigError(f"{role} ran on a {platform}, and jaxrl did not.")
             if "trained_at" in first:
@@ -89,6 +92,15 @@ def take_turns(
     for role, side in sides.items():
         side["round_seconds"] = [seconds[role] for seconds in rounds[warm_up_rounds:]]
     return sides
+
+
+def peak_memory() -> dict[str, int | None]:
+    """The most that this process has held on the host and, if it says, on the device."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {
+        "host_bytes": unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        "device_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
+    }
 
 
 def serve(do_round: Callable[[], Any], **first_reply: Any) -> None:

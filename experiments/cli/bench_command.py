@@ -35,11 +35,12 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ConfigError(f"Name one benchmark. Usage: jaxrl bench {USAGE}")
     if arguments[0] not in BENCHMARKS:
         raise unknown_name("benchmark", arguments[0], BENCHMARKS)
-    for task in set(values.env or ()).difference(envs.names()):
-        raise unknown_name("task", task, envs.names())
     # Several processes share the accelerator.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     benchmark = importlib.import_module(BENCHMARKS[arguments[0]])
+    known = getattr(benchmark, "ALLOWED_TASKS", envs.names())
+    for task in set(values.env or ()).difference(known):
+        raise unknown_name("task", task, known)
     options = Options(
         tasks=tuple(values.env or benchmark.TASKS),
         physics=values.physics,

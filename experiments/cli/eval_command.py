@@ -11,8 +11,11 @@ from absl import flags
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
+from jaxrl.mean_field import MeanFieldGame
+from jaxrl.mean_field.scoring import MAX_PATHS
 from jaxrl.reporting import groups, tables
 
 USAGE = "WORKDIR [--episodes=100] [flags]"
@@ -24,7 +27,7 @@ def define_flags(values: flags.FlagValues) -> None:
     """Adds the command's flags."""
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
-    integer("episodes", 100, "Episodes for each run.")
+    integer("episodes", 100, "Episodes for each run; of a game, noise paths, unless all are used.")
     integer("seed", 0, "Seeds the episodes, which are the same for every run.")
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
@@ -44,53 +47,70 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     rescored = [_rescore(result, run, env, values) for run in result.runs]
     if not values.json:
         actions = "deterministic" if values.deterministic else "sampled"
-        print(
-            f"\nReturn of the final weights over {values.episodes} episodes with {actions} "
-            "actions, with 95% intervals over seeds:"
+        score = (
+            f"Return of the final weights over {values.episodes} episodes with {actions} actions"
         )
+        if isinstance(env, MeanFieldGame):
+            score = "Exploitability of the final policies"
+        print(f"\n{score}, with 95% intervals over seeds:")
         found = groups.group_runs(dataclasses.replace(result, runs=rescored))
         print(tables.as_text([tables.SCORE_COLUMNS, *map(tables.group_row, found)]))
 
 
-def _rescore(
-    result: jaxrl.Result, run: jaxrl.Run, env: jaxrl.Environment, values: flags.FlagValues
-) -> jaxrl.Run:
+def _rescore(result: jaxrl.Result, run: jaxrl.Run, env: Any, values: flags.FlagValues) -> jaxrl.Run:
     label = f"run {run.run}, seed {run.seed} {groups.format_overrides(run.overrides)}".strip()
     if run.status != "ok":
         _logger.warning("%s: %s, so not scored", label, run.status)
         return run
+    if isinstance(env, MeanFieldGame):
+        scores, details = _score_in_game(result.policy(run.run), env, values), dict[str, Any]()
+    else:
+        scores, details = _play(result.policy(run.run), env, values, label)
+    if values.json:
+        line = {"run": run.run, "seed": run.seed, "overrides": run.overrides}
+        print(json.dumps({**line, **scores, **details}))
+    else:
+        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in scores.items()))
+    return dataclasses.replace(run, final=scores)
+
+
+def _play(
+    policy: jaxrl.Policy, env: jaxrl.Environment, values: flags.FlagValues, label: str
+) -> tuple[dict[str, float], dict[str, Any]]:
     played = jaxrl.evaluate(
-        result.policy(run.run),
-        env,
-        episodes=values.episodes,
-        seed=values.seed,
-        deterministic=values.deterministic,
+        policy, env, episodes=values.episodes, seed=values.seed, deterministic=values.deterministic
     )
-    score, cut_short = float(played.returns.mean()), int(played.nonfinite.sum())
-    if cut_short:
+    if cut_short := int(played.nonfinite.sum()):
         _logger.warning("%s: NaN or infinite values ended %d episodes", label, cut_short)
     chatter = {
         f"eval/{name}": float(scores.mean())
         for name in ("smoothness", "action_change")
         if (scores := getattr(played, name)) is not None
     }
-    if values.json:
-        line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "eval/return": score}
-        print(json.dumps({**line, **chatter, "returns": played.returns.tolist()}))
-    else:
-        shown = {"eval/return": score, **chatter}
-        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in shown.items()))
-    return dataclasses.replace(run, final={"eval/return": score})
+    scores = {"eval/return": float(played.returns.mean()), **chatter}
+    return scores, {"returns": played.returns.tolist()}
 
 
-def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> jaxrl.Environment:
-    if recorded["name"] not in envs.names():
+def _score_in_game(
+    policy: jaxrl.Policy, game: MeanFieldGame, values: flags.FlagValues
+) -> dict[str, float]:
+    episodes = checked("episodes", values.episodes, int, minimum=1, maximum=MAX_PATHS)
+    scored = jaxrl.mean_field.evaluate(policy, game, paths=episodes, seed=values.seed)
+    return {name: float(x) for name, x in scored.metrics().items()}
+
+
+def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> Any:
+    family = recorded.get("family", "control")
+    is_own_game = family != "control" and not recorded["type"].startswith("jaxrl.")
+    if is_own_game or recorded["name"] not in envs.names(family):
+        package = "jaxrl" if family == "control" else f"jaxrl.{family}"
         raise ConfigError(
             f"This run's task, {recorded['name']!r}, is not built in. Score it from Python, with "
-            "jaxrl.evaluate(jaxrl.load_result(workdir).policy(run), env)."
+            f"{package}.evaluate(jaxrl.load_result(workdir).policy(run), env)."
         )
     physics = physics or recorded.get("physics", "auto")
-    env = envs.make(recorded["name"], physics=physics, **recorded.get("solver_changes", {}))
+    options = recorded.get("solver_changes" if family == "control" else "options", {})
+    env = envs.make(recorded["name"], physics=physics, **options)
     current = env.describe()
     if changed := [name for name, value in recorded.items() if current.get(name) != value]:
         _logger.warning("The task's %s is not what the run trained on.", ", ".join(changed))

@@ -9,13 +9,14 @@ from absl import flags
 from jaxrl import envs
 from jaxrl.config import describe, list_options
 from jaxrl.envs.physics.engine import ENGINE_NAMES
+from jaxrl.envs.registry import GAMES
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import BENCHMARKS
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
 from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
-USAGE = "[ALGO [TASK]]"
+USAGE = "[ALGO [TASK] | GAME]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -26,20 +27,22 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Prints the registered names, or an algorithm's options: its defaults, or a task's preset."""
+    """Prints the registered names, or the options of a game, an algorithm or its preset."""
     match arguments:
         case []:
             _print_names()
             return
         case [name]:
-            algorithm = default_algorithm(name)
+            is_game = name in GAMES
+            config = GAMES[name]() if is_game else default_algorithm(name)
         case [name, task]:
             found = preset(name, task, hardware=values.preset)
-            algorithm = found.algorithm
-            print(f"Budget: {found.steps:,} steps")
+            config = found.algorithm
+            iterations = f" ({found.iterations:,} iterations)" if found.iterations else ""
+            print(f"Budget: {found.steps:,} steps{iterations}")
         case _:
             raise ConfigError(f"Usage: jaxrl list {USAGE}")
-    rows = [[one.name, json.dumps(describe(one.value)), one.doc] for one in list_options(algorithm)]
+    rows = [[one.name, json.dumps(describe(one.value)), one.doc] for one in list_options(config)]
     print(as_text(rows))
 
 
@@ -47,6 +50,7 @@ def _print_names() -> None:
     registered = {
         "Algorithms": ALGORITHMS,
         "Tasks": envs.names(),
+        "Mean-field games": GAMES,
         "Physics": ENGINE_NAMES,
         "Reproductions": REPRODUCTIONS,
         "Benchmarks": BENCHMARKS,

@@ -13,6 +13,7 @@ from jaxrl.errors import ConfigError
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 _MAX_DIGITS = 30
+_GAME_PREFIX = "env."
 
 
 def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]:
@@ -21,6 +22,27 @@ def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]
         name: parse_value(name, text, find_option(config, name).annotation)
         for name, text in _split("set", assignments).items()
     }
+
+
+def parse_game_options(
+    game: Config, assignments: Sequence[str], swept: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The values of the `--set` flags that are a game's, and the other flags.
+
+    Options of a game may be named with the prefix `env.` or without.
+    """
+
+    def is_the_games(assignment: str) -> bool:
+        name = assignment.partition("=")[0].strip()
+        return name.startswith(_GAME_PREFIX) or name in vars(game)
+
+    for assignment in filter(is_the_games, swept):
+        raise ConfigError(
+            f"--sweep={assignment} changes the game, and a run directory holds one game. "
+            "Use --set, with a workdir for each value."
+        )
+    own = [x.strip().removeprefix(_GAME_PREFIX) for x in filter(is_the_games, assignments)]
+    return parse_settings(game, own), [x for x in assignments if not is_the_games(x)]
 
 
 def parse_sweep(config: Config, assignments: Sequence[str]) -> dict[str, list[Any]]:

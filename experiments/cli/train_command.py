@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -9,9 +10,15 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.config import checked, override
 from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.registry import GAMES
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
-from jaxrl.experiments.cli.parsing import parse_settings, parse_sweep, parse_value
+from jaxrl.experiments.cli.parsing import (
+    parse_game_options,
+    parse_settings,
+    parse_sweep,
+    parse_value,
+)
 from jaxrl.experiments.presets import preset
 from jaxrl.random_streams import MAX_SEED
 from jaxrl.runner.sweep import MAX_RUNS
@@ -31,7 +38,9 @@ def define_flags(values: flags.FlagValues) -> None:
     string("iterations", None, "The budget in iterations, instead of steps.")
     string("num_seeds", "1", "How many seeds to train.")
     string("seed", "0", "The first seed; the others follow it.")
-    repeated("set", None, "name=value: changes an option; see `jaxrl list ALGO`. Repeatable.")
+    repeated(
+        "set", None, "name=value: changes an option, or a game's; see `jaxrl list`. Repeatable."
+    )
     repeated("sweep", None, "name=a,b: trains every combination. Repeatable.")
     string("physics", "auto", "The engine of a MuJoCo task: auto, c, mjx or warp.")
     string("solver", None, "Replaces a MuJoCo task's solver: newton, cg or pgs. [the task's]")
@@ -60,7 +69,11 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         return str(values[name].value)
 
     base = preset(required("algo"), required("env"), hardware=values.preset)
-    settings = parse_settings(base.algorithm, values.set or [])
+    game_options, assignments = dict[str, Any](), values.set or []
+    if values.env in GAMES:
+        game = GAMES[values.env]()
+        game_options, assignments = parse_game_options(game, assignments, values.sweep or [])
+    settings = parse_settings(base.algorithm, assignments)
     sweep = parse_sweep(base.algorithm, values.sweep or [])
     if both := sorted(settings.keys() & sweep.keys()):
         raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
@@ -68,7 +81,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     algorithm = override(base.algorithm, settings | {name: x[0] for name, x in sweep.items()})
     first_seed = checked("seed", number("seed"), int, minimum=0, maximum=MAX_SEED)
     num_seeds = checked("num_seeds", number("num_seeds"), int, minimum=1, maximum=MAX_RUNS)
-    has_budget = values.steps is not None or values.iterations is not None
+    steps, iterations = number("steps"), number("iterations")
+    if steps is None and iterations is None:
+        steps, iterations = (None, base.iterations) if base.iterations else (base.steps, None)
     workdir = required("workdir")
 
     compilation_cache.enable(values.compilation_cache)
@@ -77,12 +92,13 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         physics=resolve_engine(values.physics, gradients=algorithm.differentiates_problem),
         solver=values.solver,
         solver_iterations=number("solver_iterations"),
+        **game_options,
     )
     result = jaxrl.train(
         algorithm,
         env,
-        steps=number("steps") if has_budget else base.steps,
-        iterations=number("iterations"),
+        steps=steps,
+        iterations=iterations,
         seeds=range(first_seed, first_seed + num_seeds),
         sweep=sweep,
         workdir=workdir,

@@ -8,12 +8,12 @@ from jaxrl.control.flows import mean_flow_residual, sample_flow
 from jaxrl.control.gorl import GoRL
 from jaxrl.control.mfpo import MFPO
 from jaxrl.control.pave import PAVE, pave_losses
-from jaxrl.control.policy_gradient import clipped_surrogate_loss, generalized_advantages
 from jaxrl.control.ppo import PPO
 from jaxrl.control.rfo import RFO
 from jaxrl.control.sac import SAC
 from jaxrl.control.shac import SHAC
 from jaxrl.control.td3 import TD3
+from jaxrl.policy_gradient import clipped_surrogate_loss, generalized_advantages
 from jaxrl.smoothness import smoothness_score
 
 __all__ = [

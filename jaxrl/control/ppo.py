@@ -11,17 +11,17 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.collector import Slot, Transition
 from jaxrl.config import option
 from jaxrl.control.actor_critic import Actor, Critic
-from jaxrl.control.policy_gradient import (
-    clipped_surrogate_loss,
-    generalized_advantages,
-    masked_mean,
-    standardize,
-)
 from jaxrl.environment import Environment, check_environment
 from jaxrl.evaluation import play
 from jaxrl.metrics import Faults, Mean, Metrics, finite_mean
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
+from jaxrl.policy_gradient import (
+    clipped_surrogate_loss,
+    generalized_advantages,
+    masked_mean,
+    standardize,
+)
 from jaxrl.record import Record
 from jaxrl.shuffling import check_minibatches, permutations
 from jaxrl.trees import merge_leading_axes, zeros_like

@@ -11,12 +11,12 @@ from jaxrl.config import option
 from jaxrl.control.chunk_policy import ChunkPolicy
 from jaxrl.control.flow_networks import init_timed
 from jaxrl.control.flows import draw_noise_and_time, flow_matching_loss
-from jaxrl.control.policy_gradient import masked_mean
 from jaxrl.control.short_horizon import Regularizers, ShortHorizon
 from jaxrl.environment import Box
 from jaxrl.errors import ConfigError
 from jaxrl.networks import LayerNormMLP, Network
 from jaxrl.normalizer import ObservationNormalizer
+from jaxrl.policy_gradient import masked_mean
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.replay import Replay

@@ -13,7 +13,6 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.collector import Slot, Transition
 from jaxrl.config import option
 from jaxrl.control.actor_critic import Critic
-from jaxrl.control.policy_gradient import masked_mean
 from jaxrl.control.window_returns import lambda_returns, window_objective
 from jaxrl.environment import Box, Environment, check_continuous, check_environment
 from jaxrl.evaluation import play
@@ -21,6 +20,7 @@ from jaxrl.metrics import Faults, Metrics, finite_mean
 from jaxrl.networks import LayerNormMLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.policy import Policy
+from jaxrl.policy_gradient import masked_mean
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.shuffling import check_minibatches, permutations

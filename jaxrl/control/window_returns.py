@@ -10,7 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.policy_gradient import generalized_advantages
+from jaxrl.policy_gradient import generalized_advantages
 
 
 def window_objective(

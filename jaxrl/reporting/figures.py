@@ -56,9 +56,31 @@ def curves_svg(groups: Sequence[Group], metric: str, size: tuple[float, float]) 
     """Each group's mean over seeds, with its interval as a band."""
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    for index, group in enumerate(groups):
-        draw_curve(axes, index, group.curve(metric), band_opacity=0.15)
+    against = x_axis(groups)
+    curves = [group.curve(metric, against) for group in groups]
+    for index, curve in enumerate(curves):
+        draw_curve(axes, index, curve, band_opacity=0.15)
     style_step_axis(axes)
+    if against == "iteration":
+        axes.set_xlabel("iterations")
+    if metric == "eval/exploitability":
+        scale_logarithmically(axes, [x.value for curve in curves for x in curve.values()])
+    return as_svg(figure)
+
+
+def x_axis(groups: Sequence[Group]) -> str:
+    """In a game, some methods count steps of the population and others those of one agent."""
+    return "iteration" if groups[0].is_of_a_game else "step"
+
+
+def scale_logarithmically(axes: Axes, values: Sequence[float]) -> None:
+    """If all values are positive. The limits follow them, since a band may reach below zero."""
+    if values and min(values) > 0:
+        axes.set(yscale="log", ylim=(min(values) / 2, max(values) * 2))
+
+
+def as_svg(figure: Figure) -> bytes:
+    """The same bytes every time."""
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "jaxrl", "svg.fonttype": "path"}):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})

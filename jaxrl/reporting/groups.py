@@ -31,6 +31,11 @@ class Group:
         return str(self.result.config["score_metric"])
 
     @property
+    def is_of_a_game(self) -> bool:
+        """Whether it trained on a mean-field game."""
+        return bool(self.result.config["env"].get("family") == "mean_field")
+
+    @property
     def scores(self) -> list[float]:
         """The final score of each finished seed."""
         return [run.final[self.score_metric] for run in self.runs if run.status == "ok"]
@@ -40,8 +45,8 @@ class Group:
         """The names of what was logged."""
         return {name for row in self.rows for name in row}.difference(ROW_LABELS)
 
-    def curve(self, metric: str) -> dict[int, Estimate]:
-        """The mean over seeds at each logged step.
+    def curve(self, metric: str, against: str = "step") -> dict[int, Estimate]:
+        """The mean over seeds at each logged step, or iteration.
 
         Seeds that were added to a sweep may have logged at other steps than the first ones. Each
         is interpolated between its own points, so that all points rest on the same seeds.
@@ -49,7 +54,7 @@ class Group:
         by_run = collections.defaultdict(list)
         for row in self.rows:
             if row.get(metric) is not None:
-                by_run[row["run"]].append((row["step"], row[metric]))
+                by_run[row["run"]].append((row[against], row[metric]))
         steps = sorted({step for points in by_run.values() for step, _ in points})
         table = np.array(
             [

@@ -6,8 +6,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from jaxrl.reporting.figures import MAX_CURVES, curves_svg, line_style
+from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_svg, line_style, x_axis
 from jaxrl.reporting.groups import Group, group_runs, source_names
+from jaxrl.reporting.population import first_population, population_figure
 from jaxrl.reporting.tables import SCORE_COLUMNS, group_row
 from jaxrl.runner.result import Result
 
@@ -64,6 +65,8 @@ def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
         yield "<h3>Failed and unfinished seeds</h3>"
         columns = ("Configuration", "Run", "Seed", "Status", "Step", "Cause")
         yield _table(columns, (map(escape, row) for row in failures), "failures")
+    if groups[0].is_of_a_game:
+        yield from _populations(drawn)
     others = sorted({name for group in drawn for name in group.metrics} - {metric})
     figures = "".join(_figure(drawn, name, (4, 2.6)) for name in others)
     yield _details(
@@ -98,9 +101,24 @@ def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
 
 
 def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
-    svg, name = base64.b64encode(curves_svg(groups, metric, size)).decode(), escape(metric)
-    image = f'<img alt="{name} against steps" src="data:image/svg+xml;base64,{svg}">'
-    return f"<figure><figcaption>{name}</figcaption>{image}</figure>"
+    return _picture(curves_svg(groups, metric, size), metric, f"{metric} against {x_axis(groups)}s")
+
+
+def _populations(groups: list[Group]) -> Iterator[str]:
+    yield "<h3>The population over time</h3>"
+    for group in groups:
+        if found := first_population(group):
+            seed, population = found
+            svg = as_svg(population_figure(population))
+            yield _picture(svg, f"{group.label}, seed {seed}", "Shares by time and state")
+        else:
+            yield f'<p class="note">{escape(group.label)} has no readable population.</p>'
+
+
+def _picture(svg: bytes, caption: str, description: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    image = f'<img alt="{escape(description)}" src="{source}">'
+    return f"<figure><figcaption>{escape(caption)}</figcaption>{image}</figure>"
 
 
 def _table(columns: Sequence[str], rows: Iterable[Iterable[str]], style: str) -> str:

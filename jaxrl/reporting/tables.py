@@ -9,18 +9,23 @@ from jaxrl.reporting.statistics import Estimate, interquartile_mean, mean
 SCORE_COLUMNS = ("Configuration", "Seeds", "Steps", "Mean", "IQM", "Worst", "Best")
 
 
-def score_row(label: str, scores: Sequence[float], seeds: int, steps: int) -> list[str]:
+def score_row(
+    label: str, scores: Sequence[float], seeds: int, steps: int, minimized: bool
+) -> list[str]:
     """The cells under `SCORE_COLUMNS`."""
     count = str(seeds) if len(scores) == seeds else f"{len(scores)} of {seeds}"
     estimates = [format_estimate(mean(scores)), format_estimate(interquartile_mean(scores))]
     extremes = [format_number(pick(scores, default=math.nan)) for pick in (min, max)]
+    if minimized:
+        extremes.reverse()
     return [label, count, f"{steps:,}", *estimates, *extremes]
 
 
 def group_row(group: Group) -> list[str]:
     """The row of a group's final scores."""
     steps = max(run.steps for run in group.runs)
-    return score_row(group.label, group.scores, len(group.runs), steps)
+    minimized = bool(group.result.config.get("minimizes_score"))
+    return score_row(group.label, group.scores, len(group.runs), steps, minimized)
 
 
 def format_estimate(estimate: Estimate) -> str:

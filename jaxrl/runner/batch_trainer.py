@@ -25,12 +25,18 @@ class BatchTrainer:
     """Holds a batch's state on the device, and keeps its `progress` up to date."""
 
     def __init__(
-        self, batch: Batch, program: Program, progress: Progress, carry: Carry | None
+        self,
+        batch: Batch,
+        program: Program,
+        progress: Progress,
+        carry: Carry | None,
+        steps_per_iteration: int,
     ) -> None:
         self.batch, self.progress, self._program = batch, progress, program
         self._inputs = jax.device_put(self._without_failed(batch.inputs()))
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
-        self._chunk = 1
+        self._steps_per_iteration, self._chunk = steps_per_iteration, 1
+        self._evaluated: tuple[int, Any] | None = None
         self._warned: set[str] = set()
 
     def advance(self, limit: int) -> None:
@@ -49,8 +55,7 @@ class BatchTrainer:
     def log(self, *, is_last: bool) -> list[Row]:
         """Evaluates, marks runs that have diverged, and returns a row for each that was alive."""
         iteration = self.progress.iteration
-        scores = self._program.evaluate(*self._inputs, self.carry.state, np.int32(iteration))
-        scores, books = jax.device_get((scores, self.carry.replace(state=None)))
+        scores, books = self._evaluation()[0], jax.device_get(self.carry.replace(state=None))
         rows = []
         for index, member in self._alive():
             own_scores, own_books = _member_of((scores, books), index)
@@ -72,7 +77,7 @@ class BatchTrainer:
                 {
                     "run": member.run,
                     "seed": member.seed,
-                    "step": iteration * member.algorithm.steps_per_iteration,
+                    "step": iteration * self._steps_per_iteration,
                     "iteration": iteration,
                     **{name: x if math.isfinite(x) else None for name, x in numbers.items()},
                 }
@@ -93,6 +98,20 @@ class BatchTrainer:
             for index, member in self._alive()
         }
 
+    def snapshots(self) -> dict[int, dict[str, np.ndarray]]:
+        """The arrays that evaluating shows of those policies, if it shows any."""
+        if not self._program.has_snapshots:
+            return {}
+        stacked = self._evaluation()[1]
+        return {member.run: _member_of(stacked, index) for index, member in self._alive()}
+
+    def _evaluation(self) -> Any:
+        iteration = self.progress.iteration
+        if self._evaluated is None or self._evaluated[0] != iteration:
+            outcome = self._program.evaluate(*self._inputs, self.carry.state, np.int32(iteration))
+            self._evaluated = iteration, jax.device_get(outcome)
+        return self._evaluated[1]
+
     def _alive(self) -> list[tuple[int, Member]]:
         failed = self.progress.failed_runs
         return [
@@ -109,7 +128,7 @@ class BatchTrainer:
         return tree
 
     def _fail(self, member: Member, iteration: int, error: str) -> None:
-        step = iteration * member.algorithm.steps_per_iteration
+        step = iteration * self._steps_per_iteration
         self.progress.failures.append({"run": member.run, "step": step, "error": error})
         _logger.warning("%s diverged at step %d: %s", _name(member), step, error)
 

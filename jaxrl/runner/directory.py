@@ -16,7 +16,10 @@ from jaxrl.runner.checkpoints import Checkpoints
 from jaxrl.runner.progress import Row
 from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SUMMARY_FILE, Run
 
-_OUR_NAMES = (METRICS_FILE, SUMMARY_FILE, "checkpoints", "policies", "tensorboard")
+_OUR_NAMES = (
+    *(METRICS_FILE, SUMMARY_FILE),
+    *("checkpoints", "policies", "snapshots/run_0.npz", "tensorboard"),
+)
 _FIXED_SECTIONS = ("algorithm", "env", "sweep")
 _logger = logging.getLogger("jaxrl")
 

@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl import files
+import numpy as np
+
+from jaxrl import archive, files
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.policy import Policy
+from jaxrl.problem import Problem
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import Carry
 from jaxrl.runner.progress import Progress, Row
-from jaxrl.runner.result import Result, Run, policy_path
+from jaxrl.runner.result import Result, Run, Snapshots, policy_path, snapshots_path
 from jaxrl.runner.summary import summarize_batch, summarize_timing
 from jaxrl.runner.sweep import Budget
 from jaxrl.runner.tensorboard import TensorBoardLog
@@ -25,6 +28,8 @@ class Job:
     index: int
     batch: Batch
     iterations: int
+    steps_per_iteration: int
+    """Of one run."""
     logging_period: int
     progress: Progress
     runs: list[Run] = dataclasses.field(default_factory=list)
@@ -35,23 +40,27 @@ class Job:
         """Whether nothing is left to train or to log."""
         return self.progress.is_finished(self.iterations, len(self.batch.members))
 
-    @property
-    def steps_per_iteration(self) -> int:
-        """Of all the batch's runs together."""
-        return len(self.batch.members) * self.batch.members[0].algorithm.steps_per_iteration
+    def total_steps(self, iterations: int) -> int:
+        """The steps of so many iterations, for all the batch's runs together."""
+        return iterations * self.steps_per_iteration * len(self.batch.members)
 
     def summarize(self) -> None:
         """Brings `runs` up to date."""
-        self.runs = summarize_batch(self.batch, self.progress, self.iterations)
+        self.runs = summarize_batch(
+            self.batch, self.progress, self.iterations, self.steps_per_iteration
+        )
 
 
 class Ledger:
     """Reads where each batch stands. It writes nothing before `open`."""
 
-    def __init__(self, directory: RunDirectory | None, budget: Budget, tensorboard: bool) -> None:
-        self.directory, self._budget = directory, budget
+    def __init__(
+        self, directory: RunDirectory | None, problem: Problem, budget: Budget, tensorboard: bool
+    ) -> None:
+        self.directory, self._problem, self._budget = directory, problem, budget
         self.jobs: list[Job] = []
         self._policies: dict[int, Policy] = {}
+        self._snapshots: dict[int, dict[str, np.ndarray]] = {}
         self._logs: list[RunDirectory | TensorBoardLog] = [directory] if directory else []
         if directory and tensorboard:
             self._logs.append(TensorBoardLog(directory.path / "tensorboard"))
@@ -59,18 +68,19 @@ class Ledger:
 
     def add(self, batch: Batch) -> Job:
         """Takes on the next batch, from its checkpoint if it has one."""
-        index, algorithm = len(self.jobs), batch.members[0].algorithm
+        index, steps = len(self.jobs), batch.members[0].algorithm.steps_on(self._problem)
         job = Job(
             index=index,
             batch=batch,
-            iterations=self._budget.total_iterations(algorithm),
-            logging_period=self._budget.logging_period(algorithm),
+            iterations=self._budget.total_iterations(steps),
+            steps_per_iteration=steps,
+            logging_period=self._budget.logging_period(steps),
             progress=self._saved_progress(index, batch) or Progress(),
         )
         if (done := job.progress.iteration) > job.iterations:
             raise ConfigError(
                 f"Run {batch.members[0].run} has already taken "
-                f"{done * algorithm.steps_per_iteration:,} steps ({done:,} iterations), more than "
+                f"{done * steps:,} steps ({done:,} iterations), more than "
                 "this budget. Raise the budget, or use another workdir."
             )
         job.summarize()
@@ -117,10 +127,13 @@ class Ledger:
         self._write_summary()
 
     def export(self, trainer: BatchTrainer) -> None:
-        """Keeps a batch's current policies."""
+        """Keeps a batch's current policies, and the snapshots of their evaluation."""
         if self.directory is None:
             self._policies |= trainer.policies()
+            self._snapshots |= trainer.snapshots()
             return
+        for run, arrays in trainer.snapshots().items():
+            archive.save(snapshots_path(self.directory.path, run), Snapshots(arrays=arrays))
         trainer.progress.policy_checksums.clear()
         for run, policy in trainer.policies().items():
             policy.save(path := policy_path(self.directory.path, run))
@@ -136,6 +149,7 @@ class Ledger:
             timing=timing,
             workdir=self.directory.path if self.directory else None,
             _policies=self._policies,
+            _snapshots=self._snapshots,
         )
 
     def _saved_progress(self, index: int, batch: Batch) -> Progress | None:

@@ -30,10 +30,10 @@ class Loop:
         if not pending:
             self._console.announce("This sweep is already finished.")
             return
-        done = sum(job.progress.iteration * job.steps_per_iteration for job in jobs)
+        done = sum(job.total_steps(job.progress.iteration) for job in jobs)
         if done:
             self._console.announce(f"Continuing from {done:,} steps, counting all runs.")
-        self._console.start(done, sum(job.iterations * job.steps_per_iteration for job in jobs))
+        self._console.start(done, sum(job.total_steps(job.iterations) for job in jobs))
         # Start-up so far was mostly compilation. The first job bears it.
         started = self._began
         with contextlib.closing(self._console):
@@ -46,9 +46,8 @@ class Loop:
         progress = job.progress
         program = job.batch.program(self._problem)
         compiled = time.perf_counter()
-        trainer = BatchTrainer(
-            job.batch, program, progress, self._ledger.restore(job, program.carry)
-        )
+        carry = self._ledger.restore(job, program.carry)
+        trainer = BatchTrainer(job.batch, program, progress, carry, job.steps_per_iteration)
         if job.is_finished:
             self._ledger.export(trainer)
             return
@@ -75,7 +74,7 @@ class Loop:
         trainer.advance(logging_point)
         if progress.first_update_seconds is None:
             progress.first_update_seconds = time.perf_counter() - self._began
-        self._console.advance((progress.iteration - start) * job.steps_per_iteration)
+        self._console.advance(job.total_steps(progress.iteration - start))
         if progress.iteration < logging_point:
             return False
         self._log(job, trainer)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxrl import trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.errors import ConfigError
-from jaxrl.metrics import Tallies, as_tallies, is_faulty
+from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.problem import StaticProblem
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
@@ -67,6 +67,7 @@ class Program:
                 start(jax.jit(evaluate), self.carry.state, _COUNTER),
             )
             self.advance, self.init, self.evaluate = (job.result() for job in compiling)
+        self.has_snapshots = bool(self.evaluate.out_info[1])
 
     def working_bytes(self) -> int:
         """The memory that the programs need besides the state."""
@@ -136,6 +137,7 @@ def _advance(
 
 def _evaluate(
     problem: StaticProblem, algorithm: Algorithm, seed: jax.Array, state: Any, iteration: jax.Array
-) -> Tallies:
+) -> tuple[Tallies, dict[str, jax.Array]]:
     key = stream_key(seed, Stream.EVALUATE, iteration)
-    return as_tallies(algorithm.evaluate(key, problem.problem, state))
+    metrics = algorithm.evaluate(key, problem.problem, state)
+    return as_tallies(metrics), {k: x.array for k, x in metrics.items() if isinstance(x, Snapshot)}

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxrl import files
+from jaxrl import archive, files
 from jaxrl.errors import ConfigError, StorageError, unknown_name
 from jaxrl.files import PathLike
 from jaxrl.policy import Policy, load_policy
+from jaxrl.record import Record
 from jaxrl.runner.progress import ROW_LABELS, Row
 
 CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.json", "metrics.jsonl", "summary.json"
@@ -40,6 +41,12 @@ class Run:
     error: str | None = None
 
 
+class Snapshots(Record):
+    """The content of a run's file of snapshots."""
+
+    arrays: dict[str, Any]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     """What `jaxrl.train` returns. `config`, `metrics` and `timing` are as in the run's files."""
@@ -50,6 +57,7 @@ class Result:
     timing: dict[str, float | None]
     workdir: Path | None
     _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
+    _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def policy(self, run: int = 0) -> Policy:
         """The last policy of a run."""
@@ -69,6 +77,18 @@ class Result:
         rows = [row for row in self.metrics if row["run"] == run and metric in row]
         return np.array([row["step"] for row in rows]), np.array([r[metric] for r in rows], float)
 
+    def snapshot(self, name: str, run: int = 0) -> np.ndarray:
+        """An array from the evaluation of a run's last policy, such as `eval/population`."""
+        found = self._find(run)
+        if found.status == "diverged":
+            raise ConfigError(f"Run {run} has no snapshot. It diverged: {found.error}")
+        arrays = self._snapshots.get(run, {})
+        if self.workdir and (path := snapshots_path(self.workdir, run)).exists():
+            arrays = getattr(archive.load(path), "arrays", {})
+        if name not in arrays:
+            raise unknown_name("snapshot", name, arrays)
+        return np.asarray(arrays[name])
+
     def _find(self, run: int) -> Run:
         if run not in range(len(self.runs)):
             raise ConfigError(f"There is no run {run!r}: they go from 0 to {len(self.runs) - 1}.")
@@ -78,6 +98,11 @@ class Result:
 def policy_path(workdir: Path, run: int) -> Path:
     """Where a run's policy is exported."""
     return workdir / "policies" / f"run_{run}.npz"
+
+
+def snapshots_path(workdir: Path, run: int) -> Path:
+    """Where the arrays of a run's last evaluation are kept."""
+    return workdir / "snapshots" / f"run_{run}.npz"
 
 
 def load_result(workdir: PathLike) -> Result:

@@ -10,7 +10,9 @@ from jaxrl.runner.result import Run
 _FAULT_PREFIX = "nonfinite/"
 
 
-def summarize_batch(batch: Batch, progress: Progress, iterations: int) -> list[Run]:
+def summarize_batch(
+    batch: Batch, progress: Progress, iterations: int, steps_per_iteration: int
+) -> list[Run]:
     """The state of each run of a batch whose budget is `iterations`."""
     finished = progress.is_finished(iterations, len(batch.members))
     failures = {failure["run"]: failure for failure in progress.failures}
@@ -31,9 +33,7 @@ def summarize_batch(batch: Batch, progress: Progress, iterations: int) -> list[R
                 seed=member.seed,
                 overrides=member.overrides,
                 status="diverged" if failure else "ok" if finished else "unfinished",
-                steps=failure.get(
-                    "step", progress.iteration * member.algorithm.steps_per_iteration
-                ),
+                steps=failure.get("step", progress.iteration * steps_per_iteration),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=dict(faults[member.run]),
                 error=failure.get("error"),

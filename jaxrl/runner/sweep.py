@@ -88,25 +88,24 @@ class Budget:
             value = checked(name, value, int | None, minimum=1, maximum=_MAX_STEPS)
             object.__setattr__(self, name, value)
 
-    def total_iterations(self, algorithm: Algorithm) -> int:
+    def total_iterations(self, steps_per_iteration: int) -> int:
         """The fewest iterations that use up the budget."""
-        total = self.iterations or self._as_iterations(self.steps, algorithm)
+        total = self.iterations or _iterations_for(self.steps, steps_per_iteration)
         if total > _MAX_ITERATIONS:
             raise ConfigError(
                 f"The budget is {total:,} iterations; the limit is {_MAX_ITERATIONS:,}."
             )
         return total
 
-    def logging_period(self, algorithm: Algorithm) -> int:
+    def logging_period(self, steps_per_iteration: int) -> int:
         """The iterations between evaluations. `eval_every` counts in the budget's own unit."""
         if self.eval_every is None:
-            return math.ceil(self.total_iterations(algorithm) / _DEFAULT_EVALUATIONS)
-        return (
-            self.eval_every if self.iterations else self._as_iterations(self.eval_every, algorithm)
-        )
+            return math.ceil(self.total_iterations(steps_per_iteration) / _DEFAULT_EVALUATIONS)
+        return _iterations_for(self.eval_every, 1 if self.iterations else steps_per_iteration)
 
-    def _as_iterations(self, steps: Any, algorithm: Algorithm) -> int:
-        return int(-(-steps // algorithm.steps_per_iteration))
+
+def _iterations_for(steps: Any, steps_per_iteration: int) -> int:
+    return int(-(-steps // steps_per_iteration))
 
 
 def _as_list(what: str, values: Any, example: str) -> list[Any]:

@@ -70,9 +70,8 @@ def train(
     budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
     plan = Sweep.create(algorithm, seeds, sweep or {})
     for variant in {jax.tree.structure(m.algorithm): m.algorithm for m in plan.members}.values():
-        total_iterations = budget.total_iterations(variant)
         variant.check(problem)
-        if warning := variant.budget_warning(total_iterations):
+        if warning := variant.budget_warning(budget.total_iterations(variant.steps_on(problem))):
             _logger.warning(warning)
     console, static_problem = Console(progress), StaticProblem(problem)
     planner = Planner(
@@ -85,7 +84,7 @@ def train(
 
     with contextlib.nullcontext() if workdir is None else RunDirectory.locked(workdir) as directory:
         earlier = directory and directory.earlier_config(config)
-        ledger = Ledger(directory, budget, tensorboard)
+        ledger = Ledger(directory, problem, budget, tensorboard)
         _add_batches(ledger, planner, plan, earlier["batches"] if earlier else [])
         config["batches"] = [
             {"runs": [member.run for member in job.batch.members], "width": job.batch.width}
@@ -119,6 +118,7 @@ def _describe_sweep(
         "seeds": plan.seeds,
         "sweep": plan.grid,
         "score_metric": algorithm.score_metric,
+        "minimizes_score": algorithm.minimizes_score,
         "steps": budget.steps,
         "iterations": budget.iterations,
         "machines": [hardware.describe_machine()],

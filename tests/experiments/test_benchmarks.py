@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.experiments import cli
-from jaxrl.experiments.benchmarks import gorl_speed, ppo_speed, sac_speed
+from jaxrl.experiments.benchmarks import gorl_speed, mean_field_speed, ppo_speed, sac_speed
 from jaxrl.experiments.benchmarks.products import product_flops
 from jaxrl.experiments.benchmarks.workers import Worker
 from tests.helpers import cpu_only, read_json
@@ -57,6 +57,26 @@ def test_gorls_rate_is_of_its_whole_schedule_and_of_each_part():
     assert "| GoRL | 100 | 0.55× (0.50 to 0.60) | 1.00× (1.00 to 1.00) | 0.45× (0.40 to" in text
 
 
+def test_games_are_set_against_recorded_figures_of_the_same_clock_and_against_mfglib():
+    def update(states, seconds):
+        times = {"update_seconds": [seconds], "update_cpu_seconds": [2 * seconds]}
+        memory = {"host_bytes": 12 * 10**8, "device_bytes": None, "compile_seconds": 9}
+        settings = {"rspg": {"enumerate_noise": False}}
+        return {"states": states, "paths": 8, "settings": settings, **times, **memory}
+
+    steps = {"exact_step_seconds": [2e-4], "sampled_step_seconds": [1e-3]}
+    game = {"task": "Macroeconomy", "steps": steps, "updates": [update(10, 1.7), update(100, 13.6)]}
+    solver = {
+        "settings": {"solver": "omd", "options": {"num_states": 9, "horizon": 3}, "iterations": 10},
+        "jaxrl": {"round_seconds": [0.01, 0.02], "score": 0.5},
+        "mfglib": {"round_seconds": [0.4, 0.4], "score": 0.25},
+    }
+    text = mean_field_speed.tables({"games": [game], "solvers": [solver]})
+    assert "| 0.2 | 7.0× (7.0 to 7.0) | 1 |" in text and "takes 8.0× the time" in text
+    assert "| 1,700 | 3,400 | 5.0× (5.0 to 5.0) in CPU time | 1.2 GB | 20% |" in text
+    assert "| 1.5 | 40 | 30× (20 to 40) | 0.5 and 0.25 |" in text
+
+
 @cpu_only
 def test_products_are_counted_as_they_run():
     def program(x, weights, flag):
@@ -100,3 +120,14 @@ def test_the_gorl_benchmark_runs_through_its_stages(tmp_path):
     (task,) = read_json(tmp_path / "out")["tasks"]
     assert [len(method["turn_seconds"][0]) for method in task["methods"]] == [30, 30]
     assert 3 * task["methods"][1]["options"]["stage_starts"][0] == task["steps"]
+
+
+@pytest.mark.slow
+def test_the_mean_field_benchmark_runs(tmp_path):
+    flags = ["--quick", "--nopeers", "--env=LinearQuadratic", f"--out={tmp_path / 'out'}"]
+    assert cli.run(["bench", "mean_field", *flags]) == 0
+    results = read_json(tmp_path / "out")
+    sizes = [(update["states"], update["paths"]) for update in results["games"][0]["updates"]]
+    assert sizes == [(99, 8), (99, 2), (990, 8)]
+    scores = [solver["jaxrl"]["score"] for solver in results["solvers"]]
+    assert scores == pytest.approx([0.0800348, 0.7236971], rel=1e-3)

@@ -1,17 +1,20 @@
+import itertools
 import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.experiments import cli, preset
+from jaxrl.experiments import cli, mean_field_presets, preset
 from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.runner import program
 from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
 
 TRAIN = "train --algo=ppo --env=Pendulum-v1 --compilation_cache=none --workdir=run"
+GAME = "train --algo=spg --env=LinearQuadratic --compilation_cache=none --workdir=run"
 TINY = "--set=num_envs=4 --set=unroll_length=8 --set=batch_size=16"
 
 
@@ -77,6 +80,15 @@ def _in_scratch_directory(tmp_path, monkeypatch):
         ("reproduce pave --workdir=run --env=Ant-v5", "task of the cpu scale"),
         ("reproduce mfpo --workdir=run --physics=mjxx", "Did you mean mjx"),
         ("list poo", "Did you mean ppo"),
+        (f"{TRAIN} --env=BeachBar", "These can: rspg, spg"),
+        (f"{TRAIN} --algo=rspg", "rspg cannot train on Pendulum-v1. These can: ppo"),
+        (f"{GAME} --env=linearquadratic", "Did you mean LinearQuadratic"),
+        (f"{GAME} --set=env.horizn=3", "Did you mean horizon"),
+        (f"{GAME} --set=gamma=2", "gamma=2.0 must be"),
+        (f"{GAME} --set=gamma=1 --set=env.gamma=0", "gives gamma twice"),
+        (f"{GAME} --sweep=horizon=3,4", "a run directory holds one game"),
+        (f"{GAME} --algo=omd", "common_noise=false"),
+        ("bench mean_field --env=CheetahRun", "Choices: LinearQuadratic"),
     ],
 )
 def test_mistakes_get_one_message_before_compiling(line, message, capsys, monkeypatch):
@@ -110,6 +122,32 @@ def test_train_eval_and_report(capsys):
     assert jaxrl_command("report run --out=page.html") == 0
     assert "ppo learning_rate=0.001" in Path("page.html").read_text(encoding="utf-8")
     assert snapshot(result.workdir) == before
+
+
+def test_train_eval_and_report_on_a_game_with_options(capsys):
+    flags = "--set=num_states=9 --set=env.horizon=4 --set=hidden_sizes=4 --num_seeds=2"
+    assert jaxrl_command(f"{GAME} {flags} --steps=20") == 0
+    result, game = jaxrl.load_result("run"), envs.make("LinearQuadratic", num_states=9, horizon=4)
+    scores = [run.final["eval/exploitability"] for run in result.runs]
+    worst, best = map(float, capsys.readouterr().out.splitlines()[2].split()[-2:])
+    assert (worst, best) == pytest.approx((max(scores), min(scores)), rel=0.01) and worst > best
+    assert [run.steps for run in result.runs] == [3 * 2 * 4] * 2
+
+    exact = jaxrl.mean_field.evaluate(result.policy(1), game)
+    population = result.snapshot("eval/population", run=1)
+    np.testing.assert_allclose(population, exact.aggregates.distribution, atol=1e-6)
+    assert jaxrl_command("eval run --json --compilation_cache=none") == 0
+    line = json.loads(capsys.readouterr().out.splitlines()[1])
+    assert line["eval/exploitability"] == exact.exploitability == pytest.approx(scores[1], 1e-5)
+
+    for caption in ("spg, seed 0", "spg, seed 1", "spg has no readable population"):
+        assert jaxrl_command("report run --out=page.html") == 0
+        page = Path("page.html").read_text(encoding="utf-8")
+        assert caption in page and "eval/exploitability against iterations" in page
+        for path in sorted(Path("run/snapshots").iterdir())[:1]:
+            path.unlink()
+    assert jaxrl_command(f"{GAME} {flags} --steps=40 --set=gamma=0.5") == 2
+    assert "env.options.gamma: 0.99 -> 0.5" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -149,7 +187,9 @@ def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_co
 
 def test_list_and_help_show_what_is_registered(capsys):
     for line, words in [
-        ("list", ["ppo", "td3_pave", "Reproductions", "warp", *envs.names()]),
+        ("list", ["ppo", "td3_pave", "Reproductions", "warp", *envs.names("all")]),
+        ("list BeachBar", ["closure_probability"]),
+        ("list rspg LinearQuadratic", ["12,000 steps (200 iterations)"]),
         ("list ppo", ["actor.hidden_sizes", "Discount factor."]),
         ("list ppo CheetahRun --preset=cpu", ["4,000,000 steps"]),
         ("--help", cli.COMMANDS),
@@ -169,7 +209,9 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
 
 
 @pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
-@pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"ppo"}))
+@pytest.mark.parametrize(
+    "name", [x for x, one in ALGORITHMS.items() if x != "ppo" and one.family == "control"]
+)
 def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
     for task in set(envs.names()) - {"CartPole-v1"}:
         found = preset(name, task, hardware=hardware)
@@ -181,6 +223,15 @@ def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages
             assert iterations - algorithm.first_iterations[-1] >= 1.5 * idle
     with pytest.raises(jaxrl.ConfigError, match="needs continuous actions"):
         preset(name, "CartPole-v1", hardware=hardware)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
+def test_every_game_has_presets_whose_rate_falls_over_their_budget(hardware):
+    for name, task in itertools.product(mean_field_presets.ALGORITHMS, envs.names("mean_field")):
+        found = preset(name, task, hardware=hardware)
+        assert getattr(found.algorithm, "decay_iterations", found.iterations) == found.iterations
+        assert getattr(found.algorithm, "steps_per_agent", 999) >= envs.make(task).horizon
+        assert found.algorithm.label == name
 
 
 def test_imports_go_one_way_and_leave_the_users_flags_alone():

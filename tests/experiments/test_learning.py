@@ -65,3 +65,23 @@ def test_every_off_policy_preset_traces_on_every_continuous_task(task):
         algorithm = preset(name, task, hardware="cpu").algorithm
         algorithm.check(env)
         assert jax.eval_shape(use, algorithm)["eval/smoothness"].shape == ()
+
+
+def exploitabilities(name, task, seeds):
+    found = preset(name, task, hardware="cpu")
+    result = jaxrl.train(found.algorithm, envs.make(task), iterations=found.iterations, seeds=seeds)
+    curves = np.array([result.curve("eval/exploitability", run.run)[1] for run in result.runs])
+    print(name, task, curves[:, [0, -1]], result.timing)
+    return np.median(curves[:, 0]), np.median(curves[:, -1])
+
+
+def test_rspg_solves_the_linear_quadratic_game_in_200_iterations():
+    assert preset("rspg", "LinearQuadratic").iterations == 200
+    first, last = exploitabilities("rspg", "LinearQuadratic", range(5))
+    assert first == pytest.approx(2280, rel=0.05) and last < 60
+
+
+@pytest.mark.parametrize("name", ["spg", "ippo", "rippo", "momd"])
+def test_the_other_learners_lose_most_of_their_exploitability(name):
+    first, last = exploitabilities(name, "LinearQuadratic", [0])
+    assert last < first / 5

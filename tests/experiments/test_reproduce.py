@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import cli
-from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, gorl, mfpo, pave, rfo
+from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, gorl, mfpo, pave, rfo, rspg
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -61,14 +61,15 @@ def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 
-@pytest.mark.parametrize("module", [gorl, mfpo, pave, rfo])
+@pytest.mark.parametrize("module", [gorl, mfpo, pave, rfo, rspg])
 def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
     for scale in SCALES:
         listed = module.arms(scale)
         assert len({arm.directory(tmp_path) for arm in listed}) == len(listed)
         assert {arm.task for arm in listed} == set(module.tasks(scale))
         for arm in listed:
-            iterations = arm.steps // arm.algorithm.steps_per_iteration
+            game = envs.make(arm.task, **arm.task_options) if module is rspg else None
+            iterations = arm.steps // arm.algorithm.steps_on(game)
             assert arm.algorithm.budget_warning(iterations - 1) is None
             if arm.task in ("Pendulum-v1", "FourGoals", "Detour", "TwoHills"):
                 arm.algorithm.check(envs.make(arm.task))
@@ -121,6 +122,29 @@ def test_rfos_table_has_the_worst_seed_the_time_and_the_seeds_on_the_far_hill():
     arm = {"task": "TwoHills", "label": "A", "steps": 50, "training_steps_per_second": 20}
     table = rfo.tables({"arms": [{**arm, "seeds": seeds}], "random_returns": {"TwoHills": 3}})
     assert "Random actions earn 3." in table and "| 20 | 9 | - | - | 2.5 | 2 |" in table
+
+
+def test_rspgs_table_has_the_time_to_a_tenth_and_the_shares_before_the_closure():
+    seeds = [
+        {
+            "status": "ok",
+            "steps": [0, 10, 20, 30],
+            "exploitabilities": scores,
+            "final": {"eval/exploitability": scores[-1], "eval/return": -7},
+            "shares_by_the_bar": np.arange(9) / 10,
+        }
+        for scores in ([50, 5, 9, 1], [50, 9, 4, 2], [50, 9, 9, 9])
+    ]
+    arm = {"task": "BeachBar", "label": "A", "steps": 30, "iterations": 3, "seeds": seeds}
+    arm |= {"training_steps_per_second": 5}
+    beach = {"closes_at": 6, "best_return": -6, "floor": 0.5}
+    table = rspg.tables(
+        {"arms": [arm], "beach": beach, "uniform_exploitabilities": {"BeachBar": 50}}
+    )
+    assert (
+        "| A | 3 | 3 | 6 | 4 ± 10.8 | 2 | 4 | not reached | -7 ± 0 | 10.0 ± 0 | 50.0 ± 0 |" in table
+    )
+    assert "at t = 1 | % by the bar at t = 5 |" in table
 
 
 def test_the_detour_is_symmetric_and_the_far_hill_is_the_higher():

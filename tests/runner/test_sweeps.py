@@ -92,7 +92,7 @@ def test_the_announced_size_is_the_sum_of_the_leaves(capsys):
     assert f"{(4000 + 4 + 8 + 16 + 8 + 4) / 1000} kB a run" in capsys.readouterr().err
     batch = Batch(members=Sweep.create(Walk(size=1000), [0, 1], {}).members, width=2)
     problem = StaticProblem(PROBLEM)
-    carry = BatchTrainer(batch, batch.program(problem), Progress(), None).carry
+    carry = BatchTrainer(batch, batch.program(problem), Progress(), None, 1).carry
     assert batch.state_bytes(problem) == sum(x.nbytes for x in jax.tree.leaves(carry))
 
 

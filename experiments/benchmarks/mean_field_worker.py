@@ -1,0 +1,111 @@
+"""The jaxrl side of the mean-field benchmark: a game's steps, RSPG's updates, or a solver."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import envs, mean_field
+from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
+from jaxrl.mean_field import kernel
+from jaxrl.mean_field.flow import exact_flow, sampled_flow
+from jaxrl.mean_field.noise import only_path
+from jaxrl.mean_field.policies import PopulationTable
+
+_ROUND_SECONDS = 0.5
+
+
+def time_steps(game: Any, settings: dict[str, Any]) -> None:
+    """Whole episodes under a uniform table, with their rewards and observations."""
+    shape = game.horizon, game.num_states, game.num_actions
+    policy = PopulationTable(probabilities=jnp.full(shape, 1 / game.num_actions))
+    noise, key = only_path(game), jax.random.key(0)
+
+    @jax.jit
+    def exact(policy: PopulationTable, noise: Any) -> Any:
+        flow = exact_flow(policy, game, noise)
+        rewards = jax.vmap(lambda *x: kernel.rewards(game, *x))(*flow.transitions())
+        return flow.aggregates, flow.observations, rewards
+
+    @jax.jit
+    def sampled(key: jax.Array, policy: PopulationTable, noise: Any) -> Any:
+        flow, returns = sampled_flow(key, policy, game, noise, settings["population_size"])
+        return flow.aggregates, flow.observations, returns
+
+    episodes = {
+        "exact": lambda: exact(policy, noise),
+        "sampled": lambda: sampled(key, policy, noise),
+    }
+    reply(
+        **{
+            f"{name}_step_seconds": [x / game.horizon for x in _time(_waiting(play), settings)[0]]
+            for name, play in episodes.items()
+        }
+    )
+
+
+def time_updates(game: Any, settings: dict[str, Any]) -> None:
+    """Updates through the runner's own programs, then the peak memory of the whole process."""
+    began = time.perf_counter()
+    rounds = Rounds(mean_field.RSPG(**settings["rspg"]), game)
+    compile_seconds = time.perf_counter() - began
+    seconds, cpu_seconds = _time(rounds.train, settings)
+    reply(
+        compile_seconds=compile_seconds,
+        update_seconds=seconds,
+        update_cpu_seconds=cpu_seconds,
+        **peak_memory(),
+    )
+
+
+def time_solver(game: Any, settings: dict[str, Any]) -> None:
+    """Each round solves the game from the start, and scores every iteration as MFGLib does."""
+    omd = mean_field.OnlineMirrorDescent(learning_rate=settings["learning_rate"])
+    solver = omd if settings["solver"] == "omd" else mean_field.FictitiousPlay()
+
+    @jax.jit
+    def solve(key: jax.Array, state: Any) -> jax.Array:
+        def iterate(state: Any, iteration: jax.Array) -> tuple[Any, Any]:
+            state, _ = solver.step(key, game, state, iteration)
+            return state, solver.evaluate(key, game, state)["eval/exploitability"]
+
+        return jnp.asarray(jax.lax.scan(iterate, state, jnp.arange(settings["iterations"]))[1])
+
+    start = (key := jax.random.key(0)), solver.init(key, game)
+    serve(lambda: jax.block_until_ready(solve(*start)), score=float(solve(*start)[-1]))
+
+
+def _waiting(call: Callable[[], Any]) -> Callable[[int], None]:
+    def repeat(count: int) -> None:
+        for _ in range(count):
+            jax.block_until_ready(call())
+
+    return repeat
+
+
+def _time(repeat: Callable[[int], None], settings: dict[str, Any]) -> tuple[list[float], ...]:
+    """For each round, the seconds of one repetition on the clock and on all cores together."""
+
+    def measure(count: int) -> tuple[float, float]:
+        clock, cores = time.perf_counter(), time.process_time()
+        repeat(count)
+        return (time.perf_counter() - clock) / count, (time.process_time() - cores) / count
+
+    repeat(1)
+    count = 1 + int(_ROUND_SECONDS / measure(1)[0])
+    return tuple(map(list, zip(*(measure(count) for _ in range(settings["rounds"])), strict=True)))
+
+
+def main(settings: dict[str, Any]) -> None:
+    """Plays the role that the settings name."""
+    roles = {"steps": time_steps, "updates": time_updates, "jaxrl": time_solver}
+    roles[settings["role"]](envs.make(settings["task"], **settings["options"]), settings)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
