@@ -23,7 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("physics", "auto", "The engine: auto, c, mjx or warp.")
     string("out", None, "A JSON file for the measurements.")
     boolean("peers", True, "Also time the peers, which are installed from PyPI on first use.")
-    string("peer_python", None, "A Python that already has the peers, or brax=PATH,sbx=PATH.")
+    string("peer_python", None, "A Python that already has the peers, or brax=PATH,sbx=PATH,...")
     boolean(
         "quick", False, "Tiny sizes, to check that the benchmark runs. Measures nothing useful."
     )

@@ -57,11 +57,9 @@ class FictitiousPlay(TabularSolver):
         action_values = best_response_values(problem, flow).action_values
         response = _flow(problem, greedy(action_values))
         weight = self.learning_rate / (iteration + 2.0) ** self.decay_power
-        mixed = (1 - weight) * _occupancy(flow) + weight * _occupancy(response)
-        mass = mixed.sum(-1, keepdims=True)
-        # Smaller masses have lost their digits, and their rows would not sum to 1.
-        occupied = mass > jnp.finfo(mass.dtype).tiny / jnp.finfo(mass.dtype).eps
-        probabilities = jnp.where(occupied, mixed / mass, 1 / problem.num_actions)
+        old, new = (1 - weight) * _shares(flow), weight * _shares(response)
+        mixed = flow.tables + new / (old + new) * (response.tables - flow.tables)
+        probabilities = jnp.where(old + new > 0, mixed, 1 / problem.num_actions)
         return _unless_spoilt(action_values, {"probabilities": probabilities}, state)
 
     def policy(self, state: Any) -> PopulationTable:
@@ -110,8 +108,8 @@ def _flow(game: MeanFieldGame, probabilities: jax.Array) -> Flow:
     return exact_flow(PopulationTable(probabilities=probabilities), game, only_path(game))
 
 
-def _occupancy(flow: Flow) -> jax.Array:
-    return flow.aggregates.distribution[:-1, :, None] * flow.tables
+def _shares(flow: Flow) -> jax.Array:
+    return flow.aggregates.distribution[:-1, :, None]
 
 
 def _unless_spoilt(evidence: jax.Array, new: Any, old: Any) -> tuple[Any, Metrics]:
