@@ -101,7 +101,9 @@ CASES = {
     "ippo": Case(algorithm=TINY_IPPO),
     "rippo": Case(algorithm=TINY_RIPPO),
     "momd": Case(algorithm=TINY_MOMD),
-    "fictitious_play": Case(algorithm=jaxrl.mean_field.FictitiousPlay(decay_power=0), is_tabular=True),
+    "fictitious_play": Case(
+        algorithm=jaxrl.mean_field.FictitiousPlay(decay_power=0), is_tabular=True
+    ),
     "omd": Case(algorithm=jaxrl.mean_field.OnlineMirrorDescent(), is_tabular=True),
 }
 # The others already run each loop, each host and each regulariser.

@@ -69,6 +69,7 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
 def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
     tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
+    tables += mean_field_speed.tables(GAME_SPEED)
     assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 

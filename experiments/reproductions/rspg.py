@@ -21,8 +21,7 @@ from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.noise import evaluation_paths
 from jaxrl.mean_field.values import non_anticipating_return
 from jaxrl.reporting.figures import draw_curve, line_style, scale_logarithmically, tidy
-from jaxrl.reporting.statistics import mean
-from jaxrl.reporting.tables import format_estimate, format_number
+from jaxrl.reporting.tables import format_number
 
 _LABELS = {"rspg": "RSPG", "spg": "SPG", "ippo": "IPPO", "rippo": "Recurrent IPPO", "momd": "M-OMD"}
 _SCORE, _BAR_GAME = "eval/exploitability", "BeachBar"
@@ -114,6 +113,7 @@ def figure(results: dict[str, Any]) -> Figure:
         axes.set_title(task)
         if task == _BAR_GAME:
             axes.axhline(results["beach"]["floor"], color="grey", linestyle="dotted")
+            axes.set_ylim(bottom=max(results["beach"]["floor"], 1e-3) / 1.5)
             _draw_shares(panels[-1], group, results["beach"]["closes_at"])
     if panels[0].lines:
         panels[0].legend(fontsize="small", frameon=False)
@@ -200,7 +200,7 @@ def _bar_cells(arm: Described, beach: dict[str, Any]) -> dict[str, str]:
     cells = {"Return": presentation.metric_cell(arm, "eval/return")}
     for time in (last_open - _EARLIER_STEPS, last_open):
         shares = [seed["shares_by_the_bar"][time] for seed in presentation.finished_seeds(arm)]
-        cells[f"% by the bar at t = {time}"] = format_estimate(mean([100 * x for x in shares]))
+        cells[f"% by the bar at t = {time}"] = ", ".join(f"{100 * x:.0f}" for x in shares)
     return cells
 
 

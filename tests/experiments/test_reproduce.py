@@ -142,7 +142,8 @@ def test_rspgs_table_has_the_time_to_a_tenth_and_the_shares_before_the_closure()
         {"arms": [arm], "beach": beach, "uniform_exploitabilities": {"BeachBar": 50}}
     )
     assert (
-        "| A | 3 | 3 | 6 | 4 ± 10.8 | 2 | 4 | not reached | -7 ± 0 | 10.0 ± 0 | 50.0 ± 0 |" in table
+        "| A | 3 | 3 | 6 | 4 ± 10.8 | 2 | 4 | not reached | -7 ± 0 | 10, 10, 10 | 50, 50, 50 |"
+        in table
     )
     assert "at t = 1 | % by the bar at t = 5 |" in table
 
