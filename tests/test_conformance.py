@@ -106,8 +106,8 @@ CASES = {
     ),
     "omd": Case(algorithm=jaxrl.mean_field.OnlineMirrorDescent(), is_tabular=True),
 }
-# The others already run each loop, each host and each regulariser.
-SLOW = {
+# One of each kind of loop runs every time, and the others in the slow tier.
+SLOW = CASES.keys() - {"ppo", "sac_caps", "rspg", "fictitious_play"}
     "sac",
     "sac_pave",
     "td3",

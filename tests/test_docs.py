@@ -83,6 +83,7 @@ def test_the_stored_scores_are_of_todays_presets():
         assert_made_by(arm, found.algorithm, found.steps)
 
 
+@pytest.mark.slow
 def test_the_cheapest_score_comes_out_again(tmp_path):
     assert cli.run(["bench", "ppo_scores", "--env=CartPole-v1", f"--out={tmp_path / 'a'}"]) == 0
     again, stored = (
@@ -109,6 +110,7 @@ def test_every_task_and_option_is_documented():
 
 
 @pytest.mark.parametrize(("index", "at_least"), [(0, -15), (1, -2)])
+@pytest.mark.slow
 def test_the_examples_of_own_environments_learn(index, at_least, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = _run(examples("docs/environments.md")[index], tmp_path)

@@ -120,14 +120,9 @@ def _moves_in_parts(game: MeanFieldGame, now: Aggregate) -> list[tuple[jax.Array
     """`moves`, with a few outcomes kept apart. Stacked, they take a CPU five times as long."""
 
     def parts(state: jax.Array, action: jax.Array) -> list[Any]:
-        lottery = as_lottery(game.move(state, action, now))
-        count = len(lottery[0])
-        return [
-            *zip(
-                *(jnp.split(x, count if count <= _OUTCOMES_APART else 1) for x in lottery),
-                strict=True,
-            )
-        ]
+        indices, probabilities = as_lottery(game.move(state, action, now))
+        count = len(indices) if len(indices) <= _OUTCOMES_APART else 1
+        return list(zip(jnp.split(indices, count), jnp.split(probabilities, count), strict=True))
 
     return jax.vmap(jax.vmap(parts, (None, 0), 1), (0, None), 1)(*_all_indices(game))
 

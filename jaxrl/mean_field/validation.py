@@ -118,7 +118,7 @@ def _checked_listing(game: MeanFieldGame, listed: list[Any]) -> list[Any]:
 def _check_methods(game: MeanFieldGame, index: jax.Array) -> None:
     """Calls each method on tracers, as training will."""
 
-    def call(method: str, *arguments: Any, wanted: str, fits: Callable[[Any], Any]) -> Any:
+    def call(method: str, arguments: Any, wanted: str, fits: Callable[[Any], bool]) -> Any:
         try:
             found = getattr(game, method)(*arguments)
         except jax.errors.JAXTypeError as error:
@@ -133,38 +133,27 @@ def _check_methods(game: MeanFieldGame, index: jax.Array) -> None:
         raise ConfigError(f"{game.name}.{method} must give {wanted}, not {_type_of(found)}.")
 
     noise = jax.tree.map(lambda x: x[index], only_path(game))
-    shares = call(
-        "initial_distribution",
-        noise,
-        wanted=f"{game.num_states} shares",
-        fits=lambda x: jnp.asarray(x).shape == (game.num_states,),
-    )
+    size = game.num_states
+    shares = call("initial_distribution", (noise,), f"{size} shares", _has_shape(size))
     now = Aggregate(time=index, distribution=jnp.asarray(shares, float), noise=noise, summary=())
-    call(
-        "summarize", now, wanted="arrays", fits=lambda x: [*map(jnp.asarray, jax.tree.leaves(x)), 0]
-    )
+    call("summarize", (now,), "arrays", lambda x: not jax.tree.leaves(x) or _are_numbers(x))
     now = kernel.aggregate_of(game, index, shares, noise)
     wanted = "one integer index, or a pair of equally long vectors (indices, probabilities)"
     for method, arguments in {"move": (index, index, now), "disturb": (index, now)}.items():
-        indices, _ = kernel.as_lottery(call(method, *arguments, wanted=wanted, fits=_is_lottery))
+        indices, _ = kernel.as_lottery(call(method, arguments, wanted, _is_lottery))
         _check_size(game, f"outcomes of {method}", len(indices))
     for method in ("reward", "terminal_reward"):
-        call(
-            method,
-            index,
-            index,
-            now,
-            now,
-            wanted="a scalar",
-            fits=lambda x: jnp.asarray(x).ndim == 0,
-        )
-    call("observe", now, wanted="numbers", fits=lambda x: kernel.as_vector(x).size)
-    call(
-        "state_features",
-        index,
-        wanted="numbers",
-        fits=lambda x: x is None or kernel.as_vector(x).size,
-    )
+        call(method, (index, index, now, now), "a scalar", _has_shape())
+    call("observe", (now,), "numbers", _are_numbers)
+    call("state_features", (index,), "numbers", lambda x: x is None or _are_numbers(x))
+
+
+def _has_shape(*shape: int) -> Callable[[Any], bool]:
+    return lambda x: jnp.asarray(x).shape == shape
+
+
+def _are_numbers(parts: Any) -> bool:
+    return kernel.as_vector(parts).size > 0
 
 
 def _is_lottery(outcomes: Any) -> bool:

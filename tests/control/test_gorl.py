@@ -56,6 +56,7 @@ def differ(first, second):
     return not jax.tree.all(jax.tree.map(np.array_equal, first, second))
 
 
+@pytest.mark.slow
 def test_stage_zero_without_the_penalty_is_ppo():
     gorl = jaxrl.GoRL(learner=SMALL, decoder=DECODER, latent_penalty=0)
     ours, plain = final_state(gorl, Aim(), 3).learner, final_state(SMALL, Aim(), 3)
@@ -63,6 +64,7 @@ def test_stage_zero_without_the_penalty_is_ppo():
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_each_iteration_learns_or_collects_and_a_refit_ends_the_collecting(name):
     states, logs = history(name)
     policies = [LEARNERS[name].policy(state) for state in states]
@@ -180,6 +182,7 @@ def test_a_refit_and_a_reset_move_the_encoders_behaviour_into_the_decoder(change
 
 
 @cpu_only
+@pytest.mark.slow
 def test_a_run_resumes_anywhere_in_the_schedule_and_exports_both_parts(tmp_path):
     whole = jaxrl.train(GORL, ENV, iterations=9, eval_every=1, workdir=tmp_path / "whole")
     for iterations in range(1, 10):

@@ -65,6 +65,7 @@ def test_an_entropy_bonus_cannot_push_the_deviation_out_of_reach():
     assert jax.grad(entropy)(state.actor.params)["log_std"] > 0
 
 
+@pytest.mark.slow
 def test_the_scale_of_rewards_does_not_matter():
     class Scaled(Aim):
         def step(self, key, state, action):

@@ -167,6 +167,7 @@ def test_eval_plays_on_the_solver_that_the_run_trained_on(capsys, caplog):
     assert "not what the run trained on" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_compilation():
     def train(workdir):
         flags = (

@@ -27,7 +27,9 @@ def reproduce(method, workdir, *flags):
     return cli.run([*line, *flags])
 
 
-@pytest.mark.parametrize("method", REPRODUCTIONS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(x, marks=[pytest.mark.slow] * (x != "rspg")) for x in REPRODUCTIONS]
+)
 def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     method, tmp_path, capsys
 ):
@@ -121,7 +123,7 @@ def test_rfos_table_has_the_worst_seed_the_time_and_the_seeds_on_the_far_hill():
     ]
     arm = {"task": "TwoHills", "label": "A", "steps": 50, "training_steps_per_second": 20}
     table = rfo.tables({"arms": [{**arm, "seeds": seeds}], "random_returns": {"TwoHills": 3}})
-    assert "Random actions earn 3." in table and "| 20 | 9 | - | - | 2.5 | 2 |" in table
+    assert "Random actions earn 3." in table and "| 20.0 | 9 | - | - | 2.5 | 2 |" in table
 
 
 def test_rspgs_table_has_the_time_to_a_tenth_and_the_shares_before_the_closure():

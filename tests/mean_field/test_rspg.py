@@ -24,7 +24,9 @@ def untrained(algorithm, game):
     return jax.jit(lambda: algorithm.init(KEY, game).policy)()
 
 
-@pytest.mark.parametrize("name", ["LinearQuadratic", "Macroeconomy"])
+@pytest.mark.parametrize(
+    "name", ["LinearQuadratic", pytest.param("Macroeconomy", marks=pytest.mark.slow)]
+)
 def test_the_gradient_is_that_of_a_frozen_path_and_not_that_of_a_regenerated_one(name):
     game = small(name)
     with jax.enable_x64():
@@ -48,7 +50,7 @@ def test_the_gradient_is_that_of_a_frozen_path_and_not_that_of_a_regenerated_one
         assert slope(regenerated) != pytest.approx(slope(frozen), rel=1e-2)
 
 
-@pytest.mark.parametrize("name", ["BeachBar", "Macroeconomy"])
+@pytest.mark.parametrize("name", ["BeachBar", pytest.param("Macroeconomy", marks=pytest.mark.slow)])
 def test_the_gradient_in_pieces_is_that_of_the_whole_value_recursion(name, monkeypatch):
     game = small(name, **{"closure_probability": 0.3} if name == "BeachBar" else {})
     monkeypatch.setattr(batching, "_EXAMPLES_IN_CACHE", 4 * game.num_states)

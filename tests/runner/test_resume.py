@@ -274,6 +274,7 @@ def test_ctrl_c_saves_between_logging_points_and_continues_exactly(tmp_path):
 
 
 @pytest.mark.usefixtures("ctrl_c_enabled")
+@pytest.mark.slow
 def test_the_real_command_survives_kill_and_ctrl_c(tmp_path):
     def start(name):
         flags = "--algo=ppo --env=Hopper-v5 --num_seeds=2 --iterations=60 --eval_every=7"
