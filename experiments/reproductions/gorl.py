@@ -58,7 +58,7 @@ def arms(scale: str) -> list[Arm]:
     ppo = PPO(num_envs=2, unroll_length=4, batch_size=8, actor=layers, critic=layers)
     decoder = ActionDecoder(network=layers, batch_size=4, num_epochs=1)
     gorl = GoRL(learner=ppo, decoder=decoder, stage_starts=(8,), refit_steps=8)
-    return _arms(_SYMMETRIC_TASK, gorl, 24, ["GoRL, flow"], 2)
+    return _arms(_SYMMETRIC_TASK, gorl, 32, ["GoRL, flow"], 2)
 
 
 def measure(options: Options) -> dict[str, Any]:
