@@ -108,18 +108,6 @@ CASES = {
 }
 # One of each kind of loop runs every time, and the others in the slow tier.
 SLOW = CASES.keys() - {"ppo", "sac_caps", "rspg", "fictitious_play"}
-    "sac",
-    "sac_pave",
-    "td3",
-    "td3_caps",
-    "gorl_sac",
-    "shac",
-    "spg",
-    "ippo",
-    "rippo",
-    "momd",
-    "omd",
-}
 GRID = {"seeds": range(4), "sweep": {"learning_rate": [0.0, 0.01]}, "runs_at_once": 8}
 
 
