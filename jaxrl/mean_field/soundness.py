@@ -68,7 +68,7 @@ def refuse_unsound(game: MeanFieldGame, aggregates: Aggregate, sound: Any) -> No
             states = f"states go from 0 to {game.num_states - 1}"
             raise error(method, f"the index {indices[outcome, *place]}, but {states}", *place)
         for place in np.argwhere(~is_distribution(probabilities, 0)).tolist():
-            problem = describe_probabilities(probabilities[:, *place])
+            problem = describe_probabilities(np.moveaxis(probabilities, 0, -1)[tuple(place)])
             raise error(method, f"probabilities that {problem}", *place)
     if not np.isfinite(after.distribution).all():
         raise ConfigError(f"The policy gives probabilities that are not finite (at time {time}).")
