@@ -64,6 +64,12 @@ def evaluation_paths(game: MeanFieldGame, draws: int, seed: Any = 0) -> Paths:
     return choose_paths(jax.random.key(seed), game, draws, max(draws, MAX_ENUMERATED))
 
 
+def has_one_path(game: MeanFieldGame) -> bool:
+    """Whether the game is free of common noise."""
+    listed = listed_paths(game)
+    return listed is not None and len(listed.weights) == 1
+
+
 def only_path(game: MeanFieldGame) -> Any:
-    """The path of a game that has just one."""
+    """The path of a game that has just one. Of any other game, an example."""
     return jax.tree.map(lambda x: x[0], evaluation_paths(game, 1).noise)

@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.mean_field.arguments import as_path, as_policy
 from jaxrl.mean_field.flow import Flow, exact_flow, sampled_flow
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
-from jaxrl.mean_field.noise import Paths, count_paths, evaluation_paths, only_path
+from jaxrl.mean_field.noise import Paths, evaluation_paths, has_one_path, only_path
 from jaxrl.mean_field.policies import PopulationPolicy
 from jaxrl.mean_field.soundness import refuse_unsound, sound_steps
 from jaxrl.mean_field.validation import check_interface
@@ -92,7 +92,7 @@ def roll_out(
     )
     if (size is None) != (key is None):
         raise ConfigError("Give both population_size and key to sample agents, or neither.")
-    if noise is None and count_paths(game, draws=2, enumerate_up_to=1) > 1:
+    if noise is None and not has_one_path(game):
         raise ConfigError(f"{game.name} has common noise, so give one of its paths as `noise`.")
     noise = only_path(game) if noise is None else as_path(noise, game)
     flow: Flow

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxrl import trees
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.mean_field.flow import Flow, exact_flow
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.learner import GameAlgorithm
-from jaxrl.mean_field.noise import count_paths, only_path
+from jaxrl.mean_field.noise import has_one_path, only_path
 from jaxrl.mean_field.policies import PopulationTable
 from jaxrl.mean_field.validation import check_interface
 from jaxrl.mean_field.values import best_response_values, policy_values
@@ -25,7 +26,7 @@ class TabularSolver(GameAlgorithm):
 
     def check(self, problem: MeanFieldGame) -> None:
         check_interface(problem)
-        if count_paths(problem, draws=2, enumerate_up_to=1) > 1:
+        if not has_one_path(problem):
             raise ConfigError(
                 f"{self.name} keeps a table by time and state, which cannot react to the common "
                 f"noise of {problem.name}. Train with rspg, or give the game one noise path: "
@@ -114,5 +115,4 @@ def _shares(flow: Flow) -> jax.Array:
 
 def _unless_spoilt(evidence: jax.Array, new: Any, old: Any) -> tuple[Any, Metrics]:
     finite = jnp.isfinite(evidence).all()
-    state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), new, old)
-    return state, {"nonfinite/updates": Faults(count=~finite, attempts=1)}
+    return trees.select(finite, new, old), {"nonfinite/updates": Faults(count=~finite, attempts=1)}
