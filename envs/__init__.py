@@ -7,6 +7,7 @@ from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.state import Physics
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.registry import make, names
+from jaxrl.risk.mdp import TabularMDP
 
 __all__ = [
     "BeachBar",
@@ -17,6 +18,7 @@ __all__ = [
     "Physics",
     "RockPaperScissors",
     "SusceptibleInfected",
+    "TabularMDP",
     "make",
     "names",
 ]

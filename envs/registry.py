@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, overload
 
-from jaxrl.config import checked
+from jaxrl.config import Config, checked
 from jaxrl.environment import Environment
 from jaxrl.envs.games.beach_bar import BeachBar
 from jaxrl.envs.games.classic import ClassicBeachBar, RockPaperScissors, SusceptibleInfected
@@ -15,12 +15,15 @@ from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
+from jaxrl.envs.tasks.thin_ice import thin_ice
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.problem import SHARED_IDENTITY
+from jaxrl.risk.mdp import TabularMDP
 
-_MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
+_PLAYGROUND_TASKS: dict[str, Callable[[str], MujocoTask]] = {
     "AcrobotSwingup": pendulums.acrobot,
     "CartpoleBalance": partial(pendulums.cartpole, swing_up=False),
     "CartpoleSwingup": partial(pendulums.cartpole, swing_up=True),
@@ -37,12 +40,16 @@ _MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
     "WalkerRun": partial(locomotion.walker, speed=8),
     "WalkerStand": partial(locomotion.walker, speed=0),
     "WalkerWalk": partial(locomotion.walker, speed=1),
+}
+_MUJOCO_TASKS: dict[str, Callable[[str], MujocoTask]] = {
+    **_PLAYGROUND_TASKS,
     "Ant-v5": gymnasium_v5.ant,
     "HalfCheetah-v5": gymnasium_v5.half_cheetah,
     "Hopper-v5": gymnasium_v5.hopper,
     "Humanoid-v5": gymnasium_v5.humanoid,
     "Reacher-v5": gymnasium_v5.reacher,
     "Walker2d-v5": gymnasium_v5.walker,
+    "ThinIce": thin_ice,
 }
 _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
     "CartPole-v1": classic.CartPole,
@@ -70,11 +77,26 @@ GameName = Literal[
     "SusceptibleInfected",
     "RockPaperScissors",
 ]
-_FAMILIES = {"control": (*_MUJOCO_TASKS, *_PLAIN_TASKS), "mean_field": tuple(GAMES)}
+TabularName = Literal[
+    "CraterWalk",
+    "FrozenLake-v1",
+    "FrozenLake8x8-v1",
+    "CliffWalking-v1",
+    "CliffWalkingSlippery-v1",
+    "Taxi-v4",
+]
+_FAMILIES = {
+    "control": (*_MUJOCO_TASKS, *_PLAIN_TASKS),
+    "mean_field": tuple(GAMES),
+    "tabular": tuple(RECIPES),
+}
+
+# Users' own tasks may already bear the name of one that was built in later.
+_RESERVED_NAMES = frozenset(_FAMILIES["control"]) - {"ThinIce"}
 
 
 def names(family: str = "control") -> tuple[str, ...]:
-    """The names that `make` accepts: those of `control`, of `mean_field`, or `all`."""
+    """The names that `make` accepts: those of `control`, `mean_field` or `tabular`, or `all`."""
     if family == "all":
         return sum(_FAMILIES.values(), ())
     if family not in _FAMILIES:
@@ -83,12 +105,20 @@ def names(family: str = "control") -> tuple[str, ...]:
 
 
 def playground_names() -> tuple[str, ...]:
-    """The tasks that MuJoCo Playground has too. Gymnasium's carry a version in their names."""
-    return tuple(name for name in _MUJOCO_TASKS if "-v" not in name)
+    """The tasks that MuJoCo Playground has too."""
+    return tuple(_PLAYGROUND_TASKS)
+
+
+def default_options(task: str) -> Config | None:
+    """The options of a game or a tabular MDP. Other tasks have none."""
+    kind = GAMES.get(task) or RECIPES.get(task)
+    return kind() if kind else None
 
 
 @overload
 def make(task: GameName, **options: Any) -> MeanFieldGame: ...
+@overload
+def make(task: TabularName, **options: Any) -> TabularMDP: ...
 @overload
 def make(task: str | MujocoTask, **options: Any) -> Environment: ...
 def make(
@@ -107,23 +137,28 @@ def make(
         Tasks in plain JAX have no engine, and ignore it.
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
       solver_iterations: A limit in place of the model's own. This changes the task too.
-      **options: The sizes and constants of a game.
+      **options: The sizes and constants of a game or a tabular MDP.
     """
     engine = resolve_engine(physics)
     solver = checked("solver", solver, Literal["newton", "cg", "pgs"] | None)
     solver_iterations = checked("solver_iterations", solver_iterations, int | None, minimum=1)
     if not isinstance(task, MujocoTask) and task not in names("all"):
         raise unknown_name("task", task, names("all"))
-    if options and task not in names("mean_field"):
-        raise ConfigError(f"Only games have options, so {', '.join(options)} cannot be set here.")
+    if options and task not in (*GAMES, *RECIPES):
+        raise ConfigError(
+            f"Only games and tabular MDPs have options, so {', '.join(options)} cannot be set here."
+        )
     if isinstance(task, MujocoTask):
-        if task.name in names():
+        if task.name in _RESERVED_NAMES:
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
         return MujocoEnv(task, engine, solver, solver_iterations)
     if task not in _MUJOCO_TASKS and (solver or solver_iterations):
         raise ConfigError(f"{task} is written in plain JAX, and has no solver to set.")
     if task in GAMES:
         return GAMES[task](**options)
+    if task in RECIPES:
+        mdp: TabularMDP = RECIPES[task](**options).build()
+        return mdp
     original = _built_in(task, engine, solver, solver_iterations)
     original.describe()  # Raises if its model was edited.
     return copy.copy(original)

@@ -150,7 +150,7 @@ def _train_side_by_side(arms: Sequence[Arm], workdir: Path, physics: str, proces
                             workdir=str(workdir.resolve()),
                             physics=physics,
                             cores=cores and cores[place::processes],
-                            max_memory_gb=0.8 * hardware.device_memory() / processes / 1e9,
+                            max_memory_gb=hardware.usable_memory() / processes / 1e9,
                         )
                         running[place] = _start(assignment, Path(scratch) / f"{place}.npz")
                 time.sleep(0.1)

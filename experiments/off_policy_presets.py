@@ -42,6 +42,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Humanoid-v5": (2_000_000, _LOCOMOTION | {"replay_size": 500_000}),
     "Reacher-v5": (200_000, {}),
     "Walker2d-v5": (1_000_000, _LOCOMOTION),
+    "ThinIce": (100_000, {"gamma": 0.95}),
     "Pendulum-v1": (20_000, _SHORT),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (48_000, _SHORT | _POINT)),
 }
@@ -102,6 +103,7 @@ _SUPPORTS = {
     **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), (-1600, 1600)),
     **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), (-100, 1000)),
     "Reacher-v5": (-150, 20),
+    "ThinIce": (-80, 10),
     "Pendulum-v1": (-1700, 100),
     "FourGoals": (-10, 5),
     "Detour": (-30, 15),

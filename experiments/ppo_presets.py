@@ -34,6 +34,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Humanoid-v5": (10 * _MILLION, _WIDE),
     "Reacher-v5": (_MILLION, {}),
     "Walker2d-v5": (3 * _MILLION, {}),
+    "ThinIce": (200_000, {"gamma": 0.95}),
     "CartPole-v1": (200_000, {}),
     "Pendulum-v1": (500_000, {"gamma": 0.95}),
     "FourGoals": (200_000, {"gamma": 0.9}),

@@ -15,9 +15,11 @@ from jaxrl.experiments import (
     mean_field_presets,
     off_policy_presets,
     ppo_presets,
+    risk_presets,
     short_horizon_presets,
 )
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
+from jaxrl.risk import CVaRDQN, CVaRQ
 
 _HARDWARE = ("auto", "cpu", "accelerator")
 
@@ -63,6 +65,8 @@ ALGORITHMS = {
     "gorl_sac": _Entry(defaults=lambda: GoRL(learner=SAC()), for_task=gorl_presets.with_sac),
     "shac": _Entry(defaults=SHAC, for_task=short_horizon_presets.shac),
     "rfo": _Entry(defaults=RFO, for_task=short_horizon_presets.rfo),
+    "cvar_q": _Entry(defaults=CVaRQ, for_task=risk_presets.tabular, family="tabular"),
+    "cvar_dqn": _Entry(defaults=CVaRDQN, for_task=risk_presets.neural),
     **{
         name: _Entry(
             defaults=kind,
@@ -91,7 +95,7 @@ def preset(algorithm: str, task: str, *, hardware: str = "auto") -> Preset:
         raise unknown_name("preset", hardware, _HARDWARE)
     on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
     tuned, budget = entry.for_task(task, not on_cpu)
-    if entry.family == "control":
+    if entry.family != "mean_field":
         return Preset(algorithm=tuned, steps=budget)
     steps = budget * tuned.steps_on(envs.make(task))
     return Preset(algorithm=tuned, steps=steps, iterations=budget)

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control, mean_field
+from jaxrl import control, mean_field, risk
 from jaxrl.control import CAPS, MFPO, PAVE, PPO, RFO, SAC, SHAC, TD3, ActionDecoder, GoRL
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
@@ -12,6 +12,7 @@ from jaxrl.mean_field import RSPG, SPG
 from jaxrl.networks import MLP, LayerNormMLP, Network
 from jaxrl.policy import Policy, load_policy
 from jaxrl.reporting import report
+from jaxrl.risk import CVaRDQN, CVaRQ
 from jaxrl.runner.result import Result, Run, load_result
 from jaxrl.runner.training import train
 
@@ -34,6 +35,8 @@ __all__ = [
     "TD3",
     "ActionDecoder",
     "Box",
+    "CVaRDQN",
+    "CVaRQ",
     "ConfigError",
     "Discrete",
     "DivergedError",
@@ -56,6 +59,7 @@ __all__ = [
     "load_result",
     "mean_field",
     "report",
+    "risk",
     "train",
 ]
 

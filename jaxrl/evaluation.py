@@ -39,6 +39,8 @@ class Evaluation:
     """`jaxrl.control.smoothness_score`, for continuous actions and at most 65,536 steps."""
     action_change: np.ndarray | None = None
     """The mean of |a_{t+1} - a_t|, wherever there is a `smoothness`."""
+    discounted_returns: np.ndarray | None = None
+    """Σ γᵗ rₜ, if there is a γ."""
 
 
 class Played(Record):
@@ -49,6 +51,7 @@ class Played(Record):
     nonfinite: jax.Array
     trace: Any
     """What was recorded, with the axes [episode, time]. Only the `valid_steps` mean anything."""
+    discounted_returns: Any = None
 
     @property
     def valid_steps(self) -> jax.Array:
@@ -73,8 +76,14 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     deterministic: bool = True,
+    gamma: float | None = None,
 ) -> Evaluation:
-    """Plays whole episodes from starts that training, and its evaluations, never drew."""
+    """Plays whole episodes from starts that training, and its evaluations, never drew.
+
+    `gamma` adds discounted returns. A CVaR policy brings its own, as the default.
+    """
+    gamma = getattr(policy, "gamma", None) if gamma is None else gamma
+    gamma = checked("gamma", gamma, float | None, minimum=0, maximum=1)
     episodes = checked("episodes", episodes, int, minimum=1, maximum=MAX_EPISODES)
     key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
     if policy.batch_shape(check_environment(env)):
@@ -88,7 +97,7 @@ def evaluate(
     if _has_smoothness(env):
         at_once = min(at_once, _RECORDED_STEPS_AT_ONCE // int(env.episode_length))
     parts = [
-        _score(keys[first : first + at_once], static_env, policy, deterministic)
+        _score(keys[first : first + at_once], static_env, policy, deterministic, gamma)
         for first in range(0, episodes, at_once)
     ]
     return Evaluation(**jax.tree.map(lambda *values: np.concatenate(values), *parts))
@@ -101,9 +110,10 @@ def play(
     *,
     deterministic: bool = True,
     record: Callable[[Transition], Any] = lambda transition: (),
+    gamma: Any = None,
 ) -> Played:
     """Plays one episode for each key, keeping what `record` picks from every step."""
-    return jax.vmap(functools.partial(_play_one, env, policy, deterministic, record))(keys)
+    return jax.vmap(functools.partial(_play_one, env, policy, deterministic, record, gamma))(keys)
 
 
 def chatter(actions: jax.Array, valid_steps: jax.Array) -> dict[str, jax.Array]:
@@ -121,15 +131,19 @@ def _has_smoothness(env: Environment) -> bool:
 
 @functools.partial(jax.jit, static_argnames=("env", "deterministic"))
 def _score(
-    keys: jax.Array, env: StaticProblem, policy: Policy, deterministic: bool
+    keys: jax.Array, env: StaticProblem, policy: Policy, deterministic: bool, gamma: Any
 ) -> dict[str, jax.Array]:
     is_scored = _has_smoothness(env.problem)
 
     def record(transition: Transition) -> Any:
         return transition.action.ravel() if is_scored else ()
 
-    played = play(keys, env.problem, policy, deterministic=deterministic, record=record)
+    played = play(
+        keys, env.problem, policy, deterministic=deterministic, record=record, gamma=gamma
+    )
     scores = {"returns": played.returns, "lengths": played.lengths, "nonfinite": played.nonfinite}
+    if gamma is not None:
+        scores["discounted_returns"] = played.discounted_returns
     return scores | chatter(played.trace, played.valid_steps) if is_scored else scores
 
 
@@ -137,6 +151,7 @@ class _Progress(Record):
     episode: Episode
     ended: jax.Array
     nonfinite: jax.Array
+    discounted_return: jax.Array
 
 
 def _play_one(
@@ -144,6 +159,7 @@ def _play_one(
     policy: Policy,
     deterministic: bool,
     record: Callable[[Transition], Any],
+    gamma: Any,
     key: jax.Array,
 ) -> Played:
     reset_key, play_key = jax.random.split(key)
@@ -153,8 +169,14 @@ def _play_one(
         episode = progress.episode
         env_key, policy_key = jax.random.split(jax.random.fold_in(play_key, episode.length))
         policy_key = None if deterministic else policy_key
+        weight = 0 if gamma is None else jnp.float32(gamma) ** episode.length.astype(jnp.float32)
         episode, transition = interact(env_key, policy_key, env, policy, episode)
-        after = _Progress(episode=episode, ended=transition.ended, nonfinite=~transition.valid)
+        after = _Progress(
+            episode=episode,
+            ended=transition.ended,
+            nonfinite=~transition.valid,
+            discounted_return=progress.discounted_return + weight * transition.reward,
+        )
         return trees.select(progress.ended, progress, after), record(transition)
 
     def step(loop: tuple[_Progress, Any, jax.Array]) -> tuple[_Progress, Any, jax.Array]:
@@ -163,7 +185,8 @@ def _play_one(
         return progress, jax.tree.map(lambda rows, x: rows.at[time].set(x), trace, row), time + 1
 
     episode = begin_episode(env, policy, env.reset(reset_key))
-    start = _Progress(episode=episode, ended=jnp.array(False), nonfinite=jnp.array(False))
+    no, zero = jnp.array(False), jnp.zeros((), jnp.float32)
+    start = _Progress(episode=episode, ended=no, nonfinite=no, discounted_return=zero)
     steps, row = int(env.episode_length), advance.eval_shape(start)[1]
     blank = jax.tree.map(lambda x: jnp.zeros((steps, *x.shape), x.dtype), row)
     end, trace, _ = jax.lax.while_loop(
@@ -174,4 +197,5 @@ def _play_one(
         lengths=end.episode.length,
         nonfinite=end.nonfinite,
         trace=trace,
+        discounted_returns=None if gamma is None else end.discounted_return,
     )

@@ -14,6 +14,7 @@ _PACKAGES = (
     *("mujoco-core", "mujoco-mjx", "warp-lang", "playground", "gymnasium"),
 )
 _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_USABLE_SHARE_OF_MEMORY = 0.8
 
 
 def cpu_count() -> int:
@@ -32,6 +33,11 @@ def device_memory() -> int:
         return min(total, int(_CONTAINER_MEMORY_LIMIT.read_text()))
     except (OSError, ValueError):
         return total
+
+
+def usable_memory() -> int:
+    """The share of `device_memory` that jaxrl plans to fill, unless it is given a limit."""
+    return int(_USABLE_SHARE_OF_MEMORY * device_memory())
 
 
 def describe_machine() -> dict[str, Any]:

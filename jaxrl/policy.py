@@ -2,7 +2,7 @@
 
 import abc
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,10 @@ class Policy(Record, abc.ABC):
         """The memory at an episode's start."""
         return ()
 
+    def with_alpha(self, alpha: float) -> Self:
+        """The policy for another share of the worst episodes, if it has one."""
+        raise ConfigError(f"alpha={alpha} applies only to a CVaR policy, and this is none.")
+
     def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
         """The action for an observation or a batch of them; sampled if a key is given."""
         if jax.tree.leaves(self.initial_carry()):
@@ -54,15 +58,18 @@ class Policy(Record, abc.ABC):
         archive.save(Path(path).expanduser(), self)
 
 
-def load_policy(path: PathLike) -> Policy:
-    """Reads a policy file, such as `runs/a/policies/run_0.npz`. Needs no trainer or environment."""
+def load_policy(path: PathLike, *, alpha: float | None = None) -> Policy:
+    """Reads a policy file, such as `runs/a/policies/run_0.npz`. Needs no trainer or environment.
+
+    A CVaR policy takes any `alpha`, and otherwise keeps the one that it was saved with.
+    """
     path = Path(path).expanduser()
     if path.is_dir():
         raise StorageError(f"{path} is a directory. Name a file, such as policies/run_0.npz in it.")
     policy = archive.load(path)
     if not isinstance(policy, Policy):
         raise StorageError(f"{path} holds no policy.")
-    return policy
+    return policy if alpha is None else policy.with_alpha(alpha)
 
 
 def _is_list_of_numbers(node: Any) -> bool:

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 
 from jaxrl.record import Record
 
+# Half the range of an index, so that adding a rollout to the cursor cannot overflow.
+MAX_REPLAY_SIZE = 2**30
+
 
 class Replay(Record):
     """The newest rows that were added. The first `size` of `rows` are in use."""

@@ -49,6 +49,7 @@ class MujocoTask:
       model: The path of an MJCF file, or a `mujoco.MjModel`. Actions are its controls, and their
         bounds its `ctrlrange`.
       reward: `(before, action, after) -> scalar`.
+      chance_reward: `(key, after) -> scalar`, added to the reward: a hazard, for example.
       observe: `physics -> array or pytree`. By default `qpos` and `qvel`.
       start: `(key, model) -> {"qpos": ..., "qvel": ...}`, and `act`, `mocap_pos` or `mocap_quat` if
         wanted. What it leaves out has the model's default. By default, noise of 0.01 on both.
@@ -69,6 +70,12 @@ class MujocoTask:
     settle_steps: int = 0
     episode_length: int = 1000
     max_contacts: int = 48
+    chance_reward: Callable[[jax.Array, Physics], Any] | None = None
+
+    def total_reward(self, key: jax.Array, before: Physics, action: Any, after: Physics) -> Any:
+        """`reward`, with `chance_reward` if there is one."""
+        reward = self.reward(before, action, after)
+        return reward if self.chance_reward is None else reward + self.chance_reward(key, after)
 
     def __post_init__(self) -> None:
         minima = {"substeps": 1, "settle_steps": 0, "episode_length": 1, "max_contacts": 0}

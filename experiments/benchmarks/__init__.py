@@ -18,6 +18,7 @@ BENCHMARKS = {
     "off_policy_scores": f"{__name__}.off_policy_scores",
     "gorl": f"{__name__}.gorl_speed",
     "mean_field": f"{__name__}.mean_field_speed",
+    "cvar": f"{__name__}.cvar_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

@@ -17,6 +17,8 @@ from jaxrl.experiments.cli import compilation_cache
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.mean_field.scoring import MAX_PATHS
 from jaxrl.reporting import groups, tables
+from jaxrl.risk import CVaRPolicy
+from jaxrl.risk.learner import CVaRLearner, risk_metrics
 
 USAGE = "WORKDIR [--episodes=100] [flags]"
 
@@ -30,6 +32,7 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("episodes", 100, "Episodes for each run; of a game, noise paths, unless all are used.")
     integer("seed", 0, "Seeds the episodes, which are the same for every run.")
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
+    flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
     flags.DEFINE_string("physics", None, "The engine. [the run's own]", flag_values=values)
     compilation_cache.define_flag(values)
@@ -52,6 +55,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         )
         if isinstance(env, MeanFieldGame):
             score = "Exploitability of the final policies"
+        elif result.config["score_metric"] == CVaRLearner.score_metric:
+            share = "each run's alpha" if values.alpha is None else f"alpha={values.alpha:g}"
+            score = f"CVaR of the discounted return at {share} over {values.episodes} episodes"
         print(f"\n{score}, with 95% intervals over seeds:")
         found = groups.group_runs(dataclasses.replace(result, runs=rescored))
         print(tables.as_text([tables.SCORE_COLUMNS, *map(tables.group_row, found)]))
@@ -62,10 +68,13 @@ def _rescore(result: jaxrl.Result, run: jaxrl.Run, env: Any, values: flags.FlagV
     if run.status != "ok":
         _logger.warning("%s: %s, so not scored", label, run.status)
         return run
+    policy = result.policy(run.run)
+    if values.alpha is not None:
+        policy = policy.with_alpha(values.alpha)
     if isinstance(env, MeanFieldGame):
-        scores, details = _score_in_game(result.policy(run.run), env, values), dict[str, Any]()
+        scores, details = _score_in_game(policy, env, values), dict[str, Any]()
     else:
-        scores, details = _play(result.policy(run.run), env, values, label)
+        scores, details = _play(policy, env, values, label)
     if values.json:
         line = {"run": run.run, "seed": run.seed, "overrides": run.overrides}
         print(json.dumps({**line, **scores, **details}))
@@ -88,7 +97,11 @@ def _play(
         if (scores := getattr(played, name)) is not None
     }
     scores = {"eval/return": float(played.returns.mean()), **chatter}
-    return scores, {"returns": played.returns.tolist()}
+    details = {"returns": played.returns.tolist()}
+    if isinstance(policy, CVaRPolicy) and (discounted := played.discounted_returns) is not None:
+        scores = {k: float(x) for k, x in risk_metrics(policy, discounted).items()} | scores
+        details["discounted_returns"] = discounted.tolist()
+    return scores, details
 
 
 def _score_in_game(
@@ -99,11 +112,17 @@ def _score_in_game(
     return {name: float(x) for name, x in scored.metrics().items()}
 
 
+def _is_built_in(recorded: dict[str, Any], family: str) -> bool:
+    """A user's own game or table may bear a built-in one's name."""
+    if family == "mean_field" and not recorded["type"].startswith("jaxrl."):
+        return False
+    return recorded["name"] in envs.names(family) and (family != "tabular" or "options" in recorded)
+
+
 def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> Any:
     family = recorded.get("family", "control")
-    is_own_game = family != "control" and not recorded["type"].startswith("jaxrl.")
-    if is_own_game or recorded["name"] not in envs.names(family):
-        package = "jaxrl" if family == "control" else f"jaxrl.{family}"
+    if not _is_built_in(recorded, family):
+        package = "jaxrl.mean_field" if family == "mean_field" else "jaxrl"
         raise ConfigError(
             f"This run's task, {recorded['name']!r}, is not built in. Score it from Python, with "
             f"{package}.evaluate(jaxrl.load_result(workdir).policy(run), env)."

@@ -9,14 +9,14 @@ from absl import flags
 from jaxrl import envs
 from jaxrl.config import describe, list_options
 from jaxrl.envs.physics.engine import ENGINE_NAMES
-from jaxrl.envs.registry import GAMES
+from jaxrl.envs.registry import default_options
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import BENCHMARKS
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
 from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
-USAGE = "[ALGO [TASK] | GAME]"
+USAGE = "[ALGO [TASK] | GAME | MDP]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -27,14 +27,13 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Prints the registered names, or the options of a game, an algorithm or its preset."""
+    """Prints the registered names, or the options of a task, an algorithm or its preset."""
     match arguments:
         case []:
             _print_names()
             return
         case [name]:
-            is_game = name in GAMES
-            config = GAMES[name]() if is_game else default_algorithm(name)
+            config = default_options(name) or default_algorithm(name)
         case [name, task]:
             found = preset(name, task, hardware=values.preset)
             config = found.algorithm
@@ -50,7 +49,8 @@ def _print_names() -> None:
     registered = {
         "Algorithms": ALGORITHMS,
         "Tasks": envs.names(),
-        "Mean-field games": GAMES,
+        "Mean-field games": envs.names("mean_field"),
+        "Tabular MDPs": envs.names("tabular"),
         "Physics": ENGINE_NAMES,
         "Reproductions": REPRODUCTIONS,
         "Benchmarks": BENCHMARKS,

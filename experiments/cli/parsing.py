@@ -13,7 +13,7 @@ from jaxrl.errors import ConfigError
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 _MAX_DIGITS = 30
-_GAME_PREFIX = "env."
+_TASK_PREFIX = "env."
 
 
 def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]:
@@ -24,25 +24,25 @@ def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]
     }
 
 
-def parse_game_options(
-    game: Config, assignments: Sequence[str], swept: Sequence[str]
+def parse_task_options(
+    task: Config, assignments: Sequence[str], swept: Sequence[str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The values of the `--set` flags that are a game's, and the other flags.
+    """The values of the `--set` flags that are a task's, and the other flags.
 
-    Options of a game may be named with the prefix `env.` or without.
+    Options of a task may be named with the prefix `env.` or without.
     """
 
-    def is_the_games(assignment: str) -> bool:
+    def is_the_tasks(assignment: str) -> bool:
         name = assignment.partition("=")[0].strip()
-        return name.startswith(_GAME_PREFIX) or name in vars(game)
+        return name.startswith(_TASK_PREFIX) or name in vars(task)
 
-    for assignment in filter(is_the_games, swept):
+    for assignment in filter(is_the_tasks, swept):
         raise ConfigError(
-            f"--sweep={assignment} changes the game, and a run directory holds one game. "
+            f"--sweep={assignment} changes the task, and a run directory holds one task. "
             "Use --set, with a workdir for each value."
         )
-    own = [x.strip().removeprefix(_GAME_PREFIX) for x in filter(is_the_games, assignments)]
-    return parse_settings(game, own), [x for x in assignments if not is_the_games(x)]
+    own = [x.strip().removeprefix(_TASK_PREFIX) for x in filter(is_the_tasks, assignments)]
+    return parse_settings(task, own), [x for x in assignments if not is_the_tasks(x)]
 
 
 def parse_sweep(config: Config, assignments: Sequence[str]) -> dict[str, list[Any]]:

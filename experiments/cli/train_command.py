@@ -10,13 +10,13 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.config import checked, override
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.registry import GAMES
+from jaxrl.envs.registry import default_options
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.experiments.cli.parsing import (
-    parse_game_options,
     parse_settings,
     parse_sweep,
+    parse_task_options,
     parse_value,
 )
 from jaxrl.experiments.presets import preset
@@ -39,7 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("num_seeds", "1", "How many seeds to train.")
     string("seed", "0", "The first seed; the others follow it.")
     repeated(
-        "set", None, "name=value: changes an option, or a game's; see `jaxrl list`. Repeatable."
+        "set", None, "name=value: changes an option, or a task's; see `jaxrl list`. Repeatable."
     )
     repeated("sweep", None, "name=a,b: trains every combination. Repeatable.")
     string("physics", "auto", "The engine of a MuJoCo task: auto, c, mjx or warp.")
@@ -69,10 +69,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         return str(values[name].value)
 
     base = preset(required("algo"), required("env"), hardware=values.preset)
-    game_options, assignments = dict[str, Any](), values.set or []
-    if values.env in GAMES:
-        game = GAMES[values.env]()
-        game_options, assignments = parse_game_options(game, assignments, values.sweep or [])
+    task_options, assignments = dict[str, Any](), values.set or []
+    if defaults := default_options(values.env):
+        task_options, assignments = parse_task_options(defaults, assignments, values.sweep or [])
     settings = parse_settings(base.algorithm, assignments)
     sweep = parse_sweep(base.algorithm, values.sweep or [])
     if both := sorted(settings.keys() & sweep.keys()):
@@ -92,7 +91,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         physics=resolve_engine(values.physics, gradients=algorithm.differentiates_problem),
         solver=values.solver,
         solver_iterations=number("solver_iterations"),
-        **game_options,
+        **task_options,
     )
     result = jaxrl.train(
         algorithm,

@@ -11,7 +11,9 @@ from pathlib import Path
 import jaxrl
 from jaxrl.experiments.arms import Arm, train_arms
 
-REPRODUCTIONS = {name: f"{__name__}.{name}" for name in ("gorl", "mfpo", "pave", "rfo", "rspg")}
+REPRODUCTIONS = {
+    name: f"{__name__}.{name}" for name in ("cvar", "gorl", "mfpo", "pave", "rfo", "rspg")
+}
 SCALES = ("smoke", "cpu", "paper")
 
 

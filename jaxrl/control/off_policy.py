@@ -20,12 +20,10 @@ from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.policy import Decision, Policy
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
-from jaxrl.replay import Replay
+from jaxrl.replay import MAX_REPLAY_SIZE, Replay
 from jaxrl.smoothness import MAX_SCORED_STEPS
 
 _HIDDEN_LAYERS = MLP(hidden_sizes=(256, 256), activation="relu")
-# Half the range of an index, so that adding a rollout to the cursor cannot overflow.
-_MAX_REPLAY_SIZE = 2**30
 
 
 class Learner(Record):
@@ -87,7 +85,7 @@ class OffPolicy(Algorithm):
     num_updates: int = option(1, "Updates in an iteration.", minimum=1)
     batch_size: int = option(256, "Transitions in a minibatch.", minimum=1)
     replay_size: int = option(
-        1_000_000, "Transitions that replay holds.", minimum=1, maximum=_MAX_REPLAY_SIZE
+        1_000_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
     )
     warmup_steps: int = option(10_000, "Steps of random actions before any update.", minimum=0)
     learning_rate: float = option(3e-4, "Adam's step size, for every network.", minimum=0)

@@ -17,7 +17,6 @@ from jaxrl.runner.sweep import Member
 
 # Wider batches outgrow a CPU's caches, and each of their runs gets slower.
 _RUNS_PER_CORE = 4
-_USABLE_SHARE_OF_MEMORY = 0.8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +105,7 @@ class Planner:
     @property
     def _limit(self) -> int:
         if self.max_memory_gb is None:
-            return int(_USABLE_SHARE_OF_MEMORY * hardware.device_memory())
+            return hardware.usable_memory()
         return int(self.max_memory_gb * 1e9)
 
     def _too_large(self, batch: Batch, needed: int, advice: str) -> ConfigError:

@@ -1,0 +1,184 @@
+"""The tables and the figure of `jaxrl reproduce cvar`."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.reproductions import presentation
+from jaxrl.experiments.reproductions.presentation import Described
+from jaxrl.reporting.figures import draw_curve, line_style, style_step_axis, tidy
+from jaxrl.reporting.statistics import Estimate, mean
+from jaxrl.reporting.tables import format_estimate, format_number
+
+CRATER, ICE = "CraterWalk", "ThinIce"
+CURVES = {CRATER: ("largest_q_error", "mean_q_error", "predicted_cvar"), ICE: ("cvar",)}
+SHOWN_ALPHAS = (0.05, 0.2, 1.0)
+_TABULATED_ALPHAS, _ICE_ALPHA = (0.01, 0.05, 0.1, 0.2, 0.5, 1.0), 0.1
+
+
+def tables(results: dict[str, Any]) -> str:
+    """Means over seeds, with 95% intervals."""
+    groups, parts = presentation.by_task(results["arms"]), []
+    if crater := groups.get(CRATER):
+        exact = results["exact"]
+        parts += [
+            presentation.heading(crater),
+            _convergence_table(crater[0]),
+            _bracket_table(exact),
+            _trade_off_table(crater[0], exact),
+        ]
+    if ice := groups.get(ICE):
+        parts += [presentation.heading(ice), _ice_table(ice)]
+    return "\n\n".join(parts)
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Four panels of the crater, and two of the ice."""
+    groups, painters = presentation.by_task(results["arms"]), list[Callable[[Axes], None]]()
+    if crater := groups.get(CRATER):
+        exact = results["exact"]
+        policies = {f"α = {alpha:g}": _played(exact, alpha) for alpha in SHOWN_ALPHAS}
+        painters += [
+            functools.partial(_draw_convergence, crater[0]),
+            functools.partial(_draw_brackets, exact),
+            functools.partial(_draw_returns, f"{CRATER}: value iteration's policies", policies),
+            functools.partial(_draw_trade_off, crater[0], exact),
+        ]
+    if ice := groups.get(ICE):
+        policies = {arm["label"]: _played(arm, _ICE_ALPHA) for arm in ice}
+        painters += [
+            functools.partial(_draw_ice_curves, ice),
+            functools.partial(_draw_returns, f"{ICE}: the final policies", policies),
+        ]
+    columns = 3 if len(painters) % 3 == 0 else 2
+    rows = len(painters) // columns
+    drawing = Figure(figsize=(4.8 * columns, 3.8 * rows), layout="constrained")
+    for paint, axes in zip(painters, np.ravel(drawing.subplots(rows, columns)), strict=True):
+        paint(axes)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize="small", frameon=False)
+        tidy(axes)
+    return drawing
+
+
+def _played(source: Described, alpha: float) -> list[dict[str, Any]]:
+    """Each seed's episodes with the policy for `alpha`."""
+    return [x for seed in source["seeds"] for x in seed.get("played", ()) if x["alpha"] == alpha]
+
+
+def _cvar(source: Described, policy_alpha: float, alpha: float) -> Estimate:
+    return mean([one["cvars"][f"{alpha:g}"] for one in _played(source, policy_alpha)])
+
+
+def _mean(source: Described, policy_alpha: float) -> Estimate:
+    return mean([one["mean"] for one in _played(source, policy_alpha)])
+
+
+def _interval(bounds: list[float]) -> str:
+    """Rounded outward, so that it still holds the optimum."""
+    return f"{np.floor(1000 * bounds[0]) / 1000:.3f} to {np.ceil(1000 * bounds[1]) / 1000:.3f}"
+
+
+def _convergence_table(arm: Described) -> str:
+    curves = [presentation.mean_curve(arm, name) for name in CURVES[CRATER]]
+    steps = list(curves[0])
+    shown = sorted({steps[round(x * (len(steps) - 1))] for x in (0, 0.05, 0.25, 1) if steps})
+    header = ["Learner", "Steps", "Largest error of Q", "Mean error"]
+    header.append(f"Predicted CVaR at α = {arm['algorithm']['alpha']:g}")
+    rows = [
+        [presentation.label_cell(arm), f"{step:,}", *(format_estimate(x[step]) for x in curves)]
+        for step in shown
+    ]
+    return markdown_table([header, *rows])
+
+
+def _bracket_table(exact: Described) -> str:
+    header = ["Budgets", *(f"Bracket at α = {alpha:g}" for alpha in SHOWN_ALPHAS)]
+    rows = [[f"{x['grid_size']:,}", *map(_interval, x["bounds"])] for x in exact["brackets"]]
+    return markdown_table([header, *rows])
+
+
+def _trade_off_table(arm: Described, exact: Described) -> str:
+    header = ["α", "Bracket", "CVaR: value iteration", "Q-learning", "Risk-neutral"]
+    rows = [[*header, "Mean: value iteration", "Q-learning"]]
+    for alpha, bounds in zip(exact["alphas"], exact["bounds"], strict=True):
+        if alpha in _TABULATED_ALPHAS:
+            tails = _cvar(exact, alpha, alpha), _cvar(arm, alpha, alpha), _cvar(exact, 1, alpha)
+            estimates = *tails, _mean(exact, alpha), _mean(arm, alpha)
+            rows.append([f"{alpha:g}", _interval(bounds), *map(format_estimate, estimates)])
+    return markdown_table(rows)
+
+
+def _ice_table(arms: list[Described]) -> str:
+    rows = [
+        ["Learner", "Acting for α", f"CVaR at α = {_ICE_ALPHA:g}", "Worst seed", "Best", "Mean"]
+    ]
+    for arm in arms:
+        for alpha in (_ICE_ALPHA, 1) if arm["algorithm"]["grid_size"] > 1 else (1,):
+            scores = [one["cvars"][f"{_ICE_ALPHA:g}"] for one in _played(arm, alpha)]
+            extremes = [format_number(pick(scores)) if scores else "-" for pick in (min, max)]
+            cells = format_estimate(mean(scores)), *extremes, format_estimate(_mean(arm, alpha))
+            rows.append([presentation.label_cell(arm), f"{alpha:g}", *cells])
+    untrained = format_estimate(mean([x["cvar"][0] for x in presentation.finished_seeds(arms[0])]))
+    return markdown_table([*rows, ["Untrained", f"{_ICE_ALPHA:g}", untrained, "", "", ""]])
+
+
+def _draw_convergence(arm: Described, axes: Axes) -> None:
+    for index, label in enumerate(("largest", "mean")):
+        if curve := presentation.mean_curve(arm, f"{label}_q_error"):
+            draw_curve(axes, index, curve, band_opacity=0.15, label=label)
+    axes.set(title=f"{CRATER}: Q-learning", ylabel="distance from value iteration", yscale="log")
+    style_step_axis(axes)
+
+
+def _draw_brackets(exact: Described, axes: Axes) -> None:
+    sizes = [one["grid_size"] for one in exact["brackets"]]
+    bounds = np.array([one["bounds"] for one in exact["brackets"]])
+    for index, alpha in enumerate(SHOWN_ALPHAS):
+        color, (lower, upper) = line_style(index)[0], bounds[:, index].T
+        axes.plot(sizes, bounds[:, index], ".-", color=color)
+        axes.fill_between(sizes, lower, upper, color=color, alpha=0.15, label=f"α = {alpha:g}")
+    axes.set(title=f"{CRATER}: the bracket", xlabel="budgets", ylabel="best CVaR", xscale="log")
+
+
+def _draw_returns(title: str, policies: dict[str, list[dict[str, Any]]], axes: Axes) -> None:
+    for index, (label, played) in enumerate(policies.items()):
+        if not played:
+            continue
+        width, counts = played[0]["bin_width"], collections.Counter[int]()
+        for one in played:
+            bins = one["counts_by_lower_edge"]
+            counts.update({round(float(edge) / width): count for edge, count in bins.items()})
+        places = np.arange(min(counts), max(counts) + 2)
+        shares = [counts[place] / counts.total() for place in places[:-1]]
+        axes.stairs(shares, places * width, color=line_style(index)[0], label=label, lw=1.5)
+    axes.set(title=title, xlabel="discounted return", ylabel="share of episodes", yscale="log")
+
+
+def _draw_trade_off(arm: Described, exact: Described, axes: Axes) -> None:
+    alphas = exact["alphas"]
+    curves = {
+        "CVaR, value iteration": {x: _cvar(exact, x, x) for x in alphas},
+        "CVaR, risk-neutral policy": {x: _cvar(exact, 1, x) for x in alphas},
+        "CVaR, Q-learning": {x: _cvar(arm, x, x) for x in alphas},
+        "mean, value iteration": {x: _mean(exact, x) for x in alphas},
+        "mean, Q-learning": {x: _mean(arm, x) for x in alphas},
+    }
+    for index, (label, curve) in enumerate(curves.items()):
+        draw_curve(axes, index, curve, band_opacity=0.15, label=label)
+    axes.set(title=f"{CRATER}: mean against CVaR", xlabel="α", ylabel="discounted return")
+    axes.set_xscale("log")
+
+
+def _draw_ice_curves(arms: list[Described], axes: Axes) -> None:
+    for index, arm in enumerate(arms):
+        if curve := presentation.mean_curve(arm, "cvar"):
+            draw_curve(axes, index, curve, band_opacity=0.15, label=arm["label"])
+    axes.set(title=f"{ICE}: learning", ylabel=f"CVaR at α = {_ICE_ALPHA:g}")
+    style_step_axis(axes)

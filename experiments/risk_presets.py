@@ -1,0 +1,58 @@
+"""Settings for the CVaR learners. docs/cvar.md says how far each was tuned."""
+
+from typing import Any
+
+from jaxrl.experiments.off_policy_presets import value_support
+from jaxrl.networks import MLP
+from jaxrl.risk import CVaRDQN, CVaRQ
+
+# Random actions seldom reach the far end of the larger tables.
+_GREEDIER = {"epsilon": 0.5}
+# A fall makes the grid a hundred times as wide as the returns that matter.
+_CLIFF = _GREEDIER | {"grid_size": 20_001}
+_TABLES: dict[str, tuple[int, dict[str, Any]]] = {
+    "CraterWalk": (2_048_000, {}),
+    "FrozenLake-v1": (2_048_000, {}),
+    "FrozenLake8x8-v1": (4_096_000, _GREEDIER),
+    "CliffWalking-v1": (512_000, _CLIFF),
+    "CliffWalkingSlippery-v1": (1_024_000, _CLIFF),
+    "Taxi-v4": (2_048_000, _GREEDIER),
+}
+
+_STEPS = 1_000_000
+_POINT = {"gamma": 0.9, "eval_episodes": 100}
+_TASKS: dict[str, tuple[int, dict[str, Any]]] = {
+    "ThinIce": (400_000, {"gamma": 0.95, "min_value": -80, "max_value": 0, "grid_size": 41}),
+    "CartPole-v1": (200_000, {"min_value": 0, "max_value": 100, "num_updates": 4}),
+    "Pendulum-v1": (200_000, {"gamma": 0.95, "min_value": -330, "max_value": 0}),
+    **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, _POINT)),
+}
+# Their combinations of levels would be too many.
+_MANY_ACTUATORS = ("Ant", "Cheetah", "Fish", "HalfCheetah", "Hopper", "Humanoid", "Walker")
+_ACCELERATOR = {
+    "num_envs": 128,
+    "num_updates": 8,
+    "batch_size": 512,
+    "critic": MLP(hidden_sizes=(256, 256), activation="relu"),
+    "eval_episodes": 1000,
+}
+
+
+def tabular(task: str, on_accelerator: bool) -> tuple[CVaRQ, int]:
+    """Q-learning's settings, and their budget."""
+    steps, options = _TABLES[task]
+    return CVaRQ(**options), steps
+
+
+def neural(task: str, on_accelerator: bool) -> tuple[CVaRDQN, int]:
+    """The neural learner's settings, and their budget, over which its schedules run."""
+    steps, changes = _TASKS.get(task, (_STEPS, {}))
+    options = value_support(task) | changes
+    if task != "ThinIce":  # Long episodes, in which only the start is random.
+        options["eval_episodes"] = 100
+    if task.startswith(_MANY_ACTUATORS):
+        options["action_layout"] = "axes"
+    if on_accelerator:
+        options |= _ACCELERATOR
+    options |= {"decay_steps": steps, "exploration_steps": steps / 4, "replay_size": steps}
+    return CVaRDQN(**options), steps

@@ -1,0 +1,253 @@
+"""Double DQN for static CVaR, with the budget grid as the network's output."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl import collector, optimizer, trees
+from jaxrl.collector import Slot, Transition
+from jaxrl.config import option
+from jaxrl.environment import Box, Environment, check_environment
+from jaxrl.errors import ConfigError
+from jaxrl.evaluation import Played
+from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.networks import MLP, Network, Params, init_with_output
+from jaxrl.normalizer import ObservationNormalizer, select_keys
+from jaxrl.random_streams import fast_keys
+from jaxrl.record import Record
+from jaxrl.replay import MAX_REPLAY_SIZE, Replay
+from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
+from jaxrl.risk.budgets import InterpolatedBudgetGrid
+from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
+from jaxrl.risk.mdp import TabularMDP
+from jaxrl.risk.network_policy import NetworkCVaRPolicy
+from jaxrl.risk.objective import redistributed_reward
+
+MAX_OUTPUTS = 1_000_000
+_STARTS = 64
+_HIDDEN_LAYERS = MLP(hidden_sizes=(64, 64), activation="relu")
+
+
+class CVaRNetworks(Record):
+    """What updates change."""
+
+    online: NetworkCVaRPolicy
+    target_params: Params
+    optimizer_state: Any
+
+
+class CVaRDQNState(Record):
+    """Everything that the neural learner needs to continue."""
+
+    networks: CVaRNetworks
+    replay: Replay
+    slots: Slot
+    starts: Any
+    """First observations, over which the values that choose the first budget are averaged."""
+
+
+class CVaRDQN(CVaRLearner):
+    """CVaR Q-learning for observations of any kind. Continuous actions are put on a grid.
+
+    With `grid_size=1` it is an ordinary, risk-neutral double DQN.
+    """
+
+    name: ClassVar[str] = "cvar_dqn"
+
+    gamma: float = option(0.99, "Discount factor.", above=0, maximum=1)
+    min_value: float = option(0.0, "The least discounted return, from any state.", maximum=0)
+    max_value: float = option(100.0, "The greatest.", minimum=0)
+    grid_size: int = option(65, "Budgets. With one, it learns only the mean.", minimum=1)
+    mean_weight: float = option(0.05, "The say of the mean in choosing an action.", minimum=0)
+    action_bins: int = option(3, "Levels of each continuous action.", minimum=2, maximum=1001)
+    action_layout: ActionLayout = option("full", "full, or axes: one coordinate at a time.")
+    num_updates: int = option(1, "Updates in an iteration.", minimum=1)
+    batch_size: int = option(128, "Transitions in a minibatch.", minimum=1)
+    replay_size: int = option(
+        200_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
+    )
+    warmup_steps: int = option(5000, "Steps of random actions before any update.", minimum=0)
+    exploration_steps: float = option(1e5, "Steps over which random actions fall...", minimum=0)
+    final_epsilon: float = option(0.1, "...from all to this share.", minimum=0, maximum=1)
+    learning_rate: float = option(1e-3, "Adam's step size.", minimum=0)
+    decay_steps: float = option(0.0, "Steps over which it falls linearly; 0 for never.", minimum=0)
+    final_rate_fraction: float = option(0.1, "The share that it falls to.", minimum=0, maximum=1)
+    polyak_rate: float = option(0.02, "How fast the target follows.", above=0, maximum=1)
+    normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
+    critic: Network = option(_HIDDEN_LAYERS, "The hidden layers of Q.")
+    critic_keys: tuple[str, ...] | None = option(None, "Observation entries for Q; or all.")
+
+    def validate(self) -> None:
+        if isinstance(self.max_value - self.min_value, float) and self.min_value == self.max_value:
+            raise ConfigError("min_value and max_value are both 0. They must span the returns.")
+        if self.replay_size < self.steps_per_iteration:
+            raise ConfigError(
+                f"replay_size={self.replay_size} must hold an iteration's num_envs * unroll_length "
+                f"= {self.steps_per_iteration} steps."
+            )
+
+    def check(self, problem: Any) -> None:
+        select_keys(check_environment(problem), self.critic_keys)
+        if isinstance(problem, TabularMDP):
+            raise ConfigError(f"{problem.name} observes only a state's number. Use CVaRQ on it.")
+        count = (space := problem.action_space).size
+        if isinstance(space, Box):
+            count = count_actions(space, self.action_bins, self.action_layout)
+        if count * self.grid_size > MAX_OUTPUTS:
+            raise ConfigError(
+                f"On {problem.name}, {count:,} actions with grid_size={self.grid_size:,} need more "
+                f"than {MAX_OUTPUTS:,} outputs. Lower grid_size or action_bins, or set "
+                "action_layout=axes."
+            )
+
+    @property
+    def warmup_iterations(self) -> int:
+        return -(-self.warmup_steps // self.steps_per_iteration)
+
+    def init(self, key: jax.Array, problem: Environment) -> CVaRDQNState:
+        network_key, start_key, env_key = jax.random.split(key, 3)
+        starts = jax.vmap(problem.reset)(jax.random.split(start_key, _STARTS))[1]
+        online = self._untrained(network_key, problem, jax.tree.map(lambda x: x[0], starts))
+        explorer = BudgetExplorer(greedy=online, epsilon=1.0)
+        slots = collector.init_slots(env_key, problem, explorer, self.num_envs, stagger=True)
+        rollout = jax.eval_shape(lambda: collector.collect(key, problem, explorer, slots, 1)[1])
+        example = jax.tree.map(lambda x: jnp.zeros(x.shape[2:], x.dtype), rollout)
+        networks = CVaRNetworks(
+            online=online,
+            target_params=online.params,
+            optimizer_state=optimizer.init(online.params),
+        )
+        replay = Replay.create(example, self.replay_size)
+        return CVaRDQNState(networks=networks, replay=replay, slots=slots, starts=starts)
+
+    def step(
+        self, key: jax.Array, problem: Environment, state: CVaRDQNState, iteration: jax.Array
+    ) -> tuple[CVaRDQNState, Metrics]:
+        rollout_key, update_key = jax.random.split(key)
+        online = state.networks.online
+        explorer = BudgetExplorer(greedy=online, epsilon=self.epsilon(iteration))
+        slots, rollout, rollout_metrics = collector.collect(
+            rollout_key, problem, explorer, state.slots, self.unroll_length
+        )
+        steps = trees.merge_leading_axes(rollout)
+        replay = state.replay.add(steps, steps.valid)
+        online = online.replace(normalizer=online.normalizer.update(steps.observation, steps.valid))
+        networks, update_metrics = run_updates(
+            self, update_key, state.networks.replace(online=online), replay, iteration
+        )
+        state = state.replace(networks=networks, replay=replay, slots=slots)
+        return state, {**rollout_metrics, **update_metrics}
+
+    def policy(self, state: CVaRDQNState) -> NetworkCVaRPolicy:
+        online = state.networks.online
+        q_values = jax.vmap(online.q_values)(online.normalizer(state.starts))
+        # A start that was not finite must not spoil the choice of every episode's budget.
+        start_values = jnp.nanmean(online.capped(q_values.max(axis=1)), axis=0)
+        return online.replace(start_values=start_values).with_alpha(self.alpha)
+
+    def diagnose(self, problem: Any, policy: Any, played: Played) -> Metrics:
+        margin = 0.01 * (self.max_value - self.min_value)
+        returns = played.discounted_returns
+        outside = (returns < self.min_value - margin) | (returns > self.max_value + margin)
+        return {"eval/returns_off_grid": outside.mean()}
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if (share := logged.get("eval/returns_off_grid", 0)) <= self.alpha / 2:
+            return {}
+        return {
+            "min_value": f"{share:.0%} of the discounted returns lie outside min_value="
+            f"{self.min_value:g} to max_value={self.max_value:g}. Widen that range."
+        }
+
+    def epsilon(self, iteration: jax.Array) -> jax.Array:
+        """The share of random actions."""
+        steps = iteration.astype(jnp.float32) * self.steps_per_iteration
+        share = optimizer.linear_decay(steps, self.exploration_steps, self.final_epsilon)
+        share = jnp.where(self.exploration_steps > 0, share, self.final_epsilon)
+        return jnp.where(iteration < self.warmup_iterations, 1.0, share)
+
+    def _untrained(self, key: jax.Array, problem: Any, observation: Any) -> NetworkCVaRPolicy:
+        if isinstance(space := problem.action_space, Box):
+            actions = action_grid(space, self.action_bins, self.action_layout)
+        else:
+            actions = np.arange(space.size, dtype=np.int32)
+        normalizer = ObservationNormalizer.create(
+            observation, self.critic_keys, self.normalize_observations
+        )
+        outputs = (1 + len(actions)) * self.grid_size
+        settings = (-self.max_value, -self.min_value, self.gamma, self.alpha, self.mean_weight)
+        lowest, highest, gamma, alpha, mean_weight = jnp.array(settings, jnp.float32)
+        return NetworkCVaRPolicy.create(
+            params=init_with_output(self.critic, key, normalizer(observation), outputs, gain=0.1),
+            normalizer=normalizer,
+            network=self.critic,
+            grid=InterpolatedBudgetGrid(
+                lowest=lowest, highest=highest, gamma=gamma, size=self.grid_size
+            ),
+            start_values=jnp.zeros(self.grid_size, jnp.float32),
+            actions=jnp.asarray(actions),
+            action_space=space,
+            alpha=alpha,
+            mean_weight=mean_weight,
+        )
+
+
+def td_targets(networks: CVaRNetworks, step: Transition) -> jax.Array:
+    """z⁻ - (r + z)⁻ + γ Q̄(s', a*, (r + z) / γ) at every budget, with a* chosen by the online Q."""
+    online, grid = networks.online, networks.online.grid
+    inputs = online.normalizer(step.next_observation)
+    proposed = online.q_values(inputs)
+    is_best = proposed == proposed.max(axis=0)
+    valued = online.replace(params=networks.target_params).q_values(inputs)
+    values = online.capped(jnp.where(is_best, valued, -jnp.inf).max(axis=0))
+    following = grid.interpolate(values, grid.advance(grid.positions, step.reward))
+    discount = jnp.where(step.terminated, 0, grid.gamma)
+    return redistributed_reward(step.reward, grid.budgets) + discount * following
+
+
+def update(
+    algorithm: CVaRDQN, networks: CVaRNetworks, batch: Transition, learning_rate: jax.Array
+) -> tuple[CVaRNetworks, jax.Array, jax.Array]:
+    """One step on the squared error. Huber's loss would discount the rare losses that matter."""
+    targets = jax.vmap(td_targets, (None, 0))(networks, batch)
+
+    def loss(online: NetworkCVaRPolicy) -> tuple[jax.Array, jax.Array]:
+        q_values = jax.vmap(online.q_values)(online.normalizer(batch.observation))
+        taken = jax.nn.one_hot(batch.extras, online.num_choices, dtype=bool)[..., None]
+        error = jnp.square(jnp.where(taken, q_values, 0).sum(axis=1) - targets).mean()
+        return error, error
+
+    online, optimizer_state, error, skipped = optimizer.descend(
+        loss, networks.online, networks.optimizer_state, learning_rate
+    )
+    target = optax.incremental_update(online.params, networks.target_params, algorithm.polyak_rate)
+    networks = CVaRNetworks(online=online, target_params=target, optimizer_state=optimizer_state)
+    return networks, error, skipped
+
+
+def run_updates(
+    algorithm: CVaRDQN, key: jax.Array, networks: CVaRNetworks, replay: Replay, iteration: jax.Array
+) -> tuple[CVaRNetworks, Metrics]:
+    """An iteration's updates, of which there are none during the warm-up."""
+    count = jnp.where(iteration >= algorithm.warmup_iterations - 1, algorithm.num_updates, 0)
+    rate = algorithm.learning_rate * optimizer.remaining_share(algorithm, iteration)
+    keys = fast_keys(key, (algorithm.num_updates,))
+
+    def update_and_tally(index: jax.Array, carry: Any) -> Any:
+        networks, total, skips = carry
+        batch = replay.sample(keys[index], algorithm.batch_size)
+        # While nothing valid has been stored, this makes the optimiser skip its step.
+        batch = batch.replace(reward=jnp.where(replay.size > 0, batch.reward, jnp.nan))
+        networks, error, skipped = update(algorithm, networks, batch, rate)
+        return networks, total + jnp.where(skipped, 0, error).astype(jnp.float32), skips + skipped
+
+    start = networks, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
+    networks, total, skips = jax.lax.fori_loop(0, count, update_and_tally, start)
+    return networks, {
+        "loss/critic": Mean(total=total, weight=count - skips),
+        "nonfinite/updates": Faults(count=skips, attempts=count),
+    }

@@ -1,0 +1,87 @@
+"""What the two Q-learners share: their exploration and their evaluation."""
+
+import abc
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import evaluation, trees
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import option
+from jaxrl.environment import Environment
+from jaxrl.metrics import Metrics
+from jaxrl.policy import Decision, Policy
+from jaxrl.risk.objective import cvar
+from jaxrl.risk.policies import BudgetCarry, CVaRPolicy
+
+
+class CVaRLearner(Algorithm):
+    """Learns the values of all budgets from every transition, and so a policy for every α."""
+
+    score_metric: ClassVar[str] = "eval/cvar"
+
+    alpha: float = option(
+        0.1, "The worst share of episodes, in scores. Training ignores it.", above=0, maximum=1
+    )
+    num_envs: int = option(16, "Parallel environments in each run.", minimum=1)
+    unroll_length: int = option(1, "Steps of each environment in an iteration.", minimum=1)
+    eval_episodes: int = option(
+        1000, "Episodes in each evaluation.", minimum=1, maximum=evaluation.MAX_EPISODES
+    )
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.unroll_length
+
+    @abc.abstractmethod
+    def policy(self, state: Any) -> CVaRPolicy:
+        """The greedy policy for `alpha`."""
+
+    @abc.abstractmethod
+    def diagnose(self, problem: Any, policy: Any, played: evaluation.Played) -> Metrics:
+        """The method's own `eval/` metrics."""
+
+    def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
+        keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
+        played = evaluation.play(keys, problem, policy, gamma=policy.gamma)
+        return {
+            **played.metrics(),
+            **risk_metrics(policy, played.discounted_returns),
+            **self.diagnose(problem, policy, played),
+        }
+
+
+def risk_metrics(policy: CVaRPolicy, discounted_returns: Any) -> dict[str, jax.Array]:
+    """The scores of episodes that a policy played."""
+    return {
+        "eval/cvar": cvar(discounted_returns, policy.alpha),
+        "eval/discounted_return": jnp.mean(discounted_returns),
+        "eval/predicted_cvar": policy.predicted_cvar,
+    }
+
+
+class BudgetExplorer(Policy):
+    """ε-greedy, from a budget that each episode draws. `extras` is the number of the action."""
+
+    greedy: CVaRPolicy
+    epsilon: Any
+
+    def initial_carry(self) -> BudgetCarry:
+        return self.greedy.initial_carry()
+
+    def act(self, key: Any, carry: BudgetCarry, observation: Any, reward: Any) -> Decision:
+        budget_draw, explore_draw, action_draw = jax.random.uniform(key, (3,), jnp.float32)
+        fresh = carry.replace(position=_pick(budget_draw, self.greedy.grid.size))
+        carry = trees.select(carry.started, carry, fresh)
+        decision = self.greedy.act(None, carry, observation, reward)
+        at_random = _pick(action_draw, self.greedy.num_choices).astype(jnp.int32)
+        choice = jnp.where(explore_draw < self.epsilon, at_random, decision.extras)
+        return decision.replace(action=self.greedy.to_action(choice), extras=choice)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return self.greedy.batch_shape(observation)
+
+
+def _pick(uniform: jax.Array, count: int) -> jax.Array:
+    return jnp.minimum(jnp.floor(uniform * count), count - 1)

@@ -1,0 +1,54 @@
+"""Static CVaR, and the equations that turn it into a discounted sum. Write x⁻ for max(-x, 0)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError
+
+
+def checked_alpha(alpha: Any) -> Any:
+    """The share of the worst outcomes that count, or a `ConfigError`."""
+    return checked("alpha", alpha, float, above=0, maximum=1)
+
+
+def cvar(returns: Any, alpha: Any, weights: Any = None) -> jax.Array:
+    """The mean of the lowest share `alpha` of a distribution, along the last axis.
+
+    The outcome at the quantile counts in part, so that exactly that share is averaged. `weights`
+    are the outcomes' probabilities, up to a factor; by default all are equal.
+    """
+    alpha, returns = checked_alpha(alpha), jnp.asarray(returns, float)
+    if not returns.ndim or not returns.shape[-1]:
+        raise ConfigError(f"cvar needs at least one return, but got the shape {returns.shape}.")
+    weights = jnp.ones(returns.shape) if weights is None else jnp.asarray(weights, float)
+    if weights.shape not in (returns.shape, returns.shape[-1:]):
+        raise ConfigError(f"weights has the shape {weights.shape}, and returns {returns.shape}.")
+    ordered, weights = jax.lax.sort((returns, jnp.broadcast_to(weights, returns.shape)))
+    tail = alpha * weights.sum(-1, keepdims=True)
+    counted = jnp.clip(tail - (weights.cumsum(-1) - weights), 0, weights)
+    return jnp.asarray((counted * ordered).sum(-1) / counted.sum(-1))
+
+
+def negative_part(x: Any) -> Any:
+    """x⁻, for NumPy's arrays in their own precision and for JAX's."""
+    return (abs(x) - x) / 2
+
+
+def redistributed_reward(reward: Any, budget: Any) -> jax.Array:
+    """z⁻ - (r + z)⁻. With z' = (r + z) / γ, its discounted sum is z₀⁻ - (R + z₀)⁻."""
+    # In this form a large budget does not round a small reward away.
+    return jnp.minimum(reward + jnp.maximum(budget, 0), -jnp.minimum(budget, 0))
+
+
+def cvar_by_budget(start_values: Any, budgets: Any, alpha: Any) -> Any:
+    """J(z) = -z + (V(z) - z⁻) / α, whose maximum over z is the best CVaR."""
+    return -budgets + (start_values - negative_part(budgets)) / alpha
+
+
+def greedy_action(values: jax.Array, neutral_values: jax.Array) -> jax.Array:
+    """The best action. Among equals, as when the budget is safe, the one with the best mean."""
+    return jnp.argmax(jnp.where(values == values.max(), neutral_values, -np.inf))

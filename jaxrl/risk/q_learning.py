@@ -1,0 +1,194 @@
+"""Tabular Q-learning for static CVaR (Muni et al., 2026)."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import collector, trees
+from jaxrl.collector import Slot, Transition
+from jaxrl.config import option
+from jaxrl.environment import Discrete
+from jaxrl.errors import ConfigError
+from jaxrl.evaluation import Played
+from jaxrl.metrics import Metrics
+from jaxrl.problem import StaticProblem
+from jaxrl.record import Record
+from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid
+from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
+from jaxrl.risk.mdp import TabularMDP, check_tabular
+from jaxrl.risk.objective import redistributed_reward
+from jaxrl.risk.outcomes import reachable_states
+from jaxrl.risk.policies import TabularCVaRPolicy
+from jaxrl.risk.value_iteration import check_solvable, check_table_fits, solve_table
+
+# The table, and the copies that exporting and saving it make.
+_BYTES_PER_ENTRY = 12
+_MAX_VISITS = np.iinfo(np.int32).max - 1
+_MAX_LISTED_REWARDS, _MAX_UNROLLED_ACTIONS = 32, 16
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+class CVaRTable(Record):
+    """Q with the axes [state, action, budget], and how often each state and action was updated."""
+
+    q_values: jax.Array
+    visits: jax.Array
+
+
+class CVaRQState(Record):
+    """Everything that Q-learning needs to continue."""
+
+    table: CVaRTable
+    grid: RoundedBudgetGrid
+    start: jax.Array
+    slots: Slot
+
+
+class CVaRQ(CVaRLearner):
+    """The environment ignores the budget, so each transition updates a whole row of budgets."""
+
+    name: ClassVar[str] = "cvar_q"
+
+    grid_size: int = option(
+        5001, "Budgets. An even number gains one.", minimum=2, maximum=MAX_GRID_SIZE
+    )
+    unroll_length: int = option(64, "Steps of each environment in an iteration.", minimum=1)
+    epsilon: float = option(1.0, "The share of random actions.", minimum=0, maximum=1)
+    learning_rate: float = option(1.0, "The first step size.", minimum=0, maximum=1)
+    rate_decay: float = option(0.01, "After N visits it is 1 / (1 + this * N) of that.", minimum=0)
+    decay_power: float = option(1.0, "The power of that fraction.", minimum=0, maximum=1)
+    final_rate_fraction: float = option(1e-4, "The least that it falls to.", minimum=0, maximum=1)
+    eval_diagnostics: bool = option(True, "Also evaluate the distance from value iteration.")
+
+    def check(self, problem: Any) -> None:
+        check_tabular(problem, "CVaRQ")
+        check_table_fits(problem, self.grid_size, _BYTES_PER_ENTRY)
+        if self.eval_diagnostics:
+            try:
+                check_solvable(problem, self.grid_size)
+            except ConfigError as error:
+                raise ConfigError(f"{error} eval_diagnostics=False needs less.") from None
+
+    def init(self, key: jax.Array, problem: TabularMDP) -> CVaRQState:
+        grid = RoundedBudgetGrid.create(problem.return_limit, problem.gamma, self.grid_size)
+        pairs = problem.num_states, problem.action_space.size
+        table = CVaRTable(
+            q_values=jnp.zeros((*pairs, grid.size), jnp.float32), visits=jnp.zeros(pairs, jnp.int32)
+        )
+        start = jnp.asarray(problem.start, jnp.float32)
+        explorer = self._explorer(table, grid)
+        slots = collector.init_slots(key, problem, explorer, self.num_envs, stagger=False)
+        return CVaRQState(table=table, grid=trees.strongly_typed(grid), start=start, slots=slots)
+
+    def step(
+        self, key: jax.Array, problem: TabularMDP, state: CVaRQState, iteration: jax.Array
+    ) -> tuple[CVaRQState, Metrics]:
+        explorer = self._explorer(state.table, state.grid)
+        slots, rollout, metrics = collector.collect(
+            key, problem, explorer, state.slots, self.unroll_length
+        )
+        steps = trees.merge_leading_axes(rollout)
+        table = learn(self, state.grid, state.table, steps, _known_rewards(problem))
+        return state.replace(table=table, slots=slots), metrics
+
+    def policy(self, state: CVaRQState) -> TabularCVaRPolicy:
+        values = state.table.q_values.max(axis=1)
+        start_values = jnp.dot(state.start, values, precision="highest")
+        return self._greedy(state.table, state.grid, start_values)
+
+    def diagnose(self, problem: TabularMDP, policy: TabularCVaRPolicy, played: Played) -> Metrics:
+        if not self.eval_diagnostics:
+            return {}
+        states = np.flatnonzero(reachable_states(problem.outcomes, problem.start))
+        exact = _fixed_point(StaticProblem(problem), self.grid_size)[states]
+        errors = abs(policy.q_values[states] - exact)
+        return {"eval/largest_q_error": errors.max(), "eval/mean_q_error": errors.mean()}
+
+    def step_size(self, visits: jax.Array) -> jax.Array:
+        """β for a state and action with so many earlier updates."""
+        share = (1 + self.rate_decay * visits.astype(jnp.float32)) ** -self.decay_power
+        return self.learning_rate * jnp.maximum(share, self.final_rate_fraction)
+
+    def _greedy(self, table: CVaRTable, grid: Any, start_values: jax.Array) -> TabularCVaRPolicy:
+        return TabularCVaRPolicy.create(
+            q_values=table.q_values,
+            grid=grid,
+            start_values=start_values,
+            alpha=self.alpha,
+            action_space=Discrete(size=table.q_values.shape[1]),
+        )
+
+    def _explorer(self, table: CVaRTable, grid: RoundedBudgetGrid) -> BudgetExplorer:
+        """It draws its own first budgets, so it needs no values of the start."""
+        greedy = self._greedy(table, grid, jnp.zeros(grid.size, jnp.float32))
+        return BudgetExplorer(greedy=greedy.replace(first_position=0.0), epsilon=self.epsilon)
+
+
+def learn(
+    algorithm: CVaRQ,
+    grid: RoundedBudgetGrid,
+    table: CVaRTable,
+    steps: Transition,
+    known_rewards: np.ndarray | None = None,
+) -> CVaRTable:
+    """Applies transitions one after another, each to the table that the last one left.
+
+    `known_rewards` lists every reward that can occur, in order. It only saves time.
+    """
+    next_points = _budget_mover(grid, known_rewards)
+
+    def update(carry: tuple[CVaRTable, jax.Array], inputs: Any) -> tuple[Any, None]:
+        (table, next_values), (step, upcoming_state) = carry, inputs
+        pair = step.observation, step.action
+        visits, row = _read(table.visits, pair), _read(table.q_values, pair)
+        rate = jnp.where(step.valid, algorithm.step_size(visits), 0)
+        discount = jnp.where(step.terminated, 0, grid.gamma)
+        following = _read(next_values, next_points(step.reward))
+        targets = redistributed_reward(step.reward, grid.budgets) + discount * following
+        table = CVaRTable(
+            q_values=table.q_values.at[pair].set(row + rate * (targets - row), **_IN_BOUNDS),
+            visits=table.visits.at[pair].set(jnp.minimum(visits + step.valid, _MAX_VISITS)),
+        )
+        # Carried, because XLA would otherwise fuse the maximum into the lookup, which is slower.
+        return (table, _state_values(table, upcoming_state)), None
+
+    start = table, _state_values(table, steps.next_observation[0])
+    return jax.lax.scan(update, start, (steps, jnp.roll(steps.next_observation, -1)))[0][0]
+
+
+def _budget_mover(
+    grid: RoundedBudgetGrid, known_rewards: np.ndarray | None
+) -> Callable[[jax.Array], jax.Array]:
+    """A function from a reward to the point that each budget moves to."""
+    if known_rewards is None or len(known_rewards) > _MAX_LISTED_REWARDS:
+        return grid.next_points
+    listed = grid.next_points(known_rewards[:, None])
+    return lambda reward: _read(listed, (reward > known_rewards[:-1]).sum())
+
+
+def _known_rewards(mdp: TabularMDP) -> np.ndarray | None:
+    if type(mdp).step is not TabularMDP.step:  # A subclass may pay what its tables do not list.
+        return None
+    return np.unique(mdp.outcomes.rewards.astype(np.float32))
+
+
+def _state_values(table: CVaRTable, state: jax.Array) -> jax.Array:
+    rows = _read(table.q_values, state)
+    if len(rows) > _MAX_UNROLLED_ACTIONS:
+        return rows.max(axis=0)
+    return functools.reduce(jnp.maximum, list(rows))  # Twice as fast on a CPU.
+
+
+def _read(array: jax.Array, index: Any) -> jax.Array:
+    return array.at[index].get(**_IN_BOUNDS)
+
+
+@functools.lru_cache(maxsize=1)
+def _fixed_point(problem: StaticProblem, grid_size: int) -> np.ndarray:
+    """Solved once, while the evaluation is being traced."""
+    with jax.core.eval_context():
+        return solve_table(problem.problem, grid_size).q_values.astype(np.float32)
