@@ -25,8 +25,9 @@ class TabularRecipe(Config, abc.ABC):
 
     def build(self) -> TabularMDP:
         """The MDP, with these options in its description."""
-        options = {name: x for name, x in describe(self).items() if name != "type"}
-        return self.tables().built_with(options)
+        mdp = self.tables()
+        vars(mdp)["options"] = {name: x for name, x in describe(self).items() if name != "type"}
+        return mdp
 
 
 class CraterWalk(TabularRecipe):

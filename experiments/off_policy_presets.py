@@ -103,7 +103,7 @@ _SUPPORTS = {
     **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), (-1600, 1600)),
     **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), (-100, 1000)),
     "Reacher-v5": (-150, 20),
-    "ThinIce": (-80, 10),
+    "ThinIce": (-40, 10),
     "Pendulum-v1": (-1700, 100),
     "FourGoals": (-10, 5),
     "Detour": (-30, 15),

@@ -20,9 +20,10 @@ _TABLES: dict[str, tuple[int, dict[str, Any]]] = {
 }
 
 _STEPS = 1_000_000
+_ICE = {"gamma": 0.95, "min_value": -30, "max_value": 0, "grid_size": 31}
 _POINT = {"gamma": 0.9, "eval_episodes": 100}
 _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
-    "ThinIce": (400_000, {"gamma": 0.95, "min_value": -80, "max_value": 0, "grid_size": 41}),
+    "ThinIce": (160_000, _ICE | {"action_bins": 5, "action_layout": "axes"}),
     "CartPole-v1": (200_000, {"min_value": 0, "max_value": 100, "num_updates": 4}),
     "Pendulum-v1": (200_000, {"gamma": 0.95, "min_value": -330, "max_value": 0}),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, _POINT)),

@@ -82,7 +82,7 @@ def evaluate(
 
     `gamma` adds discounted returns. A CVaR policy brings its own, as the default.
     """
-    gamma = getattr(policy, "gamma", None) if gamma is None else gamma
+    gamma = policy._own_gamma() if gamma is None else gamma
     gamma = checked("gamma", gamma, float | None, minimum=0, maximum=1)
     episodes = checked("episodes", episodes, int, minimum=1, maximum=MAX_EPISODES)
     key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
@@ -92,6 +92,7 @@ def evaluate(
         raise ConfigError(
             f"The policy was not trained for actions in {describe(env.action_space)}."
         )
+    policy._check_task(env)
     keys, static_env = jax.random.split(key, episodes), StaticProblem(env)
     at_once = _EPISODES_AT_ONCE
     if _has_smoothness(env):

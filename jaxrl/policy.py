@@ -45,6 +45,14 @@ class Policy(Record, abc.ABC):
         """The policy for another share of the worst episodes, if it has one."""
         raise ConfigError(f"alpha={alpha} applies only to a CVaR policy, and this is none.")
 
+    def _own_gamma(self) -> Any:
+        """The discount, if the policy is judged by discounted returns."""
+        return None
+
+    def _check_task(self, env: Any) -> None:
+        """Refuses another task whose observations and actions look like those of its own."""
+        return
+
     def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
         """The action for an observation or a batch of them; sampled if a key is given."""
         if jax.tree.leaves(self.initial_carry()):

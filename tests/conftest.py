@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 
 from jaxrl.files import cache_home
@@ -21,3 +22,11 @@ def unoptimized_programs():
         for options in (compiler._CPU_OPTIONS, compiler._CPU_OPTIONS_FOR_ONE_CALL):
             patch.setitem(options, "xla_backend_optimization_level", 0)
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compiler(unoptimized_programs):
+    """For modules that also compile many small programs, and run each once."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

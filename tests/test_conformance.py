@@ -1,6 +1,7 @@
 """What every registered algorithm must do. A new one adds a `Case`."""
 
 import dataclasses
+import inspect
 import json
 from unittest import mock
 
@@ -45,13 +46,17 @@ class Case:
     unbroken: tuple[int, int] = (2, 4)
     """Two budgets between which it draws no new weights."""
     is_tabular: bool = False
-    """It draws no random numbers, and no allowed rate makes it blow up."""
+    """No allowed rate makes it blow up, and every seed starts from the same table."""
 
     @property
     def problem(self):
-        if not isinstance(self.algorithm, GameAlgorithm):
-            return ENVIRONMENT
+        if not self.plays_a_game:
+            return MDP if self.is_tabular else ENVIRONMENT
         return QUIET_GAME if self.is_tabular else NOISY_GAME
+
+    @property
+    def plays_a_game(self):
+        return isinstance(self.algorithm, GameAlgorithm)
 
 
 OFF_POLICY = {
@@ -74,6 +79,7 @@ MFPO = jaxrl.MFPO(**OFF_POLICY, time_features=2, num_atoms=11, min_value=-20, ma
 # The resumed run stops on the boundary, and the last iteration follows the refit.
 STAGES = {"decoder": DECODER, "refit_steps": 1}
 SHORT_HORIZON = {**TINY, "actor": OFF_POLICY["actor"], "actor_keys": ("state",)}
+RISK = {"grid_size": 9, "alpha": 0.5, "eval_episodes": 4}
 CASES = {
     "ppo": Case(algorithm=PPO),
     "sac": Case(algorithm=jaxrl.SAC(**OFF_POLICY), signed=ENTROPY),
@@ -96,6 +102,15 @@ CASES = {
     ),
     "shac": Case(algorithm=jaxrl.SHAC(**SHORT_HORIZON)),
     "rfo": Case(algorithm=jaxrl.RFO(**SHORT_HORIZON)),
+    "cvar_q": Case(algorithm=jaxrl.CVaRQ(**RISK, unroll_length=2), is_tabular=True),
+    "cvar_dqn": Case(
+        algorithm=jaxrl.CVaRDQN(
+            **RISK,
+            **{name: OFF_POLICY[name] for name in ("critic", "num_updates", "replay_size")},
+            **{"min_value": -40, "max_value": 1, "warmup_steps": 16, "critic_keys": ("state",)},
+        ),
+        signed=("min_value",),
+    ),
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),
@@ -137,6 +152,22 @@ class Poisonable(jaxrl.Environment):
         return {"inner": inner, "reward_poison": 0.0, "observation_poison": 0.0}, outcome
 
 
+class PoisonableMDP(jaxrl.envs.TabularMDP):
+    """Its observations are whole numbers, so only its rewards can be poisoned."""
+
+    _always = 0.0
+
+    def reset(self, key):
+        state, observation = super().reset(key)
+        return {"inner": state, "reward_poison": 0.0}, observation
+
+    def step(self, key, state, action):
+        inner, outcome = super().step(key, state["inner"], action)
+        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        outcome = outcome.replace(reward=outcome.reward + state["reward_poison"] + always)
+        return {"inner": inner, "reward_poison": 0.0}, outcome
+
+
 class PoisonableGame(jaxrl.envs.LinearQuadratic):
     """Adds `_always` to every reward."""
 
@@ -151,12 +182,23 @@ class PoisonableGame(jaxrl.envs.LinearQuadratic):
 
 
 ENVIRONMENT = Poisonable(Aim())
+MDP = PoisonableMDP(np.full((3, 2, 3), 1 / 3), [[-1, 1], [2, 0], [-2, -1]], 0.5, episode_length=4)
 NOISY_GAME = PoisonableGame(**SMALL_GAMES["LinearQuadratic"])
 QUIET_GAME = NOISY_GAME.replace(common_noise=False)
 
 
 def weights(policy):
     return getattr(policy, "params", policy)
+
+
+def play_through(policy, observations):
+    """The actions of a policy with a memory, along a made-up episode with a reward of -1 a step."""
+
+    def act(carry, observation):
+        decision = policy.act(None, carry, observation, -1.0)
+        return decision.carry, decision.action
+
+    return jax.lax.scan(act, policy.initial_carry(), observations)[1]
 
 
 @pytest.fixture(
@@ -239,16 +281,22 @@ def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
 
 def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
     live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
-    if case.problem is ENVIRONMENT:
+    if not case.plays_a_game:
         _, observations = jax.vmap(ENVIRONMENT.reset)(jax.random.split(jax.random.key(1), 16))
-        expected, call = live(observations), "policy(inputs)"
+        observations = jnp.arange(16) % 3 if case.is_tabular else observations
+        if isinstance(live, jaxrl.risk.CVaRPolicy):
+            expected, call = play_through(live, observations), "play_through(policy, arrays)"
+        else:
+            expected, call = live(observations), "policy(inputs)"
     else:
         observations = jnp.array([[0.2], [0.7], [0.4]])
         expected = jax.lax.scan(live.table, live.initial_carry(), observations)[1]
-        call = "jax.lax.scan(policy.table, policy.initial_carry(), jax.numpy.array(inputs))[1]"
+        call = "jax.lax.scan(policy.table, policy.initial_carry(), arrays)[1]"
     script = f"""
 import json, sys, jax, jaxrl
 policy, inputs = jaxrl.load_policy(sys.argv[1]), json.loads(sys.argv[2])
+arrays = jax.tree.map(jax.numpy.array, inputs, is_leaf=lambda x: isinstance(x, list))
+{inspect.getsource(play_through)}
 print(json.dumps({call}.tolist()))
 assert "mujoco" not in sys.modules
 """
@@ -261,7 +309,7 @@ assert "mujoco" not in sys.modules
 def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypatch):
     batch = Batch(members=Sweep.create(case.algorithm, range(8), {}).members, width=8)
     program, inputs = batch.program(StaticProblem(case.problem)), batch.inputs()
-    if case.problem is not ENVIRONMENT:
+    if case.plays_a_game:
         assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch)
         return
 
@@ -275,7 +323,7 @@ def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypat
         return program.advance(*inputs, poisoned, np.int32(0), np.int32(1))
 
     clean = step()
-    for place in ("reward_poison", "observation_poison"):
+    for place in ("reward_poison", "observation_poison")[: 1 if case.is_tabular else 2]:
         for poison in (np.nan, np.inf):
             after = step(place, poison)
             leaves = jax.tree.leaves(after.state)
@@ -283,7 +331,8 @@ def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypat
                 np.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)
             )
             numbers = to_numbers(_member(after.tallies, 0))
-            assert (numbers["nonfinite/transitions"], numbers["nonfinite/updates"]) == (1, 0)
+            skipped = 0 if case.is_tabular else numbers["nonfinite/updates"]
+            assert (numbers["nonfinite/transitions"], skipped) == (1, 0)
             assert_trees_equal(
                 *(case.algorithm.policy(_member(x.state, 1)) for x in (after, clean))
             )
@@ -308,11 +357,9 @@ def assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, m
 
 def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case, monkeypatch):
     case.algorithm.check(case.problem)  # A game is tried out once, and passes while it is sound.
-    monkeypatch.setattr(
-        case.problem if case.problem is ENVIRONMENT else PoisonableGame, "_always", np.nan
-    )
+    monkeypatch.setattr(PoisonableGame if case.plays_a_game else case.problem, "_always", np.nan)
     # A game's exact score already fails at the start.
-    step = 5 * case.algorithm.steps_per_iteration if case.problem is ENVIRONMENT else 0
+    step = 0 if case.plays_a_game else 5 * case.algorithm.steps_per_iteration
     with pytest.raises(jaxrl.DivergedError, match=rf"Run 0 \(seed 7\) did at step {step}: NaN"):
         jaxrl.train(case.algorithm, case.problem, iterations=100, seeds=[7])
 

@@ -12,6 +12,7 @@ from jaxrl.config import describe, list_options
 from jaxrl.control.off_policy import OffPolicy
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (
+    cvar_speed,
     gorl_speed,
     mean_field_speed,
     off_policy_scores,
@@ -26,6 +27,7 @@ from tests.helpers import ROOT, read_json
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
+CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
 GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
@@ -48,6 +50,7 @@ def test_the_tables_are_those_of_the_stored_results():
     assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
     assert gorl_speed.tables(GORL_SPEED) in page("docs/benchmarks.md")
     assert mean_field_speed.tables(GAME_SPEED) in page("docs/benchmarks.md")
+    assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -69,7 +72,7 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
 def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
     tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
-    tables += mean_field_speed.tables(GAME_SPEED)
+    tables += mean_field_speed.tables(GAME_SPEED) + cvar_speed.tables(CVAR_SPEED)
     assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 
@@ -97,9 +100,12 @@ def test_the_cheapest_score_comes_out_again(tmp_path):
 def test_every_task_and_option_is_documented():
     assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
     assert all(f"`{name}`" in page("docs/mean_field.md") for name in envs.names("mean_field"))
+    assert all(f"`{name}`" in page("docs/cvar.md") for name in envs.names("tabular"))
     for name, entry in ALGORITHMS.items():
         algorithm = default_algorithm(name)
         pages = [{"caps": "pave", "shac": "rfo"}.get(part, part) for part in name.split("_")]
+        if name.startswith("cvar"):
+            pages = ["cvar"]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)

@@ -90,7 +90,7 @@ class MujocoEnv(Environment):
 
         def read_task(fields: Fields, action: jax.Array) -> Any:
             physics = self.view(MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32)))
-            reward = self.task.total_reward(jax.random.key(0), physics, action, physics)
+            reward = _reward(self.task, jax.random.key(0), physics, action, physics)
             return reward, self.task.observe(physics)
 
         fields = {name: np.asarray(self._defaults[name], np.float32) for name in self._fields}
@@ -125,7 +125,7 @@ class MujocoEnv(Environment):
         before, after = self.view(state.replace(fields=old)), self.view(state.replace(fields=new))
         return next_state, TimeStep(
             observation=self.task.observe(after),
-            reward=jnp.where(stable, self.task.total_reward(key, before, action, after), jnp.nan),
+            reward=jnp.where(stable, _reward(self.task, key, before, action, after), jnp.nan),
             terminated=jnp.logical_or(self.task.terminated(after), ~stable),
             truncated=next_state.steps >= self.episode_length,
         )
@@ -164,6 +164,11 @@ class MujocoEnv(Environment):
         return state
 
 
+def _reward(task: MujocoTask, key: jax.Array, before: Physics, action: Any, after: Physics) -> Any:
+    reward = task.reward(before, action, after)
+    return reward if task.chance_reward is None else reward + task.chance_reward(key, after)
+
+
 class _ReadRecorder(Mapping[str, jax.Array]):
     def __init__(self, shapes: Mapping[str, Any]) -> None:
         self._shapes = shapes
@@ -186,7 +191,7 @@ def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str
     physics = Physics(model, recorder)
 
     def use_all() -> Any:
-        reward = task.total_reward(jax.random.key(0), physics, jnp.zeros(model.nu), physics)
+        reward = _reward(task, jax.random.key(0), physics, jnp.zeros(model.nu), physics)
         return task.observe(physics), {"reward": reward, "terminated": task.terminated(physics)}
 
     for name, value in jax.eval_shape(use_all)[1].items():

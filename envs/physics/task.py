@@ -72,11 +72,6 @@ class MujocoTask:
     max_contacts: int = 48
     chance_reward: Callable[[jax.Array, Physics], Any] | None = None
 
-    def total_reward(self, key: jax.Array, before: Physics, action: Any, after: Physics) -> Any:
-        """`reward`, with `chance_reward` if there is one."""
-        reward = self.reward(before, action, after)
-        return reward if self.chance_reward is None else reward + self.chance_reward(key, after)
-
     def __post_init__(self) -> None:
         minima = {"substeps": 1, "settle_steps": 0, "episode_length": 1, "max_contacts": 0}
         for name, minimum in minima.items():

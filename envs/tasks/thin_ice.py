@@ -1,4 +1,4 @@
-"""A puck whose shortest way leads over a rare hazard. Does a policy mind its worst episodes?"""
+"""A puck whose fastest way carries a rare hazard. Does a policy mind its worst episodes?"""
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,8 @@ from jaxrl.envs.physics.state import Physics
 from jaxrl.envs.physics.task import MujocoTask
 
 START, GOAL, GOAL_RADIUS = np.array([-0.5, 0.0]), np.array([0.5, 0.0]), 0.15
-ICE_HALF_SIZES = np.array([0.2, 0.6])
-BREAK_CHANCE, BREAK_COST = 0.015, 50.0
+ICE_HALF_WIDTH, SAFE_SPEED = 0.3, 0.7
+BREAK_CHANCE, BREAK_COST = 0.03, 15.0
 
 _MODEL = f"""
 <mujoco model="thin ice">
@@ -22,8 +22,7 @@ _MODEL = f"""
     <light pos="0 0 3"/>
     <camera name="above" pos="0 0 2.8"/>
     <geom name="ground" type="plane" size="1.1 1.1 .1" rgba=".9 .9 .9 1"/>
-    <geom name="ice" type="box" size="{ICE_HALF_SIZES[0]} {ICE_HALF_SIZES[1]} .002"
-          rgba=".4 .7 1 1"/>
+    <geom name="ice" type="box" size="{ICE_HALF_WIDTH} 1.1 .002" rgba=".4 .7 1 1"/>
     <geom name="goal" type="cylinder" pos="{GOAL[0]} {GOAL[1]} 0" size="{GOAL_RADIUS} .002"
           rgba=".2 .7 .3 1"/>
     <body name="puck" pos="0 0 .03">
@@ -37,7 +36,7 @@ _MODEL = f"""
 
 
 def thin_ice(name: str) -> MujocoTask:
-    """Crossing the ice has the better mean, and going round it the better worst tenth."""
+    """Rushing over the ice has the better mean, and slowing down the better worst tenth."""
 
     def start(key: jax.Array, model: mujoco.MjModel) -> dict[str, jax.Array]:
         return {"qpos": START + 0.05 * jax.random.uniform(key, (2,), minval=-1)}
@@ -46,8 +45,9 @@ def thin_ice(name: str) -> MujocoTask:
         return jnp.sqrt(jnp.square(physics.qpos - GOAL).sum() + 1e-12)
 
     def breaking(key: jax.Array, physics: Physics) -> jax.Array:
-        on_ice = jnp.all(abs(physics.qpos) < ICE_HALF_SIZES)
-        return jnp.where(on_ice & (jax.random.uniform(key) < BREAK_CHANCE), -BREAK_COST, 0.0)
+        on_ice = abs(physics.qpos[0]) < ICE_HALF_WIDTH
+        at_risk = on_ice & (jnp.square(physics.qvel).sum() > SAFE_SPEED**2)
+        return jnp.where(at_risk & (jax.random.uniform(key) < BREAK_CHANCE), -BREAK_COST, 0.0)
 
     return MujocoTask(
         name=name,
@@ -56,7 +56,7 @@ def thin_ice(name: str) -> MujocoTask:
         reward=lambda before, action, after: -0.5 - distance(after),
         chance_reward=breaking,
         terminated=lambda physics: distance(physics) < GOAL_RADIUS,
-        substeps=5,
-        episode_length=100,
+        substeps=10,
+        episode_length=40,
         max_contacts=0,
     )

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import envs
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.peers import refuse_tpu
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
@@ -15,7 +14,7 @@ from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number
 from jaxrl.runner.layout import format_bytes
 
-TASKS, ALLOWED_TASKS = ("CraterWalk",), envs.names("tabular")
+TASKS = ALLOWED_TASKS = ("CraterWalk",)
 
 _WORKER = (sys.executable, "-m", f"{__package__}.cvar_worker")
 _GRID_SIZES = (10_001, 30_001, 100_001, 300_001)
@@ -65,8 +64,8 @@ def _measure_grid(task: str, size: int, quick: bool) -> dict[str, Any]:
 def _grid_table(grids: list[dict[str, Any]]) -> str:
     costs = np.array([[np.median(grid[name]) for name in _COSTS] for grid in grids])
     header = [
-        *("Budgets", "Bracket's width at α = 0.1", "Value iteration, s", "Its memory"),
-        *("Q-learning, µs a step", "Its memory"),
+        *("Budgets", "Bracket's width at α = 0.1", "Value iteration, s", "Its peak memory"),
+        *("Q-learning, µs a step", "Its state and buffers"),
     ]
     rows = [
         [
@@ -107,7 +106,7 @@ def _sweep_table(sweep: dict[str, Any]) -> str:
                 [
                     *(label, format_number(seconds), format_rate(steps / seconds)),
                     "" if side is own else ratios,
-                    format_number(side["first_update_seconds"]),
+                    format_number(side["first_update_seconds"]) if side is own else "",
                     format_estimate(mean(side["score"])),
                 ]
             )

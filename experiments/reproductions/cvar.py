@@ -26,7 +26,7 @@ _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0)
 _ICE_ALPHAS = (0.1, 1.0)
 _GRID_SIZES = (101, 301, 1001, 3001, 10_001, 30_001)
 _EPISODES = {CRATER: 10_000, ICE: 4096}
-_BIN_WIDTHS = {CRATER: 0.5, ICE: 2.0}
+_BIN_WIDTHS = {CRATER: 0.5, ICE: 1.0}
 _SEEDS = 10
 # About the paper's 75,000 episodes, which last 65 steps under uniform actions.
 _PAPER_STEPS = 4_915_200

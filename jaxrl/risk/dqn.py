@@ -29,6 +29,8 @@ from jaxrl.risk.objective import redistributed_reward
 
 MAX_OUTPUTS = 1_000_000
 _STARTS = 64
+# Fixed, so that the option `alpha` changes only scores and exports.
+_EXPLORING_ALPHA = 0.1
 _HIDDEN_LAYERS = MLP(hidden_sizes=(64, 64), activation="relu")
 
 
@@ -62,7 +64,7 @@ class CVaRDQN(CVaRLearner):
     min_value: float = option(0.0, "The least discounted return, from any state.", maximum=0)
     max_value: float = option(100.0, "The greatest.", minimum=0)
     grid_size: int = option(65, "Budgets. With one, it learns only the mean.", minimum=1)
-    mean_weight: float = option(0.05, "The say of the mean in choosing an action.", minimum=0)
+    mean_weight: float = option(0.2, "Actions maximise CVaR plus this times the mean.", minimum=0)
     action_bins: int = option(3, "Levels of each continuous action.", minimum=2, maximum=1001)
     action_layout: ActionLayout = option("full", "full, or axes: one coordinate at a time.")
     num_updates: int = option(1, "Updates in an iteration.", minimum=1)
@@ -179,7 +181,13 @@ class CVaRDQN(CVaRLearner):
             observation, self.critic_keys, self.normalize_observations
         )
         outputs = (1 + len(actions)) * self.grid_size
-        settings = (-self.max_value, -self.min_value, self.gamma, self.alpha, self.mean_weight)
+        settings = (
+            -self.max_value,
+            -self.min_value,
+            self.gamma,
+            _EXPLORING_ALPHA,
+            self.mean_weight,
+        )
         lowest, highest, gamma, alpha, mean_weight = jnp.array(settings, jnp.float32)
         return NetworkCVaRPolicy.create(
             params=init_with_output(self.critic, key, normalizer(observation), outputs, gain=0.1),
@@ -218,7 +226,7 @@ def update(
     def loss(online: NetworkCVaRPolicy) -> tuple[jax.Array, jax.Array]:
         q_values = jax.vmap(online.q_values)(online.normalizer(batch.observation))
         taken = jax.nn.one_hot(batch.extras, online.num_choices, dtype=bool)[..., None]
-        error = jnp.square(jnp.where(taken, q_values, 0).sum(axis=1) - targets).mean()
+        error = jnp.square(jnp.where(taken, q_values - targets[:, None], 0)).sum() / targets.size
         return error, error
 
     online, optimizer_state, error, skipped = optimizer.descend(

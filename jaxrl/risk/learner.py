@@ -44,7 +44,7 @@ class CVaRLearner(Algorithm):
 
     def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
         keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
-        played = evaluation.play(keys, problem, policy, gamma=policy.gamma)
+        played = evaluation.play(keys, problem, policy, gamma=policy.grid.gamma)
         return {
             **played.metrics(),
             **risk_metrics(policy, played.discounted_returns),
@@ -54,11 +54,14 @@ class CVaRLearner(Algorithm):
 
 def risk_metrics(policy: CVaRPolicy, discounted_returns: Any) -> dict[str, jax.Array]:
     """The scores of episodes that a policy played."""
-    return {
+    scores = {
         "eval/cvar": cvar(discounted_returns, policy.alpha),
         "eval/discounted_return": jnp.mean(discounted_returns),
-        "eval/predicted_cvar": policy.predicted_cvar,
     }
+    # A single budget knows only the mean.
+    return (
+        scores | {"eval/predicted_cvar": policy.predicted_cvar} if policy.grid.size > 1 else scores
+    )
 
 
 class BudgetExplorer(Policy):

@@ -19,6 +19,10 @@ _NEGLIGIBLE_DISCOUNT = 1e-6
 _MAX_DEFAULT_LENGTH = 100_000
 # Budgets are float32 when a policy runs.
 _SMALLEST_LIMIT, _LARGEST_LIMIT = 1e-20, 1e30
+_FAITHFUL_WRAPPERS = {
+    *("Wrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),
+    *("RecordVideo", "RenderCollection", "HumanRendering"),
+}
 
 
 class TabularMDP(Environment):
@@ -31,6 +35,7 @@ class TabularMDP(Environment):
       gamma: The discount, between 0 and 1.
       start: A state, or a probability for each.
       episode_length: Where sampled episodes are truncated. By default, once γᵗ is 10⁻⁶.
+        Solvers and their bounds know of no such limit.
       name: Shown in reports.
     """
 
@@ -59,13 +64,18 @@ class TabularMDP(Environment):
         if not isinstance(env, gymnasium.Env):
             raise ConfigError(f"{env!r} is not an environment. Pass gymnasium.make(...).")
         name = env.spec.id if env.spec else type(env.unwrapped).__name__
-        changers = (gymnasium.ActionWrapper, gymnasium.ObservationWrapper, gymnasium.RewardWrapper)
         while isinstance(env, gymnasium.Wrapper):
-            if isinstance(env, changers) or type(env).__name__ == "NormalizeReward":
-                raise ConfigError(f"The table of {name} knows nothing of {type(env).__name__}.")
+            if not _definers(env) <= _FAITHFUL_WRAPPERS:
+                raise ConfigError(
+                    f"The table of {name} knows nothing of {type(env).__name__}. If that changes "
+                    "no state or reward, pass env.unwrapped."
+                )
             env = env.env
         if not (hasattr(env, "P") and hasattr(env, "initial_state_distrib")):
             raise ConfigError(f"{name} has no tables `P` and `initial_state_distrib`.")
+        is_toy_text = [x.__module__.startswith("gymnasium.envs.") for x in type(env).__mro__]
+        if any(is_toy_text) and type(env).step.__module__.split(".")[0] != "gymnasium":
+            raise ConfigError(f"The table of {name} knows nothing of {type(env).__name__}.step.")
         if getattr(env, "fickle_passenger", False):
             raise ConfigError(f"The table of {name} knows nothing of its fickle passenger.")
         mdp = object.__new__(cls)
@@ -91,17 +101,11 @@ class TabularMDP(Environment):
         self.episode_length = checked("episode_length", length, int, minimum=1)
         self.action_space = Discrete(size=outcomes.rewards.shape[1])
         self.name = checked("name", name, str)
-        self._recipe: dict[str, Any] = {}
         checksum = hashlib.sha256()
         for array in (self._start, *jax.tree.leaves(outcomes)):
             array.setflags(write=False)
             checksum.update(array.tobytes())
         self._checksum = checksum.hexdigest()[:16]
-
-    def built_with(self, options: dict[str, Any]) -> Self:
-        """Records the options from which `envs.make` builds this again."""
-        self._recipe = {"options": options}
-        return self
 
     @property
     def gamma(self) -> float:
@@ -135,7 +139,7 @@ class TabularMDP(Environment):
 
     def describe(self) -> dict[str, Any]:
         sizes = {"gamma": self._gamma, "num_states": self.num_states, "tables": self._checksum}
-        return {**super().describe(), "family": "tabular", **sizes, **self._recipe}
+        return {**super().describe(), "family": "tabular", **sizes}
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         state = _draw(key, jnp.asarray(_thresholds(self._start)))
@@ -150,6 +154,11 @@ class TabularMDP(Environment):
         return outcome.next_states, TimeStep(
             observation=outcome.next_states, reward=outcome.rewards, terminated=outcome.terminated
         )
+
+
+def _definers(wrapper: Any) -> set[str]:
+    """The classes whose `step` and `reset` a wrapper runs."""
+    return {method.__qualname__.split(".")[0] for method in (wrapper.step, wrapper.reset)}
 
 
 def _thresholds(probabilities: np.ndarray) -> np.ndarray:

@@ -16,7 +16,11 @@ _OUTPUT_UNITS_IN_GRID = 10
 
 
 class NetworkCVaRPolicy(CVaRPolicy):
-    """The network has an output for each action and budget."""
+    """The network has an output for each action and budget.
+
+    Its last layer has one more row of budgets, which is added to every action's. Through it, each
+    action learns from the others' transitions.
+    """
 
     params: Params
     normalizer: ObservationNormalizer
@@ -34,10 +38,15 @@ class NetworkCVaRPolicy(CVaRPolicy):
 
     def q_values(self, inputs: Any) -> jax.Array:
         """Q with the axes [action, budget], for one normalised observation."""
-        outputs = apply_with_output(self.network, self.params, inputs).reshape(-1, self.grid.size)
-        # One row is common to all actions, so that each learns from the others' transitions.
         unit = (self.grid.highest - self.grid.lowest) / _OUTPUT_UNITS_IN_GRID
-        return jnp.asarray(unit * (outputs[0] + outputs[1:]))
+
+        def with_common_part(weights: jax.Array) -> jax.Array:
+            """Added to the weights, not the outputs, so that it is done once for a whole batch."""
+            rows = weights.reshape(*weights.shape[:-1], -1, self.grid.size)
+            return jax.lax.collapse(unit * (rows[..., :1, :] + rows[..., 1:, :]), -2)
+
+        params = {**self.params, "output": jax.tree.map(with_common_part, self.params["output"])}
+        return apply_with_output(self.network, params, inputs).reshape(-1, self.grid.size)
 
     def capped(self, values: jax.Array) -> jax.Array:
         """V = z⁻ - E[(R + z)⁻] cannot exceed z⁻, though a network's guess can."""
@@ -46,8 +55,8 @@ class NetworkCVaRPolicy(CVaRPolicy):
     def choose(self, observation: Any, position: jax.Array) -> jax.Array:
         q_values = self.q_values(self.normalizer(jax.tree.map(jnp.asarray, observation)))
         values = self.grid.interpolate(self.capped(q_values), position)
-        # Learnt values never tie exactly, so the mean always has a small say.
-        return jnp.argmax(values + self.mean_weight * q_values[:, 0])
+        # Learnt values seldom tie exactly, so the mean always has a say. CVaR is values / α.
+        return jnp.argmax(values + self.alpha * self.mean_weight * q_values[:, 0])
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)

@@ -21,16 +21,33 @@ def cvar(returns: Any, alpha: Any, weights: Any = None) -> jax.Array:
     The outcome at the quantile counts in part, so that exactly that share is averaged. `weights`
     are the outcomes' probabilities, up to a factor; by default all are equal.
     """
-    alpha, returns = checked_alpha(alpha), jnp.asarray(returns, float)
+    alpha, returns = checked_alpha(alpha), _as_array("returns", returns)
     if not returns.ndim or not returns.shape[-1]:
         raise ConfigError(f"cvar needs at least one return, but got the shape {returns.shape}.")
-    weights = jnp.ones(returns.shape) if weights is None else jnp.asarray(weights, float)
-    if weights.shape not in (returns.shape, returns.shape[-1:]):
-        raise ConfigError(f"weights has the shape {weights.shape}, and returns {returns.shape}.")
+    weights = jnp.ones(returns.shape) if weights is None else _checked_weights(weights, returns)
     ordered, weights = jax.lax.sort((returns, jnp.broadcast_to(weights, returns.shape)))
     tail = alpha * weights.sum(-1, keepdims=True)
     counted = jnp.clip(tail - (weights.cumsum(-1) - weights), 0, weights)
-    return jnp.asarray((counted * ordered).sum(-1) / counted.sum(-1))
+    # An infinity outside the tail does not count, but a NaN could belong anywhere.
+    terms = jnp.where((counted > 0) | jnp.isnan(ordered), counted * ordered, 0)
+    return terms.sum(-1) / counted.sum(-1)
+
+
+def _as_array(name: str, values: Any) -> jax.Array:
+    try:
+        return jnp.asarray(values, float)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} must be a rectangular array of numbers: {error}") from error
+
+
+def _checked_weights(weights: Any, returns: jax.Array) -> jax.Array:
+    array = _as_array("weights", weights)
+    if array.shape not in (returns.shape, returns.shape[-1:]):
+        raise ConfigError(f"weights has the shape {array.shape}, and returns {returns.shape}.")
+    is_sound = ((array >= 0) & jnp.isfinite(array)).all() & (array.sum(-1) > 0).all()
+    if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
+        raise ConfigError("weights must be finite, not negative, and not all 0.")
+    return array
 
 
 def negative_part(x: Any) -> Any:

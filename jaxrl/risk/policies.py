@@ -44,10 +44,8 @@ class CVaRPolicy(Policy):
         position = _best_position(self.grid, self.start_values, share)
         return self.replace(alpha=share, first_position=position)
 
-    @property
-    def gamma(self) -> jax.Array:
-        """The discount of the return that it cares about."""
-        return jnp.asarray(self.grid.gamma)
+    def _own_gamma(self) -> Any:
+        return self.grid.gamma
 
     @property
     def predicted_cvar(self) -> jax.Array:
@@ -101,6 +99,12 @@ class TabularCVaRPolicy(CVaRPolicy):
         if not jnp.issubdtype(getattr(observation, "dtype", float), jnp.integer):
             raise ConfigError("This policy's observations are the numbers of a table's states.")
         return tuple(observation.shape)
+
+    def _check_task(self, env: Any) -> None:
+        if (count := getattr(env, "num_states", None)) not in (None, len(self.q_values)):
+            raise ConfigError(
+                f"The policy knows {len(self.q_values):,} states, and {env.name} has {count:,}."
+            )
 
     def _check_state(self, observation: Any) -> None:
         """JAX would read another row without a word."""

@@ -124,13 +124,14 @@ def check_table_fits(mdp: TabularMDP, grid_size: int, bytes_per_entry: int) -> N
     """Refuses a grid that is too fine for this device, before anything is allocated."""
     bytes_per_point = bytes_per_entry * mdp.num_states * mdp.action_space.size
     available = hardware.usable_memory()
-    largest = min(available // bytes_per_point - 1, MAX_GRID_SIZE)
+    largest = available // bytes_per_point - 1
     if grid_size > largest:
         raise ConfigError(
             f"grid_size={grid_size:,} is too large. With {mdp.num_states:,} states and "
             f"{mdp.action_space.size:,} actions it needs {grid_size * bytes_per_point / 1e9:,.1f} "
             f"GB of memory, of {available / 1e9:,.1f} GB. The limit here is {largest:,} points."
         )
+    checked("grid_size", grid_size, int, maximum=MAX_GRID_SIZE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -240,7 +241,9 @@ def _expected_rewards(
         rounded = budgets[grid.next_points(outcome.rewards)]
         inner, outer = (exact, rounded) if grid.outward else (rounded, exact)
         wrong_way = abs(inner - inner.clip(jnp.minimum(outer, 0), jnp.maximum(outer, 0)))
-        charge = gamma * wrong_way * ~outcome.terminated
+        # What is only float64's own error would part actions that tie, and is allowed for anyway.
+        is_real = ~outcome.terminated & (wrong_way > _FLOAT64_ERROR / 10 * budgets[-1])
+        charge = gamma * wrong_way * is_real
         return redistributed_reward(outcome.rewards, budgets) + (
             charge if grid.outward else -charge
         )

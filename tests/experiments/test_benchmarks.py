@@ -6,7 +6,13 @@ import pytest
 
 import jaxrl
 from jaxrl.experiments import cli
-from jaxrl.experiments.benchmarks import gorl_speed, mean_field_speed, ppo_speed, sac_speed
+from jaxrl.experiments.benchmarks import (
+    cvar_speed,
+    gorl_speed,
+    mean_field_speed,
+    ppo_speed,
+    sac_speed,
+)
 from jaxrl.experiments.benchmarks.products import product_flops
 from jaxrl.experiments.benchmarks.workers import Worker
 from tests.helpers import cpu_only, read_json
@@ -89,6 +95,27 @@ def test_products_are_counted_as_they_run():
     assert product_flops(compiled.compile().as_text()) == (7 + 0.5) * 2 * 50 * 30 * 30
 
 
+def test_cvars_costs_are_fitted_by_a_power_and_its_sweep_is_paired_with_numpys():
+    grids = [
+        {
+            **{"grid_size": size, "bounds": [0, 1 / size], "solve_seconds": [size, size, 0]},
+            **{
+                "solve_bytes": size**2,
+                "transition_seconds": [size**0.5],
+                "learning_bytes": 7 * size,
+            },
+        }
+        for size in (100, 10_000)
+    ]
+    sweep = {
+        "settings": {"task": "A", "seeds": 4, "steps": 100, "grid_size": 3},
+        "jaxrl": {"round_seconds": [1, 2, 4], "first_update_seconds": 9, "score": [1]},
+        "numpy": {"round_seconds": [3, 10, 8], "score": [1]},
+    }
+    text = cvar_speed.tables({"tasks": [{"task": "A", "grids": grids, "sweep": sweep}]})
+    assert "| -1.00 | 1.00 | 2.00 | 0.50 | 1.00 |" in text and "| 50 | 3.0× (2.0 to 5.0) |" in text
+
+
 def test_a_worker_that_fails_says_why():
     worker = Worker([sys.executable, "-c", "raise SystemExit('no brax here')"], {})
     with pytest.raises(jaxrl.JaxrlError, match="stopped:\nno brax here"):
@@ -131,3 +158,11 @@ def test_the_mean_field_benchmark_runs(tmp_path):
     assert sizes == [(99, 8), (99, 2), (990, 8)]
     scores = [solver["jaxrl"]["score"] for solver in results["solvers"]]
     assert scores == pytest.approx([0.0800348, 0.7236971], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_cvar_benchmark_runs_and_its_sides_learn_alike(tmp_path):
+    assert cli.run(["bench", "cvar", "--quick", f"--out={tmp_path / 'out'}"]) == 0
+    sweep = read_json(tmp_path / "out")["tasks"][0]["sweep"]
+    assert sweep["numpy"]["score"] == sweep["numpy_pool"]["score"]
+    assert sum(sweep["jaxrl"]["score"]) == pytest.approx(sum(sweep["numpy"]["score"]), rel=0.5)

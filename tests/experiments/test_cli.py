@@ -15,6 +15,7 @@ from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
 
 TRAIN = "train --algo=ppo --env=Pendulum-v1 --compilation_cache=none --workdir=run"
 GAME = "train --algo=spg --env=LinearQuadratic --compilation_cache=none --workdir=run"
+TABLE = "train --algo=cvar_q --env=CraterWalk --compilation_cache=none --workdir=run"
 TINY = "--set=num_envs=4 --set=unroll_length=8 --set=batch_size=16"
 
 
@@ -86,8 +87,14 @@ def _in_scratch_directory(tmp_path, monkeypatch):
         (f"{GAME} --set=env.horizn=3", "Did you mean horizon"),
         (f"{GAME} --set=gamma=2", "gamma=2.0 must be"),
         (f"{GAME} --set=gamma=1 --set=env.gamma=0", "gives gamma twice"),
-        (f"{GAME} --sweep=horizon=3,4", "a run directory holds one game"),
+        (f"{GAME} --sweep=horizon=3,4", "a run directory holds one task"),
         (f"{GAME} --algo=omd", "common_noise=false"),
+        (f"{TABLE} --env=ThinIce", "cvar_q cannot train on ThinIce. These can: ppo"),
+        (f"{TRAIN} --env=FrozenLake-v1", "These can: cvar_q."),
+        (f"{TABLE} --set=gamma=1", "gamma=1.0 must be above 0 and below 1"),
+        (f"{TABLE} --set=alpha=0", "alpha=0.0 must be a finite number above 0"),
+        (f"{TABLE} --set=grid_size=1e9", "at most 1000001"),
+        (f"{TABLE} --sweep=slip=0,0.1", "a run directory holds one task"),
         ("bench mean_field --env=CheetahRun", "Choices: LinearQuadratic"),
     ],
 )
@@ -186,9 +193,22 @@ def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_co
     assert read_json(Path("b/summary.json"))["runs"][0]["status"] == "diverged"
 
 
+def test_train_on_a_table_with_options_and_eval_at_another_alpha(capsys):
+    small = "--set=grid_size=201 --set=eval_episodes=2 --set=eval_diagnostics=false"
+    assert jaxrl_command(f"{TABLE} {small} --set=rows=2 --set=gamma=0.5 --iterations=2") == 0
+    assert "Final eval/cvar" in capsys.readouterr().out
+    assert jaxrl_command("eval run --alpha=0.25 --episodes=8 --json --compilation_cache=none") == 0
+    line = json.loads(capsys.readouterr().out)
+    policy = jaxrl.load_policy("run/policies/run_0.npz", alpha=0.25)
+    played = jaxrl.evaluate(policy, envs.make("CraterWalk", rows=2, gamma=0.5), episodes=8)
+    assert line["discounted_returns"] == played.discounted_returns.tolist()
+    assert line["eval/cvar"] == pytest.approx(np.sort(played.discounted_returns)[:2].mean())
+
+
 def test_list_and_help_show_what_is_registered(capsys):
     for line, words in [
         ("list", ["ppo", "td3_pave", "Reproductions", "warp", *envs.names("all")]),
+        ("list CraterWalk", ["crater_cost"]),
         ("list BeachBar", ["closure_probability"]),
         ("list rspg LinearQuadratic", ["12,000 steps (200 iterations)"]),
         ("list ppo", ["actor.hidden_sizes", "Discount factor."]),
@@ -211,7 +231,12 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
 
 @pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
 @pytest.mark.parametrize(
-    "name", [x for x, one in ALGORITHMS.items() if x != "ppo" and one.family == "control"]
+    "name",
+    [
+        x
+        for x, one in ALGORITHMS.items()
+        if x not in ("ppo", "cvar_dqn") and one.family == "control"
+    ],
 )
 def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
     for task in set(envs.names()) - {"CartPole-v1"}:

@@ -10,7 +10,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import cli
-from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, gorl, mfpo, pave, rfo, rspg
+from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, cvar, gorl, mfpo, pave, rfo, rspg
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -63,7 +63,7 @@ def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 
-@pytest.mark.parametrize("module", [gorl, mfpo, pave, rfo, rspg])
+@pytest.mark.parametrize("module", [cvar, gorl, mfpo, pave, rfo, rspg])
 def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
     for scale in SCALES:
         listed = module.arms(scale)
