@@ -107,7 +107,10 @@ CASES = {
         algorithm=jaxrl.CVaRDQN(
             **RISK,
             **{name: OFF_POLICY[name] for name in ("critic", "num_updates", "replay_size")},
-            **{"min_value": -40, "max_value": 1, "warmup_steps": 16, "critic_keys": ("state",)},
+            min_value=-40,
+            max_value=1,
+            warmup_steps=16,
+            critic_keys=("state",),
         ),
         signed=("min_value",),
     ),

@@ -131,6 +131,13 @@ def test_the_example_of_an_own_game_is_short_and_learns(tmp_path):
     assert source.count("\n") <= 40 and scores[-1] < scores[0] / 5
 
 
+@pytest.mark.slow
+def test_the_example_of_an_own_mdp_has_the_values_in_its_comments(tmp_path):
+    found = _run(*examples("docs/cvar.md"), tmp_path)
+    assert found["lower"] <= 1 <= found["upper"] < found["lower"] + 0.03 and found["score"] == 1
+    assert found["solution"].bounds(1) == pytest.approx((1.55, 1.55), abs=0.01)
+
+
 def _run(source, folder):
     (folder / "example.py").write_text(source, encoding="utf-8")
     return runpy.run_path(str(folder / "example.py"))

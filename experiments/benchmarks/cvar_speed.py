@@ -17,7 +17,7 @@ from jaxrl.runner.layout import format_bytes
 TASKS = ALLOWED_TASKS = ("CraterWalk",)
 
 _WORKER = (sys.executable, "-m", f"{__package__}.cvar_worker")
-_GRID_SIZES = (10_001, 30_001, 100_001, 300_001)
+_GRID_SIZES = (30_001, 100_001, 300_001)
 _SWEEP = {"seeds": 64, "grid_size": 5001, "steps": 16_384, "rounds": 3}
 _QUICK_SWEEP = {"seeds": 2, "grid_size": 11, "steps": 1024, "rounds": 1}
 _SIDES = {"jaxrl": "jaxrl", "numpy": "NumPy", "numpy_pool": "NumPy, a process for each core"}

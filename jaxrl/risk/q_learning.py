@@ -28,7 +28,7 @@ from jaxrl.risk.value_iteration import check_solvable, check_table_fits, solve_t
 # The table, and the copies that exporting and saving it make.
 _BYTES_PER_ENTRY = 12
 _MAX_VISITS = np.iinfo(np.int32).max - 1
-_MAX_LISTED_REWARDS, _MAX_UNROLLED_ACTIONS = 32, 16
+_MAX_LISTED_REWARDS = 32
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -177,10 +177,7 @@ def _known_rewards(mdp: TabularMDP) -> np.ndarray | None:
 
 
 def _state_values(table: CVaRTable, state: jax.Array) -> jax.Array:
-    rows = _read(table.q_values, state)
-    if len(rows) > _MAX_UNROLLED_ACTIONS:
-        return rows.max(axis=0)
-    return functools.reduce(jnp.maximum, list(rows))  # Twice as fast on a CPU.
+    return _read(table.q_values, state).max(axis=0)
 
 
 def _read(array: jax.Array, index: Any) -> jax.Array:

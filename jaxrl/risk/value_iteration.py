@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -21,10 +22,12 @@ from jaxrl.risk.outcomes import TabularOutcomes
 from jaxrl.risk.policies import CVaRPolicy, TabularCVaRPolicy
 
 MAX_SWEEPS = 100_000
+# Enough to reuse the buffers, and few enough for Ctrl-C.
+_SWEEPS_IN_A_CALL = 32
 # Both are relative to the largest possible return.
 _DEFAULT_TOLERANCE, _FLOAT64_ERROR = 1e-9, 1e-13
-# At its peak, solving holds about six float64 tables.
-_BYTES_PER_ENTRY = 48
+# At its peak, solving holds about seven float64 tables.
+_BYTES_PER_ENTRY = 56
 # A product with the dense matrix costs about this much less for each entry than a lookup.
 _DENSE_ADVANTAGE = 32
 
@@ -152,8 +155,9 @@ def solve_table(
         backup = BudgetBackup.create(mdp, grid_size, outward=outward)
         q_values, change, sweeps = jnp.zeros_like(backup.rewards), math.inf, 0
         while change > tolerance and sweeps < needed:
-            q_values, largest_change = _sweep(backup, q_values)
-            change, sweeps = float(largest_change), sweeps + 1
+            limit = min(needed - sweeps, _SWEEPS_IN_A_CALL)
+            q_values, last_change, done = _sweep_until(backup, q_values, tolerance, limit)
+            change, sweeps = float(last_change), sweeps + int(done)
     error = (mdp.gamma * change + _FLOAT64_ERROR * mdp.return_limit) / (1 - mdp.gamma)
     return SolvedTable(q_values=np.asarray(q_values), error=error, sweeps=sweeps)
 
@@ -210,10 +214,18 @@ class BudgetBackup(Record):
         return self.rewards + self.gamma * _expectation(next_values, self.outcomes, self.grid)
 
 
-@jax.jit
-def _sweep(backup: BudgetBackup, q_values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    updated = backup(q_values)
-    return updated, abs(updated - q_values).max()
+@functools.partial(jax.jit, donate_argnums=1)
+def _sweep_until(backup: BudgetBackup, q_values: jax.Array, tolerance: float, limit: int) -> Any:
+    """Returns the table, its last change, and the sweeps made."""
+
+    def sweep(loop: tuple[jax.Array, Any, Any]) -> tuple[jax.Array, Any, Any]:
+        q_values, _, done = loop
+        updated = backup(q_values)
+        return updated, abs(updated - q_values).max(), done + 1
+
+    return jax.lax.while_loop(
+        lambda loop: (loop[1] > tolerance) & (loop[2] < limit), sweep, (q_values, jnp.inf, 0)
+    )
 
 
 def _expectation(function: Any, outcomes: TabularOutcomes, grid: RoundedBudgetGrid) -> jax.Array:

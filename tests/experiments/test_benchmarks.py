@@ -98,12 +98,12 @@ def test_products_are_counted_as_they_run():
 def test_cvars_costs_are_fitted_by_a_power_and_its_sweep_is_paired_with_numpys():
     grids = [
         {
-            **{"grid_size": size, "bounds": [0, 1 / size], "solve_seconds": [size, size, 0]},
-            **{
-                "solve_bytes": size**2,
-                "transition_seconds": [size**0.5],
-                "learning_bytes": 7 * size,
-            },
+            "grid_size": size,
+            "bounds": [0, 1 / size],
+            "solve_seconds": [size, size, 0],
+            "solve_bytes": size**2,
+            "transition_seconds": [size**0.5],
+            "learning_bytes": 7 * size,
         }
         for size in (100, 10_000)
     ]

@@ -162,8 +162,15 @@ def test_on_a_reference_mdp_it_beats_every_markov_policy():
     case = exact.REFERENCES[0]
     mdp = exact.as_mdp(case)
     algorithm = jaxrl.CVaRDQN(
-        **{"gamma": 0.9, "min_value": -13, "max_value": 0, "grid_size": 131, "mean_weight": 0.1},
-        **{"decay_steps": 1e5, "final_rate_fraction": 0.02, "final_epsilon": 1, "batch_size": 256},
+        gamma=0.9,
+        min_value=-13,
+        max_value=0,
+        grid_size=131,
+        mean_weight=0.1,
+        decay_steps=1e5,
+        final_rate_fraction=0.02,
+        final_epsilon=1,
+        batch_size=256,
     )
     policy = jaxrl.train(algorithm, OneHot(mdp), steps=100_000, eval_every=100_000).policy()
     for alpha, optimum in [(0.1, case["optimal_cvar"][1]), (1, case["optimal_cvar"][-1])]:

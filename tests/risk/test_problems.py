@@ -207,7 +207,7 @@ def test_bad_input_is_refused_by_its_cause(attempt, message):
 def test_a_grid_too_large_for_memory_is_refused_with_the_largest_that_fits(monkeypatch):
     monkeypatch.setattr(hardware, "usable_memory", lambda: 10**8)
     mdp = exact.as_mdp(exact.REFERENCES[0])
-    with pytest.raises(jaxrl.ConfigError, match=r"grid_size=900,001 .* GB of memory.* 115,739"):
+    with pytest.raises(jaxrl.ConfigError, match=r"grid_size=900,001 .* GB of memory.* 99,205"):
         risk.cvar_value_iteration(mdp, 900_001)
     with pytest.raises(jaxrl.ConfigError, match="grid_size=900,001"):
         jaxrl.train(jaxrl.CVaRQ(grid_size=900_001), mdp, steps=1)

@@ -33,7 +33,7 @@ def random_steps(count, actions):
     return steps, q_learning.CVaRTable(q_values=q_values, visits=np.zeros((3, actions), np.int32))
 
 
-@pytest.mark.parametrize(("known", "actions"), [(None, 17), (REWARDS, 2)])
+@pytest.mark.parametrize(("known", "actions"), [(None, 3), (REWARDS, 2)])
 def test_updates_are_the_papers_one_after_another(known, actions):
     steps, table = random_steps(60, actions)
     algorithm = jaxrl.CVaRQ(
