@@ -6,14 +6,14 @@ from jaxrl.experiments.off_policy_presets import value_support
 from jaxrl.networks import MLP
 from jaxrl.risk import CVaRDQN, CVaRQ
 
-# Random actions seldom reach the far end of the larger tables.
+# With costs, an untried action looks best, so greedy steps explore. On the lakes they do not.
 _GREEDIER = {"epsilon": 0.5}
 # A fall makes the grid a hundred times as wide as the returns that matter.
 _CLIFF = _GREEDIER | {"grid_size": 20_001}
 _TABLES: dict[str, tuple[int, dict[str, Any]]] = {
     "CraterWalk": (2_048_000, {}),
     "FrozenLake-v1": (2_048_000, {}),
-    "FrozenLake8x8-v1": (4_096_000, _GREEDIER),
+    "FrozenLake8x8-v1": (4_096_000, {}),
     "CliffWalking-v1": (512_000, _CLIFF),
     "CliffWalkingSlippery-v1": (1_024_000, _CLIFF),
     "Taxi-v4": (2_048_000, _GREEDIER),
@@ -21,12 +21,11 @@ _TABLES: dict[str, tuple[int, dict[str, Any]]] = {
 
 _STEPS = 1_000_000
 _ICE = {"gamma": 0.95, "min_value": -30, "max_value": 0, "grid_size": 31}
-_POINT = {"gamma": 0.9, "eval_episodes": 100}
 _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "ThinIce": (160_000, _ICE | {"action_bins": 5, "action_layout": "axes"}),
     "CartPole-v1": (200_000, {"min_value": 0, "max_value": 100, "num_updates": 4}),
     "Pendulum-v1": (200_000, {"gamma": 0.95, "min_value": -330, "max_value": 0}),
-    **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, _POINT)),
+    **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, {"gamma": 0.9})),
 }
 # Their combinations of levels would be too many.
 _MANY_ACTUATORS = ("Ant", "Cheetah", "Fish", "HalfCheetah", "Hopper", "Humanoid", "Walker")

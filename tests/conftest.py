@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import jax
@@ -5,6 +6,8 @@ import pytest
 
 from jaxrl.files import cache_home
 from jaxrl.runner import compiler
+
+_FOLDERS_OF_SMALL_PROGRAMS = ("control", "core", "envs", "mean_field", "risk")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -15,9 +18,8 @@ def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="module")
-def unoptimized_programs():
-    """For modules that compile many large programs, and run each for a moment."""
+@contextlib.contextmanager
+def _unoptimized_runner():
     with pytest.MonkeyPatch.context() as patch:
         for options in (compiler._CPU_OPTIONS, compiler._CPU_OPTIONS_FOR_ONE_CALL):
             patch.setitem(options, "xla_backend_optimization_level", 0)
@@ -25,8 +27,20 @@ def unoptimized_programs():
 
 
 @pytest.fixture(scope="module")
-def quick_compiler(unoptimized_programs):
-    """For modules that also compile many small programs, and run each once."""
+def unoptimized_programs():
+    """For modules that compile many large programs, and run each for a moment."""
+    with _unoptimized_runner():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _quick_compiler(request):
+    """The quick tests of equations and tasks spend their time compiling, not running."""
+    needs_speed = any(map(request.node.get_closest_marker, ("slow", "optimized")))
+    if needs_speed or request.path.parent.name not in _FOLDERS_OF_SMALL_PROGRAMS:
+        yield
+        return
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with _unoptimized_runner():
+        yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -20,6 +20,7 @@ CRATER, ICE = "CraterWalk", "ThinIce"
 CURVES = {CRATER: ("largest_q_error", "mean_q_error", "predicted_cvar"), ICE: ("cvar",)}
 SHOWN_ALPHAS = (0.05, 0.2, 1.0)
 _TABULATED_ALPHAS, _ICE_ALPHA = (0.01, 0.05, 0.1, 0.2, 0.5, 1.0), 0.1
+_DASHED = 7
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -171,7 +172,8 @@ def _draw_trade_off(arm: Described, exact: Described, axes: Axes) -> None:
         "mean, Q-learning": {x: _mean(arm, x) for x in alphas},
     }
     for index, (label, curve) in enumerate(curves.items()):
-        draw_curve(axes, index, curve, band_opacity=0.15, label=label)
+        style = index + _DASHED * label.endswith("Q-learning")  # It lies on value iteration's.
+        draw_curve(axes, style, curve, band_opacity=0.15, label=label)
     axes.set(title=f"{CRATER}: mean against CVaR", xlabel="α", ylabel="discounted return")
     axes.set_xscale("log")
 

@@ -12,6 +12,7 @@ from jaxrl.config import checked
 from jaxrl.environment import Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError
 from jaxrl.risk import outcomes as tables
+from jaxrl.risk import toy_text
 from jaxrl.risk.outcomes import TabularOutcomes
 
 # By default an episode lasts until the discount has fallen to this.
@@ -19,10 +20,6 @@ _NEGLIGIBLE_DISCOUNT = 1e-6
 _MAX_DEFAULT_LENGTH = 100_000
 # Budgets are float32 when a policy runs.
 _SMALLEST_LIMIT, _LARGEST_LIMIT = 1e-20, 1e30
-_FAITHFUL_WRAPPERS = {
-    *("Wrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),
-    *("RecordVideo", "RenderCollection", "HumanRendering"),
-}
 
 
 class TabularMDP(Environment):
@@ -59,29 +56,9 @@ class TabularMDP(Environment):
 
         Gymnasium's time limit is not part of the table.
         """
-        import gymnasium  # Late, so that loading a policy does not wait for it.
-
-        if not isinstance(env, gymnasium.Env):
-            raise ConfigError(f"{env!r} is not an environment. Pass gymnasium.make(...).")
-        name = env.spec.id if env.spec else type(env.unwrapped).__name__
-        while isinstance(env, gymnasium.Wrapper):
-            if not _definers(env) <= _FAITHFUL_WRAPPERS:
-                raise ConfigError(
-                    f"The table of {name} knows nothing of {type(env).__name__}. If that changes "
-                    "no state or reward, pass env.unwrapped."
-                )
-            env = env.env
-        if not (hasattr(env, "P") and hasattr(env, "initial_state_distrib")):
-            raise ConfigError(f"{name} has no tables `P` and `initial_state_distrib`.")
-        is_toy_text = [x.__module__.startswith("gymnasium.envs.") for x in type(env).__mro__]
-        if any(is_toy_text) and type(env).step.__module__.split(".")[0] != "gymnasium":
-            raise ConfigError(f"The table of {name} knows nothing of {type(env).__name__}.step.")
-        if getattr(env, "fickle_passenger", False):
-            raise ConfigError(f"The table of {name} knows nothing of its fickle passenger.")
-        mdp = object.__new__(cls)
-        mdp._set_up(
-            tables.from_lists(env.P), gamma, env.initial_state_distrib, episode_length, name
-        )
+        name, bare = toy_text.unwrap(env)
+        mdp, start = object.__new__(cls), bare.initial_state_distrib
+        mdp._set_up(tables.from_lists(bare.P), gamma, start, episode_length, name)
         return mdp
 
     def _set_up(
@@ -154,11 +131,6 @@ class TabularMDP(Environment):
         return outcome.next_states, TimeStep(
             observation=outcome.next_states, reward=outcome.rewards, terminated=outcome.terminated
         )
-
-
-def _definers(wrapper: Any) -> set[str]:
-    """The classes whose `step` and `reset` a wrapper runs."""
-    return {method.__qualname__.split(".")[0] for method in (wrapper.step, wrapper.reset)}
 
 
 def _thresholds(probabilities: np.ndarray) -> np.ndarray:

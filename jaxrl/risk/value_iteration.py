@@ -54,26 +54,30 @@ class CVaRSolution:
     def bounds(self, alpha: float) -> tuple[float, float]:
         """`policy(alpha)` has at least the first as its CVaR, and no policy exceeds the second."""
         alpha = checked_alpha(alpha)
-        lower, upper = (cvar_by_budget(x, self.budgets, alpha).max() for x in self._start_values)
+        lower, upper = (cvar_by_budget(x, self.budgets, alpha) for x in self._start_values)
         # The best budget may lie between points, and J's slopes are between -1 and 1/α - 1.
         between = (1 - alpha) * (self.budgets[1] - self.budgets[0])
         return (
-            float(lower - self._errors[0] / alpha),
-            float(upper + between + self._errors[1] / alpha),
+            float(lower[self._first_point(alpha)] - self._errors[0] / alpha),
+            float(upper.max() + between + self._errors[1] / alpha),
         )
 
     def policy(self, alpha: float) -> CVaRPolicy:
         """The policy that attains the lower bound. It can be saved like any other."""
         alpha, mdp = checked_alpha(alpha), self._mdp
-        best = cvar_by_budget(self._start_values[0], self.budgets, alpha).argmax()
         return TabularCVaRPolicy(
             grid=RoundedBudgetGrid.create(mdp.return_limit, mdp.gamma, len(self.budgets)),
             q_values=jnp.asarray(self.lower_q_values, jnp.float32),
             start_values=jnp.asarray(self._start_values[0], jnp.float32),
             alpha=jnp.float32(alpha),
-            first_position=jnp.float32(best if alpha < 1 else 0),
+            first_position=jnp.float32(self._first_point(alpha)),
             action_space=mdp.action_space,
         )
+
+    def _first_point(self, alpha: float) -> int:
+        """The policy's own choice, but made in float64."""
+        scores = cvar_by_budget(self._start_values[0], self.budgets, alpha)
+        return int(scores.argmax()) if alpha < 1 else 0
 
 
 def cvar_value_iteration(

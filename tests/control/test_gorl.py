@@ -19,8 +19,6 @@ from tests.control.test_ppo import SMALL, final_state
 from tests.helpers import assert_trees_close, assert_trees_equal, cpu_only, saved_arrays
 from tests.toys import Aim, Featureless, Integrator
 
-pytestmark = pytest.mark.usefixtures("unoptimized_programs")
-
 KEY, ENV = jax.random.key(0), Integrator()
 DECODER = jaxrl.ActionDecoder(network=SMALL.actor, batch_size=32, num_epochs=2, learning_rate=0.01)
 # Iterations 0 and 1 learn, 2 and 3 collect, 4 and 5 learn, 6 and 7 collect.

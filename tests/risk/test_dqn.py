@@ -58,7 +58,6 @@ def step_with(reward, terminated=False):
     )
 
 
-@pytest.mark.usefixtures("quick_compiler")
 def test_targets_are_double_q_values_read_at_the_next_budgets():
     networks, budgets = random_networks(LINEAR), np.linspace(-3, 7, 5)
     for reward, terminated in [(-1.3, False), (2.1, False), (-1.3, True)]:
@@ -73,7 +72,6 @@ def test_targets_are_double_q_values_read_at_the_next_budgets():
         np.testing.assert_allclose(jax.jit(dqn.td_targets)(networks, step), expected, atol=1e-5)
 
 
-@pytest.mark.usefixtures("quick_compiler")
 def test_an_update_descends_the_squared_error_of_the_action_taken():
     networks, step = random_networks(LINEAR), step_with(-1.3)
     batch = jax.tree.map(lambda x: x[None], step)
@@ -94,7 +92,6 @@ def test_an_update_descends_the_squared_error_of_the_action_taken():
     np.testing.assert_allclose(new_target, 0.98 * target + 0.02 * new, atol=1e-6)
 
 
-@pytest.mark.usefixtures("quick_compiler")
 def test_one_budget_gives_ordinary_double_q_learning():
     networks, step = (
         random_networks(LINEAR.replace(grid_size=1, min_value=0, max_value=10)),
@@ -105,7 +102,6 @@ def test_one_budget_gives_ordinary_double_q_learning():
     np.testing.assert_allclose(jax.jit(dqn.td_targets)(networks, step), 1.5 + 0.8 * value, 1e-5)
 
 
-@pytest.mark.usefixtures("quick_compiler")
 @pytest.mark.parametrize(("alpha", "expected"), [(0.09, -1), (0.11, 0)])
 def test_actions_maximise_cvar_plus_a_share_of_the_mean(alpha, expected):
     """The second action has a shortfall of 0.1 more, and a mean of 5 more."""

@@ -13,8 +13,6 @@ from jaxrl.envs import TabularMDP
 from tests.risk import exact
 from tests.toys import Clock, Constant
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 P = np.array([[[0.5, 0.5, 0], [0, 0.1, 0.9]], [[0, 0, 1], [1, 0, 0]], [[0, 0, 1], [0, 0, 1]]])
 R = np.array([[1, -1], [2, 0], [0, 0]])
 

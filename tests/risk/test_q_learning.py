@@ -11,8 +11,6 @@ from jaxrl.risk.budgets import RoundedBudgetGrid
 from tests.risk import exact
 from tests.risk.exact import REFERENCES
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 GRID = RoundedBudgetGrid.create(10.0, 0.8, 21)
 REWARDS = np.array([-2, -0.7, 0, 1.3], np.float32)
 
@@ -79,6 +77,7 @@ def test_each_exploring_episode_draws_a_budget_and_carries_it_along():
     np.testing.assert_allclose(explore().mean(axis=1), shares, atol=0.025)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "index", [2, *(pytest.param(x, marks=pytest.mark.slow) for x in (0, 1, 3))]
 )

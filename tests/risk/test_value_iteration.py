@@ -14,8 +14,6 @@ from jaxrl.risk.value_iteration import BudgetBackup, in_float64
 from tests.risk import exact
 from tests.risk.exact import REFERENCES
 
-pytestmark = pytest.mark.usefixtures("quick_compiler")
-
 # The largest gap over α between the optimum and the lower table, from an independent program.
 GAPS = {
     101: [0.901, 0.384, 0.839, 0.478],
