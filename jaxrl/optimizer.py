@@ -43,6 +43,11 @@ def linear_decay(count: jax.Array, span: Any, final: Any) -> jax.Array:
     return jnp.asarray(1 - (1 - final) * jnp.minimum(progress, 1.0))
 
 
+def falling_share(count: jax.Array, span: Any, final: Any) -> jax.Array:
+    """As `linear_decay`, but with a span of 0 it is `final` from the start."""
+    return jnp.where(span > 0, linear_decay(count, span, final), final)
+
+
 def update(
     params: Params,
     gradients: Params,

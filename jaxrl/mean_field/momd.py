@@ -147,8 +147,7 @@ def munchausen_targets(
 
 def exploration_share(momd: MOMD, iteration: jax.Array) -> jax.Array:
     """The probability of a random action."""
-    falling = optimizer.linear_decay(iteration, momd.exploration_iterations, momd.final_epsilon)
-    return jnp.where(momd.exploration_iterations > 0, falling, momd.final_epsilon)
+    return optimizer.falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
 
 
 def epsilon_greedy(policy: PopulationNetwork, view: IndexedView, epsilon: jax.Array) -> Behaviour:

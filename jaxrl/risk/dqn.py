@@ -168,8 +168,7 @@ class CVaRDQN(CVaRLearner):
     def epsilon(self, iteration: jax.Array) -> jax.Array:
         """The share of random actions."""
         steps = iteration.astype(jnp.float32) * self.steps_per_iteration
-        share = optimizer.linear_decay(steps, self.exploration_steps, self.final_epsilon)
-        share = jnp.where(self.exploration_steps > 0, share, self.final_epsilon)
+        share = optimizer.falling_share(steps, self.exploration_steps, self.final_epsilon)
         return jnp.where(iteration < self.warmup_iterations, 1.0, share)
 
     def _untrained(self, key: jax.Array, problem: Any, observation: Any) -> NetworkCVaRPolicy:
