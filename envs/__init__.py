@@ -6,6 +6,7 @@ from jaxrl.envs.games.linear_quadratic import LinearQuadratic
 from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.state import Physics
 from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.pixels.environment import Pixels
 from jaxrl.envs.registry import make, names
 from jaxrl.risk.mdp import TabularMDP
 
@@ -16,6 +17,7 @@ __all__ = [
     "Macroeconomy",
     "MujocoTask",
     "Physics",
+    "Pixels",
     "RockPaperScissors",
     "SusceptibleInfected",
     "TabularMDP",

@@ -15,6 +15,7 @@ from jaxrl.envs.games.macroeconomy import Macroeconomy
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.pixels.environment import PixelEnv, Pixels
 from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.thin_ice import thin_ice
@@ -109,6 +110,12 @@ def playground_names() -> tuple[str, ...]:
     return tuple(_PLAYGROUND_TASKS)
 
 
+def check_has_camera(task: str) -> None:
+    """Refuses a built-in task that cannot be filmed, without loading it."""
+    if task not in _MUJOCO_TASKS:
+        raise ConfigError(f"{task} is no MuJoCo task, so it has no pixels. Try CartpoleSwingup.")
+
+
 def default_options(task: str) -> Config | None:
     """The options of a game or a tabular MDP. Other tasks have none."""
     kind = GAMES.get(task) or RECIPES.get(task)
@@ -127,6 +134,7 @@ def make(
     physics: str = "auto",
     solver: str | None = None,
     solver_iterations: int | None = None,
+    pixels: Pixels | None = None,
     **options: Any,
 ) -> Environment | MeanFieldGame:
     """A built-in task or one of your own as an `Environment`, or a built-in `MeanFieldGame`.
@@ -137,6 +145,7 @@ def make(
         Tasks in plain JAX have no engine, and ignore it.
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
       solver_iterations: A limit in place of the model's own. This changes the task too.
+      pixels: Makes a MuJoCo task's observations the frames of a camera.
       **options: The sizes and constants of a game or a tabular MDP.
     """
     engine = resolve_engine(physics)
@@ -144,6 +153,8 @@ def make(
     solver_iterations = checked("solver_iterations", solver_iterations, int | None, minimum=1)
     if not isinstance(task, MujocoTask) and task not in names("all"):
         raise unknown_name("task", task, names("all"))
+    if checked("pixels", pixels, Pixels | None) and not isinstance(task, MujocoTask):
+        check_has_camera(task)
     if options and task not in (*GAMES, *RECIPES):
         raise ConfigError(
             f"Only games and tabular MDPs have options, so {', '.join(options)} cannot be set here."
@@ -151,7 +162,8 @@ def make(
     if isinstance(task, MujocoTask):
         if task.name in _RESERVED_NAMES:
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
-        return MujocoEnv(task, engine, solver, solver_iterations)
+        env = MujocoEnv(task, engine, solver, solver_iterations)
+        return PixelEnv(env, pixels) if pixels else env
     if task not in _MUJOCO_TASKS and (solver or solver_iterations):
         raise ConfigError(f"{task} is written in plain JAX, and has no solver to set.")
     if task in GAMES:
@@ -159,18 +171,20 @@ def make(
     if task in RECIPES:
         mdp: TabularMDP = RECIPES[task](**options).build()
         return mdp
-    original = _built_in(task, engine, solver, solver_iterations)
+    original = _built_in(task, engine, solver, solver_iterations, pixels)
     original.describe()  # Raises if its model was edited.
     return copy.copy(original)
 
 
 @functools.cache
-def _built_in(name: str, engine: str, solver: str | None, iterations: int | None) -> Environment:
+def _built_in(
+    name: str, engine: str, solver: str | None, iterations: int | None, pixels: Pixels | None
+) -> Environment:
     """Cached, so that all copies share their engine and their compiled programs."""
-    env = (
-        _PLAIN_TASKS[name]()
-        if name in _PLAIN_TASKS
-        else MujocoEnv(_MUJOCO_TASKS[name](name), engine, solver, iterations)
-    )
+    if name in _PLAIN_TASKS:
+        env = _PLAIN_TASKS[name]()
+    else:
+        simulated = MujocoEnv(_MUJOCO_TASKS[name](name), engine, solver, iterations)
+        env = PixelEnv(simulated, pixels) if pixels else simulated
     vars(env)[SHARED_IDENTITY] = object()
     return env

@@ -4,7 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxrl import control, mean_field, risk
-from jaxrl.control import CAPS, MFPO, PAVE, PPO, RFO, SAC, SHAC, TD3, ActionDecoder, GoRL
+from jaxrl.control import (
+    CAPS,
+    DBC,
+    MFPO,
+    PAMD,
+    PAVE,
+    PPO,
+    RFO,
+    SAC,
+    SHAC,
+    TD3,
+    ActionDecoder,
+    GoRL,
+    MICo,
+    PixelSAC,
+    SimSR,
+)
+from jaxrl.convolutions import ConvNet
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
@@ -23,8 +40,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CAPS",
+    "DBC",
     "MFPO",
     "MLP",
+    "PAMD",
     "PAVE",
     "PPO",
     "RFO",
@@ -38,6 +57,7 @@ __all__ = [
     "CVaRDQN",
     "CVaRQ",
     "ConfigError",
+    "ConvNet",
     "Discrete",
     "DivergedError",
     "Environment",
@@ -45,10 +65,13 @@ __all__ = [
     "GoRL",
     "JaxrlError",
     "LayerNormMLP",
+    "MICo",
     "Network",
+    "PixelSAC",
     "Policy",
     "Result",
     "Run",
+    "SimSR",
     "StorageError",
     "TimeStep",
     "control",

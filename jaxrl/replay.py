@@ -30,11 +30,14 @@ class Replay(Record):
         """The most rows that it holds."""
         return len(jax.tree.leaves(self.rows)[0])
 
+    def places_for(self, valid: jax.Array) -> jax.Array:
+        """Where `add` will put each valid row."""
+        return (self.cursor + jnp.cumsum(valid, dtype=jnp.int32) - 1) % self.capacity
+
     def add(self, rows: Any, valid: jax.Array) -> Self:
         """Stores the valid rows of a batch, which must not be longer than the buffer."""
         capacity, added = self.capacity, valid.sum(dtype=jnp.int32)
-        places = (self.cursor + jnp.cumsum(valid) - 1) % capacity
-        places = jnp.where(valid, places, capacity)
+        places = jnp.where(valid, self.places_for(valid), capacity)
         return self.replace(
             rows=jax.tree.map(
                 lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows
@@ -49,5 +52,8 @@ class Replay(Record):
 
     def sample(self, key: jax.Array, count: int) -> Any:
         """Draws rows uniformly, with replacement. An empty buffer gives its first row."""
-        places = jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1))
+        return self.take(jax.random.randint(key, (count,), 0, jnp.maximum(self.size, 1)))
+
+    def take(self, places: jax.Array) -> Any:
+        """The rows at these places."""
         return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), self.rows)

@@ -53,7 +53,7 @@ class WarpEngine:
         self.model, self._fields = _with_supported_solver(model), fields
         self._max_contacts = max_contacts
         device_model = _put_model(self.model, "warp")
-        self._device_model = device_model.tree_replace(
+        self.device_model = device_model.tree_replace(
             {
                 **_wide_masks_as_floats(device_model),
                 "opt._impl.run_rne_postconstraint": "cfrc_ext" in fields,
@@ -67,17 +67,20 @@ class WarpEngine:
     ) -> Fields:
         return dict(unbatched(functools.partial(self._simulate_batch, substeps))(state, control))
 
-    def _simulate_batch(self, substeps: int, states: Fields, controls: jax.Array) -> Fields:
-        # Warp keeps the contacts of all simulations in one buffer, so it must know their number.
-        blank = mjx.make_data(
+    def blank_data(self, count: int) -> Any:
+        """Warp keeps the contacts of all simulations in one buffer, so it must know their count."""
+        return mjx.make_data(
             self.model,
             impl="warp",
-            naconmax=self._max_contacts * len(controls),
+            naconmax=self._max_contacts * count,
             njmax=_max_constraints(self.model, self._max_contacts),
         )
 
+    def _simulate_batch(self, substeps: int, states: Fields, controls: jax.Array) -> Fields:
+        blank = self.blank_data(len(controls))
+
         def simulate_one(state: Fields, control: jax.Array) -> Fields:
-            data = _advance(self._device_model, blank.replace(**state, ctrl=control), substeps)
+            data = _advance(self.device_model, blank.replace(**state, ctrl=control), substeps)
             fields = _read(data, self._fields)
             failed = (data._impl.overflow & _fatal_warp_flags()).any()
             return {**fields, "qvel": jnp.where(failed, jnp.nan, fields["qvel"])}

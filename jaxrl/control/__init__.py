@@ -1,13 +1,16 @@
-"""Control from states: algorithms, and their equations as functions of arrays."""
+"""Control from states and pixels: algorithms, and their equations as functions of arrays."""
 
+from jaxrl.control.bisimulation import DBC, MICo, SimSR
 from jaxrl.control.boltzmann import blended_velocity, gaussian_proposal, policy_log_weights
 from jaxrl.control.caps import CAPS, caps_losses
 from jaxrl.control.categorical_values import project_distribution
 from jaxrl.control.decoders import ActionDecoder
+from jaxrl.control.distances import PAMD, MLPDistance
 from jaxrl.control.flows import mean_flow_residual, sample_flow
 from jaxrl.control.gorl import GoRL
 from jaxrl.control.mfpo import MFPO
 from jaxrl.control.pave import PAVE, pave_losses
+from jaxrl.control.pixel_sac import PixelSAC
 from jaxrl.control.ppo import PPO
 from jaxrl.control.rfo import RFO
 from jaxrl.control.sac import SAC
@@ -18,7 +21,9 @@ from jaxrl.smoothness import smoothness_score
 
 __all__ = [
     "CAPS",
+    "DBC",
     "MFPO",
+    "PAMD",
     "PAVE",
     "PPO",
     "RFO",
@@ -27,6 +32,10 @@ __all__ = [
     "TD3",
     "ActionDecoder",
     "GoRL",
+    "MICo",
+    "MLPDistance",
+    "PixelSAC",
+    "SimSR",
     "blended_velocity",
     "caps_losses",
     "clipped_surrogate_loss",

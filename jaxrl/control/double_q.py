@@ -1,5 +1,6 @@
 """What SAC and TD3 share: clipped double Q-learning, and the slots for regularisers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,26 @@ def lower_value(critics: ActionValues, inputs: Any, actions: jax.Array) -> jax.A
     return critics.batch_outputs(inputs, actions)[..., 0].min(axis=0)
 
 
+def critic_loss(
+    host: DoubleQ,
+    key: jax.Array,
+    batch: Minibatch,
+    next_values: jax.Array,
+    error_weight: float,
+    critics: ActionValues,
+) -> Penalty:
+    """error_weight · Σ_k mean (Q_k(s, a) - y)², with y = r + γ (1 - terminated) V(s')."""
+    targets = batch.reward + batch.discount * next_values
+    values = critics.batch_outputs(batch.critic_inputs, batch.action)[..., 0]
+    total = error_weight * jnp.square(values - targets).mean(axis=1).sum()
+    parts = {"loss/critic": total, "critic/value": values.mean()}
+    if regularizer := host.critic_regularizer:
+        penalties = [regularizer.penalty(key, critics.scalar(k), batch) for k in range(2)]
+        penalty, terms = jax.tree.map(jnp.add, *penalties)
+        total, parts = total + penalty, parts | as_losses(terms)
+    return total, parts
+
+
 def update_critics(
     host: DoubleQ,
     key: jax.Array,
@@ -70,19 +91,8 @@ def update_critics(
     next_values: jax.Array,
     error_weight: float,
 ) -> tuple[Any, UpdateReport]:
-    """Descends error_weight · Σ_k mean (Q_k(s, a) - y)², with y = r + γ (1 - terminated) V(s')."""
-    targets = batch.reward + batch.discount * next_values
-
-    def loss(critics: ActionValues) -> Penalty:
-        values = critics.batch_outputs(batch.critic_inputs, batch.action)[..., 0]
-        total = error_weight * jnp.square(values - targets).mean(axis=1).sum()
-        parts = {"loss/critic": total, "critic/value": values.mean()}
-        if regularizer := host.critic_regularizer:
-            penalties = [regularizer.penalty(key, critics.scalar(k), batch) for k in range(2)]
-            penalty, terms = jax.tree.map(jnp.add, *penalties)
-            total, parts = total + penalty, parts | _as_losses(terms)
-        return total, parts
-
+    """Descends `critic_loss`."""
+    loss = functools.partial(critic_loss, host, key, batch, next_values, error_weight)
     critics, parts, skipped = learner.critics.descend(loss, host.learning_rate)
     return learner.replace(critics=critics), UpdateReport(values=parts, skipped=skipped)
 
@@ -101,7 +111,7 @@ def update_actor(
         parts = {**parts, "loss/actor": total}
         if regularizer := host.actor_regularizer:
             penalty, terms = regularizer.penalty(key, actor.unit_action, batch)
-            total, parts = total + penalty, parts | _as_losses(terms)
+            total, parts = total + penalty, parts | as_losses(terms)
         return total, parts
 
     actor, state, parts, skipped = optimizer.descend(
@@ -111,5 +121,6 @@ def update_actor(
     return learner, UpdateReport(values=parts, skipped=skipped)
 
 
-def _as_losses(terms: dict[str, jax.Array]) -> dict[str, jax.Array]:
+def as_losses(terms: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """A plug-in's terms, under their names in the log."""
     return {f"loss/{name}": value for name, value in terms.items()}

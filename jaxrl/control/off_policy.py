@@ -34,12 +34,16 @@ class Learner(Record):
     actor_optimizer_state: Any
     critics: Critics
 
+    def inputs(self, observations: Any) -> tuple[Any, Any]:
+        """A batch of observations as the actor takes them, and as the critics do."""
+        return self.actor.normalizer(observations), self.critics.online.normalizer(observations)
+
 
 class OffPolicyState(Record):
     """Everything that an off-policy method needs to continue."""
 
     learner: Any
-    replay: Replay
+    replay: Any
     slots: Slot
 
 
@@ -152,15 +156,23 @@ class OffPolicy(Algorithm):
         slots = collector.init_slots(
             env_key, problem, learner.actor, self.num_envs, stagger=self.stagger_resets
         )
-        replay = Replay.create(example, self.replay_size)
+        replay = self.init_replay(problem, example)
         return OffPolicyState(learner=learner, replay=replay, slots=slots)
+
+    def init_replay(self, problem: Environment, example: Experience) -> Any:
+        """An empty buffer, which has a `size` and can `sample`."""
+        return Replay.create(example, self.replay_size)
+
+    def store(self, replay: Any, rows: Experience, rollout: Transition) -> Any:
+        """Adds the valid ones of a rollout's rows, which have the axes [time, slot]."""
+        return replay.add(*trees.merge_leading_axes((rows, rollout.valid)))
 
     def step(
         self, key: jax.Array, problem: Any, state: OffPolicyState, iteration: jax.Array
     ) -> tuple[OffPolicyState, Metrics]:
         rollout_key, update_key = jax.random.split(key)
         explorer = _Explorer(
-            actor=state.learner.actor,
+            actor=self.policy(state),
             action_space=problem.action_space,
             at_random=iteration < self.warmup_iterations,
         )
@@ -175,13 +187,17 @@ class OffPolicy(Algorithm):
         keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
         if not self.eval_diagnostics:
             return evaluation.play(keys, problem, policy).metrics()
-        played = evaluation.play(keys, problem, policy, record=lambda transition: transition)
+        played = evaluation.play(keys, problem, policy, record=self.recorded)
         chatter = evaluation.chatter(played.trace.action, played.valid_steps)
         return {
             **played.metrics(),
             **{f"eval/{name}": scores.mean() for name, scores in chatter.items()},
             **self.diagnose(keys, problem, state.learner, played),
         }
+
+    def recorded(self, transition: Transition) -> Transition:
+        """What `diagnose` gets of each step."""
+        return transition
 
     @abc.abstractmethod
     def diagnose(
@@ -224,20 +240,20 @@ def learn(
     iteration: jax.Array,
 ) -> tuple[OffPolicyState, Metrics]:
     """All of an iteration that follows its rollout, whose `extras` are the actions in [-1, 1]."""
-    state = remember(state, rollout)
+    state = remember(algorithm, state, rollout)
     learner, metrics = run_updates(algorithm, key, state, iteration)
     return state.replace(learner=learner), metrics
 
 
-def remember(state: OffPolicyState, rollout: Transition) -> OffPolicyState:
+def remember(algorithm: OffPolicy, state: OffPolicyState, rollout: Transition) -> OffPolicyState:
     """Adds the valid steps of a [time, slot] rollout to replay and to the running statistics."""
     steps = trees.merge_leading_axes(rollout)
     rows = Experience(
-        observation=steps.observation,
-        action=steps.extras,
-        reward=steps.reward,
-        next_observation=steps.next_observation,
-        terminated=steps.terminated,
+        observation=rollout.observation,
+        action=rollout.extras,
+        reward=rollout.reward,
+        next_observation=rollout.next_observation,
+        terminated=rollout.terminated,
     )
 
     def observe(part: Any) -> Any:
@@ -247,20 +263,20 @@ def remember(state: OffPolicyState, rollout: Transition) -> OffPolicyState:
     learner = jax.tree.map(
         observe, state.learner, is_leaf=lambda part: isinstance(part, ObservationNormalizer)
     )
-    return state.replace(learner=learner, replay=state.replay.add(rows, steps.valid))
+    return state.replace(learner=learner, replay=algorithm.store(state.replay, rows, rollout))
 
 
 def draw_minibatch(
-    algorithm: OffPolicy, key: jax.Array, learner: Learner, replay: Replay
+    algorithm: OffPolicy, key: jax.Array, learner: Learner, replay: Any
 ) -> Minibatch:
     """Samples replay, and standardises the observations by today's statistics."""
     rows = replay.sample(key, algorithm.batch_size)
-    for_actor, for_critics = learner.actor.normalizer, learner.critics.online.normalizer
+    now, after = learner.inputs(rows.observation), learner.inputs(rows.next_observation)
     batch = Minibatch(
-        actor_inputs=for_actor(rows.observation),
-        next_actor_inputs=for_actor(rows.next_observation),
-        critic_inputs=for_critics(rows.observation),
-        next_critic_inputs=for_critics(rows.next_observation),
+        actor_inputs=now[0],
+        next_actor_inputs=after[0],
+        critic_inputs=now[1],
+        next_critic_inputs=after[1],
         action=rows.action,
         reward=rows.reward,
         discount=jnp.where(rows.terminated, 0.0, algorithm.gamma),
@@ -303,3 +319,13 @@ def run_updates(
     )
     means = {name: Mean(total=totals[i], weight=weights[i]) for i, name in enumerate(names)}
     return learner, {**means, "nonfinite/updates": Faults(count=skipped, attempts=num_updates)}
+
+
+def update_if(is_due: jax.Array, update: Any, learner: Any) -> tuple[Any, UpdateReport]:
+    """Runs `update(learner)`, or else reports nothing."""
+    update = jax.jit(update)  # So that finding the report's names does not trace it again.
+    names = update.eval_shape(learner)[1].values
+    values = {name: jnp.full((), jnp.nan, value.dtype) for name, value in names.items()}
+    nothing = UpdateReport(values=values, skipped=jnp.array(False))
+    result: tuple[Any, UpdateReport] = jax.lax.cond(is_due, update, lambda x: (x, nothing), learner)
+    return result

@@ -35,20 +35,24 @@ class SAC(DoubleQ):
 
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> SACLearner:
         actor_key, critic_key = jax.random.split(key)
-        actor = Actor.create(
-            actor_key,
+        actor = self.init_actor(actor_key, observation, action_space)
+        return SACLearner(
+            actor=actor,
+            actor_optimizer_state=optimizer.init(actor.params),
+            critics=self.init_critics(critic_key, observation, action_space.size),
+            temperature=Temperature.create(self.initial_temperature),
+        )
+
+    def init_actor(self, key: jax.Array, observation: Any, action_space: Box) -> Actor:
+        """An untrained actor."""
+        return Actor.create(
+            key,
             self.actor,
             self.normalizer(observation, self.actor_keys),
             observation,
             action_space,
             initial_std=1.0,
             state_dependent_std=True,
-        )
-        return SACLearner(
-            actor=actor,
-            actor_optimizer_state=optimizer.init(actor.params),
-            critics=self.init_critics(critic_key, observation, action_space.size),
-            temperature=Temperature.create(self.initial_temperature),
         )
 
     def update(
@@ -57,17 +61,22 @@ class SAC(DoubleQ):
         next_key, critic_key, sample_key, actor_key = jax.random.split(key, 4)
         next_values = soft_next_values(next_key, learner, batch)
         learner, critic_report = update_critics(self, critic_key, learner, batch, next_values, 0.5)
-        own_loss = functools.partial(soft_actor_loss, sample_key, learner, batch)
-        learner, actor_report = update_actor(self, actor_key, learner, batch, own_loss)
-        temperature, temperature_report = learner.temperature.update(
-            self, actor_report.values["policy/entropy"], batch.action.shape[1]
-        )
-        learner = learner.replace(
-            actor=learner.actor.within_bounds(),
-            critics=learner.critics.track(self.polyak_rate),
-            temperature=temperature,
-        )
-        return learner, critic_report | actor_report | temperature_report
+        learner, report = update_actor_and_temperature(self, sample_key, actor_key, learner, batch)
+        learner = learner.replace(critics=learner.critics.track(self.polyak_rate))
+        return learner, critic_report | report
+
+
+def update_actor_and_temperature(
+    sac: SAC, sample_key: jax.Array, regularizer_key: jax.Array, learner: Any, batch: Minibatch
+) -> tuple[Any, UpdateReport]:
+    """The actor descends `soft_actor_loss`, and the temperature follows the entropy there."""
+    own_loss = functools.partial(soft_actor_loss, sample_key, learner, batch)
+    learner, actor_report = update_actor(sac, regularizer_key, learner, batch, own_loss)
+    temperature, temperature_report = learner.temperature.update(
+        sac, actor_report.values["policy/entropy"], batch.action.shape[1]
+    )
+    learner = learner.replace(actor=learner.actor.within_bounds(), temperature=temperature)
+    return learner, actor_report | temperature_report
 
 
 def soft_next_values(key: jax.Array, learner: SACLearner, batch: Minibatch) -> jax.Array:

@@ -9,7 +9,7 @@ import optax
 from jaxrl import networks, optimizer
 from jaxrl.config import option
 from jaxrl.control.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.control.off_policy import Learner, Minibatch, UpdateReport
+from jaxrl.control.off_policy import Learner, Minibatch, UpdateReport, update_if
 from jaxrl.control.regularizers import Penalty
 from jaxrl.environment import Box
 from jaxrl.networks import Network, Params
@@ -128,13 +128,3 @@ def update_actor_and_targets(
         actor_skipped=report.skipped,
     )
     return learner, report
-
-
-def update_if(is_due: jax.Array, update: Any, learner: Any) -> tuple[Any, UpdateReport]:
-    """Runs `update(learner)`, or else reports nothing."""
-    update = jax.jit(update)  # So that finding the report's names does not trace it again.
-    names = update.eval_shape(learner)[1].values
-    values = {name: jnp.full((), jnp.nan, value.dtype) for name, value in names.items()}
-    nothing = UpdateReport(values=values, skipped=jnp.array(False))
-    result: tuple[Any, UpdateReport] = jax.lax.cond(is_due, update, lambda x: (x, nothing), learner)
-    return result

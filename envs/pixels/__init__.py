@@ -1,0 +1,1 @@
+"""Camera observations of MuJoCo tasks."""

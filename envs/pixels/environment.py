@@ -1,0 +1,135 @@
+"""A MuJoCo task seen through a camera."""
+
+import logging
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import trees
+from jaxrl.config import Config, describe, option
+from jaxrl.environment import Environment, TimeStep
+from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
+from jaxrl.envs.physics.state import Fields
+from jaxrl.envs.pixels import cameras, warp_renderer
+from jaxrl.envs.pixels.background import Discs
+from jaxrl.envs.pixels.ray_caster import RayCaster
+from jaxrl.errors import ConfigError
+from jaxrl.record import Record
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Pixels(Config):
+    """How a task is filmed. Observations are bytes of shape [frame_stack, size, size, channels]."""
+
+    size: int = option(84, "The side of a frame, in pixels.", minimum=1, maximum=1024)
+    frame_stack: int = option(3, "Frames in an observation, oldest first.", minimum=1, maximum=64)
+    action_repeat: int = option(4, "The task's steps for each action and frame.", minimum=1)
+    grayscale: bool = option(False, "One channel instead of red, green and blue.")
+    background_discs: int = option(0, "Discs that move behind the scene.", minimum=0, maximum=64)
+    camera: str | None = option(None, "The name of one of the model's cameras; or its first.")
+    samples: int = option(2, "Rays along each side of a pixel.", minimum=1, maximum=4)
+    renderer: Literal["auto", "jax", "warp"] = option("auto", "auto, jax or warp.")
+    blank: bool = option(False, "Show only black, as a control.")
+
+
+class Renderer(Protocol):
+    """Draws one simulation."""
+
+    def render(self, state: Fields) -> tuple[jax.Array, jax.Array]:
+        """Colours in [0, 1] as [channel, sample, pixel], and where they are of sky or a plane."""
+
+
+class PixelState(Record):
+    """The simulation, the latest frames and the background."""
+
+    simulation: MujocoState
+    frames: jax.Array
+    discs: Discs
+
+
+class PixelEnv(Environment):
+    """A step repeats its action, sums the rewards, and draws one frame."""
+
+    def __init__(self, inner: MujocoEnv, pixels: Pixels) -> None:
+        self._inner, self._pixels, self.name = inner, pixels, inner.name
+        self.action_space, self.frame_stack = inner.action_space, pixels.frame_stack
+        self.episode_length = -(-inner.episode_length // pixels.action_repeat)
+        self.task, self.model, self.physics = inner.task, inner.model, inner.physics
+        self.renderer, self._renderer = _make_renderer(inner, pixels)
+        # Compiled, so that the renderer is traced once however many programs use it.
+        self.draw = jax.jit(self._draw)
+
+    def describe(self) -> dict[str, Any]:
+        options = describe(self._pixels.replace(renderer=self.renderer))
+        del options["type"]
+        return {**self._inner.describe(), "episode_length": self.episode_length, "pixels": options}
+
+    def for_gradients(self) -> Environment:
+        raise ConfigError(f"The frames of {self.name} are bytes, and have no gradient. Use states.")
+
+    def reset(self, key: jax.Array) -> tuple[PixelState, jax.Array]:
+        return self.reset_if(key, jnp.array(True))
+
+    def reset_if(self, key: jax.Array, needed: jax.Array) -> tuple[PixelState, jax.Array]:
+        # The task keeps its key, so that it starts as it would without a camera.
+        simulation, _ = self._inner.reset_if(key, needed)
+        discs = Discs.draw(jax.random.fold_in(key, 2**31), self._pixels.background_discs)
+        frames = jnp.stack([self.draw(simulation, discs)] * self.frame_stack)
+        return PixelState(simulation=simulation, frames=frames, discs=discs), frames
+
+    def step(
+        self, key: jax.Array, state: PixelState, action: jax.Array
+    ) -> tuple[PixelState, TimeStep]:
+        simulation, outcome = self._repeat(key, state.simulation, action)
+        discs = state.discs.moved()
+        frames = jnp.concatenate([state.frames[1:], self.draw(simulation, discs)[None]])
+        next_state = PixelState(simulation=simulation, frames=frames, discs=discs)
+        return next_state, outcome.replace(observation=frames)
+
+    def _repeat(
+        self, key: jax.Array, simulation: MujocoState, action: jax.Array
+    ) -> tuple[MujocoState, TimeStep]:
+        def act_again(before: Any, key: jax.Array) -> tuple[Any, None]:
+            simulation, so_far = before
+            simulation, outcome = self._inner.step(key, simulation, action)
+            outcome = outcome.replace(observation=(), reward=so_far.reward + outcome.reward)
+            ended = so_far.terminated | so_far.truncated
+            return trees.select(ended, before, (simulation, outcome)), None
+
+        no = jnp.array(False)
+        nothing = TimeStep(observation=(), reward=jnp.zeros(()), terminated=no, truncated=no)
+        keys = jax.random.split(key, min(self._pixels.action_repeat, self._inner.episode_length))
+        repeated: tuple[MujocoState, TimeStep]
+        repeated, _ = jax.lax.scan(act_again, (simulation, nothing), keys)
+        return repeated
+
+    def _draw(self, simulation: MujocoState, discs: Discs) -> jax.Array:
+        pixels = self._pixels
+        shape = (pixels.size, pixels.size, 1 if pixels.grayscale else 3)
+        if pixels.blank:
+            return jnp.zeros(shape, jnp.uint8)
+        points = cameras.sample_points(pixels.size, pixels.samples)
+        colors = discs.paint(*self._renderer.render(simulation.fields), points)
+        channels = [sum(samples) / len(samples) for samples in colors]
+        if pixels.grayscale:
+            channels = [sum(np.float32(w) * x for w, x in zip(_LUMA, channels, strict=True))]
+        levels = jnp.nan_to_num(255 * jnp.stack(channels, axis=-1) + 0.5)
+        return levels.clip(0, 255).astype(jnp.uint8).reshape(shape)
+
+
+def _make_renderer(env: MujocoEnv, pixels: Pixels) -> tuple[str, Renderer]:
+    camera = cameras.find_camera(env.model, pixels.camera)
+    name = pixels.renderer
+    if name == "auto":
+        name = "warp" if resolve_engine("auto") == "warp" else "jax"
+        if name == "warp" and (reason := warp_renderer.obstacle(env.model, camera)):
+            logging.getLogger("jaxrl").warning("Warp's renderer %s, so jax's is used.", reason)
+            name = "jax"
+    view = (env.task.max_contacts, camera, pixels.size, pixels.samples)
+    if name == "warp":
+        return name, warp_renderer.WarpRenderer(env.model, *view)
+    return name, RayCaster(env.model, env.physics, *view)

@@ -1,0 +1,81 @@
+"""MuJoCo's batch renderer, which runs on Warp: on NVIDIA GPUs, or slowly on a CPU."""
+
+import importlib.util
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+
+from jaxrl.batching import unbatched
+from jaxrl.envs.physics.state import STATE_FIELDS, Fields
+from jaxrl.envs.pixels import cameras, scene
+from jaxrl.errors import ConfigError
+
+
+def obstacle(model: mujoco.MjModel, camera: int) -> str | None:
+    """Why Warp cannot show this model as MuJoCo would, if it cannot."""
+    if importlib.util.find_spec("warp") is None:
+        return "needs the warp-lang package"
+    if camera == cameras.FREE_CAMERA:
+        return "needs a model with a camera"
+    if scene.visible_parts(model, "site"):
+        return "draws no sites, and this model shows some"
+    return None
+
+
+class WarpRenderer:
+    """One call draws all the simulations of every enclosing `vmap`."""
+
+    def __init__(
+        self, model: mujoco.MjModel, contacts: int, camera: int, side: int, samples: int
+    ) -> None:
+        if reason := obstacle(model, camera):
+            raise ConfigError(f"The warp renderer {reason}. Use renderer=jax.")
+        from jaxrl.envs.physics.mjx_engine import WarpEngine  # Late, because it takes seconds.
+
+        self._engine = WarpEngine(model, (), contacts)
+        self._camera, self._side, self._samples = camera, side * samples, samples
+        # Warp's buffers have a fixed number of worlds, and must outlive the programs that use them.
+        self._contexts: dict[int, Any] = {}
+
+    def render(self, state: Fields) -> tuple[jax.Array, jax.Array]:
+        inputs = {name: state[name] for name in STATE_FIELDS if name in state}
+        colors, geoms = unbatched(self._render_batch)(inputs)
+        is_plane = jnp.asarray(self._engine.model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)
+        is_scenery = (geoms < 0) | is_plane[geoms]
+        colors = jnp.moveaxis(colors, -1, 0)
+        return cameras.by_sample(colors, self._samples), cameras.by_sample(
+            is_scenery, self._samples
+        )
+
+    def _render_batch(self, states: Fields) -> tuple[jax.Array, jax.Array]:
+        from mujoco import mjx
+
+        count, model = len(states["qpos"]), self._engine.device_model
+        context, blank = self._context(count).pytree(), self._engine.blank_data(count)
+
+        def render_one(state: Fields) -> tuple[jax.Array, jax.Array]:
+            data = mjx.refit_bvh(model, mjx.forward(model, blank.replace(**state)), context)
+            colors, _, geoms, _ = mjx.render_with_segmentation(model, data, context)
+            return mjx.get_rgb(context, 0, colors), mjx.get_segmentation(context, 0, geoms)
+
+        return jax.vmap(render_one)(states)
+
+    def _context(self, count: int) -> Any:
+        from mujoco import mjx
+
+        if count not in self._contexts:
+            model = self._engine.model
+            self._contexts[count] = mjx.create_render_context(
+                model,
+                nworld=count,
+                cam_res=(self._side, self._side),
+                cam_active=[index == self._camera for index in range(model.ncam)],
+                render_rgb=True,
+                render_depth=False,
+                render_seg=True,
+                render_skybox=bool((model.tex_type == mujoco.mjtTexture.mjTEXTURE_SKYBOX).any()),
+                enabled_geom_groups=list(scene.VISIBLE_GROUPS),
+            )
+        return self._contexts[count]
