@@ -110,6 +110,11 @@ def playground_names() -> tuple[str, ...]:
     return tuple(_PLAYGROUND_TASKS)
 
 
+def mujoco_names() -> tuple[str, ...]:
+    """The tasks that have a MuJoCo model."""
+    return tuple(_MUJOCO_TASKS)
+
+
 def check_has_camera(task: str) -> None:
     """Refuses a built-in task that cannot be filmed, without loading it."""
     if task not in _MUJOCO_TASKS:

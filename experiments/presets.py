@@ -14,6 +14,7 @@ from jaxrl.experiments import (
     gorl_presets,
     mean_field_presets,
     off_policy_presets,
+    pixel_presets,
     ppo_presets,
     risk_presets,
     short_horizon_presets,
@@ -32,6 +33,8 @@ class Preset:
     steps: int
     iterations: int | None = None
     """The same budget, for a game: there the steps change with the game's options."""
+    pixels: envs.Pixels | None = None
+    """For an algorithm that learns from frames, what to pass to `envs.make`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class _Entry:
     for_task: Callable[[str, bool], tuple[Algorithm, int]]
     """`(task, on_accelerator) -> (algorithm, budget)`: steps, or for a game iterations."""
     family: str = "control"
+    camera: Callable[[str, bool], envs.Pixels | None] = lambda task, on_accelerator: None
 
 
 def _regularized(host: _Entry, add: Callable[..., Algorithm]) -> _Entry:
@@ -65,6 +69,14 @@ ALGORITHMS = {
     "gorl_sac": _Entry(defaults=lambda: GoRL(learner=SAC()), for_task=gorl_presets.with_sac),
     "shac": _Entry(defaults=SHAC, for_task=short_horizon_presets.shac),
     "rfo": _Entry(defaults=RFO, for_task=short_horizon_presets.rfo),
+    **{
+        name: _Entry(
+            defaults=algorithm.replace,
+            for_task=functools.partial(pixel_presets.for_task, name),
+            camera=pixel_presets.camera,
+        )
+        for name, algorithm in pixel_presets.ALGORITHMS.items()
+    },
     "cvar_q": _Entry(defaults=CVaRQ, for_task=risk_presets.tabular, family="tabular"),
     "cvar_dqn": _Entry(defaults=CVaRDQN, for_task=risk_presets.neural),
     **{
@@ -96,7 +108,7 @@ def preset(algorithm: str, task: str, *, hardware: str = "auto") -> Preset:
     on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
     tuned, budget = entry.for_task(task, not on_cpu)
     if entry.family != "mean_field":
-        return Preset(algorithm=tuned, steps=budget)
+        return Preset(algorithm=tuned, steps=budget, pixels=entry.camera(task, not on_cpu))
     steps = budget * tuned.steps_on(envs.make(task))
     return Preset(algorithm=tuned, steps=steps, iterations=budget)
 

@@ -38,6 +38,13 @@ def map_in_pieces(
     return jax.lax.map(lambda row: function(*row), rows, batch_size=rows_at_once)
 
 
+def one_by_one_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, makes every enclosing `vmap` a loop, so that one example's arrays stay in cache."""
+    if jax.default_backend() != "cpu":
+        return function
+    return unbatched(lambda *rows: jax.lax.map(lambda row: function(*row), rows))
+
+
 def unbatched(batch_function: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a function of arrays with one leading axis into a function of one example.
 

@@ -45,7 +45,7 @@ class ConvNet(Network):
         return layers
 
     def apply(self, params: Params, inputs: Any) -> jax.Array:
-        x = as_channels(inputs)[None]
+        x = as_channels(inputs)
         for layer, stride in zip(params, self.strides, strict=True):
             x = nn.relu(_convolve(x, layer["kernel"], stride) + layer["bias"])
         return x.ravel()
@@ -66,8 +66,30 @@ def as_channels(frames: Any) -> jax.Array:
     return jax.lax.collapse(jnp.moveaxis(frames, 0, 2), 2).astype(jnp.float32)
 
 
-def _convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+def _convolve(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if stride > 1 and jax.default_backend() == "cpu":
+        # There XLA takes up to 20 times as long over the gradient of a strided convolution.
+        return _patches(image, len(kernel), stride) @ jax.lax.collapse(kernel, 0, 3)
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(
-        images, kernel, (stride, stride), "VALID", dimension_numbers=layout
-    )
+        image[None], kernel, (stride, stride), "VALID", dimension_numbers=layout
+    )[0]
+
+
+def _patches(image: jax.Array, size: int, stride: int) -> jax.Array:
+    """What the kernel covers at each place, flattened."""
+    rows, columns = ((side - size) // stride + 1 for side in image.shape[:2])
+    if size == stride:
+        tiles = image[: rows * size, : columns * size].reshape(rows, size, columns, -1)
+        return tiles.swapaxes(1, 2).reshape(rows, columns, -1)
+    taps = [
+        jax.lax.slice(
+            image,
+            (top, left, 0),
+            (top + (rows - 1) * stride + 1, left + (columns - 1) * stride + 1, image.shape[2]),
+            (stride, stride, 1),
+        )
+        for top in range(size)
+        for left in range(size)
+    ]
+    return jnp.concatenate(taps, axis=-1)

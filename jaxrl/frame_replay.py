@@ -22,7 +22,7 @@ class FrameReplay(Record):
     """A ring of frames, and a ring of steps that point into it.
 
     Rows are records with an `observation` and a `next_observation`. Each is `stack` frames, oldest
-    first, and at an episode's start they are all the same. With a `stack` of 1 they can be anything.
+    first, and at an episode's start they are all the same. A `stack` of 1 may be any array.
     """
 
     frames: Replay

@@ -33,7 +33,8 @@ from tests.helpers import (
 )
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
-from tests.toys import Aim
+from tests.pixels import test_pixel_sac
+from tests.toys import Aim, Spot
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
 
@@ -50,9 +51,15 @@ class Case:
 
     @property
     def problem(self):
+        if self.sees_frames:
+            return FRAMES
         if not self.plays_a_game:
             return MDP if self.is_tabular else ENVIRONMENT
         return QUIET_GAME if self.is_tabular else NOISY_GAME
+
+    @property
+    def sees_frames(self):
+        return isinstance(self.algorithm, jaxrl.PixelSAC)
 
     @property
     def plays_a_game(self):
@@ -80,6 +87,16 @@ MFPO = jaxrl.MFPO(**OFF_POLICY, time_features=2, num_atoms=11, min_value=-20, ma
 STAGES = {"decoder": DECODER, "refit_steps": 1}
 SHORT_HORIZON = {**TINY, "actor": OFF_POLICY["actor"], "actor_keys": ("state",)}
 RISK = {"grid_size": 9, "alpha": 0.5, "eval_episodes": 4}
+PIXELS = {**OFF_POLICY, **test_pixel_sac.TINY, "actor_keys": None}
+MODEL, DISTANCE = {"model": test_pixel_sac.LAYER}, {"distance": test_pixel_sac.DISTANCE}
+REPRESENTATIONS = {
+    "pixel_sac": None,
+    "dbc": jaxrl.DBC(**MODEL, probabilistic=True),
+    "dbc_pamd": jaxrl.DBC(**MODEL, **DISTANCE),
+    "simsr": jaxrl.SimSR(**MODEL, num_models=2),
+    "simsr_pamd": jaxrl.SimSR(**MODEL, **DISTANCE, num_models=2),
+    "mico": jaxrl.MICo(target_period=3),
+}
 CASES = {
     "ppo": Case(algorithm=PPO),
     "sac": Case(algorithm=jaxrl.SAC(**OFF_POLICY), signed=ENTROPY),
@@ -102,6 +119,10 @@ CASES = {
     ),
     "shac": Case(algorithm=jaxrl.SHAC(**SHORT_HORIZON)),
     "rfo": Case(algorithm=jaxrl.RFO(**SHORT_HORIZON)),
+    **{
+        name: Case(algorithm=jaxrl.PixelSAC(**PIXELS, representation=one), signed=ENTROPY)
+        for name, one in REPRESENTATIONS.items()
+    },
     "cvar_q": Case(algorithm=jaxrl.CVaRQ(**RISK, unroll_length=2), is_tabular=True),
     "cvar_dqn": Case(
         algorithm=jaxrl.CVaRDQN(
@@ -138,6 +159,7 @@ class Poisonable(jaxrl.Environment):
     def __init__(self, inner):
         self.inner, self._always = inner, 0.0
         self.action_space, self.episode_length = inner.action_space, inner.episode_length
+        self.frame_stack = getattr(inner, "frame_stack", 1)
 
     def reset(self, key):
         state, observation = self.inner.reset(key)
@@ -149,7 +171,8 @@ class Poisonable(jaxrl.Environment):
         outcome = outcome.replace(
             reward=outcome.reward + state["reward_poison"] + always,
             observation=jax.tree.map(
-                lambda x: x + state["observation_poison"], outcome.observation
+                lambda x: x if x.dtype == jnp.uint8 else x + state["observation_poison"],
+                outcome.observation,
             ),
         )
         return {"inner": inner, "reward_poison": 0.0, "observation_poison": 0.0}, outcome
@@ -184,7 +207,7 @@ class PoisonableGame(jaxrl.envs.LinearQuadratic):
         return self.reward(*arguments)
 
 
-ENVIRONMENT = Poisonable(Aim())
+ENVIRONMENT, FRAMES = Poisonable(Aim()), Poisonable(Spot())
 MDP = PoisonableMDP(np.full((3, 2, 3), 1 / 3), [[-1, 1], [2, 0], [-2, -1]], 0.5, episode_length=4)
 NOISY_GAME = PoisonableGame(**SMALL_GAMES["LinearQuadratic"])
 QUIET_GAME = NOISY_GAME.replace(common_noise=False)
@@ -285,7 +308,7 @@ def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
 def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
     live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
     if not case.plays_a_game:
-        _, observations = jax.vmap(ENVIRONMENT.reset)(jax.random.split(jax.random.key(1), 16))
+        _, observations = jax.vmap(case.problem.reset)(jax.random.split(jax.random.key(1), 16))
         observations = jnp.arange(16) % 3 if case.is_tabular else observations
         if isinstance(live, jaxrl.risk.CVaRPolicy):
             expected, call = play_through(live, observations), "play_through(policy, arrays)"
@@ -326,7 +349,8 @@ def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypat
         return program.advance(*inputs, poisoned, np.int32(0), np.int32(1))
 
     clean = step()
-    for place in ("reward_poison", "observation_poison")[: 1 if case.is_tabular else 2]:
+    observes_floats = not (case.is_tabular or case.sees_frames)
+    for place in ("reward_poison", "observation_poison")[: 1 + observes_floats]:
         for poison in (np.nan, np.inf):
             after = step(place, poison)
             leaves = jax.tree.leaves(after.state)

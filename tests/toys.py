@@ -150,3 +150,22 @@ class Integrator(jaxrl.Environment):
     def step(self, key, state, action):
         state = state + action
         return state, jaxrl.TimeStep(observation=state, reward=-(state[0] ** 2))
+
+
+class Spot(jaxrl.Environment):
+    """A bright column jumps at random. The best action tells where it was a frame earlier."""
+
+    action_space, episode_length, frame_stack = UNIT_BOX, 4, 2
+
+    def reset(self, key):
+        columns = jax.random.randint(key, (), 0, 4).repeat(2)
+        return columns, self.show(columns)
+
+    def step(self, key, state, action):
+        columns = jnp.array([state[1], jax.random.randint(key, (), 0, 4)])
+        reward = -jnp.abs(action[0] - (state[0] - 1.5) / 2)
+        return columns, jaxrl.TimeStep(observation=self.show(columns), reward=reward)
+
+    def show(self, columns):
+        rows = jax.nn.one_hot(columns, 4, dtype=jnp.uint8) * jnp.uint8(255)
+        return jnp.broadcast_to(rows[:, None, :, None], (2, 4, 4, 1))

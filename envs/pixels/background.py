@@ -1,11 +1,12 @@
 """Coloured discs that drift behind the scene, whatever the agent does."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.envs.pixels.shapes import Vector
 from jaxrl.record import Record
 
 _RADIUS = 0.25
@@ -37,9 +38,12 @@ class Discs(Record):
         """The discs one step later."""
         return self.replace(travel=(self.travel + self.velocities) % 4)
 
-    def paint(self, colors: jax.Array, is_scenery: jax.Array, points: np.ndarray) -> jax.Array:
+    def paint(self, colors: Vector, is_scenery: jax.Array, points: np.ndarray) -> Vector:
         """Covers the sky and the planes with the discs, at the `points` of the frame."""
-        for (right, up), color in zip(self.positions, self.colors, strict=True):
-            inside = (points[0] - right) ** 2 + (points[1] - up) ** 2 < _RADIUS**2
-            colors = jnp.where(inside & is_scenery, color[:, None, None], colors)
-        return colors
+
+        def cover(colors: Vector, disc: Any) -> tuple[Vector, None]:
+            (right, up), own = disc
+            inside = is_scenery & ((points[0] - right) ** 2 + (points[1] - up) ** 2 < _RADIUS**2)
+            return [jnp.where(inside, new, old) for new, old in zip(own, colors, strict=True)], None
+
+        return jax.lax.scan(cover, list(colors), (self.positions, self.colors))[0]

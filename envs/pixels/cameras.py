@@ -1,4 +1,4 @@
-"""Where a model's cameras and lights are, and the rays that a camera casts."""
+"""Where a model's cameras and lights are."""
 
 from typing import Any
 
@@ -40,19 +40,6 @@ def check_pinhole(model: mujoco.MjModel, camera: int) -> None:
             "The jax renderer needs a perspective camera that is set by `fovy`, with no sensor "
             "size or distortion. Choose another camera."
         )
-
-
-def by_sample(grid: Any, samples: int) -> Any:
-    """Turns the last two axes, a fine square grid, into [sample within a pixel, pixel]."""
-    *lead, side = grid.shape[:-1]
-    blocks = grid.reshape(-1, side // samples, samples, side // samples, samples)
-    return blocks.transpose(0, 2, 4, 1, 3).reshape(*lead, samples**2, -1)
-
-
-def sample_points(size: int, samples: int) -> np.ndarray:
-    """[right, up] from -1 to 1 across the frame, with the axes of `by_sample`."""
-    across = (np.arange(size * samples) + 0.5) / (size * samples) * 2 - 1
-    return np.asarray(by_sample(np.stack(np.meshgrid(across, -across)), samples), np.float32)
 
 
 def half_view(model: mujoco.MjModel, camera: int) -> float:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import trees
+from jaxrl.batching import one_by_one_on_cpu
 from jaxrl.config import Config, describe, option
 from jaxrl.environment import Environment, TimeStep
 from jaxrl.envs.physics.engine import resolve_engine
@@ -15,7 +16,9 @@ from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
 from jaxrl.envs.physics.state import Fields
 from jaxrl.envs.pixels import cameras, warp_renderer
 from jaxrl.envs.pixels.background import Discs
+from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
+from jaxrl.envs.pixels.shapes import Vector, dot
 from jaxrl.errors import ConfigError
 from jaxrl.record import Record
 
@@ -39,8 +42,11 @@ class Pixels(Config):
 class Renderer(Protocol):
     """Draws one simulation."""
 
-    def render(self, state: Fields) -> tuple[jax.Array, jax.Array]:
-        """Colours in [0, 1] as [channel, sample, pixel], and where they are of sky or a plane."""
+    def expose(self, state: Fields) -> Any:
+        """The part of the work that an engine does, for a whole batch at once."""
+
+    def develop(self, exposed: Any) -> tuple[Vector, jax.Array]:
+        """Each channel at the raster's points, and which are of the sky or of a plane."""
 
 
 class PixelState(Record):
@@ -59,7 +65,8 @@ class PixelEnv(Environment):
         self.action_space, self.frame_stack = inner.action_space, pixels.frame_stack
         self.episode_length = -(-inner.episode_length // pixels.action_repeat)
         self.task, self.model, self.physics = inner.task, inner.model, inner.physics
-        self.renderer, self._renderer = _make_renderer(inner, pixels)
+        self._raster = Raster(pixels.size, pixels.samples)
+        self.renderer, self._renderer = _make_renderer(inner, pixels, self._raster)
         # Compiled, so that the renderer is traced once however many programs use it.
         self.draw = jax.jit(self._draw)
 
@@ -108,28 +115,31 @@ class PixelEnv(Environment):
         return repeated
 
     def _draw(self, simulation: MujocoState, discs: Discs) -> jax.Array:
-        pixels = self._pixels
-        shape = (pixels.size, pixels.size, 1 if pixels.grayscale else 3)
-        if pixels.blank:
-            return jnp.zeros(shape, jnp.uint8)
-        points = cameras.sample_points(pixels.size, pixels.samples)
-        colors = discs.paint(*self._renderer.render(simulation.fields), points)
-        channels = [sum(samples) / len(samples) for samples in colors]
-        if pixels.grayscale:
-            channels = [sum(np.float32(w) * x for w, x in zip(_LUMA, channels, strict=True))]
-        levels = jnp.nan_to_num(255 * jnp.stack(channels, axis=-1) + 0.5)
-        return levels.clip(0, 255).astype(jnp.uint8).reshape(shape)
+        size, channels = self._pixels.size, 1 if self._pixels.grayscale else 3
+        if self._pixels.blank:
+            return jnp.zeros((size, size, channels), jnp.uint8)
+        packed = one_by_one_on_cpu(self._develop)(self._renderer.expose(simulation.fields), discs)
+        shifts = 8 * np.arange(channels, dtype=np.int32)
+        return jnp.asarray(packed.reshape(size, size, 1) >> shifts & 255, jnp.uint8)
+
+    def _develop(self, exposed: Any, discs: Discs) -> jax.Array:
+        """A frame with a byte for each channel of a pixel, which keeps every loop flat."""
+        colors = discs.paint(*self._renderer.develop(exposed), self._raster.points)
+        if self._pixels.grayscale:
+            colors = [dot(_LUMA, colors)]
+        means = map(self._raster.average, colors)
+        levels = (jnp.clip(255 * x + 0.5, 0, 255).astype(jnp.int32) for x in means)
+        return jnp.asarray(sum(level << 8 * channel for channel, level in enumerate(levels)))
 
 
-def _make_renderer(env: MujocoEnv, pixels: Pixels) -> tuple[str, Renderer]:
+def _make_renderer(env: MujocoEnv, pixels: Pixels, raster: Raster) -> tuple[str, Renderer]:
     camera = cameras.find_camera(env.model, pixels.camera)
-    name = pixels.renderer
+    name, contacts = pixels.renderer, env.task.max_contacts
     if name == "auto":
         name = "warp" if resolve_engine("auto") == "warp" else "jax"
         if name == "warp" and (reason := warp_renderer.obstacle(env.model, camera)):
             logging.getLogger("jaxrl").warning("Warp's renderer %s, so jax's is used.", reason)
             name = "jax"
-    view = (env.task.max_contacts, camera, pixels.size, pixels.samples)
-    if name == "warp":
-        return name, warp_renderer.WarpRenderer(env.model, *view)
-    return name, RayCaster(env.model, env.physics, *view)
+    if name == "jax":
+        return name, RayCaster(env.model, env.physics, contacts, camera, raster)
+    return name, warp_renderer.WarpRenderer(env.model, contacts, camera, raster)

@@ -13,14 +13,18 @@ from mujoco import mjtGeom
 
 Vector = Sequence[Any]
 
-_TINY = 1e-20
+_TINY, _ENDLESS = 1e-20, 1e9
 
 
 class Shape(NamedTuple):
-    """`hit(origin, direction, size)`, and `normal(point, size)`, which need not have length 1."""
+    """One kind of geom."""
 
     hit: Callable[[Vector, Vector, Vector], jax.Array]
+    """Of the origin, the direction and the size."""
     normal: Callable[[Vector, Vector], Vector]
+    """Of the point and the size. It need not have length 1."""
+    extent: Callable[[Vector], Vector]
+    """Of the size: half the sides of a box around it."""
 
 
 def dot(a: Vector, b: Vector) -> Any:
@@ -97,17 +101,28 @@ def _box_normal(point: Vector, size: Vector) -> Vector:
     return [jnp.where(on, x, 0) for on, x in zip((on_x, on_y, ~on_x & ~on_y), point, strict=True)]
 
 
+def _capsule_normal(point: Vector, size: Vector) -> Vector:
+    return *point[:2], point[2] - jnp.clip(point[2], -size[1], size[1])
+
+
 PLANE = int(mjtGeom.mjGEOM_PLANE)
 SHAPES = {
-    PLANE: Shape(_hit_plane, lambda point, size: (0.0, 0.0, 1.0)),
-    int(mjtGeom.mjGEOM_SPHERE): Shape(_hit_sphere, lambda point, size: point),
+    PLANE: Shape(
+        _hit_plane,
+        lambda point, size: (0.0, 0.0, 1.0),
+        lambda size: (size[0] or _ENDLESS, size[1] or _ENDLESS, 0),
+    ),
+    int(mjtGeom.mjGEOM_SPHERE): Shape(
+        _hit_sphere, lambda point, size: point, lambda size: [size[0]] * 3
+    ),
     int(mjtGeom.mjGEOM_CAPSULE): Shape(
-        _hit_capsule,
-        lambda point, size: (*point[:2], point[2] - jnp.clip(point[2], -size[1], size[1])),
+        _hit_capsule, _capsule_normal, lambda size: (size[0], size[0], size[0] + size[1])
     ),
     int(mjtGeom.mjGEOM_ELLIPSOID): Shape(
-        _hit_ellipsoid, lambda point, size: [point[i] / size[i] ** 2 for i in range(3)]
+        _hit_ellipsoid, lambda point, size: [point[i] / size[i] ** 2 for i in range(3)], tuple
     ),
-    int(mjtGeom.mjGEOM_CYLINDER): Shape(_hit_cylinder, _cylinder_normal),
-    int(mjtGeom.mjGEOM_BOX): Shape(_hit_box, _box_normal),
+    int(mjtGeom.mjGEOM_CYLINDER): Shape(
+        _hit_cylinder, _cylinder_normal, lambda size: (size[0], size[0], size[1])
+    ),
+    int(mjtGeom.mjGEOM_BOX): Shape(_hit_box, _box_normal, tuple),
 }

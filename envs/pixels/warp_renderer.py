@@ -10,6 +10,8 @@ import mujoco
 from jaxrl.batching import unbatched
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields
 from jaxrl.envs.pixels import cameras, scene
+from jaxrl.envs.pixels.raster import Raster
+from jaxrl.envs.pixels.shapes import PLANE, Vector
 from jaxrl.errors import ConfigError
 
 
@@ -27,27 +29,25 @@ def obstacle(model: mujoco.MjModel, camera: int) -> str | None:
 class WarpRenderer:
     """One call draws all the simulations of every enclosing `vmap`."""
 
-    def __init__(
-        self, model: mujoco.MjModel, contacts: int, camera: int, side: int, samples: int
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, contacts: int, camera: int, raster: Raster) -> None:
         if reason := obstacle(model, camera):
             raise ConfigError(f"The warp renderer {reason}. Use renderer=jax.")
         from jaxrl.envs.physics.mjx_engine import WarpEngine  # Late, because it takes seconds.
 
         self._engine = WarpEngine(model, (), contacts)
-        self._camera, self._side, self._samples = camera, side * samples, samples
+        self._camera, self._raster = camera, raster
         # Warp's buffers have a fixed number of worlds, and must outlive the programs that use them.
         self._contexts: dict[int, Any] = {}
 
-    def render(self, state: Fields) -> tuple[jax.Array, jax.Array]:
+    def expose(self, state: Fields) -> Any:
         inputs = {name: state[name] for name in STATE_FIELDS if name in state}
-        colors, geoms = unbatched(self._render_batch)(inputs)
-        is_plane = jnp.asarray(self._engine.model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE)
-        is_scenery = (geoms < 0) | is_plane[geoms]
-        colors = jnp.moveaxis(colors, -1, 0)
-        return cameras.by_sample(colors, self._samples), cameras.by_sample(
-            is_scenery, self._samples
-        )
+        return unbatched(self._render_batch)(inputs)
+
+    def develop(self, exposed: Any) -> tuple[Vector, jax.Array]:
+        colors, geoms = exposed
+        is_plane = jnp.asarray(self._engine.model.geom_type == PLANE)
+        channels = [self._raster.arrange(colors[..., channel]) for channel in range(3)]
+        return channels, self._raster.arrange((geoms < 0) | is_plane[geoms])
 
     def _render_batch(self, states: Fields) -> tuple[jax.Array, jax.Array]:
         from mujoco import mjx
@@ -70,7 +70,7 @@ class WarpRenderer:
             self._contexts[count] = mjx.create_render_context(
                 model,
                 nworld=count,
-                cam_res=(self._side, self._side),
+                cam_res=(self._raster.size * self._raster.samples,) * 2,
                 cam_active=[index == self._camera for index in range(model.ncam)],
                 render_rgb=True,
                 render_depth=False,

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "gorl": f"{__name__}.gorl_speed",
     "mean_field": f"{__name__}.mean_field_speed",
     "cvar": f"{__name__}.cvar_speed",
+    "pamd": f"{__name__}.pamd_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

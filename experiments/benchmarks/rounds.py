@@ -1,5 +1,7 @@
 """Rounds of training through the runner's own programs, for timing."""
 
+import time
+from collections.abc import Callable
 from typing import Any
 
 from jaxrl.algorithm import Algorithm
@@ -23,3 +25,21 @@ class Rounds:
         stop = self.trainer.progress.iteration + iterations
         while self.trainer.progress.iteration < stop:
             self.trainer.advance(stop)
+
+
+def time_in_turns(
+    jobs: dict[str, Callable[[int], Any]], rounds: int, round_seconds: float
+) -> dict[str, list[float]]:
+    """The seconds that one repetition of each job took, in each round."""
+
+    def seconds_each(job: Callable[[int], Any], count: int) -> float:
+        began = time.perf_counter()
+        job(count)
+        return (time.perf_counter() - began) / count
+
+    counts = {
+        name: 2 * max(1, round(round_seconds / min(seconds_each(job, 2) for _ in range(3)) / 2))
+        for name, job in jobs.items()  # Even, because some actors train at every other update.
+    }
+    timed = [{name: seconds_each(jobs[name], counts[name]) for name in jobs} for _ in range(rounds)]
+    return {name: [one[name] for one in timed] for name in jobs}

@@ -3,7 +3,6 @@
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from jaxrl.control.off_policy import OffPolicy
 from jaxrl.environment import Box, Environment, TimeStep
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.benchmarks.products import product_flops
-from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.networks import MLP
 from jaxrl.problem import StaticProblem
 from jaxrl.runner.compiler import compiler_options
@@ -53,7 +52,7 @@ def measure(quick: bool) -> dict[str, Any]:
         methods.append(
             {"label": label, "host": host, "flops": flops, "options": describe(algorithm)}
         )
-    seconds = _take_turns(jobs, *((1, 0.01) if quick else (_ROUNDS, _SECONDS_A_ROUND)))
+    seconds = time_in_turns(jobs, *((1, 0.01) if quick else (_ROUNDS, _SECONDS_A_ROUND)))
     # The better of XLA's two libraries, round by round.
     fastest = map(min, seconds["default product"], seconds["runner's product"])
     return {
@@ -145,21 +144,3 @@ def _product_jobs(size: int) -> dict[str, Callable[[int], Any]]:
 
     options = {"default product": {}, "runner's product": compiler_options(runs_once=False)}
     return {name: functools.partial(repeat, lowered.compile(one)) for name, one in options.items()}
-
-
-def _take_turns(
-    jobs: dict[str, Callable[[int], Any]], rounds: int, round_seconds: float
-) -> dict[str, list[float]]:
-    """The seconds that one repetition of each job took, in each round."""
-
-    def seconds_each(job: Callable[[int], Any], count: int) -> float:
-        began = time.perf_counter()
-        job(count)
-        return (time.perf_counter() - began) / count
-
-    counts = {
-        name: 2 * max(1, round(round_seconds / min(seconds_each(job, 2) for _ in range(3)) / 2))
-        for name, job in jobs.items()  # Even, because TD3 trains its actor at every other update.
-    }
-    timed = [{name: seconds_each(jobs[name], counts[name]) for name in jobs} for _ in range(rounds)]
-    return {name: [one[name] for one in timed] for name in jobs}

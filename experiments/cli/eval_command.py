@@ -129,6 +129,8 @@ def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> Any:
         )
     physics = physics or recorded.get("physics", "auto")
     options = recorded.get("solver_changes" if family == "control" else "options", {})
+    if "pixels" in recorded:
+        options = {**options, "pixels": envs.Pixels(**recorded["pixels"])}
     env = envs.make(recorded["name"], physics=physics, **options)
     current = env.describe()
     if changed := [name for name, value in recorded.items() if current.get(name) != value]:

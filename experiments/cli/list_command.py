@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from jaxrl import envs
-from jaxrl.config import describe, list_options
+from jaxrl.config import Option, describe, list_options
 from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options
 from jaxrl.errors import ConfigError
@@ -28,6 +28,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Prints the registered names, or the options of a task, an algorithm or its preset."""
+    camera: list[Option] = []
     match arguments:
         case []:
             _print_names()
@@ -37,11 +38,13 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         case [name, task]:
             found = preset(name, task, hardware=values.preset)
             config = found.algorithm
+            camera = list(list_options(found.pixels, "env.")) if found.pixels else []
             iterations = f" ({found.iterations:,} iterations)" if found.iterations else ""
             print(f"Budget: {found.steps:,} steps{iterations}")
         case _:
             raise ConfigError(f"Usage: jaxrl list {USAGE}")
-    rows = [[one.name, json.dumps(describe(one.value)), one.doc] for one in list_options(config)]
+    options = [*list_options(config), *camera]
+    rows = [[one.name, json.dumps(describe(one.value)), one.doc] for one in options]
     print(as_text(rows))
 
 

@@ -70,8 +70,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
     base = preset(required("algo"), required("env"), hardware=values.preset)
     task_options, assignments = dict[str, Any](), values.set or []
-    if defaults := default_options(values.env):
+    if defaults := base.pixels or default_options(values.env):
         task_options, assignments = parse_task_options(defaults, assignments, values.sweep or [])
+    if base.pixels:
+        task_options = {"pixels": override(base.pixels, task_options)}
     settings = parse_settings(base.algorithm, assignments)
     sweep = parse_sweep(base.algorithm, values.sweep or [])
     if both := sorted(settings.keys() & sweep.keys()):

@@ -109,7 +109,7 @@ class DBC(ModelBased):
 
 
 class SimSR(ModelBased):
-    """SimSR (Zang, Li and Wang, 2022). With a distance, it is PAMD's independently coupled agent."""
+    """SimSR (Zang, Li and Wang, 2022). With a distance, the independently coupled agent."""
 
     name: ClassVar[str] = "simsr"
     unit_latents: ClassVar[bool] = True

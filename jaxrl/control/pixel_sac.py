@@ -25,6 +25,7 @@ from jaxrl.frame_replay import FrameReplay
 from jaxrl.metrics import Metrics
 from jaxrl.networks import Network, Params
 from jaxrl.normalizer import ObservationNormalizer
+from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.replay import MAX_REPLAY_SIZE
 
@@ -115,7 +116,7 @@ class PixelSAC(SAC):
         return Encoder.create(key, self.encoder, projection, image)
 
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> PixelLearner:
-        encoder_key, actor_key, critic_key, plug_in_key = jax.random.split(key, 4)
+        encoder_key, actor_key, critic_key, plug_in_key = fast_keys(key, (4,))
         normalizer, encoder = (
             self.normalizer(observation, None),
             self.init_encoder(encoder_key, observation),

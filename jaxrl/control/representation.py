@@ -39,12 +39,12 @@ class Representation(Config, abc.ABC):
 
     @property
     def critic_weight(self) -> float | None:
-        """If the loss joins the critics' step, their weight in it. Otherwise it has its own step."""
+        """The critics' weight, if this loss joins their step and has none of its own."""
         return None
 
     @property
     def copy_period(self) -> int | None:
-        """The updates between overwrites of the slow encoder. By default it is the critics' target."""
+        """Updates between copies of φ, if the slow encoder is not the critics' target."""
         return None
 
     @abc.abstractmethod

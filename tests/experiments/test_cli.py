@@ -8,7 +8,8 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.experiments import cli, mean_field_presets, preset
+from jaxrl.envs.registry import mujoco_names
+from jaxrl.experiments import cli, mean_field_presets, pixel_presets, preset
 from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.runner import program
 from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
@@ -16,6 +17,7 @@ from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
 TRAIN = "train --algo=ppo --env=Pendulum-v1 --compilation_cache=none --workdir=run"
 GAME = "train --algo=spg --env=LinearQuadratic --compilation_cache=none --workdir=run"
 TABLE = "train --algo=cvar_q --env=CraterWalk --compilation_cache=none --workdir=run"
+FRAMES = "train --algo=dbc_pamd --env=CartpoleSwingup --compilation_cache=none --workdir=run"
 TINY = "--set=num_envs=4 --set=unroll_length=8 --set=batch_size=16"
 
 
@@ -71,6 +73,11 @@ def _in_scratch_directory(tmp_path, monkeypatch):
         (f"{TRAIN} --algo=gorl --set=decoder.kind=difusion", "Did you mean diffusion"),
         (f"{TRAIN} --algo=gorl_sac --set=gamma=2", "gamma=2.0 must be"),
         (f"{TRAIN} --algo=rfo --set=chunk_length=5", "must divide unroll_length"),
+        (f"{FRAMES} --env=Pendulum-v1", "Pendulum-v1 is no MuJoCo task"),
+        (f"{FRAMES} --set=env.size=0", "size=0 must be"),
+        (f"{FRAMES} --sweep=frame_stack=2,3", "changes the task"),
+        (f"{FRAMES} --set=distance.structure=diag", "Did you mean diagonal"),
+        (f"{FRAMES} --set=probabilistic=true", "presumes the Euclidean distance"),
         (f"{TRAIN} --solver=newton", "no solver to set"),
         (f"{TRAIN} --env=CheetahRun --solver_iterations=0", "solver_iterations=0"),
         ("bench gorl --env=CartPole-v1", "needs continuous actions"),
@@ -212,6 +219,7 @@ def test_list_and_help_show_what_is_registered(capsys):
         ("list BeachBar", ["closure_probability"]),
         ("list rspg LinearQuadratic", ["12,000 steps (200 iterations)"]),
         ("list ppo", ["actor.hidden_sizes", "Discount factor."]),
+        ("list simsr_pamd FingerSpin --preset=accelerator", ["env.action_repeat", "150,000 steps"]),
         ("list ppo CheetahRun --preset=cpu", ["4,000,000 steps"]),
         ("--help", cli.COMMANDS),
         *((f"{name} --help", [f"usage: jaxrl {name}", "  --"]) for name in cli.COMMANDS),
@@ -235,7 +243,9 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
     [
         x
         for x, one in ALGORITHMS.items()
-        if x not in ("ppo", "cvar_dqn") and one.family == "control"
+        if x not in ("ppo", "cvar_dqn")
+        and one.family == "control"
+        and x not in pixel_presets.ALGORITHMS
     ],
 )
 def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
@@ -275,3 +285,31 @@ flags.DEFINE_string("workdir", "mine", "")
 print(flags.FLAGS["workdir"].default)
 """
     assert run_python("-c", script, cwd=ROOT) == "mine\n"
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
+def test_every_mujoco_task_has_pixel_presets_with_a_camera(hardware):
+    for name, task in itertools.product(pixel_presets.ALGORITHMS, mujoco_names()):
+        found = preset(name, task, hardware=hardware)
+        assert found.algorithm.label == name and 20 * found.algorithm.warmup_steps <= found.steps
+        assert found.pixels.size == (32 if hardware == "cpu" else 84)
+    assert preset("sac", "CheetahRun", hardware=hardware).pixels is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dbc_pamd", "simsr_pamd"])
+def test_a_sweep_from_pixels_trains_resumes_exports_and_is_scored_again(name, capsys, caplog):
+    line = f"{FRAMES} --algo={name} --preset=cpu --sweep=distance.anisotropy_weight=0,1"
+    for setting in ("size=8", "background_discs=1", "warmup_steps=16", "replay_size=100"):
+        line += f" --set={setting}"
+    assert jaxrl_command(f"{line} --steps=64") == jaxrl_command(f"{line} --steps=128") == 0
+    assert "Continuing from 128 steps" in capsys.readouterr().err
+    result = jaxrl.load_result("run")
+    assert result.config["env"]["pixels"]["background_discs"] == 1
+    frames = np.random.default_rng(0).integers(0, 256, (5, 3, 8, 8, 1), np.uint8)
+    first, second = (jaxrl.load_policy(f"run/policies/run_{run}.npz") for run in range(2))
+    assert first(frames).shape == (5, 1) and (first.encode(frames) != second.encode(frames)).any()
+    assert jaxrl_command("eval run --episodes=2 --compilation_cache=none") == 0
+    assert "not what the run trained on" not in caplog.text
+    assert jaxrl_command(f"{line} --set=action_repeat=2") != 0
+    assert "action_repeat" in capsys.readouterr().err

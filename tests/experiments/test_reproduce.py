@@ -10,7 +10,17 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import cli
-from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, cvar, gorl, mfpo, pave, rfo, rspg
+from jaxrl.experiments.reproductions import (
+    REPRODUCTIONS,
+    SCALES,
+    cvar,
+    gorl,
+    mfpo,
+    pamd,
+    pave,
+    rfo,
+    rspg,
+)
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -63,7 +73,7 @@ def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 
-@pytest.mark.parametrize("module", [cvar, gorl, mfpo, pave, rfo, rspg])
+@pytest.mark.parametrize("module", [cvar, gorl, mfpo, pamd, pave, rfo, rspg])
 def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
     for scale in SCALES:
         listed = module.arms(scale)
@@ -243,3 +253,23 @@ def test_arms_side_by_side_save_when_stopped_and_may_diverge(tmp_path):
     assert output == "['ok', 'diverged']\n" and "Every run diverged" in errors
     errors = start_python("-c", SIDE_BY_SIDE, tmp_path, 1).communicate()[1]
     assert "JaxrlError: FourGoals: fine: " in errors
+
+
+def test_pamds_paper_scale_has_the_papers_settings():
+    for arm in pamd.arms("paper"):
+        sac, pixels = arm.algorithm, arm.task_options["pixels"]
+        assert (pixels.size, pixels.frame_stack, pixels.grayscale) == (84, 3, False)
+        assert pixels.action_repeat == (2 if arm.task in ("FingerSpin", "WalkerRun") else 4)
+        assert (sac.replay_size, sac.batch_size, sac.latent_size) == (10**6, 128, 50)
+        assert (sac.encoder.channels, sac.encoder.strides) == ((32,) * 4, (2, 1, 1, 1))
+        assert (sac.steps_per_iteration, sac.num_updates, arm.num_seeds) == (1, 1, 5)
+    assert pamd_diagnostic.distances(50)["Free MLP"].hidden_sizes == (392, 392)
+
+
+def test_a_probe_scores_the_share_of_variance_that_it_explains_on_new_data():
+    rng = np.random.default_rng(0)
+    latents = rng.normal(size=(2, 20_000, 3))
+    targets = 5 + latents[..., :2] * np.sqrt(3) + rng.normal(size=(2, 20_000, 2))
+    score = pamd_diagnostic.probe_score
+    assert score(latents[0], targets[0], latents[1], targets[1]) == pytest.approx(0.75, abs=0.01)
+    assert score(latents[0], targets[0], latents[0], targets[1]) < 0

@@ -1,0 +1,89 @@
+"""SAC from pixels on each MuJoCo task. The CPU's settings were tuned on CartpoleSwingup alone."""
+
+from typing import Any
+
+from jaxrl.config import override
+from jaxrl.control import DBC, PAMD, MICo, PixelSAC, SimSR
+from jaxrl.convolutions import ConvNet
+from jaxrl.envs import Pixels
+from jaxrl.envs.registry import check_has_camera, playground_names
+from jaxrl.networks import MLP, LayerNormMLP
+
+ALGORITHMS = {
+    algorithm.label: algorithm
+    for algorithm in (
+        PixelSAC(),
+        PixelSAC(representation=DBC()),
+        PixelSAC(representation=DBC(distance=PAMD())),
+        PixelSAC(representation=SimSR()),
+        PixelSAC(representation=SimSR(distance=PAMD())),
+        PixelSAC(representation=MICo()),
+    )
+}
+
+_PAPER_STEPS = {"CartpoleBalance": 200_000, "CartpoleSwingup": 200_000, "FingerSpin": 150_000}
+_PAPER_STEPS |= {"HopperHop": 2_000_000, "WalkerRun": 500_000}
+_CPU_STEPS = {"CartpoleBalance": 60_000, "CartpoleSwingup": 60_000}
+# About 1 over the reward of a good step, where that is far from the Control Suite's 1.
+_REWARD_SCALES = {
+    **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 0.1),
+    **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), 0.25),
+}
+
+_SMALL_LAYERS = MLP(hidden_sizes=(64, 64), activation="relu")
+_CPU: dict[str, Any] = {
+    "encoder": ConvNet(channels=(16, 32), kernel_sizes=(4, 2), strides=(4, 2), center_init=False),
+    "latent_size": 16,
+    "actor": _SMALL_LAYERS,
+    "critic": _SMALL_LAYERS,
+    "num_envs": 8,
+    "num_updates": 4,
+    "batch_size": 64,
+    "warmup_steps": 2000,
+    "gamma": 0.96,
+    "polyak_rate": 0.04,
+    "encoder_polyak_rate": 0.04,
+    "normalize_observations": True,
+    "eval_episodes": 10,
+}
+_SMALL_MODELS: dict[str, dict[str, Any]] = {
+    "dbc": {"model": LayerNormMLP(hidden_sizes=(64,), activation="relu")},
+    "simsr": {"model": _SMALL_LAYERS, "num_models": 2},
+    "mico": {"target_period": 1000},
+}
+
+
+def for_task(name: str, task: str, on_accelerator: bool) -> tuple[PixelSAC, int]:
+    """A registered algorithm's settings, and their budget."""
+    check_has_camera(task)
+    algorithm = ALGORITHMS[name]
+    if algorithm.representation:
+        algorithm = override(algorithm, {"reward_scale": _REWARD_SCALES.get(task, 1.0)})
+    if on_accelerator:
+        return algorithm.replace(num_envs=8, num_updates=8), paper_steps(task)
+    return shrunk(algorithm), _CPU_STEPS.get(task, 300_000)
+
+
+def shrunk(algorithm: PixelSAC) -> PixelSAC:
+    """An algorithm with the CPU's sizes."""
+    plug_in = algorithm.representation
+    if plug_in:
+        plug_in = override(plug_in, _SMALL_MODELS[plug_in.name])
+    if plug_in and getattr(plug_in, "distance", None):
+        plug_in = override(plug_in, {"distance.hidden_sizes": (32, 32)})
+    return algorithm.replace(**_CPU, representation=plug_in)
+
+
+def paper_steps(task: str) -> int:
+    """The paper's budget, or on other tasks its usual one."""
+    return _PAPER_STEPS.get(task, 1_000_000)
+
+
+def camera(task: str, on_accelerator: bool) -> Pixels:
+    """How the task is filmed: on an accelerator, as in the paper."""
+    repeat = 2 if task.startswith(("Finger", "Walker")) else 4
+    if task not in playground_names():
+        repeat = 1  # Their steps are already long.
+    if on_accelerator:
+        return Pixels(action_repeat=repeat)
+    return Pixels(size=32, grayscale=True, action_repeat=8 if "Cartpole" in task else repeat)
