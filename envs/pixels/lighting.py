@@ -14,7 +14,7 @@ from jaxrl.envs.pixels.shapes import Vector, dot
 
 def poses_in_view(model: mujoco.MjModel, fields: Fields, eye: Any, view: Any) -> list[Any]:
     """For each active light, its position and the direction against which it shines."""
-    poses = (cameras.light_pose(model, x, fields) for x in np.flatnonzero(model.light_active))
+    poses = (cameras.light_pose(model, x, fields) for x in _active(model))
     return [((position - eye) @ view, -direction @ view) for position, direction in poses]
 
 
@@ -22,7 +22,7 @@ def light_on(model: mujoco.MjModel, poses: list[Any], point: Vector, normal: Vec
     """The light in each channel. The normal may have any length."""
     scale, head = jax.lax.rsqrt(dot(normal, normal) + 1e-30), model.vis.headlight
     sources = [(1.0, normal[2], head.ambient, head.diffuse)] if head.active else []
-    for index, (position, axis) in zip(np.flatnonzero(model.light_active), poses, strict=True):
+    for index, (position, axis) in zip(_active(model), poses, strict=True):
         strength, cosine = 1.0, dot(normal, axis)
         if model.light_type[index] != mujoco.mjtLightType.mjLIGHT_DIRECTIONAL:
             offset = [a - b for a, b in zip(position, point, strict=True)]
@@ -37,6 +37,10 @@ def light_on(model: mujoco.MjModel, poses: list[Any], point: Vector, normal: Vec
         )
         for channel in range(3)
     ]
+
+
+def _active(model: mujoco.MjModel) -> list[int]:
+    return [index for index in range(model.nlight) if model.light_active[index]]
 
 
 def _strength(model: mujoco.MjModel, index: int, nearness: jax.Array, cosine: jax.Array) -> Any:

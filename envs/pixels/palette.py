@@ -25,13 +25,13 @@ class Palette:
         blocks, starts, ends = [_with_emission(scene.sky_colors(model), 1.0)], {}, []
         groups = [(part.shape != PLANE) + (part.texture is None) for part in parts]
         for group in range(3):
-            for index in np.flatnonzero(np.equal(groups, group)):
+            for index in np.flatnonzero(np.equal(groups, group)).tolist():
                 starts[index] = sum(map(len, blocks))
                 blocks.append(_with_emission(_colors(parts[index]), parts[index].emission))
             ends.append(sum(map(len, blocks)))
         self._textures_end, self._scenery_end, _ = ends
         levels = np.rint(255 * np.concatenate(blocks).clip(0, 1)).astype(np.uint32)
-        self._swatches = (levels << np.arange(0, 32, 8, np.uint32)).sum(axis=1, dtype=np.uint32)
+        self._swatches = (levels << np.arange(0, 32, 8)).sum(axis=1, dtype=np.uint32)
         self.paints = {
             "swatch": np.array([starts[index] for index in range(len(parts))], np.int32),
             "scale": np.array([part.texture_scale for part in parts], np.float32),

@@ -4,14 +4,15 @@ A vector is three separate arrays, which XLA turns into flat loops over the rays
 `origin + t * direction`. Each `_hit` gives the t at which it enters, or infinity if it misses.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjtGeom
 
-Vector = Sequence[Any]
+Vector = Any
+"""Three numbers or arrays, in any sequence."""
 
 _TINY, _ENDLESS = 1e-20, 1e9
 

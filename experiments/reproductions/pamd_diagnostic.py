@@ -167,7 +167,8 @@ def _fit(
         return (params, slow, state), {"residual": residual, "distance": mean}
 
     rows = jax.random.randint(batch_key, (sizes.updates, sizes.batch_size), 0, sizes.transitions)
-    (params, *_), logs = jax.lax.scan(update, (params, params["distance"], adam.init(params)), rows)
+    start = params, params["distance"], adam.init(params)
+    (params, _, _), logs = jax.lax.scan(update, start, rows)
     curves = {name: x.reshape(_POINTS, -1).mean(axis=1) for name, x in logs.items()}
     return encoder.replace(params=params["encoder"]), curves
 

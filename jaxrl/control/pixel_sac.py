@@ -199,16 +199,16 @@ def update_critics_and_encoder(
         next_critic_inputs=learner.target_encoder(next_images),
     )
     next_values = soft_next_values(next_key, learner, encoded)
-    joined = None if sac.has_representation_step else sac.representation
+    own_weight = sac.representation.critic_weight if sac.representation else None
 
     def loss(weights: Weights) -> Penalty:
         moved = _with_weights(learner, weights)
         latents = moved.encoder(batch.critic_inputs)
         seen = encoded.replace(critic_inputs=latents)
         total, parts = critic_loss(sac, key, seen, next_values, 1.0, moved.critics.online)
-        if joined:
+        if own_weight is not None:
             penalty, terms = representation_loss(sac, plug_in_key, learner, moved, latents, batch)
-            total, parts = joined.critic_weight * total + penalty, parts | terms
+            total, parts = own_weight * total + penalty, parts | terms
         return total, parts
 
     names = ("critics", "encoder") + ("representation",) * (not sac.has_representation_step)

@@ -17,6 +17,7 @@ from jaxrl.experiments.reproductions import (
     gorl,
     mfpo,
     pamd,
+    pamd_diagnostic,
     pave,
     rfo,
     rspg,
