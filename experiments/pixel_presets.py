@@ -23,20 +23,20 @@ ALGORITHMS = {
 
 _PAPER_STEPS = {"CartpoleBalance": 200_000, "CartpoleSwingup": 200_000, "FingerSpin": 150_000}
 _PAPER_STEPS |= {"HopperHop": 2_000_000, "WalkerRun": 500_000}
-_CPU_STEPS = {"CartpoleBalance": 60_000, "CartpoleSwingup": 60_000}
+_CPU_STEPS = {"CartpoleBalance": 80_000, "CartpoleSwingup": 80_000}
 # About 1 over the reward of a good step, where that is far from the Control Suite's 1.
 _REWARD_SCALES = {
     **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 0.1),
     **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), 0.25),
 }
 
-_SMALL_LAYERS = MLP(hidden_sizes=(64, 64), activation="relu")
+_SMALL_LAYERS = MLP(hidden_sizes=(128, 128), activation="relu")
 _CPU: dict[str, Any] = {
     "encoder": ConvNet(channels=(16, 32), kernel_sizes=(4, 2), strides=(4, 2), center_init=False),
     "latent_size": 16,
     "actor": _SMALL_LAYERS,
     "critic": _SMALL_LAYERS,
-    "num_envs": 8,
+    "num_envs": 16,
     "num_updates": 4,
     "batch_size": 64,
     "warmup_steps": 2000,
@@ -48,7 +48,7 @@ _CPU: dict[str, Any] = {
 }
 _SMALL_MODELS: dict[str, dict[str, Any]] = {
     "dbc": {"model": LayerNormMLP(hidden_sizes=(64,), activation="relu")},
-    "simsr": {"model": _SMALL_LAYERS, "num_models": 2},
+    "simsr": {"model": MLP(hidden_sizes=(64, 64), activation="relu"), "num_models": 2},
     "mico": {"target_period": 1000},
 }
 
@@ -58,7 +58,9 @@ def for_task(name: str, task: str, on_accelerator: bool) -> tuple[PixelSAC, int]
     check_has_camera(task)
     algorithm = ALGORITHMS[name]
     if algorithm.representation:
-        algorithm = override(algorithm, {"reward_scale": _REWARD_SCALES.get(task, 1.0)})
+        # Short runs learn sooner if a whole step, not each repeat, pays at most 1.
+        repeats = 1 if on_accelerator else camera(task, False).action_repeat
+        algorithm = override(algorithm, {"reward_scale": _REWARD_SCALES.get(task, 1.0) / repeats})
     if on_accelerator:
         return algorithm.replace(num_envs=8, num_updates=8), paper_steps(task)
     return shrunk(algorithm), _CPU_STEPS.get(task, 300_000)
@@ -86,4 +88,6 @@ def camera(task: str, on_accelerator: bool) -> Pixels:
         repeat = 1  # Their steps are already long.
     if on_accelerator:
         return Pixels(action_repeat=repeat)
-    return Pixels(size=32, grayscale=True, action_repeat=8 if "Cartpole" in task else repeat)
+    small = Pixels(size=32, grayscale=True, action_repeat=repeat)
+    # From the fixed camera the pole is a pixel wide, and the cart can leave the frame.
+    return small.replace(camera="lookatcart", action_repeat=8) if "Cartpole" in task else small

@@ -59,7 +59,7 @@ def as_channels(frames: Any) -> jax.Array:
     if getattr(frames, "ndim", None) not in (3, 4):
         raise ConfigError(
             "A ConvNet takes one array of shape [height, width, channels] or [frames, height, "
-            f"width, channels], not {jax.tree.map(jnp.shape, frames)}."
+            f"width, channels], not {jax.tree.map(jnp.shape, frames)}. For SAC, use PixelSAC."
         )
     if frames.ndim == 3:
         return jnp.asarray(frames, jnp.float32)

@@ -1,13 +1,53 @@
 """Replay for observations that are stacks of frames. Each frame is stored once."""
 
+import functools
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl import trees
+from jaxrl.config import checked
+from jaxrl.environment import Environment
+from jaxrl.errors import ConfigError
+from jaxrl.problem import StaticProblem
 from jaxrl.record import Record, static
 from jaxrl.replay import Replay
+
+
+def frame_stack(env: Environment) -> int:
+    """How many frames the environment says that an observation stacks."""
+    return int(checked(f"{env.name}.frame_stack", getattr(env, "frame_stack", 1), int, minimum=1))
+
+
+def check_stacks(env: Environment, shape: tuple[int, ...]) -> None:
+    """Refuses stacks that replay would rebuild wrongly."""
+    if (stack := frame_stack(env)) == 1:
+        return
+    if shape[:-3] != (stack,):
+        raise ConfigError(
+            f"{env.name}.frame_stack is {stack}, but its observations have the shape {shape}."
+        )
+    # jaxrl's own cameras need no trial, which would compile their engine.
+    if "pixels" not in env.describe() and not _stacks_shift(StaticProblem(env)):
+        raise ConfigError(
+            f"{env.name} has a frame_stack, so its frames must be oldest first, and an episode "
+            "must start with one frame repeated. Otherwise remove that attribute."
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _stacks_shift(static_env: StaticProblem) -> bool:
+    env = static_env.problem
+
+    def try_episode(key: jax.Array) -> jax.Array:
+        reset_key, step_key = jax.random.split(key)
+        state, first = trees.strongly_typed(env.reset(reset_key))
+        action = env.action_space.from_unit(jnp.ones(env.action_space.size))
+        second = env.step(step_key, state, action)[1].observation
+        return jnp.array([(first == first[0]).all(), (second[:-1] == first[1:]).all()])
+
+    return bool(jax.jit(jax.vmap(try_episode))(jax.random.split(jax.random.key(0), 8)).all())
 
 
 def spare_frames(num_envs: int, stack: int) -> int:

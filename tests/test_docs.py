@@ -9,6 +9,7 @@ import pytest
 
 from jaxrl import envs
 from jaxrl.config import describe, list_options
+from jaxrl.control import PixelSAC
 from jaxrl.control.off_policy import OffPolicy
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (
@@ -16,6 +17,7 @@ from jaxrl.experiments.benchmarks import (
     gorl_speed,
     mean_field_speed,
     off_policy_scores,
+    pamd_speed,
     ppo_scores,
     ppo_speed,
     sac_speed,
@@ -28,6 +30,7 @@ SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
 CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
+PIXEL_SPEED = read_json(ROOT / "experiments/results/pamd_speed_cpu.json")
 GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
@@ -51,6 +54,7 @@ def test_the_tables_are_those_of_the_stored_results():
     assert gorl_speed.tables(GORL_SPEED) in page("docs/benchmarks.md")
     assert mean_field_speed.tables(GAME_SPEED) in page("docs/benchmarks.md")
     assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
+    assert pamd_speed.tables(PIXEL_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -67,6 +71,8 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
     for arm, stored in zip(module.arms("cpu"), results["arms"], strict=True):
         assert_made_by(stored, arm.algorithm, arm.steps)
         assert (stored["task"], len(stored["seeds"])) == (arm.task, arm.num_seeds)
+        if pixels := arm.task_options.get("pixels"):
+            assert envs.Pixels(**stored["env"]["pixels"]) == pixels.replace(renderer="jax")
 
 
 def test_the_readmes_ratios_are_those_of_the_stored_results():
@@ -106,13 +112,17 @@ def test_every_task_and_option_is_documented():
         pages = [{"caps": "pave", "shac": "rfo"}.get(part, part) for part in name.split("_")]
         if name.startswith("cvar"):
             pages = ["cvar"]
+        if isinstance(algorithm, PixelSAC):
+            pages = ["pamd", "sac"]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
         text = "".join(page(f"docs/{one}.md") for one in pages)
         for option in list_options(algorithm):
             # A wrapped learner is registered too, and has its own page.
-            assert f"`{option.name}`" in text or option.name.startswith(f"{algorithm.wraps}.")
+            name = option.name.removeprefix("representation.")
+            assert f"`{name}`" in text or name.startswith("learner.")
+    assert all(f"`{one.name}`" in page("docs/pixels.md") for one in list_options(envs.Pixels()))
 
 
 @pytest.mark.parametrize(("index", "at_least"), [(0, -15), (1, -2)])

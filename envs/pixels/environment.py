@@ -14,7 +14,7 @@ from jaxrl.environment import Environment, TimeStep
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
 from jaxrl.envs.physics.state import Fields
-from jaxrl.envs.pixels import cameras, warp_renderer
+from jaxrl.envs.pixels import cameras, scene, warp_renderer
 from jaxrl.envs.pixels.background import Discs
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
@@ -134,6 +134,7 @@ class PixelEnv(Environment):
 
 def _make_renderer(env: MujocoEnv, pixels: Pixels, raster: Raster) -> tuple[str, Renderer]:
     camera = cameras.find_camera(env.model, pixels.camera)
+    scene.warn_of_tendons(env.model)
     name, contacts = pixels.renderer, env.task.max_contacts
     if name == "auto":
         name = "warp" if resolve_engine("auto") == "warp" else "jax"

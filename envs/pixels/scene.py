@@ -1,6 +1,7 @@
 """What a model shows: its visible shapes, their colours and textures, and the sky."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import mujoco
@@ -14,6 +15,7 @@ TEXTURE_SIDE = 64
 SKY_LEVELS = 128
 
 _DEFAULT_RGBA = (0.5, 0.5, 0.5, 1.0)
+_logger = logging.getLogger("jaxrl")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,7 @@ class Part:
     shape: int
     size: np.ndarray
     color: np.ndarray
+    opacity: float
     emission: float
     texture: np.ndarray | None
     """`TEXTURE_SIDE` squared colours that multiply `color`. Only planes have one."""
@@ -47,8 +50,10 @@ def visible_parts(model: mujoco.MjModel, kind: str) -> list[Part]:
 def check_primitive(model: mujoco.MjModel, parts: list[Part]) -> None:
     """Refuses what the JAX renderer would leave out of the picture."""
     for part in parts:
+        name = getattr(model, part.kind)(part.index).name or part.index
+        if part.opacity < 1:
+            _logger.warning("The translucent %s %r is drawn opaque.", part.kind, name)
         if part.shape not in SHAPES:
-            name = getattr(model, part.kind)(part.index).name or part.index
             shape = mujoco.mjtGeom(part.shape).name.removeprefix("mjGEOM_").lower()
             raise ConfigError(
                 f"The jax renderer draws only primitive shapes, and {part.kind} {name!r} is a "
@@ -58,6 +63,14 @@ def check_primitive(model: mujoco.MjModel, parts: list[Part]) -> None:
         raise ConfigError("The jax renderer draws neither flexes nor skins.")
     if not parts:
         raise ConfigError("The model has nothing visible, in groups 0 to 2, to draw.")
+
+
+def warn_of_tendons(model: mujoco.MjModel) -> None:
+    """Neither renderer draws the spatial tendons that MuJoCo's own does."""
+    is_spatial = model.wrap_type[model.tendon_adr] != mujoco.mjtWrap.mjWRAP_JOINT
+    is_shown = np.isin(model.tendon_group, VISIBLE_GROUPS) & (model.tendon_rgba[:, 3] > 0)
+    for index in np.flatnonzero(is_spatial & is_shown).tolist():
+        _logger.warning("The tendon %r is not drawn.", model.tendon(index).name or index)
 
 
 def sky_colors(model: mujoco.MjModel) -> np.ndarray:
@@ -108,6 +121,7 @@ def _part(model: mujoco.MjModel, kind: str, element: Any) -> Part:
         shape=shape,
         size=size,
         color=color,
+        opacity=float(_rgba(model, element)[3]),
         emission=float(model.mat_emission[material]) if material >= 0 else 0.0,
         texture=texture,
         texture_scale=scale,

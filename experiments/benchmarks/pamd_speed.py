@@ -8,16 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxrl import envs
+from jaxrl import envs, trees
 from jaxrl.config import describe
 from jaxrl.control import PixelSAC
+from jaxrl.control.off_policy import Minibatch
+from jaxrl.environment import check_environment
 from jaxrl.envs.registry import mujoco_names
 from jaxrl.errors import JaxrlError
 from jaxrl.experiments import pixel_presets
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.benchmarks.workers import Worker
+from jaxrl.random_streams import fast_keys
 from jaxrl.runner.compiler import compiler_options
 
 TASKS = ("CartpoleSwingup", "CheetahRun")
@@ -32,7 +37,7 @@ Job = Callable[[int], Any]
 
 
 def measure(options: Options) -> dict[str, Any]:
-    """Times the renderers on every task, and training on the first."""
+    """Times the renderers on every task, and training and updates on the first."""
     turns = (1, 0.01) if options.quick else (7, 0.5)
     drawing = [
         _time_drawing(task, pixel_presets.camera(task, is_large), options, turns)
@@ -42,17 +47,17 @@ def measure(options: Options) -> dict[str, Any]:
     task = options.tasks[0]
     small = pixel_presets.for_task("dbc_pamd", task, False)[0]
     small_camera, paper_camera = (pixel_presets.camera(task, x) for x in (False, True))
+    methods = {x: pixel_presets.ALGORITHMS[x] for pair in _HOSTS.items() for x in pair[::-1]}
+    sizes = {"CPU preset": (small, small_camera), "Paper": (methods["dbc_pamd"], paper_camera)}
     if options.quick:
-        pair = {"dbc": pixel_presets.for_task("dbc", task, False)[0], "dbc_pamd": small}
-        sizes = {"Tiny": (pair, small_camera.replace(size=8))}
-    else:
-        paper = {x: pixel_presets.ALGORITHMS[x] for pair in _HOSTS.items() for x in pair[::-1]}
-        sizes = {"CPU preset": ({"dbc_pamd": small}, small_camera), "Paper": (paper, paper_camera)}
+        methods = {name: pixel_presets.shrunk(methods[name]) for name in ("dbc", "dbc_pamd")}
+        sizes = {"Tiny": (small, small_camera.replace(size=8))}
     training = [
         {"sizes": label, **_time_training(task, *chosen, options, turns)}
         for label, chosen in sizes.items()
     ]
-    return {"drawing": drawing, "training": training}
+    env = envs.make(task, physics=options.physics, pixels=[*sizes.values()][-1][1])
+    return {"drawing": drawing, "training": training, "updates": _time_updates(env, methods, turns)}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -65,15 +70,16 @@ def tables(results: dict[str, Any]) -> str:
             peer = [_rate(theirs), format_ratios(_ratios(theirs, ours), 1)]
         frame = f"{pixels['size']} × {pixels['size']}, {'gray' if pixels['grayscale'] else 'RGB'}"
         drawing.append([one["env"]["name"], frame, pixels["renderer"], _rate(ours), *peer])
-    training = [["Sizes", "Method", "Frames a second", "Rendering's share", "Against the host"]]
+    training = [["Training `dbc_pamd`", "Frames a second", "Rendering's share"]]
     for one in results["training"]:
-        seconds = {method["label"]: method["seconds"] for method in one["methods"]}
-        for label, own in seconds.items():
-            share = statistics.median(_ratios(one["drawing_seconds"], own))
-            host = seconds.get(_HOSTS.get(label, ""))
-            against = format_ratios(_ratios(own, host), 3) if host else ""
-            training.append([one["sizes"], f"`{label}`", _rate(own), f"{share:.1%}", against])
-    return f"{markdown_table(drawing)}\n\n{markdown_table(training)}"
+        share = statistics.median(_ratios(one["drawing_seconds"], one["seconds"]))
+        training.append([one["sizes"], _rate(one["seconds"]), f"{share:.1%}"])
+    updates = [["Update", "ms", "Against the host (range over rounds)"]]
+    seconds = {method["label"]: method["seconds"] for method in results["updates"]}
+    for label, own in seconds.items():
+        against = format_ratios(_ratios(own, seconds[_HOSTS[label]]), 3) if label in _HOSTS else ""
+        updates.append([f"`{label}`", f"{1e3 * statistics.median(own):,.1f}", against])
+    return "\n\n".join(map(markdown_table, (drawing, training, updates)))
 
 
 def _time_drawing(
@@ -104,23 +110,53 @@ def _time_drawing(
 
 
 def _time_training(
-    task: str,
-    methods: dict[str, PixelSAC],
-    pixels: envs.Pixels,
-    options: Options,
-    turns: tuple[int, float],
+    task: str, algorithm: PixelSAC, pixels: envs.Pixels, options: Options, turns: tuple[int, float]
 ) -> dict[str, Any]:
     """Seconds for each frame, of whole iterations and of drawing their frames alone."""
-    env = envs.make(task, physics=options.physics, pixels=pixels)
-    count = next(iter(methods.values())).num_envs
-    jobs = {"drawing": _drawing_job(env, count)}
-    methods = {name: x.replace(warmup_steps=0, replay_size=10_000) for name, x in methods.items()}
-    for label, algorithm in methods.items():
-        print(f"Compiling {label}", file=sys.stderr)
-        jobs[label] = Rounds(algorithm, env).train
+    print(f"{task}: training on {pixels.size} pixels a side", file=sys.stderr)
+    env, count = envs.make(task, physics=options.physics, pixels=pixels), algorithm.num_envs
+    algorithm = algorithm.replace(warmup_steps=0, replay_size=10_000)
+    jobs = {"drawing_seconds": _drawing_job(env, count), "seconds": Rounds(algorithm, env).train}
     seconds = {name: [x / count for x in own] for name, own in time_in_turns(jobs, *turns).items()}
-    timed = [{"label": x, "options": describe(methods[x]), "seconds": seconds[x]} for x in methods]
-    return {"env": env.describe(), "drawing_seconds": seconds["drawing"], "methods": timed}
+    return {"env": env.describe(), "options": describe(algorithm), **seconds}
+
+
+def _time_updates(
+    env: Any, methods: dict[str, PixelSAC], turns: tuple[int, float]
+) -> list[dict[str, Any]]:
+    seconds = time_in_turns({x: _update_job(env, methods[x]) for x in methods}, *turns)
+    return [{"label": x, "options": describe(methods[x]), "seconds": seconds[x]} for x in methods]
+
+
+def _update_job(env: Any, algorithm: PixelSAC) -> Job:
+    """Updates alone, on one minibatch of noise that is already scaled."""
+    print(f"Compiling an update of {algorithm.label}", file=sys.stderr)
+    key, rng, rows = (
+        fast_keys(jax.random.key(0), ()),
+        np.random.default_rng(0),
+        algorithm.batch_size,
+    )
+    frames = rng.integers(0, 256, (2, rows, *check_environment(env).shape), np.uint8)
+    learner = jax.jit(lambda: algorithm.init_learner(key, frames[0, 0], env.action_space))()
+    (now, _), (after, _) = map(learner.inputs, frames)
+    batch = Minibatch(
+        actor_inputs=now,
+        critic_inputs=now,
+        next_actor_inputs=after,
+        next_critic_inputs=after,
+        action=jnp.float32(rng.uniform(-1, 1, (rows, env.action_space.size))),
+        reward=jnp.float32(rng.random(rows)),
+        discount=jnp.full(rows, algorithm.gamma, jnp.float32),
+    )
+
+    def repeat(learner: Any, batch: Minibatch, times: int) -> Any:
+        def update(count: jax.Array, learner: Any) -> Any:
+            return algorithm.update(jax.random.fold_in(key, count), learner, batch, count)[0]
+
+        return jax.lax.fori_loop(0, times, update, trees.strongly_typed(learner))
+
+    compiled = jax.jit(repeat).lower(learner, batch, 0).compile(compiler_options(runs_once=False))
+    return lambda times: jax.block_until_ready(compiled(learner, batch, times))
 
 
 def _drawing_job(env: Any, count: int) -> Job:

@@ -85,12 +85,11 @@ def arms(scale: str) -> list[Arm]:
         ]
     pixels = pixel_presets.camera(_SMALL_TASK, False)
     ours, steps = pixel_presets.for_task("dbc_pamd", _SMALL_TASK, False)
-    host = pixel_presets.for_task("dbc", _SMALL_TASK, False)[0]
     variants = {
-        "DBC-Det + PAMD": ours,
-        "DBC-Det": host,
-        "DBC-Det + fixed norm": override(ours, _FIXED),
+        _LABELS[name]: pixel_presets.for_task(name, _SMALL_TASK, False)[0]
+        for name in ("simsr_pamd", "simsr", "dbc_pamd", "dbc")
     }
+    variants["DBC-Det + fixed norm"] = override(ours, _FIXED)
     if scale == "smoke":
         tiny = {"warmup_steps": 16, "replay_size": 64, "batch_size": 8, "eval_episodes": 1}
         return [

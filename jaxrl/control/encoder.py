@@ -1,5 +1,7 @@
 """From frames to latents, and the policy that acts on them."""
 
+import json
+import logging
 from typing import Any, Self
 
 import flax.linen as nn
@@ -9,10 +11,11 @@ import jax.numpy as jnp
 from jaxrl.config import option
 from jaxrl.control.actor_critic import Actor
 from jaxrl.convolutions import as_channels
+from jaxrl.errors import ConfigError
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.policy import Decision, Policy
-from jaxrl.record import Record
+from jaxrl.record import Record, static
 
 
 class Projection(Network):
@@ -73,6 +76,8 @@ class PixelPolicy(Policy):
     normalizer: ObservationNormalizer
     encoder: Encoder
     actor: Actor
+    camera: str = static()
+    """What `camera_of` said of the task that it trained on."""
 
     @property
     def params(self) -> Params:
@@ -91,6 +96,14 @@ class PixelPolicy(Policy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
 
+    def _check_task(self, env: Any) -> None:
+        # Only a warning, since scoring on another background is a common test.
+        known, given = json.loads(self.camera), json.loads(camera_of(env))
+        if changes := [f"{x}={known[x]}" for x in known if given.get(x, known[x]) != known[x]]:
+            logging.getLogger("jaxrl").warning(
+                "The policy was trained with %s, and these frames differ.", ", ".join(changes)
+            )
+
     def encode(self, observation: Any) -> jax.Array:
         """φ(o), the latent that the critics and the distance saw, of an observation or a batch."""
         observation = jnp.asarray(observation)
@@ -101,6 +114,13 @@ class PixelPolicy(Policy):
         )
 
 
+def camera_of(env: Any) -> str:
+    """How a task is filmed, as JSON. It is empty for a task that makes its own frames."""
+    return json.dumps(env.describe().get("pixels", {}))
+
+
 def as_image(normalizer: ObservationNormalizer, frames: Any) -> jax.Array:
     """One observation as the trunk takes it: standardised, or else scaled to [0, 1]."""
+    if not jnp.issubdtype(dtype := jnp.result_type(frames), jnp.integer):
+        raise ConfigError(f"Frames must be whole numbers from 0 to 255, not {dtype}.")
     return as_channels(normalizer(frames)) / (1 if normalizer.enabled else 255)

@@ -14,6 +14,7 @@ from jaxrl.config import option
 from jaxrl.control import latent_learners
 from jaxrl.control.decoders import ActionDecoder, DecodedPair, FrozenDecoder, init_decoder, refit
 from jaxrl.control.latent_learners import LatentPolicy
+from jaxrl.control.pixel_sac import PixelSAC
 from jaxrl.control.ppo import PPO
 from jaxrl.control.sac import SAC
 from jaxrl.environment import Environment, check_continuous, check_environment
@@ -76,6 +77,10 @@ class GoRL(Algorithm):
                 )
         if self.decoder.kind == "gaussian" and not self.fixed_prior:
             raise ConfigError("fixed_prior=False needs a decoder of the kind flow or diffusion.")
+        if isinstance(self.learner, PixelSAC):
+            raise ConfigError(
+                f"GoRL cannot wrap {self.learner.label}. It takes PPO or SAC on states."
+            )
         if self.learner.label != self.learner.name:
             raise ConfigError(
                 f"GoRL cannot wrap {self.learner.label}: its regulariser would smooth the latents, "

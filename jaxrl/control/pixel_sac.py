@@ -11,7 +11,7 @@ from jaxrl.collector import Transition
 from jaxrl.config import option
 from jaxrl.control.distances import MAX_LATENT_SIZE
 from jaxrl.control.double_q import as_losses, critic_loss
-from jaxrl.control.encoder import Encoder, PixelPolicy, Projection, as_image
+from jaxrl.control.encoder import Encoder, PixelPolicy, Projection, as_image, camera_of
 from jaxrl.control.off_policy import Experience, Minibatch, OffPolicyState, UpdateReport, update_if
 from jaxrl.control.regularizers import Penalty
 from jaxrl.control.representation import Latents, Representation
@@ -21,12 +21,12 @@ from jaxrl.convolutions import ConvNet
 from jaxrl.environment import Box, Environment, abstract_key, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import Played
-from jaxrl.frame_replay import FrameReplay
+from jaxrl.frame_replay import FrameReplay, check_stacks, frame_stack
 from jaxrl.metrics import Metrics
 from jaxrl.networks import Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.random_streams import fast_keys
-from jaxrl.record import Record
+from jaxrl.record import Record, static
 from jaxrl.replay import MAX_REPLAY_SIZE
 
 _FOR_STATES = ("critic_regularizer", "actor_regularizer", "actor_keys", "critic_keys")
@@ -51,6 +51,7 @@ class PixelLearner(SACLearner):
     """The encoder is in this one and in the critics', so it has two independent states."""
     actor_skipped: jax.Array
     """Whether the actor's latest update was skipped, so that a lasting fault shows every time."""
+    camera: str = static(default="{}")
 
     @property
     def target_encoder(self) -> Encoder:
@@ -99,14 +100,14 @@ class PixelSAC(SAC):
                 f"channels] or [height, width, channels], and {problem.name} gives others. Make a "
                 "MuJoCo task with pixels=jaxrl.envs.Pixels()."
             )
-        if (stack := _frame_stack(problem)) > 1 and observation.shape[:-3] != (stack,):
-            raise ConfigError(
-                f"{problem.name}.frame_stack is {stack}, but its observations have the shape "
-                f"{observation.shape}."
-            )
         super().check(problem)
+        check_stacks(problem, observation.shape)
         image = jax.ShapeDtypeStruct(observation.shape, jnp.uint8)
         jax.eval_shape(self.init_encoder, abstract_key(), image)
+
+    def init(self, key: jax.Array, problem: Any) -> OffPolicyState:
+        state = super().init(key, problem)
+        return state.replace(learner=state.learner.replace(camera=camera_of(problem)))
 
     def init_encoder(self, key: jax.Array, observation: Any) -> Encoder:
         """An untrained encoder."""
@@ -151,7 +152,7 @@ class PixelSAC(SAC):
         return self.representation is not None and self.representation.critic_weight is None
 
     def init_replay(self, problem: Environment, example: Experience) -> FrameReplay:
-        return FrameReplay.create(example, self.replay_size, self.num_envs, _frame_stack(problem))
+        return FrameReplay.create(example, self.replay_size, self.num_envs, frame_stack(problem))
 
     def store(self, replay: FrameReplay, rows: Experience, rollout: Transition) -> FrameReplay:
         return replay.add(rows, rollout.valid, rollout.ended)
@@ -184,7 +185,10 @@ class PixelSAC(SAC):
     def policy(self, state: OffPolicyState) -> PixelPolicy:
         learner = state.learner
         return PixelPolicy(
-            normalizer=learner.normalizer, encoder=learner.encoder, actor=learner.actor
+            normalizer=learner.normalizer,
+            encoder=learner.encoder,
+            actor=learner.actor,
+            camera=learner.camera,
         )
 
 
@@ -295,7 +299,3 @@ def _with_weights(learner: PixelLearner, weights: Weights) -> PixelLearner:
         encoder=learner.encoder.replace(params=params["encoder"]),
         representation_params=params["representation"],
     )
-
-
-def _frame_stack(problem: Environment) -> int:
-    return int(getattr(problem, "frame_stack", 1))

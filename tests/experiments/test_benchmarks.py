@@ -166,3 +166,13 @@ def test_the_cvar_benchmark_runs_and_its_sides_learn_alike(tmp_path):
     sweep = read_json(tmp_path / "out")["tasks"][0]["sweep"]
     assert sweep["numpy"]["score"] == sweep["numpy_pool"]["score"]
     assert sum(sweep["jaxrl"]["score"]) == pytest.approx(sum(sweep["numpy"]["score"]), rel=0.5)
+
+
+@pytest.mark.slow
+def test_the_pixel_benchmark_runs(tmp_path):
+    flags = ["--quick", "--env=CartpoleBalance", f"--out={tmp_path / 'out'}"]
+    assert cli.run(["bench", "pamd", *flags]) == 0
+    results = read_json(tmp_path / "out")
+    (training,) = results["training"]
+    assert [method["label"] for method in results["updates"]] == ["dbc", "dbc_pamd"]
+    assert 0 < training["drawing_seconds"][0] < training["seconds"][0]

@@ -293,6 +293,10 @@ def test_every_mujoco_task_has_pixel_presets_with_a_camera(hardware):
         found = preset(name, task, hardware=hardware)
         assert found.algorithm.label == name and 20 * found.algorithm.warmup_steps <= found.steps
         assert found.pixels.size == (32 if hardware == "cpu" else 84)
+    plug_ins = (
+        preset("dbc", x, hardware=hardware).algorithm.representation for x in ("Ant-v5", "FishSwim")
+    )
+    assert [x.reward_scale for x in plug_ins] == [0.1, 0.25 if hardware == "cpu" else 1]
     assert preset("sac", "CheetahRun", hardware=hardware).pixels is None
 
 

@@ -37,6 +37,10 @@ def weights_of(plug_in):
     return shaken(jax.tree.map(lambda x: np.zeros(x.shape), shapes), seed=1)
 
 
+def moves(tree):
+    return any(np.any(x) for x in jax.tree.leaves(tree))
+
+
 def h(x):
     return np.where(abs(x) < 1, x**2 / 2, abs(x) - 0.5)
 
@@ -117,14 +121,12 @@ def test_the_loss_is_the_papers_and_its_target_has_no_gradient(name):
     expected = {"dbc": dbc_terms, "simsr": simsr_terms, "mico": mico_terms}[plug_in.name](
         plug_in, params
     )
+    terms, expected = jax.tree.map(float, (terms, expected))
     assert terms == pytest.approx(expected, rel=1e-4)
     models = {name: x for name, x in params.items() if name != "distance"}
     decay = 0.005 * sum(np.square(x).sum() for x in jax.tree.leaves(models))
     others = sum(expected.values()) - expected["metric"] + decay
     assert total == pytest.approx(0.3 * expected["metric"] + 0.7 * others, rel=1e-4)
-
-    def moves(tree):
-        return any(np.any(x) for x in jax.tree.leaves(tree))
 
     assert moves(by_batch.now) and moves(by_weights["distance"]) == bool(plug_in.distance)
     assert not moves([by_weights[name] for name in models])
@@ -135,12 +137,17 @@ def test_the_loss_is_the_papers_and_its_target_has_no_gradient(name):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(measure(params, same)))
 
 
-def test_the_metric_network_gets_no_gradient_through_the_target():
-    plug_in = PLUG_INS["mico_pamd"].replace(distance=DISTANCE.replace(anisotropy_weight=0))
-    collapsed = BATCH.replace(now=np.ones_like(BATCH.now), slow_now=np.ones_like(BATCH.now))
-    loss = jax.jit(jax.value_and_grad(lambda p: plug_in.loss(KEY, p, collapsed, GAMMA)[0]))
-    value, gradients = loss(weights_of(plug_in))
-    assert value > 0.1 and not any(np.any(x) for x in jax.tree.leaves(gradients))
+@pytest.mark.parametrize("name", ["dbc_pamd", "simsr_pamd"])
+def test_gradients_reach_the_models_and_not_the_metric_network_through_the_target(name):
+    plug_in = PLUG_INS[name].replace(distance=DISTANCE.replace(anisotropy_weight=0))
+    collapsed, params = BATCH.replace(now=np.ones_like(BATCH.now)), weights_of(plug_in)
+    slopes = jax.jit(jax.jacrev(lambda *x: plug_in.loss(KEY, *x, GAMMA)[1], (0, 1)))(
+        params, collapsed
+    )
+    # With equal latents the fitted side has no slope, so any would be the target's.
+    assert not moves(slopes.pop("metric")[0]["distance"])
+    for by_weights, by_batch in slopes.values():
+        assert moves(by_weights["dynamics"]) and moves(by_batch.now) and not moves(by_batch.next)
 
 
 def test_a_gaussian_model_refuses_a_learned_distance():

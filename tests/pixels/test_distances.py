@@ -91,6 +91,22 @@ def test_it_is_symmetric_of_trace_one_bounded_and_smooth_at_zero(structure):
         assert (varies, is_diagonal) == (structure in STRUCTURES[:2], structure != "full")
 
 
+def test_its_gradient_is_the_slope_of_the_formula_trace_included():
+    (x, y), params, way = pairs(3, count=4), random_weights(SMALL, 3), random_weights(SMALL, 3, 5)
+
+    def formula(step):
+        moved = jax.tree.map(lambda w, v: np.float64(w) + step * np.float64(v), params, way)
+        matrix = np.array([numpy_matrix(SMALL, moved, *pair) for pair in zip(x, y, strict=True)])
+        d = np.sqrt(np.einsum("bi,bij,bj->b", x - y, matrix, x - y))
+        return np.array([d.sum(), np.square(matrix - np.eye(3) / 3).mean()])
+
+    def ours(params):
+        return jnp.array([SMALL.apply(params, x, y).sum(), SMALL.anisotropy(params, x, y)])
+
+    slopes = jax.jit(lambda: jax.jvp(ours, (params,), (way,))[1])()
+    np.testing.assert_allclose(slopes, (formula(1e-6) - formula(-1e-6)) / 2e-6, rtol=1e-3)
+
+
 def test_unit_factors_give_the_fixed_norm_and_no_bonus():
     (x, y), (rows, columns) = pairs(4), np.tril_indices(4)
     fixed = jaxrl.PAMD(structure="fixed")
@@ -128,7 +144,7 @@ def test_it_takes_any_batch_axes_and_names_a_wrong_size():
     params, (x, y), apply = random_weights(SMALL, 4), pairs(4, count=3), jax.jit(SMALL.apply)
     table = apply(params, x[:, None], y[None])
     assert table.shape == (3, 3)
-    assert table[2, 1] == pytest.approx(apply(params, x[2], y[1]), rel=1e-5)
+    assert table[2, 1] == pytest.approx(float(apply(params, x[2], y[1])), rel=1e-5)
     with pytest.raises(jaxrl.ConfigError, match="for latents of size 4, not 3"):
         SMALL.apply(params, x[:, :3], y[:, :3])
     with pytest.raises(jaxrl.ConfigError, match="equal last axes"):

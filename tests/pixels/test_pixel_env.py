@@ -11,7 +11,7 @@ from jaxrl import envs
 SLIDER = envs.MujocoTask(
     name="Slider",
     model=mujoco.MjModel.from_xml_string("""<mujoco><option timestep="1" gravity="0 0 0"/>
-    <visual><headlight ambient="1 1 1"/></visual>
+    <visual><headlight ambient="1 1 1" diffuse="0 0 0"/></visual>
     <worldbody><camera pos="0 0 8.001" fovy="90"/><body><joint name="x" type="slide" axis="1 0 0"/>
       <geom type="box" size=".5 2 .001" pos="-6.5 2 0" rgba="1 .5 0 1"/></body></worldbody>
     <actuator><motor joint="x" ctrlrange="-1 1" gear="1e-9"/></actuator></mujoco>"""),

@@ -178,6 +178,21 @@ def test_the_papers_encoder_has_its_shape_and_starts_with_orthogonal_centres():
     assert np.count_nonzero(kernel) == 9 * 32
 
 
+def test_a_stored_policy_warns_of_another_camera(tmp_path, caplog):
+    def film(**options):
+        pixels = envs.Pixels(size=4, frame_stack=2, grayscale=True, **options)
+        return envs.make("CartpoleSwingup", physics="c", pixels=pixels)
+
+    sac = agent(replay_size=10)
+    policy = sac.policy(jax.eval_shape(lambda: sac.init(KEY, film(action_repeat=8))))
+    jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), policy).save(tmp_path / "policy.npz")
+    loaded = jaxrl.load_policy(tmp_path / "policy.npz")
+    loaded._check_task(film(action_repeat=8))
+    assert not caplog.text
+    loaded._check_task(film())
+    assert "trained with action_repeat=8, and" in caplog.text
+
+
 def test_bad_options_and_tasks_are_refused_by_name():
     refuses = functools.partial(pytest.raises, jaxrl.ConfigError)
     with refuses(match=r"dbc_pamd needs frames.*pixels=jaxrl.envs.Pixels\(\)"):
@@ -186,10 +201,16 @@ def test_bad_options_and_tasks_are_refused_by_name():
         jaxrl.PixelSAC().check(Spot())
     with refuses(match=r"frame_stack is 3, but its observations have the shape \(2, 4, 4, 1\)"):
         agent().check(type("Wrong", (Spot,), {"frame_stack": 3})())
+    with refuses(match="must be oldest first"):
+        agent().check(type("Newest", (Spot,), {"show": lambda *x: Spot.show(*x)[::-1]})())
+    with refuses(match="GoRL cannot wrap pixel_sac"):
+        jaxrl.GoRL(learner=agent())
     with refuses(match="critic_regularizer is for SAC on states"):
         agent(critic_regularizer=jaxrl.PAVE())
     with refuses(match="one entry for each layer"):
         jaxrl.ConvNet(channels=(8,))
+    with refuses(match="from 0 to 255, not float32"):
+        learner_of(agent()).inputs(FRAMES[0] / 255)
     with refuses(match="A ConvNet takes one array"):
         convolutions.as_channels({"state": np.zeros(3)})
 

@@ -154,6 +154,17 @@ def test_what_cannot_be_drawn_is_refused_by_name(old, new, options, message):
         envs.make(zoo(ZOO.replace(old, new, 1)), physics="c", pixels=pixels)
 
 
+def test_what_is_drawn_otherwise_than_in_mujoco_gets_a_warning(caplog):
+    sites = '<worldbody><site name="a" rgba="1 1 1 .1"/><site name="b" pos="1 0 0"/>'
+    rope = '<tendon><spatial name="rope"><site site="a"/><site site="b"/></spatial></tendon>'
+    xml = ZOO.replace("<worldbody>", rope + sites)
+    envs.make(zoo(xml), physics="c", pixels=envs.Pixels(renderer="jax"))
+    assert caplog.messages == [
+        "The tendon 'rope' is not drawn.",
+        "The translucent site 'a' is drawn opaque.",
+    ]
+
+
 _OPENGL = """
 import sys, mujoco, numpy as np
 model, given = mujoco.MjModel.from_binary_path(sys.argv[1]), np.load(sys.argv[2])
