@@ -48,25 +48,31 @@ _ABLATIONS: dict[str, dict[str, Any]] = {
     "free MLP": {"representation": DBC(distance=MLPDistance())},
 }
 _TWO_LAYERS = ConvNet(channels=(16, 32), kernel_sizes=(4, 2), strides=(4, 2), center_init=False)
+_DISTRACTED = Pixels(action_repeat=2, background_discs=1)
 _CPU_DIAGNOSTIC = Diagnostic(
-    frame_size=32,
+    pixels=_DISTRACTED.replace(size=32, grayscale=True),
+    # The targets settle in about 200 / (1 - γ) updates.
+    gamma=0.9,
     encoder=_TWO_LAYERS,
     latent_size=16,
     transitions=5000,
     batch_size=64,
-    updates=3000,
+    updates=4000,
     num_seeds=3,
 )
 DIAGNOSTICS = {
-    "smoke": _CPU_DIAGNOSTIC.replace(frame_size=8, transitions=100, updates=20, num_seeds=2),
+    "smoke": _CPU_DIAGNOSTIC.replace(
+        pixels=_DISTRACTED.replace(size=8), transitions=100, updates=20, num_seeds=2
+    ),
     "cpu": _CPU_DIAGNOSTIC,
     "paper": Diagnostic(
-        frame_size=84,
+        pixels=_DISTRACTED,
+        gamma=0.99,
         encoder=ConvNet(),
         latent_size=50,
         transitions=20_000,
         batch_size=128,
-        updates=20_000,
+        updates=40_000,
         num_seeds=5,
     ),
 }
@@ -117,10 +123,26 @@ def measure(options: Options) -> dict[str, Any]:
 def tables(results: dict[str, Any]) -> str:
     """The diagnostic, and then the returns on each task."""
     diagnostic = results["diagnostic"]
-    rows = [["Distance", "Encoder", "Residual", "Mean distance", "Angle R²", "Distractor R²"]]
+    rows = [
+        [
+            "Distance",
+            "Encoder",
+            "Residual",
+            "Unexplained",
+            "Mean distance",
+            "Angle R²",
+            "Distractor R²",
+        ]
+    ]
     for row in diagnostic["rows"]:
         finals = [
-            (seed["residual"][-1], seed["distance"][-1], seed["angle_r2"], seed["distractor_r2"])
+            (
+                seed["residual"][-1],
+                _unexplained(seed)[-1],
+                seed["distance"][-1],
+                seed["angle_r2"],
+                seed["distractor_r2"],
+            )
             for seed in row["seeds"]
         ]
         cells = [format_estimate(mean(values)) for values in zip(*finals, strict=True)]
@@ -168,16 +190,23 @@ def _draw_diagnostic(residuals: Axes, probes: Axes, diagnostic: dict[str, Any]) 
     for row in diagnostic["rows"]:
         color, seeds = line_style(names.index(row["distance"]))[0], row["seeds"]
         label = f"{row['distance']}, {_encoder_label(row)}"
-        curve = [statistics.fmean(x) for x in zip(*(one["residual"] for one in seeds), strict=True)]
+        curve = [
+            statistics.fmean(x) for x in zip(*(_unexplained(one) for one in seeds), strict=True)
+        ]
         line = "-" if row["is_trained"] else "--"
-        residuals.semilogy(diagnostic["updates"], curve, line, color=color, label=label)
+        residuals.plot(diagnostic["updates"], curve, line, color=color, label=label)
         points = ([one[f"{name}_r2"] for one in seeds] for name in ("distractor", "angle"))
         probes.plot(*points, "o" if row["is_trained"] else "x", color=color, label=label)
-    residuals.set(title="Residual", xlabel="updates")
+    residuals.set(title="Residual over the target's variance", xlabel="updates", ylim=(0, 2))
     probes.set(title="Linear probes", xlabel="R² of the distractor", ylabel="R² of the angle")
     for axes in (residuals, probes):
         axes.legend(fontsize="small", frameon=False)
         tidy(axes)
+
+
+def _unexplained(seed: dict[str, Any]) -> list[float]:
+    """The residual is in units that each distance sets itself. This share has none."""
+    return [a / b for a, b in zip(seed["residual"], seed["variance"], strict=True)]
 
 
 def _encoder_label(row: dict[str, Any]) -> str:

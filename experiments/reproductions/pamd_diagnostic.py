@@ -22,7 +22,7 @@ from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.runner.compiler import compiler_options
 
-_GAMMA, _LEARNING_RATE, _POLYAK_RATE = 0.99, 1e-3, 0.005
+_LEARNING_RATE, _POLYAK_RATE = 1e-3, 0.005
 _EPISODE_LENGTH = 10
 _POINTS = 20
 
@@ -30,7 +30,8 @@ _POINTS = 20
 class Diagnostic(Config):
     """Its sizes."""
 
-    frame_size: int
+    pixels: envs.Pixels
+    gamma: float
     encoder: ConvNet
     latent_size: int
     transitions: int
@@ -53,7 +54,7 @@ class _Films(Record):
 def measure(sizes: Diagnostic, physics: str) -> dict[str, Any]:
     """Every distance with a frozen and with a trained encoder, on one buffer."""
     episodes = sizes.transitions // _EPISODE_LENGTH
-    films = _film(_pendulum(sizes.frame_size, physics), episodes + episodes // 5)
+    films = _film(_pendulum(sizes.pixels, physics), episodes + episodes // 5)
     buffer, held_out = (
         jax.tree.map(lambda x, part=part: x[part], films)
         for part in (slice(episodes), slice(episodes, None))
@@ -94,7 +95,7 @@ def probe_score(latents: Any, targets: Any, new_latents: Any, new_targets: Any) 
     return float(1 - np.square(new @ weights - new_targets).mean() / np.var(new_targets, 0).mean())
 
 
-def _pendulum(frame_size: int, physics: str) -> Any:
+def _pendulum(pixels: envs.Pixels, physics: str) -> Any:
     """The task's own reward is nearly always 0, which would leave no distances to fit."""
 
     def start(key: jax.Array, model: Any) -> dict[str, jax.Array]:
@@ -108,7 +109,6 @@ def _pendulum(frame_size: int, physics: str) -> Any:
         start=start,
         reward=lambda before, action, after: (1 + jnp.cos(after.qpos[0])) / 2,
     )
-    pixels = envs.Pixels(size=frame_size, action_repeat=2, background_discs=1)
     return envs.make(task, physics=physics, pixels=pixels)
 
 
@@ -146,7 +146,7 @@ def _fit(
     rates = {"encoder": encoder_share * _LEARNING_RATE, "distance": _LEARNING_RATE}
     adam = optax.flatten(optax.scale_by_adam())
 
-    def loss(params: Any, slow: Any, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def loss(params: Any, slow: Any, rows: jax.Array) -> tuple[jax.Array, Any]:
         episode, time = jnp.divmod(rows, _EPISODE_LENGTH)
         encode = encoder.replace(params=params["encoder"])
         z, after = (encode(_images(buffer.frames[episode, time + lag])) for lag in (0, 1))
@@ -154,17 +154,19 @@ def _fit(
         # The rows are drawn independently, so a row's neighbour is a random partner.
         other = functools.partial(jnp.roll, shift=1, axis=0)
         future = distance.apply(slow, after, other(after))
-        target = jax.lax.stop_gradient(optax.huber_loss(reward - other(reward)) + _GAMMA * future)
+        target = jax.lax.stop_gradient(
+            optax.huber_loss(reward - other(reward)) + sizes.gamma * future
+        )
         now = distance.apply(params["distance"], z, other(z))
-        return jnp.square(now - target).mean(), now.mean()
+        return jnp.square(now - target).mean(), {"distance": now.mean(), "variance": target.var()}
 
     def update(carry: Any, rows: jax.Array) -> tuple[Any, Any]:
         params, slow, state = carry
-        (residual, mean), gradients = jax.value_and_grad(loss, has_aux=True)(params, slow, rows)
+        (residual, logs), gradients = jax.value_and_grad(loss, has_aux=True)(params, slow, rows)
         steps, state = adam.update(gradients, state)
         params = {x: optax.tree.add_scale(params[x], -rates[x], steps[x]) for x in params}
         slow = optax.incremental_update(params["distance"], slow, _POLYAK_RATE)
-        return (params, slow, state), {"residual": residual, "distance": mean}
+        return (params, slow, state), {"residual": residual, **logs}
 
     rows = jax.random.randint(batch_key, (sizes.updates, sizes.batch_size), 0, sizes.transitions)
     start = params, params["distance"], adam.init(params)

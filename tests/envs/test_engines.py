@@ -88,6 +88,7 @@ def test_resets_agree_and_divergence_is_reported_under_nested_vmaps(physics):
     assert np.argwhere(np.isnan(outcome.reward)).tolist() == [[1, 2]]
 
 
+@slow
 @pytest.mark.parametrize("name", PLAYGROUND + GYMNASIUM)
 def test_warp_has_room_for_the_contacts_that_occur(name):
     assert peak_contacts(name) <= envs.make(name, physics="c").task.max_contacts
