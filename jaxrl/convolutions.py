@@ -67,8 +67,8 @@ def as_channels(frames: Any) -> jax.Array:
 
 
 def _convolve(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    if stride > 1 and jax.default_backend() == "cpu":
-        # There XLA takes up to 20 times as long over the gradient of a strided convolution.
+    if jax.default_backend() == "cpu":
+        # There XLA takes up to 20 times as long over a convolution's gradient inside a loop.
         return _patches(image, len(kernel), stride) @ jax.lax.collapse(kernel, 0, 3)
     layout = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(

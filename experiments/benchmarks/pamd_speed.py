@@ -5,6 +5,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,7 +29,8 @@ from jaxrl.runner.compiler import compiler_options
 TASKS = ("CartpoleSwingup", "CheetahRun")
 ALLOWED_TASKS = mujoco_names()
 
-_OPENGL_WORKER = (sys.executable, "-m", f"{__package__}.opengl_worker")
+# By its path, since importing this package would load MuJoCo before it has chosen an OpenGL.
+_OPENGL_WORKER = (sys.executable, "-P", str(Path(__file__).with_name("opengl_worker.py")))
 _HOSTS = {"dbc_pamd": "dbc", "simsr_pamd": "simsr"}
 _FRAMES_AT_ONCE = {"cpu": 16, "gpu": 1024, "tpu": 1024}
 _OPENGL_FRAMES = 16
