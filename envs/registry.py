@@ -18,6 +18,7 @@ from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
 from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
+from jaxrl.envs.tasks.cue_recall import CueRecall
 from jaxrl.envs.tasks.thin_ice import thin_ice
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.mean_field import MeanFieldGame
@@ -58,6 +59,7 @@ _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {
     "FourGoals": points.FourGoals,
     "Detour": points.Detour,
     "TwoHills": points.TwoHills,
+    "CueRecall": CueRecall,
 }
 GAMES: dict[str, Callable[..., MeanFieldGame]] = {
     game.__name__: game
@@ -93,7 +95,7 @@ _FAMILIES = {
 }
 
 # Users' own tasks may already bear the name of one that was built in later.
-_RESERVED_NAMES = frozenset(_FAMILIES["control"]) - {"ThinIce"}
+_RESERVED_NAMES = frozenset(_FAMILIES["control"]) - {"ThinIce", "CueRecall"}
 
 
 def names(family: str = "control") -> tuple[str, ...]:

@@ -2,12 +2,21 @@
 
 from typing import Any
 
-from jaxrl.control import PPO
+from jaxrl.control import PPO, RecurrentPPO
+from jaxrl.control.memory import Memory
 from jaxrl.networks import MLP
 
 _MILLION = 1_000_000
 _SWING_UP = {"gamma": 0.995, "entropy_weight": 0.01}
 _POINT = {"num_envs": 64, "batch_size": 256, "gamma": 0.95, "entropy_weight": 0.03}
+# A rollout is one whole episode, so that gradients reach from the answer back to the cue.
+_CUE = {
+    "num_envs": 64,
+    "unroll_length": 64,
+    "stagger_resets": False,
+    "gae_lambda": 0.0,
+    "eval_episodes": 256,
+}
 _WIDE = {"actor": MLP(hidden_sizes=(128, 128)), "critic": MLP(hidden_sizes=(128, 128))}
 
 # The budget on a CPU, and what differs from the defaults.
@@ -40,6 +49,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "FourGoals": (200_000, {"gamma": 0.9}),
     "Detour": (900_000, _POINT),
     "TwoHills": (200_000, _POINT),
+    "CueRecall": (400_000, _CUE),
 }
 
 # An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as
@@ -52,6 +62,7 @@ _ACCELERATOR = {
     "critic": MLP(hidden_sizes=(256, 256)),
     "eval_episodes": 128,
 }
+_RECURRENT_ON_ACCELERATOR = _ACCELERATOR | {"num_envs": 512, "unroll_length": 64}
 _ACCELERATOR_BUDGET_FACTOR = 10
 
 
@@ -61,3 +72,11 @@ def for_task(task: str, on_accelerator: bool) -> tuple[PPO, int]:
     if on_accelerator:
         steps, options = _ACCELERATOR_BUDGET_FACTOR * steps, options | _ACCELERATOR
     return PPO(decay_steps=steps, **options), steps
+
+
+def recurrent(memory: Memory, task: str, on_accelerator: bool) -> tuple[RecurrentPPO, int]:
+    """The same for a policy with a memory, in rollouts of 64 steps."""
+    steps, options = _TASKS[task]
+    if on_accelerator:
+        steps, options = _ACCELERATOR_BUDGET_FACTOR * steps, options | _RECURRENT_ON_ACCELERATOR
+    return RecurrentPPO(memory=memory, decay_steps=steps, **options), steps

@@ -8,7 +8,7 @@ import jax
 
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
-from jaxrl.control import MFPO, PPO, RFO, SAC, SHAC, TD3, GoRL
+from jaxrl.control import GRU, MFPO, PPO, RFO, SAC, SHAC, TD3, DeltaMemory, GoRL, RecurrentPPO
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.experiments import (
     gorl_presets,
@@ -58,6 +58,13 @@ _SAC = _Entry(defaults=SAC, for_task=off_policy_presets.sac)
 _TD3 = _Entry(defaults=TD3, for_task=off_policy_presets.td3)
 ALGORITHMS = {
     "ppo": _Entry(defaults=PPO, for_task=ppo_presets.for_task),
+    **{
+        name: _Entry(
+            defaults=RecurrentPPO(memory=memory).replace,
+            for_task=functools.partial(ppo_presets.recurrent, memory),
+        )
+        for name, memory in {"ppo_gru": GRU(), "ppo_delta": DeltaMemory()}.items()
+    },
     "sac": _SAC,
     "sac_caps": _regularized(_SAC, with_caps),
     "sac_pave": _regularized(_SAC, with_pave),

@@ -24,6 +24,7 @@ _ICE = {"gamma": 0.95, "min_value": -30, "max_value": 0, "grid_size": 31}
 _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "ThinIce": (160_000, _ICE | {"action_bins": 5, "action_layout": "axes"}),
     "CartPole-v1": (200_000, {"min_value": 0, "max_value": 100, "num_updates": 4}),
+    "CueRecall": (200_000, {"min_value": 0, "max_value": 1}),
     "Pendulum-v1": (200_000, {"gamma": 0.95, "min_value": -330, "max_value": 0}),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, {"gamma": 0.9})),
 }

@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control, mean_field, risk
+from jaxrl import control, kernels, mean_field, risk
 from jaxrl.control import (
     CAPS,
     DBC,
+    GRU,
     MFPO,
     PAMD,
     PAVE,
@@ -16,9 +17,11 @@ from jaxrl.control import (
     SHAC,
     TD3,
     ActionDecoder,
+    DeltaMemory,
     GoRL,
     MICo,
     PixelSAC,
+    RecurrentPPO,
     SimSR,
 )
 from jaxrl.convolutions import ConvNet
@@ -41,6 +44,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CAPS",
     "DBC",
+    "GRU",
     "MFPO",
     "MLP",
     "PAMD",
@@ -58,6 +62,7 @@ __all__ = [
     "CVaRQ",
     "ConfigError",
     "ConvNet",
+    "DeltaMemory",
     "Discrete",
     "DivergedError",
     "Environment",
@@ -69,6 +74,7 @@ __all__ = [
     "Network",
     "PixelSAC",
     "Policy",
+    "RecurrentPPO",
     "Result",
     "Run",
     "SimSR",
@@ -78,6 +84,7 @@ __all__ = [
     "envs",
     "evaluate",
     "experiments",
+    "kernels",
     "load_policy",
     "load_result",
     "mean_field",

@@ -8,10 +8,12 @@ from jaxrl.control.decoders import ActionDecoder
 from jaxrl.control.distances import PAMD, MLPDistance
 from jaxrl.control.flows import mean_flow_residual, sample_flow
 from jaxrl.control.gorl import GoRL
+from jaxrl.control.memory import GRU, DeltaMemory
 from jaxrl.control.mfpo import MFPO
 from jaxrl.control.pave import PAVE, pave_losses
 from jaxrl.control.pixel_sac import PixelSAC
 from jaxrl.control.ppo import PPO
+from jaxrl.control.recurrent_ppo import RecurrentPPO
 from jaxrl.control.rfo import RFO
 from jaxrl.control.sac import SAC
 from jaxrl.control.shac import SHAC
@@ -22,6 +24,7 @@ from jaxrl.smoothness import smoothness_score
 __all__ = [
     "CAPS",
     "DBC",
+    "GRU",
     "MFPO",
     "PAMD",
     "PAVE",
@@ -31,10 +34,12 @@ __all__ = [
     "SHAC",
     "TD3",
     "ActionDecoder",
+    "DeltaMemory",
     "GoRL",
     "MICo",
     "MLPDistance",
     "PixelSAC",
+    "RecurrentPPO",
     "SimSR",
     "blended_velocity",
     "caps_losses",

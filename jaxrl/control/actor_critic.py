@@ -79,7 +79,11 @@ class Actor(Policy):
         return jnp.tanh(self.distribution(inputs).mode())
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
-        distribution = self.distribution(self.normalizer(observation))
+        return self.decide(key, self.normalizer(observation))
+
+    def decide(self, key: jax.Array | None, inputs: Any) -> Decision:
+        """Acts on the network's inputs."""
+        distribution = self.distribution(inputs)
         action = sample = distribution.mode() if key is None else distribution.sample(key)
         if isinstance(self.action_space, Box):
             action = self.action_space.from_unit(jnp.tanh(sample))
@@ -103,7 +107,14 @@ class Critic(Record):
         cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, observation: Any
     ) -> Self:
         """An untrained critic, whose values are all zero."""
-        params = networks.init_with_output(network, key, normalizer(observation), 1, gain=0.0)
+        return cls.on_inputs(key, network, normalizer, normalizer(observation))
+
+    @classmethod
+    def on_inputs(
+        cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, inputs: Any
+    ) -> Self:
+        """The same, for a network that sees more than the normalised observation."""
+        params = networks.init_with_output(network, key, inputs, 1, gain=0.0)
         return cls(
             network=network, params=params, normalizer=normalizer, target_moments=Moments.create()
         )

@@ -16,6 +16,7 @@ from jaxrl.control.decoders import ActionDecoder, DecodedPair, FrozenDecoder, in
 from jaxrl.control.latent_learners import LatentPolicy
 from jaxrl.control.pixel_sac import PixelSAC
 from jaxrl.control.ppo import PPO
+from jaxrl.control.recurrent_ppo import RecurrentPPO
 from jaxrl.control.sac import SAC
 from jaxrl.environment import Environment, check_continuous, check_environment
 from jaxrl.errors import ConfigError
@@ -77,9 +78,9 @@ class GoRL(Algorithm):
                 )
         if self.decoder.kind == "gaussian" and not self.fixed_prior:
             raise ConfigError("fixed_prior=False needs a decoder of the kind flow or diffusion.")
-        if isinstance(self.learner, PixelSAC):
+        if isinstance(self.learner, PixelSAC | RecurrentPPO):
             raise ConfigError(
-                f"GoRL cannot wrap {self.learner.label}. It takes PPO or SAC on states."
+                f"GoRL cannot wrap {self.learner.label}. It takes PPO or SAC on states, with no memory."
             )
         if self.learner.label != self.learner.name:
             raise ConfigError(

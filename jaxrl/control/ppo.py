@@ -159,11 +159,18 @@ def estimate_advantages(
 ) -> tuple[jax.Array, jax.Array]:
     """The advantages and value targets of a [time, slot] rollout."""
     value_of = jax.vmap(jax.vmap(critic.value))
-    values = value_of(rollout.observation)
+    values, next_values = value_of(rollout.observation), value_of(rollout.next_observation)
+    return advantages_from(ppo, rollout, values, next_values)
+
+
+def advantages_from(
+    ppo: PPO, rollout: Transition, values: jax.Array, next_values: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The same, given the values of its observations and of their successors."""
     advantages = generalized_advantages(
         rewards=rollout.reward,
         values=values,
-        next_values=value_of(rollout.next_observation),
+        next_values=next_values,
         terminated=rollout.terminated,
         truncated=rollout.truncated,
         valid=rollout.valid,
@@ -240,25 +247,35 @@ def run_epochs(
 ) -> tuple[PPOState, Metrics]:
     """Descends the loss over shuffled minibatches."""
 
+    def loss_on(actor: Actor, critic: Critic, rows: jax.Array) -> tuple[jax.Array, Any]:
+        return loss(ppo, actor, critic, jax.tree.map(lambda x: x[rows], samples), penalty)
+
+    orders = permutations(key, ppo.num_epochs, ppo.steps_per_iteration)
+    return descend(ppo, state, loss_on, orders.reshape(-1, ppo.batch_size), learning_rate)
+
+
+def descend(
+    ppo: PPO,
+    state: PPOState,
+    loss_on: Callable[[Actor, Critic, jax.Array], tuple[jax.Array, Any]],
+    minibatches: jax.Array,
+    learning_rate: jax.Array,
+) -> tuple[PPOState, Metrics]:
+    """One update for each row of indices in `minibatches`."""
+
     def with_params(params: Params) -> tuple[Actor, Critic]:
         return state.actor.replace(params=params[0]), state.critic.replace(params=params[1])
 
-    def descend(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
+    def update(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
         params, optimizer_state = carry
-        batch = jax.tree.map(lambda x: x[rows], samples)
-        gradients, parts = jax.grad(
-            lambda p: loss(ppo, *with_params(p), batch, penalty), has_aux=True
-        )(params)
+        gradients, parts = jax.grad(lambda p: loss_on(*with_params(p), rows), has_aux=True)(params)
         params, optimizer_state, skipped = optimizer.update(
             params, gradients, optimizer_state, learning_rate, ppo.max_grad_norm
         )
         return (params, optimizer_state), (parts, skipped)
 
-    minibatches = permutations(key, ppo.num_epochs, ppo.steps_per_iteration)
     start = (state.actor.params, state.critic.params), state.optimizer_state
-    (params, optimizer_state), (parts, skipped) = jax.lax.scan(
-        descend, start, minibatches.reshape(-1, ppo.batch_size)
-    )
+    (params, optimizer_state), (parts, skipped) = jax.lax.scan(update, start, minibatches)
     actor, critic = with_params(params)
     metrics: dict[str, Mean | Faults] = {name: finite_mean(x) for name, x in parts.items()}
     metrics["nonfinite/updates"] = Faults(count=skipped.sum(), attempts=skipped.size)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.mean_field import gru
+from jaxrl import gru
 from jaxrl.networks import Params
 
 _OUTPUT_BIAS_STD = 0.01

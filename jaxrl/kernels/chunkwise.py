@@ -1,0 +1,74 @@
+"""Cuts sequences into the tiles that a backend loops over, and joins the results."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.kernels.backend import Backend
+from jaxrl.kernels.chunk import Chunk
+from jaxrl.kernels.decay import Decay
+from jaxrl.kernels.passes import run_chunks
+from jaxrl.kernels.preconditioner import Keys, write_keys
+from jaxrl.kernels.sequences import Outcome, Sequences
+
+# exp(-40) is below the rounding of any float. A larger step would cost a running sum its digits.
+_STRONGEST_LOG_DECAY = -40.0
+
+
+def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
+    """Padded tokens and channels are zero, so they neither write nor decay."""
+    batch, length, heads, key_size = inputs.k.shape
+    value_heads, value_size = inputs.v.shape[2:]
+    key_width, value_width = backend.padded(key_size), backend.padded(value_size)
+    tiling = _Tiling(batch, length, chunk_size)
+
+    q, k = (tiling.cut(_pad(x, -1, key_width)) for x in (inputs.q, inputs.k))
+    w, curvature = k, None
+    if given := inputs.preconditioning:
+        keys = Keys(k=k, gain=tiling.cut(given.gain), decay=tiling.decay(given.g, inputs.starts))
+        centers = jnp.tile(given.squash.center[:, None], (len(k), batch, 1, key_width))
+        curvature = _pad(given.curvature, -1, key_width).reshape(batch * heads, 1, key_width)
+        w, curvature = write_keys(backend, keys, given.squash.replace(center=centers), curvature)
+        curvature = curvature.reshape(batch, heads, key_width)[..., :key_size]
+
+    g = inputs.g if inputs.g.shape[-1] == 1 else _pad(inputs.g, -1, key_width)
+    q, k, w = (inputs.to_value_heads(x, axis=1) for x in (q, k, w))
+    chunks = Chunk(q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(g, inputs.starts))
+    v = tiling.cut(_pad(inputs.v, -1, value_width))
+    state = _pad(_pad(inputs.state, -1, value_width), -2, key_width)
+    o, final = run_chunks(backend, chunks, v, state.reshape(batch * value_heads, *state.shape[2:]))
+    final = final.reshape(state.shape)[..., :key_size, :value_size]
+    return tiling.join(o)[..., :value_size], final, curvature
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiling:
+    batch: int
+    length: int
+    chunk_size: int
+
+    def cut(self, x: jax.Array) -> jax.Array:
+        """[B, T, H, D] to [chunk, B × H, C, D]."""
+        count, width = -(-self.length // self.chunk_size), x.shape[-1]
+        x = _pad(x, 1, count * self.chunk_size)
+        x = x.reshape(self.batch, count, self.chunk_size, -1, width).transpose(1, 0, 3, 2, 4)
+        return x.reshape(count, -1, self.chunk_size, width)
+
+    def join(self, tiles: jax.Array) -> jax.Array:
+        """Undoes `cut`."""
+        count, _, size, width = tiles.shape
+        x = tiles.reshape(count, self.batch, -1, size, width).transpose(1, 0, 3, 2, 4)
+        return x.reshape(self.batch, count * size, -1, width)[:, : self.length]
+
+    def decay(self, g: jax.Array, starts: jax.Array) -> Decay:
+        """The running sums of each chunk."""
+        starts = jnp.broadcast_to(starts[:, :, None, None], (*g.shape[:3], 1))
+        g = jnp.where(starts, 0, jnp.maximum(g, _STRONGEST_LOG_DECAY))
+        return Decay(log=self.cut(g).cumsum(2), resets=self.cut(starts.astype(g.dtype)).cumsum(2))
+
+
+def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, size - x.shape[axis]
+    return x if size == x.shape[axis] else jnp.pad(x, widths)

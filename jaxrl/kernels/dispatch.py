@@ -1,0 +1,89 @@
+"""Picks an implementation, and refuses what it cannot do."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError
+from jaxrl.kernels import chunkwise, recurrent
+from jaxrl.kernels.backend import Backend
+from jaxrl.kernels.sequences import Outcome, Sequences
+from jaxrl.kernels.xla import Xla
+
+Implementation = Literal["recurrent", "xla", "pallas_tpu", "pallas_gpu"]
+
+_CHUNK_SIZES = (16, 32, 64, 128)
+# A kernel holds one head's whole state and its cotangent in on-chip memory.
+_LARGEST_KERNEL_KEY = 256
+_LARGEST_KERNEL_STATE = 128 * 256
+
+
+def run(
+    inputs: Sequences,
+    input_dtype: Any,
+    implementation: Implementation | None,
+    chunk_size: int | None,
+    interpret: Any,
+) -> Outcome:
+    """`input_dtype` is that of q, k and v as the caller gave them."""
+    implementation = checked("implementation", implementation, Implementation | None)
+    if checked("chunk_size", chunk_size, int | None) not in (None, *_CHUNK_SIZES):
+        raise ConfigError(f"chunk_size={chunk_size} must be one of {_CHUNK_SIZES}.")
+    is_kernel = implementation in ("pallas_tpu", "pallas_gpu")
+    if interpret and not is_kernel:
+        raise ConfigError("interpret needs implementation='pallas_tpu' or 'pallas_gpu'.")
+    length = inputs.q.shape[1]
+    if inputs.q.size == 0:
+        return inputs.v, inputs.state, inputs.preconditioning and inputs.preconditioning.curvature
+    if implementation == "recurrent" or (implementation is None and length == 1):
+        return _recurrent(inputs)
+    half_precision = jnp.finfo(input_dtype).bits <= 16
+    size = int(chunk_size or _default_chunk_size(inputs, is_kernel))
+    if not is_kernel:
+        return _chunkwise(inputs, Xla(half_precision=half_precision), size)
+    if inputs.q.dtype != jnp.float32:
+        raise ConfigError(f"{implementation} does not take {inputs.q.dtype}. Use 'xla'.")
+    return _in_strips(inputs, _kernels(implementation, half_precision, interpret), size)
+
+
+_recurrent = jax.jit(recurrent.run)
+_chunkwise = jax.jit(chunkwise.run, static_argnums=(1, 2))
+
+
+def _default_chunk_size(inputs: Sequences, is_kernel: bool) -> int:
+    length, key_size = inputs.q.shape[1], inputs.q.shape[3]
+    size = 64
+    if not is_kernel and jax.default_backend() == "cpu":
+        size = 16 if inputs.g.shape[-1] > 1 or key_size <= 16 else 32
+    return min(one for one in _CHUNK_SIZES if one >= min(size, length))
+
+
+def _kernels(implementation: str | None, half_precision: bool, interpret: Any) -> Backend:
+    # Imported here: the other implementations must outlive any change to Pallas.
+    if implementation == "pallas_tpu":
+        from jaxrl.kernels.tpu import Tpu
+
+        return Tpu(half_precision=half_precision, interpret=interpret)
+    from jaxrl.kernels.gpu import Gpu
+
+    return Gpu(half_precision=half_precision, interpret=interpret)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _in_strips(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
+    """A state's columns do not interact, so one that is too wide is run a strip at a time."""
+    key_size, value_size = inputs.state.shape[2:]
+    if key_size > _LARGEST_KERNEL_KEY:
+        raise ConfigError(
+            f"The kernels take K up to {_LARGEST_KERNEL_KEY}, not {key_size}. Use 'xla'."
+        )
+    width = min(_LARGEST_KERNEL_STATE // backend.padded(key_size), _LARGEST_KERNEL_KEY)
+    strips = [
+        inputs.replace(v=inputs.v[..., at : at + width], state=inputs.state[..., at : at + width])
+        for at in range(0, value_size, width)
+    ]
+    o, states, curvatures = zip(*(_chunkwise(x, backend, chunk_size) for x in strips), strict=True)
+    return jnp.concatenate(o, -1), jnp.concatenate(states, -1), curvatures[0]

@@ -1,0 +1,106 @@
+"""What the Pallas backends share: kernels over pytrees of tiles, and the refusal to fall back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxrl.errors import ConfigError
+from jaxrl.kernels.backend import Backend, Tiles
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PallasBackend(Backend):
+    """A subclass names its compiler, and writes `scan`."""
+
+    platform: ClassVar[str]
+    interpret: Any
+
+    def parallel_parameters(self) -> Any:
+        """The compiler's parameters for a grid of two independent axes."""
+        raise NotImplementedError
+
+    def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
+        def kernel(inputs: Tiles, outputs: Tiles) -> None:
+            store(outputs, function(load(inputs)))
+
+        def spec(x: Any) -> pl.BlockSpec:
+            return pl.BlockSpec((None, None, *x.shape[2:]), lambda chunk, row: (chunk, row, 0, 0))
+
+        shapes = jax.eval_shape(jax.vmap(jax.vmap(function)), tiles)
+        return self.call(
+            kernel,
+            tiles,
+            shapes,
+            grid=jax.tree.leaves(tiles)[0].shape[:2],
+            in_specs=jax.tree.map(spec, tiles),
+            out_specs=jax.tree.map(spec, shapes),
+            compiler_params=self.parallel_parameters(),
+        )
+
+    def call(
+        self,
+        kernel: Callable[[Tiles, Tiles], None],
+        inputs: Tiles,
+        shapes: Tiles,
+        *,
+        in_specs: Tiles,
+        out_specs: Tiles,
+        **options: Any,
+    ) -> Tiles:
+        """`pallas_call`, for a kernel of one pytree of inputs and one of outputs."""
+        (arrays, in_tree), out_tree = jax.tree.flatten(inputs), jax.tree.structure(shapes)
+
+        def flat_kernel(*refs: Any) -> None:
+            kernel(in_tree.unflatten(refs[: len(arrays)]), out_tree.unflatten(refs[len(arrays) :]))
+
+        if not self.interpret:
+            arrays[0] = _only_on.bind(arrays[0], platform=self.platform)
+        results = pl.pallas_call(
+            flat_kernel,
+            out_shape=jax.tree.leaves(shapes),
+            in_specs=jax.tree.leaves(in_specs),
+            out_specs=jax.tree.leaves(out_specs),
+            interpret=self.interpret,
+            **options,
+        )(*arrays)
+        return out_tree.unflatten(results)
+
+
+def load(refs: Tiles, index: Any = ...) -> Tiles:
+    """The values in a pytree of references."""
+    return jax.tree.map(lambda ref: ref[index], refs)
+
+
+def store(refs: Tiles, values: Tiles, index: Any = ...) -> None:
+    """Fills a pytree of references."""
+    for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
+        ref[index] = value
+
+
+# The identity. The target is known only when a program is lowered, so that is where it is checked.
+_only_on = Primitive("jaxrl_only_on")
+_only_on.def_abstract_eval(lambda x, platform: x)
+_only_on.def_impl(lambda x, platform: jax.jit(functools.partial(_only_on.bind, platform=platform))(x))
+batching.defvectorized(_only_on)
+
+
+def _check_platform(context: Any, x: Any, *, platform: str) -> list[Any]:
+    targets = context.platforms or context.module_context.platforms
+    if set(targets) != {platform}:
+        name, device = {"tpu": ("pallas_tpu", "a TPU"), "cuda": ("pallas_gpu", "an NVIDIA GPU")}[
+            platform
+        ]
+        raise ConfigError(
+            f"implementation={name!r} needs {device}, and this program is for "
+            f"{', '.join(targets)}. Use 'xla', or interpret=True to check the kernel slowly."
+        )
+    return [x]
+
+
+mlir.register_lowering(_only_on, _check_platform)

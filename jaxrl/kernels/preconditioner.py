@@ -1,0 +1,125 @@
+"""The write keys w = m * k, where m falls as a running sum A of squared keys grows."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.kernels.backend import Backend, Tiles, grid
+from jaxrl.kernels.decay import Decay
+from jaxrl.record import Record, static
+
+
+class Squash(Record):
+    """m = x^(-r / (1 + |r|)) with r = log(A + eps) - μ, which lies in (1/x, x)."""
+
+    center: jax.Array
+    x: float = static()
+    eps: float = static()
+
+    def offset(self, curvature: jax.Array) -> jax.Array:
+        """r."""
+        return jnp.log(curvature + self.eps) - self.center
+
+    def multiplier(self, offset: jax.Array) -> jax.Array:
+        """m."""
+        return jnp.exp(-math.log(self.x) * offset / (1 + jnp.abs(offset)))
+
+
+class Keys(Record):
+    """A chunk's keys, and the gates of A."""
+
+    k: jax.Array
+    gain: jax.Array
+    decay: Decay
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def write_keys(
+    backend: Backend, keys: Keys, squash: Squash, curvature: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The write keys of all chunks, and the final A. A is a row, [sequence, 1, K]."""
+    return _forward(backend, keys, squash, curvature)[0]
+
+
+def _carry(ops: Backend, incoming: jax.Array, keys: Keys, _: None) -> tuple[jax.Array, jax.Array]:
+    """A after a chunk, and before it. With no product of matrices, the sequential part is short."""
+    added = (keys.decay.to_end(ops) * keys.gain * keys.k * keys.k).sum(0, keepdims=True)
+    return ops.last_row(keys.decay.from_start()) * incoming + added, incoming
+
+
+def _curvatures(ops: Backend, keys: Keys, incoming: jax.Array) -> jax.Array:
+    """A at every token of a chunk."""
+    added = ops.exact_dot(keys.decay.between(ops), keys.gain * keys.k * keys.k)
+    return keys.decay.from_start() * incoming + added
+
+
+def _precondition(ops: Backend, tiles: Tiles) -> tuple[jax.Array, jax.Array]:
+    keys, squash, incoming = tiles
+    curvatures = _curvatures(ops, keys, incoming)
+    return squash.multiplier(squash.offset(curvatures)) * keys.k, curvatures
+
+
+def _forward(
+    backend: Backend, keys: Keys, squash: Squash, curvature: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    final, incoming = backend.scan(functools.partial(_carry, backend), curvature, keys, None)
+    w = backend.map(lambda tiles: _precondition(backend, tiles)[0], (keys, squash, incoming))
+    return (w, final), (keys, squash, incoming)
+
+
+def _through_squash(ops: Backend, tiles: Tiles) -> tuple[Tiles, jax.Array, jax.Array]:
+    """A and the cotangent that w gives it; the part of that which reaches the incoming A; μ's."""
+    keys, squash, incoming, by_w = tiles
+    w, curvatures = _precondition(ops, (keys, squash, incoming))
+    slope = -math.log(squash.x) / jnp.square(1 + jnp.abs(squash.offset(curvatures)))
+    by_offsets = slope * w * by_w
+    by_curvatures = by_offsets / (curvatures + squash.eps)
+    by_incoming = (keys.decay.from_start() * by_curvatures).sum(0, keepdims=True)
+    by_center = -by_offsets.sum(0, keepdims=True)
+    return (curvatures, by_curvatures), by_incoming, by_center
+
+
+def _carry_back(
+    ops: Backend, by_outgoing: jax.Array, tiles: Tiles, _: None
+) -> tuple[jax.Array, jax.Array]:
+    decay, by_incoming = tiles
+    return ops.last_row(decay.from_start()) * by_outgoing + by_incoming, by_outgoing
+
+
+def _gradients(ops: Backend, tiles: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The cotangents of k, the gain and the running log-decay."""
+    keys, squash, by_w, (curvatures, by_curvatures), by_outgoing = tiles
+    is_last = grid(*curvatures.shape)[0] == len(curvatures) - 1
+    by_curvatures += jnp.where(is_last, by_outgoing, 0)
+    by_added = ops.exact_dot(keys.decay.between(ops).T, by_curvatures)
+    by_k = squash.multiplier(squash.offset(curvatures)) * by_w + 2 * keys.gain * keys.k * by_added
+    by_gain = (by_added * keys.k * keys.k).sum(1, keepdims=True)
+    by_log = (by_curvatures * curvatures).sum(1, keepdims=True) - keys.gain * by_gain
+    return by_k, by_gain, by_log
+
+
+def _backward(
+    backend: Backend, kept: Any, cotangents: tuple[jax.Array, jax.Array]
+) -> tuple[Keys, Squash, jax.Array]:
+    (keys, squash, incoming), (by_w, by_final) = kept, cotangents
+    within, by_incoming, by_center = backend.map(
+        functools.partial(_through_squash, backend), (keys, squash, incoming, by_w)
+    )
+    by_first, by_outgoing = backend.scan(
+        functools.partial(_carry_back, backend),
+        by_final,
+        (keys.decay, by_incoming),
+        None,
+        reverse=True,
+    )
+    by_k, by_gain, by_log = backend.map(
+        functools.partial(_gradients, backend), (keys, squash, by_w, within, by_outgoing)
+    )
+    decay = Decay(log=by_log, resets=jnp.zeros_like(keys.decay.resets))
+    return Keys(k=by_k, gain=by_gain, decay=decay), squash.replace(center=by_center), by_first
+
+
+write_keys.defvjp(_forward, _backward)

@@ -1,0 +1,40 @@
+"""The backend in plain JAX, for any device."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.kernels.backend import Backend, Step, Tiles
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Xla(Backend):
+    """`vmap` and `scan`."""
+
+    def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
+        if jax.default_backend() == "cpu":  # One chunk's intermediates stay in cache.
+            return jax.lax.map(jax.vmap(function), tiles)
+        return jax.vmap(jax.vmap(function))(tiles)
+
+    def scan(
+        self, step: Step, state: jax.Array, tiles: Tiles, columns: Tiles, *, reverse: bool = False
+    ) -> tuple[jax.Array, Tiles]:
+        def step_all(state: jax.Array, inputs: Tiles) -> tuple[jax.Array, Tiles]:
+            return jax.vmap(step)(state, *inputs)
+
+        return jax.lax.scan(step_all, state, (tiles, columns), reverse=reverse)
+
+    def dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        # An accelerator rounds the operands itself. A CPU would only lose time by it.
+        return jnp.dot(a, b, precision="default" if self.half_precision else "highest")
+
+    def last_row(self, x: jax.Array) -> jax.Array:
+        return x[-1:]
+
+    def flip(self, vector: jax.Array) -> jax.Array:
+        return vector.T
+
+    def middle_rows(self, x: jax.Array, half: int) -> jax.Array:
+        return x[half - 1 :: 2 * half].repeat(2 * half, axis=0)
