@@ -29,6 +29,7 @@ py_library(
         "docs/**",
         "experiments/results/*.json",
         "tests/**/*.json",
+        "tests/**/*.npz",
     ]),
     deps = [":jaxrl_lib"],
 )

@@ -15,6 +15,9 @@ _CUE = {
     "unroll_length": 64,
     "stagger_resets": False,
     "gae_lambda": 0.0,
+    "num_epochs": 1,
+    "learning_rate": 3e-3,
+    "entropy_weight": 0.03,
     "eval_episodes": 256,
 }
 _WIDE = {"actor": MLP(hidden_sizes=(128, 128)), "critic": MLP(hidden_sizes=(128, 128))}
@@ -49,7 +52,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "FourGoals": (200_000, {"gamma": 0.9}),
     "Detour": (900_000, _POINT),
     "TwoHills": (200_000, _POINT),
-    "CueRecall": (400_000, _CUE),
+    "CueRecall": (2 * _MILLION, _CUE),
 }
 
 # An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as

@@ -23,6 +23,7 @@ from jaxrl.runner.layout import Batch
 from jaxrl.runner.sweep import Sweep
 from tests.control.test_gorl import DECODER
 from tests.control.test_ppo import SMALL
+from tests.control.test_recurrent_ppo import DELTA, RECURRENT
 from tests.control.test_short_horizon import TINY
 from tests.helpers import (
     assert_trees_close,
@@ -99,6 +100,8 @@ REPRESENTATIONS = {
 }
 CASES = {
     "ppo": Case(algorithm=PPO),
+    "ppo_gru": Case(algorithm=RECURRENT.replace(actor_keys=("state",))),
+    "ppo_delta": Case(algorithm=RECURRENT.replace(memory=DELTA, actor_keys=("state",))),
     "sac": Case(algorithm=jaxrl.SAC(**OFF_POLICY), signed=ENTROPY),
     "sac_caps": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **CAPS), signed=ENTROPY),
     "sac_pave": Case(algorithm=jaxrl.SAC(**OFF_POLICY, **PAVE), signed=ENTROPY),
@@ -310,7 +313,7 @@ def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
     if not case.plays_a_game:
         _, observations = jax.vmap(case.problem.reset)(jax.random.split(jax.random.key(1), 16))
         observations = jnp.arange(16) % 3 if case.is_tabular else observations
-        if isinstance(live, jaxrl.risk.CVaRPolicy):
+        if jax.tree.leaves(live.initial_carry()):
             expected, call = play_through(live, observations), "play_through(policy, arrays)"
         else:
             expected, call = live(observations), "policy(inputs)"

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "mean_field": f"{__name__}.mean_field_speed",
     "cvar": f"{__name__}.cvar_speed",
     "pamd": f"{__name__}.pamd_speed",
+    "delta_rule": f"{__name__}.delta_rule_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

@@ -21,6 +21,7 @@ _REQUIREMENTS = {
     ("brax", "cpu"): (*_BRAX, "jax==0.9.2", "mujoco-mjx==3.6.0"),
     ("brax", "gpu"): (*_BRAX, "jax[cuda12]==0.9.2", "mujoco-mjx[warp]==3.6.0"),
     **dict.fromkeys([("mfglib", "cpu"), ("mfglib", "gpu")], ("mfglib==0.3.0",)),
+    ("fla", "gpu"): ("fla-core[cuda]==0.6.2",),
     ("sbx", "cpu"): (*_SBX, "jax==0.10.2"),
     ("sbx", "gpu"): (*_SBX, "jax[cuda13]==0.10.2"),
 }
@@ -37,8 +38,8 @@ def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
 
     `python` is the value of `--peer_python`. A peer that it does not provide for is installed.
     """
-    if python and re.match(r"(brax|sbx|mfglib)=", python):
-        python = dict(re.findall(r"(brax|sbx|mfglib)=([^,]*)", python)).get(name)
+    if python and re.match(r"(brax|sbx|mfglib|fla)=", python):
+        python = dict(re.findall(r"(brax|sbx|mfglib|fla)=([^,]*)", python)).get(name)
     python = python or _install(name, _REQUIREMENTS[name, jax.default_backend()])
     python = os.path.abspath(python) if os.sep in python else python
     # -P keeps the script's neighbours off the import path.

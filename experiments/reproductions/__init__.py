@@ -12,7 +12,8 @@ import jaxrl
 from jaxrl.experiments.arms import Arm, train_arms
 
 REPRODUCTIONS = {
-    name: f"{__name__}.{name}" for name in ("cvar", "gorl", "mfpo", "pamd", "pave", "rfo", "rspg")
+    name: f"{__name__}.{name}"
+    for name in ("cvar", "delta_rule", "gorl", "mfpo", "pamd", "pave", "rfo", "rspg")
 }
 SCALES = ("smoke", "cpu", "paper")
 

@@ -80,7 +80,8 @@ class GoRL(Algorithm):
             raise ConfigError("fixed_prior=False needs a decoder of the kind flow or diffusion.")
         if isinstance(self.learner, PixelSAC | RecurrentPPO):
             raise ConfigError(
-                f"GoRL cannot wrap {self.learner.label}. It takes PPO or SAC on states, with no memory."
+                f"GoRL cannot wrap {self.learner.label}. "
+                "It takes PPO or SAC on states, with no memory."
             )
         if self.learner.label != self.learner.name:
             raise ConfigError(

@@ -30,10 +30,8 @@ class Memory(Config, abc.ABC):
         """The next carry and the features, for one vector."""
 
     @abc.abstractmethod
-    def unroll(
-        self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array
-    ) -> jax.Array:
-        """The features of [sequence, time] vectors. The carry is emptied after a step that `ended`."""
+    def unroll(self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array) -> jax.Array:
+        """The features of [sequence, time] vectors. It forgets after a step that `ended`."""
 
 
 class GRU(Memory):
@@ -67,17 +65,15 @@ class GRU(Memory):
         carry = gru.step(params, carry, inputs)
         return carry, carry
 
-    def unroll(
-        self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array
-    ) -> jax.Array:
+    def unroll(self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array) -> jax.Array:
         return gru.unroll(params, inputs.swapaxes(0, 1), carry, ended.T).swapaxes(0, 1)
 
 
 class DeltaMemory(Memory):
     """A `jaxrl.kernels.DeltaLayer`. It acts token by token, and learns chunk by chunk."""
 
-    rule: Rule = option("pgdn", "One of dn, gdn, kda, pdn, pgdn and pkda.")
-    num_heads: int = option(4, "The number of states.", minimum=1)
+    rule: Rule = option("pdn", "One of dn, gdn, kda, pdn, pgdn and pkda.")
+    num_heads: int = option(2, "The number of states.", minimum=1)
     key_size: int = option(16, "The rows of a state.", minimum=1)
     value_size: int = option(16, "The columns of a state.", minimum=1)
     conv_size: int = option(4, "The steps that the convolution sees.", minimum=1)
@@ -105,8 +101,6 @@ class DeltaMemory(Memory):
         result: Any = self._layer("recurrent").apply({"params": params}, inputs[None, None], cache)
         return jax.tree.map(lambda x: x[0], result[1]), result[0][0, 0]
 
-    def unroll(
-        self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array
-    ) -> jax.Array:
+    def unroll(self, params: Params, carry: Any, inputs: jax.Array, ended: jax.Array) -> jax.Array:
         layer, episodes = self._layer(self.implementation), ended.cumsum(1) - ended
         return jnp.asarray(layer.apply({"params": params}, inputs, carry, segment_ids=episodes)[0])

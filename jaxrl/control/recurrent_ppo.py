@@ -40,7 +40,9 @@ class RecurrentActor(Actor):
 
     def unroll(self, carry: Any, inputs: Any, ended: jax.Array) -> jax.Array:
         """The features of [sequence, time] normalised observations."""
-        encoded = jax.vmap(jax.vmap(lambda x: self.encoder.apply(self.params["encoder"], x)))(inputs)
+        encoded = jax.vmap(jax.vmap(lambda x: self.encoder.apply(self.params["encoder"], x)))(
+            inputs
+        )
         recalled = self.memory.unroll(self.params["memory"], carry, encoded, ended)
         return jnp.concatenate([encoded, recalled], axis=-1)
 
@@ -63,7 +65,7 @@ class Replays(Record):
 
 
 class RecurrentPPO(PPO):
-    """PPO for partially observed tasks. The actor and the critic share the encoder and the memory."""
+    """PPO for partially observed tasks. Actor and critic share the encoder and the memory."""
 
     name: ClassVar[str] = "recurrent_ppo"
     wraps: ClassVar[str | None] = "memory"
@@ -96,7 +98,9 @@ class RecurrentPPO(PPO):
         observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
         actor = _untrained_actor(self, actor_key, problem, observation)
         features = actor.observe(actor.initial_carry(), observation)[1]
-        own = ObservationNormalizer.create(observation, self.critic_keys, self.normalize_observations)
+        own = ObservationNormalizer.create(
+            observation, self.critic_keys, self.normalize_observations
+        )
         inputs = features, own(observation)
         critic = Critic.on_inputs(critic_key, self.critic, own, inputs)
         slots = collector.init_slots(
@@ -115,7 +119,9 @@ class RecurrentPPO(PPO):
         )
         values, next_values = evaluate_states(state.actor, state.critic, first_carry, rollout)
         advantages, targets = ppo.advantages_from(self, rollout, values, next_values)
-        state, samples = ppo.prepare_samples(state.replace(slots=slots), rollout, advantages, targets)
+        state, samples = ppo.prepare_samples(
+            state.replace(slots=slots), rollout, advantages, targets
+        )
         replays = by_environment(first_carry, rollout, samples)
         orders = permutations(shuffle_key, self.num_epochs, self.num_envs)
         state, update_metrics = ppo.descend(
@@ -191,5 +197,5 @@ def _untrained_actor(
         state_dependent_std=options.state_dependent_std,
     )
     params = {**head.params, "encoder": encoder, "memory": memory}
-    fields = vars(head) | {"params": params, "normalizer": normalizer}
+    fields: dict[str, Any] = vars(head) | {"params": params, "normalizer": normalizer}
     return RecurrentActor(**fields, encoder=options.encoder, memory=options.memory)

@@ -27,7 +27,11 @@ def sequences(
     normalize: bool,
 ) -> Sequences:
     """The inputs that all six rules have."""
-    q, k, v = _tokens("q", q, "B, T, H, K"), _tokens("k", k, "B, T, H, K"), _tokens("v", v, "B, T, HV, V")
+    q, k, v = (
+        _tokens("q", q, "B, T, H, K"),
+        _tokens("k", k, "B, T, H, K"),
+        _tokens("v", v, "B, T, HV, V"),
+    )
     sizes = _sizes(q, v)
     _shaped("k", k, sizes, "B, T, H, K")
     _shaped("v", v, sizes, "B, T, HV, V")
@@ -140,7 +144,9 @@ def _shaped(name: str, value: Any, sizes: dict[str, int], *layouts: str) -> jax.
 
 
 def _or_zeros(name: str, value: Any, sizes: dict[str, int], layout: str) -> jax.Array:
-    return jnp.zeros(_shape(sizes, layout)) if value is None else _shaped(name, value, sizes, layout)
+    return (
+        jnp.zeros(_shape(sizes, layout)) if value is None else _shaped(name, value, sizes, layout)
+    )
 
 
 def _normalized(x: jax.Array) -> jax.Array:

@@ -34,7 +34,9 @@ def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
 
     g = inputs.g if inputs.g.shape[-1] == 1 else _pad(inputs.g, -1, key_width)
     q, k, w = (inputs.to_value_heads(x, axis=1) for x in (q, k, w))
-    chunks = Chunk(q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(g, inputs.starts))
+    chunks = Chunk(
+        q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(g, inputs.starts)
+    )
     v = tiling.cut(_pad(inputs.v, -1, value_width))
     state = _pad(_pad(inputs.state, -1, value_width), -2, key_width)
     o, final = run_chunks(backend, chunks, v, state.reshape(batch * value_heads, *state.shape[2:]))

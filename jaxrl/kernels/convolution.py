@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel, which sees neither earlier segments nor the future."""
+"""A short causal convolution of each channel, which does not see earlier segments."""
 
 import jax
 import jax.numpy as jnp

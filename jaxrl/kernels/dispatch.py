@@ -37,7 +37,8 @@ def run(
         raise ConfigError("interpret needs implementation='pallas_tpu' or 'pallas_gpu'.")
     length = inputs.q.shape[1]
     if inputs.q.size == 0:
-        return inputs.v, inputs.state, inputs.preconditioning and inputs.preconditioning.curvature
+        given = inputs.preconditioning
+        return inputs.v, inputs.state, given.curvature if given else None
     if implementation == "recurrent" or (implementation is None and length == 1):
         return _recurrent(inputs)
     half_precision = jnp.finfo(input_dtype).bits <= 16

@@ -72,7 +72,11 @@ class Gpu(PallasBackend):
             inputs,
             shapes,
             grid=(len(state), width // strip),
-            in_specs=(in_strips(state), jax.tree.map(whole, tiles), jax.tree.map(in_strips, columns)),
+            in_specs=(
+                in_strips(state),
+                jax.tree.map(whole, tiles),
+                jax.tree.map(in_strips, columns),
+            ),
             out_specs=jax.tree.map(in_strips, shapes),
             compiler_params=plt.CompilerParams(num_warps=4, num_stages=1),
         )

@@ -120,7 +120,9 @@ class DeltaLayer(nn.Module):
         if self._is_preconditioned:
             start = cache.state, cache.curvature
             options |= self._preconditioner(inputs)
-            o, (state, curvature) = preconditioned_delta_rule(*shared, initial_state=start, **options)
+            o, (state, curvature) = preconditioned_delta_rule(
+                *shared, initial_state=start, **options
+            )
         else:
             (o, state), curvature = delta_rule(*shared, initial_state=cache.state, **options), None
         o = nn.RMSNorm(epsilon=self.norm_eps, dtype=jnp.float32, name="norm")(o)
@@ -202,7 +204,7 @@ class DeltaLayer(nn.Module):
 
 
 class DeltaBlock(nn.Module):
-    """A mixer and then a SwiGLU, each after an RMSNorm and with a residual. Called as the mixer is."""
+    """A mixer and a SwiGLU, each after an RMSNorm and with a residual. Called as the mixer is."""
 
     mixer: DeltaLayer
     hidden_ratio: int = 4

@@ -1,5 +1,6 @@
 """What the Pallas backends share: kernels over pytrees of tiles, and the refusal to fall back."""
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -21,9 +22,9 @@ class PallasBackend(Backend):
     platform: ClassVar[str]
     interpret: Any
 
+    @abc.abstractmethod
     def parallel_parameters(self) -> Any:
         """The compiler's parameters for a grid of two independent axes."""
-        raise NotImplementedError
 
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
@@ -57,7 +58,8 @@ class PallasBackend(Backend):
         (arrays, in_tree), out_tree = jax.tree.flatten(inputs), jax.tree.structure(shapes)
 
         def flat_kernel(*refs: Any) -> None:
-            kernel(in_tree.unflatten(refs[: len(arrays)]), out_tree.unflatten(refs[len(arrays) :]))
+            read, written = refs[: len(arrays)], refs[len(arrays) :]
+            kernel(jax.tree.unflatten(in_tree, read), jax.tree.unflatten(out_tree, written))
 
         if not self.interpret:
             arrays[0] = _only_on.bind(arrays[0], platform=self.platform)
@@ -69,7 +71,7 @@ class PallasBackend(Backend):
             interpret=self.interpret,
             **options,
         )(*arrays)
-        return out_tree.unflatten(results)
+        return jax.tree.unflatten(out_tree, results)
 
 
 def load(refs: Tiles, index: Any = ...) -> Tiles:
@@ -86,7 +88,9 @@ def store(refs: Tiles, values: Tiles, index: Any = ...) -> None:
 # The identity. The target is known only when a program is lowered, so that is where it is checked.
 _only_on = Primitive("jaxrl_only_on")
 _only_on.def_abstract_eval(lambda x, platform: x)
-_only_on.def_impl(lambda x, platform: jax.jit(functools.partial(_only_on.bind, platform=platform))(x))
+_only_on.def_impl(
+    lambda x, platform: jax.jit(functools.partial(_only_on.bind, platform=platform))(x)
+)
 batching.defvectorized(_only_on)
 
 

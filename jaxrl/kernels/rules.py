@@ -99,11 +99,14 @@ def preconditioned_delta_rule(
         segment_ids=segment_ids,
         normalize=use_qk_l2norm_in_kernel,
     )
-    more = arguments.preconditioning(inputs, g_atk, beta_atk, log_atk_scale, curvature, x=x, eps=eps)
+    more = arguments.preconditioning(
+        inputs, g_atk, beta_atk, log_atk_scale, curvature, x=x, eps=eps
+    )
     inputs = inputs.replace(preconditioning=more)
     o, state, curvature = dispatch.run(
         inputs, _dtype(q, k, v), implementation, chunk_size, interpret
     )
+    assert curvature is not None
     return o, (state, curvature)
 
 

@@ -243,13 +243,13 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
     [
         x
         for x, one in ALGORITHMS.items()
-        if x not in ("ppo", "cvar_dqn")
+        if x not in ("ppo", "ppo_gru", "ppo_delta", "cvar_dqn")
         and one.family == "control"
         and x not in pixel_presets.ALGORITHMS
     ],
 )
 def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
-    for task in set(envs.names()) - {"CartPole-v1"}:
+    for task in set(envs.names()) - {"CartPole-v1", "CueRecall"}:
         found = preset(name, task, hardware=hardware)
         algorithm, iterations = found.algorithm, found.steps // found.algorithm.steps_per_iteration
         assert algorithm.label == name and iterations >= 20

@@ -53,7 +53,7 @@ def test_gorl_swings_the_pendulum_up_through_all_its_stages(name):
     assert np.median(final_returns("Pendulum-v1", "c", steps, seeds=3, name=name)) >= -250
 
 
-@pytest.mark.parametrize("task", sorted(set(envs.names()) - {"CartPole-v1"}))
+@pytest.mark.parametrize("task", sorted(set(envs.names()) - {"CartPole-v1", "CueRecall"}))
 def test_every_off_policy_preset_traces_on_every_continuous_task(task):
     env, key = envs.make(task, physics="c"), jax.random.key(0)
 
@@ -65,6 +65,11 @@ def test_every_off_policy_preset_traces_on_every_continuous_task(task):
         algorithm = preset(name, task, hardware="cpu").algorithm
         algorithm.check(env)
         assert jax.eval_shape(use, algorithm)["eval/smoothness"].shape == ()
+
+
+@pytest.mark.parametrize(("name", "low", "high"), [("ppo_delta", 0.95, 1), ("ppo", 0.15, 0.35)])
+def test_only_a_memory_recalls_the_cue(name, low, high):
+    assert low <= final_returns("CueRecall", "c", 2_000_000, seeds=1, name=name)[0] <= high
 
 
 def exploitabilities(name, task, seeds):

@@ -5,9 +5,11 @@ fla-org/flash-linear-attention at bc3b101d, run with torch 2.13.0 on a CPU. Its 
 `case/name`. The loss is sum(o * w_o) + sum(S * w_S) + sum(A * w_A), and `d_x` its gradient by x.
 """
 
+import itertools
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
@@ -22,6 +24,7 @@ INPUTS = (*PER_TOKEN, "log_atk_scale", "S0", "A0")
 RULES = ("dn", "gdn", "kda", "pdn", "pgdn", "pkda")
 # Forward and backward: two loops each for the rule, and two and three for a preconditioner.
 KERNEL_CALLS = {rule: 9 if rule.startswith("p") else 4 for rule in RULES}
+_SEPARATELY = {}
 
 
 def run(inputs, **options):
@@ -35,11 +38,11 @@ def run(inputs, **options):
     return {"o": o, "S": state, "A": curvature}
 
 
-def with_gradients(inputs, weights=None, **options):
+def with_gradients(inputs, weights=None, function=run, **options):
     """The results, and as `d_x` the gradients of their weighted sum."""
 
     def both(inputs):
-        results, pull_back = jax.vjp(lambda inputs: run(inputs, **options), inputs)
+        results, pull_back = jax.vjp(lambda inputs: function(inputs, **options), inputs)
         rng = np.random.default_rng(0)
         cotangents = {
             name: (weights[f"w_{name}"] if weights else rng.normal(size=x.shape)).astype(x.dtype)
@@ -88,7 +91,9 @@ def assert_close(found, expected, tolerance=1e-4):
 def assert_matches_golden(case, **options):
     golden = GOLDEN[case]
     options |= {name: float(golden[name]) for name in ("scale", "x", "eps") if name in golden}
-    found = with_gradients({name: golden[name] for name in INPUTS if name in golden}, golden, **options)
+    found = with_gradients(
+        {name: golden[name] for name in INPUTS if name in golden}, golden, **options
+    )
     assert {name for name in golden if name.startswith("d_")} <= found.keys()
     assert_close(found, golden)
 
@@ -98,3 +103,22 @@ def gradient_of_sum(inputs, **options):
         return sum(x.astype(float).sum() for x in run(inputs, **options).values())
 
     return jax.grad(total)(inputs)
+
+
+def assert_resets_like_separate_sequences(rule, **options):
+    """With chunks of 16: a boundary at a chunk's start, at its end, and a segment of one token."""
+    inputs, edges = draw(rule, B=1, T=50), (0, 5, 6, 16, 31, 50)
+    # An id that comes back starts a new segment too.
+    ids = np.repeat([7, 2, 7, 0, 3], np.diff(edges))[None]
+
+    def separately(inputs):
+        later = {name: x for name, x in inputs.items() if name not in ("S0", "A0")}
+        parts = [
+            run(tokens(later if start else inputs, slice(start, stop)), implementation="recurrent")
+            for start, stop in itertools.pairwise(edges)
+        ]
+        return parts[-1] | {"o": jnp.concatenate([part["o"] for part in parts], 1)}
+
+    if rule not in _SEPARATELY:
+        _SEPARATELY[rule] = with_gradients(inputs, function=separately)
+    assert_close(with_gradients(inputs, segment_ids=ids, **options), _SEPARATELY[rule])

@@ -1,0 +1,207 @@
+"""`jaxrl reproduce delta_rule`: regression and MQAR with and without preconditioning, and a cue."""
+
+import dataclasses
+import itertools
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxrl import files
+from jaxrl.config import describe
+from jaxrl.errors import StorageError
+from jaxrl.experiments.arms import Arm, describe_arm, final_values
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.presets import preset
+from jaxrl.experiments.reproductions import (
+    Options,
+    delta_rule_mqar,
+    delta_rule_regression,
+    presentation,
+    train_chosen,
+)
+from jaxrl.experiments.reproductions.delta_rule_mqar import Mqar
+from jaxrl.kernels.layers import Rule
+from jaxrl.reporting.figures import draw_curve, tidy
+from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.tables import format_estimate, format_number
+
+_CUE, _MQAR, _REGRESSION = "CueRecall", "MQAR", "Regression"
+_MEMORIES = {"ppo_delta": "Delta rule", "ppo_gru": "GRU", "ppo": "No memory"}
+_SEEDS = {"smoke": 2, "cpu": 3, "paper": 3}
+_REGRESSION_SEEDS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class _Grid:
+    sizes: tuple[Mqar, ...]
+    rules: tuple[Rule, ...]
+    rates: tuple[float, ...]
+
+
+_SMALL = Mqar(
+    vocabulary=128,
+    length=64,
+    pairs=16,
+    width=32,
+    key_size=8,
+    hidden_ratio=2,
+    batch_size=32,
+    updates=2000,
+)
+_LARGE = _SMALL.replace(
+    vocabulary=8192, width=128, key_size=64, hidden_ratio=4, batch_size=256, updates=22_500
+)
+_PAPER_TASKS = (64, 512), (64, 1024), (64, 2048), (128, 1024), (256, 1024), (256, 2048)
+MQAR_GRIDS = {
+    "smoke": _Grid((_SMALL.replace(length=8, pairs=2, updates=2),), ("dn", "pdn"), (1e-2,)),
+    "cpu": _Grid((_SMALL,), ("dn", "pdn"), (1e-2, 3e-2)),
+    "paper": _Grid(
+        tuple(_LARGE.replace(pairs=pairs, length=length) for pairs, length in _PAPER_TASKS),
+        ("dn", "pdn", "gdn", "pgdn"),
+        (1e-3, 3.2e-3, 1e-2, 3.2e-2),
+    ),
+}
+
+
+def tasks(scale: str) -> tuple[str, ...]:
+    """The tasks of a scale."""
+    return _REGRESSION, _MQAR, _CUE
+
+
+def arms(scale: str) -> list[Arm]:
+    """PPO with each memory and with none, at one budget."""
+    listed = []
+    for name, label in _MEMORIES.items():
+        found = preset(name, _CUE, hardware="accelerator" if scale == "paper" else "cpu")
+        algorithm, steps = found.algorithm, found.steps
+        if scale == "smoke":
+            algorithm, steps = algorithm.replace(num_envs=2, batch_size=128, eval_episodes=2), 256
+        seeds = _SEEDS[scale]
+        listed.append(
+            Arm(task=_CUE, label=label, algorithm=algorithm, steps=steps, num_seeds=seeds)
+        )
+    return listed
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """Each finished run of MQAR is stored, so that a repeated command skips it."""
+    results: dict[str, Any] = {"regression": [], "mqar": []}
+    if _REGRESSION in options.tasks:
+        results["regression"] = delta_rule_regression.measure(_REGRESSION_SEEDS)
+    results["arms"] = [describe_arm(*pair) for pair in train_chosen(arms(options.scale), options)]
+    if _MQAR in options.tasks:
+        grid, seeds = MQAR_GRIDS[options.scale], range(_SEEDS[options.scale])
+        for sizes, rule, rate in itertools.product(grid.sizes, grid.rules, grid.rates):
+            runs = [_stored_run(options.workdir / _MQAR, sizes, rule, rate, x) for x in seeds]
+            results["mqar"].append(
+                {"sizes": describe(sizes), "rule": rule, "rate": rate, "seeds": runs}
+            )
+    return results
+
+
+def _stored_run(folder: Path, sizes: Mqar, rule: Rule, rate: float, seed: int) -> dict[str, Any]:
+    path = folder / f"{sizes.pairs}_pairs_{sizes.length}_tokens_{rule}_{rate:g}_seed_{seed}.json"
+    if not path.exists():
+        print(f"{_MQAR}: {path.stem}", file=sys.stderr)
+        with files.writing(folder):
+            folder.mkdir(exist_ok=True)
+        run = delta_rule_mqar.train(sizes, rule, rate, seed)
+        files.write_document(path, {"sizes": describe(sizes), "run": run})
+    stored = files.read_document(path, "sizes", "run")
+    if stored["sizes"] != describe(sizes):
+        raise StorageError(f"{path} is of other sizes than this scale's. Move it away.")
+    return dict(stored["run"])
+
+
+def tables(results: dict[str, Any]) -> str:
+    """One for each task that was chosen."""
+    parts = _regression_table(results["regression"]) if results["regression"] else []
+    for _, group in itertools.groupby(results["mqar"], lambda one: one["sizes"]):
+        parts += _mqar_table(list(group))
+    if results["arms"]:
+        rows = [
+            [
+                *(presentation.label_cell(arm), presentation.untrained_cell(arm)),
+                presentation.metric_cell(arm, "eval/return"),
+                ", ".join(map(format_number, final_values(arm, "eval/return"))),
+            ]
+            for arm in results["arms"]
+        ]
+        header = ["Memory", "Untrained", "Return", "Seeds"]
+        parts += [presentation.heading(results["arms"]), markdown_table([header, *rows])]
+    return "\n\n".join(parts)
+
+
+def _regression_table(measured: list[dict[str, Any]]) -> list[str]:
+    rows: dict[tuple[str, str], list[str]] = {}
+    for one in measured:
+        error = format_estimate(mean(delta_rule_regression.late_errors(one)))
+        rows.setdefault((one["rule"].upper(), f"{one['beta']:g}"), []).append(error)
+    header = [
+        "Rule",
+        "β",
+        *(f"Error, {x} keys" for x in dict.fromkeys(x["keys"] for x in measured)),
+    ]
+    return [
+        f"**Online regression**, {len(measured[0]['errors'])} seeds",
+        markdown_table([header, *([*name, *errors] for name, errors in rows.items())]),
+    ]
+
+
+def _final_accuracies(one: dict[str, Any]) -> list[float]:
+    return [100 * seed["accuracies"][-1] for seed in one["seeds"]]
+
+
+def _mqar_table(group: list[dict[str, Any]]) -> list[str]:
+    title = "**MQAR**, {pairs} pairs in {length:,} tokens, {updates:,} updates"
+    rows = [
+        [
+            *(one["rule"].upper(), f"{one['rate']:g}"),
+            format_estimate(mean(_final_accuracies(one))),
+            ", ".join(map(format_number, _final_accuracies(one))),
+        ]
+        for one in group
+    ]
+    header = ["Rule", "Rate", "Accuracy, %", "Seeds"]
+    return [title.format(**group[0]["sizes"]), markdown_table([header, *rows])]
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Errors on uneven keys, each rule's best rate on the last size of MQAR, and returns."""
+    panels = {"regression": _draw_regression, "mqar": _draw_mqar, "arms": _draw_cue}
+    panels = {name: draw for name, draw in panels.items() if results[name]}
+    made = Figure(figsize=(4 * len(panels), 3.2), layout="constrained")
+    for axes, name in zip(made.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        panels[name](axes, results[name])
+        axes.legend(fontsize="small", frameon=False)
+        tidy(axes)
+    return made
+
+
+def _draw_regression(axes: Axes, measured: list[dict[str, Any]]) -> None:
+    for index, one in enumerate(measured[:2]):
+        points = np.transpose(one["errors"])
+        middles = (np.arange(len(points)) + 0.5) * delta_rule_regression.LENGTH / len(points)
+        curve = dict(zip(middles, map(mean, points), strict=True))
+        draw_curve(axes, index, curve, band_opacity=0.15, label=one["rule"].upper())
+    axes.set(title="Online regression", xlabel="tokens", ylabel="squared error", yscale="log")
+
+
+def _draw_mqar(axes: Axes, measured: list[dict[str, Any]]) -> None:
+    last = [one for one in measured if one["sizes"] == measured[-1]["sizes"]]
+    for index, (rule, group) in enumerate(itertools.groupby(last, lambda one: one["rule"])):
+        best = max(group, key=lambda one: statistics.fmean(_final_accuracies(one)))
+        points = np.transpose([seed["accuracies"] for seed in best["seeds"]])
+        curve = dict(zip(best["seeds"][0]["updates"], map(mean, points), strict=True))
+        draw_curve(axes, index, curve, band_opacity=0.15, label=f"{rule.upper()}, {best['rate']:g}")
+    axes.set(title=_MQAR, xlabel="updates", ylabel="accuracy", ylim=(0, 1.02))
+
+
+def _draw_cue(axes: Axes, described: list[dict[str, Any]]) -> None:
+    presentation.draw_returns(axes, described)
+    axes.set(title=_CUE, ylim=(0, 1.02))

@@ -1,0 +1,115 @@
+"""The kernels, in the interpreters and lowered. On a GPU or TPU, its own kernels really run."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+import jaxrl
+from tests.kernels.cases import (
+    GOLDEN,
+    KERNEL_CALLS,
+    assert_close,
+    assert_matches_golden,
+    assert_resets_like_separate_sequences,
+    draw,
+    gradient_of_sum,
+    relative_error,
+    run,
+    with_gradients,
+)
+
+KERNELS = pytest.mark.parametrize("name", ["gpu", "tpu"])
+QUICK_CASES = ("pkda_strong", "pgdn_collinear")
+CHECKING = pltpu.InterpretParams(detect_races=True, out_of_bounds_reads="raise")
+
+
+def kernel(name, interpret=True):
+    on_hardware = jax.default_backend() == name
+    return {"implementation": f"pallas_{name}", "interpret": not on_hardware and interpret}
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("case", [slow_unless(case in QUICK_CASES, case) for case in GOLDEN])
+@KERNELS
+def test_values_and_gradients_are_flas(name, case):
+    options = kernel(name, CHECKING if name == "tpu" else True)
+    assert_matches_golden(case, **options)
+    if options["interpret"] is CHECKING:
+        assert not interpret_pallas_call.races.races_found
+
+
+@pytest.mark.parametrize("rule", ["pgdn", slow_unless(False, "pkda")])
+@KERNELS
+def test_segments_are_separate_sequences(name, rule):
+    assert_resets_like_separate_sequences(rule, chunk_size=16, **kernel(name))
+
+
+@pytest.mark.parametrize("rule", [slow_unless(False, "pgdn"), slow_unless(False, "pkda"), "gdn"])
+@KERNELS
+def test_bfloat16_is_within_flas_tolerances_at_the_usual_size(name, rule):
+    inputs = draw(rule, B=1, T=130, H=1, HV=2, K=128, V=128, dtype=jnp.bfloat16)
+    found = with_gradients(inputs, **kernel(name))
+    expected = with_gradients(jax.tree.map(jnp.float32, inputs), implementation="recurrent")
+    assert (found["o"].dtype, found["S"].dtype) == (jnp.bfloat16, jnp.float32)
+    for key, x in found.items():
+        limit = 0.005 if key in "oSA" else 0.008 if key in ("d_q", "d_k", "d_v") else 0.02
+        assert relative_error(x, expected[key]) < limit, key
+
+
+@pytest.mark.parametrize("name", ["gpu", slow_unless(False, "tpu")])
+def test_vmap_and_a_state_wider_than_one_kernels(name):
+    inputs = draw("dn", B=1, T=20, H=1, V=300)
+    values = jnp.stack([inputs["v"], -2 * inputs["v"]])
+    found = jax.vmap(lambda v: with_gradients(inputs | {"v": v}, **kernel(name)))(values)
+    expected = with_gradients(inputs | {"v": values[1]}, implementation="recurrent")
+    assert_close({key: x[1] for key, x in found.items()}, expected)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "sizes"),
+    [
+        ("pgdn", jnp.float32, {"K": 24, "V": 40}),
+        ("pkda", jnp.bfloat16, {"K": 128, "V": 128}),
+        slow_unless(False, "dn", jnp.float16, {"K": 256, "V": 128}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "platform", "call"),
+    [("gpu", "cuda", "__gpu$xla.gpu.triton"), ("tpu", "tpu", "tpu_custom_call")],
+)
+def test_every_pass_lowers_to_a_kernel(name, platform, call, rule, dtype, sizes):
+    gradient = functools.partial(gradient_of_sum, implementation=f"pallas_{name}")
+    inputs = {key: x[None] for key, x in draw(rule, T=150, dtype=dtype, **sizes).items()}
+    kind = {"gpu": "NVIDIA H100", "tpu": "TPU v5 lite"}[name]
+    device = AbstractDevice(
+        device_kind=kind, num_cores=1 if name == "tpu" else None, platform=platform
+    )
+    with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        lowered = jax.jit(jax.vmap(gradient)).trace(inputs).lower(lowering_platforms=(platform,))
+    assert lowered.as_text().count(call) == KERNEL_CALLS[rule]
+
+
+@KERNELS
+def test_a_kernel_never_falls_back(name):
+    if jax.default_backend() == name:
+        pytest.skip("It runs here.")
+    with pytest.raises(
+        jaxrl.ConfigError, match=f"'pallas_{name}' needs an? .*PU, and this program"
+    ):
+        run(draw("dn", T=1), implementation=f"pallas_{name}")
+
+
+@KERNELS
+def test_a_kernel_refuses_what_it_cannot_hold(name):
+    with pytest.raises(jaxrl.ConfigError, match="K up to 256, not 257"):
+        run(draw("dn", K=257), **kernel(name))
+    with jax.enable_x64(), pytest.raises(jaxrl.ConfigError, match="does not take float64"):
+        run(draw("dn", dtype=float), **kernel(name))
