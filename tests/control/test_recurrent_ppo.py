@@ -30,7 +30,7 @@ def mid_training(algorithm, env):
     state = algorithm.init(KEY, env)
     rng = np.random.default_rng(0)
     actor, critic = (
-        one.replace(params=jax.tree.map(lambda x: x + rng.normal(0, 0.5, x.shape), one.params))
+        one.replace(params=jax.tree.map(lambda x: x + rng.normal(0, 0.3, x.shape), one.params))
         for one in (state.actor, state.critic)
     )
     slots = collector.collect(KEY, env, actor, state.slots, 3)[0]
@@ -39,7 +39,7 @@ def mid_training(algorithm, env):
 
 
 @pytest.mark.parametrize(
-    "memory", [jaxrl.GRU(size=5, longest_timescale=2), DELTA], ids=["gru", "delta"]
+    "memory", [jaxrl.GRU(size=32, longest_timescale=8), DELTA], ids=["gru", "delta"]
 )
 def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
     algorithm = RECURRENT.replace(memory=memory, normalize_observations=False)
