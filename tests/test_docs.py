@@ -1,6 +1,7 @@
 """The manual's figures come from the stored results, and its examples run."""
 
 import importlib
+import itertools
 import re
 import runpy
 
@@ -9,11 +10,12 @@ import pytest
 
 from jaxrl import envs
 from jaxrl.config import describe, list_options
-from jaxrl.control import PixelSAC
+from jaxrl.control import PixelSAC, RecurrentPPO
 from jaxrl.control.off_policy import OffPolicy
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (
     cvar_speed,
+    delta_rule_speed,
     gorl_speed,
     mean_field_speed,
     off_policy_scores,
@@ -23,7 +25,7 @@ from jaxrl.experiments.benchmarks import (
     sac_speed,
 )
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
-from jaxrl.experiments.reproductions import REPRODUCTIONS
+from jaxrl.experiments.reproductions import REPRODUCTIONS, delta_rule
 from tests.helpers import ROOT, read_json
 
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
@@ -31,6 +33,7 @@ SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
 CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
 PIXEL_SPEED = read_json(ROOT / "experiments/results/pamd_speed_cpu.json")
+DELTA_SPEED = read_json(ROOT / "experiments/results/delta_rule_speed_cpu.json")
 GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
@@ -55,6 +58,7 @@ def test_the_tables_are_those_of_the_stored_results():
     assert mean_field_speed.tables(GAME_SPEED) in page("docs/benchmarks.md")
     assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
     assert pamd_speed.tables(PIXEL_SPEED) in page("docs/benchmarks.md")
+    assert delta_rule_speed.tables(DELTA_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -73,6 +77,15 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
         assert (stored["task"], len(stored["seeds"])) == (arm.task, arm.num_seeds)
         if pixels := arm.task_options.get("pixels"):
             assert envs.Pixels(**stored["env"]["pixels"]) == pixels.replace(renderer="jax")
+
+
+def test_the_stored_mqar_runs_are_of_todays_grid():
+    grid, stored = (
+        delta_rule.MQAR_GRIDS["cpu"],
+        read_json(ROOT / "experiments/results/delta_rule_cpu.json"),
+    )
+    expected = itertools.product(map(describe, grid.sizes), grid.rules, grid.rates)
+    assert [(x["sizes"], x["rule"], x["rate"]) for x in stored["mqar"]] == list(expected)
 
 
 def test_the_readmes_ratios_are_those_of_the_stored_results():
@@ -114,6 +127,8 @@ def test_every_task_and_option_is_documented():
             pages = ["cvar"]
         if isinstance(algorithm, PixelSAC):
             pages = ["pamd", "sac"]
+        if isinstance(algorithm, RecurrentPPO):
+            pages = ["recurrent_ppo", "ppo"]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
@@ -146,6 +161,12 @@ def test_the_example_of_an_own_mdp_has_the_values_in_its_comments(tmp_path):
     found = _run(*examples("docs/cvar.md"), tmp_path)
     assert found["lower"] <= 1 <= found["upper"] < found["lower"] + 0.03 and found["score"] == 1
     assert found["solution"].bounds(1) == pytest.approx((1.55, 1.55), abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_delta_layer_decodes_what_it_would_have_output(tmp_path):
+    found = _run(*examples("docs/delta_rule.md"), tmp_path)
+    np.testing.assert_allclose(found["last"], found["outputs"][:, 99:], rtol=1e-3, atol=1e-6)
 
 
 def _run(source, folder):

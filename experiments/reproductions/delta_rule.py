@@ -44,14 +44,14 @@ class _Grid:
 
 
 _SMALL = Mqar(
-    vocabulary=128,
+    vocabulary=64,
     length=64,
     pairs=16,
     width=32,
     key_size=8,
     hidden_ratio=2,
     batch_size=32,
-    updates=2000,
+    updates=3000,
 )
 _LARGE = _SMALL.replace(
     vocabulary=8192, width=128, key_size=64, hidden_ratio=4, batch_size=256, updates=22_500
@@ -59,7 +59,7 @@ _LARGE = _SMALL.replace(
 _PAPER_TASKS = (64, 512), (64, 1024), (64, 2048), (128, 1024), (256, 1024), (256, 2048)
 MQAR_GRIDS = {
     "smoke": _Grid((_SMALL.replace(length=8, pairs=2, updates=2),), ("dn", "pdn"), (1e-2,)),
-    "cpu": _Grid((_SMALL,), ("dn", "pdn"), (1e-2, 3e-2)),
+    "cpu": _Grid((_SMALL,), ("dn", "pdn"), (5e-3, 1e-2)),
     "paper": _Grid(
         tuple(_LARGE.replace(pairs=pairs, length=length) for pairs, length in _PAPER_TASKS),
         ("dn", "pdn", "gdn", "pgdn"),

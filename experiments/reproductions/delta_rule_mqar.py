@@ -18,6 +18,8 @@ _NUM_BLOCKS, _NUM_HEADS = 2, 2
 _GAP_POWER = -0.99
 _WEIGHT_DECAY, _WARM_UP_SHARE = 0.1, 0.05
 _EVALUATIONS, _TEST_BATCHES = 10, 16
+# At the usual 0.02 for embeddings and weights, a narrow model stays at chance for long.
+_INIT = nn.initializers.variance_scaling(0.3, "fan_in", "normal")
 
 
 class Mqar(Config):
@@ -66,12 +68,15 @@ class _Model(nn.Module):
     def __call__(self, quiz: Quiz) -> jax.Array:
         """The logits at the places that count."""
         sizes = self.sizes
-        embed = nn.Embed(sizes.vocabulary, sizes.width, embedding_init=nn.initializers.normal(0.02))
+        embed = nn.Embed(sizes.vocabulary, sizes.width, embedding_init=nn.initializers.normal(1.0))
         x = embed(quiz.tokens)
         for _ in range(_NUM_BLOCKS):
-            mixer = DeltaLayer(_NUM_HEADS, sizes.key_size, rule=self.rule, output_gate=False)
+            mixer = DeltaLayer(
+                _NUM_HEADS, sizes.key_size, rule=self.rule, output_gate=False, kernel_init=_INIT
+            )
             x, _ = DeltaBlock(mixer, sizes.hidden_ratio)(x)
-        return embed.attend(nn.RMSNorm()(jnp.take_along_axis(x, quiz.places[..., None], 1)))
+        x = nn.RMSNorm()(jnp.take_along_axis(x, quiz.places[..., None], 1))
+        return embed.attend(x) / sizes.width**0.5
 
 
 def train(sizes: Mqar, rule: Rule, rate: float, seed: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from jaxrl.experiments.reproductions import (
     REPRODUCTIONS,
     SCALES,
     cvar,
+    delta_rule,
     gorl,
     mfpo,
     pamd,
@@ -74,12 +75,13 @@ def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):
     assert list(snapshot(tmp_path).values()) == [b"mine"]
 
 
-@pytest.mark.parametrize("module", [cvar, gorl, mfpo, pamd, pave, rfo, rspg])
+@pytest.mark.parametrize("module", [cvar, delta_rule, gorl, mfpo, pamd, pave, rfo, rspg])
 def test_every_scale_has_arms_that_can_train_in_directories_of_their_own(module, tmp_path):
     for scale in SCALES:
         listed = module.arms(scale)
         assert len({arm.directory(tmp_path) for arm in listed}) == len(listed)
-        assert {arm.task for arm in listed} == set(module.tasks(scale))
+        without_arms = {"Regression", "MQAR"} if module is delta_rule else set()
+        assert {arm.task for arm in listed} == set(module.tasks(scale)) - without_arms
         for arm in listed:
             game = envs.make(arm.task, **arm.task_options) if module is rspg else None
             iterations = arm.steps // arm.algorithm.steps_on(game)
