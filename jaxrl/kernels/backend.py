@@ -20,6 +20,11 @@ def grid(rows: int, columns: int | None = None) -> tuple[jax.Array, jax.Array]:
     return i, j
 
 
+def add_to_last_row(x: jax.Array, row: jax.Array) -> jax.Array:
+    """By a product, since a `where` would keep a CPU's loop from being vectorised."""
+    return x + jnp.maximum(grid(*x.shape)[0] + 2 - len(x), 0).astype(x.dtype) * row
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backend(abc.ABC):
     """The operations are masks, sums and products here, because not every compiler can slice."""
@@ -66,8 +71,3 @@ class Backend(abc.ABC):
             return vector
         i, j = grid(vector.size)
         return jnp.where(i == j, vector, 0).sum(int(len(vector) == 1), keepdims=True)
-
-    def middle_rows(self, x: jax.Array, half: int) -> jax.Array:
-        """In each block of `2 * half` rows, every row becomes the last of the first half."""
-        i, j = grid(len(x))
-        return self.exact_dot((j == (i & -2 * half) + half - 1).astype(x.dtype), x)

@@ -10,7 +10,7 @@ With F, Z and D from `Decay`, the incoming state S, and * for an elementwise pro
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.backend import Backend, grid
+from jaxrl.kernels.backend import Backend, add_to_last_row, grid
 from jaxrl.kernels.decay import Decay, across_middle, halves
 from jaxrl.record import Record
 
@@ -122,8 +122,7 @@ def gradients(
 
     by_beta = (by_errors * v).sum(1, keepdims=True) + (k * by_k).sum(1, keepdims=True)
     by_k *= beta
-    by_log = q * by_q + k * by_k - w * by_w
-    by_log += jnp.where(grid(*q.shape)[0] == len(q) - 1, by_last_log, 0)
+    by_log = add_to_last_row(q * by_q + k * by_k - w * by_w, by_last_log)
     if decay.log.shape[1] == 1:
         by_log = by_log.sum(1, keepdims=True)
     by_v = (beta * by_errors).astype(v.dtype)

@@ -23,6 +23,18 @@ def across_middle(size: int, half: int) -> jax.Array:
     return (i > j) & ((i ^ j) & -half == half)
 
 
+def _gaps_to_middle(size: int, half: int) -> jax.Array:
+    """Takes running sums to the sum between each token and the middle of its block."""
+    i, j = grid(size)
+    from_middle = jnp.where(i == j, 1, 0) - jnp.where(j == (i & -2 * half) + half - 1, 1, 0)
+    return jnp.where(i & half == 0, -from_middle, from_middle)
+
+
+def _survival(log: jax.Array, breaks: jax.Array) -> jax.Array:
+    """exp(log), or 0 after any break. A `where` would keep a CPU's loop from being vectorised."""
+    return jnp.exp(log - 1e30 * breaks)
+
+
 class Decay(Record):
     """Running sums from the start of a chunk of C tokens."""
 
@@ -33,17 +45,16 @@ class Decay(Record):
 
     def from_start(self) -> jax.Array:
         """F: what is left of the incoming state at each token."""
-        return jnp.where(self.resets == 0, jnp.exp(self.log), 0)
+        return _survival(self.log, self.resets)
 
     def to_end(self, ops: Backend) -> jax.Array:
         """Z: what is left of each token's write at the chunk's end."""
-        in_last_segment = self.resets == ops.last_row(self.resets)
-        return jnp.where(in_last_segment, jnp.exp(ops.last_row(self.log) - self.log), 0)
+        resets = ops.last_row(self.resets) - self.resets
+        return _survival(ops.last_row(self.log) - self.log, resets)
 
     def between(self, ops: Backend) -> jax.Array:
         """D[i, j]: what is left at token i of token j's write, for a scalar decay."""
-        # Masked before exp. Afterwards, an overflow would make the gradient NaN.
-        return jnp.exp(jnp.where(self._visible(ops), self.log - ops.flip(self.log), -jnp.inf))
+        return _survival(self.log - ops.flip(self.log), self._breaks(ops))
 
     def factors(self, ops: Backend) -> Iterator[tuple[jax.Array, jax.Array | float]]:
         """Terms (M, E) such that D[i, j, d] is the sum of M[i, j] E[i, d] E[j, d].
@@ -54,14 +65,14 @@ class Decay(Record):
         if self.log.shape[1] == 1:
             yield self.between(ops), 1.0
             return
-        size, dtype, visible = len(self.log), self.log.dtype, self._visible(ops)
+        size, dtype, visible = len(self.log), self.log.dtype, self._breaks(ops) == 0
         yield jnp.equal(*grid(size)).astype(dtype), 1.0
-        token = grid(*self.log.shape)[0]
         for half in halves(size):
-            gap = self.log - ops.middle_rows(self.log, half)
-            scale = jnp.exp(jnp.where(token & half == 0, -gap, gap))
+            scale = jnp.exp(ops.exact_dot(_gaps_to_middle(size, half).astype(dtype), self.log))
             yield (visible & across_middle(size, half)).astype(dtype), scale
 
-    def _visible(self, ops: Backend) -> jax.Array:
+    def _breaks(self, ops: Backend) -> jax.Array:
+        """0 where token i sees token j, and at least 1 if j is later or in another segment."""
         i, j = grid(len(self.log))
-        return (i >= j) & (self.resets == ops.flip(self.resets))
+        ahead = jnp.maximum(j - i, 0).astype(self.resets.dtype)
+        return ahead + jnp.abs(self.resets - ops.flip(self.resets))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.backend import Backend, Tiles, grid
+from jaxrl.kernels.backend import Backend, Tiles, add_to_last_row
 from jaxrl.kernels.decay import Decay
 from jaxrl.record import Record, static
 
@@ -92,8 +92,7 @@ def _carry_back(
 def _gradients(ops: Backend, tiles: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The cotangents of k, the gain and the running log-decay."""
     keys, squash, by_w, (curvatures, by_curvatures), by_outgoing = tiles
-    is_last = grid(*curvatures.shape)[0] == len(curvatures) - 1
-    by_curvatures += jnp.where(is_last, by_outgoing, 0)
+    by_curvatures = add_to_last_row(by_curvatures, by_outgoing)
     by_added = ops.exact_dot(keys.decay.between(ops).T, by_curvatures)
     by_k = squash.multiplier(squash.offset(curvatures)) * by_w + 2 * keys.gain * keys.k * by_added
     by_gain = (by_added * keys.k * keys.k).sum(1, keepdims=True)

@@ -35,6 +35,3 @@ class Xla(Backend):
 
     def flip(self, vector: jax.Array) -> jax.Array:
         return vector.T
-
-    def middle_rows(self, x: jax.Array, half: int) -> jax.Array:
-        return x[half - 1 :: 2 * half].repeat(2 * half, axis=0)
