@@ -69,7 +69,8 @@ def test_every_off_policy_preset_traces_on_every_continuous_task(task):
 
 @pytest.mark.parametrize(("name", "low", "high"), [("ppo_delta", 0.95, 1), ("ppo", 0.15, 0.35)])
 def test_only_a_memory_recalls_the_cue(name, low, high):
-    assert low <= final_returns("CueRecall", "c", 2_000_000, seeds=1, name=name)[0] <= high
+    returns = final_returns("CueRecall", "c", 2_000_000, seeds=3, name=name)
+    assert low <= np.median(returns) <= high
 
 
 def exploitabilities(name, task, seeds):
