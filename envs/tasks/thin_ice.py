@@ -15,11 +15,12 @@ BREAK_CHANCE, BREAK_COST = 0.03, 15.0
 _MODEL = f"""
 <mujoco model="thin ice">
   <option timestep="0.02"><flag contact="disable"/></option>
+  <visual><headlight specular="0 0 0"/></visual>
   <default>
     <joint type="slide" range="-1 1" damping="10"/><motor gear="10" ctrlrange="-1 1"/>
   </default>
   <worldbody>
-    <light pos="0 0 3"/>
+    <light directional="true" diffuse=".4 .4 .4" specular="0 0 0"/>
     <camera name="above" pos="0 0 2.8"/>
     <geom name="ground" type="plane" size="1.1 1.1 .1" rgba=".9 .9 .9 1"/>
     <geom name="ice" type="box" size="{ICE_HALF_WIDTH} 1.1 .002" rgba=".4 .7 1 1"/>
