@@ -30,6 +30,7 @@ py_library(
         "experiments/results/*.json",
         "tests/**/*.json",
         "tests/**/*.npz",
+        "tests/llm/checkpoints/**",
     ]),
     deps = [":jaxrl_lib"],
 )

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control, kernels, mean_field, risk
+from jaxrl import control, kernels, llm, mean_field, risk
 from jaxrl.control import (
     CAPS,
     DBC,
@@ -85,6 +85,7 @@ __all__ = [
     "evaluate",
     "experiments",
     "kernels",
+    "llm",
     "load_policy",
     "load_result",
     "mean_field",

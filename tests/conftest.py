@@ -7,7 +7,16 @@ import pytest
 from jaxrl.files import cache_home
 from jaxrl.runner import compiler
 
-_FOLDERS_OF_SMALL_PROGRAMS = ("control", "core", "envs", "kernels", "mean_field", "pixels", "risk")
+_FOLDERS_OF_SMALL_PROGRAMS = (
+    "control",
+    "core",
+    "envs",
+    "kernels",
+    "llm",
+    "mean_field",
+    "pixels",
+    "risk",
+)
 
 
 @pytest.fixture(autouse=True, scope="session")

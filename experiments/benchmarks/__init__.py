@@ -21,6 +21,7 @@ BENCHMARKS = {
     "cvar": f"{__name__}.cvar_speed",
     "pamd": f"{__name__}.pamd_speed",
     "delta_rule": f"{__name__}.delta_rule_speed",
+    "llm": f"{__name__}.llm_speed",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

@@ -17,11 +17,13 @@ from jaxrl.files import cache_home
 # brax's trainers fail on jax 0.10 and later.
 _BRAX = ("brax==0.14.2", "playground==0.2.0", "flax==0.12.6", "mujoco==3.6.0")
 _SBX = ("sbx-rl==0.28.0", "torch==2.13.0", f"mujoco=={mujoco.__version__}")
+_TRANSFORMERS = ("transformers==5.27.1", "torch==2.13.0")
 _REQUIREMENTS = {
     ("brax", "cpu"): (*_BRAX, "jax==0.9.2", "mujoco-mjx==3.6.0"),
     ("brax", "gpu"): (*_BRAX, "jax[cuda12]==0.9.2", "mujoco-mjx[warp]==3.6.0"),
     **dict.fromkeys([("mfglib", "cpu"), ("mfglib", "gpu")], ("mfglib==0.3.0",)),
     ("fla", "gpu"): ("fla-core[cuda]==0.6.2",),
+    **dict.fromkeys([("transformers", "cpu"), ("transformers", "gpu")], _TRANSFORMERS),
     ("sbx", "cpu"): (*_SBX, "jax==0.10.2"),
     ("sbx", "gpu"): (*_SBX, "jax[cuda13]==0.10.2"),
 }
@@ -38,8 +40,9 @@ def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
 
     `python` is the value of `--peer_python`. A peer that it does not provide for is installed.
     """
-    if python and re.match(r"(brax|sbx|mfglib|fla)=", python):
-        python = dict(re.findall(r"(brax|sbx|mfglib|fla)=([^,]*)", python)).get(name)
+    peers = "|".join(peer for peer, _ in _REQUIREMENTS)
+    if python and re.match(rf"({peers})=", python):
+        python = dict(re.findall(rf"({peers})=([^,]*)", python)).get(name)
     python = python or _install(name, _REQUIREMENTS[name, jax.default_backend()])
     python = os.path.abspath(python) if os.sep in python else python
     # -P keeps the script's neighbours off the import path.

@@ -18,6 +18,7 @@ COMMANDS = {
     "train": "Train a sweep, or continue one.",
     "report": "Write an HTML page on run directories.",
     "eval": "Score saved policies again.",
+    "generate": "Print a language model's reply to a prompt.",
     "list": "Show algorithms and tasks, or an algorithm's options.",
     "reproduce": "Run a paper's comparison, and write its table and figure.",
     "bench": "Measure speed beside peers, or the presets' scores.",

@@ -1,0 +1,68 @@
+"""The distribution of the next token, and draws from it. Nothing here sorts the vocabulary."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import Config, option
+
+
+class Sampling(Config):
+    """Divides the logits by the temperature, then keeps the top k, then the top p."""
+
+    temperature: float = option(1.0, "0 always takes the likeliest token.", minimum=0)
+    top_k: int | None = option(None, "Keep so many of the likeliest tokens.", minimum=1)
+    top_p: float = option(1.0, "Keep the fewest that have this probability.", above=0, maximum=1)
+
+    def log_probs(self, logits: jax.Array) -> jax.Array:
+        """The tempered distribution, before any token is cut. At temperature 0, that of 1."""
+        temperature = jnp.where(self.temperature > 0, self.temperature, 1)
+        logits = logits.astype(jnp.float32)
+        shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        return jax.nn.log_softmax(shifted / temperature.astype(jnp.float32))
+
+    def kept(self, probabilities: jax.Array) -> jax.Array:
+        """The probabilities, with 0 for the tokens that are cut. Tied tokens stay together."""
+        if self.top_k is not None and self.top_k < probabilities.shape[-1]:
+            least = jax.lax.top_k(probabilities, self.top_k)[0].min(-1, keepdims=True)
+            probabilities = jnp.where(probabilities >= least, probabilities, 0)
+        return jnp.asarray(
+            jax.lax.cond(self.top_p < 1, _nucleus, lambda x, _: x, probabilities, self.top_p)
+        )
+
+    def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
+        """A token for each row of `log_probs`, [B, vocabulary]."""
+        return jnp.asarray(
+            jax.lax.cond(
+                self.temperature > 0,
+                lambda: _categorical(key, self.kept(jnp.exp(log_probs))),
+                lambda: log_probs.argmax(-1).astype(jnp.int32),
+            )
+        )
+
+
+def _nucleus(probabilities: jax.Array, share: jax.Array) -> jax.Array:
+    """Finds the highest threshold that keeps the share, bit by bit: floats order as their bits."""
+    needed = share * probabilities.sum(-1, keepdims=True)
+
+    def above(bits: jax.Array) -> jax.Array:
+        return jnp.where(probabilities >= bits.view(jnp.float32), probabilities, 0)
+
+    def settle(index: jax.Array, bits: jax.Array) -> jax.Array:
+        higher = bits | (1 << 29 - index).astype(jnp.int32)
+        return jnp.where(above(higher).sum(-1, keepdims=True) >= needed, higher, bits)
+
+    return above(jax.lax.fori_loop(0, 30, settle, jnp.zeros(needed.shape, jnp.int32)))
+
+
+def _categorical(key: jax.Array, weights: jax.Array) -> jax.Array:
+    """Draws a stretch of the vocabulary and then a token in it, which takes far less noise."""
+    rows, size = weights.shape
+    stretch = 1 << math.isqrt(size).bit_length()
+    weights = jnp.pad(weights, [(0, 0), (0, -size % stretch)]).reshape(rows, -1, stretch)
+    outer_key, inner_key = jax.random.split(key)
+    outer = jax.random.categorical(outer_key, jnp.log(weights.sum(-1)), mode="high")
+    within = jnp.log(weights[jnp.arange(rows), outer])
+    inner = jax.random.categorical(inner_key, within, mode="high")
+    return (outer * stretch + inner).astype(jnp.int32)

@@ -1,0 +1,109 @@
+"""Text to tokens and back."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from jaxrl import files
+from jaxrl.errors import ConfigError, StorageError
+from jaxrl.llm import chat_template
+from jaxrl.llm.chat_template import Conversation
+from jaxrl.llm.source import Source, extra
+
+_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer, chat template and end tokens. `load_tokenizer` makes one."""
+
+    def __init__(self, source: Source) -> None:
+        source.require("tokenizer.json")
+        paths = {name: source.find(name) for name in _FILES}
+        self.files = {name: files.read_text(path) for name, path in paths.items() if path}
+        self._backend = _read_backend(source, self.files["tokenizer.json"])
+        config = source.read_json("tokenizer_config.json")
+        named = source.read_json("special_tokens_map.json") | config
+        self._special = {x: _token_text(named[x]) for x in _SPECIAL_TOKENS if named.get(x)}
+        self._template = self.files.get("chat_template.jinja") or _default_template(config)
+
+        generation = source.read_json("generation_config.json")
+        ends = generation.get("eos_token_id", source.read_json("config.json").get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends]), self._id("eos_token")]
+        self.end_tokens = tuple(dict.fromkeys(x for x in ends if isinstance(x, int)))
+        if generation:
+            generation["eos_token_id"] = list(self.end_tokens) or None
+            self.files["generation_config.json"] = json.dumps(generation, indent=2)
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `encode_chat` works."""
+        return self._template is not None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """All the tokens of a text, after the start token if the tokenizer adds one."""
+        if not isinstance(text, str):
+            raise ConfigError(f"{text!r:.100} is not text.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ConfigError(f"Character {error.start} of the text is not Unicode.") from error
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_chat(
+        self, messages: Conversation, *, add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The tokens of messages with a `role` and a `content`. `variables` go to the template."""
+        if self._template is None:
+            raise ConfigError("This checkpoint has no chat template. Give it plain text.")
+        variables = self._special | {"add_generation_prompt": add_generation_prompt} | variables
+        text = chat_template.render(self._template, messages, variables)
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Iterable[Any], *, skip_special_tokens: bool = True) -> str:
+        """The text of some tokens."""
+        ids = [int(token) for token in tokens]
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def token_ids(self) -> dict[str, Any]:
+        """Its entries in a model's `config.json`."""
+        ids = {f"{name}_id": self._id(name) for name in ("bos_token", "pad_token")}
+        return ids | {"eos_token_id": list(self.end_tokens) or None}
+
+    def _id(self, name: str) -> Any:
+        return self._backend.token_to_id(self._special[name]) if name in self._special else None
+
+
+def load_tokenizer(name: files.PathLike, *, revision: str | None = None) -> Tokenizer:
+    """The tokenizer in a folder, or of this name on the hub."""
+    return Tokenizer(Source(name, revision))
+
+
+def _read_backend(source: Source, text: str) -> Any:
+    tokenizers = extra("tokenizers")
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # It raises nothing narrower.
+        raise StorageError(f"tokenizer.json of {source.name} is damaged: {error}.") from error
+    # A file can ask for either, and would then cut long prompts without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _token_text(token: Any) -> str:
+    return str(token.get("content") if isinstance(token, dict) else token)
+
+
+def _default_template(config: dict[str, Any]) -> str | None:
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
+        template = next(named, {}).get("template")
+    return template if isinstance(template, str) else None

@@ -1,0 +1,65 @@
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxrl import llm
+
+CHECKPOINTS = Path(__file__).with_name("checkpoints")
+"""Made by transformers, with its answers beside them: see `oracle.py`."""
+FAMILIES = ("llama", "qwen2", "qwen3")
+GREEDY = llm.Sampling(temperature=0)
+KEY = jax.random.key(0)
+
+logits_of = jax.jit(llm.Decoder.__call__)
+
+
+@functools.cache
+def tiny(**options):
+    """Weights large enough for every token and position to matter."""
+    sizes = {"vocab_size": 12, "hidden_size": 16, "mlp_size": 24, "num_heads": 2}
+    model = llm.Decoder.create(KEY, llm.Architecture(**sizes | options))
+    return model.replace(params=shaken(model.params))
+
+
+def shaken(tree):
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: x + 0.3 * rng.standard_normal(x.shape, np.float32), tree)
+
+
+def rows_of(*lengths):
+    rng = np.random.default_rng(1)
+    return [rng.integers(0, 12, length).tolist() for length in lengths]
+
+
+def copy_of(family, folder, **config_changes):
+    folder = shutil.copytree(CHECKPOINTS / family, folder / family)
+    edit_json(folder / "config.json", **config_changes)
+    return folder
+
+
+def edit_json(path, **changes):
+    """`...` removes an entry."""
+    content = json.loads(path.read_text(encoding="utf-8")) | changes
+    path.write_text(json.dumps({name: x for name, x in content.items() if x is not ...}))
+
+
+def assert_answers(answers, model, tokenizer, atol):
+    """The tokens, logits and greedy replies of a padded batch are those of transformers."""
+    conversations = json.loads(str(answers["conversations"]))
+    rows = [tokenizer.encode_chat(messages) for messages in conversations]
+    batch = llm.pad_left(rows)
+    logits = logits_of(model, *batch)
+    options = {"max_new_tokens": 24, "sampling": GREEDY}
+    replies = llm.sample(KEY, model, *batch, end_tokens=tokenizer.end_tokens, **options)
+    texts = llm.generate(model, tokenizer, conversations, **options)
+    for index, row in enumerate(rows):
+        expected = answers[f"logits_{index}"]
+        assert row == answers[f"tokens_{index}"].tolist()
+        np.testing.assert_allclose(logits[index, -len(expected) :], expected, 0, atol)
+        reply = np.asarray(replies.tokens[index])[replies.mask[index]]
+        assert reply.tolist() == answers[f"reply_{index}"].tolist()
+        assert texts[index].encode().hex() == answers[f"text_{index}"]
