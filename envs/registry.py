@@ -20,7 +20,12 @@ from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.cue_recall import CueRecall
 from jaxrl.envs.tasks.thin_ice import thin_ice
+from jaxrl.envs.text.gym_tasks import ReasoningGym
+from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Sorting
+from jaxrl.envs.text.recipe import TextRecipe
+from jaxrl.envs.text.user_data import Data
 from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.llm import TextTask
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.problem import SHARED_IDENTITY
 from jaxrl.risk.mdp import TabularMDP
@@ -88,10 +93,15 @@ TabularName = Literal[
     "CliffWalkingSlippery-v1",
     "Taxi-v4",
 ]
+TEXT_RECIPES: dict[str, Callable[..., TextRecipe]] = {
+    recipe.__name__: recipe for recipe in (Arithmetic, Countdown, Sorting, ReasoningGym, Data)
+}
+TextName = Literal["Arithmetic", "Countdown", "Sorting", "ReasoningGym", "Data"]
 _FAMILIES = {
     "control": (*_MUJOCO_TASKS, *_PLAIN_TASKS),
     "mean_field": tuple(GAMES),
     "tabular": tuple(RECIPES),
+    "text": tuple(TEXT_RECIPES),
 }
 
 # Users' own tasks may already bear the name of one that was built in later.
@@ -99,7 +109,7 @@ _RESERVED_NAMES = frozenset(_FAMILIES["control"]) - {"ThinIce", "CueRecall"}
 
 
 def names(family: str = "control") -> tuple[str, ...]:
-    """The names that `make` accepts: those of `control`, `mean_field` or `tabular`, or `all`."""
+    """The names that `make` accepts: `control`, `mean_field`, `tabular`, `text` or `all`."""
     if family == "all":
         return sum(_FAMILIES.values(), ())
     if family not in _FAMILIES:
@@ -124,8 +134,8 @@ def check_has_camera(task: str) -> None:
 
 
 def default_options(task: str) -> Config | None:
-    """The options of a game or a tabular MDP. Other tasks have none."""
-    kind = GAMES.get(task) or RECIPES.get(task)
+    """The options of a game, a tabular MDP or a text task. Other tasks have none."""
+    kind = GAMES.get(task) or RECIPES.get(task) or TEXT_RECIPES.get(task)
     return kind() if kind else None
 
 
@@ -133,6 +143,8 @@ def default_options(task: str) -> Config | None:
 def make(task: GameName, **options: Any) -> MeanFieldGame: ...
 @overload
 def make(task: TabularName, **options: Any) -> TabularMDP: ...
+@overload
+def make(task: TextName, **options: Any) -> TextTask: ...
 @overload
 def make(task: str | MujocoTask, **options: Any) -> Environment: ...
 def make(
@@ -143,8 +155,8 @@ def make(
     solver_iterations: int | None = None,
     pixels: Pixels | None = None,
     **options: Any,
-) -> Environment | MeanFieldGame:
-    """A built-in task or one of your own as an `Environment`, or a built-in `MeanFieldGame`.
+) -> Environment | MeanFieldGame | TextTask:
+    """A built-in task or your own as an `Environment`, or a `MeanFieldGame` or `TextTask`.
 
     Args:
       task: One of `names("all")`, or a `MujocoTask`.
@@ -153,7 +165,7 @@ def make(
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
       solver_iterations: A limit in place of the model's own. This changes the task too.
       pixels: Makes a MuJoCo task's observations the frames of a camera.
-      **options: The sizes and constants of a game or a tabular MDP.
+      **options: The sizes and constants of a game, a tabular MDP or a text task.
     """
     engine = resolve_engine(physics)
     solver = checked("solver", solver, Literal["newton", "cg", "pgs"] | None)
@@ -162,9 +174,10 @@ def make(
         raise unknown_name("task", task, names("all"))
     if checked("pixels", pixels, Pixels | None) and not isinstance(task, MujocoTask):
         check_has_camera(task)
-    if options and task not in (*GAMES, *RECIPES):
+    if options and task not in (*GAMES, *RECIPES, *TEXT_RECIPES):
         raise ConfigError(
-            f"Only games and tabular MDPs have options, so {', '.join(options)} cannot be set here."
+            f"Only games, tabular MDPs and text tasks have options, so {', '.join(options)} "
+            "cannot be set here."
         )
     if isinstance(task, MujocoTask):
         if task.name in _RESERVED_NAMES:
@@ -175,6 +188,8 @@ def make(
         raise ConfigError(f"{task} is written in plain JAX, and has no solver to set.")
     if task in GAMES:
         return GAMES[task](**options)
+    if task in TEXT_RECIPES:
+        return TEXT_RECIPES[task](**options).build()
     if task in RECIPES:
         mdp: TabularMDP = RECIPES[task](**options).build()
         return mdp

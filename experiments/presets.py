@@ -18,8 +18,11 @@ from jaxrl.experiments import (
     ppo_presets,
     risk_presets,
     short_horizon_presets,
+    text_presets,
 )
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
+from jaxrl.llm import DPO, GRPO, SFT
+from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.risk import CVaRDQN, CVaRQ
 
 _HARDWARE = ("auto", "cpu", "accelerator")
@@ -35,6 +38,8 @@ class Preset:
     """The same budget, for a game: there the steps change with the game's options."""
     pixels: envs.Pixels | None = None
     """For an algorithm that learns from frames, what to pass to `envs.make`."""
+    evaluations: int | None = None
+    """How many to make, where the usual twenty would take too long."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,6 +90,14 @@ ALGORITHMS = {
         for name, algorithm in pixel_presets.ALGORITHMS.items()
     },
     "cvar_q": _Entry(defaults=CVaRQ, for_task=risk_presets.tabular, family="tabular"),
+    **{
+        kind.name: _Entry(
+            defaults=kind,
+            for_task=functools.partial(text_presets.from_scratch, kind),
+            family="text",
+        )
+        for kind in (SFT, DPO, GRPO)
+    },
     "cvar_dqn": _Entry(defaults=CVaRDQN, for_task=risk_presets.neural),
     **{
         name: _Entry(
@@ -102,8 +115,13 @@ def default_algorithm(name: str) -> Algorithm:
     return _entry(name).defaults()
 
 
-def preset(algorithm: str, task: str, *, hardware: str = "auto") -> Preset:
-    """What `jaxrl train` starts from. `hardware` is `cpu`, `accelerator` or `auto`."""
+def preset(
+    algorithm: str, task: str, *, hardware: str = "auto", model: str | None = None
+) -> Preset:
+    """What `jaxrl train` starts from. `hardware` is `cpu`, `accelerator` or `auto`.
+
+    `model` is a language model's checkpoint, whose size decides the settings.
+    """
     entry = _entry(algorithm)
     if task not in envs.names("all"):
         raise unknown_name("task", task, envs.names("all"))
@@ -114,6 +132,11 @@ def preset(algorithm: str, task: str, *, hardware: str = "auto") -> Preset:
         raise unknown_name("preset", hardware, _HARDWARE)
     on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
     tuned, budget = entry.for_task(task, not on_cpu)
+    if model is not None:
+        if not isinstance(tuned, LanguageTrainer):
+            raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
+        tuned, budget, evaluations = text_presets.from_checkpoint(tuned, model, not on_cpu)
+        return Preset(algorithm=tuned, steps=budget, evaluations=evaluations)
     if entry.family != "mean_field":
         return Preset(algorithm=tuned, steps=budget, pixels=entry.camera(task, not on_cpu))
     steps = budget * tuned.steps_on(envs.make(task))

@@ -28,6 +28,7 @@ from jaxrl.convolutions import ConvNet
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
+from jaxrl.llm import DPO, GRPO, SFT
 from jaxrl.mean_field import RSPG, SPG
 from jaxrl.networks import MLP, LayerNormMLP, Network
 from jaxrl.policy import Policy, load_policy
@@ -44,6 +45,8 @@ __version__ = "0.1.0"
 __all__ = [
     "CAPS",
     "DBC",
+    "DPO",
+    "GRPO",
     "GRU",
     "MFPO",
     "MLP",
@@ -53,6 +56,7 @@ __all__ = [
     "RFO",
     "RSPG",
     "SAC",
+    "SFT",
     "SHAC",
     "SPG",
     "TD3",

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -29,6 +29,21 @@ class Algorithm(Config, abc.ABC):
     @abc.abstractmethod
     def check(self, problem: Any) -> None:
         """Raises `ConfigError` if these options cannot train on this problem. It is quick."""
+
+    def pinned(self) -> Self:
+        """The same options, with any that name outside files tied to what those hold now."""
+        return self
+
+    def is_compiled(self, problem: Any) -> bool:
+        """If not, the runner calls `step` from Python, for one run at a time.
+
+        It must still be possible to trace `init` and `step`, to find their shapes.
+        """
+        return True
+
+    def shardings(self, state: Any) -> Any:
+        """Where each array lives, if the state of a run that is not compiled spans devices."""
+        return None
 
     @property
     def steps_per_iteration(self) -> int:
@@ -67,6 +82,10 @@ class Algorithm(Config, abc.ABC):
     @abc.abstractmethod
     def policy(self, state: Any) -> Policy:
         """The current policy, with all that it needs to act and nothing else."""
+
+    def samples(self, problem: Any, snapshots: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """What to log of an evaluation's snapshots for people to read, as JSON data."""
+        return []
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         """What a run's logged metrics show to be wrong with its options, by option."""

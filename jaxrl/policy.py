@@ -53,6 +53,10 @@ class Policy(Record, abc.ABC):
         """Refuses another task whose observations and actions look like those of its own."""
         return
 
+    def _export(self, folder: Path) -> None:
+        """Writes the finished policy for other libraries, if they have a format for it."""
+        return
+
     def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
         """The action for an observation or a batch of them; sampled if a key is given."""
         if jax.tree.leaves(self.initial_carry()):

@@ -15,6 +15,7 @@ from jaxrl import trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import find_option, list_options, override
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
+from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field.learner import GameAlgorithm
 from jaxrl.mean_field.model_free import ModelFreeLearner
 from jaxrl.metrics import to_numbers
@@ -32,6 +33,7 @@ from tests.helpers import (
     run_python,
     saved_arrays,
 )
+from tests.llm.helpers import LETTERS, SMALL_MODEL, LowTokens
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
 from tests.pixels import test_pixel_sac
@@ -52,6 +54,8 @@ class Case:
 
     @property
     def problem(self):
+        if self.reads_text:
+            return TEXT
         if self.sees_frames:
             return FRAMES
         if not self.plays_a_game:
@@ -63,10 +67,25 @@ class Case:
         return isinstance(self.algorithm, jaxrl.PixelSAC)
 
     @property
+    def reads_text(self):
+        return isinstance(self.algorithm, LanguageTrainer)
+
+    @property
     def plays_a_game(self):
         return isinstance(self.algorithm, GameAlgorithm)
 
 
+class PoisonableReward(LowTokens):
+    """Adds `_always` to every reward."""
+
+    _always = 0.0
+
+    def __call__(self, key, corpus, rows):
+        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        return super().__call__(key, corpus, rows) + always
+
+
+LANGUAGE = {"architecture": SMALL_MODEL, "batch_size": 4}
 OFF_POLICY = {
     **dict.fromkeys(("actor", "critic"), jaxrl.MLP(hidden_sizes=(8,), activation="silu")),
     "num_envs": 16,
@@ -138,6 +157,9 @@ CASES = {
         ),
         signed=("min_value",),
     ),
+    "sft": Case(algorithm=jaxrl.SFT(**LANGUAGE)),
+    "dpo": Case(algorithm=jaxrl.DPO(**LANGUAGE)),
+    "grpo": Case(algorithm=jaxrl.GRPO(**LANGUAGE, group_size=4, reward=PoisonableReward())),
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),
@@ -212,6 +234,7 @@ class PoisonableGame(jaxrl.envs.LinearQuadratic):
 
 ENVIRONMENT, FRAMES = Poisonable(Aim()), Poisonable(Spot())
 MDP = PoisonableMDP(np.full((3, 2, 3), 1 / 3), [[-1, 1], [2, 0], [-2, -1]], 0.5, episode_length=4)
+TEXT = jaxrl.llm.TextTask(LETTERS)
 NOISY_GAME = PoisonableGame(**SMALL_GAMES["LinearQuadratic"])
 QUIET_GAME = NOISY_GAME.replace(common_noise=False)
 
@@ -310,7 +333,13 @@ def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
 
 def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
     live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
-    if not case.plays_a_game:
+    if case.reads_text:
+        observations = jnp.arange(48).reshape(16, 3)
+        expected, call = (
+            live.model(observations)[..., :8] * 10,
+            "(policy.model(arrays)[..., :8] * 10)",
+        )
+    elif not case.plays_a_game:
         _, observations = jax.vmap(case.problem.reset)(jax.random.split(jax.random.key(1), 16))
         observations = jnp.arange(16) % 3 if case.is_tabular else observations
         if jax.tree.leaves(live.initial_carry()):
@@ -338,6 +367,9 @@ assert "mujoco" not in sys.modules
 def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypatch):
     batch = Batch(members=Sweep.create(case.algorithm, range(8), {}).members, width=8)
     program, inputs = batch.program(StaticProblem(case.problem)), batch.inputs()
+    if case.reads_text:
+        assert_an_update_from_poisoned_weights_is_skipped(program, inputs)
+        return
     if case.plays_a_game:
         assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch)
         return
@@ -368,6 +400,24 @@ def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypat
             )
 
 
+def assert_an_update_from_poisoned_weights_is_skipped(program, inputs):
+    """Tokens are whole numbers, so only the model can bring a NaN to given text."""
+
+    def step(poison):
+        start = program.init(*inputs)
+        params = start.state.weights.params
+        params["final_norm"] = params["final_norm"].at[0, 3].add(poison)
+        first = _member(start.state.weights, 0)
+        return first, program.advance(*inputs, start, np.int32(0), np.int32(1))
+
+    _, clean = step(0)
+    for poison in (np.nan, np.inf):
+        first, after = step(poison)
+        assert_trees_equal(_member(after.state.weights, 0), first)
+        assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == 1
+        assert_trees_equal(_member(after, 1), _member(clean, 1))
+
+
 def assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch):
     """A game keeps no episodes between iterations, so there is no single step to poison."""
     first = weights(case.algorithm.policy(_member(program.init(*inputs).state, 0)))
@@ -387,7 +437,10 @@ def assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, m
 
 def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case, monkeypatch):
     case.algorithm.check(case.problem)  # A game is tried out once, and passes while it is sound.
-    monkeypatch.setattr(PoisonableGame if case.plays_a_game else case.problem, "_always", np.nan)
+    if case.reads_text and not isinstance(case.algorithm, jaxrl.GRPO):
+        pytest.skip("It learns without rewards.")
+    source = PoisonableReward if case.reads_text else case.problem
+    monkeypatch.setattr(PoisonableGame if case.plays_a_game else source, "_always", np.nan)
     # A game's exact score already fails at the start.
     step = 0 if case.plays_a_game else 5 * case.algorithm.steps_per_iteration
     with pytest.raises(jaxrl.DivergedError, match=rf"Run 0 \(seed 7\) did at step {step}: NaN"):

@@ -1,4 +1,4 @@
-"""`jaxrl bench llm`: sampling beside transformers, on the same weights and prompts."""
+"""`jaxrl bench llm`: sampling beside transformers and GRPO beside TRL, at equal settings."""
 
 import statistics
 import sys
@@ -15,11 +15,14 @@ from jaxrl.reporting.tables import format_number
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _USUAL = {"prompts": 32, "group_size": 1, "prompt_tokens": 32, "new_tokens": 32, "top_p": 1.0}
-_WORKLOADS = {
+_GRPO = {"prompts": 4, "group_size": 8, "new_tokens": 32, "learning_rate": 1e-6}
+_WORKLOADS: dict[str, dict[str, Any]] = {
     "batch": _USUAL,
     "nucleus": _USUAL | {"top_p": 0.9},
     "groups": _USUAL | {"prompts": 4, "group_size": 8},
     "single": _USUAL | {"prompts": 1},
+    "grpo_lora": _GRPO | {"lora_rank": 16},
+    "grpo_full": _GRPO | {"lora_rank": None},
 }
 _QUICK = {"prompt_tokens": 4, "new_tokens": 2, "rounds": 1}
 TASKS = ALLOWED_TASKS = tuple(_WORKLOADS)
@@ -28,17 +31,18 @@ TASKS = ALLOWED_TASKS = tuple(_WORKLOADS)
 def measure(options: Options) -> dict[str, Any]:
     """Each workload gets a new process for each library."""
     refuse_tpu()
-    commands = {"jaxrl": (sys.executable, "-P", str(Path(__file__).with_name("llm_worker.py")))}
-    if options.peers:
-        peer = peer_command("transformers", "transformers_worker.py", options.peer_python)
-        commands = {**commands, "transformers": peer}
+    ours = sys.executable, "-P", str(Path(__file__).with_name("llm_worker.py"))
     workloads = []
     for task in options.tasks:
         settings: dict[str, Any] = {"task": task, "model": _MODEL, "rounds": 5, **_WORKLOADS[task]}
         settings |= _QUICK if options.quick else {}
-        shape = settings["prompts"], settings["prompt_tokens"]
-        tokens = np.random.default_rng(0).integers(100, 40_000, shape).tolist()
-        sides = take_turns(commands, settings | {"tokens": tokens}, warm_up_rounds=0)
+        commands: dict[str, tuple[str, ...]] = {"jaxrl": ours}
+        if options.peers:
+            peer = "trl" if _trains(settings) else "transformers"
+            commands[peer] = peer_command(
+                "transformers", "transformers_worker.py", options.peer_python
+            )
+        sides = take_turns(commands, settings | _inputs(settings), warm_up_rounds=0)
         if {side["score"]["tokens"] for side in sides.values()} != {_new_tokens(settings)}:
             raise JaxrlError(f"In {task}, a library drew other than the tokens asked for.")
         workloads.append({**settings, "sides": sides})
@@ -46,25 +50,46 @@ def measure(options: Options) -> dict[str, Any]:
 
 
 def tables(results: dict[str, Any]) -> str:
-    """Rates are medians over rounds, and count only the new tokens."""
-    roles = " / ".join(results["workloads"][0]["sides"])
-    header = ["Prompts × completions", "Top-p", f"Tokens a second, {roles}"]
-    rows = [[*header, "Ratio (range over rounds)", "Seconds to the first batch", "Peak GB"]]
-    for workload in results["workloads"]:
+    """Times are medians over rounds, and rates count only the new tokens."""
+    kinds = ([x for x in results["workloads"] if _trains(x) == trains] for trains in (False, True))
+    return "\n\n".join(_table(workloads) for workloads in kinds if workloads)
+
+
+def _table(workloads: list[dict[str, Any]]) -> str:
+    roles, trains = " / ".join(workloads[0]["sides"]), _trains(workloads[0])
+    own = ("Trained", "Seconds a GRPO step") if trains else ("Top-p", "Tokens a second")
+    header = ["Prompts × completions", own[0], f"{own[1]}, {roles}"]
+    rows = [[*header, "Ratio (range over rounds)", "Seconds to the first", "Peak GB"]]
+    for workload in workloads:
         sides = workload["sides"].values()
         seconds = [side["round_seconds"] for side in sides]
-        rates = [_new_tokens(workload) / statistics.median(x) for x in seconds]
+        medians = np.array([statistics.median(x) for x in seconds])
+        if trains:
+            setting = f"LoRA, rank {rank}" if (rank := workload["lora_rank"]) else "All weights"
+        else:
+            setting, medians = f"{workload['top_p']:g}", _new_tokens(workload) / medians
         rows.append(
             [
                 f"{workload['prompts']} × {workload['group_size']}",
-                f"{workload['top_p']:g}",
-                " / ".join(map(format_number, rates)),
+                setting,
+                " / ".join(map(format_number, medians)),
                 format_ratios(list(np.divide(seconds[1], seconds[0])), 2) if seconds[1:] else "-",
                 " / ".join(f"{side['first_update_seconds']:.0f}" for side in sides),
                 " / ".join(f"{side['score']['peak_bytes'] / 1e9:.2f}" for side in sides),
             ]
         )
     return markdown_table(rows)
+
+
+def _inputs(settings: dict[str, Any]) -> dict[str, Any]:
+    if _trains(settings):
+        return {"questions": [f"What is {x} + {109 - x}?" for x in range(10, 100)]}
+    shape = settings["prompts"], settings["prompt_tokens"]
+    return {"tokens": np.random.default_rng(0).integers(100, 40_000, shape).tolist()}
+
+
+def _trains(workload: dict[str, Any]) -> bool:
+    return "learning_rate" in workload
 
 
 def _new_tokens(workload: dict[str, Any]) -> int:

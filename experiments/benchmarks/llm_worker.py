@@ -1,19 +1,27 @@
-"""jaxrl's process in `jaxrl bench llm`."""
+"""jaxrl's process in `jaxrl bench llm`. With no end token, every completion has the full length."""
 
 import json
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.experiments.benchmarks.rounds import Rounds
 from jaxrl.experiments.benchmarks.workers import peak_memory, serve
 
 
-def main(settings: dict[str, Any]) -> None:
-    """With no end token, every completion has the full length."""
+class _FullLength(llm.Rollout):
+    def __call__(self, key: Any, model: Any, corpus: Any, prompts: Any, **options: Any) -> llm.Rows:
+        completions = llm.sample(key, model, prompts.tokens, prompts.mask, **options)
+        return llm.Rows.create(prompts, completions)
+
+
+def sampler(settings: dict[str, Any]) -> Callable[[], int]:
+    """Each call draws a batch, and returns its new tokens."""
     model, sampling = llm.load_model(settings["model"]), llm.Sampling(top_p=settings["top_p"])
 
     def draw() -> int:
@@ -27,9 +35,33 @@ def main(settings: dict[str, Any]) -> None:
         )
         return int(jax.device_get(completions.mask).sum())
 
-    tokens, peaks = draw(), peak_memory()
+    return draw
+
+
+def trainer(settings: dict[str, Any]) -> Callable[[], int]:
+    """Each call is an iteration of the runner, and returns the tokens drawn so far."""
+    task = llm.TextTask([{"prompt": x} for x in settings["questions"]], reward=lambda x, _: len(x))
+    grpo = llm.GRPO(
+        batch_size=settings["prompts"],
+        max_new_tokens=settings["new_tokens"],
+        rollout=_FullLength(),
+        **{name: settings[name] for name in ("model", "group_size", "lora_rank", "learning_rate")},
+    )
+    rounds = Rounds(grpo, task)
+
+    def step() -> int:
+        rounds.train(1)
+        return int(rounds.trainer.carry.tallies["train/length"].total[0])  # type: ignore[union-attr]
+
+    return step
+
+
+def main(settings: dict[str, Any]) -> None:
+    """Serves one of the two."""
+    do_round = (trainer if "questions" in settings else sampler)(settings)
+    tokens, peaks = do_round(), peak_memory()
     serve(
-        draw,
+        do_round,
         score={"tokens": tokens, "peak_bytes": peaks["device_bytes"] or peaks["host_bytes"]},
         trained_at=time.time(),
         platform=jax.default_backend(),

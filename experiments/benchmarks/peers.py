@@ -17,7 +17,7 @@ from jaxrl.files import cache_home
 # brax's trainers fail on jax 0.10 and later.
 _BRAX = ("brax==0.14.2", "playground==0.2.0", "flax==0.12.6", "mujoco==3.6.0")
 _SBX = ("sbx-rl==0.28.0", "torch==2.13.0", f"mujoco=={mujoco.__version__}")
-_TRANSFORMERS = ("transformers==5.27.1", "torch==2.13.0")
+_TRANSFORMERS = ("transformers==5.27.1", "trl==1.20.0", "peft", "torch==2.13.0")
 _REQUIREMENTS = {
     ("brax", "cpu"): (*_BRAX, "jax==0.9.2", "mujoco-mjx==3.6.0"),
     ("brax", "gpu"): (*_BRAX, "jax[cuda12]==0.9.2", "mujoco-mjx[warp]==3.6.0"),

@@ -1,5 +1,6 @@
-"""The process of transformers in `jaxrl bench llm`. It runs where jaxrl is not installed."""
+"""The process of transformers or TRL in `jaxrl bench llm`. It runs where jaxrl is not installed."""
 
+import importlib.metadata
 import json
 import resource
 import sys
@@ -9,14 +10,13 @@ from typing import Any
 import torch
 import transformers
 
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-def main(settings: dict[str, Any]) -> None:
+
+def sample(settings: dict[str, Any], model: Any) -> None:
     """With no end token, every completion has the full length."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    loader = transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(settings["model"], dtype=torch.float32).to(device)
     model.generation_config.eos_token_id = None
-    prompts = torch.tensor(settings["tokens"], device=device)
+    prompts = torch.tensor(settings["tokens"], device=_DEVICE)
 
     @torch.inference_mode()
     def draw() -> int:
@@ -31,20 +31,83 @@ def main(settings: dict[str, Any]) -> None:
         )
         return int(tokens[:, prompts.shape[1] :].cpu().numel())
 
-    _reply(
-        score={"tokens": draw(), "peak_bytes": _peak_bytes(device)},
-        trained_at=time.time(),
-        platform="gpu" if device == "cuda" else "cpu",
-        versions={"transformers": transformers.__version__, "torch": torch.__version__},
-    )
+    _announce(draw(), "transformers", "torch")
     for _ in sys.stdin:
         began = time.perf_counter()
         draw()
         _reply(seconds=time.perf_counter() - began)
 
 
-def _peak_bytes(device: str) -> int:
-    if device == "cuda":
+def train(settings: dict[str, Any], model: Any) -> None:
+    """One update a rollout, in float32, with no reference model and nothing recomputed."""
+    import datasets
+    import peft
+    import trl
+
+    lengths: list[int] = []
+
+    def reward(completions: Any, completion_ids: Any, **_: Any) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        return [float(len(messages[0]["content"])) for messages in completions]
+
+    class Turns(transformers.TrainerCallback):
+        began = 0.0
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if _DEVICE == "cuda":
+                torch.cuda.synchronize()
+            if state.global_step == 1:
+                _announce(sum(lengths), "trl", "peft", "transformers", "torch")
+            else:
+                _reply(seconds=time.perf_counter() - self.began)
+            control.should_training_stop = not sys.stdin.readline()
+            self.began = time.perf_counter()
+
+    config = trl.GRPOConfig(
+        per_device_train_batch_size=settings["prompts"] * settings["group_size"],
+        num_generations=settings["group_size"],
+        max_completion_length=settings["new_tokens"],
+        generation_kwargs={"min_new_tokens": settings["new_tokens"]},
+        learning_rate=settings["learning_rate"],
+        beta=0.0,
+        loss_type="grpo",
+        bf16=False,
+        gradient_checkpointing=False,
+        use_cpu=_DEVICE == "cpu",
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    rank = settings["lora_rank"]
+    prompts = [[{"role": "user", "content": text}] for text in settings["questions"]]
+    trl.GRPOTrainer(
+        model,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+        callbacks=[Turns()],
+        peft_config=rank and peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"),
+    ).train()
+
+
+def main(settings: dict[str, Any]) -> None:
+    """Serves one of the two."""
+    loader = transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(settings["model"], dtype=torch.float32).to(_DEVICE)
+    (train if "questions" in settings else sample)(settings, model)
+
+
+def _announce(tokens: int, *packages: str) -> None:
+    _reply(
+        score={"tokens": tokens, "peak_bytes": _peak_bytes()},
+        trained_at=time.time(),
+        platform="gpu" if _DEVICE == "cuda" else "cpu",
+        versions={name: importlib.metadata.version(name) for name in packages},
+    )
+
+
+def _peak_bytes() -> int:
+    if _DEVICE == "cuda":
         return int(torch.cuda.max_memory_allocated())
     unit = 1 if sys.platform == "darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl import envs
+from jaxrl import envs, llm
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
@@ -35,6 +35,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
     flags.DEFINE_string("physics", None, "The engine. [the run's own]", flag_values=values)
+    flags.DEFINE_string("reward", None, "A text run's own, named again.", flag_values=values)
     compilation_cache.define_flag(values)
 
 
@@ -46,15 +47,18 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if not any(run.status == "ok" for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
     compilation_cache.enable(values.compilation_cache)
-    env = _rebuild_env(result.config["env"], values.physics)
+    env = _rebuild_env(result.config["env"], values.physics, values.reward)
     rescored = [_rescore(result, run, env, values) for run in result.runs]
-    if not values.json:
+    has_score = any(result.config["score_metric"] in run.final for run in rescored)
+    if has_score and not values.json:
         actions = "deterministic" if values.deterministic else "sampled"
         score = (
             f"Return of the final weights over {values.episodes} episodes with {actions} actions"
         )
         if isinstance(env, MeanFieldGame):
             score = "Exploitability of the final policies"
+        elif isinstance(env, llm.TextTask):
+            score = f"{result.config['score_metric']} on up to {values.episodes} held-out examples"
         elif result.config["score_metric"] == CVaRLearner.score_metric:
             share = "each run's alpha" if values.alpha is None else f"alpha={values.alpha:g}"
             score = f"CVaR of the discounted return at {share} over {values.episodes} episodes"
@@ -73,6 +77,9 @@ def _rescore(result: jaxrl.Result, run: jaxrl.Run, env: Any, values: flags.FlagV
         policy = policy.with_alpha(values.alpha)
     if isinstance(env, MeanFieldGame):
         scores, details = _score_in_game(policy, env, values), dict[str, Any]()
+    elif isinstance(policy, llm.LanguagePolicy):
+        options = result.config["algorithm"] | run.overrides
+        scores, details = _score_text(policy, env, options, values), dict[str, Any]()
     else:
         scores, details = _play(policy, env, values, label)
     if values.json:
@@ -112,23 +119,46 @@ def _score_in_game(
     return {name: float(x) for name, x in scored.metrics().items()}
 
 
+def _score_text(
+    policy: llm.LanguagePolicy,
+    task: llm.TextTask,
+    options: dict[str, Any],
+    values: flags.FlagValues,
+) -> dict[str, float]:
+    return llm.evaluate(
+        policy,
+        task,
+        examples=checked("episodes", values.episodes, int, minimum=1),
+        max_new_tokens=options["eval_max_new_tokens"] or options["max_new_tokens"],
+        temperature=0.0 if values.deterministic else 1.0,
+        seed=values.seed,
+        max_length=options["max_length"],
+        skip_long=options["skip_long"],
+    )
+
+
 def _is_built_in(recorded: dict[str, Any], family: str) -> bool:
     """A user's own game or table may bear a built-in one's name."""
     if family == "mean_field" and not recorded["type"].startswith("jaxrl."):
         return False
-    return recorded["name"] in envs.names(family) and (family != "tabular" or "options" in recorded)
+    is_made_from_options = family not in ("tabular", "text") or "options" in recorded
+    return recorded["name"] in envs.names(family) and is_made_from_options
 
 
-def _rebuild_env(recorded: dict[str, Any], physics: str | None) -> Any:
+def _rebuild_env(recorded: dict[str, Any], physics: str | None, reward: str | None) -> Any:
     family = recorded.get("family", "control")
     if not _is_built_in(recorded, family):
-        package = "jaxrl.mean_field" if family == "mean_field" else "jaxrl"
+        package = {"mean_field": "jaxrl.mean_field", "text": "jaxrl.llm"}.get(family, "jaxrl")
         raise ConfigError(
             f"This run's task, {recorded['name']!r}, is not built in. Score it from Python, with "
             f"{package}.evaluate(jaxrl.load_result(workdir).policy(run), env)."
         )
     physics = physics or recorded.get("physics", "auto")
     options = recorded.get("solver_changes" if family == "control" else "options", {})
+    if reward is not None:
+        options = {**options, "reward_function": reward}
+    elif used := options.get("reward_function"):  # A run directory must not choose code to run.
+        raise ConfigError(f"This run scored with your own code. To run it, add --reward={used}.")
     if "pixels" in recorded:
         options = {**options, "pixels": envs.Pixels(**recorded["pixels"])}
     env = envs.make(recorded["name"], physics=physics, **options)

@@ -15,6 +15,7 @@ from jaxrl.llm.decoder import checked_precision
 from jaxrl.llm.generation import encode_prompt
 from jaxrl.llm.sampler import check_lengths
 from jaxrl.llm.source import Source
+from jaxrl.llm.tokenizer import read_tokenizer
 
 USAGE = "--model=NAME_OR_FOLDER --prompt=TEXT [flags]"
 
@@ -49,7 +50,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
     # The small files can refuse a command before the weights are fetched.
     source = Source(values.model, values.revision)
-    architecture, tokenizer = read_architecture(source), llm.Tokenizer(source)
+    architecture, tokenizer = read_architecture(source), read_tokenizer(source)
     check_lengths(architecture, [len(encode_prompt(tokenizer, prompt, values.chat))], limit)
     compilation_cache.enable(values.compilation_cache)
     model = llm.load_model(values.model, dtype=dtype, revision=values.revision)

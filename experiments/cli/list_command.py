@@ -16,7 +16,7 @@ from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
 from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
-USAGE = "[ALGO [TASK] | GAME | MDP]"
+USAGE = "[ALGO [TASK] | GAME | MDP | TEXT_TASK]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -24,6 +24,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "preset", "auto", "With a task: auto, cpu or accelerator.", flag_values=values
     )
+    flags.DEFINE_string("model", None, "And a language model's checkpoint.", flag_values=values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
@@ -36,7 +37,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         case [name]:
             config = default_options(name) or default_algorithm(name)
         case [name, task]:
-            found = preset(name, task, hardware=values.preset)
+            found = preset(name, task, hardware=values.preset, model=values.model)
             config = found.algorithm
             camera = list(list_options(found.pixels, "env.")) if found.pixels else []
             iterations = f" ({found.iterations:,} iterations)" if found.iterations else ""
@@ -54,6 +55,7 @@ def _print_names() -> None:
         "Tasks": envs.names(),
         "Mean-field games": envs.names("mean_field"),
         "Tabular MDPs": envs.names("tabular"),
+        "Text tasks": envs.names("text"),
         "Physics": ENGINE_NAMES,
         "Reproductions": REPRODUCTIONS,
         "Benchmarks": BENCHMARKS,

@@ -1,6 +1,7 @@
 """`jaxrl train`."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ def define_flags(values: flags.FlagValues) -> None:
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
     string("algo", None, "The algorithm; see `jaxrl list`.")
     string("env", None, "The task; see `jaxrl list`.")
+    string("model", None, "A language model's folder or hub name. [a tiny one, from scratch]")
+    string("data", None, "Your own examples in place of --env: a .jsonl, .json or .csv file.")
+    string("reward", None, "Scores replies to them: FILE.py:function or module:function.")
     string("workdir", None, "The run directory. What is already there is continued.")
     string("steps", None, "Environment steps for each run. [the preset's]")
     string("iterations", None, "The budget in iterations, instead of steps.")
@@ -68,8 +72,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             raise ConfigError(f"--{name} is required. Usage: jaxrl train {USAGE}")
         return str(values[name].value)
 
-    base = preset(required("algo"), required("env"), hardware=values.preset)
     task_options, assignments = dict[str, Any](), values.set or []
+    own_data = _own_data(values)
+    base = preset(required("algo"), required("env"), hardware=values.preset, model=values.model)
     if defaults := base.pixels or default_options(values.env):
         task_options, assignments = parse_task_options(defaults, assignments, values.sweep or [])
     if base.pixels:
@@ -85,7 +90,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     steps, iterations = number("steps"), number("iterations")
     if steps is None and iterations is None:
         steps, iterations = (None, base.iterations) if base.iterations else (base.steps, None)
-    workdir = required("workdir")
+    workdir, eval_every = required("workdir"), number("eval_every")
+    if eval_every is None and base.evaluations:
+        eval_every = math.ceil((steps or iterations or 0) / base.evaluations)
 
     compilation_cache.enable(values.compilation_cache)
     env = envs.make(
@@ -93,7 +100,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         physics=resolve_engine(values.physics, gradients=algorithm.differentiates_problem),
         solver=values.solver,
         solver_iterations=number("solver_iterations"),
-        **task_options,
+        **task_options | own_data,
     )
     result = jaxrl.train(
         algorithm,
@@ -103,13 +110,25 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         seeds=range(first_seed, first_seed + num_seeds),
         sweep=sweep,
         workdir=workdir,
-        eval_every=number("eval_every"),
+        eval_every=eval_every,
         runs_at_once=number("runs_at_once"),
         max_memory_gb=number("max_memory_gb", float),
         tensorboard=values.tensorboard,
         progress=values.progress,
     )
     _print_scores(result)
+
+
+def _own_data(values: flags.FlagValues) -> dict[str, str]:
+    """The options of the task `Data` that have flags of their own."""
+    if values.data is None:
+        if values.reward is not None:
+            raise ConfigError("--reward scores replies to your own prompts, so it needs --data.")
+        return {}
+    if values.env not in (None, "Data"):
+        raise ConfigError("--data takes the place of --env. Give one of them.")
+    values.env = "Data"
+    return {"path": values.data} | ({"reward_function": values.reward} if values.reward else {})
 
 
 def _print_scores(result: jaxrl.Result) -> None:

@@ -1,9 +1,11 @@
 """Loads and saves models in the layout of the Hugging Face hub."""
 
 import contextlib
+import functools
 import json
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,8 +50,13 @@ def load_model(
 
     With a mesh, each weight goes straight to its devices.
     """
-    dtype, source = checked_precision(dtype), Source(name, revision)
+    dtype = checked_precision(dtype)
     mesh = None if mesh is None else sharding.checked_mesh(mesh)
+    return read_model(Source(name, revision), dtype, mesh)
+
+
+def read_model(source: Source, dtype: Any, mesh: Mesh | None) -> Decoder:
+    """That of a checkpoint."""
     architecture = read_architecture(source)
     shapes = jax.eval_shape(lambda: draw_weights(jax.random.key(0), architecture))
     _check_memory(source, shapes, dtype, mesh)
@@ -74,6 +81,21 @@ def read_architecture(source: Source) -> Architecture:
         return hub_config.read_architecture(source.read_json("config.json", required=True))
     except ConfigError as error:
         raise ConfigError(f"In config.json of {source.name}: {error}") from error
+
+
+def checksum(source: Source) -> str:
+    """Of the files that decide what a checkpoint computes."""
+    names = ("config.json", "tokenizer.json", *_weight_files(source))
+    sums = [
+        _file_checksum(path, path.stat().st_size, path.stat().st_mtime_ns)
+        for path in map(source.require, names)
+    ]
+    return f"{zlib.crc32(repr(sums).encode()):08x}"
+
+
+@functools.lru_cache(maxsize=256)
+def _file_checksum(path: Path, *version: Any) -> int | None:
+    return files.checksum(path)
 
 
 def save_model(folder: files.PathLike, model: Decoder, tokenizer: Tokenizer | None = None) -> None:
@@ -137,7 +159,7 @@ def _weight_files(source: Source) -> list[str]:
 @contextlib.contextmanager
 def _tensors(source: Source) -> Iterator[dict[str, Any]]:
     """The open file that holds each tensor."""
-    safetensors, holders = extra("safetensors"), {}
+    safetensors, holders = extra("safetensors"), dict[str, Any]()
     with contextlib.ExitStack() as stack:
         for name in _weight_files(source):
             try:
@@ -196,7 +218,7 @@ def _write_tensors(folder: Path, tensors: dict[str, jax.Array], dtype: Any) -> N
         if not shards or sum(map(sizes.__getitem__, shards[-1])) + size > _LARGEST_FILE:
             shards.append([])
         shards[-1].append(name)
-    index = {}
+    index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _WEIGHTS
         arrays = {name: np.ascontiguousarray(tensors[name], dtype) for name in shard}

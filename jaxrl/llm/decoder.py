@@ -131,14 +131,8 @@ class Decoder(Record):
     def shard(self, mesh: Mesh) -> Self:
         """The same function, spread over a mesh with the axes `data`, `model` or both."""
         mesh = sharding.checked_mesh(mesh)
-        described = jax.tree.leaves_with_path(describe_weights(self.architecture))
-        axes = {path: weight.axes for path, weight in described}
-
-        def place(path: Any, x: jax.Array) -> Any:
-            return jax.device_put(x, sharding.sharding(mesh, x.shape, axes.get(path, ())))
-
-        params, adapters = (jax.tree.map_with_path(place, x) for x in (self.params, self.adapters))
-        return self.replace(params=params, adapters=adapters, mesh=mesh)
+        placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
+        return placed.replace(mesh=mesh)
 
     def _blocks(self) -> list[Block]:
         layers = self.params["layers"]

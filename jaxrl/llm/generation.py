@@ -1,6 +1,7 @@
 """Replies to prompts, from text to text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jaxrl.config import checked
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.llm.chat_template import Conversation
 from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.sampler import Completions, check_lengths, sample
+from jaxrl.llm.sampler import check_lengths, sample
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.tokenizer import Tokenizer
 
@@ -53,7 +54,10 @@ def generate(
             end_tokens=tokenizer.end_tokens,
             sampling=sampling,
         )
-        replies |= zip(chosen, _texts(tokenizer, jax.device_get(completions)), strict=False)
+        if np.isnan(completions.log_probs).any():
+            raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
+        texts = texts_of(tokenizer, completions.tokens, completions.mask)
+        replies |= zip(chosen, texts, strict=False)
     return [replies[index] for index in range(len(encoded))]
 
 
@@ -75,8 +79,8 @@ def pad_left(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     return tokens, mask
 
 
-def _texts(tokenizer: Tokenizer, completions: Completions) -> list[str]:
-    if np.isnan(completions.log_probs).any():
-        raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
-    kept = completions.mask & ~np.isin(completions.tokens, tokenizer.end_tokens)
-    return [tokenizer.decode(row[x]) for row, x in zip(completions.tokens, kept, strict=True)]
+def texts_of(tokenizer: Tokenizer, tokens: Any, mask: Any) -> list[str]:
+    """Completions as text, without their end tokens."""
+    tokens = np.asarray(tokens)
+    kept = np.asarray(mask) & ~np.isin(tokens, tokenizer.end_tokens)
+    return [tokenizer.decode(row[x]) for row, x in zip(tokens, kept, strict=True)]

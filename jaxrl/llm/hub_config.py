@@ -110,8 +110,9 @@ def _read_own(config: dict[str, Any]) -> Architecture:
     if not isinstance(options := config.get("options"), dict):
         raise ConfigError("options is missing.")
     if isinstance(scaling := options.get("rotary_scaling"), dict):
-        scaling = RotaryScaling(**{name: x for name, x in scaling.items() if name != "type"})
-    return Architecture(**options | {"rotary_scaling": scaling})
+        named = {name: x for name, x in scaling.items() if name != "type"}
+        options = options | {"rotary_scaling": RotaryScaling(**named)}
+    return Architecture(**options)
 
 
 def _read_scaling(rotary: dict[str, Any]) -> RotaryScaling | None:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import hardware, trees
+from jaxrl.batching import any_in_batch
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.decoder import Cache, Decoder, checked_tokens, is_concrete
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.record import Record
 
 _SHORTEST_BUCKET = 32
@@ -66,6 +67,8 @@ def sample(
     if is_concrete(mask):
         check_lengths(model.architecture, np.asarray(mask).sum(1), limit)
     width, room = bucket(prompts.shape[1]), bucket(limit)
+    if not is_concrete(key, prompts):  # The caller's program has these shapes already.
+        width, room = prompts.shape[1] if width == _SHORTEST_BUCKET else width, limit
     _check_memory(model, len(prompts) * group_size, width + room)
     pad = np.pad if is_concrete(prompts, mask) else jnp.pad
     left = [(0, 0), (width - prompts.shape[1], 0)]
@@ -118,12 +121,8 @@ def _sample(
     def draw(now: _Decoding) -> _Decoding:
         log_probs = sampling.log_probs(model.logits(now.hidden))
         token = sampling.draw(jax.random.fold_in(key, now.step), log_probs)
-        drawn = Completions(
-            tokens=token,
-            mask=now.is_live,
-            log_probs=jnp.take_along_axis(log_probs, token[:, None], axis=1)[:, 0],
-            entropies=-(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e30)).sum(1),
-        )
+        chosen, entropies = chosen_and_entropy(log_probs, token)
+        drawn = Completions(tokens=token, mask=now.is_live, log_probs=chosen, entropies=entropies)
         drawn = trees.select(now.is_live, drawn, trees.zeros_like(drawn))
         return now.replace(
             step=now.step + 1,
@@ -153,7 +152,7 @@ def _sample(
         ),
     )
     end: _Decoding = jax.lax.while_loop(
-        lambda now: (now.step < limit) & now.is_live.any(), read_and_draw, draw(start)
+        lambda now: (now.step < limit) & any_in_batch(now.is_live), read_and_draw, draw(start)
     )
     return end.completions
 
@@ -169,7 +168,11 @@ def _read_prompts(
     """The last token's hidden state, and the cache. Pieces that are all padding are skipped."""
     rows, width = prompts.shape
     budget = _TOKENS_IN_A_PIECE.get(jax.default_backend(), _TOKENS_IN_AN_ACCELERATORS_PIECE)
-    piece = min(width, max(_SHORTEST_PIECE, budget >> (rows - 1).bit_length()))
+    piece = max(_SHORTEST_PIECE, budget >> (rows - 1).bit_length())
+    cache = model.empty_cache(rows, width + room)
+    if width % piece or width == piece:
+        hidden, cache = model.hidden(prompts, mask, cache)
+        return hidden[:, -1], cache
 
     def read(state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
         cache = state[1]
@@ -180,6 +183,6 @@ def _read_prompts(
         return hidden[:, -1], cache
 
     first = (mask.any(0).argmax() // piece * piece).astype(jnp.int32)
-    cache = model.empty_cache(rows, width + room).replace(next_slot=first)
+    cache = cache.replace(next_slot=first)
     hidden = jnp.zeros((rows, model.architecture.hidden_size), model.dtype)
     return jax.lax.while_loop(lambda state: state[1].next_slot < width, read, (hidden, cache))

@@ -6,6 +6,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl.errors import ConfigError
+from jaxrl.llm.architecture import Architecture, describe_weights
 
 # `data` splits the batch and, as in FSDP, the weights. `model` splits heads and wide layers.
 _MESH_AXES = {
@@ -26,6 +27,17 @@ def sharding(mesh: Mesh, shape: tuple[int, ...], axes: tuple[str, ...] = ()) -> 
     pairs = zip(shape, (_MESH_AXES.get(axis, "") for axis in axes), strict=False)
     split = (x if x in mesh.shape and size % mesh.shape[x] == 0 else None for size, x in pairs)
     return NamedSharding(mesh, PartitionSpec(*split))
+
+
+def of_weights(mesh: Mesh, architecture: Architecture, tree: Any) -> Any:
+    """A sharding for each array, in records that hold copies of a model's weights anywhere."""
+    axes = {path: x.axes for path, x in jax.tree.leaves_with_path(describe_weights(architecture))}
+
+    def place(path: Any, x: Any) -> NamedSharding:
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
+        return sharding(mesh, x.shape, axes.get(keys, ()))
+
+    return jax.tree.map_with_path(place, tree)
 
 
 def split_rows(mesh: Mesh | None, tree: Any) -> Any:

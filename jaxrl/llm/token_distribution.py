@@ -1,10 +1,12 @@
 """The distribution of the next token, and draws from it. Nothing here sorts the vocabulary."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxrl.batching import any_in_batch
 from jaxrl.config import Config, option
 
 
@@ -27,8 +29,13 @@ class Sampling(Config):
         if self.top_k is not None and self.top_k < probabilities.shape[-1]:
             least = jax.lax.top_k(probabilities, self.top_k)[0].min(-1, keepdims=True)
             probabilities = jnp.where(probabilities >= least, probabilities, 0)
+        is_cut = jnp.asarray(self.top_p < 1)
         return jnp.asarray(
-            jax.lax.cond(self.top_p < 1, _nucleus, lambda x, _: x, probabilities, self.top_p)
+            jax.lax.cond(
+                any_in_batch(is_cut),
+                lambda: jnp.where(is_cut, _nucleus(probabilities, self.top_p), probabilities),
+                lambda: probabilities,
+            )
         )
 
     def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
@@ -42,7 +49,13 @@ class Sampling(Config):
         )
 
 
-def _nucleus(probabilities: jax.Array, share: jax.Array) -> jax.Array:
+def chosen_and_entropy(log_probs: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The log-probabilities of some tokens, and the entropies of their distributions."""
+    chosen = jnp.take_along_axis(log_probs, tokens[..., None], axis=-1)[..., 0]
+    return chosen, -(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e30)).sum(-1)
+
+
+def _nucleus(probabilities: jax.Array, share: Any) -> jax.Array:
     """Finds the highest threshold that keeps the share, bit by bit: floats order as their bits."""
     needed = share * probabilities.sum(-1, keepdims=True)
 

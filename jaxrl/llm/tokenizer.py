@@ -1,16 +1,22 @@
 """Text to tokens and back."""
 
+import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl import files
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.llm import chat_template
 from jaxrl.llm.chat_template import Conversation
-from jaxrl.llm.source import Source, extra
+from jaxrl.llm.source import Source, extra, parse_object
 
+BYTE_VOCABULARY = 257
+"""A token for each byte, and the end token."""
+
+_END = "<|end|>"
 _FILES = (
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -23,23 +29,37 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 class Tokenizer:
     """A checkpoint's tokenizer, chat template and end tokens. `load_tokenizer` makes one."""
 
-    def __init__(self, source: Source) -> None:
-        source.require("tokenizer.json")
-        paths = {name: source.find(name) for name in _FILES}
-        self.files = {name: files.read_text(path) for name, path in paths.items() if path}
-        self._backend = _read_backend(source, self.files["tokenizer.json"])
-        config = source.read_json("tokenizer_config.json")
-        named = source.read_json("special_tokens_map.json") | config
-        self._special = {x: _token_text(named[x]) for x in _SPECIAL_TOKENS if named.get(x)}
-        self._template = self.files.get("chat_template.jinja") or _default_template(config)
+    def __init__(self, origin: str, texts: Mapping[str, str]) -> None:
+        def read(name: str) -> dict[str, Any]:
+            return parse_object(texts.get(name, "{}"), f"{name} of {origin}")
 
-        generation = source.read_json("generation_config.json")
-        ends = generation.get("eos_token_id", source.read_json("config.json").get("eos_token_id"))
+        self.files = {name: text for name, text in texts.items() if name != "config.json"}
+        self._backend = _read_backend(origin, texts["tokenizer.json"])
+        config = read("tokenizer_config.json")
+        named = read("special_tokens_map.json") | config
+        self._special = {x: _token_text(named[x]) for x in _SPECIAL_TOKENS if named.get(x)}
+        self._template = texts.get("chat_template.jinja") or _default_template(config)
+
+        generation = read("generation_config.json")
+        ends = generation.get("eos_token_id", read("config.json").get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._id("eos_token")]
         self.end_tokens = tuple(dict.fromkeys(x for x in ends if isinstance(x, int)))
-        if generation:
-            generation["eos_token_id"] = list(self.end_tokens) or None
-            self.files["generation_config.json"] = json.dumps(generation, indent=2)
+        generation["eos_token_id"] = list(self.end_tokens) or None
+        self.files["generation_config.json"] = json.dumps(generation, indent=2)
+
+    @property
+    def end_token(self) -> int:
+        """The one of `end_tokens` that closes a reply in training."""
+        if not self.end_tokens:
+            raise ConfigError("This checkpoint names no end token, so a reply could not finish.")
+        named = self._id("eos_token")
+        return self.end_tokens[0] if named is None else int(named)
+
+    @functools.cached_property
+    def reads_bytes(self) -> bool:
+        """Whether it is that of a model that jaxrl built from scratch."""
+        is_small = self._backend.get_vocab_size() == BYTE_VOCABULARY
+        return bool(is_small and self._special.get("eos_token") == _END)
 
     @property
     def has_chat_template(self) -> bool:
@@ -82,15 +102,36 @@ class Tokenizer:
 
 def load_tokenizer(name: files.PathLike, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer in a folder, or of this name on the hub."""
-    return Tokenizer(Source(name, revision))
+    return read_tokenizer(Source(name, revision))
 
 
-def _read_backend(source: Source, text: str) -> Any:
+def read_tokenizer(source: Source) -> Tokenizer:
+    """That of a checkpoint."""
+    source.require("tokenizer.json")
+    paths = {name: source.find(name) for name in _FILES}
+    return Tokenizer(source.name, {name: files.read_text(x) for name, x in paths.items() if x})
+
+
+@functools.cache
+def byte_tokenizer() -> Tokenizer:
+    """Reads any script without having seen any text."""
+    tokenizers = extra("tokenizers")
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(splitter.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer, backend.decoder = splitter, tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens([_END])
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _END}
+    texts = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
+    return Tokenizer("the byte tokenizer", texts)
+
+
+def _read_backend(origin: str, text: str) -> Any:
     tokenizers = extra("tokenizers")
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # It raises nothing narrower.
-        raise StorageError(f"tokenizer.json of {source.name} is damaged: {error}.") from error
+        raise StorageError(f"tokenizer.json of {origin} is damaged: {error}.") from error
     # A file can ask for either, and would then cut long prompts without a word.
     backend.no_truncation()
     backend.no_padding()

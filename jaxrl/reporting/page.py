@@ -22,6 +22,7 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
 table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid #e4e4e4; text-align: left }
 .scores :is(th, td):not(:first-child) { text-align: right; white-space: nowrap }
+.samples td { white-space: pre-wrap; vertical-align: top }
 .key { display: inline-block; width: 1.6rem; margin-right: .5rem; vertical-align: middle }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }
 .note { color: #555 } figure { margin: .5rem 0 } img { max-width: 100% }
@@ -67,6 +68,7 @@ def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
         yield _table(columns, (map(escape, row) for row in failures), "failures")
     if groups[0].is_of_a_game:
         yield from _populations(drawn)
+    yield from _samples(drawn)
     others = sorted({name for group in drawn for name in group.metrics} - {metric})
     figures = "".join(_figure(drawn, name, (4, 2.6)) for name in others)
     yield _details(
@@ -113,6 +115,21 @@ def _populations(groups: list[Group]) -> Iterator[str]:
             yield _picture(svg, f"{group.label}, seed {seed}", "Shares by time and state")
         else:
             yield f'<p class="note">{escape(group.label)} has no readable population.</p>'
+
+
+def _samples(groups: list[Group]) -> Iterator[str]:
+    """The first and the latest replies of each configuration's first run."""
+    for group in groups:
+        if own := [row for row in group.result.samples if row["run"] == group.runs[0].run]:
+            shown = [row for row in own if row["step"] in (own[0]["step"], own[-1]["step"])]
+            columns = ("step", "prompt", "completion", "reward")
+            cells = ((escape(_as_text(row.get(name))) for name in columns) for row in shown)
+            yield f"<h3>Held-out replies of {escape(group.label)}, seed {group.runs[0].seed}</h3>"
+            yield _table([name.capitalize() for name in columns], cells, "samples")
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _picture(svg: bytes, caption: str, description: str) -> str:

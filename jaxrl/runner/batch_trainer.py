@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxrl.metrics import is_faulty, to_numbers
 from jaxrl.policy import Policy
+from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.layout import Batch
-from jaxrl.runner.program import PATIENCE, Carry, Program
+from jaxrl.runner.program import PATIENCE, Carry, Program, member_of
 from jaxrl.runner.progress import Progress, Row
 from jaxrl.runner.sweep import Member
 
@@ -27,7 +28,7 @@ class BatchTrainer:
     def __init__(
         self,
         batch: Batch,
-        program: Program,
+        program: Program | HostProgram,
         progress: Progress,
         carry: Carry | None,
         steps_per_iteration: int,
@@ -58,7 +59,7 @@ class BatchTrainer:
         scores, books = self._evaluation()[0], jax.device_get(self.carry.replace(state=None))
         rows = []
         for index, member in self._alive():
-            own_scores, own_books = _member_of((scores, books), index)
+            own_scores, own_books = member_of((scores, books), index)
             numbers = to_numbers(own_scores)
             # A budget too short to exhaust the patience must not hide a run that never worked.
             patience = min(PATIENCE, iteration) if is_last else PATIENCE
@@ -91,19 +92,26 @@ class BatchTrainer:
 
     def policies(self) -> dict[int, Policy]:
         """The current policy of each run that has not diverged."""
-        extract = jax.vmap(lambda algorithm, state: algorithm.policy(state))
-        stacked = jax.device_get(extract(self._inputs[0], self.carry.state))
-        return {
-            member.run: jax.tree.map(jax.device_put, _member_of(stacked, index))
-            for index, member in self._alive()
-        }
+        runs = {index: member.run for index, member in self._alive()}
+        found = self._program.policies(self._inputs[0], self.carry.state, list(runs))
+        return dict(zip(runs.values(), found, strict=True))
+
+    def samples(self, problem: Any) -> list[Row]:
+        """What the latest evaluation shows for people to read, if anything."""
+        iteration, members = self.progress.iteration, {x.run: x for x in self.batch.members}
+        labels = {"step": iteration * self._steps_per_iteration, "iteration": iteration}
+        return [
+            {"run": run, "seed": members[run].seed, **labels, **sample}
+            for run, arrays in self.snapshots().items()
+            for sample in members[run].algorithm.samples(problem, arrays)
+        ]
 
     def snapshots(self) -> dict[int, dict[str, np.ndarray]]:
         """The arrays that evaluating shows of those policies, if it shows any."""
         if not self._program.has_snapshots:
             return {}
         stacked = self._evaluation()[1]
-        return {member.run: _member_of(stacked, index) for index, member in self._alive()}
+        return {member.run: member_of(stacked, index) for index, member in self._alive()}
 
     def _evaluation(self) -> Any:
         iteration = self.progress.iteration
@@ -149,7 +157,3 @@ def _copy_member(tree: Any, source: int, target: int) -> Any:
 def _name(member: Member) -> str:
     labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
     return f"Run {member.run} (seed {member.seed}{labels})"
-
-
-def _member_of(tree: Any, index: int) -> Any:
-    return jax.tree.map(lambda x: np.array(x[index]), tree)

@@ -64,7 +64,7 @@ class Checkpoints:
                 shutil.rmtree(self.directory / str(iteration))
 
     def restore(self, iteration: int, abstract: Carry) -> Carry:
-        """The saved arrays on the default device, whatever devices wrote them."""
+        """The saved arrays on the devices that `abstract` names, whichever wrote them."""
         path = self.directory / str(iteration) / "state"
         with _checkpointer() as checkpointer:
             stored = checkpointer.restore(path)
@@ -137,6 +137,8 @@ def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
     if stored is None and (like.size == 0 or not name.startswith("state")):
         return jnp.zeros(like.shape, like.dtype)
     if stored is not None:
+        if like.sharding and (stored.shape, stored.dtype) == (like.shape, like.dtype):
+            return jnp.copy(jax.device_put(stored, like.sharding))  # XLA must own what is donated.
         leaf = jax.random.wrap_key_data(stored) if _is_key(like) else jnp.array(stored)
         if (leaf.shape, leaf.dtype) == (like.shape, like.dtype):
             return leaf

@@ -14,11 +14,11 @@ from jaxrl import files
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.runner.checkpoints import Checkpoints
 from jaxrl.runner.progress import Row
-from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SUMMARY_FILE, Run
+from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE, Run
 
 _OUR_NAMES = (
-    *(METRICS_FILE, SUMMARY_FILE),
-    *("checkpoints", "policies", "snapshots/run_0.npz", "tensorboard"),
+    *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE),
+    *("checkpoints", "policies", "models/run_0", "snapshots/run_0.npz", "tensorboard"),
 )
 _FIXED_SECTIONS = ("algorithm", "env", "sweep")
 _logger = logging.getLogger("jaxrl")
@@ -119,9 +119,21 @@ class RunDirectory:
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
         """Adds to `metrics.jsonl`."""
-        path = self.path / METRICS_FILE
-        with files.writing(path), path.open("ab") as file:
-            file.write(_as_lines(rows))
+        _append(self.path / METRICS_FILE, rows)
+
+    def write_samples(self, rows: Sequence[Row]) -> None:
+        """Replaces `samples.jsonl`, which only a run that has samples gets."""
+        if rows or (self.path / SAMPLES_FILE).exists():
+            files.write_atomically(self.path / SAMPLES_FILE, _as_lines(rows))
+
+    def append_samples(self, rows: Sequence[Row]) -> None:
+        """Adds to `samples.jsonl`."""
+        _append(self.path / SAMPLES_FILE, rows)
+
+
+def _append(path: Path, rows: Sequence[Row]) -> None:
+    with files.writing(path), path.open("ab") as file:
+        file.write(_as_lines(rows))
 
 
 def _as_lines(rows: Sequence[Row]) -> bytes:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl import hardware, trees
 from jaxrl.errors import ConfigError
 from jaxrl.problem import StaticProblem
+from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.program import Program, abstract_carry, compile_program
 from jaxrl.runner.sweep import Member
 
@@ -31,12 +32,20 @@ class Batch:
         """The static options, which all members share."""
         return jax.tree.structure(self.members[0].algorithm)
 
-    def program(self, problem: StaticProblem) -> Program:
+    def is_compiled(self, problem: StaticProblem) -> bool:
+        """If not, its width must be 1."""
+        return self.members[0].algorithm.is_compiled(problem.problem)
+
+    def program(self, problem: StaticProblem) -> Program | HostProgram:
         """The compiled program, from a cache if it was used before."""
+        if not self.is_compiled(problem):
+            return HostProgram(self.structure, problem)
         return compile_program(self.structure, problem, self.width)
 
     def state_bytes(self, problem: StaticProblem) -> int:
-        """The size of the batch's training state."""
+        """The size of the batch's training state, on each device."""
+        if not self.is_compiled(problem):
+            return trees.size_in_bytes(jax.tree.map(_one_shard, self.program(problem).carry))
         return self.width * trees.size_in_bytes(abstract_carry(self.structure, problem))
 
     def inputs(self) -> tuple[Any, np.ndarray]:
@@ -78,6 +87,8 @@ class Planner:
     def _split_group(self, members: list[Member]) -> list[Batch]:
         run_bytes = Batch(members=members, width=1).state_bytes(self.problem)
         widest = self.runs_at_once or min(self._limit // run_bytes, _efficient_width()) or 1
+        if not Batch(members=members, width=1).is_compiled(self.problem):
+            widest = 1
         self.announce(
             f"Training state: {format_bytes(run_bytes)} a run, for {len(members)} "
             f"run{'s' * (len(members) > 1)}. Compiling..."
@@ -120,6 +131,11 @@ def format_bytes(size: int) -> str:
     """A size in decimal units."""
     power = min(max(len(str(size)) - 1, 0) // 3, 4)
     return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _one_shard(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    shape = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
+    return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
 def _efficient_width() -> int:

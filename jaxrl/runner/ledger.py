@@ -15,7 +15,7 @@ from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import Carry
 from jaxrl.runner.progress import Progress, Row
-from jaxrl.runner.result import Result, Run, Snapshots, policy_path, snapshots_path
+from jaxrl.runner.result import Result, Run, Snapshots, model_path, policy_path, snapshots_path
 from jaxrl.runner.summary import summarize_batch, summarize_timing
 from jaxrl.runner.sweep import Budget
 from jaxrl.runner.tensorboard import TensorBoardLog
@@ -97,12 +97,16 @@ class Ledger:
         """Rewrites the metrics, batch by batch, and the summary."""
         for log in self._logs:
             log.write_metrics(self._rows())
+        if self.directory:
+            self.directory.write_samples(self._samples())
         self._write_summary()
 
-    def append(self, rows: Sequence[Row]) -> None:
+    def append(self, rows: Sequence[Row], samples: Sequence[Row]) -> None:
         """Logs new rows."""
         for log in self._logs:
             log.append_metrics(rows)
+        if self.directory and samples:
+            self.directory.append_samples(samples)
 
     def lacks_policies(self, job: Job) -> bool:
         """Whether a policy file is missing, or is not the one of the batch's checkpoint."""
@@ -120,13 +124,13 @@ class Ledger:
 
     def save(self, job: Job, trainer: BatchTrainer) -> None:
         """Policies go first, so that a last checkpoint means that nothing is left to do."""
-        self.export(trainer)
+        self.export(job, trainer)
         if self.directory:
             self.directory.checkpoints(job.index).save(trainer.carry, job.progress)
         job.summarize()
         self._write_summary()
 
-    def export(self, trainer: BatchTrainer) -> None:
+    def export(self, job: Job, trainer: BatchTrainer) -> None:
         """Keeps a batch's current policies, and the snapshots of their evaluation."""
         if self.directory is None:
             self._policies |= trainer.policies()
@@ -138,6 +142,8 @@ class Ledger:
         for run, policy in trainer.policies().items():
             policy.save(path := policy_path(self.directory.path, run))
             trainer.progress.policy_checksums[str(run)] = files.checksum(path)
+            if job.is_finished:
+                policy._export(model_path(self.directory.path, run))
 
     def result(self, config: dict[str, Any]) -> Result:
         """The sweep as it stands."""
@@ -146,6 +152,7 @@ class Ledger:
             runs=runs,
             config={"format_version": files.FORMAT_VERSION, **config},
             metrics=self._rows(),
+            samples=self._samples(),
             timing=timing,
             workdir=self.directory.path if self.directory else None,
             _policies=self._policies,
@@ -166,6 +173,9 @@ class Ledger:
 
     def _rows(self) -> list[Row]:
         return [row for job in self.jobs for row in job.progress.rows]
+
+    def _samples(self) -> list[Row]:
+        return [row for job in self.jobs for row in job.progress.samples]
 
     def _summary(self) -> tuple[list[Run], dict[str, float | None]]:
         runs = sorted((run for job in self.jobs for run in job.runs), key=lambda run: run.run)

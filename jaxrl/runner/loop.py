@@ -49,7 +49,7 @@ class Loop:
         carry = self._ledger.restore(job, program.carry)
         trainer = BatchTrainer(job.batch, program, progress, carry, job.steps_per_iteration)
         if job.is_finished:
-            self._ledger.export(trainer)
+            self._ledger.export(job, trainer)
             return
         progress.compile_seconds += compiled - started
         earlier_seconds = progress.training_seconds + progress.other_seconds
@@ -82,7 +82,9 @@ class Loop:
 
     def _log(self, job: Job, trainer: BatchTrainer) -> None:
         rows = trainer.log(is_last=job.progress.iteration == job.iterations)
-        self._ledger.append(rows)
+        samples = trainer.samples(self._problem.problem)
+        job.progress.samples += samples
+        self._ledger.append(rows, samples)
         self._console.show(rows, job.batch.members[0].algorithm.score_metric)
 
     def _is_time_to_save(self, logged: bool) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl import trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
+from jaxrl.policy import Policy
 from jaxrl.problem import StaticProblem
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
@@ -35,6 +37,18 @@ class Carry(Record):
     """The number of iterations after which the run diverged, or 0."""
 
 
+def tally(carry: Carry, tallies: Tallies, iteration: jax.Array) -> Carry:
+    """Adds one iteration's metrics, and notes whether they show divergence."""
+    alive = carry.diverged_at == 0
+    streaks = {name: (carry.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
+    diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
+    return carry.replace(
+        tallies=jax.tree.map(jnp.add, carry.tallies, tallies),
+        streaks=trees.select(alive, streaks, carry.streaks),
+        diverged_at=jnp.where(diverges, iteration + 1, carry.diverged_at),
+    )
+
+
 class Program:
     """Trains `width` runs that differ only in seed and float options.
 
@@ -45,7 +59,7 @@ class Program:
         carry = abstract_carry(structure, problem)
         algorithms, seeds, self.carry = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype),
-            (_abstract_algorithm(structure), _SEED, carry),
+            (abstract_algorithm(structure), _SEED, carry),
         )
 
         def init(algorithm: Algorithm, seed: jax.Array) -> Carry:
@@ -53,7 +67,7 @@ class Program:
             return blank.replace(state=_init(problem, algorithm, seed))
 
         advance = jax.vmap(functools.partial(_advance, problem), (0, 0, 0, None, None))
-        evaluate = jax.vmap(functools.partial(_evaluate, problem), (0, 0, 0, None))
+        evaluate = jax.vmap(functools.partial(evaluate_run, problem), (0, 0, 0, None))
         # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
         with ThreadPoolExecutor(3) as pool:
 
@@ -69,6 +83,11 @@ class Program:
             self.advance, self.init, self.evaluate = (job.result() for job in compiling)
         self.has_snapshots = bool(self.evaluate.out_info[1])
 
+    def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
+        """Those of some members."""
+        stacked = jax.device_get(jax.vmap(lambda one, x: one.policy(x))(algorithms, state))
+        return [jax.tree.map(jax.device_put, member_of(stacked, index)) for index in indices]
+
     def working_bytes(self) -> int:
         """The memory that the programs need besides the state."""
         analyses = (part.memory_analysis() for part in (self.init, self.advance, self.evaluate))
@@ -81,7 +100,7 @@ compile_program = functools.lru_cache(maxsize=16)(Program)
 @functools.lru_cache(maxsize=64)
 def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
     """The shapes and dtypes of one run, found without compiling or allocating."""
-    algorithm = _abstract_algorithm(structure)
+    algorithm = abstract_algorithm(structure)
     state = _init.eval_shape(problem, algorithm, _SEED)
     next_state, tallies = _step.eval_shape(problem, algorithm, _SEED, state, _COUNTER)
     if difference := trees.type_difference(state, next_state, "the state"):
@@ -91,7 +110,13 @@ def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
     return Carry(state=state, tallies=tallies, streaks=streaks, diverged_at=counter)
 
 
-def _abstract_algorithm(structure: Any) -> Any:
+def member_of(tree: Any, index: int) -> Any:
+    """One run's arrays, on the host."""
+    return jax.tree.map(lambda x: np.array(x[index]), tree)
+
+
+def abstract_algorithm(structure: Any) -> Any:
+    """The static options alone."""
     return structure.unflatten([jax.ShapeDtypeStruct((), jnp.float32)] * structure.num_leaves)
 
 
@@ -120,24 +145,17 @@ def _advance(
 ) -> Carry:
     def iterate(iteration: jax.Array, carry: Carry) -> Carry:
         state, tallies = _step(problem, algorithm, seed, carry.state, iteration)
-        alive = carry.diverged_at == 0
-        streaks = {name: (carry.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
-        diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
-        return Carry(
-            state=state,
-            tallies=jax.tree.map(jnp.add, carry.tallies, tallies),
-            streaks=trees.select(alive, streaks, carry.streaks),
-            diverged_at=jnp.where(diverges, iteration + 1, carry.diverged_at),
-        )
+        return tally(carry.replace(state=state), tallies, iteration)
 
     # The bounds are arguments, so chunks of any length share one program.
     result: Carry = jax.lax.fori_loop(start, stop, iterate, carry)
     return result
 
 
-def _evaluate(
+def evaluate_run(
     problem: StaticProblem, algorithm: Algorithm, seed: jax.Array, state: Any, iteration: jax.Array
 ) -> tuple[Tallies, dict[str, jax.Array]]:
+    """The scores, and the snapshots."""
     key = stream_key(seed, Stream.EVALUATE, iteration)
     metrics = algorithm.evaluate(key, problem.problem, state)
     return as_tallies(metrics), {k: x.array for k, x in metrics.items() if isinstance(x, Snapshot)}

@@ -15,6 +15,7 @@ class Progress:
     rows: list[Row] = dataclasses.field(default_factory=list)
     failures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """The `run`, `step` and `error` of each run that diverged."""
+    samples: list[Row] = dataclasses.field(default_factory=list)
     policy_checksums: dict[str, int | None] = dataclasses.field(default_factory=dict)
     first_update_seconds: float | None = None
     compile_seconds: float = 0.0

@@ -16,6 +16,7 @@ from jaxrl.record import Record
 from jaxrl.runner.progress import ROW_LABELS, Row
 
 CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.json", "metrics.jsonl", "summary.json"
+SAMPLES_FILE = "samples.jsonl"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +57,8 @@ class Result:
     metrics: list[Row] = dataclasses.field(repr=False)
     timing: dict[str, float | None]
     workdir: Path | None
+    samples: list[Row] = dataclasses.field(default_factory=list, repr=False)
+    """Some of a language model's replies at each evaluation."""
     _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
     _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -100,6 +103,11 @@ def policy_path(workdir: Path, run: int) -> Path:
     return workdir / "policies" / f"run_{run}.npz"
 
 
+def model_path(workdir: Path, run: int) -> Path:
+    """Where a finished language model is exported as a checkpoint."""
+    return workdir / "models" / f"run_{run}"
+
+
 def snapshots_path(workdir: Path, run: int) -> Path:
     """Where the arrays of a run's last evaluation are kept."""
     return workdir / "snapshots" / f"run_{run}.npz"
@@ -118,9 +126,13 @@ def load_result(workdir: PathLike) -> Result:
         runs = [Run(**{name: run[name] for name in known & run.keys()}) for run in summary["runs"]]
     except (TypeError, AttributeError) as error:
         raise StorageError(f"{workdir / SUMMARY_FILE} is damaged: {error}.") from error
-    metrics = _read_rows(workdir / METRICS_FILE)
     return Result(
-        runs=runs, config=config, metrics=metrics, timing=summary["timing"], workdir=workdir
+        runs=runs,
+        config=config,
+        metrics=_read_rows(workdir / METRICS_FILE),
+        samples=_read_rows(workdir / SAMPLES_FILE) if (workdir / SAMPLES_FILE).exists() else [],
+        timing=summary["timing"],
+        workdir=workdir,
     )
 
 

@@ -55,7 +55,7 @@ class Sweep:
         if (size := len(seeds) * math.prod(map(len, choices.values()))) > MAX_RUNS:
             raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
         configurations = [
-            override(algorithm, dict(zip(choices, values, strict=True)))
+            override(algorithm, dict(zip(choices, values, strict=True))).pinned()
             for values in itertools.product(*choices.values())
         ]
         labels = [{name: _value_of(one, name) for name in choices} for one in configurations]

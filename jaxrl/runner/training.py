@@ -80,7 +80,7 @@ def train(
         max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
         announce=console.announce,
     )
-    config = _describe_sweep(algorithm, problem, plan, budget)
+    config = _describe_sweep(algorithm.pinned(), problem, plan, budget)
 
     with contextlib.nullcontext() if workdir is None else RunDirectory.locked(workdir) as directory:
         earlier = directory and directory.earlier_config(config)

@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import llm
+from jaxrl.llm.training.rows import Prompts
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 """Made by transformers, with its answers beside them: see `oracle.py`."""
@@ -63,3 +65,26 @@ def assert_answers(answers, model, tokenizer, atol):
         reply = np.asarray(replies.tokens[index])[replies.mask[index]]
         assert reply.tolist() == answers[f"reply_{index}"].tolist()
         assert texts[index].encode().hex() == answers[f"text_{index}"]
+
+
+def bare_rows(lengths, width=None, **fields):
+    """Rows of these lengths, each with a prompt of its own."""
+    mask = jnp.arange(width or max(lengths)) < jnp.array(lengths)[:, None]
+    zeros, tokens = jnp.zeros(mask.shape), jnp.zeros(mask.shape, int)
+    prompts = Prompts(ids=jnp.arange(len(mask)), tokens=tokens, mask=jnp.ones_like(mask))
+    completions = llm.Completions(tokens=tokens, mask=mask, log_probs=zeros, entropies=zeros)
+    return llm.Rows.create(prompts, completions).replace(**fields)
+
+
+class LowTokens(llm.Reward):
+    """Graded, so that an untrained model has something to learn from."""
+
+    def __call__(self, key, corpus, rows):
+        return -(rows.tokens * rows.mask).sum(1) / rows.mask.sum(1) / 257
+
+
+SMALL_MODEL = llm.Architecture(hidden_size=16, mlp_size=16, num_layers=1, num_heads=2)
+LETTERS = [
+    {"prompt": f"{x}{'?' * (i % 3)}", "answer": x.upper(), "chosen": x, "rejected": "no"}
+    for i, x in enumerate("abcdefghijklmnopqrst")
+]

@@ -1,0 +1,188 @@
+"""Tasks whose answers a program can check, at any difficulty."""
+
+import abc
+import dataclasses
+import hashlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal
+
+from jaxrl.config import option
+from jaxrl.envs.text import replies
+from jaxrl.envs.text.recipe import TextRecipe
+from jaxrl.errors import ConfigError
+from jaxrl.llm import TextTask
+from jaxrl.llm.examples import Example
+from jaxrl.llm.task import MAX_EXAMPLES
+
+_ONE_IN_SO_MANY_IS_HELD_OUT = 5
+_REPEATS_THAT_EXHAUST_A_LEVEL = 2000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Puzzle:
+    """One question."""
+
+    prompt: str
+    terse_prompt: str
+    answer: str
+    wrong_answer: str
+    essence: str
+    """Equal for questions that differ only in order, which must share a side of the split."""
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Puzzles(TextRecipe):
+    """Whether a question is held out depends on it alone, so no choice of options leaks it."""
+
+    has_one_answer: ClassVar[bool] = True
+
+    levels: tuple[int, ...] = option((), "")
+    train_size: int = option(4096, "The most training prompts.", minimum=1, maximum=MAX_EXAMPLES)
+    held_out_size: int = option(500, "The most held-out ones.", minimum=1, maximum=MAX_EXAMPLES)
+    data_seed: int = option(0, "Chooses among the questions.", minimum=0)
+
+    def validate(self) -> None:
+        if not self.levels or len(set(self.levels)) < len(self.levels):
+            raise ConfigError(f"levels={self.levels} must list one or more levels, each once.")
+
+    @abc.abstractmethod
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        """A random question."""
+
+    @abc.abstractmethod
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        """Whether each thing in a reply that could be its answer is right, in order."""
+
+    def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        """The reward: a reply gets one guess, its last."""
+        return float(any(self.verdicts(reply, example)[-1:]))
+
+    def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        """The lenient score."""
+        return float(any(self.verdicts(reply, example)))
+
+    def task(self) -> TextTask:
+        train, held_out = self._pool(self.train_size, False), self._pool(self.held_out_size, True)
+        task = TextTask(train, held_out, reward=self.ends_with_answer)
+        task.exact, task.lenient_reward = self.exact, self.has_answer
+        task.is_verifiable, task.has_one_answer = True, self.has_one_answer
+        return task
+
+    def _pool(self, size: int, held_out: bool) -> list[Example]:
+        """The levels take turns, until one has no more questions."""
+        streams = [self._stream(index, held_out) for index in range(len(self.levels))]
+        pool: list[Example] = []
+        while len(pool) < size and (drawn := [x for one in streams if (x := next(one, None))]):
+            pool += drawn
+        return pool[:size]
+
+    def _stream(self, index: int, held_out: bool) -> Iterator[Example]:
+        level, seen, repeats = self.levels[index], set(), 0
+        rng = random.Random(f"{self.data_seed} {level}")
+        while repeats < _REPEATS_THAT_EXHAUST_A_LEVEL:
+            puzzle, repeats = self.draw(rng, level), repeats + 1
+            if _is_held_out(puzzle) == held_out and puzzle.prompt not in seen:
+                seen.add(puzzle.prompt)
+                repeats = 0
+                yield Example(
+                    prompt=puzzle.prompt,
+                    terse_prompt=puzzle.terse_prompt,
+                    origin=f"the question {puzzle.terse_prompt}",
+                    fields={"prompt": puzzle.prompt, "answer": puzzle.answer, **puzzle.details},
+                    answer=puzzle.answer,
+                    completion=puzzle.answer,
+                    pair=(puzzle.answer, puzzle.wrong_answer),
+                    level=index,
+                )
+
+
+class Arithmetic(Puzzles):
+    """`What is 12 + 34?`"""
+
+    levels: tuple[int, ...] = option((2,), "The digits of each number.", minimum=1, maximum=15)
+    operation: Literal["add", "subtract", "multiply"] = option("add", "What to do with the two.")
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        a, b = (rng.randrange(10 ** (level - 1), 10**level) for _ in range(2))
+        results = {"add": ("+", a + b), "subtract": ("-", a - b), "multiply": ("*", a * b)}
+        sign, result = results[self.operation]
+        slip = rng.choice((-1, 1)) * 10 ** rng.randrange(level)
+        return Puzzle(
+            prompt=f"What is {a} {sign} {b}?",
+            terse_prompt=f"{a}{sign}{b}=",
+            answer=str(result),
+            wrong_answer=str(result + slip),
+            essence=f"{min(a, b)}{sign}{max(a, b)}",
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        return [x == int(example["answer"]) for x in replies.numbers(reply, thousands=True)]
+
+
+class Sorting(Puzzles):
+    """`Sort from smallest to largest: 5, 2, 8`"""
+
+    levels: tuple[int, ...] = option((4,), "How many numbers.", minimum=2, maximum=100)
+    max_number: int = option(9, "They are distinct, from 0 to this.", minimum=5, maximum=999_999)
+
+    def validate(self) -> None:
+        super().validate()
+        if max(self.levels) > self.max_number:
+            raise ConfigError(f"levels={self.levels} needs a max_number above {self.max_number}.")
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        given = rng.sample(range(self.max_number + 1), level)
+        right, swapped, place = sorted(given), sorted(given), rng.randrange(level - 1)
+        swapped[place : place + 2] = right[place + 1], right[place]
+        return Puzzle(
+            prompt=f"Sort from smallest to largest: {', '.join(map(str, given))}",
+            terse_prompt=f"{' '.join(map(str, given))}=",
+            answer=" ".join(map(str, right)),
+            wrong_answer=" ".join(map(str, swapped)),
+            essence=str(right),
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        found, right = replies.numbers(reply), replies.numbers(example["answer"])
+        return [found[end - len(right) : end] == right for end in range(len(right), len(found) + 1)]
+
+
+class Countdown(Puzzles):
+    """`Make 14 from 2, 4, 3, each used once, with + - * /.`"""
+
+    has_one_answer: ClassVar[bool] = False
+
+    levels: tuple[int, ...] = option((3,), "How many numbers.", minimum=2, maximum=8)
+    max_number: int = option(20, "They go from 1 to this.", minimum=5, maximum=1000)
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        given = [rng.randint(1, self.max_number) for _ in range(level)]
+        order = rng.sample(given, level)
+        target, text, last = order[0], str(order[0]), "*"
+        for number in order[1:]:
+            results = {"+": target + number, "-": target - number, "*": target * number}
+            results |= {} if target % number else {"/": target // number}
+            sign = rng.choice([sign for sign, result in results.items() if result > 0])
+            start = f"({text})" if sign in "*/" and last in "+-" else text
+            wrong = f"{text}{'-' if sign == '+' else '+'}{number}"
+            wrong = f"{text}-{number}" if sign != "+" and results[sign] == results["+"] else wrong
+            target, text, last = results[sign], f"{start}{sign}{number}", sign
+        listed = ", ".join(map(str, given))
+        return Puzzle(
+            prompt=f"Make {target} from {listed}, each used once, with + - * /.",
+            terse_prompt=f"{' '.join(map(str, given))}>{target}=",
+            answer=text,
+            wrong_answer=wrong,
+            essence=f"{sorted(given)}{target}",
+            details={"numbers": given, "target": target},
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        wanted = example["target"], sorted(example["numbers"])
+        return [(value, sorted(used)) == wanted for value, used in replies.expressions(reply)]
+
+
+def _is_held_out(puzzle: Puzzle) -> bool:
+    digest = hashlib.blake2b(puzzle.essence.encode(), digest_size=4).digest()
+    return int.from_bytes(digest) % _ONE_IN_SO_MANY_IS_HELD_OUT == 0

@@ -1,0 +1,81 @@
+"""A text task from a user's own file and reward function."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import option
+from jaxrl.envs.text.data_files import field_name, read_rows
+from jaxrl.envs.text.recipe import TextRecipe
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.llm import TextTask
+from jaxrl.llm.examples import Example, read_example
+from jaxrl.llm.task import RewardFunction
+
+
+class Data(TextRecipe):
+    """Prompts, completions or pairs in JSON Lines, JSON or CSV."""
+
+    path: str | None = option(None, "The file, as --data gives it.")
+    held_out_path: str | None = option(None, "One to evaluate on. [a tenth of the prompts]")
+    reward_function: str | None = option(None, "FILE.py:name or module:name, as --reward gives it.")
+    prompt_column: str = option("prompt", "The field that holds the prompt.")
+    answer_column: str = option("answer", "The one that holds the right answer.")
+    completion_column: str = option("completion", "The one that SFT teaches. [else the answer]")
+
+    def task(self) -> TextTask:
+        if not self.path:
+            raise ConfigError("The task Data needs a file: --data=FILE, or path in Python.")
+        return TextTask(
+            self._examples(self.path),
+            self._examples(self.held_out_path) if self.held_out_path else None,
+            reward=load_reward(self.reward_function) if self.reward_function else None,
+            exact=self.exact,
+        )
+
+    def _examples(self, name: str) -> Iterator[Example]:
+        path, line = Path(name).expanduser(), 0
+        roles = ("prompt", "answer", "completion")
+        columns = {role: field_name(getattr(self, f"{role}_column")) for role in roles}
+        for line, row in read_rows(path, columns["prompt"]):
+            if isinstance(row, dict):
+                row = row | {role: row.get(x) for role, x in columns.items() if x != role}
+            yield read_example(row, f"line {line} of {name}")
+        if not line:
+            raise ConfigError(f"{name} has no examples.")
+
+
+def load_reward(address: str) -> RewardFunction:
+    """Imports a function that the user has named."""
+    place, _, name = address.rpartition(":")
+    if not (place and name.isidentifier()):
+        raise ConfigError(f"The reward {address!r} must be FILE.py:function or module:function.")
+    try:
+        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:  # Importing runs the user's code.
+        raise ConfigError(f"Could not import {place}: {type(error).__name__}: {error}") from error
+    if not callable(function := getattr(module, name, None)):
+        known = [x for x, value in vars(module).items() if callable(value)]
+        raise unknown_name(f"function in {place}", name, known)
+    try:
+        inspect.signature(function).bind("reply", {})
+    except TypeError as error:
+        raise ConfigError(f"{address} must take (reply, example): {error}.") from error
+    reward: RewardFunction = function
+    return reward
+
+
+def _import_file(name: str) -> Any:
+    """As when it is run as a script, it can import its neighbours."""
+    path = Path(name).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"jaxrl_reward_{path.stem}", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,111 @@
+"""One row of a data set, in any of the usual layouts."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxrl.errors import ConfigError
+from jaxrl.llm.chat_template import Conversation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
+class Example:
+    """A prompt and whatever is known of its replies."""
+
+    prompt: str | Conversation
+    origin: str
+    """How messages name it, such as `line 3 of sums.csv`."""
+    fields: Mapping[str, Any]
+    """The whole row, for a reward function."""
+    answer: str | None = None
+    completion: str | None = None
+    """What SFT teaches."""
+    pair: tuple[str, str] | None = None
+    """The chosen reply and the rejected one."""
+    level: int = 0
+    terse_prompt: str | None = None
+    """For a model that reads bytes, to which words are only length."""
+
+    @property
+    def key(self) -> str:
+        """Equal for equal prompts."""
+        return json.dumps(self.prompt, sort_keys=True, default=str)
+
+
+def as_examples(rows: Any, noun: str, most: int) -> list[Example]:
+    """Checks each row, and names a bad one by its index."""
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+        raise ConfigError(f"The {noun}s must be a list of mappings, not {rows!r:.100}.")
+    examples = [
+        row if isinstance(row, Example) else read_example(row, f"{noun} {index}")
+        for index, row in enumerate(itertools.islice(rows, most + 1))
+    ]
+    if not 0 < len(examples) <= most:
+        raise ConfigError(f"There must be between 1 and {most:,} {noun}s.")
+    return examples
+
+
+def read_example(row: Any, origin: str) -> Example:
+    """Without a prompt, the messages before the last one serve as it."""
+    if not isinstance(row, Mapping):
+        raise ConfigError(f"In {origin}: expected named fields, such as prompt, not {row!r:.60}.")
+    given = {name: x for name, x in row.items() if not _is_blank(x)}
+    prompt, completion = given.get("prompt"), given.get("completion")
+    if prompt is None and "messages" in given:
+        prompt = _messages(given["messages"], "messages", origin)
+        if prompt[-1]["role"] == "assistant":
+            prompt, completion = prompt[:-1], prompt[-1:]
+    elif prompt is None and isinstance(given.get("chosen"), list):
+        prompt = _messages(given["chosen"], "chosen", origin)[:-1]
+    if _is_blank(prompt):
+        found = ", ".join(map(str, given)) or "nothing"
+        raise ConfigError(f"In {origin}: there is no prompt. The row has {found:.200}.")
+    is_chat = isinstance(prompt, list | tuple)
+    prompt = _messages(prompt, "prompt", origin) if is_chat else _text(prompt, "prompt", origin)
+    answer, chosen, rejected = (
+        _reply(given.get(name), name, origin) for name in ("answer", "chosen", "rejected")
+    )
+    return Example(
+        prompt=prompt,
+        origin=origin,
+        fields={**row, "prompt": prompt},
+        answer=answer,
+        completion=_reply(completion, "completion", origin) or answer,
+        pair=(chosen, rejected) if chosen and rejected else None,
+    )
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    is_empty = isinstance(value, list | tuple) and not value
+    return value is None or is_empty or (isinstance(value, float) and math.isnan(value))
+
+
+def _reply(value: Any, name: str, origin: str) -> str | None:
+    if isinstance(value, list) and isinstance(value[-1], Mapping):
+        last = _messages(value, name, origin)[-1]
+        if last["role"] != "assistant":
+            raise ConfigError(f"In {origin}: the last message of {name} is not the assistant's.")
+        value = last["content"]
+    return None if value is None else _text(value, name, origin)
+
+
+def _text(value: Any, name: str, origin: str) -> str:
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise ConfigError(f"In {origin}: {name} must be text, not {value!r:.60}.")
+    return value
+
+
+def _messages(value: Any, name: str, origin: str) -> list[Any]:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(x, Mapping) and all(isinstance(x.get(key), str) for key in ("role", "content"))
+        for x in value
+    ):
+        raise ConfigError(f"In {origin}: {name} must list messages, each with a role and content.")
+    return [dict(message) for message in value]

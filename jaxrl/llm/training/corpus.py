@@ -1,0 +1,167 @@
+"""A task as one tokenizer reads it."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import is_concrete
+from jaxrl.llm.examples import Example
+from jaxrl.llm.generation import encode_prompt, pad_left, texts_of
+from jaxrl.llm.sampler import Completions
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
+
+Targets = Literal["completion", "pair"] | None
+
+MAX_TOKENS = 2**28
+_DEFAULT_NEW_TOKENS = 64
+_logger = logging.getLogger("jaxrl")
+
+
+class Corpus:
+    """Tables of tokens. The ids below `train_size` are for training, and the others held out.
+
+    Every method works on traced arrays too. Those that read text then call back to Python.
+    """
+
+    def __init__(
+        self,
+        task: TextTask,
+        tokenizer: Tokenizer,
+        *,
+        targets: Targets,
+        chat: bool | None,
+        max_length: int,
+        max_new_tokens: int | None,
+        skip_long: bool,
+        reserved: int = 0,
+    ) -> None:
+        self.task, self.tokenizer, self.chat = task, tokenizer, chat
+        examples = [*task.train, *task.held_out]
+        self.can_score = bool(task.reward) or all(x.answer is not None for x in examples)
+        is_exact = tokenizer.reads_bytes and task.has_one_answer
+        self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
+
+        prompts = [self._encode_prompt(example) for example in examples]
+        replies = [[self._encode_reply(x) for x in _targets(one, targets)] for one in examples]
+        answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
+        self.longest_answer = max(map(len, answers), default=0)
+        self.max_new_tokens = max_new_tokens or self.longest_answer or _DEFAULT_NEW_TOKENS
+        room = max(self.max_new_tokens, reserved) if self.can_score else 0
+        lengths = [
+            len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
+        ]
+        kept = _short_enough(examples, lengths, max_length, skip_long)
+
+        self.examples = [examples[index] for index in kept]
+        self.train_size = sum(index < len(task.train) for index in kept)
+        self.held_out_size = len(kept) - self.train_size
+        if not (self.train_size and self.held_out_size):
+            raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
+        self.prompt_length = max(len(prompts[index]) for index in kept)
+        self.target_length = max((len(x) for index in kept for x in replies[index]), default=0)
+        self.size = len(kept) * (self.prompt_length + self.target_length * len(replies[0]))
+        if self.size > MAX_TOKENS:
+            raise ConfigError(
+                f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
+                f"{MAX_TOKENS:,}. Use fewer, or set max_length and skip_long."
+            )
+        self.levels = np.array([example.level for example in self.examples], np.int32)
+        self._prompts = pad_left([prompts[index] for index in kept])
+        self._answers = _pad_right([answers[index] for index in kept if answers])
+        flat = _pad_right([reply for index in kept for reply in replies[index]])
+        self._targets = flat.reshape(len(kept), len(replies[0]), self.target_length)
+
+    def prompts(self, ids: Any) -> Prompts:
+        """Those of some examples."""
+        tokens, mask = (_look_up(table, ids) for table in self._prompts)
+        width = trimmed_length(mask) if is_concrete(ids) else self.prompt_length
+        return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
+
+    def targets(self, ids: Any) -> Rows:
+        """The replies that some examples teach: one each, or the chosen and then the rejected."""
+        tokens = _look_up(self._targets, ids).reshape(-1, self.target_length)
+        mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
+        given = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
+        return Rows.create(self.prompts(ids), given)
+
+    def score(self, rows: Rows) -> jax.Array:
+        """The task's own score of each row."""
+        if not self.is_exact:
+            return self.score_texts(self.task.score, rows)
+        width = max(rows.tokens.shape[1], self.longest_answer)
+        written, expected = (
+            jnp.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=-1)
+            for x in (jnp.where(rows.mask, rows.tokens, -1), _look_up(self._answers, rows.ids))
+        )
+        return (written == expected).all(1).astype(jnp.float32)
+
+    def score_texts(self, function: Callable[[str, Example], float], rows: Rows) -> jax.Array:
+        """`function(reply, example)` for each row."""
+
+        def score(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
+            pairs = zip(texts_of(self.tokenizer, tokens, mask), np.asarray(ids), strict=True)
+            return np.array([function(text, self.examples[i]) for text, i in pairs], np.float32)
+
+        arrays = rows.ids, rows.tokens, rows.mask
+        if is_concrete(*arrays):
+            return jnp.asarray(score(*arrays))
+        shape = jax.ShapeDtypeStruct(rows.group.shape, jnp.float32)
+        return jnp.asarray(jax.pure_callback(score, shape, *arrays, vmap_method="sequential"))
+
+    def prompt_of(self, example: Example) -> Any:
+        """The wording that this tokenizer gets."""
+        return (self.tokenizer.reads_bytes and example.terse_prompt) or example.prompt
+
+    def _encode_prompt(self, example: Example) -> list[int]:
+        try:
+            return encode_prompt(self.tokenizer, self.prompt_of(example), self.chat)
+        except ConfigError as error:
+            raise ConfigError(f"In {example.origin}: {error}") from error
+
+    def _encode_reply(self, text: str) -> list[int]:
+        return [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.end_token]
+
+
+cached_corpus = functools.lru_cache(maxsize=4)(Corpus)
+
+
+def _targets(example: Example, targets: Targets) -> tuple[str, ...]:
+    if targets == "completion":
+        if example.completion is None:
+            raise ConfigError(f"In {example.origin}: there is no completion or answer to learn.")
+        return (example.completion,)
+    if targets == "pair":
+        if example.pair is None:
+            raise ConfigError(f"In {example.origin}: a chosen and a rejected reply are needed.")
+        return example.pair
+    return ()
+
+
+def _short_enough(examples: list[Example], lengths: list[int], most: int, skip: bool) -> list[int]:
+    if long := [index for index, length in enumerate(lengths) if length > most]:
+        fact = (
+            f"{len(long):,} of {len(examples):,} examples need more than {most:,} tokens with "
+            f"their reply; {examples[long[0]].origin} needs {lengths[long[0]]:,}."
+        )
+        if not skip:
+            raise ConfigError(f"{fact} Nothing is cut for you: shorten them, or set skip_long.")
+        _logger.warning("%s They are left out.", fact)
+    return [index for index, length in enumerate(lengths) if length <= most]
+
+
+def _pad_right(rows: list[list[int]]) -> np.ndarray:
+    """With -1."""
+    tokens, mask = pad_left([row[::-1] for row in rows])
+    return np.where(mask, tokens, -1)[:, ::-1]
+
+
+def _look_up(table: np.ndarray, ids: Any) -> Any:
+    return table[np.asarray(ids)] if is_concrete(ids) else jnp.asarray(table)[ids]

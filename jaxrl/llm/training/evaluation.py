@@ -1,0 +1,116 @@
+"""Scores on held-out examples."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.generation import texts_of
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.rewards import with_rewards
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
+
+_SAMPLES = 4
+
+
+def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[Any, Any]]:
+    """Ids, and which of them count: repeats fill the last batch, to need no other program."""
+    count = min(count, corpus.held_out_size)
+    size = -(-count // -(-count // size))
+    for start in range(0, count, size):
+        places = np.arange(start, start + size, dtype=np.int32)
+        yield corpus.train_size + places % count, places < count
+
+
+def judge_targets(
+    measure: Callable[[Rows], Mapping[str, Mean]], corpus: Corpus, count: int, batch_size: int
+) -> Tallies:
+    """Adds up `measure` of the replies that held-out examples would teach."""
+    total: Tallies = {}
+    for ids, counts in held_out_batches(corpus, count, batch_size):
+        rows = corpus.targets(ids).trimmed()
+        rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
+        total = add_tallies(total, as_tallies(measure(rows)))
+    return {f"eval/{name}": tally for name, tally in total.items()}
+
+
+def judge_replies(
+    key: jax.Array,
+    model: Decoder,
+    corpus: Corpus,
+    *,
+    count: int,
+    batch_size: int,
+    max_new_tokens: int,
+    temperature: float = 0.0,
+) -> dict[str, Mean | Faults | Snapshot]:
+    """The task's scores of the model's replies, and the first few replies themselves."""
+    total: Tallies = {}
+    shown: dict[str, Any] = {}
+    for index, (ids, counts) in enumerate(held_out_batches(corpus, count, batch_size)):
+        rows = SingleTurn()(
+            jax.random.fold_in(key, index),
+            model,
+            corpus,
+            corpus.prompts(ids),
+            group_size=1,
+            sampling=Sampling(temperature=temperature),
+            max_new_tokens=max_new_tokens,
+        )
+        scored = with_rewards(rows, corpus.score(rows))
+        total = add_tallies(total, as_tallies(_scores(corpus, scored, counts)))
+        shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
+    return {
+        **{f"eval/{name}": tally for name, tally in total.items()},
+        **{f"eval/sample_{name}": Snapshot(array=x[:_SAMPLES]) for name, x in shown.items()},
+    }
+
+
+def read_samples(corpus: Corpus, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+    """The replies that `judge_replies` kept, as JSON data."""
+    if "eval/sample_tokens" not in snapshots:
+        return []
+    tokens, mask, rewards = (snapshots[f"eval/sample_{x}"] for x in ("tokens", "mask", "reward"))
+    examples = corpus.examples[corpus.train_size :]
+    return [
+        {
+            "prompt": corpus.prompt_of(example),
+            "completion": text,
+            "reward": float(reward) if np.isfinite(reward) else None,
+        }
+        for example, text, reward in zip(
+            examples, texts_of(corpus.tokenizer, tokens, mask), rewards, strict=False
+        )
+    ]
+
+
+def is_cut_short(corpus: Corpus, rows: Rows) -> jax.Array:
+    """Which rows reached the length limit without an end token."""
+    ends = jnp.isin(rows.tokens, jnp.array(corpus.tokenizer.end_tokens, jnp.int32))
+    return ~(ends & rows.mask).any(1)
+
+
+def _scores(corpus: Corpus, rows: Rows, counts: Any) -> dict[str, Mean | Faults]:
+    def mean(values: jax.Array) -> Mean:
+        live = counts & rows.is_live
+        return Mean(total=jnp.where(live, values, 0.0).sum(), weight=live.sum())
+
+    scores: dict[str, Mean | Faults] = {
+        "reward": mean(rows.rewards),
+        "length": mean(rows.mask.sum(1)),
+        "truncated": mean(is_cut_short(corpus, rows)),
+        "nonfinite_episodes": Faults(count=(counts & ~rows.is_live).sum(), attempts=counts.sum()),
+    }
+    if corpus.task.is_verifiable:
+        scores["accuracy"] = scores["reward"]
+    if corpus.task.lenient_reward and not corpus.is_exact:
+        lenient = functools.partial(corpus.task.score, lenient=True)
+        scores["lenient_accuracy"] = mean(corpus.score_texts(lenient, rows))
+    return scores

@@ -1,0 +1,134 @@
+"""A trained language model, as the runner exports it."""
+
+import functools
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import files
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError
+from jaxrl.llm.architecture import Architecture
+from jaxrl.llm.chat_template import Conversation
+from jaxrl.llm.checkpoint import save_model
+from jaxrl.llm.decoder import Decoder, Precision
+from jaxrl.llm.generation import generate
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.llm.training import evaluation
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.start import open_start
+from jaxrl.llm.training.updates import assemble, log_probs_of
+from jaxrl.metrics import Mean, as_tallies, to_numbers
+from jaxrl.policy import Decision, Policy
+from jaxrl.random_streams import MAX_SEED, Stream, stream_key
+from jaxrl.record import static
+
+_BATCH_SIZE = 32
+
+
+class LanguagePolicy(Policy):
+    """`policy.generate(prompts)` gives replies, and `policy(tokens)` the next token."""
+
+    params: Any
+    """All weights, or only the adapters."""
+    architecture: Architecture = static()
+    tokenizer_files: tuple[tuple[str, str], ...] = static(repr=False)
+    dtype: Precision = static()
+    chat: bool | None = static()
+    base: tuple[str, str | None, str | None] | None = static()
+    """The name, revision and checksum of the checkpoint that adapters belong to."""
+
+    @property
+    def model(self) -> Decoder:
+        """With adapters, this reads the checkpoint that they were trained on."""
+        if self.base is None:
+            return Decoder(params=self.params, architecture=self.architecture, dtype=self.dtype)
+        return assemble(open_start(*self.base).model(self.dtype, None), self.params)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The one that it was trained with."""
+        return _tokenizer(self.tokenizer_files)
+
+    def generate(self, prompts: Sequence[str | Conversation], **options: Any) -> list[str]:
+        """Takes the options of `llm.generate`."""
+        return generate(self.model, self.tokenizer, prompts, **{"chat": self.chat, **options})
+
+    def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
+        model = self.model
+        logits = model.logits(model.hidden(observation[None])[0][0, -1])
+        token = logits.argmax() if key is None else jax.random.categorical(key, logits)
+        return Decision(action=token)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        if not (jnp.ndim(observation) and jnp.issubdtype(observation.dtype, jnp.integer)):
+            raise ConfigError("This policy takes tokens. For text, use its generate method.")
+        return tuple(observation.shape[:-1])
+
+    def _export(self, folder: Path) -> None:
+        partial = folder.with_name(folder.name + files.PARTIAL_SUFFIX)
+        shutil.rmtree(partial, ignore_errors=True)
+        save_model(partial, self.model, self.tokenizer)
+        with files.writing(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+
+
+def evaluate(
+    policy: LanguagePolicy,
+    task: TextTask,
+    *,
+    examples: int = 500,
+    max_new_tokens: int | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+    max_length: int | None = None,
+    skip_long: bool = False,
+) -> dict[str, float]:
+    """Scores replies to held-out prompts, if the task can, and the loss on their completions."""
+    count = checked("examples", examples, int, minimum=1)
+    key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
+    has_completions = all(x.completion for x in (*task.train, *task.held_out))
+    most = policy.architecture.max_length
+    corpus = Corpus(
+        task,
+        policy.tokenizer,
+        targets="completion" if has_completions else None,
+        chat=policy.chat,
+        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
+        max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, minimum=1),
+        skip_long=skip_long,
+    )
+    if not (has_completions or corpus.can_score):
+        raise ConfigError("This task has no completions, answers or reward function to score by.")
+    model, metrics = policy.model, dict[str, Any]()
+
+    def loss(rows: Rows) -> dict[str, Mean]:
+        return {"loss": token_mean(-log_probs_of(model, rows, Sampling(), 1), rows.mask)}
+
+    if has_completions:
+        metrics |= evaluation.judge_targets(loss, corpus, count, _BATCH_SIZE)
+    if corpus.can_score:
+        metrics |= evaluation.judge_replies(
+            key,
+            model,
+            corpus,
+            count=count,
+            batch_size=_BATCH_SIZE,
+            max_new_tokens=corpus.max_new_tokens,
+            temperature=temperature,
+        )
+    return to_numbers(as_tallies(metrics))
+
+
+@functools.lru_cache(maxsize=2)
+def _tokenizer(texts: tuple[tuple[str, str], ...]) -> Tokenizer:
+    return Tokenizer("the policy", dict(texts))

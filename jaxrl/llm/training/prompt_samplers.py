@@ -1,0 +1,62 @@
+"""The first part: which examples come next."""
+
+import abc
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.batching import any_in_batch
+from jaxrl.config import Config
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.record import Record
+
+
+class PromptSampler(Config, abc.ABC):
+    """Its state is a pytree of arrays, which checkpoints hold."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, corpus: Corpus) -> Any:
+        """The first state."""
+
+    @abc.abstractmethod
+    def draw(self, key: jax.Array, state: Any, corpus: Corpus, count: int) -> tuple[Any, Prompts]:
+        """The next state, and so many prompts."""
+
+    def observe(self, state: Any, rows: Rows) -> Any:
+        """The state after seeing some rewards."""
+        return state
+
+
+class _Epoch(Record):
+    order: jax.Array
+    position: jax.Array
+
+
+class Epochs(PromptSampler):
+    """Goes through the examples in a random order, and shuffles when too few are left."""
+
+    def init(self, key: jax.Array, corpus: Corpus) -> _Epoch:
+        order = jax.random.permutation(key, jnp.arange(corpus.train_size, dtype=jnp.int32))
+        return _Epoch(order=order, position=jnp.int32(0))
+
+    def draw(
+        self, key: jax.Array, state: _Epoch, corpus: Corpus, count: int
+    ) -> tuple[_Epoch, Prompts]:
+        state, ids = _deal(key, state, count)
+        return state, corpus.prompts(ids)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _deal(key: jax.Array, epoch: _Epoch, count: int) -> tuple[_Epoch, jax.Array]:
+    is_over = epoch.position + count > len(epoch.order)
+    order = jax.lax.cond(
+        any_in_batch(is_over),
+        lambda: jnp.where(is_over, jax.random.permutation(key, epoch.order), epoch.order),
+        lambda: epoch.order,
+    )
+    start = jnp.where(is_over, 0, epoch.position)
+    ids = order[(start + jnp.arange(count)) % len(order)]
+    return _Epoch(order=order, position=start + count), ids

@@ -1,0 +1,109 @@
+"""What flows from one part of the trainer to the next."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.llm.decoder import is_concrete
+from jaxrl.llm.sampler import Completions
+from jaxrl.record import Record
+
+_SHORTEST_TRIMMED = 16
+
+
+class Prompts(Record):
+    """Tokens [prompts, T], padded on the left."""
+
+    ids: jax.Array
+    """Their examples' places in the corpus."""
+    tokens: jax.Array
+    mask: jax.Array
+
+
+class Rows(Record):
+    """Completions, the same number for each of `prompts` and in their order.
+
+    Arrays are [rows] or [rows, L]. Rows that share a prompt share its computation. A group is
+    whatever has the same `group`, so groups may span prompts and differ in size.
+    """
+
+    prompts: Prompts
+    tokens: jax.Array
+    mask: jax.Array
+    """True up to and including the first end token. It governs every term and denominator."""
+    log_probs: jax.Array
+    """Under the policy that drew the tokens."""
+    entropies: jax.Array
+    group: jax.Array
+    """Below the number of rows."""
+    turn: jax.Array
+    version: jax.Array
+    """The iteration whose weights drew the row."""
+    rewards: jax.Array
+    """[rows], or [rows, objectives]."""
+    advantages: jax.Array
+    reference_log_probs: jax.Array | None = None
+    """Under the starting model, if the loss asks for them."""
+
+    @classmethod
+    def create(cls, prompts: Prompts, completions: Completions) -> Self:
+        """One group for each prompt, with no reward yet."""
+        count = len(completions.tokens)
+        zeros = jnp.zeros(count, jnp.float32)
+        return cls(
+            prompts=prompts,
+            tokens=completions.tokens,
+            mask=completions.mask,
+            log_probs=completions.log_probs,
+            entropies=completions.entropies,
+            group=jnp.arange(count, dtype=jnp.int32) // (count // len(prompts.ids)),
+            turn=zeros.astype(jnp.int32),
+            version=zeros.astype(jnp.int32),
+            rewards=zeros,
+            advantages=zeros,
+        )
+
+    @property
+    def per_prompt(self) -> int:
+        """The rows of each prompt."""
+        return len(self.tokens) // len(self.prompts.ids)
+
+    @property
+    def ids(self) -> jax.Array:
+        """The example of each row."""
+        return self.prompts.ids.repeat(self.per_prompt)
+
+    @property
+    def is_live(self) -> jax.Array:
+        """Which rows count."""
+        return self.mask.any(1)
+
+    def take(self, prompts: jax.Array) -> Self:
+        """The rows of the prompts at these positions."""
+
+        def pick(x: jax.Array) -> jax.Array:
+            return jax.lax.collapse(x[prompts], 0, 2)
+
+        taken: Self = jax.tree.map(pick, self.split(len(self.prompts.ids)))
+        return taken
+
+    def split(self, parts: int) -> Self:
+        """Equal parts along a new first axis, for a `scan`."""
+        stacked: Self = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), self)
+        return stacked
+
+    def trimmed(self) -> Self:
+        """Without the columns that only pad, if that is known now."""
+        if not is_concrete(self.mask):
+            return self
+        length = trimmed_length(self.mask)
+        names = ("tokens", "mask", "log_probs", "entropies")
+        return self.replace(**{name: getattr(self, name)[:, :length] for name in names})
+
+
+def trimmed_length(mask: Any) -> int:
+    """A power of two that holds the longest row, so that few programs are compiled."""
+    longest = int(np.asarray(mask).sum(1).max())
+    return max(_SHORTEST_TRIMMED, 1 << (longest - 1).bit_length())

@@ -1,0 +1,61 @@
+"""How much of a model's work is done at once."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import hardware
+from jaxrl.errors import ConfigError
+from jaxrl.llm.architecture import Architecture, describe_weights
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.training.corpus import Corpus
+
+# A compiled program holds the examples and a checkpoint's weights as constants.
+_MOST_WEIGHTS_IN_A_PROGRAM = 4_000_000
+_MOST_TOKENS_IN_A_PROGRAM = 4_000_000
+# A CPU's products are as fast as they get well before this.
+_WORKING_BYTES_ON_A_CPU = 1_000_000_000
+_ROWS_SAMPLED_ON_A_CPU = 64
+
+
+def fits_in_a_program(architecture: Architecture, corpus: Corpus) -> bool:
+    """Whether the model and the examples are small enough to compile with the whole step."""
+    return is_tiny(architecture) and corpus.size <= _MOST_TOKENS_IN_A_PROGRAM
+
+
+def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) -> int:
+    """How many prompts, each with so many rows, fit in one gradient. It is an estimate."""
+    a, size = model.architecture, jnp.dtype(model.dtype).itemsize
+    scores = 2 * a.num_heads * (prompt_length + length) if a.mixer == "attention" else 0
+    block = size * (10 * a.hidden_size + 4 * a.mlp_size) + 4 * scores
+    blocks = block + a.num_layers * (size * a.hidden_size if model.remat else block)
+    needed = (prompt_length + rows * length) * blocks + rows * length * 12 * a.vocab_size
+    devices = model.mesh.size if model.mesh else 1
+    if needed > (available := hardware.usable_memory() * devices):
+        raise ConfigError(
+            f"The gradient of one prompt, with {rows} replies of {length:,} tokens, takes about "
+            f"{needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f}. Set remat, or lower "
+            "max_length, max_new_tokens or group_size."
+        )
+    return max(_working_bytes() // needed, 1) * devices
+
+
+def sampled_at_once(architecture: Architecture, length: int) -> int:
+    """How many rows of a length an evaluation decodes together."""
+    a = architecture
+    needed = 16 * (a.num_layers * a.key_heads * a.head_width * length + a.vocab_size)
+    fitting = max(_working_bytes() // needed, 1)
+    is_limited = jax.default_backend() == "cpu" and not is_tiny(a)
+    return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting
+
+
+def is_tiny(architecture: Architecture) -> bool:
+    """Whether a CPU can train it from scratch."""
+    weights = jax.tree.leaves(describe_weights(architecture))
+    return sum(math.prod(x.shape) for x in weights) <= _MOST_WEIGHTS_IN_A_PROGRAM
+
+
+def _working_bytes() -> int:
+    on_cpu = jax.default_backend() == "cpu"
+    return _WORKING_BYTES_ON_A_CPU if on_cpu else hardware.usable_memory() // 4

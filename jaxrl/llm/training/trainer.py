@@ -1,0 +1,266 @@
+"""What SFT, DPO and GRPO share: the model, its optimiser and the examples."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import optimizer
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm import sharding
+from jaxrl.llm.architecture import Architecture
+from jaxrl.llm.decoder import Decoder, Precision, draw_weights
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer
+from jaxrl.llm.training import evaluation, sizing, updates
+from jaxrl.llm.training.corpus import Corpus, Targets, cached_corpus
+from jaxrl.llm.training.losses import Loss
+from jaxrl.llm.training.policy import LanguagePolicy
+from jaxrl.llm.training.prompt_samplers import Epochs, PromptSampler
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.start import Start, current_checksum, make_mesh, open_start
+from jaxrl.metrics import Metrics
+from jaxrl.record import Record
+
+_TINY = Architecture(vocab_size=BYTE_VOCABULARY)
+
+
+class LanguageState(Record):
+    """A checkpoint's frozen weights are not in here, so they are neither copied nor saved."""
+
+    weights: updates.Trainable
+    schedule: Any
+    """The state of the prompt sampler, and of any scheduler."""
+    reference: Any
+    """The first weights of a model from scratch, if the loss needs them."""
+
+
+class LanguageTrainer(Algorithm):
+    """A method says which rows an iteration learns from, and by which loss."""
+
+    targets: ClassVar[Targets] = None
+
+    model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
+    revision: str | None = option(None, "Its branch, tag or commit on the hub.")
+    model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
+    architecture: Architecture = _TINY
+    lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
+    lora_alpha: float | None = option(None, "They count alpha / rank times. [the rank]", above=0)
+    dtype: Precision = option("float32", "Of activations and frozen weights.")
+    remat: bool = option(False, "Whether to recompute each block, to store less.")
+    mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
+    chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
+    max_length: int | None = option(None, "Of a prompt with its reply. [the model's]", minimum=2)
+    skip_long: bool = option(False, "Whether to leave longer examples out, with a warning.")
+    max_new_tokens: int | None = option(None, "In a reply. [64, or an exact answer's]", minimum=1)
+    prompts: PromptSampler = Epochs()
+    batch_size: int = option(32, "The prompts of an iteration.", minimum=1)
+    micro_batch_size: int | None = option(None, "The most in one pass. [by memory]", minimum=1)
+    learning_rate: float = option(1e-3, "AdamW's.", minimum=0)
+    ramp_steps: float = option(0.0, "The rate rises from 0 over so many steps.", minimum=0)
+    decay_steps: float = option(0.0, "It falls linearly over so many; 0 keeps it.", minimum=0)
+    final_rate_fraction: float = option(0.0, "Where it ends.", minimum=0, maximum=1)
+    weight_decay: float = option(0.0, "Of matrices, times the rate.", minimum=0)
+    max_grad_norm: float = option(1.0, "The gradient is shortened to this length.", above=0)
+    eval_examples: int = option(500, "The most held-out examples to score.", minimum=1)
+    eval_max_new_tokens: int | None = option(None, "In their replies. [as above]", minimum=1)
+
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return field.name == "architecture" or super()._is_static(field)
+
+    def validate(self) -> None:
+        if self.model is None:
+            for name in ("revision", "model_checksum", "lora_rank"):
+                if getattr(self, name) is not None:
+                    raise ConfigError(f"{name} applies to a checkpoint. Name one with model.")
+            if self.architecture.vocab_size != BYTE_VOCABULARY:
+                bytes_only = self.architecture.replace(vocab_size=BYTE_VOCABULARY)
+                object.__setattr__(self, "architecture", bytes_only)
+        elif self.architecture != _TINY:
+            raise ConfigError(f"model={self.model} has its own architecture, so leave that unset.")
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise ConfigError("lora_alpha needs a lora_rank.")
+        if self.mesh is not None and len(self.mesh) != 2:
+            raise ConfigError(f"mesh={self.mesh} must have two sizes, for data and for model.")
+
+    @property
+    @abc.abstractmethod
+    def objective(self) -> Loss:
+        """What to minimise."""
+
+    @abc.abstractmethod
+    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+        """How many a prompt has, and their greatest length."""
+
+    def init_schedule(self, key: jax.Array, corpus: Corpus) -> Any:
+        """The state of whatever chooses the examples."""
+        return self.prompts.init(key, corpus)
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        """Whether a step or an evaluation reads text."""
+        return corpus.can_score and not corpus.is_exact
+
+    def pinned(self) -> Self:
+        if self.model is None or self.model_checksum:
+            return self
+        return self.replace(model_checksum=current_checksum(self.model, self.revision))
+
+    def check(self, problem: Any) -> None:
+        if not isinstance(problem, TextTask):
+            raise ConfigError(f"{self.name} trains on text, such as envs.make('Arithmetic').")
+        if not self._architecture.causal:
+            raise ConfigError(f"{self.name} predicts the next token, so it needs causal=True.")
+        corpus = self.corpus(problem)
+        if corpus.is_exact and (limit := self._eval_limit(corpus)) < corpus.longest_answer:
+            raise ConfigError(
+                f"An answer takes up to {corpus.longest_answer} tokens with its end, so a limit of "
+                f"{limit} new tokens is too low."
+            )
+        self._micro_batch_size(corpus)
+
+    def is_compiled(self, problem: TextTask) -> bool:
+        corpus = self.corpus(problem)
+        is_small = sizing.fits_in_a_program(self._architecture, corpus)
+        return is_small and self.mesh is None and not self.needs_host(corpus)
+
+    def init(self, key: jax.Array, problem: TextTask) -> LanguageState:
+        model_key, schedule_key = jax.random.split(key)
+        params: Any
+        if self.model is None:
+            params = draw_weights(model_key, self.architecture)
+        elif self.lora_rank is None:
+            params = jax.tree.map(jnp.copy, self._frozen.params)
+        else:
+            params = self._frozen.with_lora(model_key, self.lora_rank, self.lora_alpha).adapters
+        keeps_start = self.model is None and self.objective.needs_reference
+        return LanguageState(
+            weights=updates.Trainable.create(params),
+            schedule=self.init_schedule(schedule_key, self.corpus(problem)),
+            reference=jax.tree.map(jnp.copy, params) if keeps_start else None,
+        )
+
+    def shardings(self, state: LanguageState) -> Any:
+        mesh = make_mesh(self.mesh)
+        return mesh and sharding.of_weights(mesh, self._architecture, state)
+
+    def policy(self, state: LanguageState) -> LanguagePolicy:
+        return LanguagePolicy(
+            params=state.weights.params,
+            architecture=self._architecture,
+            tokenizer_files=tuple(self._tokenizer.files.items()),
+            dtype=self.dtype,
+            chat=self.chat,
+            base=self._start.address if self.lora_rank else None,
+        )
+
+    def samples(self, problem: Any, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+        return evaluation.read_samples(self.corpus(problem), snapshots)
+
+    def corpus(self, task: TextTask) -> Corpus:
+        """The task in this model's tokens."""
+        most = self._architecture.max_length
+        return cached_corpus(
+            task,
+            self._tokenizer,
+            targets=self.targets,
+            chat=self.chat,
+            max_length=min(self.max_length or most, most),
+            max_new_tokens=self.max_new_tokens,
+            reserved=self.eval_max_new_tokens or 0,
+            skip_long=self.skip_long,
+        )
+
+    def current_model(self, state: LanguageState) -> Decoder:
+        """The model as trained so far."""
+        return updates.assemble(self._frozen, state.weights.params)
+
+    def with_reference(
+        self, state: LanguageState, corpus: Corpus, rows: Rows, sampling: Sampling
+    ) -> Rows:
+        """Adds the starting model's log-probabilities, if the loss needs them."""
+        if not self.objective.needs_reference:
+            return rows
+        start = self._frozen if self.model else updates.assemble(self._frozen, state.reference)
+        log_probs = updates.log_probs_of(start, rows, sampling, self._micro_batch_size(corpus))
+        return rows.replace(reference_log_probs=log_probs)
+
+    def learn(
+        self,
+        key: jax.Array,
+        state: LanguageState,
+        corpus: Corpus,
+        rows: Rows,
+        iteration: jax.Array,
+        sampling: Sampling,
+        **passes: int,
+    ) -> tuple[LanguageState, Metrics, jax.Array]:
+        """Gradient steps on these rows. It also returns the gap that `updates.learn` does."""
+        steps = (jnp.asarray(iteration, jnp.float32) + 1) * self.steps_per_iteration
+        ramp = jnp.minimum(steps / jnp.maximum(self.ramp_steps, 1), 1)
+        lesson = updates.Lesson(
+            loss=self.objective,
+            sampling=sampling,
+            learning_rate=self.learning_rate * ramp * optimizer.remaining_share(self, iteration),
+            weight_decay=self.weight_decay,
+            max_grad_norm=self.max_grad_norm,
+            length_limit=rows.tokens.shape[1],
+            micro_batch_size=self._micro_batch_size(corpus),
+            **passes,
+        )
+        rows = self.with_reference(state, corpus, rows.trimmed(), sampling)
+        weights, metrics, gap = updates.learn(key, state.weights, self._frozen, rows, lesson)
+        return state.replace(weights=weights), metrics, gap
+
+    def judge_replies(self, key: jax.Array, corpus: Corpus, state: LanguageState) -> Metrics:
+        """The task's scores of greedy replies to held-out prompts, if it can score."""
+        if not corpus.can_score:
+            return {}
+        limit = self._eval_limit(corpus)
+        return evaluation.judge_replies(
+            key,
+            self.current_model(state),
+            corpus,
+            count=self.eval_examples,
+            batch_size=sizing.sampled_at_once(self._architecture, corpus.prompt_length + limit),
+            max_new_tokens=limit,
+        )
+
+    def _eval_limit(self, corpus: Corpus) -> int:
+        return self.eval_max_new_tokens or corpus.max_new_tokens
+
+    def _micro_batch_size(self, corpus: Corpus) -> int:
+        count, length = self.rows_of_a_prompt(corpus)
+        model = Decoder(params={}, architecture=self._architecture, **self._model_options)
+        fitting = sizing.trained_at_once(model, corpus.prompt_length, count, length)
+        return self.micro_batch_size or fitting
+
+    @property
+    def _start(self) -> Start:
+        return open_start(self.model, self.revision, self.model_checksum)
+
+    @property
+    def _architecture(self) -> Architecture:
+        return self.architecture if self.model is None else self._start.architecture
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return byte_tokenizer() if self.model is None else self._start.tokenizer
+
+    @property
+    def _model_options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "remat": self.remat, "mesh": make_mesh(self.mesh)}
+
+    @property
+    def _frozen(self) -> Decoder:
+        """The starting checkpoint. Weights that are trained stay in float32."""
+        options, stored_as = self._model_options, self.dtype if self.lora_rank else "float32"
+        params = {} if self.model is None else self._start.model(stored_as, options["mesh"]).params
+        return Decoder(params=params, architecture=self._architecture, **options)

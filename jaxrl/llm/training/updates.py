@@ -1,0 +1,135 @@
+"""Gradient steps on rows, a micro-batch at a time."""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl import trees
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training.likelihood import token_scores
+from jaxrl.llm.training.losses import Loss, Totals
+from jaxrl.llm.training.rows import Rows
+from jaxrl.metrics import Faults, Metrics, as_tallies, finite_mean, summed
+from jaxrl.record import Record, static
+
+_ADAM = optax.scale_by_adam()
+
+
+class Trainable(Record):
+    """What training changes: all of a model's weights, or its adapters."""
+
+    params: Any
+    moments: Any
+
+    @classmethod
+    def create(cls, params: Any) -> Self:
+        """Adam's moments are kept leaf by leaf, so that they are sharded as the weights are."""
+        return cls(params=params, moments=_ADAM.init(params))
+
+
+class Lesson(Record):
+    """How to learn from a batch of rows."""
+
+    loss: Loss
+    sampling: Sampling
+    learning_rate: Any
+    weight_decay: Any
+    max_grad_norm: Any
+    length_limit: int = static()
+    micro_batch_size: int = static()
+    """The most prompts whose activations are held at once."""
+    num_minibatches: int = static(default=1)
+    num_epochs: int = static(default=1)
+
+
+def assemble(frozen: Decoder, params: Any) -> Decoder:
+    """The model that has these trained weights."""
+    return frozen.replace(**{"adapters" if isinstance(params, list) else "params": params})
+
+
+@functools.partial(jax.jit, donate_argnames="weights")
+def learn(
+    key: jax.Array, weights: Trainable, frozen: Decoder, rows: Rows, lesson: Lesson
+) -> tuple[Trainable, Metrics, jax.Array]:
+    """A step on each minibatch of each epoch. Outside `jit`, it uses `weights` up.
+
+    The last result is the largest gap between `rows.log_probs` and the unchanged model's.
+    """
+
+    def update(weights: Trainable, minibatch: Rows) -> tuple[Trainable, Any]:
+        gradients, metrics, gap = gradient(weights.params, frozen, minibatch, lesson)
+        weights, norm = _descend(weights, gradients, lesson, minibatch.mask.any())
+        faults = Faults(count=~jnp.isfinite(norm), attempts=1)
+        metrics = {**metrics, "grad_norm": finite_mean(norm), "nonfinite/updates": faults}
+        return weights, (as_tallies(metrics), gap)
+
+    def epoch(weights: Trainable, key: jax.Array) -> tuple[Trainable, Any]:
+        order = jax.random.permutation(key, len(rows.prompts.ids))
+        dealt = rows.take(order) if lesson.num_minibatches > 1 else rows
+        weights, (metrics, gaps) = _scan(update, weights, dealt.split(lesson.num_minibatches))
+        return weights, (summed(metrics), gaps[0])
+
+    weights, (metrics, gaps) = _scan(epoch, weights, jax.random.split(key, lesson.num_epochs))
+    return weights, summed(metrics), gaps[0]
+
+
+def gradient(
+    params: Any, frozen: Decoder, rows: Rows, lesson: Lesson
+) -> tuple[Any, Metrics, jax.Array]:
+    """That of the loss on all these rows, with its metrics and the largest gap."""
+    totals = Totals.of(rows.mask, lesson.length_limit)
+
+    def loss(params: Any, part: Rows) -> tuple[jax.Array, Any]:
+        log_probs, entropies = token_scores(assemble(frozen, params), part, lesson.sampling)
+        value, metrics = lesson.loss(log_probs, entropies, part, totals)
+        gap = jnp.where(part.mask, jnp.abs(log_probs - part.log_probs), 0).max()
+        return value, (value, metrics, gap)
+
+    def accumulate(total: Any, part: Rows) -> tuple[Any, Any]:
+        gradients, outputs = jax.grad(loss, has_aux=True)(params, part)
+        return jax.tree.map(jnp.add, total, gradients), outputs
+
+    parts = _micro_batches(rows, lesson.micro_batch_size)
+    gradients, (values, metrics, gaps) = _scan(accumulate, trees.zeros_like(params), parts)
+    return gradients, {**summed(metrics), "loss": finite_mean(values.sum())}, gaps.max()
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def log_probs_of(
+    model: Decoder, rows: Rows, sampling: Sampling, micro_batch_size: int
+) -> jax.Array:
+    """[rows, L], with no gradient."""
+    parts = _micro_batches(rows, micro_batch_size)
+    stacked = jax.lax.map(lambda part: token_scores(model, part, sampling)[0], parts)
+    return jax.lax.collapse(stacked, 0, 2)
+
+
+def _micro_batches(rows: Rows, most: int) -> Rows:
+    count = len(rows.prompts.ids)
+    size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
+    return rows.split(count // size)
+
+
+def _descend(
+    weights: Trainable, gradients: Any, lesson: Lesson, has_tokens: jax.Array
+) -> tuple[Trainable, jax.Array]:
+    """AdamW with clipping. Nothing moves if the gradient is not finite, or is of no token."""
+    norm = optax.tree.norm(gradients)
+    clipped = optax.tree.scale(jnp.minimum(1.0, lesson.max_grad_norm / norm), gradients)
+    directions, moments = _ADAM.update(clipped, weights.moments)
+
+    def move(x: jax.Array, direction: jax.Array) -> Any:
+        decay = lesson.weight_decay * x if x.ndim > 1 else 0
+        return x - lesson.learning_rate * (direction + decay)
+
+    moved = Trainable(params=jax.tree.map(move, weights.params, directions), moments=moments)
+    return trees.select(jnp.isfinite(norm) & has_tokens, moved, weights), norm
+
+
+def _scan(function: Any, carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """With one input there is no loop, whose carry would be a copy of all the weights."""
+    return jax.lax.scan(function, carry, inputs, unroll=len(jax.tree.leaves(inputs)[0]) == 1)

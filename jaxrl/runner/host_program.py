@@ -1,0 +1,69 @@
+"""Steps one run from Python, for an algorithm that reads text or is too large to compile whole."""
+
+from typing import Any
+
+import jax
+
+from jaxrl import trees
+from jaxrl.metrics import as_tallies
+from jaxrl.policy import Policy
+from jaxrl.problem import StaticProblem
+from jaxrl.random_streams import Stream, stream_key
+from jaxrl.runner.program import (
+    Carry,
+    abstract_algorithm,
+    abstract_carry,
+    evaluate_run,
+    member_of,
+    tally,
+)
+
+_tally = jax.jit(jax.vmap(tally, (0, None, None)))
+
+
+class HostProgram:
+    """A `Program` of width 1. Its state has no axis of runs, since adding one would copy it."""
+
+    def __init__(self, structure: Any, problem: StaticProblem) -> None:
+        self._problem, carry = problem, abstract_carry(structure, problem)
+        self._shardings = abstract_algorithm(structure).shardings(carry.state)
+        state = carry.state
+        if self._shardings is not None:
+            state = jax.tree.map(lambda x, place: x.update(sharding=place), state, self._shardings)
+        books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), carry.replace(state=None))
+        self.carry = books.replace(state=state)
+        self.has_snapshots = True
+
+    def init(self, algorithms: Any, seeds: Any) -> Carry:
+        """The first state, with empty books."""
+        algorithm, seed = member_of((algorithms, seeds), 0)
+        state = algorithm.init(stream_key(seed, Stream.INIT), self._problem.problem)
+        blank: Carry = trees.zeros_like(self.carry.replace(state=None))
+        return blank.replace(state=self._placed(state))
+
+    def advance(self, algorithms: Any, seeds: Any, carry: Carry, start: Any, stop: Any) -> Carry:
+        """Like a compiled one, it may use `carry` up."""
+        algorithm, seed = member_of((algorithms, seeds), 0)
+        state, books = carry.state, carry.replace(state=None)
+        for iteration in map(type(start), range(start, stop)):
+            key = stream_key(seed, Stream.TRAIN, iteration)
+            state, metrics = algorithm.step(key, self._problem.problem, state, iteration)
+            state, books = self._placed(state), _tally(books, as_tallies(metrics), iteration)
+        return books.replace(state=state)
+
+    def evaluate(self, algorithms: Any, seeds: Any, state: Any, iteration: Any) -> Any:
+        """The scores and the snapshots."""
+        outcome = evaluate_run(self._problem, *member_of((algorithms, seeds), 0), state, iteration)
+        return jax.tree.map(lambda x: x[None], jax.device_get(outcome))
+
+    def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
+        """They share the state's arrays, and so last only until the next step."""
+        return [member_of(algorithms, index).policy(state) for index in indices]
+
+    def working_bytes(self) -> int:
+        """Unknown here: such an algorithm sizes its own passes."""
+        return 0
+
+    def _placed(self, state: Any) -> Any:
+        state = trees.strongly_typed(state)
+        return state if self._shardings is None else jax.device_put(state, self._shardings)

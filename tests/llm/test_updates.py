@@ -1,0 +1,117 @@
+"""From a model and rows to new weights."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxrl import llm
+from jaxrl.llm.training import updates
+from jaxrl.llm.training.likelihood import token_scores
+from jaxrl.llm.training.losses import LikelihoodLoss
+from jaxrl.llm.training.rows import Prompts
+from tests.helpers import assert_trees_close, assert_trees_equal
+from tests.llm.helpers import KEY, rows_of, tiny
+
+gradient, scores = jax.jit(updates.gradient), jax.jit(token_scores)
+
+
+def rollout(model, sampling, group_size=2):
+    """Token 0 is both the end and the padding."""
+    tokens, mask = llm.pad_left(rows_of(2, 5, 3, 4))
+    options = {"max_new_tokens": 6, "end_tokens": (0, 1, 2), "group_size": group_size}
+    completions = llm.sample(KEY, model, tokens, mask, sampling=sampling, **options)
+    rows = llm.Rows.create(Prompts(ids=jnp.arange(4), tokens=tokens, mask=mask), completions)
+    assert len(set(rows.mask.sum(1).tolist())) > 1
+    return rows.replace(advantages=jnp.cos(jnp.arange(len(rows.tokens))))
+
+
+def lesson(**changes):
+    options = {"learning_rate": 0.01, "weight_decay": 0.0, "max_grad_norm": 1.0}
+    options |= {"loss": llm.ClippedLoss(), "length_limit": 6, "micro_batch_size": 4}
+    return updates.Lesson(sampling=llm.Sampling(), **options | changes)
+
+
+def fresh(params):
+    return updates.Trainable.create(jax.tree.map(jnp.copy, params))
+
+
+@pytest.mark.parametrize("mixer", ["attention", pytest.param("pgdn", marks=pytest.mark.slow)])
+def test_the_trainer_and_the_sampler_score_the_same_tempered_distribution(mixer):
+    model = tiny(mixer=mixer)
+    for temperature in (0.6, 1, 1.5):
+        rows = rollout(model, sampling := llm.Sampling(temperature=temperature, top_p=0.9))
+        log_probs, entropies = scores(model, rows, sampling)
+        np.testing.assert_allclose(np.exp(log_probs - rows.log_probs), 1, atol=1e-4)
+        np.testing.assert_allclose(entropies, rows.entropies, atol=1e-4)
+
+
+@pytest.mark.parametrize("group_size", [1, 2])
+def test_sharing_a_prompt_gives_the_gradient_of_whole_unpadded_sequences(group_size):
+    model = tiny()
+    rows = rollout(model, llm.Sampling(), group_size)
+    prompts = [x for x in rows_of(2, 5, 3, 4) for _ in range(group_size)]
+    replies = [x[mask].tolist() for x, mask in zip(rows.tokens, rows.mask, strict=True)]
+    tokens, weights = np.zeros((len(replies), 11), int), np.zeros((len(replies), 11))
+    for index, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        tokens[index, : len(prompt + reply)] = prompt + reply
+        weights[index, len(prompt) : len(prompt + reply)] = 1 / sum(map(len, replies))
+
+    def plain(params):
+        logits = model.replace(params=params)(tokens[:, :-1])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        return (losses * weights[:, 1:]).sum()
+
+    ours = gradient(model.params, model, rows, lesson(loss=LikelihoodLoss()))[0]
+    assert_trees_close(ours, jax.jit(jax.grad(plain))(model.params), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "averaging",
+    ["token", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sequence", "constant"))],
+)
+def test_micro_batches_of_unequal_lengths_give_the_same_gradient(averaging):
+    model, loss = tiny(), llm.ClippedLoss(averaging=averaging)
+    rows = rollout(model, llm.Sampling())
+    whole, *others = (
+        gradient(model.params, model, rows, lesson(loss=loss, micro_batch_size=size))[0]
+        for size in (4, 2, 1)
+    )
+    assert optax.tree.norm(whole) > 0.1
+    for other in others:
+        assert_trees_close(other, whole, atol=1e-5)
+
+
+def test_epochs_are_steps_of_optaxs_clipped_adamw_against_the_same_old_policy():
+    model = tiny()
+    rows, params = rollout(model, llm.Sampling()), model.params
+    options = {"weight_decay": 0.5, "max_grad_norm": 0.1}
+    matrices = jax.tree.map(lambda x: x.ndim == 2, params)
+    adamw = optax.adamw(0.01, weight_decay=0.5, mask=matrices)
+    reference = optax.chain(optax.clip_by_global_norm(0.1), adamw)
+    state, update = reference.init(params), jax.jit(reference.update)
+    for _ in range(3):
+        steps, state = update(gradient(params, model, rows, lesson())[0], state, params)
+        params = optax.apply_updates(params, steps)
+    weights, metrics, gap = updates.learn(
+        KEY, fresh(model.params), model, rows, lesson(num_epochs=3, **options)
+    )
+    assert_trees_close(weights.params, params, atol=1e-4)
+    assert gap < 1e-4 and metrics["clip_fraction"].total > 0
+
+    for useless in (
+        rows.replace(mask=rows.mask & False),
+        rows.replace(advantages=rows.rewards / 0),
+    ):
+        before = jax.tree.map(np.array, weights)
+        weights, *_ = updates.learn(KEY, weights, model, useless, lesson(num_epochs=3, **options))
+        assert_trees_equal(weights, before)
+
+
+def test_minibatches_keep_each_row_with_its_prompt():
+    rows = rollout(tiny(), llm.Sampling())
+    dealt = rows.take(jnp.array([2, 0, 3, 1])).split(2)
+    assert dealt.prompts.ids.tolist() == [[2, 0], [3, 1]]
+    assert dealt.group.tolist() == [[2, 2, 0, 0], [3, 3, 1, 1]]
+    np.testing.assert_array_equal(dealt.tokens[1, :2], rows.tokens[6:])
