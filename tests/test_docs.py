@@ -12,11 +12,13 @@ from jaxrl import envs
 from jaxrl.config import describe, list_options
 from jaxrl.control import PixelSAC, RecurrentPPO
 from jaxrl.control.off_policy import OffPolicy
+from jaxrl.envs.registry import default_options
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (
     cvar_speed,
     delta_rule_speed,
     gorl_speed,
+    llm_speed,
     mean_field_speed,
     off_policy_scores,
     pamd_speed,
@@ -34,6 +36,7 @@ GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
 CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
 PIXEL_SPEED = read_json(ROOT / "experiments/results/pamd_speed_cpu.json")
 DELTA_SPEED = read_json(ROOT / "experiments/results/delta_rule_speed_cpu.json")
+LLM_SPEED = read_json(ROOT / "experiments/results/llm_speed_cpu.json")
 GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
@@ -48,6 +51,8 @@ def examples(name):
 
 
 def assert_made_by(stored, algorithm, steps):
+    if checksum := stored["algorithm"].get("model_checksum"):
+        algorithm = algorithm.replace(model_checksum=checksum)
     assert stored["algorithm"] == {"name": algorithm.label, **describe(algorithm)}
     assert stored["steps"] == steps
 
@@ -59,6 +64,7 @@ def test_the_tables_are_those_of_the_stored_results():
     assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
     assert pamd_speed.tables(PIXEL_SPEED) in page("docs/benchmarks.md")
     assert delta_rule_speed.tables(DELTA_SPEED) in page("docs/benchmarks.md")
+    assert llm_speed.tables(LLM_SPEED) in page("docs/benchmarks.md")
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -92,6 +98,7 @@ def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
     tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
     tables += mean_field_speed.tables(GAME_SPEED) + cvar_speed.tables(CVAR_SPEED)
+    tables += llm_speed.tables(LLM_SPEED)
     assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 
@@ -120,6 +127,9 @@ def test_every_task_and_option_is_documented():
     assert all(f"`{name}`" in page("docs/environments.md") for name in envs.names())
     assert all(f"`{name}`" in page("docs/mean_field.md") for name in envs.names("mean_field"))
     assert all(f"`{name}`" in page("docs/cvar.md") for name in envs.names("tabular"))
+    for task in envs.names("text"):
+        names = [task, *(one.name for one in list_options(default_options(task)))]
+        assert all(f"`{name}`" in page("docs/text_tasks.md") for name in names)
     for name, entry in ALGORITHMS.items():
         algorithm = default_algorithm(name)
         pages = [{"caps": "pave", "shac": "rfo"}.get(part, part) for part in name.split("_")]
@@ -129,13 +139,15 @@ def test_every_task_and_option_is_documented():
             pages = ["pamd", "sac"]
         if isinstance(algorithm, RecurrentPPO):
             pages = ["recurrent_ppo", "ppo"]
+        if entry.family == "text":
+            pages = ["llm", "post_training", "grpo"]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
         text = "".join(page(f"docs/{one}.md") for one in pages)
         for option in list_options(algorithm):
             # A wrapped learner is registered too, and has its own page.
-            name = option.name.removeprefix("representation.")
+            name = option.name.removeprefix("representation.").removeprefix("architecture.")
             assert f"`{name}`" in text or name.startswith("learner.")
     assert all(f"`{one.name}`" in page("docs/pixels.md") for one in list_options(envs.Pixels()))
 
@@ -167,6 +179,13 @@ def test_the_example_of_an_own_mdp_has_the_values_in_its_comments(tmp_path):
 def test_the_example_of_a_delta_layer_decodes_what_it_would_have_output(tmp_path):
     found = _run(*examples("docs/delta_rule.md"), tmp_path)
     np.testing.assert_allclose(found["last"], found["outputs"][:, 99:], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_example_of_an_own_part_trains_by_it(tmp_path):
+    result = _run(*examples("docs/grpo.md"), tmp_path)["result"]
+    assert all(result.curve("train/length", run)[1][-1] < 2 for run in range(2))
+    assert result.curve("train/length")[1][0] > 7
 
 
 def _run(source, folder):

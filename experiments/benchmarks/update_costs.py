@@ -127,7 +127,7 @@ def _fill_replay(rounds: Rounds) -> None:
     rounds.trainer.carry = carry.replace(state=carry.state.replace(replay=full))
 
 
-def _on_cpu(rounds: Rounds, algorithm: OffPolicy, env: Environment) -> Program:
+def _on_cpu(rounds: Rounds, algorithm: OffPolicy, env: Environment) -> Any:
     if jax.default_backend() == "cpu":
         return rounds.program
     with jax.default_device(jax.devices("cpu")[0]):

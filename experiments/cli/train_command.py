@@ -127,7 +127,7 @@ def _own_data(values: flags.FlagValues) -> dict[str, str]:
         return {}
     if values.env not in (None, "Data"):
         raise ConfigError("--data takes the place of --env. Give one of them.")
-    values.env = "Data"
+    values["env"].parse("Data")
     return {"path": values.data} | ({"reward_function": values.reward} if values.reward else {})
 
 

@@ -34,7 +34,7 @@ class BatchTrainer:
         steps_per_iteration: int,
     ) -> None:
         self.batch, self.progress, self._program = batch, progress, program
-        self._inputs = jax.device_put(self._without_failed(batch.inputs()))
+        self._inputs: tuple[Any, Any] = jax.device_put(self._without_failed(batch.inputs()))
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None

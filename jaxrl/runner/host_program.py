@@ -53,7 +53,8 @@ class HostProgram:
 
     def evaluate(self, algorithms: Any, seeds: Any, state: Any, iteration: Any) -> Any:
         """The scores and the snapshots."""
-        outcome = evaluate_run(self._problem, *member_of((algorithms, seeds), 0), state, iteration)
+        algorithm, seed = member_of((algorithms, seeds), 0)
+        outcome = evaluate_run(self._problem, algorithm, seed, state, iteration)
         return jax.tree.map(lambda x: x[None], jax.device_get(outcome))
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:

@@ -80,7 +80,7 @@ def test_advantages_of_unequal_groups_with_failed_rewards_are_numpys(standardize
     for seed in range(20):
         rng = np.random.default_rng(seed)
         groups, rewards = rng.integers(0, 5, 16), rng.normal(size=(16, 2))
-        rewards[rng.integers(0, 16, 3), rng.integers(0, 2, 3)] = np.nan, np.inf, -np.inf
+        rewards[rng.permutation(16)[:3], rng.integers(0, 2, 3)] = np.nan, np.inf, -np.inf
         totals, expected = rewards.sum(1), np.zeros(16)
         for row in np.flatnonzero(np.isfinite(totals)):
             peers = np.isfinite(totals) & (groups == groups[row])
