@@ -16,6 +16,7 @@ from jaxrl.errors import ConfigError
 MAX_BYTES = 1_000_000_000
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_MARKDOWN_FENCE = re.compile(r"```\w*(?=\n)")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_A_HEADER = 20
 
@@ -30,6 +31,8 @@ def read_rows(path: Path, prompt_column: str) -> Rows:
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES / 1e9:g} GB.")
     text = files.read_text(path)
+    if fence := _MARKDOWN_FENCE.match(text):  # Copied from a chat or a page.
+        text = text[fence.end() :].rstrip().removesuffix("```")
     if kind in (".csv", ".tsv"):
         return _table_rows(text, path, prompt_column)
     return _json_rows(text, path)
@@ -66,10 +69,10 @@ def _skip(text: str, place: int) -> int:
 
 
 def _table_rows(text: str, path: Path, prompt_column: str) -> Rows:
-    header_line, delimiter = _find_header(text, path, prompt_column)
+    header_line, delimiter, is_spaced = _find_header(text, path, prompt_column)
     lines = itertools.islice(io.StringIO(text), header_line - 1, None)
-    reader, line = csv.reader(lines, delimiter=delimiter, strict=True), header_line
-    limit = csv.field_size_limit(MAX_BYTES)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    line, limit = header_line, csv.field_size_limit(MAX_BYTES)
     try:
         names = _names(next(reader), line, path)
         line = header_line + reader.line_num
@@ -89,13 +92,14 @@ def _table_rows(text: str, path: Path, prompt_column: str) -> Rows:
         csv.field_size_limit(limit)
 
 
-def _find_header(text: str, path: Path, prompt_column: str) -> tuple[int, str]:
+def _find_header(text: str, path: Path, prompt_column: str) -> tuple[int, str, bool]:
+    """Its line, its separator, and whether a space follows that and so is no part of a cell."""
     top = list(itertools.islice(io.StringIO(text), _LINES_ABOVE_A_HEADER))
     for (index, line), delimiter in itertools.product(enumerate(top), _DELIMITERS):
         cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
         if prompt_column in map(field_name, cells):
             # In a single column, no character separates anything.
-            return index + 1, delimiter if cells[1:] else "\x1f"
+            return index + 1, delimiter if cells[1:] else "\x1f", f"{delimiter} " in line
     first = next((line.strip() for line in top if line.strip()), "")
     raise ConfigError(
         f"{path} has no column {prompt_column!r}; it starts with {first!r:.100}. "

@@ -1,5 +1,6 @@
 """Linear maps with their low-rank adapters, and RMSNorm."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.record import Record, static
+
+_NARROW_ROWS = 512
+_LARGE_MATRIX = 100_000
 
 
 class Adapter(Record):
@@ -56,8 +60,31 @@ class Block(Record):
 
 def project(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
     """[..., inputs] to [..., outputs]."""
-    matrix = matrix.astype(x.dtype)
-    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype or x.dtype)
+    is_narrow = 1 < x.size // x.shape[-1] <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX
+    product = _narrow_product if is_narrow and jax.default_backend() == "cpu" else _product
+    return product(dtype or x.dtype, x, matrix.astype(x.dtype))
+
+
+def _product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _narrow_product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A CPU repacks the right operand of every product, so the few rows go there.
+
+    The barriers keep XLA from swapping the operands back.
+    """
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    y = jax.lax.optimization_barrier(jnp.dot(matrix, columns, preferred_element_type=dtype))
+    return jnp.reshape(y.T, (*x.shape[:-1], -1))
+
+
+@_narrow_product.defjvp
+def _narrow_product_rule(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The usual one, whose gradient does not transpose the matrix."""
+    tangent = jax.jvp(functools.partial(_product, dtype), primals, tangents)[1]
+    return _narrow_product(dtype, *primals), tangent
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:

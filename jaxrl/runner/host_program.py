@@ -46,6 +46,8 @@ class HostProgram:
         algorithm, seed = member_of((algorithms, seeds), 0)
         state, books = carry.state, carry.replace(state=None)
         for iteration in map(type(start), range(start, stop)):
+            if books.diverged_at[0]:  # The next logging point, which reports it, may be far off.
+                break
             key = stream_key(seed, Stream.TRAIN, iteration)
             state, metrics = algorithm.step(key, self._problem.problem, state, iteration)
             state, books = self._placed(state), _tally(books, as_tallies(metrics), iteration)

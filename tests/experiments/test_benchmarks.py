@@ -10,6 +10,7 @@ from jaxrl.experiments.benchmarks import (
     cvar_speed,
     delta_rule_speed,
     gorl_speed,
+    llm_speed,
     mean_field_speed,
     ppo_speed,
     sac_speed,
@@ -136,6 +137,26 @@ def test_a_delta_rule_is_compared_with_its_scan_its_plain_form_and_fla():
     text = delta_rule_speed.tables({**settings, "timings": timings})
     assert "| 0.50 / 1.00 / 2.00 |" in text
     assert "| 7.0× (7.0 to 7.0) | 1.50× (1.50 to 1.50) | 1.25× (1.25 to 1.25) |" in text
+
+
+def test_a_language_models_rate_counts_every_completions_new_tokens():
+    def side(*seconds):
+        return {"round_seconds": seconds, "first_update_seconds": 9, "score": {"peak_bytes": 2e9}}
+
+    sizes = {"prompts": 2, "group_size": 3, "new_tokens": 10}
+    sizes["sides"] = {"jaxrl": side(1, 2, 3), "peer": side(4, 4, 4.5)}
+    workloads = [sizes | {"top_p": 1}, sizes | {"learning_rate": 0, "lora_rank": 4}]
+    text = llm_speed.tables({"workloads": workloads})
+    assert "| 2 × 3 | 1 | 30.0 / 15.0 | 2.00× (1.50 to 4.00) | 9 / 9 | 2.00 / 2.00 |" in text
+    assert "| LoRA, rank 4 | 2.00 / 4.00 | 2.00× (1.50 to 4.00) |" in text
+
+
+@pytest.mark.slow
+def test_the_language_benchmark_runs(tmp_path):
+    flags = ["--quick", "--nopeers", "--env=groups,grpo_lora", f"--out={tmp_path / 'a'}"]
+    assert cli.run(["bench", "llm", *flags]) == 0
+    workloads = read_json(tmp_path / "a")["workloads"]
+    assert [x["sides"]["jaxrl"]["score"]["tokens"] for x in workloads] == [64, 64]
 
 
 def test_a_worker_that_fails_says_why():

@@ -54,6 +54,8 @@ def content(task):
         + as_csv(ROWS, (" Prompt", "Answer "), delimiter=";"),
         "quoted.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL),
         "spare.csv": as_csv([x | {"": ""} for x in ROWS], ("prompt", "answer", "")),
+        "typed.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+        "pasted.csv": f"```csv\n{as_csv(ROWS)}```\n",
         "tabs.tsv": as_csv(ROWS, delimiter="\t"),
     }.items(),
     ids=lambda x: x[:12],

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.generation import texts_of
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rewards import with_rewards
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
@@ -65,7 +65,7 @@ def judge_replies(
             max_new_tokens=max_new_tokens,
         )
         scored = with_rewards(rows, corpus.score(rows))
-        total = add_tallies(total, as_tallies(_scores(corpus, scored, counts)))
+        total = add_tallies(total, _scores(corpus, scored, counts))
         shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
     return {
         **{f"eval/{name}": tally for name, tally in total.items()},
@@ -91,26 +91,23 @@ def read_samples(corpus: Corpus, snapshots: Mapping[str, np.ndarray]) -> list[di
     ]
 
 
-def is_cut_short(corpus: Corpus, rows: Rows) -> jax.Array:
-    """Which rows reached the length limit without an end token."""
-    ends = jnp.isin(rows.tokens, jnp.array(corpus.tokenizer.end_tokens, jnp.int32))
-    return ~(ends & rows.mask).any(1)
-
-
-def _scores(corpus: Corpus, rows: Rows, counts: Any) -> dict[str, Mean | Faults]:
-    def mean(values: jax.Array) -> Mean:
-        live = counts & rows.is_live
-        return Mean(total=jnp.where(live, values, 0.0).sum(), weight=live.sum())
-
-    scores: dict[str, Mean | Faults] = {
-        "reward": mean(rows.rewards),
-        "length": mean(rows.mask.sum(1)),
-        "truncated": mean(is_cut_short(corpus, rows)),
-        "nonfinite_episodes": Faults(count=(counts & ~rows.is_live).sum(), attempts=counts.sum()),
-    }
+def _scores(corpus: Corpus, rows: Rows, counts: Any) -> Tallies:
+    extras = {}
     if corpus.task.is_verifiable:
-        scores["accuracy"] = scores["reward"]
+        extras["accuracy"] = rows.rewards
     if corpus.task.lenient_reward and not corpus.is_exact:
         lenient = functools.partial(corpus.task.score, lenient=True)
-        scores["lenient_accuracy"] = mean(corpus.score_texts(lenient, rows))
-    return scores
+        extras["lenient_accuracy"] = corpus.score_texts(lenient, rows)
+    tallies: Tallies = _tally(corpus.tokenizer.end_tokens, rows, counts, extras)
+    return tallies
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _tally(
+    end_tokens: tuple[int, ...], rows: Rows, counts: jax.Array, extras: dict[str, jax.Array]
+) -> Tallies:
+    values = {"reward": rows.rewards, "length": rows.mask.sum(1), **extras}
+    values["truncated"] = rows.is_cut_short(end_tokens)
+    means = {name: token_mean(x, counts & rows.is_live) for name, x in values.items()}
+    faults = Faults(count=(counts & ~rows.is_live).sum(), attempts=counts.sum())
+    return as_tallies({**means, "nonfinite_episodes": faults})

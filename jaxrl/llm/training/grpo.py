@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024), as six parts that can be replaced."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +13,6 @@ from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import advantages
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
 from jaxrl.llm.training.corpus import Corpus
-from jaxrl.llm.training.evaluation import is_cut_short
 from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
 from jaxrl.llm.training.rewards import Reward, TaskReward, with_rewards
 from jaxrl.llm.training.rollouts import Rollout, SingleTurn
@@ -77,12 +77,12 @@ class GRPO(LanguageTrainer):
         corpus, (collect_key, learn_key) = self.corpus(problem), jax.random.split(key)
         workshop = self._workshop(corpus, state, iteration)
         schedule, rows = self.scheduler.collect(collect_key, state.schedule, workshop)
-        rows = rows.replace(advantages=self.advantage(rows))
+        rows = _with_advantages(self.advantage, rows)
         passes = {"num_minibatches": self.num_minibatches, "num_epochs": self.num_epochs}
         state, losses, gap = self.learn(
             learn_key, state, corpus, rows, iteration, self.sampling, **passes
         )
-        metrics = {**losses, **_describe(corpus, rows), "sampler_gap": finite_mean(gap)}
+        metrics = {**losses, **_describe(corpus.tokenizer.end_tokens, rows, gap)}
         return state.replace(schedule=schedule), metrics
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
@@ -107,15 +107,22 @@ class GRPO(LanguageTrainer):
         return Workshop(sampler=self.prompts, corpus=corpus, play=play, **sizes)
 
 
-def _describe(corpus: Corpus, rows: Rows) -> Metrics:
+@jax.jit
+def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
+    return rows.replace(advantages=advantage(rows))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _describe(end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array) -> Metrics:
     rewards, live = advantages.total_rewards(rows), rows.is_live
     is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
     failed = jnp.isnan(rewards).sum()
     return {
         "train/reward": token_mean(rewards, live),
         "train/length": token_mean(rows.mask.sum(1), live),
-        "train/truncated": token_mean(is_cut_short(corpus, rows), live),
+        "train/truncated": token_mean(rows.is_cut_short(end_tokens), live),
         "train/equal_rewards": token_mean(is_flat, live),
         "entropy": token_mean(rows.entropies, rows.mask),
+        "sampler_gap": finite_mean(gap),
         "nonfinite/rewards": Faults(count=failed, attempts=failed + live.sum()),
     }

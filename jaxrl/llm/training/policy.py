@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl import files
 from jaxrl.config import checked
@@ -15,7 +16,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.chat_template import Conversation
 from jaxrl.llm.checkpoint import save_model
-from jaxrl.llm.decoder import Decoder, Precision
+from jaxrl.llm.decoder import Decoder, Precision, is_concrete
 from jaxrl.llm.generation import generate
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
@@ -51,7 +52,9 @@ class LanguagePolicy(Policy):
         """With adapters, this reads the checkpoint that they were trained on."""
         if self.base is None:
             return Decoder(params=self.params, architecture=self.architecture, dtype=self.dtype)
-        return assemble(open_start(*self.base).model(self.dtype, None), self.params)
+        adapter = jax.tree.leaves(self.params)[0]
+        mesh = getattr(adapter.sharding, "mesh", None) if is_concrete(adapter) else None
+        return assemble(open_start(*self.base).model(self.dtype, mesh), self.params)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -63,10 +66,14 @@ class LanguagePolicy(Policy):
         return generate(self.model, self.tokenizer, prompts, **{"chat": self.chat, **options})
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
-        model = self.model
-        logits = model.logits(model.hidden(observation[None])[0][0, -1])
-        token = logits.argmax() if key is None else jax.random.categorical(key, logits)
-        return Decision(action=token)
+        return Decision(action=self(observation, key))
+
+    def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
+        tokens = np.asarray(observation) if is_concrete(observation) else observation
+        shape, model = self.batch_shape(tokens), self.model
+        logits = model.logits(model.hidden(tokens.reshape(-1, tokens.shape[-1]))[0][:, -1])
+        chosen = logits.argmax(1) if key is None else jax.random.categorical(key, logits)
+        return chosen.reshape(shape)
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         if not (jnp.ndim(observation) and jnp.issubdtype(observation.dtype, jnp.integer)):

@@ -80,6 +80,10 @@ class Rows(Record):
         """Which rows count."""
         return self.mask.any(1)
 
+    def is_cut_short(self, end_tokens: tuple[int, ...]) -> jax.Array:
+        """Which rows reached the length limit without an end token."""
+        return ~(jnp.isin(self.tokens, jnp.array(end_tokens, jnp.int32)) & self.mask).any(1)
+
     def take(self, prompts: jax.Array) -> Self:
         """The rows of the prompts at these positions."""
 
@@ -98,8 +102,9 @@ class Rows(Record):
         """Without the columns that only pad, if that is known now."""
         if not is_concrete(self.mask):
             return self
-        length = trimmed_length(self.mask)
-        names = ("tokens", "mask", "log_probs", "entropies")
+        length = trimmed_length(np.logical_or.accumulate(np.asarray(self.mask)[:, ::-1], axis=1))
+        names = ["tokens", "mask", "log_probs", "entropies"]
+        names += ["advantages"] * (self.advantages.ndim == 2)
         return self.replace(**{name: getattr(self, name)[:, :length] for name in names})
 
 

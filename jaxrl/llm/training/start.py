@@ -39,13 +39,18 @@ class Start:
         return self._loaded[dtype, mesh]
 
 
-open_start = functools.lru_cache(maxsize=2)(Start)
+_opened = functools.lru_cache(maxsize=2)(Start)
 _on_hub = functools.lru_cache(maxsize=8)(Source)
+
+
+def open_start(name: str, revision: str | None, checksum: str | None) -> Start:
+    """The same one for every way to name the same files."""
+    return _opened(*_source(name, revision).address, checksum)
 
 
 def current_checksum(name: str, revision: str | None) -> str:
     """Of a checkpoint's files as they are now."""
-    source = Source(name) if Path(name).expanduser().is_dir() else _on_hub(name, revision)
+    source = _source(name, revision)
     checkpoint.read_architecture(source)  # It may refuse before the weights are fetched.
     return checkpoint.checksum(source)
 
@@ -58,3 +63,7 @@ def make_mesh(shape: tuple[int, ...] | None) -> Mesh | None:
     if needed > len(devices):
         raise ConfigError(f"mesh={shape} needs {needed} devices, and there are {len(devices)}.")
     return sharding.checked_mesh(Mesh(np.array(devices[:needed]).reshape(shape), ("data", "model")))
+
+
+def _source(name: str, revision: str | None) -> Source:
+    return Source(name) if Path(name).expanduser().is_dir() else _on_hub(name, revision)
