@@ -106,8 +106,10 @@ def test_every_task_truncates_at_its_limit(name):
         return jax.lax.scan(lambda s, _: env.step(key, s, action), state, length=2)[1]
 
     outcomes = last_two_steps(jax.random.key(0))
-    assert outcomes.truncated.tolist() == [False, True]
-    assert not outcomes.terminated.any()
+    ending, other = outcomes.truncated, outcomes.terminated
+    if name == "CueRecall":  # Its last step is the answer, after which nothing is left to earn.
+        ending, other = other, ending
+    assert ending.tolist() == [False, True] and not other.any()
 
 
 def test_a_change_of_solver_is_announced_and_recorded(caplog):

@@ -148,7 +148,7 @@ def test_a_language_models_rate_counts_every_completions_new_tokens():
     workloads = [sizes | {"top_p": 1}, sizes | {"learning_rate": 0, "lora_rank": 4}]
     text = llm_speed.tables({"workloads": workloads})
     assert "| 2 × 3 | 1 | 30.0 / 15.0 | 2.00× (1.50 to 4.00) | 9 / 9 | 2.00 / 2.00 |" in text
-    assert "| LoRA, rank 4 | 2.00 / 4.00 | 2.00× (1.50 to 4.00) |" in text
+    assert "| LoRA, rank 4 | 2 / 4 | 2.00× (1.50 to 4.00) |" in text
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ def _in_scratch_directory(tmp_path, monkeypatch):
     ("line", "message"),
     [
         ("trian", "Did you mean train?"),
-        (f"{TRAIN} --algo=pop", "Did you mean ppo?"),
+        (f"{TRAIN} --algo=pop", "Did you mean ppo or dpo?"),
         (f"{TRAIN} --env=cheetahrun", "Did you mean CheetahRun"),
         (f"{TRAIN} --env=Hopper-v4", "Did you mean Hopper-v5"),
         (f"{TRAIN} --num_seed=3", "Did you mean --num_seeds"),
