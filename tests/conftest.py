@@ -45,7 +45,8 @@ def unoptimized_programs():
 @pytest.fixture(autouse=True)
 def _quick_compiler(request):
     """The quick tests of equations and tasks spend their time compiling, not running."""
-    needs_speed = any(map(request.node.get_closest_marker, ("slow", "optimized")))
+    marks = filter(None, map(request.node.get_closest_marker, ("slow", "optimized")))
+    needs_speed = any(mark.kwargs.get("optimized", True) for mark in marks)
     if needs_speed or request.path.parent.name not in _FOLDERS_OF_SMALL_PROGRAMS:
         yield
         return

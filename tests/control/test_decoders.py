@@ -87,6 +87,7 @@ def test_ddim_with_the_exact_predictor_keeps_a_gaussians_shape():
     )
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize(
     ("kind", "low", "high"), [("flow", 0, 0.1), ("diffusion", 0, 0.1), ("gaussian", 0.23, 0.29)]
 )
@@ -97,6 +98,7 @@ def test_only_the_generative_decoders_keep_two_modes_apart(kind, low, high):
     assert 0.4 < np.mean(samples > 0) < 0.6 and low <= np.mean(abs(samples) < 0.5) < high
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_refit_measures_its_own_inputs_and_may_start_from_new_weights():
     options = OPTIONS.replace(kind="gaussian")
     signs = jnp.sign(LATENTS)

@@ -83,6 +83,7 @@ def test_a_learners_schedule_starts_again_in_each_stage():
     assert ages == [0, 1, -2, -1, 0, 1, -2, -1, 0, 1]
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_reset_gives_the_standard_normal_everywhere_and_restarts_all_but_the_episodes(name):
     before, after = history(name)[0][3:5]
@@ -221,6 +222,7 @@ def test_options_that_cannot_work_are_refused(changes, cause):
         override(GORL, changes)
 
 
+@pytest.mark.slow(optimized=False)
 def test_discrete_actions_are_refused_and_a_budget_that_ends_badly_warns(caplog):
     with pytest.raises(jaxrl.ConfigError, match="GoRL needs continuous actions"):
         jaxrl.train(GORL, jaxrl.envs.make("CartPole-v1"), steps=1)

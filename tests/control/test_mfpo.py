@@ -117,6 +117,7 @@ def test_the_critics_descend_the_cross_entropy_to_the_soft_target_of_the_target_
     assert_trees_close(after.critics.target_params, followed, atol=1e-6)
 
 
+@pytest.mark.slow(optimized=False)
 def test_evaluation_plays_the_candidate_that_the_target_critics_like_best():
     mfpo = SMALL.replace(critic=Bumps(peaks=(0.3,)))
     learner = learner_of(mfpo)

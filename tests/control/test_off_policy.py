@@ -68,6 +68,7 @@ def test_replay_holds_true_successors_and_no_step_that_was_not_finite():
     assert list(state.replay.rows.observation[: state.replay.size, 0]) == [0, 1] * 3
 
 
+@pytest.mark.slow(optimized=False)
 def test_nothing_is_learnt_from_an_empty_replay():
     env = Clock(poison_at=1)
     before = jax.jit(lambda: TD3.init(KEY, env))()
@@ -77,6 +78,7 @@ def test_nothing_is_learnt_from_an_empty_replay():
         assert_trees_equal(part(after.learner), part(before.learner))
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_warm_up_is_uniform_and_then_the_actor_explores_and_learns():
     td3 = TD3.replace(num_envs=100, num_updates=3, warmup_steps=450, learning_rate=0)
     run = Runner(Aim())
@@ -151,6 +153,7 @@ def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(caplog):
     assert "ends before warmup_steps" in caplog.text
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_runners_programs_hold_no_second_copy_of_replay():
     td3, problem = TD3.replace(replay_size=1_000_000, eval_diagnostics=False), StaticProblem(Aim())
     program = Program(jax.tree.structure(td3), problem, width=2)

@@ -39,6 +39,7 @@ def test_the_value_looks_past_a_time_limit_but_not_past_termination(env, value):
     np.testing.assert_allclose(state.critic.value(jnp.ones(1)), value, rtol=0.005)
 
 
+@pytest.mark.slow(optimized=False)
 def test_it_learns_from_a_dict_and_only_the_critic_sees_privileged_entries():
     ppo = SMALL.replace(actor_keys=("state",), gamma=0.0, decay_steps=20_000)
     state = final_state(ppo, Aim(), 200)
@@ -49,12 +50,14 @@ def test_it_learns_from_a_dict_and_only_the_critic_sees_privileged_entries():
     assert abs(state.critic.value(seen) - state.critic.value(changed)) > 1e-3
 
 
+@pytest.mark.slow(optimized=False)
 def test_it_learns_discrete_actions():
     env = jaxrl.envs.make("CartPole-v1")
     result = jaxrl.train(jaxrl.PPO(), env, steps=100_000, eval_every=100_000)
     assert result.runs[0].final["eval/return"] > 475
 
 
+@pytest.mark.slow(optimized=False)
 def test_an_entropy_bonus_cannot_push_the_deviation_out_of_reach():
     state = final_state(SMALL.replace(entropy_weight=10, learning_rate=0.5), Clock(), 10)
     assert state.actor.params["log_std"] == 2

@@ -79,6 +79,7 @@ def test_with_a_zero_field_the_loss_is_the_targets_square_plus_one():
     np.testing.assert_allclose(loss(inside_chunks), 5, rtol=0.01)
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_uniform_term_alone_gives_uniform_actions_up_to_eulers_error():
     @jax.jit
     def train(actor):
@@ -116,6 +117,7 @@ def test_the_regularisers_send_no_gradient_into_the_simulator():
     assert found["past"] == found["uniform"] == 0 != found["reward"]
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_buffer_holds_the_last_two_windows_and_each_term_has_its_weight():
     env, rfo = Clock(episode_length=100), RFO.replace(stagger_resets=False, chunk_length=2)
     step = jax.jit(lambda rfo, state: rfo.step(KEY, env, state, 0))
@@ -134,6 +136,7 @@ def test_the_buffer_holds_the_last_two_windows_and_each_term_has_its_weight():
     assert not np.allclose(*(x.actor.params["output"]["bias"] for x in (first, second)), 0, 1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_each_regulariser_has_its_own_targets_and_is_descended():
     rfo, actor = RFO.replace(num_envs=4096, batch_size=16), new_actor(output_scale=0)
     recent, rows = rfo.init_recent(ORIGIN, UNIT_BOX), rfo.steps_per_iteration
@@ -186,6 +189,7 @@ def played(actor, observations):
     return jax.lax.scan(act, actor.initial_carry(), observations)[1]
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_chunk_is_played_open_loop_and_every_block_of_it_gets_a_gradient():
     actor = new_actor(RFO.replace(chunk_length=4), output_scale=100)
     plain, changed = (played(actor, x) for x in (jnp.zeros((8, 1)), jnp.arange(8.0)[:, None]))

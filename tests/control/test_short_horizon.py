@@ -177,6 +177,7 @@ class Cusp(Integrator):
         return state, outcome.replace(reward=outcome.reward + jnp.sqrt(0 * action[0]))
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted_while_the_critics_go_on():
     shac, key = jaxrl.SHAC(**TINY, num_critics=2, polyak_rate=0.25), jax.random.key(0)
 

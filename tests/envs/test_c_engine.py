@@ -87,6 +87,7 @@ def test_concurrent_calls_do_not_share_a_simulator(name):
     assert_trees_equal(actual, expected)
 
 
+@pytest.mark.slow(optimized=False)
 @cpu_only
 def test_four_devices_under_shard_map_give_the_bits_of_one():
     script = """

@@ -285,6 +285,7 @@ def test_a_jacobian_reverses_a_loop_of_unknown_length_and_drops_a_diverged_one()
     np.testing.assert_allclose(found["shift"], [7 * slope, 0], rtol=1e-6)
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_simulation_that_diverges_in_training_costs_only_its_own_step():
     env, key = envs.make("CartpoleSwingup", physics="c"), jax.random.key(0)
     shac = jaxrl.SHAC(**TINY)

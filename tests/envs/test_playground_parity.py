@@ -20,6 +20,7 @@ def playground(name):
     return registry.load(name, config_overrides={"impl": "jax"})
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize("name", PLAYGROUND)
 def test_steps_match_from_equal_states(name):
     """Playground's model, stepped by plain MuJoCo and scored by Playground's own functions."""
@@ -54,6 +55,7 @@ def test_steps_match_from_equal_states(name):
     assert env.episode_length == reference._config.episode_length
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize("name", PLAYGROUND)
 def test_starts_have_playgrounds_distribution(name, monkeypatch):
     settled = [0]

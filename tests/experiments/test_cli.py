@@ -138,6 +138,7 @@ def test_train_eval_and_report(capsys):
     assert snapshot(result.workdir) == before
 
 
+@pytest.mark.slow
 def test_train_eval_and_report_on_a_game_with_options(capsys):
     flags = "--set=num_states=9 --set=env.horizon=4 --set=hidden_sizes=4 --num_seeds=2"
     assert jaxrl_command(f"{GAME} {flags} --steps=20") == 0
@@ -200,6 +201,7 @@ def test_a_diverged_sweep_exits_with_an_error_and_a_second_process_reuses_the_co
     assert read_json(Path("b/summary.json"))["runs"][0]["status"] == "diverged"
 
 
+@pytest.mark.slow
 def test_train_on_a_table_with_options_and_eval_at_another_alpha(capsys):
     small = "--set=grid_size=201 --set=eval_episodes=2 --set=eval_diagnostics=false"
     assert jaxrl_command(f"{TABLE} {small} --set=rows=2 --set=gamma=0.5 --iterations=2") == 0

@@ -39,9 +39,8 @@ def reproduce(method, workdir, *flags):
     return cli.run([*line, *flags])
 
 
-@pytest.mark.parametrize(
-    "method", [pytest.param(x, marks=[pytest.mark.slow] * (x != "rspg")) for x in REPRODUCTIONS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", REPRODUCTIONS)
 def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     method, tmp_path, capsys
 ):

@@ -25,7 +25,15 @@ RECURRENT = {"implementation": "recurrent"}
 BOTH = pytest.mark.parametrize("implementation", ["recurrent", "xla"])
 
 
-@pytest.mark.parametrize("options", [RECURRENT, {"chunk_size": 16}, {"chunk_size": 64}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        RECURRENT,
+        pytest.param({"chunk_size": 16}, marks=pytest.mark.slow(optimized=False)),
+        {"chunk_size": 64},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("case", GOLDEN)
 def test_values_and_gradients_are_flas(case, options):
     assert_matches_golden(case, **options)
@@ -116,6 +124,7 @@ def test_segments_are_separate_sequences(rule, implementation):
     assert_resets_like_separate_sequences(rule, implementation=implementation, chunk_size=16)
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_agree_with_the_recurrence(seed):
     rng = np.random.default_rng(seed)

@@ -57,6 +57,7 @@ def test_large_models_are_saved_in_shards(tmp_path, monkeypatch):
     assert_trees_equal(llm.load_model(tmp_path, dtype="bfloat16").params, model.params)
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize(
     "options", [{"mixer": "pgdn"}, {"causal": False, "rotary_scaling": llm.RotaryScaling()}]
 )

@@ -130,9 +130,8 @@ def test_bad_input_is_named(call, named):
         call()
 
 
-@pytest.mark.parametrize(
-    "shape", ["2,2", *(pytest.param(x, marks=pytest.mark.slow) for x in ("4,1", "1,4"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["2,2", "4,1", "1,4"])
 def test_four_devices_match_one(shape):
     four = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     script = f"from tests.llm.test_decoder import compare_on_mesh; compare_on_mesh({shape})"

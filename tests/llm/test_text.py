@@ -76,6 +76,7 @@ def test_bad_prompts_are_named(prompts, named):
         llm.generate(llm.load_model(FOLDER), llm.load_tokenizer(FOLDER), prompts, max_new_tokens=4)
 
 
+@pytest.mark.slow(optimized=False)
 def test_replies_keep_their_order_whatever_the_batches():
     model, tokenizer = llm.load_model(FOLDER), llm.load_tokenizer(FOLDER)
     prompts = ["the longest one", "a", "middling", "bc", "def"]

@@ -83,6 +83,7 @@ def test_micro_batches_of_unequal_lengths_give_the_same_gradient(averaging):
         assert_trees_close(other, whole, atol=1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_epochs_are_steps_of_optaxs_clipped_adamw_against_the_same_old_policy():
     model = tiny()
     rows, params = rollout(model, llm.Sampling()), model.params

@@ -70,6 +70,7 @@ def test_a_faulty_game_is_refused_with_the_method_and_the_place(changes, message
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_fault_that_only_a_trained_policy_reaches_stops_the_run_and_is_then_explained():
     def disturb(_, state, now):
         return [state], [jnp.where(now.distribution[3] > 0.95, 0.5, 1.0)]
@@ -98,6 +99,7 @@ def test_what_a_subclass_says_is_never_silently_ignored():
     assert ring(horizon=property(lambda _: 5)).describe()["constants"]["horizon"] == 5
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_game_as_people_write_it_trains_and_keeps_its_mass():
     game = ring(
         num_states=np.prod([2, 2]),

@@ -37,6 +37,7 @@ def rollout_of(behaviour, view, agents, steps):
     return jax.jit(run)()
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_population_samples_the_scored_policy_and_does_not_play_its_mode():
     algorithm = TINY_IPPO.replace(population_size=40_000)
     state, _, exact = frozen(algorithm)
@@ -47,6 +48,7 @@ def test_the_population_samples_the_scored_policy_and_does_not_play_its_mode():
     assert abs(modes - exact.aggregates.summary["mean"]).max() > 1
 
 
+@pytest.mark.slow(optimized=False)
 def test_agents_act_on_the_memory_of_their_whole_episode_across_restarts():
     state, view, exact = frozen(TINY_RIPPO)
     rollout = rollout_of(ippo.behaviour(state.policy, view), view, 16, 15)
@@ -92,6 +94,7 @@ def test_ippos_losses_by_hand():
     assert total == pytest.approx(policy_loss + value_loss - 0.01 * np.log(7), rel=1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 @pytest.mark.parametrize("algorithm", [TINY_IPPO, TINY_MOMD], ids=["ippo", "momd"])
 def test_the_rate_follows_iterations_and_not_gradient_steps(algorithm):
     state, _, _ = frozen(algorithm)
@@ -121,6 +124,7 @@ def test_munchausens_target_by_hand():
     np.testing.assert_allclose(targets, expected, 1e-6)
 
 
+@pytest.mark.slow(optimized=False)
 def test_momds_exploration_and_its_targets_period():
     algorithm = TINY_MOMD.replace(exploration_iterations=10)
     shares = [momd.exploration_share(algorithm, iteration) for iteration in (0, 5, 10, 99)]
@@ -152,6 +156,7 @@ class OneChoice(mean_field.MeanFieldGame):
         return jnp.array([0.0, 1.0, 0.5])[action]
 
 
+@pytest.mark.slow(optimized=False)
 def test_each_iteration_of_momd_is_a_step_of_mirror_descent():
     algorithm = TINY_MOMD.replace(
         num_updates=400, learning_rate=0.02, temperature=2, munchausen_weight=1, reward_scale=0.5
@@ -169,6 +174,7 @@ def test_ties_are_shared_even_when_rounding_splits_them():
     np.testing.assert_allclose(greedy(values), [[0.5, 0.5, 0], [1 / 3] * 3])
 
 
+@pytest.mark.slow(optimized=False)
 def test_fictitious_play_with_a_constant_weight_and_in_float32():
     solver = mean_field.FictitiousPlay(learning_rate=0.4, decay_power=0)
     state = solver.init(None, OneChoice())

@@ -69,6 +69,7 @@ def differs(a, b):
     return any((x != y).any() for x, y in zip(*map(jax.tree.leaves, (a, b)), strict=True))
 
 
+@pytest.mark.slow(optimized=False)
 def test_with_weights_of_zero_a_plug_in_leaves_the_hosts_update():
     host, idle = agent(), agent(DBC.replace(metric_weight=0, model_weight=0))
     batch = batch_for(learner_of(host))

@@ -96,6 +96,7 @@ def test_the_announced_size_is_the_sum_of_the_leaves(capsys):
     assert batch.state_bytes(problem) == sum(x.nbytes for x in jax.tree.leaves(carry))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [Walk(size=25_000), Walk(scratch=100_000)])
 def test_a_sweep_is_split_to_fit_its_state_and_its_working_memory(algorithm):
     result = jaxrl.train(algorithm, PROBLEM, steps=1, seeds=range(8), max_memory_gb=0.003)
@@ -148,6 +149,7 @@ def test_a_short_run_that_never_worked_still_fails(algorithm, tmp_path):
     assert jaxrl.load_result(tmp_path).runs[0].status == "diverged"
 
 
+@pytest.mark.slow
 def test_a_final_evaluation_of_broken_episodes_is_no_score():
     with pytest.raises(jaxrl.DivergedError, match="eval/nonfinite_episodes"):
         jaxrl.train(SMALL, Clock(poison_at=5), iterations=6)
