@@ -244,7 +244,7 @@ class LanguageTrainer(Algorithm):
 
     @property
     def _start(self) -> Start:
-        return open_start(self.model, self.revision, self.model_checksum)
+        return open_start(str(self.model), self.revision, self.model_checksum)
 
     @property
     def _architecture(self) -> Architecture:
