@@ -206,8 +206,8 @@ print(gap(alone.policy().params, spread.policy().params) / gap(alone.policy().pa
 @pytest.mark.slow
 def test_sft_teaches_sorting_and_grpo_and_dpo_improve_on_it(tmp_path):
     task = envs.make("Sorting", levels=(5,))
-    sft = llm.SFT(batch_size=32, learning_rate=3e-3)
-    start = jaxrl.train(sft, task, iterations=120, workdir=tmp_path).runs[0].final["eval/accuracy"]
+    sft = llm.SFT(batch_size=64, learning_rate=3e-3, ramp_steps=6400)
+    start = jaxrl.train(sft, task, iterations=160, workdir=tmp_path).runs[0].final["eval/accuracy"]
     assert 0.1 < start < 0.85
     model = str(tmp_path / "models/run_0")
     grpo = llm.GRPO(model=model, batch_size=16)
