@@ -22,6 +22,7 @@ _SHORTEST_BUCKET = 32
 _TOKENS_IN_A_PIECE = {"cpu": 256}
 _TOKENS_IN_AN_ACCELERATORS_PIECE = 4096
 _SHORTEST_PIECE = 8
+_SHARED_PIECE = _SHORTEST_BUCKET
 
 
 class Completions(Record):
@@ -182,7 +183,32 @@ def _read_prompts(
         hidden, cache = model.hidden(next(parts), next(parts), cache)
         return hidden[:, -1], cache
 
+    shares = piece < _SHARED_PIECE < width and not model.mesh
+    if shares and model.architecture.mixer == "attention":  # A delta rule cannot skip a gap.
+        mask, shared = _read_shared_start(model, prompts, mask, piece, width + room)
+        cache = shared.repeat(rows)
     first = (mask.any(0).argmax() // piece * piece).astype(jnp.int32)
     cache = cache.replace(next_slot=first)
     hidden = jnp.zeros((rows, model.architecture.hidden_size), model.dtype)
     return jax.lax.while_loop(lambda state: state[1].next_slot < width, read, (hidden, cache))
+
+
+def _read_shared_start(
+    model: Decoder, prompts: jax.Array, mask: jax.Array, piece: int, capacity: int
+) -> tuple[jax.Array, Cache]:
+    """Reads once what all prompts begin with, such as a system message, into the first slots.
+
+    It takes whole pieces, and never a last token. Returns the mask of what is left, and the cache.
+    """
+    slots = jnp.arange(prompts.shape[1])
+    starts = jax.vmap(jnp.roll)(prompts, mask.sum(1))
+    is_shared = (starts == starts[0]).all(0) & (slots < mask.sum(1).min() - 1)
+    count = is_shared.argmin() // piece * piece
+
+    def read(cache: Cache) -> Cache:
+        places = cache.next_slot + jnp.arange(_SHARED_PIECE)[None]
+        return model.hidden(starts[0, places], places < count, cache)[1]
+
+    empty = model.empty_cache(1, capacity)
+    cache = jax.lax.while_loop(lambda cache: cache.next_slot < count, read, empty)
+    return mask & (mask.cumsum(1) > count), cache

@@ -63,6 +63,27 @@ def test_a_prompt_is_read_once_for_its_group_and_decoding_stops_early(monkeypatc
     assert 1 < longest < 100 and shapes == [(2, 32), *[(10, 1)] * (longest - 1)]
 
 
+@pytest.mark.parametrize(("shared", "shortest_rest", "read_once"), [(43, 1, 64), (32, 0, 32)])
+def test_what_all_prompts_begin_with_is_read_once(shared, shortest_rest, read_once, monkeypatch):
+    start, *rests = rows_of(shared, *[20, 5, 9] * 10, 1)
+    prompts, mask = llm.pad_left([start + x for x in (*rests, rests[-1][:shortest_rest])])
+    widths, hidden = [], llm.Decoder.hidden
+
+    def counted(model, tokens, *rest):
+        jax.debug.callback(lambda x: widths.append(x.shape[1] * (len(x) == 1)), tokens)
+        return hidden(model, tokens, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llm.Decoder, "hidden", counted)
+        found = llm.sample(KEY, tiny(), prompts, mask, max_new_tokens=3, end_tokens=[99, shared])
+        jax.effects_barrier()
+    whole = np.hstack([prompts, found.tokens]), np.hstack([mask, found.mask])
+    log_probs = scipy.special.log_softmax(logits_of(tiny(), *whole)[:, -4:-1], -1)
+    expected = np.take_along_axis(log_probs, np.asarray(found.tokens)[..., None], -1)[..., 0]
+    np.testing.assert_allclose(found.log_probs, expected, atol=1e-4)
+    assert sum(widths) == read_once
+
+
 def test_lengths_and_temperatures_share_a_program():
     before = sampler._sample._cache_size()
     for length, limit, temperature in ((1, 1, 0), (17, 32, 0.5), (32, 9, 2)):
