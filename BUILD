@@ -27,10 +27,13 @@ py_library(
         "pyproject.toml",
     ] + glob([
         "docs/**",
+        "experiments/notebooks/*.ipynb",
         "experiments/results/*.json",
         "tests/**/*.json",
         "tests/**/*.npz",
         "tests/llm/checkpoints/**",
+        "tests/promises/format_1/**",
+        "tests/promises/interface.txt",
     ]),
     deps = [":jaxrl_lib"],
 )

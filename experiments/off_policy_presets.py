@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl.control import MFPO, SAC, TD3
 from jaxrl.errors import discrete_actions
+from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP, LayerNormMLP
 
 _SWING_UP = {"learning_rate": 3e-3, "polyak_rate": 0.03}
@@ -45,6 +46,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "ThinIce": (100_000, {"gamma": 0.95}),
     "Pendulum-v1": (20_000, _SHORT),
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (48_000, _SHORT | _POINT)),
+    OTHER_TASK: (300_000, {}),
 }
 _CPU: dict[str, Any] = {
     "width": 64,

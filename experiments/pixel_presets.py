@@ -7,6 +7,7 @@ from jaxrl.control import DBC, PAMD, MICo, PixelSAC, SimSR
 from jaxrl.convolutions import ConvNet
 from jaxrl.envs import Pixels
 from jaxrl.envs.registry import check_has_camera, playground_names
+from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP, LayerNormMLP
 
 ALGORITHMS = {
@@ -55,7 +56,8 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
 
 def for_task(name: str, task: str, on_accelerator: bool) -> tuple[PixelSAC, int]:
     """A registered algorithm's settings, and their budget."""
-    check_has_camera(task)
+    if task != OTHER_TASK:
+        check_has_camera(task)
     algorithm = ALGORITHMS[name]
     if algorithm.representation:
         # Short runs learn sooner if a whole step, not each repeat, pays at most 1.

@@ -6,6 +6,9 @@ from jaxrl.control import PPO, RecurrentPPO
 from jaxrl.control.memory import Memory
 from jaxrl.networks import MLP
 
+OTHER_TASK = "other"
+"""In every table of presets, whatever is not built in."""
+
 _MILLION = 1_000_000
 _SWING_UP = {"gamma": 0.995, "entropy_weight": 0.01}
 _POINT = {"num_envs": 64, "batch_size": 256, "gamma": 0.95, "entropy_weight": 0.03}
@@ -53,6 +56,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Detour": (900_000, _POINT),
     "TwoHills": (200_000, _POINT),
     "CueRecall": (2 * _MILLION, _CUE),
+    OTHER_TASK: (_MILLION, {}),
 }
 
 # An accelerator steps 2,048 simulations in little more time than 128. The rollout is 8 times as

@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
 from jaxrl.control import GRU, MFPO, PPO, RFO, SAC, SHAC, TD3, DeltaMemory, GoRL, RecurrentPPO
+from jaxrl.envs import adapters
+from jaxrl.envs.factory import call_factory
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.experiments import (
     gorl_presets,
@@ -20,9 +23,11 @@ from jaxrl.experiments import (
     short_horizon_presets,
     text_presets,
 )
+from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
 from jaxrl.llm import DPO, GRPO, SFT
 from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.mean_field import MeanFieldGame
 from jaxrl.risk import CVaRDQN, CVaRQ
 
 _HARDWARE = ("auto", "cpu", "accelerator")
@@ -116,31 +121,46 @@ def default_algorithm(name: str) -> Algorithm:
 
 
 def preset(
-    algorithm: str, task: str, *, hardware: str = "auto", model: str | None = None
+    algorithm: str, task: Any, *, hardware: str = "auto", model: str | None = None
 ) -> Preset:
     """What `jaxrl train` starts from. `hardware` is `cpu`, `accelerator` or `auto`.
 
+    `task` is anything that `envs.make` takes. One that is not built in gets untuned settings.
     `model` is a language model's checkpoint, whose size decides the settings.
     """
-    entry = _entry(algorithm)
-    if task not in envs.names("all"):
-        raise unknown_name("task", task, envs.names("all"))
-    if task not in envs.names(entry.family):
-        others = [name for name, one in ALGORITHMS.items() if task in envs.names(one.family)]
+    entry, name = _entry(algorithm), _preset_name(task)
+    if name != OTHER_TASK and name not in envs.names(entry.family):
+        others = [other for other, one in ALGORITHMS.items() if name in envs.names(one.family)]
         raise ConfigError(f"{algorithm} cannot train on {task}. These can: {', '.join(others)}.")
     if hardware not in _HARDWARE:
         raise unknown_name("preset", hardware, _HARDWARE)
     on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
-    tuned, budget = entry.for_task(task, not on_cpu)
+    tuned, budget = entry.for_task(name, not on_cpu)
     if model is not None:
         if not isinstance(tuned, LanguageTrainer):
             raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
         tuned, budget, evaluations = text_presets.from_checkpoint(tuned, model, not on_cpu)
         return Preset(algorithm=tuned, steps=budget, evaluations=evaluations)
-    if entry.family != "mean_field":
-        return Preset(algorithm=tuned, steps=budget, pixels=entry.camera(task, not on_cpu))
-    steps = budget * tuned.steps_on(envs.make(task))
-    return Preset(algorithm=tuned, steps=steps, iterations=budget)
+    if entry.family == "mean_field":
+        game = envs.make(task)
+        if not isinstance(game, MeanFieldGame):
+            raise ConfigError(f"{algorithm} trains on a mean-field game, and {game.name} is none.")
+        return Preset(algorithm=tuned, steps=budget * tuned.steps_on(game), iterations=budget)
+    pixels = entry.camera(name, not on_cpu)
+    if pixels and name == OTHER_TASK and not isinstance(call_factory(task, {})[0], envs.MujocoTask):
+        pixels = None  # It must bring its own frames.
+    return Preset(algorithm=tuned, steps=budget, pixels=pixels)
+
+
+def _preset_name(task: Any) -> str:
+    """A library's task that has the name of a built-in one gets its settings."""
+    if not isinstance(task, str):
+        return OTHER_TASK
+    if adapters.library_of(task):
+        return name if (name := task.partition("/")[2]) in envs.names() else OTHER_TASK
+    if task not in envs.names("all"):
+        raise unknown_name("task", task, envs.names("all"))
+    return task
 
 
 def _entry(name: str) -> _Entry:

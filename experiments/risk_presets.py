@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxrl.experiments.off_policy_presets import value_support
+from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP
 from jaxrl.risk import CVaRDQN, CVaRQ
 
@@ -17,6 +18,7 @@ _TABLES: dict[str, tuple[int, dict[str, Any]]] = {
     "CliffWalking-v1": (512_000, _CLIFF),
     "CliffWalkingSlippery-v1": (1_024_000, _CLIFF),
     "Taxi-v4": (2_048_000, _GREEDIER),
+    OTHER_TASK: (2_048_000, {}),
 }
 
 _STEPS = 1_000_000

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control, kernels, llm, mean_field, risk
+from jaxrl import control, extend, kernels, llm, mean_field, risk
 from jaxrl.control import (
     CAPS,
     DBC,
@@ -28,6 +28,7 @@ from jaxrl.convolutions import ConvNet
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError, JaxrlError, StorageError
 from jaxrl.evaluation import Evaluation, evaluate
+from jaxrl.exporting import export_policy
 from jaxrl.llm import DPO, GRPO, SFT
 from jaxrl.mean_field import RSPG, SPG
 from jaxrl.networks import MLP, LayerNormMLP, Network
@@ -36,9 +37,10 @@ from jaxrl.reporting import report
 from jaxrl.risk import CVaRDQN, CVaRQ
 from jaxrl.runner.result import Result, Run, load_result
 from jaxrl.runner.training import train
+from jaxrl.video import play
 
 if TYPE_CHECKING:
-    from jaxrl import envs, experiments
+    from jaxrl import envs, experiments, testing
 
 __version__ = "0.1.0"
 
@@ -88,19 +90,23 @@ __all__ = [
     "envs",
     "evaluate",
     "experiments",
+    "export_policy",
+    "extend",
     "kernels",
     "llm",
     "load_policy",
     "load_result",
     "mean_field",
+    "play",
     "report",
     "risk",
+    "testing",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # These build on the core, and bring MuJoCo with them, so they load on first use.
-    if name in ("envs", "experiments"):
+    # These build on the core, and may bring MuJoCo with them, so they load on first use.
+    if name in ("envs", "experiments", "testing"):
         return importlib.import_module(f"jaxrl.{name}")
     raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")

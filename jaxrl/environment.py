@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl import trees
 from jaxrl.config import Config, checked, describe, option
-from jaxrl.errors import ConfigError, discrete_actions
+from jaxrl.errors import ConfigError, discrete_actions, no_picture
 from jaxrl.problem import Problem, public_data
 from jaxrl.record import Record
 
@@ -93,6 +93,15 @@ class Environment(abc.ABC):
         By default each step keeps only its inputs, and runs again in the backward pass.
         """
         return _Rematerialized(self)
+
+    def render(self, state: Any, size: int, camera: str | None = None) -> np.ndarray:
+        """For videos: bytes [height, width, 3], about `size` on a side. It is never compiled."""
+        raise no_picture(self.name)
+
+    @functools.cached_property
+    def step_seconds(self) -> float | None:
+        """How long a step lasts in a video, if the task has a clock."""
+        return None
 
     @functools.cached_property  # Unlike a property, it lets subclasses assign a name.
     def name(self) -> str:

@@ -39,3 +39,8 @@ def discrete_actions(method: str, task: str) -> ConfigError:
     return ConfigError(
         f"{method} needs continuous actions, and those of {task} are discrete. PPO takes both."
     )
+
+
+def no_picture(task: str) -> ConfigError:
+    """The error of a task that cannot be filmed."""
+    return ConfigError(f"{task} has no picture to film. An Environment needs render(state, size).")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -85,15 +85,9 @@ def evaluate(
     gamma = policy._own_gamma() if gamma is None else gamma
     gamma = checked("gamma", gamma, float | None, minimum=0, maximum=1)
     episodes = checked("episodes", episodes, int, minimum=1, maximum=MAX_EPISODES)
-    key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
-    if policy.batch_shape(check_environment(env)):
-        raise ConfigError(f"The observations of {env.name} have more axes than the policy takes.")
-    if getattr(policy, "action_space", env.action_space) != env.action_space:
-        raise ConfigError(
-            f"The policy was not trained for actions in {describe(env.action_space)}."
-        )
-    policy._check_task(env)
-    keys, static_env = jax.random.split(key, episodes), StaticProblem(env)
+    keys = _test_keys(seed, episodes)
+    check_policy_fits(policy, env)
+    static_env = StaticProblem(env)
     at_once = _EPISODES_AT_ONCE
     if _has_smoothness(env):
         at_once = min(at_once, _RECORDED_STEPS_AT_ONCE // int(env.episode_length))
@@ -102,6 +96,38 @@ def evaluate(
         for first in range(0, episodes, at_once)
     ]
     return Evaluation(**jax.tree.map(lambda *values: np.concatenate(values), *parts))
+
+
+def check_policy_fits(policy: Policy, env: Environment) -> Any:
+    """Refuses a policy of another task; returns the abstract observation."""
+    if policy.batch_shape(observation := check_environment(env)):
+        raise ConfigError(f"The observations of {env.name} have more axes than the policy takes.")
+    if getattr(policy, "action_space", env.action_space) != env.action_space:
+        raise ConfigError(
+            f"The policy was not trained for actions in {describe(env.action_space)}."
+        )
+    policy._check_task(env)
+    return observation
+
+
+def unfold_episode(
+    policy: Policy, env: Environment, *, seed: int, deterministic: bool
+) -> Iterator[Episode]:
+    """The first episode of `evaluate`, step by step from Python. It stops before any NaN."""
+    reset_key, play_key = jax.random.split(_test_keys(seed, 1)[0])
+    step = jax.jit(functools.partial(_take_step, env, deterministic))
+    yield (episode := begin_episode(env, policy, jax.jit(env.reset)(reset_key)))
+    while True:
+        episode, transition = step(play_key, policy, episode)
+        if transition.valid:
+            yield episode
+        if transition.ended:
+            return
+
+
+def episode_metrics(key: jax.Array, env: Environment, policy: Policy, episodes: int) -> Metrics:
+    """What an algorithm's `evaluate` returns: the scores of so many deterministic episodes."""
+    return play(jax.random.split(key, episodes), env, policy).metrics()
 
 
 def play(
@@ -124,6 +150,18 @@ def chatter(actions: jax.Array, valid_steps: jax.Array) -> dict[str, jax.Array]:
         return {"smoothness": smoothness_score(*episode), "action_change": action_change(*episode)}
 
     return dict(jax.lax.map(measure, (actions, valid_steps)))
+
+
+def _test_keys(seed: int, episodes: int) -> jax.Array:
+    seed = checked("seed", seed, int, minimum=0, maximum=MAX_SEED)
+    return jax.random.split(stream_key(seed, Stream.TEST), episodes)
+
+
+def _take_step(
+    env: Environment, deterministic: bool, key: jax.Array, policy: Policy, episode: Episode
+) -> tuple[Episode, Transition]:
+    env_key, policy_key = jax.random.split(jax.random.fold_in(key, episode.length))
+    return interact(env_key, None if deterministic else policy_key, env, policy, episode)
 
 
 def _has_smoothness(env: Environment) -> bool:
@@ -168,10 +206,8 @@ def _play_one(
     @jax.jit  # So that finding the record's shapes does not trace the environment again.
     def advance(progress: _Progress) -> tuple[_Progress, Any]:
         episode = progress.episode
-        env_key, policy_key = jax.random.split(jax.random.fold_in(play_key, episode.length))
-        policy_key = None if deterministic else policy_key
         weight = 0 if gamma is None else jnp.float32(gamma) ** episode.length.astype(jnp.float32)
-        episode, transition = interact(env_key, policy_key, env, policy, episode)
+        episode, transition = _take_step(env, deterministic, play_key, policy, episode)
         after = _Progress(
             episode=episode,
             ended=transition.ended,

@@ -24,6 +24,12 @@ def cpu_count() -> int:
     return os.cpu_count() or 1
 
 
+def devices() -> list[Any]:
+    """Those of this process, or only the one that `jax.default_device` names."""
+    chosen = jax.config.values["jax_default_device"]
+    return [chosen] if isinstance(chosen, jax.Device) else list(jax.local_devices(backend=chosen))
+
+
 def device_memory() -> int:
     """The bytes that the default device can hold."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):

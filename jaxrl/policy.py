@@ -53,6 +53,10 @@ class Policy(Record, abc.ABC):
         """Refuses another task whose observations and actions look like those of its own."""
         return
 
+    def _example_observation(self, problem: Any) -> Any:
+        """The shapes and dtypes of one, if `problem` is no `Environment`."""
+        return None
+
     def _export(self, folder: Path) -> None:
         """Writes the finished policy for other libraries, if they have a format for it."""
         return

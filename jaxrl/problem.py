@@ -1,16 +1,21 @@
 """What the runner needs of a problem, whatever its family."""
 
+import dataclasses
 import inspect
 import json
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
-from jaxrl.config import Config, describe
+from jaxrl.config import Config, describe, override
+from jaxrl.errors import ConfigError, unknown_name
 
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
+# In a sweep or a flag, it marks an option as the problem's.
+TASK_PREFIX = "env."
 
 
 @runtime_checkable
@@ -19,6 +24,25 @@ class Problem(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the problem, with its `name`."""
+
+
+def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
+    """A problem with some of its options changed, by its own `with_options` or as a dataclass."""
+    if hasattr(problem, "with_options"):
+        if problem.with_options().describe() != problem.describe():
+            raise ConfigError("This task was changed after it was made, which a sweep would lose.")
+        return problem.with_options(**changes)
+    if isinstance(problem, Config):
+        return override(problem, changes)
+    if not dataclasses.is_dataclass(problem) or isinstance(problem, type):
+        raise ConfigError(
+            f"{problem.describe()['name']} has no option that a sweep can change, such as "
+            f"{next(iter(changes))}. Use a workdir for each value."
+        )
+    known = [field.name for field in dataclasses.fields(problem) if field.init]
+    for name in changes.keys() - set(known):
+        raise unknown_name(f"{type(problem).__name__} option", name, known)
+    return dataclasses.replace(problem, **changes)
 
 
 def public_data(owner: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +12,19 @@ import pytest
 import jaxrl
 from jaxrl import trees
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import find_option, list_options, override
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field.learner import GameAlgorithm
 from jaxrl.mean_field.model_free import ModelFreeLearner
 from jaxrl.metrics import to_numbers
-from jaxrl.problem import StaticProblem
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.sweep import Sweep
+from jaxrl.testing import _member, _weights
 from tests.control.test_gorl import DECODER
 from tests.control.test_ppo import SMALL
 from tests.control.test_recurrent_ppo import DELTA, RECURRENT
 from tests.control.test_short_horizon import TINY
 from tests.helpers import (
-    assert_trees_close,
     assert_trees_equal,
-    cpu_only,
     run_python,
-    saved_arrays,
 )
 from tests.llm.helpers import LETTERS, SMALL_MODEL, LowTokens
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
@@ -172,35 +165,6 @@ CASES = {
 }
 # One of each kind of loop runs every time, and the others in the slow tier.
 SLOW = CASES.keys() - {"ppo", "sac_caps", "rspg", "fictitious_play"}
-GRID = {"seeds": range(4), "sweep": {"learning_rate": [0.0, 0.01]}, "runs_at_once": 8}
-
-
-class Poisonable(jaxrl.Environment):
-    """Adds the numbers in its state to the next reward and observation, once.
-
-    It adds `_always` to every reward, and reads that as it runs, so one program serves all tests.
-    """
-
-    def __init__(self, inner):
-        self.inner, self._always = inner, 0.0
-        self.action_space, self.episode_length = inner.action_space, inner.episode_length
-        self.frame_stack = getattr(inner, "frame_stack", 1)
-
-    def reset(self, key):
-        state, observation = self.inner.reset(key)
-        return {"inner": state, "reward_poison": 0.0, "observation_poison": 0.0}, observation
-
-    def step(self, key, state, action):
-        inner, outcome = self.inner.step(key, state["inner"], action)
-        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
-        outcome = outcome.replace(
-            reward=outcome.reward + state["reward_poison"] + always,
-            observation=jax.tree.map(
-                lambda x: x if x.dtype == jnp.uint8 else x + state["observation_poison"],
-                outcome.observation,
-            ),
-        )
-        return {"inner": inner, "reward_poison": 0.0, "observation_poison": 0.0}, outcome
 
 
 class PoisonableMDP(jaxrl.envs.TabularMDP):
@@ -232,46 +196,21 @@ class PoisonableGame(jaxrl.envs.LinearQuadratic):
         return self.reward(*arguments)
 
 
-ENVIRONMENT, FRAMES = Poisonable(Aim()), Poisonable(Spot())
+ENVIRONMENT, FRAMES = Aim(), Spot()
 MDP = PoisonableMDP(np.full((3, 2, 3), 1 / 3), [[-1, 1], [2, 0], [-2, -1]], 0.5, episode_length=4)
 TEXT = jaxrl.llm.TextTask(LETTERS)
 NOISY_GAME = PoisonableGame(**SMALL_GAMES["LinearQuadratic"])
 QUIET_GAME = NOISY_GAME.replace(common_noise=False)
 
 
-def weights(policy):
-    return getattr(policy, "params", policy)
-
-
-def play_through(policy, observations):
+def play_through(policy, observations, rewards=None):
     """The actions of a policy with a memory, along a made-up episode with a reward of -1 a step."""
 
-    def act(carry, observation):
-        decision = policy.act(None, carry, observation, -1.0)
+    def act(carry, now):
+        decision = policy.act(None, carry, now[0], -1.0 if rewards is None else now[1])
         return decision.carry, decision.action
 
-    return jax.lax.scan(act, policy.initial_carry(), observations)[1]
-
-
-@pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES],
-)
-def case(request):
-    return CASES[request.param]
-
-
-@pytest.fixture(scope="module")
-def traced_step(case):
-    kind = type(case.algorithm)
-    with mock.patch.object(kind, "step", autospec=True, side_effect=kind.step) as step:
-        yield step
-
-
-@pytest.fixture(scope="module")
-def sweep(case, traced_step, tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("sweep")
-    return jaxrl.train(case.algorithm, case.problem, iterations=4, workdir=workdir, **GRID)
+    return jax.lax.scan(act, policy.initial_carry(), (observations, rewards))[1]
 
 
 def test_every_registered_algorithm_has_a_case():
@@ -280,77 +219,21 @@ def test_every_registered_algorithm_has_a_case():
         assert case.algorithm.label == default_algorithm(name).label == name
 
 
-def test_chunks_a_restore_and_new_float_options_trace_once(case, sweep, traced_step, tmp_path):
-    for iterations in (3, 5):
-        jaxrl.train(case.algorithm, case.problem, iterations=iterations, workdir=tmp_path, **GRID)
-    changed = override(case.algorithm, {"learning_rate": 0.5})
-    jaxrl.train(changed, case.problem, steps=1, seeds=range(8), runs_at_once=8)
-    assert traced_step.call_count == 1
+class OnEnvironments(jaxrl.testing.Conformance):
+    """The suite that users get, and what only the built-in policies promise."""
 
+    def probe(self, policy):
+        """Some inputs, what the policy makes of them, and how to compute that again."""
+        _, observations = jax.vmap(self.problem.reset)(jax.random.split(jax.random.key(1), 16))
+        observations = jnp.arange(16) % 3 if self.problem is MDP else observations
+        if jax.tree.leaves(policy.initial_carry()):
+            return observations, play_through(policy, observations), "play_through(policy, arrays)"
+        return observations, policy(observations), "policy(inputs)"
 
-def test_a_step_keeps_the_states_structure_dtypes_and_weak_types(case):
-    key, algorithm = jax.random.key(0), case.algorithm
-    state = jax.eval_shape(lambda: algorithm.init(key, case.problem))
-    step = type(algorithm).step
-    step = getattr(step, "side_effect", step)  # This trace is not the runner's, so is not counted.
-    after = jax.eval_shape(lambda s: step(algorithm, key, case.problem, s, jnp.int32(0))[0], state)
-    assert after == state
-
-
-def test_a_member_of_a_sweep_matches_its_solo_run(case, sweep):
-    run = sweep.runs[5]
-    assert (run.seed, run.overrides) == (2, {"learning_rate": 0.01})
-    algorithm = override(case.algorithm, run.overrides)
-    solo = jaxrl.train(algorithm, case.problem, iterations=4, seeds=[2])
-    assert_trees_close(weights(solo.policy()), weights(sweep.policy(5)), atol=1e-5)
-
-
-def test_a_member_with_rate_zero_keeps_its_first_weights(case, sweep):
-    shorter, longer = (
-        jaxrl.train(case.algorithm, case.problem, iterations=count, **GRID)
-        for count in case.unbroken
-    )
-    assert_trees_equal(weights(shorter.policy(0)), weights(longer.policy(0)))
-    for other in (shorter.policy(1), longer.policy(3 if case.is_tabular else 2)):
-        with pytest.raises(AssertionError, match="not equal"):
-            assert_trees_equal(weights(other), weights(longer.policy(0)))
-
-
-@cpu_only
-def test_a_resumed_run_has_the_bits_of_an_unbroken_one(case, sweep, tmp_path):
-    for iterations in (2, 4):
-        jaxrl.train(case.algorithm, case.problem, iterations=iterations, workdir=tmp_path, **GRID)
-    assert_trees_equal(saved_arrays(tmp_path), saved_arrays(sweep.workdir))
-    assert (tmp_path / "metrics.jsonl").read_text() == (sweep.workdir / "metrics.jsonl").read_text()
-
-
-@cpu_only
-def test_evaluating_less_often_leaves_the_weights_the_same(case, sweep):
-    rarely = jaxrl.train(case.algorithm, case.problem, iterations=4, eval_every=3, **GRID)
-    assert [row["iteration"] for row in rarely.metrics if row["run"] == 1] == [0, 3, 4]
-    assert_trees_equal(rarely.policy(1), sweep.policy(1))
-
-
-def test_an_export_acts_like_the_live_policy_in_a_new_process(case, sweep):
-    live = jaxrl.train(case.algorithm, case.problem, iterations=4, **GRID).policy(1)
-    if case.reads_text:
-        observations = jnp.arange(48).reshape(16, 3)
-        expected, call = (
-            live.model(observations)[..., :8] * 10,
-            "(policy.model(arrays)[..., :8] * 10)",
-        )
-    elif not case.plays_a_game:
-        _, observations = jax.vmap(case.problem.reset)(jax.random.split(jax.random.key(1), 16))
-        observations = jnp.arange(16) % 3 if case.is_tabular else observations
-        if jax.tree.leaves(live.initial_carry()):
-            expected, call = play_through(live, observations), "play_through(policy, arrays)"
-        else:
-            expected, call = live(observations), "policy(inputs)"
-    else:
-        observations = jnp.array([[0.2], [0.7], [0.4]])
-        expected = jax.lax.scan(live.table, live.initial_carry(), observations)[1]
-        call = "jax.lax.scan(policy.table, policy.initial_carry(), arrays)[1]"
-    script = f"""
+    def test_an_export_acts_like_the_live_policy_in_a_new_process(self):
+        workdir = self._shared().workdir
+        observations, expected, call = self.probe(self._train(iterations=4).policy(1))
+        script = f"""
 import json, sys, jax, jaxrl
 policy, inputs = jaxrl.load_policy(sys.argv[1]), json.loads(sys.argv[2])
 arrays = jax.tree.map(jax.numpy.array, inputs, is_leaf=lambda x: isinstance(x, list))
@@ -358,116 +241,127 @@ arrays = jax.tree.map(jax.numpy.array, inputs, is_leaf=lambda x: isinstance(x, l
 print(json.dumps({call}.tolist()))
 assert "mujoco" not in sys.modules
 """
-    as_text = json.dumps(jax.tree.map(lambda x: x.tolist(), observations))
-    printed = run_python("-c", script, sweep.workdir / "policies" / "run_1.npz", as_text)
-    assert np.std(expected) > 0.01
-    np.testing.assert_allclose(json.loads(printed), expected, rtol=0, atol=1e-5)
+        as_text = json.dumps(jax.tree.map(lambda x: x.tolist(), observations))
+        printed = run_python("-c", script, workdir / "policies" / "run_1.npz", as_text)
+        assert np.std(expected) > 0.01
+        np.testing.assert_allclose(json.loads(printed), expected, rtol=0, atol=1e-5)
 
+    def observations(self, policy):
+        return self.probe(policy)[0]
 
-def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(case, monkeypatch):
-    batch = Batch(members=Sweep.create(case.algorithm, range(8), {}).members, width=8)
-    program, inputs = batch.program(StaticProblem(case.problem)), batch.inputs()
-    if case.reads_text:
-        assert_an_update_from_poisoned_weights_is_skipped(program, inputs)
-        return
-    if case.plays_a_game:
-        assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch)
-        return
-
-    def step(place=None, poison=None):
-        start = program.init(*inputs)
-        leaves = [
-            leaf.at[0, 3].set(poison) if name.endswith(f"episode.env_state.{place}") else leaf
-            for name, leaf in trees.named_leaves(start).items()
+    def test_jax_export_acts_like_the_policy(self, tmp_path):
+        policy = self._shared().result.policy(1)
+        observations = self.observations(policy)
+        path = jaxrl.export_policy(policy, self.problem, tmp_path / "policy")
+        exported = jax.export.deserialize(bytearray(path.read_bytes()))
+        if not jax.tree.leaves(policy.initial_carry()):
+            np.testing.assert_allclose(exported.call(observations), policy(observations), 0, 1e-5)
+            return
+        # The second of two agents starts again halfway, and both from a carry of nonsense.
+        steps = jax.tree.map(lambda x: jnp.stack([x[:8], jnp.tile(x[:4].T, 2).T], 1), observations)
+        carry = [
+            jnp.full((2, *x.shape), 3, x.dtype) for x in jax.tree.leaves(policy.initial_carry())
         ]
-        poisoned = jax.tree.unflatten(jax.tree.structure(start), leaves)
-        return program.advance(*inputs, poisoned, np.int32(0), np.int32(1))
+        firsts = np.array([[time == 0, time % 4 == 0] for time in range(8)])
 
-    clean = step()
-    observes_floats = not (case.is_tabular or case.sees_frames)
-    for place in ("reward_poison", "observation_poison")[: 1 + observes_floats]:
-        for poison in (np.nan, np.inf):
-            after = step(place, poison)
-            leaves = jax.tree.leaves(after.state)
-            assert all(
-                np.isfinite(x).all() for x in leaves if jnp.issubdtype(x.dtype, jnp.floating)
-            )
-            numbers = to_numbers(_member(after.tallies, 0))
-            skipped = 0 if case.is_tabular else numbers["nonfinite/updates"]
-            assert (numbers["nonfinite/transitions"], skipped) == (1, 0)
-            assert_trees_equal(
-                *(case.algorithm.policy(_member(x.state, 1)) for x in (after, clean))
-            )
+        def act(carry, now):
+            return exported.call(now[0], -jnp.ones(2), now[1], carry)[::-1]
+
+        actions = jax.lax.scan(act, carry, (steps, firsts))[1]
+        rewards = -jnp.minimum(jnp.arange(8.0), 1)
+        expected = play_through(policy, jax.tree.map(lambda x: x[:8], observations), rewards)
+        np.testing.assert_allclose(actions[:, 0], expected, 0, 1e-5)
+        np.testing.assert_allclose(actions[4:, 1], expected[:4], 0, 1e-5)
 
 
-def assert_an_update_from_poisoned_weights_is_skipped(program, inputs):
-    """Tokens are whole numbers, so only the model can bring a NaN to given text."""
+class OnTheirOwnProblem(OnEnvironments):
+    """These problems can be poisoned as they are."""
 
-    def step(poison):
-        start = program.init(*inputs)
-        params = start.state.weights.params
-        params["final_norm"] = params["final_norm"].at[0, 3].add(poison)
-        first = _member(start.state.weights, 0)
-        return first, program.advance(*inputs, start, np.int32(0), np.int32(1))
-
-    _, clean = step(0)
-    for poison in (np.nan, np.inf):
-        first, after = step(poison)
-        assert_trees_equal(_member(after.state.weights, 0), first)
-        assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == 1
-        assert_trees_equal(_member(after, 1), _member(clean, 1))
+    @classmethod
+    def _task(cls):
+        return cls.problem
 
 
-def assert_a_poisoned_iteration_is_counted_and_left_out(case, program, inputs, monkeypatch):
-    """A game keeps no episodes between iterations, so there is no single step to poison."""
-    first = weights(case.algorithm.policy(_member(program.init(*inputs).state, 0)))
-    for poison in (np.nan, np.inf):
-        monkeypatch.setattr(PoisonableGame, "_always", poison)
-        after = _member(
-            program.advance(*inputs, program.init(*inputs), np.int32(0), np.int32(1)), 0
-        )
-        assert trees.all_finite(after.state)
-        assert_trees_equal(weights(case.algorithm.policy(after.state)), first)
-        numbers = to_numbers(after.tallies)
-        if isinstance(case.algorithm, ModelFreeLearner):
-            assert numbers["nonfinite/transitions"] == case.algorithm.steps_per_iteration
-        else:
-            assert numbers["nonfinite/updates"] == 1
+class Tabular(OnTheirOwnProblem):
+    """Every seed starts from the same table."""
 
+    def _run_that_starts_elsewhere(self):
+        return 3
 
-def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(case, monkeypatch):
-    case.algorithm.check(case.problem)  # A game is tried out once, and passes while it is sound.
-    if case.reads_text and not isinstance(case.algorithm, jaxrl.GRPO):
-        pytest.skip("It learns without rewards.")
-    source = PoisonableReward if case.reads_text else case.problem
-    monkeypatch.setattr(PoisonableGame if case.plays_a_game else source, "_always", np.nan)
-    # A game's exact score already fails at the start.
-    step = 0 if case.plays_a_game else 5 * case.algorithm.steps_per_iteration
-    with pytest.raises(jaxrl.DivergedError, match=rf"Run 0 \(seed 7\) did at step {step}: NaN"):
-        jaxrl.train(case.algorithm, case.problem, iterations=100, seeds=[7])
-
-
-def test_a_run_that_blows_up_is_marked_and_the_others_go_on(case):
-    if case.is_tabular:
+    def test_a_run_that_blows_up_is_marked_and_the_others_go_on(self):
         pytest.skip("No allowed rate blows a table up.")
-    grid = {**GRID, "sweep": {"learning_rate": [1e30, 0.01]}}
-    mixed = jaxrl.train(case.algorithm, case.problem, iterations=8, **grid)
-    assert [run.status for run in mixed.runs] == ["diverged", "ok"] * 4
-    healthy = jaxrl.train(case.algorithm, case.problem, iterations=8, **GRID)
-    assert_trees_close(mixed.policy(1), healthy.policy(1), atol=1e-5)
 
 
-def test_every_numeric_option_refuses_nonsense_by_name(case):
-    numeric = [one.name for one in list_options(case.algorithm) if one.annotation in (int, float)]
-    assert find_option(case.algorithm, "learning_rate").name in numeric
-    for name in numeric:
-        for value in (-np.inf if name in case.signed else -1, np.nan, np.inf, "3", None):
-            with pytest.raises(jaxrl.ConfigError, match=name.rpartition(".")[2]):
-                override(case.algorithm, {name: value})
+class OnText(OnTheirOwnProblem):
+    def probe(self, policy):
+        tokens = jnp.arange(48).reshape(16, 3)
+        return tokens, policy.model(tokens)[..., :8] * 10, "(policy.model(arrays)[..., :8] * 10)"
+
+    def _source_of_rewards(self):
+        if not isinstance(self.algorithm, jaxrl.GRPO):
+            pytest.skip("It learns without rewards.")
+        return PoisonableReward, super()._source_of_rewards()[1]
+
+    def test_jax_export_acts_like_the_policy(self, tmp_path):
+        with pytest.raises(jaxrl.ConfigError, match="exported for transformers"):
+            jaxrl.export_policy(self._shared().result.policy(1), self.problem, tmp_path / "policy")
+
+    def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(self):
+        """Tokens are whole numbers, so only the model can bring a NaN to given text."""
+        program, inputs = self._program()
+
+        def step(poison):
+            start = program.init(*inputs)
+            params = start.state.weights.params
+            params["final_norm"] = params["final_norm"].at[0, 3].add(poison)
+            first = _member(start.state.weights, 0)
+            return first, program.advance(*inputs, start, np.int32(0), np.int32(1))
+
+        _, clean = step(0)
+        for poison in (np.nan, np.inf):
+            first, after = step(poison)
+            assert_trees_equal(_member(after.state.weights, 0), first)
+            assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == 1
+            assert_trees_equal(_member(after, 1), _member(clean, 1))
 
 
-def _member(tree, index):
-    def pick(x):
-        return x[index] if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)[index]
+class OnGames(OnTheirOwnProblem):
+    def probe(self, policy):
+        public = jnp.array([[0.2], [0.7], [0.4]])
+        tables = jax.lax.scan(policy.table, policy.initial_carry(), public)[1]
+        return public, tables, "jax.lax.scan(policy.table, policy.initial_carry(), arrays)[1]"
 
-    return jax.tree.map(pick, tree)
+    def observations(self, policy):
+        public = jnp.linspace(0, 1, 8)[:, None][:, : getattr(policy, "observation_size", 0)]
+        return {"state": jnp.arange(8) % 3, "public": public}
+
+    def _source_of_rewards(self):
+        return PoisonableGame, 0  # A game's exact score already fails at the start.
+
+    def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(self, monkeypatch):
+        """A game keeps no episodes between iterations, so there is no single step to poison."""
+        (program, inputs), algorithm = self._program(), self.algorithm
+        first = _weights(algorithm.policy(_member(program.init(*inputs).state, 0)))
+        for poison in (np.nan, np.inf):
+            monkeypatch.setattr(PoisonableGame, "_always", poison)
+            after = _member(
+                program.advance(*inputs, program.init(*inputs), np.int32(0), np.int32(1)), 0
+            )
+            assert trees.all_finite(after.state)
+            assert_trees_equal(_weights(algorithm.policy(after.state)), first)
+            numbers = to_numbers(after.tallies)
+            if isinstance(algorithm, ModelFreeLearner):
+                assert numbers["nonfinite/transitions"] == algorithm.steps_per_iteration
+            else:
+                assert numbers["nonfinite/updates"] == 1
+
+
+def suite_of(name, case):
+    kinds = {OnGames: case.plays_a_game, Tabular: case.is_tabular, OnText: case.reads_text}
+    bases = tuple(kind for kind, applies in kinds.items() if applies) or (OnEnvironments,)
+    members = {"algorithm": case.algorithm, "problem": case.problem, "signed": case.signed}
+    members |= {"_unbroken": case.unbroken, "pytestmark": [pytest.mark.slow] * (name in SLOW)}
+    return type(f"Test_{name}", bases, members)
+
+
+globals().update({f"Test_{name}": suite_of(name, case) for name, case in CASES.items()})

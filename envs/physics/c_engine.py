@@ -13,6 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.batching import unbatched
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
 from jaxrl.envs.physics.simulators import SimulatorPool
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
@@ -27,24 +28,27 @@ class CEngine:
     The backward pass keeps only that row, and differences the whole control step around it.
     """
 
-    def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...]) -> None:
-        self.model = model
+    def __init__(
+        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
+    ) -> None:
+        self.model, self._random_factors = model, random_factors
         defaults = default_fields(model)
         self._shapes = {name: defaults[name].shape for name in sorted(fields)}
         self._width = sum(defaults[name].size for name in fields)
         centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
         centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
+        centers |= {FACTORS: Dynamics().lowest} if random_factors else {}
         self._inputs = sorted(centers)
         self._centers = np.concatenate([centers[name] for name in self._inputs])
         self._input_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
         self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])
-        self._simulators = SimulatorPool(model, self._inputs, list(self._shapes))
+        self._simulators = SimulatorPool(model, self._inputs, list(self._shapes), random_factors)
 
     @functools.cached_property
     def _cold_simulators(self) -> SimulatorPool:
         model = copy.copy(self.model)
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART
-        return SimulatorPool(model, self._inputs, list(self._shapes))
+        return SimulatorPool(model, self._inputs, list(self._shapes), self._random_factors)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int

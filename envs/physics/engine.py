@@ -24,7 +24,7 @@ class Engine(Protocol):
         """The wanted fields after `substeps` steps; with 0, those of the state as it is.
 
         A diverged simulation gives a non-finite or huge `qvel`. The result is arbitrary unless
-        `active`.
+        `active`. An engine with random factors reads them from the state.
         """
 
 
@@ -45,13 +45,19 @@ def resolve_engine(name: str, *, gradients: bool = False) -> str:
 
 
 def make_engine(
-    name: str, model: mujoco.MjModel, fields: tuple[str, ...], max_contacts: int
+    name: str,
+    model: mujoco.MjModel,
+    fields: tuple[str, ...],
+    max_contacts: int,
+    random_factors: tuple[str, ...] = (),
 ) -> Engine:
     """An engine that returns the given fields. Imports are late because MJX's takes seconds."""
     if name == "c":
         from jaxrl.envs.physics.c_engine import CEngine
 
-        return CEngine(model, fields)
+        return CEngine(model, fields, random_factors)
     from jaxrl.envs.physics.mjx_engine import MjxEngine, WarpEngine
 
-    return MjxEngine(model, fields) if name == "mjx" else WarpEngine(model, fields, max_contacts)
+    if name == "mjx":
+        return MjxEngine(model, fields, random_factors)
+    return WarpEngine(model, fields, max_contacts, random_factors)

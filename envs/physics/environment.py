@@ -1,5 +1,6 @@
 """A MuJoCo task joined to an engine."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,14 +12,17 @@ import numpy as np
 from jaxrl import trees
 from jaxrl.environment import Box, Environment, TimeStep, abstract_key, check_reversible
 from jaxrl.envs.physics import models
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.engine import make_engine
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.pixels.film import Studio
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.record import Record
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4
+_DYNAMICS_STREAM = 2**31 + 1
 
 
 class MujocoState(Record):
@@ -39,21 +43,27 @@ class MujocoEnv(Environment):
         physics: str,
         solver: str | None = None,
         solver_iterations: int | None = None,
+        dynamics: Dynamics | None = None,
     ) -> None:
         if solver == "pgs" and physics != "c":
             raise ConfigError(f"The {physics} engine has no PGS solver. Use physics=c.")
         model = models.load_model(task.model)
         models.check_supported(model)
         models.set_solver(model, solver, solver_iterations)
+        self._dynamics = dynamics = dynamics or Dynamics()
+        dynamics.apply_fixed(model)
         changes = {"solver": solver, "solver_iterations": solver_iterations}
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
         self._wanted_solver = model.opt.solver
         self.task, self.name, self.physics = task, task.name, physics
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
         self._defaults = default_fields(model)
-        wanted = {*STATE_FIELDS, *_fields_read_by(task, model, self._defaults)}
+        readable = self._defaults | {FACTORS: dynamics.lowest}
+        wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}
         self._fields = tuple(sorted(name for name in wanted if self._defaults[name].size))
-        self._engine = make_engine(physics, model, self._fields, task.max_contacts)
+        self._engine = make_engine(
+            physics, model, self._fields, task.max_contacts, dynamics.random_names
+        )
         self.model = self._engine.model
         self._fingerprint = models.fingerprint(self.model)
         # Compiled, so that the engine is traced once however many programs use it.
@@ -74,6 +84,7 @@ class MujocoEnv(Environment):
             "settle_steps": self.task.settle_steps,
             "solver": mujoco.mjtSolver(self.model.opt.solver).name.removeprefix("mjSOL_"),
             **({"solver_changes": self._solver_changes} if self._solver_changes else {}),
+            **({"dynamics": self._dynamics.changes} if self._dynamics.changes else {}),
         }
 
     def for_gradients(self) -> Environment:
@@ -133,13 +144,27 @@ class MujocoEnv(Environment):
     def view(self, state: MujocoState) -> Physics:
         """The state as the task's functions see it."""
         empty = {name: jnp.zeros(x.shape) for name, x in self._defaults.items() if not x.size}
-        return Physics(self.model, empty | state.fields)
+        return Physics(
+            self.model, {FACTORS: jnp.asarray(self._dynamics.lowest)} | empty | state.fields
+        )
+
+    @property
+    def step_seconds(self) -> float | None:
+        return float(self.model.opt.timestep * self.task.substeps)
+
+    def render(self, state: MujocoState, size: int, camera: str | None = None) -> np.ndarray:
+        return self._studio.picture(state.fields, size, camera)
+
+    @functools.cached_property
+    def _studio(self) -> Studio:
+        return Studio(self.model)
 
     def _run_engine(
         self, fields: Fields, control: jax.Array, active: jax.Array, substeps: int
     ) -> Fields:
         state = {name: fields[name] for name in STATE_FIELDS if name in self._fields}
-        fields = self._engine.simulate(state, control, active, substeps)
+        drawn = {FACTORS: jax.lax.stop_gradient(fields[FACTORS])} if FACTORS in fields else {}
+        fields = self._engine.simulate(state | drawn, control, active, substeps) | drawn
         if substeps == 0 and "cfrc_ext" in fields:
             # As in Gymnasium, there are no contact forces until a step has been taken.
             fields["cfrc_ext"] = jnp.zeros_like(fields["cfrc_ext"])
@@ -161,6 +186,8 @@ class MujocoEnv(Environment):
                     f"but the model's is {state[name].shape}."
                 )
             state[name] = value
+        if self._dynamics.random_names:  # The task keeps its key, and so its starts.
+            state[FACTORS] = self._dynamics.draw(jax.random.fold_in(key, _DYNAMICS_STREAM))
         return state
 
 

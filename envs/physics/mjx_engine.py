@@ -12,6 +12,7 @@ import mujoco
 from mujoco import mjx
 
 from jaxrl.batching import unbatched
+from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
 from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.envs.physics.state import Fields, without_idle_gradients
 from jaxrl.errors import ConfigError
@@ -22,9 +23,11 @@ _logger = logging.getLogger("jaxrl")
 class MjxEngine:
     """Pure JAX, for any device."""
 
-    def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...]) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
+    ) -> None:
         self.model, self._fields = _with_supported_solver(model), fields
-        self._device_model = _put_model(self.model, "jax")
+        self._device_model, self._random_factors = _put_model(self.model, "jax"), random_factors
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -36,22 +39,29 @@ class MjxEngine:
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
         blank = mjx.make_data(self.model, impl="jax")
+        model, inputs = _scaled(self._device_model, self.model, self._random_factors, inputs)
         # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
         with jax.default_matmul_precision("highest"):
-            data = _advance(self._device_model, blank.replace(**inputs), substeps)
+            data = _advance(model, blank.replace(**inputs), substeps)
             if "cfrc_ext" in self._fields:
-                data = mjx.rne_postconstraint(self._device_model, data)
+                data = mjx.rne_postconstraint(model, data)
         return _read(data, self._fields)
 
 
 class WarpEngine:
     """Warp kernels, for NVIDIA GPUs. They also run on a CPU, slowly."""
 
-    def __init__(self, model: mujoco.MjModel, fields: tuple[str, ...], max_contacts: int) -> None:
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        fields: tuple[str, ...],
+        max_contacts: int,
+        random_factors: tuple[str, ...] = (),
+    ) -> None:
         if importlib.util.find_spec("warp") is None:
             raise ConfigError("The warp engine needs the warp-lang package. Or use physics=mjx.")
         self.model, self._fields = _with_supported_solver(model), fields
-        self._max_contacts = max_contacts
+        self._max_contacts, self._random_factors = max_contacts, random_factors
         device_model = _put_model(self.model, "warp")
         self.device_model = device_model.tree_replace(
             {
@@ -80,12 +90,25 @@ class WarpEngine:
         blank = self.blank_data(len(controls))
 
         def simulate_one(state: Fields, control: jax.Array) -> Fields:
-            data = _advance(self.device_model, blank.replace(**state, ctrl=control), substeps)
+            model, state = _scaled(self.device_model, self.model, self._random_factors, state)
+            data = _advance(model, blank.replace(**state, ctrl=control), substeps)
             fields = _read(data, self._fields)
             failed = (data._impl.overflow & _fatal_warp_flags()).any()
             return {**fields, "qvel": jnp.where(failed, jnp.nan, fields["qvel"])}
 
         return jax.vmap(simulate_one)(states, controls)
+
+
+def _scaled(
+    device_model: Any, model: mujoco.MjModel, names: tuple[str, ...], state: Fields
+) -> tuple[Any, Fields]:
+    """One simulation's own model, and its state without the factors."""
+    state, changes = dict(state), {}
+    public = {field.name for field in device_model.fields()}
+    for field, values in scaled_fields(model, names, state.pop(FACTORS, None)):
+        if field in public or hasattr(device_model._impl, field):
+            changes[field if field in public else f"_impl.{field}"] = values
+    return device_model.tree_replace(changes), state
 
 
 def _advance(model: mjx.Model, data: Any, substeps: int) -> Any:

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import mujoco
 import numpy as np
 from mujoco.batch import Batch, SimulationError
 
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.hardware import cpu_count
 
 # After each of these MuJoCo carries on with a reset state, zeroed controls or dropped contacts.
@@ -24,11 +26,20 @@ class Simulator:
     """A fixed number of simulations. Each call overwrites their state."""
 
     def __init__(
-        self, model: mujoco.MjModel, size: int, inputs: list[str], outputs: list[str]
+        self,
+        model: mujoco.MjModel,
+        size: int,
+        inputs: list[str],
+        outputs: list[str],
+        random_factors: tuple[str, ...],
     ) -> None:
         threads = max(1, min(cpu_count(), size // _SIMULATIONS_PER_THREAD))
         self._batch = Batch(model, size, threads)
-        self._inputs = [self._batch.bind(name).reshape(size, -1) for name in inputs]
+        self._factors, self._random_factors = np.tile(Dynamics().lowest, (size, 1)), random_factors
+        self._inputs = [
+            self._factors if name == FACTORS else self._batch.bind(name).reshape(size, -1)
+            for name in inputs
+        ]
         self._outputs = [self._batch.bind(name).reshape(size, -1) for name in outputs]
 
     def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
@@ -46,6 +57,8 @@ class Simulator:
     def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
         """Steps the chosen simulations, and returns those that failed."""
         batch = self._batch
+        for field, values in self._scaled_fields():
+            batch.expand(field)[...] = values
         chosen = None if len(ids) == batch.nsim else ids
         with contextlib.suppress(SimulationError):  # `status` holds the same news.
             if substeps:
@@ -58,6 +71,13 @@ class Simulator:
         batch.warning[...] = 0
         return list(ids[failed[ids]])
 
+    def _scaled_fields(self) -> list[tuple[str, np.ndarray]]:
+        """Each simulation's own values of the model's."""
+        if not self._random_factors:
+            return []
+        with np.errstate(divide="ignore", invalid="ignore"):  # An idle slot may hold zeros.
+            return list(scaled_fields(self._batch.model, self._random_factors, self._factors))
+
 
 class ContactForceSimulator(Simulator):
     """For tasks that read `cfrc_ext`, which needs a call after the step that `Batch` cannot make.
@@ -67,21 +87,29 @@ class ContactForceSimulator(Simulator):
     """
 
     def __init__(
-        self, model: mujoco.MjModel, size: int, inputs: list[str], outputs: list[str]
+        self,
+        model: mujoco.MjModel,
+        size: int,
+        inputs: list[str],
+        outputs: list[str],
+        random_factors: tuple[str, ...],
     ) -> None:
-        super().__init__(model, size, inputs, outputs)
+        super().__init__(model, size, inputs, outputs, random_factors)
         self._names = outputs
         self._outputs = [np.zeros(field.shape) for field in self._outputs]
         self._workspaces = [mujoco.MjData(model) for _ in range(self._batch.nthread)]
+        self._models = [copy.copy(model) if random_factors else model for _ in self._workspaces]
         self._threads = ThreadPoolExecutor(self._batch.nthread)
 
     def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
-        model, states = self._batch.model, self._batch.state
+        states, scaled = self._batch.state, self._scaled_fields()
         waiting, failed = iter(ids.tolist()), []
 
-        def work(data: mujoco.MjData) -> None:
+        def work(model: mujoco.MjModel, data: mujoco.MjData) -> None:
             warnings = data.warning.number
             for index in waiting:
+                for name, values in scaled:
+                    getattr(model, name)[...] = values[index]
                 mujoco.mj_setState(model, data, states[index], _WHOLE_STATE)
                 try:
                     if substeps:
@@ -98,15 +126,22 @@ class ContactForceSimulator(Simulator):
                 for name, field in zip(self._names, self._outputs, strict=True):
                     field[index] = np.ravel(getattr(data, name))
 
-        list(self._threads.map(work, self._workspaces))
+        list(self._threads.map(work, self._models, self._workspaces))
         return failed
 
 
 class SimulatorPool:
     """Simulators of any size. Each serves one call at a time, so several devices may call."""
 
-    def __init__(self, model: mujoco.MjModel, inputs: list[str], outputs: list[str]) -> None:
-        self._model, self._inputs, self._outputs = model, inputs, outputs
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        inputs: list[str],
+        outputs: list[str],
+        random_factors: tuple[str, ...] = (),
+    ) -> None:
+        self._model, self._layout = model, (inputs, outputs, random_factors)
+        self._kind = ContactForceSimulator if "cfrc_ext" in outputs else Simulator
         self._idle: dict[int, list[Simulator]] = collections.defaultdict(list)
 
     def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
@@ -115,7 +150,6 @@ class SimulatorPool:
         try:
             simulator = idle.pop()
         except IndexError:
-            kind = ContactForceSimulator if "cfrc_ext" in self._outputs else Simulator
-            simulator = kind(self._model, len(rows), self._inputs, self._outputs)
+            simulator = self._kind(self._model, len(rows), *self._layout)
         simulator.run(rows, active, substeps, output)
         idle.append(simulator)

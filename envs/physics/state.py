@@ -7,6 +7,7 @@ import jax
 import mujoco
 import numpy as np
 
+from jaxrl.envs.physics.dynamics import FACTORS
 from jaxrl.errors import unknown_name
 
 Fields = dict[str, jax.Array]
@@ -56,7 +57,7 @@ class Physics:
 
     Read whole fields (`physics.qpos`) or named elements (`physics.body("torso").xpos`,
     `physics.sensor("touch").data`). Rotation matrices are 3 x 3. As in MuJoCo, derived fields lag
-    `qpos` and `qvel` by one substep.
+    `qpos` and `qvel` by one substep. `physics.factors` has those on mass, friction and damping.
     """
 
     def __init__(self, model: mujoco.MjModel, fields: Mapping[str, jax.Array]) -> None:
@@ -66,8 +67,8 @@ class Physics:
     def __getattr__(self, name: str) -> jax.Array:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name not in STATE_FIELDS + DERIVED_FIELDS:
-            raise unknown_name("physics field", name, STATE_FIELDS + DERIVED_FIELDS)
+        if name not in (known := (*STATE_FIELDS, *DERIVED_FIELDS, FACTORS)):
+            raise unknown_name("physics field", name, known)
         return self._fields[name]
 
     def body(self, name: str) -> "Element":

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import trees
 from jaxrl.batching import one_by_one_on_cpu
 from jaxrl.config import Config, describe, option
 from jaxrl.environment import Environment, TimeStep
+from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
 from jaxrl.envs.physics.state import Fields
@@ -91,28 +91,19 @@ class PixelEnv(Environment):
     def step(
         self, key: jax.Array, state: PixelState, action: jax.Array
     ) -> tuple[PixelState, TimeStep]:
-        simulation, outcome = self._repeat(key, state.simulation, action)
+        times = min(self._pixels.action_repeat, self._inner.episode_length)
+        simulation, outcome = repeat_action(self._inner.step, key, state.simulation, action, times)
         discs = state.discs.moved()
         frames = jnp.concatenate([state.frames[1:], self.draw(simulation, discs)[None]])
         next_state = PixelState(simulation=simulation, frames=frames, discs=discs)
         return next_state, outcome.replace(observation=frames)
 
-    def _repeat(
-        self, key: jax.Array, simulation: MujocoState, action: jax.Array
-    ) -> tuple[MujocoState, TimeStep]:
-        def act_again(before: Any, key: jax.Array) -> tuple[Any, None]:
-            simulation, so_far = before
-            simulation, outcome = self._inner.step(key, simulation, action)
-            outcome = outcome.replace(observation=(), reward=so_far.reward + outcome.reward)
-            ended = so_far.terminated | so_far.truncated
-            return trees.select(ended, before, (simulation, outcome)), None
+    @property
+    def step_seconds(self) -> float | None:
+        return (self._inner.step_seconds or 0) * self._pixels.action_repeat
 
-        no = jnp.array(False)
-        nothing = TimeStep(observation=(), reward=jnp.zeros(()), terminated=no, truncated=no)
-        keys = jax.random.split(key, min(self._pixels.action_repeat, self._inner.episode_length))
-        repeated: tuple[MujocoState, TimeStep]
-        repeated, _ = jax.lax.scan(act_again, (simulation, nothing), keys)
-        return repeated
+    def render(self, state: PixelState, size: int, camera: str | None = None) -> np.ndarray:
+        return self._inner.render(state.simulation, size, camera or self._pixels.camera)
 
     def _draw(self, simulation: MujocoState, discs: Discs) -> jax.Array:
         size, channels = self._pixels.size, 1 if self._pixels.grayscale else 3

@@ -4,8 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 from jaxrl.record import Record
 
 
@@ -23,6 +25,10 @@ class Pendulum(Environment):
     action_space = Box(low=(-2.0,), high=(2.0,))
     episode_length = 200
     name = "Pendulum-v1"
+
+    @property
+    def step_seconds(self) -> float | None:
+        return 0.05
 
     def reset(self, key: jax.Array) -> tuple[ClassicState, jax.Array]:
         angle, speed = jax.random.uniform(key, (2,), minval=-1)
@@ -44,6 +50,12 @@ class Pendulum(Environment):
         truncated = state.steps >= self.episode_length
         return state, TimeStep(observation=self._observe(state), reward=-cost, truncated=truncated)
 
+    def render(self, state: ClassicState, size: int, camera: str | None = None) -> np.ndarray:
+        sketch, angle = Sketch(size, camera, reach=1.3), float(state.position)
+        sketch.bar((0, 0), (-math.sin(angle), math.cos(angle)), 0.1, ACCENT)
+        sketch.disc((0, 0), 0.08, INK)
+        return sketch.pixels()
+
     def _observe(self, state: ClassicState) -> jax.Array:
         return jnp.array([jnp.cos(state.position), jnp.sin(state.position), state.velocity])
 
@@ -54,6 +66,10 @@ class CartPole(Environment):
     action_space = Discrete(size=2)
     episode_length = 500
     name = "CartPole-v1"
+
+    @property
+    def step_seconds(self) -> float | None:
+        return 0.02
 
     def reset(self, key: jax.Array) -> tuple[ClassicState, jax.Array]:
         position, velocity = jax.random.uniform(key, (2, 2), minval=-0.05, maxval=0.05)
@@ -80,6 +96,13 @@ class CartPole(Environment):
             terminated=(jnp.abs(state.position) > jnp.array([2.4, math.radians(12)])).any(),
             truncated=state.steps >= self.episode_length,
         )
+
+    def render(self, state: ClassicState, size: int, camera: str | None = None) -> np.ndarray:
+        sketch, (place, angle) = Sketch(size, camera, reach=2.7), np.asarray(state.position)
+        sketch.bar((-2.4, 0), (2.4, 0), 0.02, FAINT)
+        sketch.bar((place - 0.25, 0), (place + 0.25, 0), 0.25, INK)
+        sketch.bar((place, 0), (place + math.sin(angle), math.cos(angle)), 0.08, ACCENT)
+        return sketch.pixels()
 
     def _observe(self, state: ClassicState) -> jax.Array:
         return jnp.stack([state.position, state.velocity], axis=1).ravel()

@@ -1,12 +1,14 @@
 """Points that move in a plane: small tasks that show one property of a policy each."""
 
 import abc
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 from jaxrl.record import Record
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])
@@ -27,6 +29,8 @@ class _PointTask(Environment):
     action_space = Box(low=(-1.0, -1.0), high=(1.0, 1.0))
     episode_length = 30
     _stride = 0.2
+    _landmarks: tuple[tuple[Any, float, str], ...]
+    """The centre, radius and colour of each disc in its picture."""
 
     @abc.abstractmethod
     def reward(self, position: jax.Array) -> jax.Array:
@@ -44,11 +48,18 @@ class _PointTask(Environment):
         reward = self.reward(position)
         return state, TimeStep(observation=position, reward=reward, truncated=truncated)
 
+    def render(self, state: PointState, size: int, camera: str | None = None) -> np.ndarray:
+        sketch = Sketch(size, camera, reach=1.6)
+        for disc in (*self._landmarks, (state.position, 0.06, INK)):
+            sketch.disc(*disc)
+        return sketch.pixels()
+
 
 class FourGoals(_PointTask):
     """Pay for the distance to the nearest of four goals. Does a policy keep them all?"""
 
     name = "FourGoals"
+    _landmarks = tuple((goal, 0.1, ACCENT) for goal in GOALS)
 
     def reward(self, position: jax.Array) -> jax.Array:
         return -jnp.linalg.norm(position - GOALS, axis=1).min()
@@ -59,6 +70,7 @@ class Detour(_PointTask):
 
     name = "Detour"
     _stride = 0.1
+    _landmarks = (_OBSTACLE, _OBSTACLE_RADIUS, FAINT), (_DETOUR_GOAL, 0.1, ACCENT)
 
     def reward(self, position: jax.Array) -> jax.Array:
         depth = _OBSTACLE_RADIUS - _distance(position, _OBSTACLE)
@@ -69,6 +81,7 @@ class TwoHills(_PointTask):
     """A low hill of reward lies near the start, and a high one far away. Does a policy find it?"""
 
     name = "TwoHills"
+    _landmarks = (NEAR_HILL, 0.3, FAINT), (FAR_HILL, 0.2, ACCENT)
 
     def reward(self, position: jax.Array) -> jax.Array:
         near, far = (jnp.square(position - top).sum() for top in (NEAR_HILL, FAR_HILL))

@@ -1,17 +1,14 @@
 """A text task from a user's own file and reward function."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from jaxrl import user_code
 from jaxrl.config import option
 from jaxrl.envs.text.data_files import field_name, read_rows
 from jaxrl.envs.text.recipe import TextRecipe
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.errors import ConfigError
 from jaxrl.llm import TextTask
 from jaxrl.llm.examples import Example, read_example
 from jaxrl.llm.task import RewardFunction
@@ -51,31 +48,11 @@ class Data(TextRecipe):
 
 def load_reward(address: str) -> RewardFunction:
     """Imports a function that the user has named."""
-    place, _, name = address.rpartition(":")
-    if not (place and name.isidentifier()):
-        raise ConfigError(f"The reward {address!r} must be FILE.py:function or module:function.")
-    try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-    except Exception as error:  # Importing runs the user's code.
-        raise ConfigError(f"Could not import {place}: {type(error).__name__}: {error}") from error
-    if not callable(function := getattr(module, name, None)):
-        known = [x for x, value in vars(module).items() if callable(value)]
-        raise unknown_name(f"function in {place}", name, known)
+    if not callable(function := user_code.load(address, "function")):
+        raise ConfigError(f"{address} must be a function, not a {type(function).__name__}.")
     try:
         inspect.signature(function).bind("reply", {})
     except TypeError as error:
         raise ConfigError(f"{address} must take (reply, example): {error}.") from error
     reward: RewardFunction = function
     return reward
-
-
-def _import_file(name: str) -> Any:
-    """As when it is run as a script, it can import its neighbours."""
-    path = Path(name).expanduser().resolve()
-    spec = importlib.util.spec_from_file_location(f"jaxrl_reward_{path.stem}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec.loader.exec_module(module)
-    return module

@@ -22,6 +22,8 @@ BENCHMARKS = {
     "pamd": f"{__name__}.pamd_speed",
     "delta_rule": f"{__name__}.delta_rule_speed",
     "llm": f"{__name__}.llm_speed",
+    "steps": f"{__name__}.step_rates",
+    "seeds": f"{__name__}.many_seeds",
 }
 SCORE_COLUMNS = ("Task", "Steps", "Untrained", "Mean", "Median", "Seeds")
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl.algorithm import Algorithm
-from jaxrl.problem import StaticProblem
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.progress import Progress
@@ -16,8 +15,8 @@ class Rounds:
     """One run, which each call continues."""
 
     def __init__(self, algorithm: Algorithm, env: Any, seed: int = 0) -> None:
-        batch = Batch(members=Sweep.create(algorithm, [seed], {}).members, width=1)
-        self.program = batch.program(StaticProblem(env))
+        batch = Batch(members=Sweep.create(algorithm, env, [seed], {}).members, width=1)
+        self.algorithm, self.program = algorithm, batch.program()
         self.trainer = BatchTrainer(batch, self.program, Progress(), None, algorithm.steps_on(env))
 
     def train(self, iterations: int) -> None:

@@ -16,8 +16,10 @@ from jaxrl.errors import ConfigError, JaxrlError, unknown_name
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
 COMMANDS = {
     "train": "Train a sweep, or continue one.",
-    "report": "Write an HTML page on run directories.",
+    "report": "Write a page, figures or spreadsheets on run directories.",
     "eval": "Score saved policies again.",
+    "play": "Film a saved policy.",
+    "export": "Write a saved policy for jax.export, to run without jaxrl.",
     "generate": "Print a language model's reply to a prompt.",
     "list": "Show algorithms and tasks, or an algorithm's options.",
     "reproduce": "Run a paper's comparison, and write its table and figure.",

@@ -10,10 +10,10 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl import envs, llm
+from jaxrl import llm
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
-from jaxrl.experiments.cli import compilation_cache
+from jaxrl.experiments.cli import compilation_cache, tasks
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.mean_field.scoring import MAX_PATHS
 from jaxrl.reporting import groups, tables
@@ -34,8 +34,7 @@ def define_flags(values: flags.FlagValues) -> None:
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
     flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
-    flags.DEFINE_string("physics", None, "The engine. [the run's own]", flag_values=values)
-    flags.DEFINE_string("reward", None, "A text run's own, named again.", flag_values=values)
+    tasks.define_flags_for_a_run(values)
     compilation_cache.define_flag(values)
 
 
@@ -47,8 +46,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if not any(run.status == "ok" for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
     compilation_cache.enable(values.compilation_cache)
-    env = _rebuild_env(result.config["env"], values.physics, values.reward)
-    rescored = [_rescore(result, run, env, values) for run in result.runs]
+    run_tasks = tasks.RunTasks(result, values)
+    rescored = [_rescore(result, run, run_tasks.of(run), values) for run in result.runs]
+    env = run_tasks.of(result.runs[0])
     has_score = any(result.config["score_metric"] in run.final for run in rescored)
     if has_score and not values.json:
         actions = "deterministic" if values.deterministic else "sampled"
@@ -135,34 +135,3 @@ def _score_text(
         max_length=options["max_length"],
         skip_long=options["skip_long"],
     )
-
-
-def _is_built_in(recorded: dict[str, Any], family: str) -> bool:
-    """A user's own game or table may bear a built-in one's name."""
-    if family == "mean_field" and not recorded["type"].startswith("jaxrl."):
-        return False
-    is_made_from_options = family not in ("tabular", "text") or "options" in recorded
-    return recorded["name"] in envs.names(family) and is_made_from_options
-
-
-def _rebuild_env(recorded: dict[str, Any], physics: str | None, reward: str | None) -> Any:
-    family = recorded.get("family", "control")
-    if not _is_built_in(recorded, family):
-        package = {"mean_field": "jaxrl.mean_field", "text": "jaxrl.llm"}.get(family, "jaxrl")
-        raise ConfigError(
-            f"This run's task, {recorded['name']!r}, is not built in. Score it from Python, with "
-            f"{package}.evaluate(jaxrl.load_result(workdir).policy(run), env)."
-        )
-    physics = physics or recorded.get("physics", "auto")
-    options = recorded.get("solver_changes" if family == "control" else "options", {})
-    if reward is not None:
-        options = {**options, "reward_function": reward}
-    elif used := options.get("reward_function"):  # A run directory must not choose code to run.
-        raise ConfigError(f"This run scored with your own code. To run it, add --reward={used}.")
-    if "pixels" in recorded:
-        options = {**options, "pixels": envs.Pixels(**recorded["pixels"])}
-    env = envs.make(recorded["name"], physics=physics, **options)
-    current = env.describe()
-    if changed := [name for name, value in recorded.items() if current.get(name) != value]:
-        _logger.warning("The task's %s is not what the run trained on.", ", ".join(changed))
-    return env

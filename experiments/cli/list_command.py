@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from jaxrl import envs
-from jaxrl.config import Option, describe, list_options
+from jaxrl import envs, user_code
+from jaxrl.config import Config, Option, describe, list_options
+from jaxrl.envs import adapters
 from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import BENCHMARKS
+from jaxrl.experiments.cli import tasks
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
 from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
-USAGE = "[ALGO [TASK] | GAME | MDP | TEXT_TASK]"
+USAGE = "[ALGO [TASK] | TASK]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -35,7 +37,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             _print_names()
             return
         case [name]:
-            config = default_options(name) or default_algorithm(name)
+            config = _options_of(name)
         case [name, task]:
             found = preset(name, task, hardware=values.preset, model=values.model)
             config = found.algorithm
@@ -49,6 +51,14 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     print(as_text(rows))
 
 
+def _options_of(name: str) -> Config:
+    if user_code.is_address(name):
+        return tasks.load_algorithm(name)
+    if name in envs.names() and not default_options(name):
+        raise ConfigError(f"{name} has no options. `jaxrl list ppo {name}` shows PPO's for it.")
+    return default_options(name) or default_algorithm(name)
+
+
 def _print_names() -> None:
     registered = {
         "Algorithms": ALGORITHMS,
@@ -56,6 +66,7 @@ def _print_names() -> None:
         "Mean-field games": envs.names("mean_field"),
         "Tabular MDPs": envs.names("tabular"),
         "Text tasks": envs.names("text"),
+        "Tasks of other libraries": [f"{prefix}NAME" for prefix in adapters.PREFIXES],
         "Physics": ENGINE_NAMES,
         "Reproductions": REPRODUCTIONS,
         "Benchmarks": BENCHMARKS,

@@ -1,19 +1,21 @@
 """Reads option values from text, guided by the option's type. Nothing is evaluated."""
 
+import contextlib
 import decimal
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from jaxrl.config import Config, find_option
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.problem import TASK_PREFIX
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")
 _MAX_DIGITS = 30
-_TASK_PREFIX = "env."
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]:
@@ -24,37 +26,38 @@ def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]
     }
 
 
-def parse_task_options(
-    task: Config, assignments: Sequence[str], swept: Sequence[str]
-) -> tuple[dict[str, Any], list[str]]:
-    """The values of the `--set` flags that are a task's, and the other flags.
+def parse_sweep(config: Config, assignments: Sequence[str]) -> dict[str, list[Any]]:
+    """The values of `--sweep=name=a,b` flags. Tuples go in brackets: `[64,64],[256,256]`."""
+    return {
+        name: _parse_choices(name, text, find_option(config, name).annotation)
+        for name, text in _split("sweep", assignments).items()
+    }
 
-    Options of a task may be named with the prefix `env.` or without.
+
+def parse_task_flags(
+    flag: str,
+    assignments: Sequence[str],
+    annotations: Mapping[str, Any],
+    is_open: bool,
+    taken: Container[str],
+) -> tuple[dict[str, Any], list[str]]:
+    """The values of the `--set` or `--sweep` flags that are a task's, and the other flags.
+
+    A known option needs no prefix `env.`, unless the algorithm has `taken` its name. If the task
+    `is_open` to other options, their values are read by their looks.
     """
 
     def is_the_tasks(assignment: str) -> bool:
         name = assignment.partition("=")[0].strip()
-        return name.startswith(_TASK_PREFIX) or name in vars(task)
+        return name.startswith(TASK_PREFIX) or (name in annotations and name not in taken)
 
-    for assignment in filter(is_the_tasks, swept):
-        raise ConfigError(
-            f"--sweep={assignment} changes the task, and a run directory holds one task. "
-            "Use --set, with a workdir for each value."
-        )
-    own = [x.strip().removeprefix(_TASK_PREFIX) for x in filter(is_the_tasks, assignments)]
-    return parse_settings(task, own), [x for x in assignments if not is_the_tasks(x)]
-
-
-def parse_sweep(config: Config, assignments: Sequence[str]) -> dict[str, list[Any]]:
-    """The values of `--sweep=name=a,b` flags. Tuples go in brackets: `[64,64],[256,256]`."""
-    sweep = {}
-    for name, text in _split("sweep", assignments).items():
-        annotation = find_option(config, name).annotation
-        items = _COMMA_OUTSIDE_BRACKETS.split(text)
-        if not all(item.strip() for item in items):
-            raise ConfigError(f"--sweep={name}={text} has an empty value.")
-        sweep[name] = [parse_value(name, item, annotation) for item in items]
-    return sweep
+    own = [x.strip().removeprefix(TASK_PREFIX) for x in filter(is_the_tasks, assignments)]
+    parse, values = _parse_choices if flag == "sweep" else parse_value, {}
+    for name, text in _split(flag, own).items():
+        if name not in annotations and not is_open:
+            raise unknown_name("task option", name, annotations)
+        values[name] = parse(name, text, annotations.get(name, Any))
+    return values, [x for x in assignments if not is_the_tasks(x)]
 
 
 def parse_value(name: str, text: str, annotation: Any) -> Any:
@@ -73,7 +76,28 @@ def parse_value(name: str, text: str, annotation: Any) -> Any:
         return _BOOLEANS[text.lower()]
     if annotation in (int, float):
         return _parse_number(name, text, annotation)
-    return text.strip("'\"")
+    return _parse_by_looks(name, text) if annotation is Any else text.strip("'\"")
+
+
+def _parse_choices(name: str, text: str, annotation: Any) -> list[Any]:
+    items = _COMMA_OUTSIDE_BRACKETS.split(text)
+    if not all(item.strip() for item in items):
+        raise ConfigError(f"--sweep={name}={text} has an empty value.")
+    return [parse_value(name, item, annotation) for item in items]
+
+
+def _parse_by_looks(name: str, text: str) -> Any:
+    """Quotes keep text as it is."""
+    if text[:1] in ("'", '"'):
+        return parse_value(name, text, str)
+    if "," in text or text[:1] + text[-1:] in ("[]", "()"):
+        return parse_value(name, text, tuple[Any, ...])
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _parse_number(name: str, text: str, kind: type) -> Any:

@@ -5,22 +5,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from absl import flags
 
 import jaxrl
-from jaxrl import envs
+from jaxrl import envs, user_code
 from jaxrl.config import checked, override
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.registry import default_options
 from jaxrl.errors import ConfigError
-from jaxrl.experiments.cli import compilation_cache
+from jaxrl.experiments.cli import cluster, compilation_cache, tasks
 from jaxrl.experiments.cli.parsing import (
     parse_settings,
     parse_sweep,
-    parse_task_options,
+    parse_task_flags,
     parse_value,
 )
-from jaxrl.experiments.presets import preset
+from jaxrl.experiments.presets import Preset, preset
+from jaxrl.problem import TASK_PREFIX
 from jaxrl.random_streams import MAX_SEED
 from jaxrl.runner.sweep import MAX_RUNS
 
@@ -32,8 +33,8 @@ def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     repeated = functools.partial(flags.DEFINE_multi_string, flag_values=values)
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
-    string("algo", None, "The algorithm; see `jaxrl list`.")
-    string("env", None, "The task; see `jaxrl list`.")
+    string("algo", None, "The algorithm: see `jaxrl list`. Or your own: FILE.py:name.")
+    string("env", None, "The task: see `jaxrl list`. Or brax/ant and the like, or FILE.py:name.")
     string("model", None, "A language model's folder or hub name. [a tiny one, from scratch]")
     string("data", None, "Your own examples in place of --env: a .jsonl, .json or .csv file.")
     string("reward", None, "Scores replies to them: FILE.py:function or module:function.")
@@ -51,10 +52,11 @@ def define_flags(values: flags.FlagValues) -> None:
     string("solver_iterations", None, "Replaces that solver's limit. [the task's]")
     string("preset", "auto", "Whose settings to start from: auto, cpu or accelerator.")
     string("eval_every", None, "Logging period, in the budget's unit. [a twentieth of it]")
-    string("runs_at_once", None, "The most runs to train together. [chosen for the device]")
+    string("runs_at_once", None, "The most runs on one device together. [chosen for the device]")
     string("max_memory_gb", None, "Limit on state and working buffers. [80% of the device]")
     boolean("tensorboard", False, "Also log to WORKDIR/tensorboard.")
     boolean("progress", True, "Show progress; --noprogress turns it off.")
+    cluster.define_flags(values)
     compilation_cache.define_flag(values)
 
 
@@ -72,16 +74,17 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             raise ConfigError(f"--{name} is required. Usage: jaxrl train {USAGE}")
         return str(values[name].value)
 
-    task_options, assignments = dict[str, Any](), values.set or []
-    own_data = _own_data(values)
-    base = preset(required("algo"), required("env"), hardware=values.preset, model=values.model)
-    if defaults := base.pixels or default_options(values.env):
-        task_options, assignments = parse_task_options(defaults, assignments, values.sweep or [])
-    if base.pixels:
-        task_options = {"pixels": override(base.pixels, task_options)}
-    settings = parse_settings(base.algorithm, assignments)
-    sweep = parse_sweep(base.algorithm, values.sweep or [])
-    if both := sorted(settings.keys() & sweep.keys()):
+    own_data, distributed = _own_data(values), cluster.join(values)
+    algo, task = required("algo"), tasks.find_task(required("env"))
+    base = _starting_point(algo, task, values)
+    task_flags = *tasks.option_types(task, base.pixels), vars(base.algorithm)
+    task_options, assignments = parse_task_flags("set", values.set or [], *task_flags)
+    task_sweep, swept = parse_task_flags("sweep", values.sweep or [], *task_flags)
+    settings, sweep = (
+        parse_settings(base.algorithm, assignments),
+        parse_sweep(base.algorithm, swept),
+    )
+    if both := sorted((settings.keys() & sweep.keys()) | (task_options.keys() & task_sweep.keys())):
         raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
     # Some settings are valid only together with the swept values.
     algorithm = override(base.algorithm, settings | {name: x[0] for name, x in sweep.items()})
@@ -89,15 +92,19 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     num_seeds = checked("num_seeds", number("num_seeds"), int, minimum=1, maximum=MAX_RUNS)
     steps, iterations = number("steps"), number("iterations")
     if steps is None and iterations is None:
+        if not base.steps:
+            raise ConfigError(f"{algo} has no preset, so give --steps or --iterations.")
         steps, iterations = (None, base.iterations) if base.iterations else (base.steps, None)
     workdir, eval_every = required("workdir"), number("eval_every")
     if eval_every is None and base.evaluations:
         eval_every = math.ceil((steps or iterations or 0) / base.evaluations)
 
     compilation_cache.enable(values.compilation_cache)
+    needs_mjx = algorithm.differentiates_problem and resolve_engine("auto") == "warp"
     env = envs.make(
-        values.env,
-        physics=resolve_engine(values.physics, gradients=algorithm.differentiates_problem),
+        task,
+        physics="mjx" if needs_mjx and values.physics == "auto" else values.physics,
+        pixels=base.pixels,
         solver=values.solver,
         solver_iterations=number("solver_iterations"),
         **task_options | own_data,
@@ -108,15 +115,25 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         steps=steps,
         iterations=iterations,
         seeds=range(first_seed, first_seed + num_seeds),
-        sweep=sweep,
+        sweep=sweep | {TASK_PREFIX + name: x for name, x in task_sweep.items()},
         workdir=workdir,
         eval_every=eval_every,
         runs_at_once=number("runs_at_once"),
         max_memory_gb=number("max_memory_gb", float),
         tensorboard=values.tensorboard,
         progress=values.progress,
+        distributed=distributed,
     )
-    _print_scores(result)
+    if jax.process_index() == 0:
+        _print_scores(result)
+
+
+def _starting_point(algo: str, task: Any, values: flags.FlagValues) -> Preset:
+    if not user_code.is_address(algo):
+        return preset(algo, task, hardware=values.preset, model=values.model)
+    algorithm = tasks.load_algorithm(algo)
+    changes = {} if values.model is None else {"model": values.model}
+    return Preset(algorithm=override(algorithm, changes), steps=0)
 
 
 def _own_data(values: flags.FlagValues) -> dict[str, str]:

@@ -12,7 +12,7 @@ from jaxrl.collector import Slot, Transition
 from jaxrl.config import option
 from jaxrl.control.actor_critic import Actor, Critic
 from jaxrl.environment import Environment, check_environment
-from jaxrl.evaluation import play
+from jaxrl.evaluation import episode_metrics
 from jaxrl.metrics import Faults, Mean, Metrics, finite_mean
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer, select_keys
@@ -134,7 +134,7 @@ class PPO(Algorithm):
         return state, {**rollout_metrics, **update_metrics}
 
     def evaluate(self, key: jax.Array, problem: Environment, state: PPOState) -> Metrics:
-        return play(jax.random.split(key, self.eval_episodes), problem, state.actor).metrics()
+        return episode_metrics(key, problem, state.actor, self.eval_episodes)
 
     def policy(self, state: PPOState) -> Actor:
         return state.actor

@@ -1,6 +1,7 @@
-"""Learning curves. Names are left to the page, so users' text is never parsed as markup."""
+"""Learning curves. Users' text is never parsed as markup."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from jaxrl.reporting.groups import Group
@@ -17,6 +19,7 @@ from jaxrl.reporting.statistics import Estimate
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted")
 MAX_CURVES = len(_COLORS) * len(_DASHES)
+_LONGEST_LABEL = 40
 
 
 def line_style(index: int) -> tuple[str, str]:
@@ -52,10 +55,53 @@ def tidy(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def curves_svg(groups: Sequence[Group], metric: str, size: tuple[float, float]) -> bytes:
+class InlineFigure(Figure):
+    """A notebook shows it, although pyplot does not know of it."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := io.BytesIO(), format="png", dpi=110)
+        return picture.getvalue()
+
+
+def new_figure(size: tuple[float, float]) -> tuple[Figure, Axes]:
+    """With one panel. The size is in inches."""
+    figure = InlineFigure(figsize=size, layout="constrained")
+    return figure, figure.subplots()
+
+
+def shortened(label: str) -> str:
+    """Printable, and short enough to leave room for the plot. Its end tells the most."""
+    label = "".join(x if x.isprintable() else " " for x in label)
+    return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
+
+
+def add_legend(figure: Figure, labels: Sequence[str]) -> None:
+    """Below the panel, for lines in the order of `line_style`. The figure grows to hold it."""
+    texts, inches_a_line = list(map(shortened, labels)), matplotlib.rcParams["font.size"] / 50
+    entry = inches_a_line * (0.42 * max(map(len, texts)) + 3)
+    columns = min(max(int(figure.get_figwidth() / entry), 1), len(texts))
+    styles = map(line_style, range(len(texts)))
+    lines = [Line2D([], [], color=color, linestyle=dash) for color, dash in styles]
+    legend = figure.legend(lines, texts, loc="outside lower center", ncols=columns, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.set_figheight(figure.get_figheight() + inches_a_line * math.ceil(len(texts) / columns))
+
+
+def labelled_curves(
+    groups: Sequence[Group], metric: str, title: str, size: tuple[float, float]
+) -> Figure:
+    """`curves_figure` that stands alone."""
+    figure = curves_figure(groups := groups[:MAX_CURVES], metric, size)
+    figure.axes[0].set_title(shortened(title), parse_math=False)
+    figure.axes[0].set_ylabel(metric.removeprefix("eval/").replace("_", " "), parse_math=False)
+    add_legend(figure, [group.label for group in groups])
+    return figure
+
+
+def curves_figure(groups: Sequence[Group], metric: str, size: tuple[float, float]) -> Figure:
     """Each group's mean over seeds, with its interval as a band."""
-    figure = Figure(figsize=size, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(size)
     against = x_axis(groups)
     curves = [group.curve(metric, against) for group in groups]
     for index, curve in enumerate(curves):
@@ -63,9 +109,11 @@ def curves_svg(groups: Sequence[Group], metric: str, size: tuple[float, float]) 
     style_step_axis(axes)
     if against == "iteration":
         axes.set_xlabel("iterations")
+    elif groups[0].result.config["env"].get("family") == "text":
+        axes.set_xlabel("examples or replies")
     if metric == "eval/exploitability":
         scale_logarithmically(axes, [x.value for curve in curves for x in curve.values()])
-    return as_svg(figure)
+    return figure
 
 
 def x_axis(groups: Sequence[Group]) -> str:

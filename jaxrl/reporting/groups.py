@@ -87,6 +87,24 @@ def group_runs(result: Result, source: str = "") -> list[Group]:
     ]
 
 
+def groups_of(results: Sequence[Result]) -> list[Group]:
+    """Those of several sweeps, whose labels name their sweep if a task has more than one."""
+    sweeps = collections.Counter(result.config["env"]["name"] for result in results)
+    return [
+        group
+        for name, result in zip(source_names(results), results, strict=True)
+        for group in group_runs(result, name if sweeps[result.config["env"]["name"]] > 1 else "")
+    ]
+
+
+def by_task(groups: Sequence[Group]) -> dict[tuple[str, str], list[Group]]:
+    """By the task's name and the score."""
+    found = collections.defaultdict(list)
+    for group in groups:
+        found[group.result.config["env"]["name"], group.score_metric].append(group)
+    return found
+
+
 def source_names(results: Sequence[Result]) -> list[str]:
     """Short names that tell sweeps apart, without the directories that they share."""
     parents = [result.workdir.parent for result in results if result.workdir]

@@ -1,15 +1,17 @@
 """The HTML report. Everything that comes from a run is escaped."""
 
 import base64
-import collections
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_svg, line_style, x_axis
-from jaxrl.reporting.groups import Group, group_runs, source_names
+from jaxrl.reporting.comparison import Comparison
+from jaxrl.reporting.comparison_figures import comparison_figures
+from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style, x_axis
+from jaxrl.reporting.groups import Group, by_task, source_names
 from jaxrl.reporting.population import first_population, population_figure
-from jaxrl.reporting.tables import SCORE_COLUMNS, group_row
+from jaxrl.reporting.tables import SCORE_COLUMNS, format_estimate, format_number, group_row
 from jaxrl.runner.result import Result
 
 _HEAD = """<!DOCTYPE html>
@@ -34,22 +36,48 @@ t intervals over seeds, not episodes. IQM is the mean without the best and worst
 seeds.</p>"""
 
 
-def render_page(results: Sequence[Result]) -> str:
-    """One section for each task, then each sweep's settings."""
-    names = source_names(results)
-    by_task: dict[tuple[str, str], list[Group]] = collections.defaultdict(list)
-    for name, result in zip(names, results, strict=True):
-        task = result.config["env"]["name"], result.config["score_metric"]
-        by_task[task] += group_runs(result, name if len(results) > 1 else "")
-    parts = [_HEAD]
-    for (task_name, metric), groups in by_task.items():
-        parts += _task_section(task_name, metric, groups)
+def render_page(
+    results: Sequence[Result], groups: Sequence[Group], comparison: Comparison | None
+) -> str:
+    """The comparison across tasks, one section for each task, then each sweep's settings."""
+    parts, names = (
+        [_HEAD, *(_comparison_section(comparison) if comparison else ())],
+        source_names(results),
+    )
+    for (task_name, metric), own in by_task(groups).items():
+        parts += _task_section(task_name, metric, own)
     parts.append("<h2>Settings</h2>")
     for name, result in zip(names, results, strict=True):
         config = {key: value for key, value in result.config.items() if key != "batches"}
         text = json.dumps({**config, "timing": result.timing}, indent=2, ensure_ascii=False)
         parts.append(_details(name, f"<pre>{escape(text)}</pre>"))
     return "\n".join([*parts, "</body></html>\n"])
+
+
+def _comparison_section(comparison: Comparison) -> Iterator[str]:
+    yield f"<h2>Across {len(comparison.bounds)} tasks</h2>"
+    yield (
+        '<p class="note">Every task weighs the same, on the scale below. A diverged seed counts '
+        "as the lowest score. Intervals are 95%, over seeds, and hold for these tasks only.</p>"
+    )
+    if comparison.left_out:
+        names = escape("; ".join(comparison.left_out))
+        yield f'<p class="note">Left out, since they are not shared by all: {names}.</p>'
+    means = comparison.interquartile_means()
+    runs = {method: str(sum(map(len, tasks))) for method, tasks in comparison.scores.items()}
+    rows = [[escape(method), runs[method], format_estimate(x)] for method, x in means.items()]
+    yield _table(("Method", "Runs", "IQM"), rows, "scores")
+    if rows := [
+        [escape(f"{a} over {b}"), f"{x.value:.2f}", f"{x.low:.2f} to {x.high:.2f}"]
+        for (a, b), x in comparison.improvements().items()
+    ]:
+        yield _table(("Improvement", "Probability", "Interval"), rows, "scores")
+    with warnings.catch_warnings():  # The tables show the names that a figure's font cannot.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figures = comparison_figures(comparison, 7).items()
+        yield from [_picture(as_svg(figure), caption, caption) for caption, figure in figures]
+    rows = [[escape(task), *map(format_number, ends)] for task, ends in comparison.bounds.items()]
+    yield _table(("Task", "Counts as 0", "Counts as 1"), rows, "scores")
 
 
 def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
@@ -103,7 +131,8 @@ def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
 
 
 def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
-    return _picture(curves_svg(groups, metric, size), metric, f"{metric} against {x_axis(groups)}s")
+    svg = as_svg(curves_figure(groups, metric, size))
+    return _picture(svg, metric, f"{metric} against {x_axis(groups)}s")
 
 
 def _populations(groups: list[Group]) -> Iterator[str]:

@@ -1,10 +1,14 @@
 """Estimates over seeds, with 95% intervals that hold for few of them."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy.optimize import brentq
+from scipy.special import ndtri, stdtrit
+
+_ROUNDING = 1e-12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,6 +17,15 @@ class Estimate:
 
     value: float
     margin: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Probability:
+    """A value and the ends of its interval."""
+
+    value: float
+    low: float
+    high: float
 
 
 def mean(scores: ArrayLike) -> Estimate:
@@ -36,3 +49,67 @@ def _trimmed_mean(scores: ArrayLike, share: float) -> Estimate:
     standard_error = np.sqrt(squares / (len(kept) * (len(kept) - 1)))
     quantile = stdtrit(len(kept) - 1, 0.975)
     return Estimate(value=float(kept.mean()), margin=float(quantile * standard_error))
+
+
+def interquartile_mean_of_tasks(tasks: Sequence[ArrayLike]) -> Estimate:
+    """The mean of the middle half of all scores, in which every task weighs the same.
+
+    The interval is over each task's seeds: the winsorised variances, with Welch's t.
+    """
+    scores = [np.asarray(one, float) for one in tasks]
+    counts = np.array([len(one) for one in scores])
+    order = np.argsort(pooled := np.concatenate(scores))
+    edges = np.cumsum([0, *np.repeat(1 / (counts * len(counts)), counts)[order]])
+    shares = 2 * np.diff(edges.clip(0.25, 0.75))
+    value = float(shares @ pooled[order])
+    if counts.min() < 2:
+        return Estimate(value=value, margin=np.nan)
+    quartiles = np.interp([0.25, 0.75], (edges[:-1] + edges[1:]) / 2, pooled[order])
+    spreads = np.array([one.clip(*quartiles).var(ddof=1) for one in scores])
+    parts = spreads / counts * (2 / len(counts)) ** 2
+    if not parts.any():
+        return Estimate(value=value, margin=0.0)
+    freedom = parts.sum() ** 2 / (parts**2 / (counts - 1)).sum()
+    margin = stdtrit(freedom, 0.975) * np.sqrt(parts.sum())
+    return Estimate(value=value, margin=float(margin))
+
+
+def share_above(tasks: Sequence[ArrayLike], threshold: float) -> Probability:
+    """A point of a performance profile: the mean over tasks of the share of seeds above it.
+
+    The interval is Wilson's, which is wide enough even if the tasks' shares differ.
+    """
+    scores = [np.asarray(one, float) for one in tasks]
+    value = float(np.mean([(one > threshold).mean() for one in scores]))
+    runs = len(scores) ** 2 / sum(1 / len(one) for one in scores)
+    return _score_interval(value, lambda p: p * (1 - p) / runs)
+
+
+def probability_of_improvement(
+    first: Sequence[ArrayLike], second: Sequence[ArrayLike]
+) -> Probability:
+    """The chance that on a random task a run of `first` beats one of `second`. Ties count half.
+
+    The interval is Newcombe's (2006, method 5). A bootstrap's has no width where a few seeds all
+    happen to win.
+    """
+    gaps = [np.subtract.outer(a, b) for a, b in zip(first, second, strict=True)]
+    value = float(np.mean([np.heaviside(one, 0.5).mean() for one in gaps]))
+    m, n = np.array([one.shape for one in gaps]).T
+
+    def variance(p: float) -> float:
+        shared = ((m + n) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))
+        return float(p * (1 - p) * np.mean((1 + shared) / (m * n)) / len(gaps))
+
+    return _score_interval(value, variance)
+
+
+def _score_interval(value: float, variance: Callable[[float], float]) -> Probability:
+    """All probabilities under which `value` would be unsurprising."""
+
+    def surprise(p: float) -> float:
+        return float((p - value) ** 2 - ndtri(0.975) ** 2 * variance(p))
+
+    inside = min(max(value, _ROUNDING), 1 - _ROUNDING)
+    low, high = (end if end == value else brentq(surprise, end, inside) for end in (0.0, 1.0))
+    return Probability(value=value, low=low, high=high)

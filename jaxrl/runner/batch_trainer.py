@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,9 +33,10 @@ class BatchTrainer:
         progress: Progress,
         carry: Carry | None,
         steps_per_iteration: int,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.batch, self.progress, self._program = batch, progress, program
-        self._inputs: tuple[Any, Any] = jax.device_put(self._without_failed(batch.inputs()))
+        self.batch, self.progress, self._program, self._clock = batch, progress, program, clock
+        self._inputs: Any = jax.device_put(self._without_failed(batch.inputs()), program.device)
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None
@@ -44,13 +46,13 @@ class BatchTrainer:
         """Trains for about a second, but not past iteration `limit`."""
         start = self.progress.iteration
         stop = min(start + self._chunk, limit)
-        began = time.perf_counter()
+        began, counted_from = time.perf_counter(), self._clock()
         self.carry = jax.block_until_ready(
             self._program.advance(*self._inputs, self.carry, np.int32(start), np.int32(stop))
         )
         seconds = time.perf_counter() - began
         self.progress.iteration = stop
-        self.progress.training_seconds += seconds
+        self.progress.training_seconds += self._clock() - counted_from
         self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
 
     def log(self, *, is_last: bool) -> list[Row]:
@@ -84,7 +86,7 @@ class BatchTrainer:
                 }
             )
         self.progress.rows += rows
-        cleared = jax.tree.map(lambda x: jax.device_put(np.zeros_like(x)), books.tallies)
+        cleared = jax.device_put(jax.tree.map(np.zeros_like, books.tallies), self._program.device)
         self.carry = self.carry.replace(tallies=cleared)
         if len(self._alive()) < len(rows):
             self._inputs, self.carry = self._without_failed((self._inputs, self.carry))

@@ -1,9 +1,7 @@
 """The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`."""
 
 import dataclasses
-import errno
 import logging
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -40,6 +38,14 @@ class Checkpoints:
             _logger.warning("The checkpoint %s is damaged. Going back to before it.", path)
         return None
 
+    def progress_at(self, iteration: int) -> Progress | None:
+        """That of a checkpoint that another process has saved, if it can be seen from here."""
+        try:
+            path = self.directory / str(iteration) / "progress.json"
+            return Progress(**files.read_document(path, "progress")["progress"])
+        except StorageError:
+            return None
+
     def save(self, carry: Carry, progress: Progress) -> None:
         """Adds a checkpoint, and only then drops the old ones."""
         path = self.directory / str(progress.iteration)
@@ -66,8 +72,7 @@ class Checkpoints:
     def restore(self, iteration: int, abstract: Carry) -> Carry:
         """The saved arrays on the devices that `abstract` names, whichever wrote them."""
         path = self.directory / str(iteration) / "state"
-        with _checkpointer() as checkpointer:
-            stored = checkpointer.restore(path)
+        stored = _array_files().load(path)
         leaves = [
             _restore_leaf(name, stored.get(name), like, path)
             for name, like in _stored_names(abstract).items()
@@ -101,17 +106,10 @@ def _is_key(leaf: Any) -> bool:
     return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # Late, because runs without a directory need not wait for it.
+def _array_files() -> Any:
+    from jaxrl.runner import array_files  # Late: runs without a directory need not wait for Orbax.
 
-    # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
-    logging.getLogger("absl").addFilter(_is_not_about_ocdbt)
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
-
-
-def _is_not_about_ocdbt(record: logging.LogRecord) -> bool:
-    """Orbax warns at every save that there is no OCDBT data to merge."""
-    return "Skipping merge of OCDBT" not in str(record.msg)
+    return array_files
 
 
 def _save_arrays(path: Path, carry: Carry) -> None:
@@ -121,27 +119,19 @@ def _save_arrays(path: Path, carry: Carry) -> None:
         for name, leaf in _stored_names(carry).items()
         if leaf.size
     }
-    try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(path, arrays)
-    except ValueError as error:
-        # TensorStore reports the operating system's errors as text.
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO):
-            if os.strerror(code) in str(error):
-                raise OSError(code, os.strerror(code)) from error
-        raise
+    _array_files().save(path, arrays)
 
 
 def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
     # A metric that the writer did not have yet starts from zero.
     if stored is None and (like.size == 0 or not name.startswith("state")):
-        return jnp.zeros(like.shape, like.dtype)
+        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
     if stored is not None:
         if like.sharding and (stored.shape, stored.dtype) == (like.shape, like.dtype):
             return jnp.copy(jax.device_put(stored, like.sharding))  # XLA must own what is donated.
         leaf = jax.random.wrap_key_data(stored) if _is_key(like) else jnp.array(stored)
         if (leaf.shape, leaf.dtype) == (like.shape, like.dtype):
-            return leaf
+            return jax.device_put(leaf, like.sharding)
     found = "nothing" if stored is None else f"{stored.dtype}{list(stored.shape)}"
     raise StorageError(
         f"The checkpoint {path} has {found} for {name}, but this run needs "

@@ -1,9 +1,10 @@
-"""A run directory, held by one process at a time."""
+"""A run directory, held by one command at a time."""
 
 import contextlib
 import dataclasses
 import json
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,8 @@ _OUR_NAMES = (
     *("checkpoints", "policies", "models/run_0", "snapshots/run_0.npz", "tensorboard"),
 )
 _FIXED_SECTIONS = ("algorithm", "env", "sweep")
+# A network disk remembers for a while that a file was missing.
+_SECONDS_FOR_A_FILE_TO_SHOW = 60
 _logger = logging.getLogger("jaxrl")
 
 
@@ -32,17 +35,22 @@ class RunDirectory:
 
     @classmethod
     @contextlib.contextmanager
-    def locked(cls, workdir: files.PathLike) -> Iterator[Self]:
+    def locked(cls, workdir: files.PathLike, process: int = 0) -> Iterator[Self]:
         """Creates the directory if need be. The lock dies with the process, however that ends."""
         if "://" in str(workdir) or not str(workdir):
             raise ConfigError(f"workdir={str(workdir)!r} must be a path on a mounted disk.")
         path = Path(workdir).expanduser().resolve()
-        lock = filelock.FileLock(path / ".lock", blocking=False)
+        lock = filelock.FileLock(path / f".lock{process or ''}", blocking=False)
         with files.writing(path):
             path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
+                # The other processes of a killed command may outlive its first.
+                for other in path.glob(".lock[0-9]*") if process == 0 else ():
+                    with filelock.FileLock(other, blocking=False):
+                        pass
             except filelock.Timeout:
+                lock.release()
                 raise StorageError(
                     f"Another process is training in {path}. Wait for it, or use another workdir."
                 ) from None
@@ -80,6 +88,23 @@ class RunDirectory:
             changes = list(_differences("machine", stored["machines"][-1], config["machines"][-1]))
             _logger.warning("Results may now differ from an unbroken run's: %s", "; ".join(changes))
         return stored
+
+    def check_shared(self, own: dict[str, Any], planned: dict[str, Any]) -> None:
+        """Refuses a process whose settings or disk are not those of the first, which `planned`."""
+        sections = sorted(own.keys() - {"machines"})
+        if changes := [
+            x for name in sections for x in _differences(name, planned[name], own[name])
+        ]:
+            raise ConfigError("The processes have different settings:\n  " + "\n  ".join(changes))
+        for _ in range(_SECONDS_FOR_A_FILE_TO_SHOW):
+            with contextlib.suppress(StorageError):
+                if planned.items() <= files.read_document(self.path / CONFIG_FILE).items():
+                    return
+            time.sleep(1)
+        raise StorageError(
+            f"{self.path} does not hold what the first process wrote. The workdir must be on a "
+            "disk that all processes share."
+        )
 
     def _drop_unstarted(self, stored: dict[str, Any]) -> None:
         """Batches that saved nothing bind nobody: their seeds and their split may still change."""

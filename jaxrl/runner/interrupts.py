@@ -8,12 +8,12 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
+def deferred_interrupts(event: threading.Event | None = None) -> Iterator[threading.Event]:
     """Holds back Ctrl-C and SIGTERM, sets the event instead, and passes the signal on at the end.
 
-    A second signal acts at once.
+    A second signal acts at once. Only the main thread receives any.
     """
-    requested = threading.Event()
+    requested = event or threading.Event()
     received: list[int] = []
     handlers: dict[int, Any] = {}
 

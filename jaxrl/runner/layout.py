@@ -32,21 +32,28 @@ class Batch:
         """The static options, which all members share."""
         return jax.tree.structure(self.members[0].algorithm)
 
-    def is_compiled(self, problem: StaticProblem) -> bool:
+    @property
+    def problem(self) -> StaticProblem:
+        """All members share it too."""
+        return self.members[0].problem
+
+    @property
+    def is_compiled(self) -> bool:
         """If not, its width must be 1."""
-        return self.members[0].algorithm.is_compiled(problem.problem)
+        return self.members[0].algorithm.is_compiled(self.problem.problem)
 
-    def program(self, problem: StaticProblem) -> Program | HostProgram:
+    def program(self, device: Any = None) -> Program | HostProgram:
         """The compiled program, from a cache if it was used before."""
-        if not self.is_compiled(problem):
-            return HostProgram(self.structure, problem)
-        return compile_program(self.structure, problem, self.width)
+        if not self.is_compiled:
+            return HostProgram(self.structure, self.problem)
+        device = device or hardware.devices()[0]
+        return compile_program(self.structure, self.problem, self.width, device)
 
-    def state_bytes(self, problem: StaticProblem) -> int:
+    def state_bytes(self) -> int:
         """The size of the batch's training state, on each device."""
-        if not self.is_compiled(problem):
-            return trees.size_in_bytes(jax.tree.map(_one_shard, self.program(problem).carry))
-        return self.width * trees.size_in_bytes(abstract_carry(self.structure, problem))
+        if not self.is_compiled:
+            return trees.size_in_bytes(jax.tree.map(_one_shard, self.program().carry))
+        return self.width * trees.size_in_bytes(abstract_carry(self.structure, self.problem))
 
     def inputs(self) -> tuple[Any, np.ndarray]:
         """The stacked algorithms and seeds."""
@@ -61,7 +68,8 @@ class Batch:
 class Planner:
     """Chooses batches under a memory limit, before anything is allocated."""
 
-    problem: StaticProblem
+    num_devices: int
+    """Of all processes."""
     runs_at_once: int | None
     max_memory_gb: float | None
     announce: Callable[[str], None]
@@ -70,12 +78,17 @@ class Planner:
         """Batches for runs that have none yet."""
         groups: dict[Any, list[Member]] = {}
         for member in members:
-            groups.setdefault(jax.tree.structure(member.algorithm), []).append(member)
-        return [batch for group in groups.values() for batch in self._split_group(group)]
+            kind = jax.tree.structure(member.algorithm), member.problem
+            groups.setdefault(kind, []).append(member)
+        return [
+            batch
+            for group in groups.values()
+            for batch in self._split_group(group, self.num_devices * len(group) / len(members))
+        ]
 
     def check_recorded(self, batch: Batch) -> None:
         """A run keeps its batch, because another width would round differently."""
-        if (needed := batch.state_bytes(self.problem)) > self._limit:
+        if (needed := batch.state_bytes()) > self._limit:
             raise self._too_large(batch, needed, "These runs began together and must stay so.")
         if self.runs_at_once and batch.width > self.runs_at_once:
             logging.getLogger("jaxrl").warning(
@@ -84,26 +97,31 @@ class Planner:
                 len(batch.members),
             )
 
-    def _split_group(self, members: list[Member]) -> list[Batch]:
-        run_bytes = Batch(members=members, width=1).state_bytes(self.problem)
+    def _split_group(self, members: list[Member], devices: float) -> list[Batch]:
+        """Unless `runs_at_once` decides, each of its devices gets as many batches."""
+        together = 1 if self.runs_at_once else math.ceil(devices)
+        run_bytes = Batch(members=members, width=1).state_bytes()
         widest = self.runs_at_once or min(self._limit // run_bytes, _efficient_width()) or 1
-        if not Batch(members=members, width=1).is_compiled(self.problem):
+        if not Batch(members=members, width=1).is_compiled:
             widest = 1
         self.announce(
             f"Training state: {format_bytes(run_bytes)} a run, for {len(members)} "
             f"run{'s' * (len(members) > 1)}. Compiling..."
         )
         while True:
-            width = math.ceil(len(members) / math.ceil(len(members) / widest))
+            rounds = math.ceil(len(members) / (widest * together))
+            width = math.ceil(len(members) / (rounds * together))
             batches = [
                 Batch(members=members[first : first + width], width=width)
                 for first in range(0, len(members), width)
             ]
             needed = width * run_bytes
             if needed <= self._limit:
-                needed += batches[0].program(self.problem).working_bytes()
+                needed += batches[0].program().working_bytes()
             if needed <= self._limit:
-                self.announce(f"Training {width} at a time, in {format_bytes(needed)}.")
+                used = min(self.num_devices, len(batches))
+                where = f" on each of {used} devices" if used > 1 else ""
+                self.announce(f"Training {width} at a time{where}, in {format_bytes(needed)}.")
                 return batches
             if width == 1:
                 raise self._too_large(
@@ -115,9 +133,11 @@ class Planner:
 
     @property
     def _limit(self) -> int:
+        """For each device. Those of a CPU share its memory."""
+        sharers = len(hardware.devices()) if jax.default_backend() == "cpu" else 1
         if self.max_memory_gb is None:
-            return hardware.usable_memory()
-        return int(self.max_memory_gb * 1e9)
+            return hardware.usable_memory() // sharers
+        return int(self.max_memory_gb * 1e9) // sharers
 
     def _too_large(self, batch: Batch, needed: int, advice: str) -> ConfigError:
         runs = "One run needs" if batch.width == 1 else f"{batch.width} runs at once need"

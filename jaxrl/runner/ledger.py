@@ -1,6 +1,7 @@
 """Keeps a sweep's results, in memory and in its directory if it has one."""
 
 import dataclasses
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 from jaxrl import archive, files
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.policy import Policy
-from jaxrl.problem import Problem
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch
@@ -52,23 +52,22 @@ class Job:
 
 
 class Ledger:
-    """Reads where each batch stands. It writes nothing before `open`."""
+    """Reads where each batch stands. It writes nothing before `open`.
 
-    def __init__(
-        self, directory: RunDirectory | None, problem: Problem, budget: Budget, tensorboard: bool
-    ) -> None:
-        self.directory, self._problem, self._budget = directory, problem, budget
+    Of the processes that share a directory, only the one that opens it writes logs.
+    """
+
+    def __init__(self, directory: RunDirectory | None, budget: Budget) -> None:
+        self.directory, self._budget, self._lock = directory, budget, threading.Lock()
         self.jobs: list[Job] = []
         self._policies: dict[int, Policy] = {}
         self._snapshots: dict[int, dict[str, np.ndarray]] = {}
-        self._logs: list[RunDirectory | TensorBoardLog] = [directory] if directory else []
-        if directory and tensorboard:
-            self._logs.append(TensorBoardLog(directory.path / "tensorboard"))
+        self._logs: list[RunDirectory | TensorBoardLog] = []
         self._trained_runs = directory.trained_runs() if directory else set()
 
     def add(self, batch: Batch) -> Job:
         """Takes on the next batch, from its checkpoint if it has one."""
-        index, steps = len(self.jobs), batch.members[0].algorithm.steps_on(self._problem)
+        index, steps = len(self.jobs), batch.members[0].algorithm.steps_on(batch.problem.problem)
         job = Job(
             index=index,
             batch=batch,
@@ -87,28 +86,48 @@ class Ledger:
         self.jobs.append(job)
         return job
 
-    def open(self, config: dict[str, Any]) -> None:
+    def open(self, config: dict[str, Any], tensorboard: bool) -> None:
         """Records the config, and takes the logs back to the checkpoints."""
         if self.directory:
             self.directory.write_config(config)
+            self._logs.append(self.directory)
+            if tensorboard:
+                self._logs.append(TensorBoardLog(self.directory.path / "tensorboard"))
         self.rewrite_logs()
 
     def rewrite_logs(self) -> None:
         """Rewrites the metrics, batch by batch, and the summary."""
         for log in self._logs:
             log.write_metrics(self._rows())
-        if self.directory:
+        if self.directory and self._logs:
             self.directory.write_samples(self._samples())
         self._write_summary()
 
     def append(self, rows: Sequence[Row], samples: Sequence[Row]) -> None:
         """Logs new rows."""
-        for log in self._logs:
-            log.append_metrics(rows)
-        if self.directory and samples:
-            self.directory.append_samples(samples)
+        with self._lock:
+            for log in self._logs:
+                log.append_metrics(rows)
+            if self.directory and self._logs and samples:
+                self.directory.append_samples(samples)
 
-    def lacks_policies(self, job: Job) -> bool:
+    def pending(self) -> list[Job]:
+        """The jobs that have something left to do."""
+        return [job for job in self.jobs if not job.is_finished or self._lacks_policies(job)]
+
+    def follow(self, job: Job, iteration: int) -> bool:
+        """Catches up with a checkpoint of another process, and returns whether it could."""
+        if self.directory is None or job.progress.iteration == iteration:
+            return True
+        if (saved := self.directory.checkpoints(job.index).progress_at(iteration)) is None:
+            return False
+        known, job.progress = job.progress, saved
+        self.append(saved.rows[len(known.rows) :], saved.samples[len(known.samples) :])
+        job.summarize()
+        self._write_summary()
+        return True
+
+    def _lacks_policies(self, job: Job) -> bool:
         """Whether a policy file is missing, or is not the one of the batch's checkpoint."""
         directory = self.directory
         return directory is not None and any(
@@ -183,5 +202,6 @@ class Ledger:
         return runs, summarize_timing(progresses, steps=sum(run.steps for run in runs))
 
     def _write_summary(self) -> None:
-        if self.directory:
-            self.directory.write_summary(*self._summary())
+        if self.directory and self._logs:
+            with self._lock:
+                self.directory.write_summary(*self._summary())

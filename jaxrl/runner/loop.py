@@ -1,68 +1,120 @@
-"""The host loop: train a chunk, log, save."""
+"""The host loop: train a chunk, log, save. Each device has a batch and a thread of its own."""
 
 import contextlib
+import threading
 import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
 
-from jaxrl.problem import StaticProblem
 from jaxrl.runner.batch_trainer import BatchTrainer
+from jaxrl.runner.clock import SharedClock
 from jaxrl.runner.console import Console
+from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.interrupts import deferred_interrupts
 from jaxrl.runner.ledger import Job, Ledger
+from jaxrl.runner.program import Program
+from jaxrl.runner.team import Team
 
 _MAX_SHARE_OF_TIME_SAVING = 0.05
 _MAX_SECONDS_UNSAVED = 300.0
 
 
 class Loop:
-    """Trains the batches of a sweep one after another."""
+    """Trains this process's batches, and follows those of the others through their checkpoints."""
 
-    def __init__(
-        self, problem: StaticProblem, ledger: Ledger, console: Console, began: float
-    ) -> None:
-        self._problem, self._ledger, self._console = problem, ledger, console
-        self._began = began
-        self._saved_at, self._save_seconds = time.perf_counter(), 0.0
+    def __init__(self, ledger: Ledger, console: Console, team: Team, began: float) -> None:
+        self._ledger, self._console, self._team, self._began = ledger, console, team, began
+        self._clock, self._stop = SharedClock(), threading.Event()
+        self._lock, self._saved = threading.Lock(), dict[int, int]()
+        self._save_seconds = 0.0
 
-    def run(self) -> None:
-        """Finishes every job."""
-        jobs = self._ledger.jobs
-        pending = [job for job in jobs if not job.is_finished or self._ledger.lacks_policies(job)]
-        if not pending:
+    def run(self, owners: dict[int, int], devices: Sequence[Any]) -> None:
+        """Finishes the jobs in `owners`, which names the process of each."""
+        jobs, team = self._ledger.jobs, self._team
+        if not owners:
             self._console.announce("This sweep is already finished.")
             return
         done = sum(job.total_steps(job.progress.iteration) for job in jobs)
         if done:
             self._console.announce(f"Continuing from {done:,} steps, counting all runs.")
         self._console.start(done, sum(job.total_steps(job.iterations) for job in jobs))
-        # Start-up so far was mostly compilation. The first job bears it.
-        started = self._began
+        if not (first := jobs[min(owners)]).is_finished:  # Start-up was mostly compilation.
+            first.progress.compile_seconds += time.perf_counter() - self._began
+        self._clock = SharedClock(len(set(owners.values())))
+        own = [jobs[index] for index, owner in owners.items() if owner == team.index]
         with contextlib.closing(self._console):
-            for job in pending:
-                self._run_job(job, started)
-                started = time.perf_counter()
+            if len(devices) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
+                self._run_side_by_side(own, devices)
+            else:
+                self._run_in_turn(own, devices[0])
+            team.raise_any_failure()
+            team.gather("trained", meanwhile=self._follow_others)
+            team.wait_until(self._follow_others)
         self._ledger.rewrite_logs()
 
-    def _run_job(self, job: Job, started: float) -> None:
-        progress = job.progress
-        program = job.batch.program(self._problem)
-        compiled = time.perf_counter()
-        carry = self._ledger.restore(job, program.carry)
-        trainer = BatchTrainer(job.batch, program, progress, carry, job.steps_per_iteration)
-        if job.is_finished:
-            self._ledger.export(job, trainer)
-            return
-        progress.compile_seconds += compiled - started
-        earlier_seconds = progress.training_seconds + progress.other_seconds
-        with deferred_interrupts() as interrupted:
-            if not progress.rows:
+    def _run_in_turn(self, jobs: Sequence[Job], device: Any) -> None:
+        for job in jobs:
+            self._team.raise_any_failure()
+            started = self._clock()
+            self._run_job(job, job.batch.program(device), started)
+
+    def _run_side_by_side(self, jobs: Sequence[Job], devices: Sequence[Any]) -> None:
+        """Only this thread traces, since tracing reads its settings and is not thread-safe."""
+        idle, busy = list(reversed(devices)), dict[futures.Future[None], Any]()
+
+        def wait_for_one() -> None:
+            for done in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
+                idle.append(busy.pop(done))
+                done.result()
+
+        with deferred_interrupts(self._stop), futures.ThreadPoolExecutor(len(devices)) as pool:
+            try:
+                for job in jobs:
+                    if not idle:
+                        wait_for_one()
+                    if self._stop.is_set():
+                        break
+                    device, started = idle.pop(), self._clock()
+                    program = job.batch.program(device)
+                    busy[pool.submit(self._run_job, job, program, started)] = device
+                while busy:
+                    wait_for_one()
+            except BaseException:
+                self._stop.set()  # The others save first.
+                raise
+
+    def _run_job(self, job: Job, program: Program | HostProgram, started: float) -> None:
+        progress, clock = job.progress, self._clock
+        with clock.training():
+            program.wait_until_compiled()
+            compiled = clock()
+            carry = self._ledger.restore(job, program.carry)
+            trainer = BatchTrainer(
+                job.batch, program, progress, carry, job.steps_per_iteration, clock
+            )
+            if job.is_finished:
+                self._ledger.export(job, trainer)
+                return
+            progress.compile_seconds += compiled - started
+            self._train(job, trainer, compiled - progress.training_seconds - progress.other_seconds)
+
+    def _train(self, job: Job, trainer: BatchTrainer, origin: float) -> None:
+        """Until the job ends or is stopped. Without a break it would have begun at `origin`."""
+        saved_at = time.perf_counter()
+        with deferred_interrupts(self._stop):
+            if not job.progress.rows:
                 self._log(job, trainer)
             while True:
                 logged = self._advance(job, trainer)
-                stopping = job.is_finished or interrupted.is_set()
-                if stopping or self._is_time_to_save(logged):
-                    seconds = earlier_seconds + time.perf_counter() - compiled
-                    progress.other_seconds = seconds - progress.training_seconds
+                if self._team.has_failed():
+                    self._stop.set()
+                stopping = job.is_finished or self._stop.is_set()
+                if stopping or self._is_time_to_save(logged, time.perf_counter() - saved_at):
+                    seconds = self._clock() - origin
+                    job.progress.other_seconds = seconds - job.progress.training_seconds
                     self._save(job, trainer)
+                    saved_at = time.perf_counter()
                 if stopping:
                     break
 
@@ -82,13 +134,12 @@ class Loop:
 
     def _log(self, job: Job, trainer: BatchTrainer) -> None:
         rows = trainer.log(is_last=job.progress.iteration == job.iterations)
-        samples = trainer.samples(self._problem.problem)
+        samples = trainer.samples(job.batch.problem.problem)
         job.progress.samples += samples
         self._ledger.append(rows, samples)
         self._console.show(rows, job.batch.members[0].algorithm.score_metric)
 
-    def _is_time_to_save(self, logged: bool) -> bool:
-        unsaved = time.perf_counter() - self._saved_at
+    def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         is_cheap = self._save_seconds <= _MAX_SHARE_OF_TIME_SAVING * unsaved
         has_directory = self._ledger.directory is not None
         return has_directory and is_cheap and (logged or unsaved >= _MAX_SECONDS_UNSAVED)
@@ -96,5 +147,20 @@ class Loop:
     def _save(self, job: Job, trainer: BatchTrainer) -> None:
         began = time.perf_counter()
         self._ledger.save(job, trainer)
-        self._saved_at = time.perf_counter()
-        self._save_seconds = self._saved_at - began
+        self._save_seconds = time.perf_counter() - began
+        with self._lock:
+            self._saved[job.index] = job.progress.iteration
+            self._team.post("saved", list(self._saved.items()))
+        self._follow_others()
+
+    def _follow_others(self) -> bool:
+        """Takes in what other processes have saved. Returns whether all of it could be read."""
+        is_current = True
+        with self._lock:
+            for process, saved in self._team.read("saved").items():
+                for index, iteration in saved if process != self._team.index else ():
+                    job = self._ledger.jobs[index]
+                    before = job.progress.iteration
+                    is_current &= self._ledger.follow(job, iteration)
+                    self._console.advance(job.total_steps(job.progress.iteration - before))
+        return is_current

@@ -1,14 +1,15 @@
 """The compiled programs that train a batch of runs: `jit(vmap(...))` of an algorithm's methods."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import SingleDeviceSharding
 
-from jaxrl import trees
+from jaxrl import hardware, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
@@ -52,13 +53,16 @@ def tally(carry: Carry, tallies: Tallies, iteration: jax.Array) -> Carry:
 class Program:
     """Trains `width` runs that differ only in seed and float options.
 
-    `init`, `advance` and `evaluate` take the stacked algorithms and the seeds first.
+    It compiles in the background, so that the programs of several devices compile together.
     """
 
-    def __init__(self, structure: Any, problem: StaticProblem, width: int) -> None:
-        carry = abstract_carry(structure, problem)
+    def __init__(
+        self, structure: Any, problem: StaticProblem, width: int, device: Any = None
+    ) -> None:
+        self.device = device or hardware.devices()[0]
+        carry, place = abstract_carry(structure, problem), SingleDeviceSharding(self.device)
         algorithms, seeds, self.carry = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype),
+            lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=place),
             (abstract_algorithm(structure), _SEED, carry),
         )
 
@@ -69,19 +73,42 @@ class Program:
         advance = jax.vmap(functools.partial(_advance, problem), (0, 0, 0, None, None))
         evaluate = jax.vmap(functools.partial(evaluate_run, problem), (0, 0, 0, None))
         # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
-        with ThreadPoolExecutor(3) as pool:
+        pool = ThreadPoolExecutor(3)
 
-            def start(function: Any, *arguments: Any, runs_once: bool = False) -> Any:
-                options = compiler_options(runs_once=runs_once)
-                return pool.submit(function.lower(algorithms, seeds, *arguments).compile, options)
+        def start(function: Any, *arguments: Any, runs_once: bool = False, **options: Any) -> Any:
+            # An unused argument would be dropped, and its device with it.
+            compiled = jax.jit(function, out_shardings=place, **options)
+            lowered = compiled.lower(algorithms, seeds, *arguments)
+            return pool.submit(lowered.compile, compiler_options(runs_once=runs_once))
 
-            compiling = (
-                start(jax.jit(advance, donate_argnums=2), self.carry, _COUNTER, _COUNTER),
-                start(jax.jit(jax.vmap(init)), runs_once=True),
-                start(jax.jit(evaluate), self.carry.state, _COUNTER),
-            )
-            self.advance, self.init, self.evaluate = (job.result() for job in compiling)
-        self.has_snapshots = bool(self.evaluate.out_info[1])
+        self._advance = start(advance, self.carry, _COUNTER, _COUNTER, donate_argnums=2)
+        self._init = start(jax.vmap(init), runs_once=True)
+        self._evaluate = start(evaluate, self.carry.state, _COUNTER)
+        pool.shutdown(wait=False)
+
+    @property
+    def init(self) -> Any:
+        """`(algorithms, seeds) -> carry`."""
+        return self._init.result()
+
+    @property
+    def advance(self) -> Any:
+        """`(algorithms, seeds, carry, start, stop) -> carry`. It uses the carry up."""
+        return self._advance.result()
+
+    @property
+    def evaluate(self) -> Any:
+        """`(algorithms, seeds, state, iteration) -> (scores, snapshots)`."""
+        return self._evaluate.result()
+
+    @property
+    def has_snapshots(self) -> bool:
+        """Whether evaluating shows any arrays."""
+        return bool(self.evaluate.out_info[1])
+
+    def wait_until_compiled(self) -> None:
+        """So that compiling is not timed as training."""
+        wait([self._init, self._advance, self._evaluate])
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
         """Those of some members."""
@@ -94,7 +121,7 @@ class Program:
         return max(int(getattr(analysis, "temp_size_in_bytes", 0)) for analysis in analyses)
 
 
-compile_program = functools.lru_cache(maxsize=16)(Program)
+compile_program = functools.lru_cache(maxsize=64)(Program)
 
 
 @functools.lru_cache(maxsize=64)

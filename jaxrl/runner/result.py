@@ -73,12 +73,30 @@ class Result:
 
     def curve(self, metric: str = "eval/return", run: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a run logged a metric, and its values there."""
-        known = {name for row in self.metrics for name in row}.difference(ROW_LABELS)
-        if metric not in known:
-            raise unknown_name("metric", metric, sorted(known))
+        self._check_logged(metric)
         run = self._find(run).run
         rows = [row for row in self.metrics if row["run"] == run and metric in row]
         return np.array([row["step"] for row in rows]), np.array([r[metric] for r in rows], float)
+
+    def plot(self, metric: str | None = None) -> Any:
+        """A Matplotlib figure of the score or another metric, with 95% intervals over seeds."""
+        from jaxrl.reporting import figures, groups  # Late, because they take seconds to import.
+
+        self._check_logged(metric := metric or self.config["score_metric"])
+        title = self.config["env"]["name"]
+        return figures.labelled_curves(groups.group_runs(self), metric, title, (6.4, 3.6))
+
+    def to_frame(self, *, final: bool = False) -> Any:
+        """A pandas data frame with a row for each run and logging point, or only for each run."""
+        from jaxrl.reporting import spreadsheets
+
+        try:
+            import pandas
+        except ModuleNotFoundError as error:
+            raise ConfigError("A data frame needs pandas: pip install pandas") from error
+        return pandas.DataFrame(
+            (spreadsheets.final_rows if final else spreadsheets.metric_rows)(self)
+        )
 
     def snapshot(self, name: str, run: int = 0) -> np.ndarray:
         """An array from the evaluation of a run's last policy, such as `eval/population`."""
@@ -91,6 +109,11 @@ class Result:
         if name not in arrays:
             raise unknown_name("snapshot", name, arrays)
         return np.asarray(arrays[name])
+
+    def _check_logged(self, metric: str) -> None:
+        known = {name for row in self.metrics for name in row}.difference(ROW_LABELS)
+        if metric not in known:
+            raise unknown_name("metric", metric, sorted(known))
 
     def _find(self, run: int) -> Run:
         if run not in range(len(self.runs)):

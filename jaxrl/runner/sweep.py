@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import checked, describe, find_option, override
 from jaxrl.errors import ConfigError
+from jaxrl.problem import TASK_PREFIX, StaticProblem, with_options
 from jaxrl.random_streams import MAX_SEED
 
 MAX_RUNS = 100_000
@@ -26,6 +27,7 @@ class Member:
     seed: int
     overrides: dict[str, Any]
     algorithm: Algorithm
+    problem: StaticProblem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,11 @@ class Sweep:
 
     @classmethod
     def create(
-        cls, algorithm: Algorithm, seeds: Iterable[int], grid: Mapping[str, Iterable[Any]]
+        cls,
+        algorithm: Algorithm,
+        problem: Any,
+        seeds: Iterable[int],
+        grid: Mapping[str, Iterable[Any]],
     ) -> Self:
         """Validates every combination."""
         seeds = [
@@ -54,16 +60,12 @@ class Sweep:
         }
         if (size := len(seeds) * math.prod(map(len, choices.values()))) > MAX_RUNS:
             raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
-        configurations = [
-            override(algorithm, dict(zip(choices, values, strict=True))).pinned()
-            for values in itertools.product(*choices.values())
-        ]
-        labels = [{name: _value_of(one, name) for name in choices} for one in configurations]
+        configurations = list(_configurations(algorithm, problem, choices))
+        labels = [one["overrides"] for one in configurations]
         _refuse_repeats("sweep", labels)
-        pairs = itertools.product(seeds, zip(labels, configurations, strict=True))
         members = [
-            Member(run=run, seed=seed, overrides=label, algorithm=configuration)
-            for run, (seed, (label, configuration)) in enumerate(pairs)
+            Member(run=run, seed=seed, **one)
+            for run, (seed, one) in enumerate(itertools.product(seeds, configurations))
         ]
         # Recorded as the options took them, so that 1 and 1.0 are the same sweep.
         recorded = {
@@ -102,6 +104,38 @@ class Budget:
         if self.eval_every is None:
             return math.ceil(self.total_iterations(steps_per_iteration) / _DEFAULT_EVALUATIONS)
         return _iterations_for(self.eval_every, 1 if self.iterations else steps_per_iteration)
+
+
+def _configurations(
+    algorithm: Algorithm, problem: Any, choices: Mapping[str, list[Any]]
+) -> Iterator[dict[str, Any]]:
+    """The overrides, algorithm and problem of each combination."""
+    problems: dict[str, tuple[StaticProblem, dict[str, Any]]] = {}
+    for values in itertools.product(*choices.values()):
+        changes = dict(zip(choices, values, strict=True))
+        of_task = {name: changes.pop(name) for name in choices if name.startswith(TASK_PREFIX)}
+        if repr(of_task) not in problems:
+            problems[repr(of_task)] = _varied(problem, of_task)
+        varied, labels = problems[repr(of_task)]
+        configured = override(algorithm, changes).pinned()
+        labels = labels | {name: _value_of(configured, name) for name in changes}
+        overrides = {name: labels[name] for name in choices}
+        yield {"overrides": overrides, "algorithm": configured, "problem": varied}
+
+
+def _varied(problem: Any, changes: Mapping[str, Any]) -> tuple[StaticProblem, dict[str, Any]]:
+    if not changes:
+        return StaticProblem(problem), {}
+    options = {name.removeprefix(TASK_PREFIX): value for name, value in changes.items()}
+    varied = StaticProblem(with_options(problem, options))
+    return varied, {name: _plain(describe(value)) for name, value in changes.items()}
+
+
+def _plain(value: Any) -> Any:
+    """One spelling of 2, 2.0 and (2.0,), which a task's options take alike."""
+    if isinstance(value, list):
+        return _plain(value[0]) if len(value) == 1 else list(map(_plain, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _iterations_for(steps: Any, steps_per_iteration: int) -> int:

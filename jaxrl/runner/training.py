@@ -1,6 +1,7 @@
 """`jaxrl.train`."""
 
 import contextlib
+import itertools
 import json
 import logging
 import time
@@ -14,7 +15,7 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.config import checked, describe
 from jaxrl.errors import ConfigError, DivergedError
 from jaxrl.files import PathLike
-from jaxrl.problem import Problem, StaticProblem
+from jaxrl.problem import Problem
 from jaxrl.runner.console import Console
 from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch, Planner
@@ -22,6 +23,7 @@ from jaxrl.runner.ledger import Ledger
 from jaxrl.runner.loop import Loop
 from jaxrl.runner.result import Result
 from jaxrl.runner.sweep import Budget, Sweep
+from jaxrl.runner.team import Team
 from jaxrl.runner.tensorboard import TensorBoardLog
 
 _logger = logging.getLogger("jaxrl")
@@ -41,6 +43,7 @@ def train(
     max_memory_gb: float | None = None,
     tensorboard: bool = False,
     progress: bool = True,
+    distributed: bool = False,
 ) -> Result:
     """Trains every seed with every combination of the swept options.
 
@@ -50,55 +53,60 @@ def train(
       steps: Environment steps for each run, rounded up to a whole iteration.
       iterations: The budget in iterations instead.
       seeds: For example `range(8)`.
-      sweep: Lists of values, by option. Dotted names reach nested options.
+      sweep: Lists of values, by option. Dotted names reach nested options, and the prefix
+        `env.` those of the problem.
       workdir: Where logs, checkpoints and policies go. The same call continues what it finds
         there, and a larger budget or more seeds extend it. Without one, nothing is written.
       eval_every: The period of evaluating and logging, in the budget's unit. By default a
         twentieth of the budget. It does not affect training.
-      runs_at_once: The most runs to train together. By default, chosen for the device.
+      runs_at_once: The most runs to train together on one device. By default, chosen for it.
       max_memory_gb: A limit on training state and working buffers. By default 80% of the device.
       tensorboard: Whether to log to `workdir/tensorboard` too.
       progress: Whether to show progress on standard error.
+      distributed: Whether to share the sweep among the processes of `jax.distributed`. Each makes
+        the same call, with a `workdir` on a shared disk, and gets the whole result.
 
     Raises:
       ConfigError: An argument cannot work, or does not continue the run in `workdir`.
       StorageError: `workdir` is in use, or cannot be read or written.
       DivergedError: Every run diverged. If only some do, they are marked in the result.
     """
-    began = time.perf_counter()
-    _check_arguments(algorithm, problem, workdir, tensorboard)
-    budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
-    plan = Sweep.create(algorithm, seeds, sweep or {})
-    for variant in {jax.tree.structure(m.algorithm): m.algorithm for m in plan.members}.values():
-        variant.check(problem)
-        if warning := variant.budget_warning(budget.total_iterations(variant.steps_on(problem))):
-            _logger.warning(warning)
-    console, static_problem = Console(progress), StaticProblem(problem)
-    planner = Planner(
-        problem=static_problem,
-        runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
-        max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
-        announce=console.announce,
-    )
-    config = _describe_sweep(algorithm.pinned(), problem, plan, budget)
+    began, team = time.perf_counter(), Team(checked("distributed", distributed, bool))
+    with team.sharing_failures(), contextlib.ExitStack() as locks:
+        _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
+        budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
+        plan = Sweep.create(algorithm, problem, seeds, sweep or {})
+        _check_variants(plan, budget)
+        console, devices = Console(progress and team.leads), hardware.devices()
+        device_counts = team.gather("devices", len(devices))
+        planner = Planner(
+            num_devices=sum(device_counts),
+            runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
+            max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
+            announce=console.announce,
+        )
+        config = _describe_sweep(algorithm.pinned(), problem, plan, budget)
 
-    with contextlib.nullcontext() if workdir is None else RunDirectory.locked(workdir) as directory:
-        earlier = directory and directory.earlier_config(config)
-        ledger = Ledger(directory, problem, budget, tensorboard)
-        _add_batches(ledger, planner, plan, earlier["batches"] if earlier else [])
-        config["batches"] = [
-            {"runs": [member.run for member in job.batch.members], "width": job.batch.width}
-            for job in ledger.jobs
-        ]
-        if earlier:
-            unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
-            config["machines"] = earlier["machines"] + unseen
-        ledger.open(config)
-        Loop(static_problem, ledger, console, began).run()
+        def lock() -> Any:
+            if workdir is not None:
+                return locks.enter_context(RunDirectory.locked(workdir, team.index))
+
+        if team.leads:
+            ledger = _open_ledger(lock(), planner, plan, budget, config, tensorboard)
+            owners = _deal([job.index for job in ledger.pending()], device_counts)
+            team.gather("plan", [config, owners])
+        else:
+            own, (config, owners) = config, team.gather("plan")[0]
+            ledger = _join_ledger(lock(), plan, budget, own, config)
+        team.gather("ready")
+        Loop(ledger, console, team, began).run(dict(owners), devices)
+        team.gather("finished")
     return _reviewed(ledger.result(config))
 
 
-def _check_arguments(algorithm: Any, problem: Any, workdir: Any, tensorboard: bool) -> None:
+def _check_arguments(
+    algorithm: Any, problem: Any, workdir: Any, tensorboard: bool, distributed: bool
+) -> None:
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"{algorithm!r} is not an algorithm. Pass one such as jaxrl.PPO().")
     if not isinstance(problem, Problem) or isinstance(problem, type):
@@ -107,6 +115,19 @@ def _check_arguments(algorithm: Any, problem: Any, workdir: Any, tensorboard: bo
         TensorBoardLog.check_installed()
         if workdir is None:
             raise ConfigError("tensorboard=True needs a workdir.")
+    if distributed and workdir is None:
+        raise ConfigError("distributed=True needs a workdir, on a disk that all processes share.")
+
+
+def _check_variants(plan: Sweep, budget: Budget) -> None:
+    variants = {(jax.tree.structure(one.algorithm), one.problem): one for one in plan.members}
+    for member in variants.values():
+        algorithm, problem = member.algorithm, member.problem.problem
+        algorithm.check(problem)
+        if warning := algorithm.budget_warning(
+            budget.total_iterations(algorithm.steps_on(problem))
+        ):
+            _logger.warning(warning)
 
 
 def _describe_sweep(
@@ -127,16 +148,58 @@ def _describe_sweep(
     return dict(json.loads(json.dumps(config), parse_constant=str))
 
 
-def _add_batches(
-    ledger: Ledger, planner: Planner, plan: Sweep, recorded: list[dict[str, Any]]
-) -> None:
-    for entry in recorded:
-        batch = Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
+def _open_ledger(
+    directory: RunDirectory | None,
+    planner: Planner,
+    plan: Sweep,
+    budget: Budget,
+    config: dict[str, Any],
+    tensorboard: bool,
+) -> Ledger:
+    """Keeps the recorded batches, plans the others, and completes `config`."""
+    ledger, earlier = Ledger(directory, budget), directory and directory.earlier_config(config)
+    for batch in _recorded_batches(plan, earlier) if earlier else ():
         if not ledger.add(batch).is_finished:
             planner.check_recorded(batch)
-    placed = {run for entry in recorded for run in entry["runs"]}
+    placed = {member.run for job in ledger.jobs for member in job.batch.members}
     for batch in planner.split([member for member in plan.members if member.run not in placed]):
         ledger.add(batch)
+    config["batches"] = [
+        {"runs": [member.run for member in job.batch.members], "width": job.batch.width}
+        for job in ledger.jobs
+    ]
+    if earlier:
+        unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
+        config["machines"] = earlier["machines"] + unseen
+    ledger.open(config, tensorboard)
+    return ledger
+
+
+def _join_ledger(
+    directory: RunDirectory,
+    plan: Sweep,
+    budget: Budget,
+    own: dict[str, Any],
+    planned: dict[str, Any],
+) -> Ledger:
+    directory.check_shared(own, planned)
+    ledger = Ledger(directory, budget)
+    for batch in _recorded_batches(plan, planned):
+        ledger.add(batch)
+    return ledger
+
+
+def _recorded_batches(plan: Sweep, config: dict[str, Any]) -> list[Batch]:
+    return [
+        Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
+        for entry in config["batches"]
+    ]
+
+
+def _deal(jobs: list[int], device_counts: list[int]) -> list[tuple[int, int]]:
+    """Each job with its process. Every process gets one before any gets a second."""
+    seats = sorted((seat, process) for process, n in enumerate(device_counts) for seat in range(n))
+    return [(job, process) for job, (_, process) in zip(jobs, itertools.cycle(seats))]
 
 
 def _reviewed(result: Result) -> Result:

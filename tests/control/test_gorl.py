@@ -200,7 +200,7 @@ def test_the_learners_options_go_by_their_own_names_too():
     changed = override(GORL, {"gamma": 0.5, "actor.hidden_sizes": (3,), "decoder.batch_size": 7})
     learner = GORL.learner.replace(gamma=0.5, actor=jaxrl.MLP(hidden_sizes=(3,)))
     assert changed == GORL.replace(learner=learner, decoder=DECODER.replace(batch_size=7))
-    assert Sweep.create(GORL, [0], {"gamma": [0, 1]}).grid == {"gamma": [0.0, 1.0]}
+    assert Sweep.create(GORL, Aim(), [0], {"gamma": [0, 1]}).grid == {"gamma": [0.0, 1.0]}
     with pytest.raises(jaxrl.ConfigError, match="same option"):
         override(GORL, {"gamma": 0.5, "learner.gamma": 0.6})
 

@@ -80,6 +80,9 @@ class LanguagePolicy(Policy):
             raise ConfigError("This policy takes tokens. For text, use its generate method.")
         return tuple(observation.shape[:-1])
 
+    def _example_observation(self, problem: Any) -> Any:
+        raise ConfigError("A language model is exported for transformers, in models/run_N.")
+
     def _export(self, folder: Path) -> None:
         partial = folder.with_name(folder.name + files.PARTIAL_SUFFIX)
         shutil.rmtree(partial, ignore_errors=True)

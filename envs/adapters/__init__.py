@@ -1,0 +1,37 @@
+"""Environments of Playground, brax and gymnax. A library is imported only if it is named."""
+
+import importlib
+from typing import Any
+
+from jaxrl.environment import Environment
+from jaxrl.errors import ConfigError
+
+# Each module here has `load(name, options)` and `adapt(env, options)`.
+_MODULES = {"playground": "playground_tasks", "brax": "brax_tasks", "gymnax": "gymnax_tasks"}
+_PACKAGES = {"playground": "mujoco_playground", "brax": "brax", "gymnax": "gymnax"}
+PREFIXES = tuple(f"{library}/" for library in _MODULES)
+
+
+def library_of(task: Any) -> str | None:
+    """That of a name such as `brax/ant`, of an environment, or of gymnax's `(env, params)`."""
+    if isinstance(task, str):
+        return task.partition("/")[0] if task.startswith(PREFIXES) else None
+    env = task[0] if isinstance(task, tuple) and task else task
+    packages = {kind.__module__.partition(".")[0] for kind in type(env).__mro__}
+    return next((name for name, package in _PACKAGES.items() if package in packages), None)
+
+
+def make(library: str, task: Any, physics: str, options: dict[str, Any]) -> Environment:
+    """`options` are the library's own, and `episode_length`."""
+    if library != "gymnax" and physics not in ("auto", "mjx"):
+        raise ConfigError(f"A task of {library} runs on MJX in JAX, not with physics={physics}.")
+    try:
+        module = importlib.import_module(f"{__name__}.{_MODULES[library]}")
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"This task needs {error.name}: pip install {library}") from error
+    if not isinstance(task, str):
+        env: Environment = module.adapt(task, dict(options))
+        return env
+    env = module.load(task.partition("/")[2], dict(options))
+    vars(env).update(name=task, options=options)
+    return env

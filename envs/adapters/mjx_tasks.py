@@ -1,0 +1,122 @@
+"""What brax and Playground share: a `State` with `obs`, `reward` and `done`, and wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from jaxrl import trees
+from jaxrl.config import checked
+from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.envs.action_repeat import repeat_action
+from jaxrl.envs.physics import models
+from jaxrl.envs.pixels.film import Studio
+from jaxrl.errors import ConfigError
+from jaxrl.record import Record
+
+USUAL_EPISODE_LENGTH = 1000
+# They batch, count steps or restart episodes, all of which the collector does.
+_TRAINING_WRAPPERS = {
+    *("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper")
+}
+_BATCHED_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
+
+
+class AdaptedState(Record):
+    """The library's whole state, its `info` too, and the episode's age."""
+
+    inner: Any
+    steps: jax.Array
+
+
+class MjxAdapter(Environment):
+    """Actions are in [-1, 1]. `done` terminates, and the time limit truncates."""
+
+    def __init__(
+        self,
+        env: Any,
+        model: mujoco.MjModel | None,
+        data_of: Callable[[Any], Any],
+        *,
+        episode_length: int,
+        action_repeat: int,
+    ) -> None:
+        self._env, self._data_of, self._studio = env, data_of, model and Studio(model)
+        self._limit = checked("episode_length", episode_length, int, minimum=1)
+        self.action_repeat = checked("action_repeat", action_repeat, int, minimum=1)
+        self.name, self.episode_length = (
+            type(env.unwrapped).__name__,
+            -(-self._limit // action_repeat),
+        )
+        self.action_space = Box(low=(-1.0,) * env.action_size, high=(1.0,) * env.action_size)
+        self.model = model and models.fingerprint(model)
+        # Compiled, so that MJX is traced once however many programs use it.
+        self._reset, self._step = jax.jit(self._inner_reset), jax.jit(self._inner_step)
+
+    def reset(self, key: jax.Array) -> tuple[AdaptedState, Any]:
+        inner = self._reset(key)
+        return AdaptedState(inner=inner, steps=jnp.zeros((), jnp.int32)), inner.obs
+
+    def step(
+        self, key: jax.Array, state: AdaptedState, action: jax.Array
+    ) -> tuple[AdaptedState, TimeStep]:
+        if self.action_repeat == 1:
+            state, outcome = self._step(key, state, action)
+        else:
+            state, outcome = repeat_action(self._step, key, state, action, self.action_repeat)
+        return state, outcome.replace(observation=state.inner.obs)
+
+    @property
+    def step_seconds(self) -> float | None:
+        return float(self._env.dt) * self.action_repeat if self._studio else None
+
+    def render(self, state: AdaptedState, size: int, camera: str | None = None) -> np.ndarray:
+        if not self._studio:
+            return super().render(state, size, camera)
+        return self._studio.picture(vars(self._data_of(state.inner)), size, camera)
+
+    def _inner_reset(self, key: jax.Array) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return trees.strongly_typed(self._env.reset(jax.random.key_data(key)))
+
+    def _inner_step(
+        self, key: jax.Array, state: AdaptedState, action: jax.Array
+    ) -> tuple[AdaptedState, TimeStep]:
+        # Tasks change their `info` in place, and return Python numbers in place of arrays.
+        with jax.default_matmul_precision("highest"):
+            inner = self._env.step(jax.tree.map(lambda x: x, state.inner), action)
+        reward, done = jnp.asarray(inner.reward, float), jnp.asarray(inner.done, bool)
+        inner = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), inner, state.inner)
+        steps = state.steps + 1
+        return AdaptedState(inner=inner, steps=steps), TimeStep(
+            observation=(), reward=reward, terminated=done, truncated=steps >= self._limit
+        )
+
+
+def without_training_wrappers(env: Any) -> tuple[Any, dict[str, int]]:
+    """The task inside them, and the time limit and action repeat that they held."""
+    timing = {}
+    while type(env).__name__ in _TRAINING_WRAPPERS:
+        if type(env).__name__ == "EpisodeWrapper":
+            timing = {"episode_length": env.episode_length, "action_repeat": env.action_repeat}
+        env = env.env
+    layer = env
+    while layer is not None:
+        if (name := type(layer).__name__) in _TRAINING_WRAPPERS | _BATCHED_WRAPPERS:
+            raise ConfigError(f"Pass the task without its {name}: jaxrl batches and resets it.")
+        layer = vars(layer).get("env")
+    return env, timing
+
+
+def take_timing(options: dict[str, Any]) -> dict[str, int]:
+    """Removes the two options that are ours, and returns them."""
+    return {x: options.pop(x) for x in ("episode_length", "action_repeat") if x in options}
+
+
+def refuse_options(options: dict[str, Any]) -> None:
+    """A finished environment takes only those two."""
+    if options:
+        raise ConfigError(f"This task is already built, so {', '.join(options)} cannot be set.")

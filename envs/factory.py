@@ -1,0 +1,141 @@
+"""`envs.make`: from a name, or from whatever a user has, to something to train on."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from typing import Any, Literal, overload
+
+from jaxrl.config import Config, checked, override
+from jaxrl.environment import Environment
+from jaxrl.envs import adapters, registry
+from jaxrl.envs.physics.dynamics import Dynamics
+from jaxrl.envs.physics.engine import resolve_engine
+from jaxrl.envs.physics.environment import MujocoEnv
+from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.pixels.environment import PixelEnv, Pixels
+from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.llm import TextTask
+from jaxrl.mean_field import MeanFieldGame
+from jaxrl.problem import SHARED_IDENTITY, Problem, with_options
+from jaxrl.risk.mdp import TabularMDP
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Simulation:
+    """How a MuJoCo task is stepped and observed."""
+
+    engine: str
+    solver: str | None
+    iterations: int | None
+    pixels: Pixels | None
+    dynamics: Dynamics | None = None
+
+    def of(self, task: MujocoTask) -> Environment:
+        env = MujocoEnv(task, self.engine, self.solver, self.iterations, self.dynamics)
+        return PixelEnv(env, self.pixels) if self.pixels else env
+
+    def with_options(self, options: dict[str, Any]) -> "_Simulation":
+        camera = {name: x for name, x in options.items() if name in vars(self.pixels or Config())}
+        dynamics = Dynamics(**{name: x for name, x in options.items() if name not in camera})
+        pixels = self.pixels and override(self.pixels, camera)
+        return dataclasses.replace(self, pixels=pixels, dynamics=dynamics)
+
+    def refuse(self, name: str) -> None:
+        """On behalf of a task that is not one of our MuJoCo tasks."""
+        if self.pixels:
+            registry.check_has_camera(name)
+        if self.solver or self.iterations:
+            raise ConfigError(f"{name} is not simulated by jaxrl, and has no solver to set.")
+
+
+@overload
+def make(task: registry.GameName, **options: Any) -> MeanFieldGame: ...
+@overload
+def make(task: registry.TabularName, **options: Any) -> TabularMDP: ...
+@overload
+def make(task: registry.TextName, **options: Any) -> TextTask: ...
+@overload
+def make(task: Any, **options: Any) -> Environment: ...
+def make(
+    task: Any,
+    *,
+    physics: str = "auto",
+    solver: str | None = None,
+    solver_iterations: int | None = None,
+    pixels: Pixels | None = None,
+    **options: Any,
+) -> Environment | MeanFieldGame | TextTask:
+    """A built-in task or your own as an `Environment`, or a `MeanFieldGame` or `TextTask`.
+
+    Args:
+      task: One of `names("all")`; a name such as `brax/ant`, `gymnax/Acrobot-v1` or
+        `playground/BallInCup`; an environment of those libraries; a `MujocoTask`; or a function or
+        class that returns any of these, or a problem of your own.
+      physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
+        Tasks in plain JAX have no engine, and ignore it.
+      solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
+      solver_iterations: A limit in place of the model's own. This changes the task too.
+      pixels: Makes a MuJoCo task's observations the frames of a camera.
+      **options: The task's own. A MuJoCo task takes factors on `mass`, `friction` and `damping`,
+        each a number or a range that every episode draws from. A sweep can change any of them.
+    """
+    simulation = _Simulation(
+        engine=resolve_engine(physics),
+        solver=checked("solver", solver, Literal["newton", "cg", "pgs"] | None),
+        iterations=checked("solver_iterations", solver_iterations, int | None, minimum=1),
+        pixels=checked("pixels", pixels, Pixels | None),
+    )
+    problem = _build(task, physics, simulation, options)
+    if problem is not task and not isinstance(problem, Config):
+        settings = {"solver": solver, "solver_iterations": solver_iterations, "pixels": pixels}
+        again = functools.partial(make, task, physics=physics, **settings, **options)
+        vars(problem)["with_options"] = again
+    return problem  # type: ignore[no-any-return]
+
+
+def call_factory(task: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What a function or class returns, and the options that it did not take."""
+    if not callable(task) or (isinstance(task, Problem) and not isinstance(task, type)):
+        return task, options
+    parameters = inspect.signature(task).parameters
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    own = {name: x for name, x in options.items() if takes_any or name in parameters}
+    try:
+        inspect.signature(task).bind(**own)
+    except TypeError as error:
+        raise ConfigError(f"Could not call {getattr(task, '__name__', task)}: {error}.") from error
+    return task(**own), {name: x for name, x in options.items() if name not in own}
+
+
+def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, Any]) -> Any:
+    task, options = call_factory(task, options)
+    if isinstance(task, MujocoTask):
+        if task.name in registry.RESERVED_NAMES:
+            raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
+        return simulation.with_options(options).of(task)
+    if library := adapters.library_of(task):
+        simulation.refuse(f"A task of {library}")
+        return adapters.make(library, task, physics, options)
+    if isinstance(task, Problem):
+        simulation.refuse(f"The finished task {task.describe()['name']}")
+        return with_options(task, options) if options else task
+    if task not in registry.names("all"):
+        raise unknown_name("task", task, registry.names("all"))
+    if task in registry.mujoco_names():
+        original = _shared(task, simulation.with_options(options))
+        original.describe()  # Raises if its model was edited.
+        return copy.copy(original)
+    simulation.refuse(task)
+    if task in registry.names() and not options:
+        return copy.copy(_shared(task, simulation))
+    return registry.build_unsimulated(task, options)
+
+
+@functools.cache
+def _shared(name: str, simulation: _Simulation) -> Environment:
+    """Cached, so that all copies share their engine and their compiled programs."""
+    task = registry.simulated_task(name)
+    env = simulation.of(task) if task else registry.build_unsimulated(name, {})
+    vars(env)[SHARED_IDENTITY] = object()
+    return env

@@ -1,0 +1,58 @@
+"""`jaxrl bench seeds`: 1,024 seeds of PPO, with their run directory, under a memory limit."""
+
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.experiments.benchmarks import Options, format_rate, markdown_table
+from jaxrl.experiments.benchmarks.workers import peak_memory
+from jaxrl.experiments.presets import preset
+
+TASKS = ("CartPole-v1",)
+_SEEDS, _STEPS, _MAX_MEMORY_GB = 1024, 40_960, 0.5
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """The CPU preset on any device, evaluated only before and after."""
+    seeds, steps = (16, 1) if options.quick else (_SEEDS, _STEPS)
+    task, began = options.tasks[0], time.perf_counter()
+    with tempfile.TemporaryDirectory() as workdir:
+        result = jaxrl.train(
+            preset("ppo", task, hardware="cpu").algorithm,
+            envs.make(task, physics=options.physics),
+            steps=steps,
+            seeds=range(seeds),
+            eval_every=steps,
+            max_memory_gb=_MAX_MEMORY_GB,
+            workdir=workdir,
+        )
+    return {
+        **{name: result.config[name] for name in ("env", "algorithm", "steps")},
+        **peak_memory(),
+        "max_memory_gb": _MAX_MEMORY_GB,
+        "width": result.config["batches"][0]["width"],
+        "seconds": time.perf_counter() - began,
+        "timing": result.timing,
+        "returns": [run.final.get("eval/return") for run in result.runs],
+    }
+
+
+def tables(results: dict[str, Any]) -> str:
+    """One row."""
+    returns = [x for x in results["returns"] if x is not None]
+    low, median = np.percentile(returns, [5, 50])
+    cells = {
+        "Seeds finished": f"{len(returns):,} of {len(results['returns']):,}",
+        "Steps each": f"{results['steps']:,}",
+        "At once": str(results["width"]),
+        "Minutes": f"{results['seconds'] / 60:.1f}",
+        "Steps a second": format_rate(results["timing"]["steps_per_second"]),
+        "Peak GB, whole process": f"{results['host_bytes'] / 1e9:.2f}",
+        "Median return": f"{median:.0f}",
+        "5th percentile": f"{low:.0f}",
+    }
+    return markdown_table([list(cells), list(cells.values())])

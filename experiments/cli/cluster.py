@@ -1,0 +1,58 @@
+"""The flags that join the processes of one sweep."""
+
+import functools
+import re
+
+import jax
+from absl import flags
+
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError, JaxrlError
+
+_BY_HAND = ("coordinator", "num_processes", "process_id")
+# JAX's own 100 s would keep the directory locked for that long after a process has died.
+_SECONDS_TO_MISS_A_PROCESS = 30
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Slurm, MPI and Cloud TPUs tell JAX the last three."""
+    integer = functools.partial(flags.DEFINE_integer, flag_values=values)
+    flags.DEFINE_bool("distributed", False, "Share the sweep among hosts.", flag_values=values)
+    flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0.", flag_values=values)
+    integer("num_processes", None, "With --coordinator: how many take part.")
+    integer("process_id", None, "And this one's number, from 0.")
+
+
+def join(values: flags.FlagValues) -> bool:
+    """Waits for the other processes, if there are any. It must precede every use of JAX."""
+    address, count, index = given = [values[name].value for name in _BY_HAND]
+    if given.count(None) == len(given):
+        if not values.distributed:
+            return False
+    elif None in given:
+        raise ConfigError("Give all of --coordinator, --num_processes and --process_id, or none.")
+    else:
+        checked("process_id", index, int, minimum=0, maximum=count - 1)
+        if not re.fullmatch(r".+:\d{1,5}", address):
+            raise ConfigError(f"--coordinator={address} must be HOST:PORT.")
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            index,
+            cluster_detection_method="deactivate" if address else None,
+            coordinator_bind_address=address if _is_loopback(address) else None,
+            heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_PROCESS,
+        )
+    except ValueError as error:
+        raise ConfigError(
+            f"JAX found no cluster ({error}). Give --coordinator, --num_processes and --process_id."
+        ) from error
+    except RuntimeError as error:
+        raise JaxrlError(f"Could not join the other processes: {error}") from error
+    return True
+
+
+def _is_loopback(address: str | None) -> bool:
+    """Processes on one machine need no port that the network can reach."""
+    return bool(address and address.startswith(("localhost:", "127.0.0.1:")))

@@ -1,0 +1,136 @@
+"""From `--env`, `--algo` and their `--set` flags, or from a run directory, to a problem."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+import jaxrl
+from jaxrl import envs, user_code
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import Config, list_options
+from jaxrl.envs import adapters
+from jaxrl.envs.physics.dynamics import Dynamics
+from jaxrl.envs.registry import default_options
+from jaxrl.errors import ConfigError
+from jaxrl.experiments.cli.parsing import parse_task_flags
+from jaxrl.problem import TASK_PREFIX
+
+_logger = logging.getLogger("jaxrl")
+
+
+def find_task(text: str) -> Any:
+    """What `envs.make` takes for the value of `--env`."""
+    return user_code.load(text, "task") if user_code.is_address(text) else text
+
+
+def load_algorithm(address: str) -> Algorithm:
+    """A user's own, from an instance, a class or a function."""
+    found = user_code.load(address, "algorithm")
+    try:
+        algorithm = found() if callable(found) else found
+    except TypeError as error:
+        raise ConfigError(f"Could not call {address} without arguments: {error}.") from error
+    if not isinstance(algorithm, Algorithm):
+        raise ConfigError(f"{address} must be a jaxrl.extend.Algorithm, not {algorithm!r:.100}.")
+    return algorithm
+
+
+def option_types(task: Any, pixels: Config | None) -> tuple[dict[str, Any], bool]:
+    """The annotations of a task's known options, and whether it may have others."""
+    is_open = not isinstance(task, str) or adapters.library_of(task) is not None
+    own = task if isinstance(task, Config) else None
+    if not is_open:
+        own = default_options(task)
+    elif isinstance(task, envs.MujocoTask):
+        own, is_open = Dynamics(), False
+    configs = filter(None, (own, pixels))
+    return {x.name: x.annotation for config in configs for x in list_options(config)}, is_open
+
+
+def define_flags_for_a_run(values: flags.FlagValues) -> None:
+    """Those of commands that use a run's policies. A run directory never chooses code to run."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    string("env", None, "Another task, or your own named again. [the run's own]")
+    string("algo", None, "Your own algorithm named again, if it defines the policy.")
+    flags.DEFINE_multi_string(
+        "set", None, "env.name=value: changes an option of the task.", flag_values=values
+    )
+    string("physics", None, "The engine. [the run's own]")
+    string("reward", None, "A text run's own, named again.")
+
+
+class RunTasks:
+    """The task of each run of a sweep, as those flags change it."""
+
+    def __init__(self, result: jaxrl.Result, values: flags.FlagValues) -> None:
+        if values.algo:
+            user_code.load(values.algo, "algorithm")
+        self._recorded = recorded = result.config["env"]
+        self._task = find_task(values.env) if values.env else _built_in_name(recorded)
+        self._options = {"physics": values.physics or recorded.get("physics", "auto")}
+        if "pixels" in recorded:
+            self._options["pixels"] = envs.Pixels(**recorded["pixels"])
+        if self._task == recorded["name"] or not isinstance(self._task, str):
+            self._options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
+        if self._task == recorded["name"]:
+            self._options |= recorded.get("options", {})
+        self._changes = self._parse_changes(values.set or [])
+        self._is_compared = bool(values.env) or not self._changes
+        self._changes |= {"reward_function": values.reward} if values.reward else {}
+        self._made: dict[str, Any] = {}
+
+    def of(self, run: jaxrl.Run) -> Any:
+        """Runs with the same task share one."""
+        swept = {
+            name.removeprefix(TASK_PREFIX): value
+            for name, value in run.overrides.items()
+            if name.startswith(TASK_PREFIX)
+        }
+        options = self._options | swept | self._changes
+        if (used := options.get("reward_function")) and "reward_function" not in self._changes:
+            raise ConfigError(
+                f"This run scored with your own code. To run it, add --reward={used}."
+            )
+        if repr(options) not in self._made:
+            self._made[repr(options)] = task = envs.make(self._task, **options)
+            current = task.describe()
+            changed = [name for name, x in self._recorded.items() if current.get(name) != x]
+            if changed and self._is_compared and not swept:
+                _logger.warning("The task's %s is not what the run trained on.", ", ".join(changed))
+        return self._made[repr(options)]
+
+    def _parse_changes(self, assignments: Sequence[str]) -> dict[str, Any]:
+        types, is_open = option_types(self._task, self._options.get("pixels"))
+        changes, others = parse_task_flags("set", assignments, types, is_open, taken=())
+        if others:
+            raise ConfigError(f"--set={others[0]} is no option of the task: those begin with env.")
+        return changes
+
+
+def _built_in_name(recorded: dict[str, Any]) -> str:
+    """A user's own game or table may bear a built-in one's name."""
+    name, family = str(recorded["name"]), recorded.get("family", "control")
+    if family == "mean_field":
+        is_ours = recorded["type"].startswith("jaxrl.")
+    else:
+        is_ours = family == "control" or "options" in recorded
+    is_adapted = adapters.library_of(name) and "options" in recorded
+    if (is_ours and name in envs.names(family)) or is_adapted:
+        return name
+    package = {"mean_field": "jaxrl.mean_field", "text": "jaxrl.llm"}.get(family, "jaxrl")
+    raise ConfigError(
+        f"This run's task, {name!r}, is not built in. Name it with --env=FILE.py:name, or use "
+        f"Python: {package}.evaluate(jaxrl.load_result(workdir).policy(run), env)."
+    )
+
+
+def one_policy(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> tuple[Any, Any]:
+    """The policy and the task of the run that `--run` picks from a directory."""
+    if len(arguments) != 1:
+        raise ConfigError(f"Name one run directory. Usage: jaxrl {usage}")
+    result = jaxrl.load_result(arguments[0])
+    tasks = RunTasks(result, values)
+    return result.policy(values.run), tasks.of(result.runs[values.run])

@@ -1,0 +1,89 @@
+"""The processes that share a sweep. Runs are independent, so only short messages pass."""
+
+import contextlib
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxrl.errors import ConfigError, JaxrlError, StorageError
+
+_POLL_SECONDS = 0.1
+_ERRORS = {kind.__name__: kind for kind in (ConfigError, StorageError)}
+# Every process trains the same sweeps in the same order, so this count names each.
+_sweeps = itertools.count()
+
+
+class Team:
+    """This process alone, or all those of `jax.distributed`. The first plans and keeps the logs."""
+
+    def __init__(self, distributed: bool) -> None:
+        if distributed and not jax.distributed.is_initialized():
+            raise ConfigError("distributed=True needs jax.distributed.initialize() to come first.")
+        self.index, self.size = (
+            (jax.process_index(), jax.process_count()) if distributed else (0, 1)
+        )
+        self.leads = self.index == 0
+        self._prefix = f"jaxrl/{next(_sweeps)}" if self.size > 1 else ""
+
+    def post(self, topic: str, message: Any) -> None:
+        """Replaces this process's message on a topic with some JSON data."""
+        if self.size > 1:
+            key = f"{self._prefix}/{topic}/{self.index}"
+            _store().key_value_set(key, json.dumps(message), allow_overwrite=True)
+
+    def read(self, topic: str) -> dict[int, Any]:
+        """What the processes have posted so far."""
+        pairs = _store().key_value_dir_get(f"{self._prefix}/{topic}/") if self.size > 1 else []
+        return {int(key.rpartition("/")[2]): json.loads(text) for key, text in pairs}
+
+    def gather(
+        self, topic: str, message: Any = None, meanwhile: Callable[[], Any] = lambda: None
+    ) -> list[Any]:
+        """Posts a message, and waits for those of all the others."""
+        if self.size == 1:
+            return [message]
+
+        def all_have_posted() -> bool:
+            meanwhile()
+            return len(self.read(topic)) == self.size
+
+        self.post(topic, message)
+        self.wait_until(all_have_posted)
+        return [one for _, one in sorted(self.read(topic).items())]
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Polls, unless another process fails. One that dies makes JAX end the others."""
+        while not is_done():
+            self.raise_any_failure()
+            time.sleep(_POLL_SECONDS)
+
+    def has_failed(self) -> bool:
+        """Whether any process has stopped with an error or a signal."""
+        return bool(self.read("failure"))
+
+    def raise_any_failure(self) -> None:
+        """Repeats the error of another process here."""
+        for index, (kind, text) in self.read("failure").items():
+            raise _ERRORS.get(kind, JaxrlError)(f"Process {index} stopped: {text}")
+
+    @contextlib.contextmanager
+    def sharing_failures(self) -> Iterator[None]:
+        """Tells the others of an error, so that they do not wait for this process."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.has_failed():
+                text = str(error) if isinstance(error, JaxrlError) else repr(error)
+                self.post("failure", [type(error).__name__, text])
+            raise
+
+
+def _store() -> Any:
+    """The coordinator's key-value store. JAX's public collectives would time out on long waits."""
+    from jax._src.distributed import global_state
+
+    return global_state.client

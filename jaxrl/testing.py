@@ -1,0 +1,273 @@
+"""What every algorithm must do, as tests that pytest, unittest or absltest collects."""
+
+import contextlib
+import functools
+import re
+import tempfile
+import unittest
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import trees
+from jaxrl.algorithm import Algorithm
+from jaxrl.config import find_option, list_options, override
+from jaxrl.environment import Environment, TimeStep
+from jaxrl.errors import ConfigError, DivergedError
+from jaxrl.metrics import to_numbers
+from jaxrl.runner import array_files
+from jaxrl.runner.checkpoints import Checkpoints
+from jaxrl.runner.layout import Batch
+from jaxrl.runner.program import PATIENCE
+from jaxrl.runner.result import Result
+from jaxrl.runner.sweep import Sweep
+from jaxrl.runner.training import train
+
+__all__ = ["Conformance"]
+
+_RATE, _WIDTH = 0.01, 8
+
+
+class Conformance:
+    """Subclass it, and give the subclass an `algorithm` and a `problem`. Keep both small.
+
+    Attributes:
+      algorithm: It needs a float option `learning_rate`, and should learn from its first iteration.
+      problem: An `Environment`.
+      signed: The numeric options that may be negative.
+    """
+
+    algorithm: ClassVar[Algorithm]
+    problem: ClassVar[Any]
+    signed: ClassVar[tuple[str, ...]] = ()
+    # Two budgets between which it draws no new weights.
+    _unbroken: ClassVar[tuple[int, int]] = (2, 4)
+
+    def test_chunks_a_restore_and_new_float_options_trace_once(self) -> None:
+        traces = self._shared().traces
+        with _counting_traces(self.algorithm) as step, _folder() as workdir:
+            for iterations in (3, 5):
+                self._train(iterations=iterations, workdir=workdir)
+            changed = override(self.algorithm, {"learning_rate": 0.5})
+            self._train(changed, iterations=1, seeds=range(_WIDTH), sweep=None)
+        assert (traces, step.call_count) == (1, 0), "Its step was traced more than once."
+
+    def test_a_step_keeps_the_states_structure_dtypes_and_weak_types(self) -> None:
+        key, algorithm, task = jax.random.key(0), self.algorithm, self._task()
+        state = jax.eval_shape(lambda: algorithm.init(key, task))
+        after = jax.eval_shape(lambda x: algorithm.step(key, task, x, jnp.int32(0))[0], state)
+        assert after == state, trees.type_difference(state, after, "The state") or "Weak types."
+
+    def test_a_member_of_a_sweep_matches_its_solo_run(self) -> None:
+        sweep = self._shared().result
+        assert (sweep.runs[5].seed, sweep.runs[5].overrides) == (2, {"learning_rate": _RATE})
+        algorithm = override(self.algorithm, {"learning_rate": _RATE})
+        solo = self._train(algorithm, iterations=4, seeds=[2], sweep=None)
+        _assert_close(_weights(solo.policy()), _weights(sweep.policy(5)))
+
+    def test_a_member_with_rate_zero_keeps_its_first_weights(self) -> None:
+        self._shared()
+        shorter, longer = (self._train(iterations=count) for count in self._unbroken)
+        first = _weights(longer.policy(0))
+        _assert_equal(_weights(shorter.policy(0)), first)
+        for other in (shorter.policy(1), longer.policy(self._run_that_starts_elsewhere())):
+            same = jax.tree.map(np.array_equal, _weights(other), first)
+            assert not jax.tree.all(same), "Another rate or another seed gave the same weights."
+
+    def test_a_resumed_run_has_the_bits_of_an_unbroken_one(self) -> None:
+        _skip_off_cpu()
+        unbroken = self._shared().workdir
+        with _folder() as workdir:
+            for iterations in (2, 4):
+                self._train(iterations=iterations, workdir=workdir)
+            _assert_equal(_saved_arrays(workdir), _saved_arrays(unbroken))
+            logs = [(folder / "metrics.jsonl").read_text() for folder in (workdir, unbroken)]
+        assert logs[0] == logs[1], "The metrics differ."
+
+    def test_evaluating_less_often_leaves_the_weights_the_same(self) -> None:
+        _skip_off_cpu()
+        often, rarely = self._shared().result, self._train(iterations=4, eval_every=3)
+        assert [row["iteration"] for row in rarely.metrics if row["run"] == 1] == [0, 3, 4]
+        _assert_equal(rarely.policy(1), often.policy(1))
+
+    def test_a_saved_policy_is_the_live_one(self) -> None:
+        _assert_close(self._shared().result.policy(1), self._train(iterations=4).policy(1))
+
+    def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(self) -> None:
+        program, inputs = self._program()
+        names = trees.named_leaves(program.carry)
+        if not (places := [x for x in names if re.search(r"episode\.env_state\.\w+_poison$", x)]):
+            raise unittest.SkipTest("It keeps no episodes between iterations.")
+
+        def step(place: str | None = None, poison: float = 0.0) -> Any:
+            start = program.init(*inputs)
+            leaves = [
+                leaf.at[0, min(3, leaf.shape[1] - 1)].set(poison) if name == place else leaf
+                for name, leaf in trees.named_leaves(start).items()
+            ]
+            poisoned = jax.tree.unflatten(jax.tree.structure(start), leaves)
+            return program.advance(*inputs, poisoned, np.int32(0), np.int32(1))
+
+        clean = self.algorithm.policy(_member(step().state, 1))
+        for place in places:
+            for poison in (np.nan, np.inf):
+                after = step(place, poison)
+                floats = filter(_is_float, jax.tree.leaves(after.state))
+                assert all(np.isfinite(x).all() for x in floats), f"{poison} reached the state."
+                numbers = to_numbers(_member(after.tallies, 0))
+                counts = numbers.get("nonfinite/transitions"), numbers.get("nonfinite/updates", 0)
+                assert counts == (1, 0), f"{counts} transitions and updates were dropped."
+                _assert_equal(self.algorithm.policy(_member(after.state, 1)), clean)
+
+    def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(self) -> None:
+        self._shared()
+        source, step = self._source_of_rewards()
+        expected = rf"Run 0 \(seed 7\) did at step {step}: NaN"
+        with mock.patch.object(source, "_always", np.nan), _raises(DivergedError, expected):
+            self._train(iterations=100, seeds=[7], sweep=None)
+
+    def test_a_run_that_blows_up_is_marked_and_the_others_go_on(self) -> None:
+        self._shared()
+        mixed = self._train(iterations=8, sweep={"learning_rate": [1e30, _RATE]})
+        statuses = [run.status for run in mixed.runs]
+        assert statuses == ["diverged", "ok"] * 4, f"With rates of 1e30 and 0.01: {statuses}."
+        _assert_close(mixed.policy(1), self._train(iterations=8).policy(1))
+
+    def test_every_numeric_option_refuses_nonsense_by_name(self) -> None:
+        numeric = [x.name for x in list_options(self.algorithm) if x.annotation in (int, float)]
+        assert find_option(self.algorithm, "learning_rate").name in numeric
+        for name in numeric:
+            for value in (-np.inf if name in self.signed else -1, np.nan, np.inf, "3", None):
+                with _raises(ConfigError, name.rpartition(".")[2]):
+                    override(self.algorithm, {name: value})
+
+    @classmethod
+    def _task(cls) -> Any:
+        return _poisonable(cls.problem)
+
+    @classmethod
+    def _train(cls, algorithm: Algorithm | None = None, **changes: Any) -> Result:
+        sweep = {"learning_rate": [0.0, _RATE]}
+        options: dict[str, Any] = {"seeds": range(4), "sweep": sweep, "runs_at_once": _WIDTH}
+        return train(algorithm or cls.algorithm, cls._task(), progress=False, **options | changes)
+
+    @classmethod
+    def _shared(cls) -> "_SharedSweep":
+        return _shared_sweep(cls)
+
+    def _program(self) -> tuple[Any, Any]:
+        self._shared()
+        members = Sweep.create(self.algorithm, self._task(), range(_WIDTH), {}).members
+        batch = Batch(members=members, width=_WIDTH)
+        return batch.program(), batch.inputs()
+
+    def _run_that_starts_elsewhere(self) -> int:
+        return 2
+
+    def _source_of_rewards(self) -> tuple[Any, int]:
+        """What adds `_always` to every reward, and the step at which a NaN there ends a run."""
+        return self._task(), PATIENCE * self.algorithm.steps_on(self._task())
+
+
+class _SharedSweep:
+    """Four seeds and two rates, trained once for all tests of a class."""
+
+    def __init__(self, suite: type[Conformance]) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self.workdir = Path(self._folder.name)
+        with _counting_traces(suite.algorithm) as step:
+            self.result = suite._train(iterations=4, workdir=self.workdir)
+        self.traces = step.call_count
+
+
+class _Poisonable(Environment):
+    """Adds the numbers in its state to the next reward and observation, once.
+
+    It adds `_always` to every reward, and reads that as it runs, so one program serves all tests.
+    """
+
+    def __init__(self, inner: Environment) -> None:
+        self._inner, self._always, self.name = inner, 0.0, inner.name
+        self.action_space, self.episode_length = inner.action_space, inner.episode_length
+        self.frame_stack = getattr(inner, "frame_stack", 1)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        state, observation = self._inner.reset(key)
+        return self._clean(state, observation), observation
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, TimeStep]:
+        inner, outcome = self._inner.step(key, state["inner"], action)
+        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        observation = jax.tree.map(
+            lambda x: x + state["observation_poison"] if _is_float(x) else x, outcome.observation
+        )
+        reward = outcome.reward + state["reward_poison"] + always
+        return self._clean(inner, observation), outcome.replace(
+            observation=observation, reward=reward
+        )
+
+    def _clean(self, inner: Any, observation: Any) -> dict[str, Any]:
+        has_floats = any(map(_is_float, jax.tree.leaves(observation)))
+        poisons = ("reward_poison", "observation_poison")[: 1 + has_floats]
+        return {"inner": inner, **dict.fromkeys(poisons, 0.0)}
+
+
+_shared_sweep = functools.cache(_SharedSweep)
+_wrapped: dict[int, _Poisonable] = {}
+
+
+def _poisonable(env: Environment) -> _Poisonable:
+    return _wrapped.setdefault(id(env), _Poisonable(env))  # An environment need not be hashable.
+
+
+def _counting_traces(algorithm: Algorithm) -> Any:
+    kind = type(algorithm)
+    return mock.patch.object(kind, "step", autospec=True, side_effect=kind.step)
+
+
+@contextlib.contextmanager
+def _folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        yield Path(name)
+
+
+def _raises(kind: type[Exception], pattern: str) -> Any:
+    return unittest.TestCase().assertRaisesRegex(kind, pattern, msg=pattern)
+
+
+def _skip_off_cpu() -> None:
+    if jax.default_backend() != "cpu":
+        raise unittest.SkipTest("Only a CPU promises equal bits.")
+
+
+def _saved_arrays(workdir: Path) -> dict[str, np.ndarray]:
+    checkpoints = Checkpoints(workdir / "checkpoints" / "batch_0")
+    return array_files.load(checkpoints.directory / str(checkpoints.iterations()[-1]) / "state")
+
+
+def _weights(policy: Any) -> Any:
+    return getattr(policy, "params", policy)
+
+
+def _is_float(x: Any) -> bool:
+    return bool(jnp.issubdtype(jnp.result_type(x), jnp.floating))
+
+
+def _member(tree: Any, index: int) -> Any:
+    def pick(x: Any) -> Any:
+        return x[index] if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x)[index]
+
+    return jax.tree.map(pick, tree)
+
+
+def _assert_equal(actual: Any, expected: Any) -> None:
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def _assert_close(actual: Any, expected: Any) -> None:
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, 1e-5), actual, expected)

@@ -1,0 +1,149 @@
+"""A sweep over simulated devices and over processes on loopback, beside the same on one device."""
+
+import shutil
+import socket
+import time
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.runner import clock
+from tests.helpers import assert_trees_equal, cpu_only, read_json, saved_arrays, start_python
+
+pytestmark = cpu_only
+
+WALK = "--algo=tests.toys:Walk --env=tests.toys:Nothing --num_seeds=8 --set=break_at=1e9"
+SLOW_WALK = f"{WALK} --set=pause=30 --iterations=120 --runs_at_once=2 --eval_every=30"
+PPO = (
+    "--algo=ppo --env=HopperStand --physics=c --iterations=3 --num_seeds=8 --set=mass=0.5,2 "
+    "--set=num_envs=8 --set=batch_size=128 --set=eval_episodes=1 --eval_every=3"
+)
+
+
+def start(flags, workdir, devices=1, *more):
+    arguments = "-m", "jaxrl", "train", *flags.split(), f"--workdir={workdir}", *more
+    return start_python(*arguments, env={"JAX_NUM_CPU_DEVICES": str(devices)})
+
+
+def start_pair(flags, workdir, devices=1, second=()):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"
+    return [
+        start(flags, workdir, devices, *cluster, f"--process_id={index}", *second * index)
+        for index in (0, 1)
+    ]
+
+
+def finish(*processes, status=0):
+    try:
+        outputs = [process.communicate(timeout=300) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [x.returncode for x in processes] == [status] * len(processes), outputs
+    return outputs
+
+
+def assert_same_sweep(actual, expected):
+    batches = read_json(expected / "config.json")["batches"]
+    assert read_json(actual / "config.json")["batches"] == batches
+    for index in range(len(batches)):
+        assert_trees_equal(saved_arrays(actual, index), saved_arrays(expected, index))
+    assert (actual / "metrics.jsonl").read_text() == (expected / "metrics.jsonl").read_text()
+    results = jaxrl.load_result(actual), jaxrl.load_result(expected)
+    assert results[0].runs == results[1].runs
+    assert_trees_equal(*([one.policy(run.run) for run in one.runs] for one in results))
+
+
+def test_four_devices_share_a_sweep_and_another_count_continues_it(tmp_path):
+    ((_, messages),) = finish(start(f"{WALK} --iterations=2 --eval_every=2", tmp_path / "a", 4))
+    assert "Training 2 at a time on each of 4 devices" in messages
+    resumed = start(f"{WALK} --iterations=4 --eval_every=2", tmp_path / "a", 3)
+    alone = start(f"{WALK} --iterations=4 --eval_every=2 --runs_at_once=2", tmp_path / "b")
+    finish(resumed, alone)
+    assert_same_sweep(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_batches_really_train_at_once_each_on_its_own_device(tmp_path):
+    script = f"""
+import jax, jaxrl, threading
+from jaxrl.runner.batch_trainer import BatchTrainer
+from tests.toys import Nothing, Walk
+meeting, places, advance = threading.Barrier(4), set(), BatchTrainer.advance
+def advance_together(self, limit):
+    meeting.wait(60)
+    advance(self, limit)
+    places.update(*(x.devices() for x in jax.tree.leaves(self.carry)))
+BatchTrainer.advance = advance_together
+for n in (1, 2):
+    places.clear()
+    jaxrl.train(Walk(), Nothing(), iterations=n, seeds=range(4), workdir={str(tmp_path)!r})
+    assert places == set(jax.devices()), places
+"""
+    finish(start_python("-c", script, env={"JAX_NUM_CPU_DEVICES": "4"}))
+
+
+@pytest.mark.slow
+def test_ppo_on_the_c_engine_has_the_same_bits_on_four_devices_and_on_two_processes(tmp_path):
+    finish(start(PPO, tmp_path / "four", 4), start(f"{PPO} --runs_at_once=2", tmp_path / "one"))
+    (printed, _), (silent, _) = finish(*start_pair(PPO, tmp_path / "pair", devices=2))
+    assert "Final eval/return" in printed and "Final" not in silent
+    for name in ("four", "pair"):
+        assert_same_sweep(tmp_path / name, tmp_path / "one")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    finish(start(SLOW_WALK, workdir := tmp_path_factory.mktemp("unbroken"), 4))
+    return workdir
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_after_a_process_is_killed_the_sweep_resumes_on_any_layout(victim, unbroken, tmp_path):
+    workdir = tmp_path / "run"
+    processes = start_pair(SLOW_WALK, workdir)
+    while not all(any((workdir / f"checkpoints/batch_{x}").glob("[0-9]*")) for x in (0, 1)):
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.02)
+    processes[victim].kill()
+    for process in processes:
+        process.communicate(timeout=120)
+        assert process.returncode != 0
+    assert "unfinished" in {run.status for run in jaxrl.load_result(workdir).runs}
+    elsewhere = shutil.copytree(workdir, tmp_path / "copy")
+    outputs = finish(*start_pair(SLOW_WALK, workdir, devices=2), start(SLOW_WALK, elsewhere, 3))
+    assert "Continuing from" in outputs[0][1]
+    for resumed in (workdir, elsewhere):
+        assert_same_sweep(resumed, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--seed=1", "different settings"), ("--eval_every=0", "eval_every=0 must be")],
+)
+def test_one_process_with_a_mistake_stops_both_with_its_reason(flag, message, tmp_path):
+    for _, errors in finish(*start_pair(SLOW_WALK, tmp_path, second=(flag,)), status=2):
+        assert message in errors
+
+
+def test_distributed_needs_a_cluster():
+    with pytest.raises(jaxrl.ConfigError, match=r"jax\.distributed\.initialize"):
+        jaxrl.train(jaxrl.PPO(), None, steps=1, distributed=True)
+
+
+def test_the_times_of_overlapping_batches_add_up_to_the_time_that_passed(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: now[0])
+    shared = clock.SharedClock()
+    with shared.training():
+        now[0] = 2
+        with shared.training():
+            began, now[0] = shared(), 8
+            inner = shared() - began
+        now[0] = 9
+    np.testing.assert_allclose([inner, shared()], [3, 6])
