@@ -147,6 +147,12 @@ class Sorting(Puzzles):
         found, right = replies.numbers(reply), replies.numbers(example["answer"])
         return [found[end - len(right) : end] == right for end in range(len(right), len(found) + 1)]
 
+    def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        """Only whole lists of the same numbers may come first, or a model learns to add junk."""
+        found, right = replies.numbers(reply), replies.numbers(example["answer"])
+        lists = [found[start : start + len(right)] for start in range(0, len(found), len(right))]
+        return float(lists[-1:] == [right] and all(sorted(one) == right for one in lists))
+
 
 class Countdown(Puzzles):
     """`Make 14 from 2, 4, 3, each used once, with + - * /.`"""
