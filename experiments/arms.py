@@ -59,17 +59,17 @@ def train_arms(
     return [jaxrl.load_result(arm.directory(workdir)) for arm in arms]
 
 
-def describe_arm(arm: Arm, result: jaxrl.Result) -> dict[str, Any]:
+def describe_arm(arm: Arm, result: jaxrl.Result, metric: str = "eval/return") -> dict[str, Any]:
     """What is stored of an arm: its settings, and each seed's curve and final metrics."""
     seeds = []
     for run in result.runs:
-        rows = [row for row in result.metrics if row["run"] == run.run and "eval/return" in row]
+        rows = [row for row in result.metrics if row["run"] == run.run and metric in row]
         seeds.append(
             {
                 "seed": run.seed,
                 "status": run.status,
                 "steps": [row["step"] for row in rows],
-                "returns": [row["eval/return"] for row in rows],
+                "returns": [row[metric] for row in rows],
                 "final": run.final,
             }
         )

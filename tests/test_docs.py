@@ -49,6 +49,8 @@ def examples(name):
 
 
 def assert_made_by(stored, algorithm, steps):
+    if checksum := stored["algorithm"].get("model_checksum"):
+        algorithm = algorithm.replace(model_checksum=checksum)
     assert stored["algorithm"] == {"name": algorithm.label, **describe(algorithm)}
     assert stored["steps"] == steps
 

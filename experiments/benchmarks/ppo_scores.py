@@ -1,18 +1,24 @@
 """`jaxrl bench ppo_scores`: what the presets reach, seed by seed."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 import jaxrl
-from jaxrl import envs
+from jaxrl import envs, files
 from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
 from jaxrl.experiments.presets import preset
+from jaxrl.experiments.reproductions.presentation import mean_curve
+from jaxrl.reporting.figures import draw_curve, style_step_axis
 
 TASKS = (
     *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
     *("ReacherEasy", "Reacher-v5", "Hopper-v5"),
 )
 _SEEDS = range(4)
+_PICTURED = ("CheetahRun", "CartpoleSwingup", "ReacherEasy", "Hopper-v5")
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -23,6 +29,18 @@ def measure(options: Options) -> dict[str, Any]:
 def tables(results: dict[str, Any]) -> str:
     """One row for each task."""
     return markdown_table([SCORE_COLUMNS, *map(score_cells, results["tasks"])])
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """The curves that the README shows."""
+    made = Figure(figsize=(10, 2.4), layout="constrained")
+    by_name = {task["env"]["name"]: task for task in results["tasks"]}
+    for axes, name in zip(made.subplots(1, len(_PICTURED)), _PICTURED, strict=True):
+        draw_curve(axes, 0, mean_curve(by_name[name], "returns"), band_opacity=0.15)
+        style_step_axis(axes)
+        axes.set_title(name, fontsize="medium")
+    made.axes[0].set_ylabel("return")
+    return made
 
 
 def _train(task: str, options: Options) -> dict[str, Any]:
@@ -38,3 +56,7 @@ def _train(task: str, options: Options) -> dict[str, Any]:
         seeds.append({"seed": run.seed, "status": run.status, **curve})
     config = {name: result.config[name] for name in ("env", "algorithm", "steps")}
     return {**config, "seeds": seeds}
+
+
+if __name__ == "__main__":
+    figure(files.read_document(Path(sys.argv[1]))).savefig(sys.argv[2], dpi=110)

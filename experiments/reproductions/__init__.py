@@ -13,7 +13,7 @@ from jaxrl.experiments.arms import Arm, train_arms
 
 REPRODUCTIONS = {
     name: f"{__name__}.{name}"
-    for name in ("cvar", "delta_rule", "gorl", "mfpo", "pamd", "pave", "rfo", "rspg")
+    for name in ("cvar", "delta_rule", "gorl", "grpo", "mfpo", "pamd", "pave", "rfo", "rspg")
 }
 SCALES = ("smoke", "cpu", "paper")
 

@@ -55,7 +55,7 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     for arm, stored in zip(module.arms("smoke"), results["arms"], strict=True):
         runs = jaxrl.load_result(arm.directory(tmp_path)).runs
         assert [seed["returns"][-1] for seed in stored["seeds"]] == [
-            run.final["eval/return"] for run in runs
+            run.final["eval/reward" if method == "grpo" else "eval/return"] for run in runs
         ]
         assert f"| {arm.label} |" in table and len(runs) == 2
 
