@@ -6,18 +6,21 @@ import functools
 import inspect
 from typing import Any, Literal, overload
 
+import jax
+
 from jaxrl.config import Config, checked, override
 from jaxrl.environment import Environment
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv
+from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.llm import TextTask
 from jaxrl.mean_field import MeanFieldGame
-from jaxrl.problem import SHARED_IDENTITY, Problem, with_options
+from jaxrl.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options
 from jaxrl.risk.mdp import TabularMDP
 
 
@@ -86,12 +89,18 @@ def make(
         iterations=checked("solver_iterations", solver_iterations, int | None, minimum=1),
         pixels=checked("pixels", pixels, Pixels | None),
     )
-    problem = _build(task, physics, simulation, options)
+    if jax.process_count() > 1 and task not in registry.names("all"):
+        default_to_a_local_device()  # Before a library builds its model.
+    made, left = call_factory(task, options)
+    problem = _build(made, physics, simulation, left)
+    if isinstance(problem, Environment) and (taken := options.keys() - left.keys()):
+        # They may live on only in closures, which no description can see.
+        vars(problem)[MADE_WITH] = {name: options[name] for name in sorted(taken)}
     if problem is not task and not isinstance(problem, Config):
         settings = {"solver": solver, "solver_iterations": solver_iterations, "pixels": pixels}
         again = functools.partial(make, task, physics=physics, **settings, **options)
         vars(problem)["with_options"] = again
-    return problem  # type: ignore[no-any-return]
+    return problem
 
 
 def call_factory(task: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -109,7 +118,6 @@ def call_factory(task: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any
 
 
 def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, Any]) -> Any:
-    task, options = call_factory(task, options)
     if isinstance(task, MujocoTask):
         if task.name in registry.RESERVED_NAMES:
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
@@ -118,7 +126,9 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
         simulation.refuse(f"A task of {library}")
         return adapters.make(library, task, physics, options)
     if isinstance(task, Problem):
-        simulation.refuse(f"The finished task {task.describe()['name']}")
+        simulation.refuse(name := f"The finished task {task.describe()['name']}")
+        if physics not in ("auto", own := getattr(task, "physics", physics)):
+            raise ConfigError(f"{name} has physics={own}. Give its MujocoTask to choose another.")
         return with_options(task, options) if options else task
     if task not in registry.names("all"):
         raise unknown_name("task", task, registry.names("all"))

@@ -30,7 +30,7 @@ def export_policy(policy: Policy, problem: Any, out: files.PathLike) -> Path:
 
     def act_and_remember(observation: Any, reward: Any, is_first: Any, carry: Any) -> Any:
         carry, reward = trees.select(is_first, (first, jnp.zeros_like(reward)), (carry, reward))
-        decision = policy.act(None, structure.unflatten(carry), observation, reward)
+        decision = policy.act(None, jax.tree.unflatten(structure, carry), observation, reward)
         return decision.action, jax.tree.leaves(decision.carry)
 
     function: Callable[..., Any] = act_and_remember if first else act

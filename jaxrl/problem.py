@@ -14,6 +14,8 @@ from jaxrl.errors import ConfigError, unknown_name
 
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
+# The attribute for the arguments of the function that made an environment.
+MADE_WITH = "made_with"
 # In a sweep or a flag, it marks an option as the problem's.
 TASK_PREFIX = "env."
 
@@ -34,7 +36,7 @@ def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
         return problem.with_options(**changes)
     if isinstance(problem, Config):
         return override(problem, changes)
-    if not dataclasses.is_dataclass(problem) or isinstance(problem, type):
+    if not hasattr(problem, "__dataclass_fields__"):
         raise ConfigError(
             f"{problem.describe()['name']} has no option that a sweep can change, such as "
             f"{next(iter(changes))}. Use a workdir for each value."

@@ -5,7 +5,7 @@ import functools
 import re
 import tempfile
 import unittest
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 from unittest import mock
@@ -217,7 +217,7 @@ class _Poisonable(Environment):
         return {"inner": inner, **dict.fromkeys(poisons, 0.0)}
 
 
-_shared_sweep = functools.cache(_SharedSweep)
+_shared_sweep: Callable[[Any], _SharedSweep] = functools.cache(_SharedSweep)
 _wrapped: dict[int, _Poisonable] = {}
 
 

@@ -18,6 +18,8 @@ from jaxrl.experiments.benchmarks import (
     cvar_speed,
     delta_rule_speed,
     gorl_speed,
+    llm_speed,
+    many_seeds,
     mean_field_speed,
     off_policy_scores,
     pamd_speed,
@@ -36,6 +38,8 @@ CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
 PIXEL_SPEED = read_json(ROOT / "experiments/results/pamd_speed_cpu.json")
 DELTA_SPEED = read_json(ROOT / "experiments/results/delta_rule_speed_cpu.json")
 GAME_SPEED = read_json(ROOT / "experiments/results/mean_field_cpu.json")
+LLM_SPEED = read_json(ROOT / "experiments/results/llm_cpu.json")
+SEEDS = read_json(ROOT / "experiments/results/seeds_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
 
@@ -62,6 +66,8 @@ def test_the_tables_are_those_of_the_stored_results():
     assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
     assert pamd_speed.tables(PIXEL_SPEED) in page("docs/benchmarks.md")
     assert delta_rule_speed.tables(DELTA_SPEED) in page("docs/benchmarks.md")
+    assert llm_speed.tables(LLM_SPEED) in page("docs/benchmarks.md")
+    assert many_seeds.tables(SEEDS) in page("docs/scale.md") and SEEDS["host_bytes"] < 2e9
     assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
@@ -95,6 +101,7 @@ def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
     tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
     tables += mean_field_speed.tables(GAME_SPEED) + cvar_speed.tables(CVAR_SPEED)
+    tables += llm_speed.tables(LLM_SPEED)
     assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 

@@ -13,6 +13,7 @@ from gymnax.environments import environment, spaces
 from jaxrl import trees
 from jaxrl.config import checked
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.errors import ConfigError, unknown_name
 
 
@@ -39,7 +40,7 @@ class GymnaxAdapter(Environment):
             _, after, reward, terminated, truncated, info = env.step(*arguments)
             observation = info["final_observation"]
         seen = jax.eval_shape(self.reset, key)
-        after, observation = jax.tree.map(_shaped_like, (after, observation), seen)
+        after, observation = cast_like((after, observation), seen, self.name)
         reward, terminated, truncated = map(jnp.squeeze, (reward, terminated, truncated))
         return after, TimeStep(
             observation=observation, reward=reward, terminated=terminated, truncated=truncated
@@ -102,7 +103,3 @@ def _action_space(space: Any) -> Box | Discrete:
         raise ConfigError(f"Actions must be Discrete or a Box, not a {type(space).__name__}.")
     low, high = (np.broadcast_to(x, space.shape).ravel() for x in (space.low, space.high))
     return Box(low=tuple(low), high=tuple(high))
-
-
-def _shaped_like(x: Any, first: Any) -> jax.Array:
-    return jnp.asarray(x, first.dtype).reshape(first.shape)

@@ -12,6 +12,7 @@ from jaxrl import trees
 from jaxrl.config import checked
 from jaxrl.environment import Box, Environment, TimeStep
 from jaxrl.envs.action_repeat import repeat_action
+from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.physics import models
 from jaxrl.envs.pixels.film import Studio
 from jaxrl.errors import ConfigError
@@ -80,7 +81,9 @@ class MjxAdapter(Environment):
 
     def _inner_reset(self, key: jax.Array) -> Any:
         with jax.default_matmul_precision("highest"):
-            return trees.strongly_typed(self._env.reset(jax.random.key_data(key)))
+            inner = self._env.reset(jax.random.key_data(key))
+        floats = {name: jnp.asarray(getattr(inner, name), float) for name in ("reward", "done")}
+        return trees.strongly_typed(inner.replace(**floats))
 
     def _inner_step(
         self, key: jax.Array, state: AdaptedState, action: jax.Array
@@ -89,7 +92,7 @@ class MjxAdapter(Environment):
         with jax.default_matmul_precision("highest"):
             inner = self._env.step(jax.tree.map(lambda x: x, state.inner), action)
         reward, done = jnp.asarray(inner.reward, float), jnp.asarray(inner.done, bool)
-        inner = jax.tree.map(lambda x, old: jnp.asarray(x, old.dtype), inner, state.inner)
+        inner = cast_like(inner, state.inner, self.name)
         steps = state.steps + 1
         return AdaptedState(inner=inner, steps=steps), TimeStep(
             observation=(), reward=reward, terminated=done, truncated=steps >= self._limit

@@ -13,6 +13,7 @@ from mujoco import mjx
 
 from jaxrl.batching import unbatched
 from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
+from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.envs.physics.state import Fields, without_idle_gradients
 from jaxrl.errors import ConfigError
@@ -132,6 +133,8 @@ def _with_supported_solver(model: mujoco.MjModel) -> mujoco.MjModel:
 
 
 def _put_model(model: mujoco.MjModel, implementation: str) -> Any:
+    if jax.process_count() > 1:
+        default_to_a_local_device()
     try:
         return mjx.put_model(model, impl=implementation)
     except NotImplementedError as error:

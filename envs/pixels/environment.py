@@ -20,6 +20,7 @@ from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
 from jaxrl.envs.pixels.shapes import Vector, dot
 from jaxrl.errors import ConfigError
+from jaxrl.problem import MADE_WITH
 from jaxrl.record import Record
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -73,7 +74,9 @@ class PixelEnv(Environment):
     def describe(self) -> dict[str, Any]:
         options = describe(self._pixels.replace(renderer=self.renderer))
         del options["type"]
-        return {**self._inner.describe(), "episode_length": self.episode_length, "pixels": options}
+        own = {"episode_length": self.episode_length, "pixels": options}
+        own |= {MADE_WITH: describe(vars(self)[MADE_WITH])} if MADE_WITH in vars(self) else {}
+        return self._inner.describe() | own
 
     def for_gradients(self) -> Environment:
         raise ConfigError(f"The frames of {self.name} are bytes, and have no gradient. Use states.")

@@ -23,7 +23,7 @@ _PROBLEMS = {
 
 def measure(options: Options) -> dict[str, Any]:
     """One seed of each, past its warm-up. All compile before any is timed."""
-    runs, described = {}, []
+    runs, described = {}, list[dict[str, Any]]()
     for name in options.tasks:
         print(f"Compiling {name}", file=sys.stderr)
         found = preset(name, task := _PROBLEMS[ALGORITHMS[name].family])

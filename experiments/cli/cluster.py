@@ -9,7 +9,6 @@ from absl import flags
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError, JaxrlError
 
-_BY_HAND = ("coordinator", "num_processes", "process_id")
 # JAX's own 100 s would keep the directory locked for that long after a process has died.
 _SECONDS_TO_MISS_A_PROCESS = 30
 
@@ -25,7 +24,8 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def join(values: flags.FlagValues) -> bool:
     """Waits for the other processes, if there are any. It must precede every use of JAX."""
-    address, count, index = given = [values[name].value for name in _BY_HAND]
+    given = [values.coordinator, values.num_processes, values.process_id]
+    address, count, index = given
     if given.count(None) == len(given):
         if not values.distributed:
             return False
@@ -35,6 +35,7 @@ def join(values: flags.FlagValues) -> bool:
         checked("process_id", index, int, minimum=0, maximum=count - 1)
         if not re.fullmatch(r".+:\d{1,5}", address):
             raise ConfigError(f"--coordinator={address} must be HOST:PORT.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     try:
         jax.distributed.initialize(
             address,

@@ -33,5 +33,5 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if values.alpha is not None:
         policy = policy.with_alpha(values.alpha)
     names = ("seed", "deterministic", "size", "camera", "max_seconds")
-    video = jaxrl.play(policy, env, values.out, **{name: values[name].value for name in names})
+    video = jaxrl.play(policy, env, values.out, **{name: getattr(values, name) for name in names})
     print(f"Wrote {video.path}: {video.steps:,} steps, with a return of {video.total_reward:.5g}.")

@@ -12,11 +12,12 @@ from jaxrl import envs, user_code
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import Config, list_options
 from jaxrl.envs import adapters
+from jaxrl.envs.factory import call_factory
 from jaxrl.envs.physics.dynamics import Dynamics
-from jaxrl.envs.registry import default_options
+from jaxrl.envs.registry import default_options, mujoco_names
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli.parsing import parse_task_flags
-from jaxrl.problem import TASK_PREFIX
+from jaxrl.problem import MADE_WITH, TASK_PREFIX
 
 _logger = logging.getLogger("jaxrl")
 
@@ -50,6 +51,12 @@ def option_types(task: Any, pixels: Config | None) -> tuple[dict[str, Any], bool
     return {x.name: x.annotation for config in configs for x in list_options(config)}, is_open
 
 
+def as_typed(name: str, choices: list[Any]) -> list[Any]:
+    """A fixed factor is labelled 2.0, and not as a range with one end."""
+    is_factor = name in vars(Dynamics())
+    return [x[0] if is_factor and isinstance(x, tuple) and len(x) == 1 else x for x in choices]
+
+
 def define_flags_for_a_run(values: flags.FlagValues) -> None:
     """Those of commands that use a run's policies. A run directory never chooses code to run."""
     string = functools.partial(flags.DEFINE_string, flag_values=values)
@@ -70,13 +77,8 @@ class RunTasks:
             user_code.load(values.algo, "algorithm")
         self._recorded = recorded = result.config["env"]
         self._task = find_task(values.env) if values.env else _built_in_name(recorded)
-        self._options = {"physics": values.physics or recorded.get("physics", "auto")}
-        if "pixels" in recorded:
-            self._options["pixels"] = envs.Pixels(**recorded["pixels"])
-        if self._task == recorded["name"] or not isinstance(self._task, str):
-            self._options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
-        if self._task == recorded["name"]:
-            self._options |= recorded.get("options", {})
+        self._options = _recorded_options(self._task, recorded)
+        self._options |= {"physics": values.physics} if values.physics else {}
         self._changes = self._parse_changes(values.set or [])
         self._is_compared = bool(values.env) or not self._changes
         self._changes |= {"reward_function": values.reward} if values.reward else {}
@@ -85,7 +87,7 @@ class RunTasks:
     def of(self, run: jaxrl.Run) -> Any:
         """Runs with the same task share one."""
         swept = {
-            name.removeprefix(TASK_PREFIX): value
+            name.removeprefix(TASK_PREFIX): _as_tuples(value)
             for name, value in run.overrides.items()
             if name.startswith(TASK_PREFIX)
         }
@@ -108,6 +110,25 @@ class RunTasks:
         if others:
             raise ConfigError(f"--set={others[0]} is no option of the task: those begin with env.")
         return changes
+
+
+def _recorded_options(task: Any, recorded: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's that apply to this task."""
+    arguments = {name: _as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
+    made, left = call_factory(task, arguments)
+    options = {name: x for name, x in arguments.items() if name not in left}
+    is_same = isinstance(made, str) and made == recorded["name"]
+    if isinstance(made, envs.MujocoTask) or made in mujoco_names():
+        options["physics"] = recorded.get("physics", "auto")
+        options |= {"pixels": envs.Pixels(**recorded["pixels"])} if "pixels" in recorded else {}
+        if is_same or getattr(made, "name", None) == recorded["name"]:
+            options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
+    return options | (recorded.get("options", {}) if is_same else {})
+
+
+def _as_tuples(value: Any) -> Any:
+    """As the command line gave them, before JSON."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _built_in_name(recorded: dict[str, Any]) -> str:

@@ -84,6 +84,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         parse_settings(base.algorithm, assignments),
         parse_sweep(base.algorithm, swept),
     )
+    task_sweep = {name: tasks.as_typed(name, choices) for name, choices in task_sweep.items()}
     if both := sorted((settings.keys() & sweep.keys()) | (task_options.keys() & task_sweep.keys())):
         raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
     # Some settings are valid only together with the swept values.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.errors import unknown_name
-from jaxrl.problem import TASK_PREFIX
+from jaxrl.problem import MADE_WITH, TASK_PREFIX
 from jaxrl.reporting import statistics
 from jaxrl.reporting.groups import Group, format_overrides
 from jaxrl.reporting.statistics import Estimate, Probability
@@ -17,8 +17,10 @@ from jaxrl.reporting.statistics import Estimate, Probability
 Bounds = tuple[float, float]
 ANY_TASK = ""
 
-# How a task is simulated or observed does not make it another task.
-_INCIDENTAL = ("physics", "model", "solver", "solver_changes", "pixels", "frame_stack", "renderer")
+# How a task is simulated or filmed belongs to the method. What distracts from it does not.
+_OF_THE_SIMULATION = ("physics", "model", "solver", "solver_changes")
+_OF_THE_SCENE = "background_discs"
+_SECTIONS_OF_OPTIONS = ("dynamics", "options", MADE_WITH, "pixels")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,8 +86,9 @@ def _seen_bounds(groups: Sequence[Group]) -> Bounds:
     """The worst and the best of all scores before and after training."""
     metric = groups[0].score_metric
     seen = [score for group in groups for score in group.scores]
-    seen += [x.get(metric) for group in groups for x in group.rows if x["step"] == 0]
-    low, high = (pick(filter(lambda x: x is not None, seen), default=0.0) for pick in (min, max))
+    first_rows = [row for group in groups for row in group.rows if row["step"] == 0]
+    seen += [row[metric] for row in first_rows if row.get(metric) is not None]
+    low, high = min(seen, default=0.0), max(seen, default=0.0)
     return (high, low) if groups[0].result.config.get("minimizes_score") else (low, high)
 
 
@@ -98,15 +101,32 @@ def _normalized(groups: Sequence[Group], bounds: Bounds) -> np.ndarray:
 
 
 def _task_names(groups: Sequence[Group]) -> list[str]:
-    def settings(group: Group) -> dict[str, Any]:
-        env = group.result.config["env"]
-        skipped = (*_INCIDENTAL, "episode_length") if "model" in env else _INCIDENTAL
-        own = dict(_flattened({name: x for name, x in env.items() if name not in skipped}))
-        swept = {x.removeprefix(TASK_PREFIX): y for x, y in _overrides(group, True).items()}
-        return own | swept | {"metric": group.score_metric}
-
     names = [group.result.config["env"]["name"] for group in groups]
-    return _told_apart(names, [""] * len(names), list(map(settings, groups)))
+    settings = [_env_settings(group)[0] | {"metric": group.score_metric} for group in groups]
+    return _told_apart(names, [""] * len(names), settings)
+
+
+def _env_settings(group: Group) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that make it another task, and those of the method. Set and swept ones look alike."""
+    env = dict(group.result.config["env"])
+    camera = env.get("pixels", {}).keys() - {_OF_THE_SCENE}
+    if env.keys() & {"dynamics", MADE_WITH}:
+        env.pop("model", None)  # It only repeats them.
+    if "model" in group.result.config["env"]:
+        env.pop("episode_length", None)  # A camera's repeats change it.
+    for section in _SECTIONS_OF_OPTIONS:
+        env |= env.pop(section, {})
+    env |= {x.removeprefix(TASK_PREFIX): y for x, y in _overrides(group, True).items()}
+    env = {name: _plain(x) for name, x in env.items() if (name, x) != (_OF_THE_SCENE, 0)}
+    of_method = {x: env.pop(x) for x in (*_OF_THE_SIMULATION, *camera) if x in env}
+    return dict(_flattened(env)), dict(_flattened(of_method))
+
+
+def _plain(value: Any) -> Any:
+    """One spelling of 2, 2.0 and [2.0]."""
+    if isinstance(value, list):
+        return _plain(value[0]) if len(value) == 1 else list(map(_plain, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _method_names(groups: Sequence[Group], tasks: Sequence[str]) -> list[str]:
@@ -117,6 +137,7 @@ def _method_names(groups: Sequence[Group], tasks: Sequence[str]) -> list[str]:
         names.append(f"{config['algorithm']['name']} {format_overrides(swept)}".strip())
         budget = {name: config.get(name) for name in ("steps", "iterations")}
         settings.append(dict(_flattened(config["algorithm"])) | budget | swept)
+        settings[-1] |= _env_settings(group)[1]
     return _told_apart(names, tasks, settings)
 
 

@@ -22,7 +22,7 @@ MAX_CURVES = len(_COLORS) * len(_DASHES)
 _LONGEST_LABEL = 40
 
 
-def line_style(index: int) -> tuple[str, str]:
+def line_style(index: int) -> tuple[str, Any]:
     """A colour and a dash pattern, in words that both Matplotlib and CSS know."""
     dash, color = divmod(index, len(_COLORS))
     return _COLORS[color], _DASHES[dash]

@@ -36,7 +36,8 @@ class BatchTrainer:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.batch, self.progress, self._program, self._clock = batch, progress, program, clock
-        self._inputs: Any = jax.device_put(self._without_failed(batch.inputs()), program.device)
+        inputs = self._without_failed(batch.inputs())
+        self._inputs: tuple[Any, Any] = jax.device_put(inputs, program.device)
         self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None

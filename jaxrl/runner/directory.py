@@ -60,7 +60,10 @@ class RunDirectory:
             lock.release()
 
     def earlier_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
-        """The stored config, if there is one. Refuses one that `config` does not continue."""
+        """The stored config, if there is one. Refuses one that `config` does not continue.
+
+        Its `batches` are those that have started, and `unstarted` the rest of a sweep under way.
+        """
         if not (self.path / CONFIG_FILE).exists():
             if taken := [name for name in _OUR_NAMES if (self.path / name).exists()]:
                 raise StorageError(
@@ -75,7 +78,11 @@ class RunDirectory:
             for section in _FIXED_SECTIONS
             for change in _differences(section, stored[section], config[section])
         ]
+        planned = list(stored["batches"])
+        keeps_seeds = config["seeds"][: len(stored["seeds"])] == stored["seeds"]
         self._drop_unstarted(stored)
+        is_under_way = keeps_seeds and stored["batches"]
+        stored["unstarted"] = planned[len(stored["batches"]) :] if is_under_way else []
         if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
             was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
             changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -37,3 +38,17 @@ def deferred_interrupts(event: threading.Event | None = None) -> Iterator[thread
     if received:
         signal.raise_signal(received[0])
         raise KeyboardInterrupt  # The caller's own handler returned, but training has stopped.
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Makes SIGTERM an exception. A process that just died would take those still saving along."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

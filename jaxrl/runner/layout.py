@@ -97,6 +97,12 @@ class Planner:
                 len(batch.members),
             )
 
+    def allows(self, batch: Batch) -> bool:
+        """Whether a batch that was planned earlier is within today's limits."""
+        if batch.width > (self.runs_at_once or batch.width) or batch.state_bytes() > self._limit:
+            return False
+        return batch.state_bytes() + batch.program().working_bytes() <= self._limit
+
     def _split_group(self, members: list[Member], devices: float) -> list[Batch]:
         """Unless `runs_at_once` decides, each of its devices gets as many batches."""
         together = 1 if self.runs_at_once else math.ceil(devices)

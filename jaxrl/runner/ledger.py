@@ -115,11 +115,15 @@ class Ledger:
         """The jobs that have something left to do."""
         return [job for job in self.jobs if not job.is_finished or self._lacks_policies(job)]
 
-    def follow(self, job: Job, iteration: int) -> bool:
+    def follow(self, job: Job, iteration: int, rows: int) -> bool:
         """Catches up with a checkpoint of another process, and returns whether it could."""
-        if self.directory is None or job.progress.iteration == iteration:
+        if self.directory is None or (job.progress.iteration, len(job.progress.rows)) >= (
+            iteration,
+            rows,
+        ):
             return True
-        if (saved := self.directory.checkpoints(job.index).progress_at(iteration)) is None:
+        saved = self.directory.checkpoints(job.index).progress_at(iteration)
+        if saved is None or len(saved.rows) < rows:
             return False
         known, job.progress = job.progress, saved
         self.append(saved.rows[len(known.rows) :], saved.samples[len(known.samples) :])

@@ -26,7 +26,7 @@ class Loop:
     def __init__(self, ledger: Ledger, console: Console, team: Team, began: float) -> None:
         self._ledger, self._console, self._team, self._began = ledger, console, team, began
         self._clock, self._stop = SharedClock(), threading.Event()
-        self._lock, self._saved = threading.Lock(), dict[int, int]()
+        self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
         self._save_seconds = 0.0
 
     def run(self, owners: dict[int, int], devices: Sequence[Any]) -> None:
@@ -107,7 +107,7 @@ class Loop:
                 self._log(job, trainer)
             while True:
                 logged = self._advance(job, trainer)
-                if self._team.has_failed():
+                if not self._stop.is_set() and self._team.has_failed():
                     self._stop.set()
                 stopping = job.is_finished or self._stop.is_set()
                 if stopping or self._is_time_to_save(logged, time.perf_counter() - saved_at):
@@ -149,7 +149,7 @@ class Loop:
         self._ledger.save(job, trainer)
         self._save_seconds = time.perf_counter() - began
         with self._lock:
-            self._saved[job.index] = job.progress.iteration
+            self._saved[job.index] = job.progress.iteration, len(job.progress.rows)
             self._team.post("saved", list(self._saved.items()))
         self._follow_others()
 
@@ -158,9 +158,9 @@ class Loop:
         is_current = True
         with self._lock:
             for process, saved in self._team.read("saved").items():
-                for index, iteration in saved if process != self._team.index else ():
+                for index, (iteration, rows) in saved if process != self._team.index else ():
                     job = self._ledger.jobs[index]
                     before = job.progress.iteration
-                    is_current &= self._ledger.follow(job, iteration)
+                    is_current &= self._ledger.follow(job, iteration, rows)
                     self._console.advance(job.total_steps(job.progress.iteration - before))
         return is_current

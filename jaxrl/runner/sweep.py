@@ -128,14 +128,7 @@ def _varied(problem: Any, changes: Mapping[str, Any]) -> tuple[StaticProblem, di
         return StaticProblem(problem), {}
     options = {name.removeprefix(TASK_PREFIX): value for name, value in changes.items()}
     varied = StaticProblem(with_options(problem, options))
-    return varied, {name: _plain(describe(value)) for name, value in changes.items()}
-
-
-def _plain(value: Any) -> Any:
-    """One spelling of 2, 2.0 and (2.0,), which a task's options take alike."""
-    if isinstance(value, list):
-        return _plain(value[0]) if len(value) == 1 else list(map(_plain, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return varied, {name: describe(value) for name, value in changes.items()}
 
 
 def _iterations_for(steps: Any, steps_per_iteration: int) -> int:

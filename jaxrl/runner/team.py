@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxrl.errors import ConfigError, JaxrlError, StorageError
+from jaxrl.runner.interrupts import exiting_on_sigterm
 
 _POLL_SECONDS = 0.1
 _ERRORS = {kind.__name__: kind for kind in (ConfigError, StorageError)}
@@ -23,9 +24,8 @@ class Team:
     def __init__(self, distributed: bool) -> None:
         if distributed and not jax.distributed.is_initialized():
             raise ConfigError("distributed=True needs jax.distributed.initialize() to come first.")
-        self.index, self.size = (
-            (jax.process_index(), jax.process_count()) if distributed else (0, 1)
-        )
+        self.index = jax.process_index() if distributed else 0
+        self.size: int = jax.process_count() if distributed else 1
         self.leads = self.index == 0
         self._prefix = f"jaxrl/{next(_sweeps)}" if self.size > 1 else ""
 
@@ -72,9 +72,10 @@ class Team:
 
     @contextlib.contextmanager
     def sharing_failures(self) -> Iterator[None]:
-        """Tells the others of an error, so that they do not wait for this process."""
+        """Tells the others of an error or a signal, so that they do not wait for this process."""
         try:
-            yield
+            with exiting_on_sigterm() if self.size > 1 else contextlib.nullcontext():
+                yield
         except BaseException as error:
             if not self.has_failed():
                 text = str(error) if isinstance(error, JaxrlError) else repr(error)

@@ -158,9 +158,12 @@ def _open_ledger(
 ) -> Ledger:
     """Keeps the recorded batches, plans the others, and completes `config`."""
     ledger, earlier = Ledger(directory, budget), directory and directory.earlier_config(config)
-    for batch in _recorded_batches(plan, earlier) if earlier else ():
+    for batch in _recorded_batches(plan, earlier["batches"]) if earlier else ():
         if not ledger.add(batch).is_finished:
             planner.check_recorded(batch)
+    unstarted = _recorded_batches(plan, earlier["unstarted"]) if earlier else []
+    for batch in unstarted if all(map(planner.allows, unstarted)) else ():
+        ledger.add(batch)
     placed = {member.run for job in ledger.jobs for member in job.batch.members}
     for batch in planner.split([member for member in plan.members if member.run not in placed]):
         ledger.add(batch)
@@ -184,15 +187,15 @@ def _join_ledger(
 ) -> Ledger:
     directory.check_shared(own, planned)
     ledger = Ledger(directory, budget)
-    for batch in _recorded_batches(plan, planned):
+    for batch in _recorded_batches(plan, planned["batches"]):
         ledger.add(batch)
     return ledger
 
 
-def _recorded_batches(plan: Sweep, config: dict[str, Any]) -> list[Batch]:
+def _recorded_batches(plan: Sweep, entries: list[dict[str, Any]]) -> list[Batch]:
     return [
         Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
-        for entry in config["batches"]
+        for entry in entries
     ]
 
 

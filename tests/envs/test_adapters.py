@@ -78,6 +78,25 @@ def test_info_starts_again_and_training_wrappers_give_only_their_timing():
     assert state.inner.info["n"] == 0
 
 
+def test_a_counter_that_turns_into_a_float_is_refused_and_not_rounded():
+    class Drifting(Counter):
+        def step(self, state, action):
+            return state.replace(info={"n": state.info["n"] + 0.5})
+
+    with pytest.raises(jaxrl.ConfigError, match=r"info\['n'\] to a whole number"):
+        jaxrl.PPO().check(envs.make(Drifting()))
+
+
+@slow
+@pytest.mark.parametrize("name", gymnax.registered_envs)
+def test_every_gymnax_task_fits(name):
+    if name.startswith("MNIST"):
+        pytest.skip("It downloads its data.")
+    env = envs.make(f"gymnax/{name}")
+    jaxrl.PPO().check(env)
+    assert env.episode_length == gymnax.make(name)[1].max_steps_in_episode
+
+
 def test_gymnax_falls_as_our_own_cart_pole_does_under_its_params():
     theirs, ours = envs.make("gymnax/CartPole-v1"), envs.make("CartPole-v1")
     steps = rollout(theirs, 1, 12)

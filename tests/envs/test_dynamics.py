@@ -114,7 +114,7 @@ class Push(Walk):
 
 
 def test_a_sweep_gives_each_run_its_own_task_and_continues(tmp_path):
-    for iterations, masses in ((1, [1, 4.0, (0.1, 0.2)]), (2, [(1.0,), 4, [0.1, 0.2]])):
+    for iterations, masses in ((1, [1, 4.0, (0.1, 0.2)]), (2, [1.0, 4, [0.1, 0.2]])):
         options = {"iterations": iterations, "seeds": range(2), "workdir": tmp_path}
         result = jaxrl.train(Push(), envs.make(PUCK), sweep={"env.mass": masses}, **options)
     assert [run.overrides["env.mass"] for run in result.runs] == [1, 4, [0.1, 0.2]] * 2
@@ -129,4 +129,4 @@ def test_a_sweep_refuses_a_task_that_it_could_not_make_again():
     with pytest.raises(jaxrl.ConfigError, match="changed after it was made"):
         jaxrl.train(Push(), env, iterations=1, sweep={"env.mass": [1, 2]})
     with pytest.raises(jaxrl.ConfigError, match="would be equal"):
-        jaxrl.train(Push(), envs.make(PUCK), iterations=1, sweep={"env.mass": [2, (2.0,)]})
+        jaxrl.train(Push(), envs.make(PUCK), iterations=1, sweep={"env.mass": [(1, 2), [1, 2]]})

@@ -76,6 +76,16 @@ def test_methods_are_told_apart_within_a_task_and_equal_ones_are_pooled():
     assert list(compared(swept).bounds) == ["x mass=1", "x mass=2"]
 
 
+def test_a_set_option_is_the_swept_one_and_other_engines_are_never_pooled():
+    swept = [result("x", "a", [1, 2], overrides={"env.mass": mass}) for mass in (0.5, 2.0)]
+    fixed = [(result("x", "b", [3, 4]), mass, x) for mass in (0.5, 2.0) for x in ("c", "mjx")]
+    for one, mass, engine in fixed:
+        one.config["env"] |= {"dynamics": {"mass": [mass]}, "physics": engine, "model": str(mass)}
+    found = compared([*swept, *(one for one, *_ in fixed)])
+    assert list(found.bounds) == ["x mass=0.5", "x mass=2"]
+    assert list(found.scores) == ["a", "b physics=c", "b physics=mjx"]
+
+
 def test_the_statistics_match_scipy():
     rng = np.random.default_rng(0)
     for _ in range(20):

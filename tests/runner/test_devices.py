@@ -95,6 +95,15 @@ def test_ppo_on_the_c_engine_has_the_same_bits_on_four_devices_and_on_two_proces
         assert_same_sweep(tmp_path / name, tmp_path / "one")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["CartpoleBalance", "playground/CartpoleBalance"])
+def test_mjx_runs_on_devices_and_processes_other_than_the_first(task, tmp_path):
+    flags = f"{PPO} --env={task} --physics=mjx --num_seeds=3".replace("--set=mass=0.5,2", "")
+    finish(*start_pair(flags, tmp_path / "pair", devices=2))
+    finish(start(f"{flags} --runs_at_once=1", tmp_path / "one"))
+    assert_same_sweep(tmp_path / "pair", tmp_path / "one")
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     finish(start(SLOW_WALK, workdir := tmp_path_factory.mktemp("unbroken"), 4))
@@ -119,6 +128,19 @@ def test_after_a_process_is_killed_the_sweep_resumes_on_any_layout(victim, unbro
     assert "Continuing from" in outputs[0][1]
     for resumed in (workdir, elsewhere):
         assert_same_sweep(resumed, unbroken)
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_process_makes_both_save(tmp_path):
+    """There is no logging point, so nothing else would save."""
+    processes = start_pair(f"{WALK} --set=pause=30 --iterations=1e6 --eval_every=1e6", tmp_path)
+    while not (tmp_path / "metrics.jsonl").exists() or not (tmp_path / "metrics.jsonl").read_text():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.1)
+    processes[0].terminate()
+    finish(processes[0], status=143)
+    assert "Process 0 stopped" in finish(processes[1], status=1)[0][1]
+    assert all(saved_arrays(tmp_path, batch)["state.steps"].min() > 0 for batch in (0, 1))
 
 
 @pytest.mark.slow

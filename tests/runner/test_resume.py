@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -103,6 +104,20 @@ def test_seeds_that_never_started_can_be_taken_back(halfway, monkeypatch):
     assert len(jaxrl.load_result(halfway).runs) == 20
     train(halfway, 4)
     assert snapshot(halfway) == before
+
+
+@pytest.mark.parametrize(("limit", "widths"), [(None, [2, 2]), (1, [2, 1])])
+def test_batches_that_never_started_keep_their_width_if_it_is_allowed(limit, widths, tmp_path):
+    run_job, calls = Loop._run_job, []
+
+    def stop_at_the_second(*arguments):
+        calls.append(arguments)
+        return run_job(*arguments) if len(calls) == 1 else sys.exit()
+
+    with mock.patch.object(Loop, "_run_job", stop_at_the_second), pytest.raises(SystemExit):
+        train(tmp_path, 4, seeds=range(3), runs_at_once=2)
+    result = train(tmp_path, 4, seeds=range(3), runs_at_once=limit)
+    assert [batch["width"] for batch in result.config["batches"]] == widths
 
 
 def test_a_sweep_with_a_diverged_run_continues_exactly(tmp_path):
