@@ -47,6 +47,8 @@ class Conformance:
     signed: ClassVar[tuple[str, ...]] = ()
     # Two budgets between which it draws no new weights.
     _unbroken: ClassVar[tuple[int, int]] = (2, 4)
+    # Two steps overflow float32, even in a network that saturates.
+    _huge_rate: ClassVar[float] = 3e38
 
     def test_chunks_a_restore_and_new_float_options_trace_once(self) -> None:
         traces = self._shared().traces
@@ -133,9 +135,9 @@ class Conformance:
 
     def test_a_run_that_blows_up_is_marked_and_the_others_go_on(self) -> None:
         self._shared()
-        mixed = self._train(iterations=8, sweep={"learning_rate": [1e30, _RATE]})
+        mixed = self._train(iterations=8, sweep={"learning_rate": [self._huge_rate, _RATE]})
         statuses = [run.status for run in mixed.runs]
-        assert statuses == ["diverged", "ok"] * 4, f"With rates of 1e30 and 0.01: {statuses}."
+        assert statuses == ["diverged", "ok"] * 4, f"With a huge rate and a usual one: {statuses}."
         _assert_close(mixed.policy(1), self._train(iterations=8).policy(1))
 
     def test_every_numeric_option_refuses_nonsense_by_name(self) -> None:

@@ -222,6 +222,8 @@ def test_every_registered_algorithm_has_a_case():
 class OnEnvironments(jaxrl.testing.Conformance):
     """The suite that users get, and what only the built-in policies promise."""
 
+    _huge_rate = 1e30
+
     def probe(self, policy):
         """Some inputs, what the policy makes of them, and how to compute that again."""
         _, observations = jax.vmap(self.problem.reset)(jax.random.split(jax.random.key(1), 16))

@@ -59,9 +59,8 @@ def _python_facts():
 
 def _members(path, kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("jaxrl.")]
-    yield from (
-        f"{path} is {base.__name__}" for base in kind.__mro__[1:] if issubclass(base, Exception)
-    )
+    bases = (x for x in kind.__mro__[1:] if issubclass(x, Exception) or _is_exported(x))
+    yield from (f"{path} is {base.__name__}" for base in bases)
     fields = {x.name for x in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     for name in {x for base in ours for x in vars(base) if x[0] != "_" or x == "__call__"} - fields:
         member = inspect.getattr_static(kind, name)
