@@ -36,7 +36,7 @@ _POINT = {
 # The budget on a CPU, and what differs from `_CPU`, for the tasks that differ.
 _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "AcrobotSwingup": (1_000_000, _SWING_UP),
-    "CartpoleBalance": (100_000, {}),
+    "CartpoleBalance": (100_000, _SWING_UP),
     "CartpoleSwingup": (300_000, _SWING_UP),
     "CheetahRun": (300_000, {}),
     "Pendulum-v1": (200_000, _SWING_UP),

@@ -1,6 +1,7 @@
 """Derivatives of MJX that are right at rest, and reversible with any number of iterations."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +30,15 @@ def differentiable(simulate: Simulation, *, reversible: bool) -> Simulation:
     With one iteration there is no loop, and it is cheaper to run the step again in reverse.
     """
 
+    def simulate_again_in_reverse(inputs: Fields) -> Fields:
+        with _solving_with(_solve_for_reverse_mode):
+            return simulate(inputs)
+
+    # No custom rule around this one: `vmap` would batch its tangents through the line search's
+    # `cond`, which JAX cannot then transpose.
+    if reversible:
+        return jax.checkpoint(simulate_again_in_reverse)
+
     def push_forward(primals: tuple[Fields], tangents: tuple[Any]) -> tuple[Fields, Fields]:
         (inputs,), (moves,) = primals, tangents
         moves = {name: x for name, x in moves.items() if not isinstance(x, SymbolicZero)}
@@ -36,12 +46,9 @@ def differentiable(simulate: Simulation, *, reversible: bool) -> Simulation:
         move = ravel_pytree(moves)[0]
 
         def of_varied(varied: jax.Array) -> Fields:
-            with _implicit_solver():
+            with _solving_with(_solve_for_forward_mode):
                 return simulate(inputs | unravel(varied))
 
-        if reversible:
-            pushed: tuple[Fields, Fields] = jax.jvp(jax.checkpoint(of_varied), (varied,), (move,))
-            return pushed
         jacobians, outputs = jax.jacfwd(lambda x: (of_varied(x),) * 2, has_aux=True)(varied)
         # A diverged step is dropped, and must not turn its zero cotangent into NaN.
         jacobians = trees.select(trees.all_finite(outputs), jacobians, trees.zeros_like(jacobians))
@@ -53,36 +60,78 @@ def differentiable(simulate: Simulation, *, reversible: bool) -> Simulation:
 
 
 @contextlib.contextmanager
-def _implicit_solver() -> Iterator[None]:
+def _solving_with(solve: Callable[[Any, Any], Any]) -> Iterator[None]:
     """MJX's integrators offer no other way to reach the solver that they call."""
-    solver.solve = _solve_with_implicit_derivative
+    solver.solve = solve
     try:
         yield
     finally:
         solver.solve = _PLAIN_SOLVE
 
 
-def _solve_with_implicit_derivative(model: Any, data: Any) -> Any:
+def _solve_for_forward_mode(model: Any, data: Any) -> Any:
+    data = _PLAIN_SOLVE(model, data)
+    return data.tree_replace(_corrected(model, data))
+
+
+def _solve_for_reverse_mode(model: Any, data: Any) -> Any:
+    gated = _constant_if_solved(model, data)
+    solved = _PLAIN_SOLVE(model, gated)
+    data = jax.tree.map(lambda new, given, own: own if new is given else new, solved, gated, data)
+    return data.tree_replace(_lazily_corrected(model, data))
+
+
+@jax.custom_jvp
+def _constant_if_solved(model: Any, data: Any) -> Any:
+    """From the solution itself, the line search divides by nearly 0, and its gradient is NaN."""
+    return data
+
+
+@functools.partial(_constant_if_solved.defjvp, symbolic_zeros=True)
+def _cut_tangents(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    model, data = primals
+    starts = data.qacc_smooth, data.qacc_warmstart
+    first, second = (_newton_step(model, data.replace(qacc=start))[1] for start in starts)
+
+    def cut(x: Any) -> Any:
+        return x if isinstance(x, SymbolicZero) else jnp.where(first | second, 0, x)
+
+    return data, jax.tree.map(cut, tangents[1])
+
+
+def _newton_step(model: Any, data: Any) -> tuple[jax.Array, jax.Array]:
+    """What it would take from `qacc`, and whether that is too little to matter."""
+    newton = solver.Context.create(model.tree_replace({"opt.solver": mjx.SolverType.NEWTON}), data)
+    scale = abs(newton.cost) + data.qfrc_smooth @ data.qacc_smooth
+    return newton.Mgrad, newton.grad @ newton.Mgrad <= _CONVERGED * scale
+
+
+def _corrected(model: Any, data: Any) -> Fields:
     """MJX's own solution. Where it has converged, its derivative is that of the exact one.
 
     A solver whose warm start is good enough returns it untouched, so at rest its own derivative by
     the controls is zero. The derivative of one more Newton step is the implicit function's.
     """
     stop = jax.lax.stop_gradient
-    data = _PLAIN_SOLVE(model, data)
-    newton = solver.Context.create(model.tree_replace({"opt.solver": mjx.SolverType.NEWTON}), data)
-    scale = abs(newton.cost) + data.qfrc_smooth @ data.qacc_smooth
-    converged = newton.grad @ newton.Mgrad <= _CONVERGED * scale
-    qacc = data.qacc - jnp.where(converged, newton.Mgrad - stop(newton.Mgrad), 0)
+    step, converged = _newton_step(model, data)
+    qacc = data.qacc - jnp.where(converged, step - stop(step), 0)
     forces = solver.Context.create(model, data.replace(qacc=qacc), grad=False)
 
     def retangent(value: jax.Array, twin: jax.Array) -> jax.Array:
         return stop(value) + (twin - stop(twin))
 
-    return data.tree_replace(
-        {
-            "qacc": qacc,
-            "qfrc_constraint": retangent(data.qfrc_constraint, forces.qfrc_constraint),
-            "_impl.efc_force": retangent(data._impl.efc_force, forces.efc_force),
-        }
-    )
+    return {
+        "qacc": qacc,
+        "qfrc_constraint": retangent(data.qfrc_constraint, forces.qfrc_constraint),
+        "_impl.efc_force": retangent(data._impl.efc_force, forces.efc_force),
+    }
+
+
+@jax.custom_jvp
+def _lazily_corrected(model: Any, data: Any) -> Fields:
+    """The same, but free until it is differentiated."""
+    forces = {"qfrc_constraint": data.qfrc_constraint, "_impl.efc_force": data._impl.efc_force}
+    return {"qacc": data.qacc, **forces}
+
+
+_lazily_corrected.defjvp(functools.partial(jax.jvp, _corrected))

@@ -43,8 +43,9 @@ def test_the_short_horizon_presets_swing_up(name):
 
 
 @pytest.mark.parametrize("physics", ["mjx"])
-def test_gradients_through_an_accelerator_engine_learn_to_balance(physics):
+def test_gradients_through_an_accelerator_engine_learn_to_balance(physics, caplog):
     assert min(final_returns("CartpoleBalance", physics, 100_000, seeds=1, name="shac")) >= 900
+    assert "NaN" not in caplog.text  # Near rest, MJX's line search has no finite gradient.
 
 
 @pytest.mark.parametrize("name", ["gorl", "gorl_sac"])
