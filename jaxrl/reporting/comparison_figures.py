@@ -20,7 +20,7 @@ def comparison_figures(comparison: Comparison, width: float) -> dict[str, Figure
         for name, x in means.items()
     ]
     figures = {
-        "Interquartile mean": _intervals(rows, width, "IQM of normalised scores"),
+        "Interquartile mean": _intervals(rows, width, "normalised IQM"),
         "Performance profiles": _profiles(comparison, width),
     }
     rows = [
@@ -29,7 +29,7 @@ def comparison_figures(comparison: Comparison, width: float) -> dict[str, Figure
         for y in [(x.value, x.low, x.high)]
     ]
     if rows:
-        chances = _intervals(rows, width, "probability of improvement")
+        chances = _intervals(rows, width, "P(improvement)")
         chances.axes[0].set_xlim(0, 1.02)
         chances.axes[0].axvline(0.5, color="#555555", linewidth=0.8, linestyle="dashed")
         figures["Probability of improvement"] = chances
@@ -41,13 +41,13 @@ def _intervals(
 ) -> Figure:
     rows = rows[:MAX_ROWS]
     figure, axes = new_figure((width, 0.7 + 0.34 * len(rows)))
+    axes.use_sticky_edges = False
     for place, (_, color, value, low, high) in enumerate(rows):
         axes.barh(place, high - low, 0.55, left=low, color=color, alpha=0.35)
         axes.vlines(value, place - 0.275, place + 0.275, color=color, linewidth=2)
     labels = [name if "\n" in name else shortened(name) for name, *_ in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
     axes.set(xlabel=quantity, ylim=(len(rows) - 0.5, -0.5))
-    axes.use_sticky_edges = False
     tidy(axes)
     return figure
 
