@@ -227,3 +227,18 @@ def test_the_delta_rule_benchmark_runs_and_the_scan_needs_more_memory(tmp_path):
     timings = read_json(tmp_path / "a")["timings"]
     memory = {x["implementation"]: x["both"]["bytes"] for x in timings if x["length"] == 64}
     assert memory["recurrent"] > 64 * 4 * 64 * 64 * 4 > memory["xla"]
+
+
+@pytest.mark.slow
+def test_the_steps_benchmark_counts_each_presets_own_steps(tmp_path):
+    assert cli.run(["bench", "steps", "--env=cvar_q,omd", "--quick", f"--out={tmp_path}/a"]) == 0
+    learner, solver = read_json(tmp_path / "a")["methods"]
+    assert (learner["steps_per_iteration"], solver["steps_per_iteration"]) == (16 * 64, 11)
+    assert min(learner["round_seconds"] + solver["round_seconds"]) > 0
+
+
+@pytest.mark.slow
+def test_the_seeds_benchmark_keeps_every_seeds_score(tmp_path, capsys):
+    assert cli.run(["bench", "seeds", "--quick", f"--out={tmp_path / 'a'}"]) == 0
+    returns = read_json(tmp_path / "a")["returns"]
+    assert len(set(returns)) > 8 and "| 16 of 16 |" in capsys.readouterr().out
