@@ -146,7 +146,7 @@ def test_tables_and_paths_as_lists_give_what_arrays_give():
         (lambda: envs.make("BeachBar", slip_probabilities=[0.2] * 3), "sum to 0.6"),
         (lambda: envs.make("BeachBar", num_state=9), "Did you mean num_states"),
         (lambda: envs.make("Macroeconomy", min_income=3), "must be above min_income"),
-        (lambda: envs.make("Pendulum-v1", horizon=3), "Only games, tabular MDPs and text"),
+        (lambda: envs.make("Pendulum-v1", horizon=3), "Pendulum-v1 has no options"),
         (lambda: jaxrl.PPO().check(Ring()), "what is in jaxrl.mean_field"),
         (lambda: jaxrl.RSPG().check(envs.make("Pendulum-v1")), "Pendulum-v1 is not a mean-field"),
         (lambda: mean_field.FictitiousPlay().check(small("BeachBar")), "common_noise=false"),
