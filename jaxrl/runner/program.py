@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from jaxrl import hardware, trees
 from jaxrl.algorithm import Algorithm
@@ -60,7 +59,10 @@ class Program:
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
         self.device = device or hardware.devices()[0]
-        carry, place = abstract_carry(structure, problem), SingleDeviceSharding(self.device)
+        carry, place = (
+            abstract_carry(structure, problem),
+            jax.sharding.make_single_device_sharding(self.device),
+        )
         algorithms, seeds, self.carry = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=place),
             (abstract_algorithm(structure), _SEED, carry),
