@@ -9,11 +9,12 @@ import pytest
 
 import jaxrl
 from jaxrl.runner import clock
+from tests import toys
 from tests.helpers import assert_trees_equal, cpu_only, read_json, saved_arrays, start_python
 
 pytestmark = cpu_only
 
-WALK = "--algo=tests.toys:Walk --env=tests.toys:Nothing --num_seeds=8 --set=break_at=1e9"
+WALK = f"--algo={toys.__name__}:Walk --env={toys.__name__}:Nothing --num_seeds=8 --set=break_at=1e9"
 SLOW_WALK = f"{WALK} --set=pause=30 --iterations=120 --runs_at_once=2 --eval_every=30"
 PPO = (
     "--algo=ppo --env=HopperStand --physics=c --iterations=3 --num_seeds=8 --set=mass=0.5,2 "
