@@ -23,8 +23,7 @@ def load(name: str, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
 def adapt(env: Any, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
     """One that the user has built."""
     env, wrapped = mjx_tasks.without_training_wrappers(env)
-    timing = {"episode_length": mjx_tasks.USUAL_EPISODE_LENGTH, "action_repeat": 1}
-    timing |= wrapped | mjx_tasks.take_timing(options)
+    timing = wrapped | mjx_tasks.take_timing(options)
     mjx_tasks.refuse_options(options)
     system = getattr(env, "sys", None)
     if system is not None and env.backend != "mjx":

@@ -18,7 +18,6 @@ from jaxrl.envs.pixels.film import Studio
 from jaxrl.errors import ConfigError
 from jaxrl.record import Record
 
-USUAL_EPISODE_LENGTH = 1000
 # They batch, count steps or restart episodes, all of which the collector does.
 _TRAINING_WRAPPERS = {
     *("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper")
@@ -42,16 +41,14 @@ class MjxAdapter(Environment):
         model: mujoco.MjModel | None,
         data_of: Callable[[Any], Any],
         *,
-        episode_length: int,
-        action_repeat: int,
+        episode_length: int = 1000,
+        action_repeat: int = 1,
     ) -> None:
         self._env, self._data_of, self._studio = env, data_of, model and Studio(model)
         self._limit = checked("episode_length", episode_length, int, minimum=1)
         self.action_repeat = checked("action_repeat", action_repeat, int, minimum=1)
-        self.name, self.episode_length = (
-            type(env.unwrapped).__name__,
-            -(-self._limit // action_repeat),
-        )
+        self.name = type(env.unwrapped).__name__
+        self.episode_length = -(-self._limit // action_repeat)
         self.action_space = Box(low=(-1.0,) * env.action_size, high=(1.0,) * env.action_size)
         self.model = model and models.fingerprint(model)
         # Compiled, so that MJX is traced once however many programs use it.

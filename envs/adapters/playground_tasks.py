@@ -29,8 +29,7 @@ def adapt(env: Any, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
     """One that the user has built."""
     env, wrapped = mjx_tasks.without_training_wrappers(env)
     config = env.unwrapped._config.to_dict()
-    timing = {"episode_length": mjx_tasks.USUAL_EPISODE_LENGTH, "action_repeat": 1}
-    timing |= mjx_tasks.take_timing(config) | wrapped | mjx_tasks.take_timing(options)
+    timing = mjx_tasks.take_timing(config) | wrapped | mjx_tasks.take_timing(options)
     mjx_tasks.refuse_options(options)
     # On Warp, all simulations share one buffer of contacts, so none can be reset alone.
     if env.mjx_model.impl.value != "jax":

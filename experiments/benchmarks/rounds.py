@@ -17,6 +17,7 @@ class Rounds:
     def __init__(self, algorithm: Algorithm, env: Any, seed: int = 0) -> None:
         batch = Batch(members=Sweep.create(algorithm, env, [seed], {}).members, width=1)
         self.algorithm, self.program = algorithm, batch.program()
+        self.program.wait_until_compiled()
         self.trainer = BatchTrainer(batch, self.program, Progress(), None, algorithm.steps_on(env))
 
     def train(self, iterations: int) -> None:

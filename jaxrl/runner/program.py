@@ -59,10 +59,8 @@ class Program:
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
         self.device = device or hardware.devices()[0]
-        carry, place = (
-            abstract_carry(structure, problem),
-            jax.sharding.make_single_device_sharding(self.device),
-        )
+        carry = abstract_carry(structure, problem)
+        place = jax.sharding.make_single_device_sharding(self.device)
         algorithms, seeds, self.carry = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=place),
             (abstract_algorithm(structure), _SEED, carry),
