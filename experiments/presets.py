@@ -21,6 +21,7 @@ from jaxrl.experiments import (
     ppo_presets,
     risk_presets,
     short_horizon_presets,
+    text_methods,
     text_presets,
 )
 from jaxrl.experiments.ppo_presets import OTHER_TASK
@@ -54,6 +55,8 @@ class _Entry:
     """`(task, on_accelerator) -> (algorithm, budget)`: steps, or for a game iterations."""
     family: str = "control"
     camera: Callable[[str, bool], envs.Pixels | None] = lambda task, on_accelerator: None
+    finish: Callable[[Any], Algorithm] = lambda algorithm: algorithm
+    """Applies to the settings once the model's size has had its say."""
 
 
 def _regularized(host: _Entry, add: Callable[..., Algorithm]) -> _Entry:
@@ -62,6 +65,14 @@ def _regularized(host: _Entry, add: Callable[..., Algorithm]) -> _Entry:
         return add(algorithm, task), steps
 
     return _Entry(defaults=lambda: add(host.defaults()), for_task=for_task)
+
+
+def _combined(name: str) -> _Entry:
+    def finish(grpo: Any) -> Algorithm:
+        return text_methods.with_methods(grpo, name)
+
+    for_task = functools.partial(text_presets.from_scratch, GRPO)
+    return _Entry(defaults=lambda: finish(GRPO()), for_task=for_task, family="text", finish=finish)
 
 
 _SAC = _Entry(defaults=SAC, for_task=off_policy_presets.sac)
@@ -103,6 +114,7 @@ ALGORITHMS = {
         )
         for kind in (SFT, DPO, GRPO)
     },
+    **{name: _combined(name) for name in text_methods.METHODS},
     "cvar_dqn": _Entry(defaults=CVaRDQN, for_task=risk_presets.neural),
     **{
         name: _Entry(
@@ -140,7 +152,7 @@ def preset(
         if not isinstance(tuned, LanguageTrainer):
             raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
         tuned, budget, evaluations = text_presets.from_checkpoint(tuned, model, not on_cpu)
-        return Preset(algorithm=tuned, steps=budget, evaluations=evaluations)
+        return Preset(algorithm=entry.finish(tuned), steps=budget, evaluations=evaluations)
     if entry.family == "mean_field":
         game = envs.make(task)
         if not isinstance(game, MeanFieldGame):
@@ -149,7 +161,7 @@ def preset(
     pixels = entry.camera(name, not on_cpu)
     if pixels and name == OTHER_TASK and not isinstance(call_factory(task, {})[0], envs.MujocoTask):
         pixels = None  # It must bring its own frames.
-    return Preset(algorithm=tuned, steps=budget, pixels=pixels)
+    return Preset(algorithm=entry.finish(tuned), steps=budget, pixels=pixels)
 
 
 def _preset_name(task: Any) -> str:
@@ -164,6 +176,8 @@ def _preset_name(task: Any) -> str:
 
 
 def _entry(name: str) -> _Entry:
+    if "+" in name:
+        return _combined(name)
     if name not in ALGORITHMS:
         raise unknown_name("algorithm", name, ALGORITHMS)
     return ALGORITHMS[name]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import trees
+from jaxrl import llm, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.llm.training.trainer import LanguageTrainer
@@ -79,6 +79,8 @@ class PoisonableReward(LowTokens):
 
 
 LANGUAGE = {"architecture": SMALL_MODEL, "batch_size": 4}
+GRPO = jaxrl.GRPO(**LANGUAGE, group_size=4, reward=PoisonableReward())
+PMD = {"loss": llm.PMDLoss(), "num_minibatches": 2}
 OFF_POLICY = {
     **dict.fromkeys(("actor", "critic"), jaxrl.MLP(hidden_sizes=(8,), activation="silu")),
     "num_envs": 16,
@@ -152,7 +154,12 @@ CASES = {
     ),
     "sft": Case(algorithm=jaxrl.SFT(**LANGUAGE)),
     "dpo": Case(algorithm=jaxrl.DPO(**LANGUAGE)),
-    "grpo": Case(algorithm=jaxrl.GRPO(**LANGUAGE, group_size=4, reward=PoisonableReward())),
+    "grpo": Case(algorithm=GRPO),
+    "dopr": Case(algorithm=GRPO.replace(scheduler=llm.DoPR())),
+    "pmd_mean": Case(
+        algorithm=GRPO.replace(**PMD, advantage=llm.GroupAdvantage(standardize=False))
+    ),
+    "pmd_part": Case(algorithm=GRPO.replace(**PMD, advantage=llm.PartitionAdvantage())),
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),

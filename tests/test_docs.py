@@ -143,7 +143,7 @@ def test_every_task_and_option_is_documented():
         if isinstance(algorithm, RecurrentPPO):
             pages = ["recurrent_ppo", "ppo"]
         if entry.family == "text":
-            pages = ["llm", "post_training", "grpo"]
+            pages = ["llm", "post_training", "grpo", "dopr", "pmd_mean"]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)

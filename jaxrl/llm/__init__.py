@@ -4,6 +4,8 @@ from jaxrl.llm.architecture import Architecture, RotaryScaling
 from jaxrl.llm.checkpoint import load_model, save_model
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.generation import generate, pad_left
+from jaxrl.llm.methods.dopr import DoPR
+from jaxrl.llm.methods.pmd import PartitionAdvantage, PMDLoss
 from jaxrl.llm.sampler import Completions, sample
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
@@ -28,9 +30,12 @@ __all__ = [
     "ClippedLoss",
     "Completions",
     "Decoder",
+    "DoPR",
     "GroupAdvantage",
     "LanguagePolicy",
     "Loss",
+    "PMDLoss",
+    "PartitionAdvantage",
     "PromptSampler",
     "Reward",
     "Rollout",

@@ -5,13 +5,14 @@ import abc
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import Config, option
+from jaxrl.config import option
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Rows
 
 _EPSILON = 1e-6
 
 
-class Advantage(Config, abc.ABC):
+class Advantage(Part, abc.ABC):
     """Turns rewards into what the loss weighs rows by."""
 
     @abc.abstractmethod

@@ -19,7 +19,9 @@ from jaxrl.llm.training.rollouts import Rollout, SingleTurn
 from jaxrl.llm.training.rows import Prompts, Rows
 from jaxrl.llm.training.schedulers import Scheduler, Synchronous, Workshop
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Faults, Metrics, finite_mean
+from jaxrl.metrics import Metrics, finite_mean
+
+SEAMS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
 
 
 class GRPO(LanguageTrainer):
@@ -42,6 +44,8 @@ class GRPO(LanguageTrainer):
 
     def validate(self) -> None:
         super().validate()
+        for seam in SEAMS:
+            getattr(self, seam).check_within(self)
         if self.batch_size % self.num_minibatches:
             raise ConfigError(
                 f"num_minibatches={self.num_minibatches} must divide batch_size={self.batch_size}."
@@ -53,6 +57,14 @@ class GRPO(LanguageTrainer):
         super().check(problem)
         TaskReward().check(corpus := self.corpus(problem))  # Evaluation needs it.
         self.reward.check(corpus)
+        self.scheduler.check(corpus, self.batch_size)
+
+    @property
+    def label(self) -> str:
+        parts = [getattr(self, seam) for seam in SEAMS]
+        replaced = {None, *(part.replaces for part in parts)}
+        methods = dict.fromkeys(part.method for part in parts if part.method not in replaced)
+        return "+".join(methods) or self.name
 
     @property
     def objective(self) -> Loss:
@@ -76,13 +88,13 @@ class GRPO(LanguageTrainer):
     ) -> tuple[LanguageState, Metrics]:
         corpus, (collect_key, learn_key) = self.corpus(problem), jax.random.split(key)
         workshop = self._workshop(corpus, state, iteration)
-        schedule, rows = self.scheduler.collect(collect_key, state.schedule, workshop)
+        schedule, rows, collected = self.scheduler.collect(collect_key, state.schedule, workshop)
         rows = _with_advantages(self.advantage, rows)
         passes = {"num_minibatches": self.num_minibatches, "num_epochs": self.num_epochs}
         state, losses, gap = self.learn(
             learn_key, state, corpus, rows, iteration, self.sampling, **passes
         )
-        metrics = {**losses, **_describe(corpus.tokenizer.end_tokens, rows, gap)}
+        metrics = {**losses, **collected, **_describe(corpus.tokenizer.end_tokens, rows, gap)}
         return state.replace(schedule=schedule), metrics
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
@@ -116,7 +128,6 @@ def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
 def _describe(end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array) -> Metrics:
     rewards, live = advantages.total_rewards(rows), rows.is_live
     is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
-    failed = jnp.isnan(rewards).sum()
     return {
         "train/reward": token_mean(rewards, live),
         "train/length": token_mean(rows.mask.sum(1), live),
@@ -124,5 +135,4 @@ def _describe(end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array) -> Metric
         "train/equal_rewards": token_mean(is_flat, live),
         "entropy": token_mean(rows.entropies, rows.mask),
         "sampler_gap": finite_mean(gap),
-        "nonfinite/rewards": Faults(count=failed, attempts=failed + live.sum()),
     }

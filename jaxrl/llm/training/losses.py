@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.config import Config, option
+from jaxrl.config import option
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Mean
 from jaxrl.record import Record
@@ -39,7 +40,7 @@ class Totals(Record):
         return jnp.where(mask, values / divisor, 0).sum()
 
 
-class Loss(Config, abc.ABC):
+class Loss(Part, abc.ABC):
     """From the model's scores of some rows to their share of a minibatch's loss."""
 
     @property

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.batching import any_in_batch
-from jaxrl.config import Config
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
 from jaxrl.record import Record
 
 
-class PromptSampler(Config, abc.ABC):
+class PromptSampler(Part, abc.ABC):
     """Its state is a pytree of arrays, which checkpoints hold."""
 
     @abc.abstractmethod

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import trees
-from jaxrl.config import Config
 from jaxrl.errors import ConfigError
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Rows
+from jaxrl.metrics import Faults
 
 
-class Reward(Config, abc.ABC):
+class Reward(Part, abc.ABC):
     """Scores rows. One that reads text does so through `corpus.score_texts`."""
 
     def check(self, corpus: Corpus) -> None:
@@ -41,6 +42,13 @@ class TaskReward(Reward):
 
     def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
         return corpus.score(rows)
+
+
+@jax.jit
+def reward_faults(rows: Rows) -> Faults:
+    """The rows that could not be scored."""
+    failed = jnp.isnan(rows.rewards).reshape(len(rows.rewards), -1).any(1).sum()
+    return Faults(count=failed, attempts=failed + rows.is_live.sum())
 
 
 @jax.jit

@@ -4,15 +4,15 @@ import abc
 
 import jax
 
-from jaxrl.config import Config
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.sampler import sample
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
 
 
-class Rollout(Config, abc.ABC):
+class Rollout(Part, abc.ABC):
     """Lets a model act."""
 
     @abc.abstractmethod

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
-from jaxrl.config import Config
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.prompt_samplers import PromptSampler
+from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.metrics import Metrics
 from jaxrl.record import Record, static
 
 
@@ -24,8 +26,11 @@ class Workshop(Record):
     group_size: int = static()
 
 
-class Scheduler(Config, abc.ABC):
+class Scheduler(Part, abc.ABC):
     """It drives the prompt sampler, so its state includes the sampler's."""
+
+    def check(self, corpus: Corpus, batch_size: int) -> None:
+        """Raises `ConfigError` if it cannot serve this task."""
 
     def init(self, key: jax.Array, sampler: PromptSampler, corpus: Corpus) -> Any:
         """The first state."""
@@ -36,16 +41,16 @@ class Scheduler(Config, abc.ABC):
         return batch_size * group_size
 
     @abc.abstractmethod
-    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows]:
-        """The next state, and the rows to learn from."""
+    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
+        """The next state, the rows to learn from, and metrics of all that it rolled out."""
 
 
 class Synchronous(Scheduler):
     """A fresh group for each of `batch_size` prompts."""
 
-    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows]:
+    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
         draw_key, play_key = jax.random.split(key)
         sampler = workshop.sampler
         state, prompts = sampler.draw(draw_key, state, workshop.corpus, workshop.batch_size)
         rows = workshop.play(play_key, prompts, workshop.group_size)
-        return sampler.observe(state, rows), rows
+        return sampler.observe(state, rows), rows, {"nonfinite/rewards": reward_faults(rows)}

@@ -42,6 +42,9 @@ class _Supervised(LanguageTrainer):
         schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.batch_size)
         rows = corpus.targets(prompts.ids)
         state, metrics, _ = self.learn(learn_key, state, corpus, rows, iteration, Sampling())
+        metrics = {
+            name: x for name, x in metrics.items() if name != "lowest_log_ratio"
+        }  # No sampler.
         return state.replace(schedule=schedule), metrics
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:

@@ -87,15 +87,21 @@ def gradient(
         log_probs, entropies = token_scores(assemble(frozen, params), part, lesson.sampling)
         value, metrics = lesson.loss(log_probs, entropies, part, totals)
         gap = jnp.where(part.mask, jnp.abs(log_probs - part.log_probs), 0).max()
-        return value, (value, metrics, gap)
+        log_ratios = jnp.where(part.mask, log_probs - part.log_probs, 0).sum(1)
+        return value, (value, metrics, gap, log_ratios.min())
 
     def accumulate(total: Any, part: Rows) -> tuple[Any, Any]:
         gradients, outputs = jax.grad(loss, has_aux=True)(params, part)
         return jax.tree.map(jnp.add, total, gradients), outputs
 
     parts = _micro_batches(rows, lesson.micro_batch_size)
-    gradients, (values, metrics, gaps) = _scan(accumulate, trees.zeros_like(params), parts)
-    return gradients, {**summed(metrics), "loss": finite_mean(values.sum())}, gaps.max()
+    gradients, (values, metrics, gaps, lows) = _scan(accumulate, trees.zeros_like(params), parts)
+    metrics = {
+        "loss": finite_mean(values.sum()),
+        "lowest_log_ratio": finite_mean(lows.min()),
+        **summed(metrics),
+    }
+    return gradients, metrics, gaps.max()
 
 
 @functools.partial(jax.jit, static_argnums=3)
