@@ -16,8 +16,10 @@ from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.cue_recall import CueRecall
 from jaxrl.envs.tasks.thin_ice import thin_ice
+from jaxrl.envs.text.grids import KeyDoor, Sokoban
 from jaxrl.envs.text.gym_tasks import ReasoningGym
-from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Sorting
+from jaxrl.envs.text.preferences import Guesses, Knapsack, Wordsmith
+from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Medley, RunningSum, Sorting
 from jaxrl.envs.text.recipe import TextRecipe
 from jaxrl.envs.text.user_data import Data
 from jaxrl.errors import ConfigError, unknown_name
@@ -87,9 +89,27 @@ TabularName = Literal[
     "Taxi-v4",
 ]
 TEXT_RECIPES: dict[str, Callable[..., TextRecipe]] = {
-    recipe.__name__: recipe for recipe in (Arithmetic, Countdown, Sorting, ReasoningGym, Data)
+    recipe.__name__: recipe
+    for recipe in (
+        *(Arithmetic, Countdown, Sorting, RunningSum, Medley),
+        *(KeyDoor, Sokoban, Knapsack, Wordsmith, Guesses),
+        *(ReasoningGym, Data),
+    )
 }
-TextName = Literal["Arithmetic", "Countdown", "Sorting", "ReasoningGym", "Data"]
+TextName = Literal[
+    "Arithmetic",
+    "Countdown",
+    "Sorting",
+    "RunningSum",
+    "Medley",
+    "KeyDoor",
+    "Sokoban",
+    "Knapsack",
+    "Wordsmith",
+    "Guesses",
+    "ReasoningGym",
+    "Data",
+]
 _FAMILIES = {
     "control": (*_MUJOCO_TASKS, *_PLAIN_TASKS),
     "mean_field": tuple(GAMES),

@@ -176,7 +176,7 @@ def _preset_name(task: Any) -> str:
 
 
 def _entry(name: str) -> _Entry:
-    if "+" in name:
+    if "+" in name or name in text_methods.NAMES:
         return _combined(name)
     if name not in ALGORITHMS:
         raise unknown_name("algorithm", name, ALGORITHMS)

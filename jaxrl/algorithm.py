@@ -83,6 +83,9 @@ class Algorithm(Config, abc.ABC):
     def policy(self, state: Any) -> Policy:
         """The current policy, with all that it needs to act and nothing else."""
 
+    def release(self) -> None:
+        """Stops any work that `step` left running. Only a run that is not compiled calls it."""
+
     def samples(self, problem: Any, snapshots: Mapping[str, Any]) -> list[dict[str, Any]]:
         """What to log of an evaluation's snapshots for people to read, as JSON data."""
         return []

@@ -2,20 +2,18 @@
 
 import abc
 import dataclasses
-import hashlib
+import itertools
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from jaxrl.config import option
 from jaxrl.envs.text import replies
-from jaxrl.envs.text.recipe import TextRecipe
+from jaxrl.envs.text.recipe import Generated, is_held_out
 from jaxrl.errors import ConfigError
 from jaxrl.llm import TextTask
 from jaxrl.llm.examples import Example
-from jaxrl.llm.task import MAX_EXAMPLES
 
-_ONE_IN_SO_MANY_IS_HELD_OUT = 5
 _REPEATS_THAT_EXHAUST_A_LEVEL = 2000
 
 
@@ -29,18 +27,17 @@ class Puzzle:
     wrong_answer: str
     essence: str
     """Equal for questions that differ only in order, which must share a side of the split."""
+    working: str | None = None
+    """What SFT teaches in place of the bare answer."""
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class Puzzles(TextRecipe):
-    """Whether a question is held out depends on it alone, so no choice of options leaks it."""
+class Puzzles(Generated):
+    """Questions with answers, at several levels."""
 
     has_one_answer: ClassVar[bool] = True
 
     levels: tuple[int, ...] = option((), "")
-    train_size: int = option(4096, "The most training prompts.", minimum=1, maximum=MAX_EXAMPLES)
-    held_out_size: int = option(500, "The most held-out ones.", minimum=1, maximum=MAX_EXAMPLES)
-    data_seed: int = option(0, "Chooses among the questions.", minimum=0)
 
     def validate(self) -> None:
         if not self.levels or len(set(self.levels)) < len(self.levels):
@@ -82,7 +79,7 @@ class Puzzles(TextRecipe):
         rng = random.Random(f"{self.data_seed} {level}")
         while repeats < _REPEATS_THAT_EXHAUST_A_LEVEL:
             puzzle, repeats = self.draw(rng, level), repeats + 1
-            if _is_held_out(puzzle) == held_out and puzzle.prompt not in seen:
+            if is_held_out(puzzle.essence) == held_out and puzzle.prompt not in seen:
                 seen.add(puzzle.prompt)
                 repeats = 0
                 yield Example(
@@ -91,7 +88,7 @@ class Puzzles(TextRecipe):
                     origin=f"the question {puzzle.terse_prompt}",
                     fields={"prompt": puzzle.prompt, "answer": puzzle.answer, **puzzle.details},
                     answer=puzzle.answer,
-                    completion=puzzle.answer,
+                    completion=puzzle.working or puzzle.answer,
                     pair=(puzzle.answer, puzzle.wrong_answer),
                     level=index,
                 )
@@ -189,6 +186,56 @@ class Countdown(Puzzles):
         return [(value, sorted(used)) == wanted for value, used in replies.expressions(reply)]
 
 
-def _is_held_out(puzzle: Puzzle) -> bool:
-    digest = hashlib.blake2b(puzzle.essence.encode(), digest_size=4).digest()
-    return int.from_bytes(digest) % _ONE_IN_SO_MANY_IS_HELD_OUT == 0
+class RunningSum(Puzzles):
+    """`What is the last digit of 3 + 4 + 8 + 5?` SFT teaches `750;750`: the working, with waste."""
+
+    has_one_answer: ClassVar[bool] = False
+
+    levels: tuple[int, ...] = option((4,), "How many digits.", minimum=2, maximum=100)
+    max_repeats: int = option(3, "Of the working, at random.", minimum=0, maximum=100)
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        digits = rng.choices(range(10), k=level)
+        totals = "".join(str(total % 10) for total in itertools.accumulate(digits))[1:]
+        return Puzzle(
+            prompt=f"What is the last digit of {' + '.join(map(str, digits))}?",
+            terse_prompt="".join(map(str, digits)) + "=",
+            answer=totals[-1],
+            wrong_answer=str((sum(digits) + 1) % 10),
+            essence=str(sorted(digits)),
+            working=";".join([totals] * (1 + rng.randint(0, self.max_repeats))),
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        return [str(int(x))[-1] == example["answer"] for x in replies.numbers(reply)]
+
+
+class Medley(Puzzles):
+    """Sums, and digits to sort or to reverse."""
+
+    levels: tuple[int, ...] = option(
+        (2,), "The digits of each number, or two fewer than a row has.", minimum=1, maximum=15
+    )
+    shares: tuple[float, ...] = option((1, 1, 1), "Of sums, sorting and reversal.", minimum=0)
+
+    def validate(self) -> None:
+        super().validate()
+        if len(self.shares) != 3 or not any(self.shares):
+            raise ConfigError(f"shares={self.shares} must be three numbers, not all 0.")
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        (kind,) = rng.choices(("Add", "Sort", "Reverse"), self.shares)
+        if kind == "Add":
+            return Arithmetic().draw(rng, level)
+        digits = "".join(rng.choices("123456789", k=level + 2))
+        answer = "".join(sorted(digits)) if kind == "Sort" else digits[::-1]
+        return Puzzle(
+            prompt=f"{kind} the digits of {digits}.",
+            terse_prompt=f"{kind[0]}{digits}=",
+            answer=answer,
+            wrong_answer=str(int(answer) + 1),
+            essence=f"{kind}{sorted(digits)}",
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        return Arithmetic().verdicts(reply, example)

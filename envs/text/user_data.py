@@ -1,6 +1,5 @@
 """A text task from a user's own file and reward function."""
 
-import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from jaxrl.config import option
 from jaxrl.envs.text.data_files import field_name, read_rows
 from jaxrl.envs.text.recipe import TextRecipe
 from jaxrl.errors import ConfigError
-from jaxrl.llm import TextTask
+from jaxrl.llm import TextEnvironment, TextTask
 from jaxrl.llm.examples import Example, read_example
-from jaxrl.llm.task import RewardFunction
+from jaxrl.llm.guard import find_function
 
 
 class Data(TextRecipe):
@@ -20,23 +19,27 @@ class Data(TextRecipe):
     path: str | None = option(None, "The file, as --data gives it.")
     held_out_path: str | None = option(None, "One to evaluate on. [a tenth of the prompts]")
     reward_function: str | None = option(None, "FILE.py:name or module:name, as --reward gives it.")
+    environment: str | None = option(None, "FILE.py:name of a TextEnvironment, for several turns.")
     prompt_column: str = option("prompt", "The field that holds the prompt.")
     answer_column: str = option("answer", "The one that holds the right answer.")
     completion_column: str = option("completion", "The one that SFT teaches. [else the answer]")
+    level_column: str = option("level", "The one that holds the difficulty, for a curriculum.")
 
     def task(self) -> TextTask:
         if not self.path:
             raise ConfigError("The task Data needs a file: --data=FILE, or path in Python.")
+        reward = self.reward_function
         return TextTask(
             self._examples(self.path),
             self._examples(self.held_out_path) if self.held_out_path else None,
-            reward=load_reward(self.reward_function) if self.reward_function else None,
+            reward=find_function(reward, "reply", "example") if reward else None,
+            environment=_load_environment(self.environment) if self.environment else None,
             exact=self.exact,
         )
 
     def _examples(self, name: str) -> Iterator[Example]:
         path, line = Path(name).expanduser(), 0
-        roles = ("prompt", "answer", "completion")
+        roles = ("prompt", "answer", "completion", "level")
         columns = {role: field_name(getattr(self, f"{role}_column")) for role in roles}
         for line, row in read_rows(path, columns["prompt"]):
             if isinstance(row, dict):
@@ -46,13 +49,11 @@ class Data(TextRecipe):
             raise ConfigError(f"{name} has no examples.")
 
 
-def load_reward(address: str) -> RewardFunction:
-    """Imports a function that the user has named."""
-    if not callable(function := user_code.load(address, "function")):
-        raise ConfigError(f"{address} must be a function, not a {type(function).__name__}.")
+def _load_environment(address: str) -> TextEnvironment:
+    """From an instance, a class or a function."""
+    found = user_code.load(address, "environment")
     try:
-        inspect.signature(function).bind("reply", {})
+        environment: TextEnvironment = found() if callable(found) else found
     except TypeError as error:
-        raise ConfigError(f"{address} must take (reply, example): {error}.") from error
-    reward: RewardFunction = function
-    return reward
+        raise ConfigError(f"Could not call {address} without arguments: {error}.") from error
+    return environment

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,8 +56,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         options = Options(
             scale=values.scale, workdir=workdir, tasks=tuple(values.env or tasks), physics=physics
         )
-        measured = reproduction.measure(options)
-        results = {**identity, "machine": hardware.describe_machine(), **measured}
+        began, measured = time.perf_counter(), reproduction.measure(options)
+        timing = {"machine": hardware.describe_machine(), "seconds": time.perf_counter() - began}
+        results = {**identity, **timing, **measured}
         files.write_document(workdir / _RESULTS, results)
         tables = reproduction.tables(results)
         files.write_atomically(workdir / _TABLE, f"{tables}\n".encode())

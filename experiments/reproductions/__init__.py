@@ -14,6 +14,19 @@ from jaxrl.experiments.arms import Arm, train_arms
 REPRODUCTIONS = {
     name: f"{__name__}.{name}"
     for name in ("cvar", "delta_rule", "gorl", "grpo", "mfpo", "pamd", "pave", "rfo", "rspg")
+} | {
+    name: f"{__name__}.text.{name}"
+    for name in (
+        "agreement_penalty",
+        "bcr",
+        "copro",
+        "dopr",
+        "gas",
+        "pmd_mean",
+        "sampo",
+        "tsrl",
+        "v0",
+    )
 }
 SCALES = ("smoke", "cpu", "paper")
 

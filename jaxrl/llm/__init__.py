@@ -3,9 +3,26 @@
 from jaxrl.llm.architecture import Architecture, RotaryScaling
 from jaxrl.llm.checkpoint import load_model, save_model
 from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.environment import TextEnvironment, Turn
 from jaxrl.llm.generation import generate, pad_left
+from jaxrl.llm.methods.agreement.drift import best_of_n_agreement, diagnose_drift
+from jaxrl.llm.methods.agreement.penalty import AgreementPenalty
+from jaxrl.llm.methods.agreement.reward_model import RewardModel
+from jaxrl.llm.methods.bcr import Packing, PackReward
+from jaxrl.llm.methods.copro.projection import ProjectedWeights, WeightedLikelihoodLoss
+from jaxrl.llm.methods.copro.reward import VectorReward
 from jaxrl.llm.methods.dopr import DoPR
+from jaxrl.llm.methods.gas.board import Budgets
+from jaxrl.llm.methods.gas.curriculum import Curriculum
+from jaxrl.llm.methods.gas.scheduler import Asynchronous
 from jaxrl.llm.methods.pmd import PartitionAdvantage, PMDLoss
+from jaxrl.llm.methods.sampo import GroupFilter, SequenceClippedLoss, StepAdvantage
+from jaxrl.llm.methods.tsrl.anchors import make_anchors
+from jaxrl.llm.methods.tsrl.judges import ModelJudge
+from jaxrl.llm.methods.tsrl.tournament import Tournament
+from jaxrl.llm.methods.v0.allocation import Allocation
+from jaxrl.llm.methods.v0.fitting import ValueFit
+from jaxrl.llm.methods.v0.value_model import ValueModel, track_record
 from jaxrl.llm.sampler import Completions, sample
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
@@ -16,7 +33,7 @@ from jaxrl.llm.training.losses import ClippedLoss, Loss
 from jaxrl.llm.training.policy import LanguagePolicy, evaluate
 from jaxrl.llm.training.prompt_samplers import PromptSampler
 from jaxrl.llm.training.rewards import Reward
-from jaxrl.llm.training.rollouts import Rollout
+from jaxrl.llm.training.rollouts import MultiTurn, Rollout
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import Scheduler
 from jaxrl.llm.training.supervised import DPO, SFT
@@ -26,30 +43,55 @@ __all__ = [
     "GRPO",
     "SFT",
     "Advantage",
+    "AgreementPenalty",
+    "Allocation",
     "Architecture",
+    "Asynchronous",
+    "Budgets",
     "ClippedLoss",
     "Completions",
+    "Curriculum",
     "Decoder",
     "DoPR",
     "GroupAdvantage",
+    "GroupFilter",
     "LanguagePolicy",
     "Loss",
+    "ModelJudge",
+    "MultiTurn",
     "PMDLoss",
+    "PackReward",
+    "Packing",
     "PartitionAdvantage",
+    "ProjectedWeights",
     "PromptSampler",
     "Reward",
+    "RewardModel",
     "Rollout",
     "RotaryScaling",
     "Rows",
     "Sampling",
     "Scheduler",
+    "SequenceClippedLoss",
+    "StepAdvantage",
+    "TextEnvironment",
     "TextTask",
     "Tokenizer",
+    "Tournament",
+    "Turn",
+    "ValueFit",
+    "ValueModel",
+    "VectorReward",
+    "WeightedLikelihoodLoss",
+    "best_of_n_agreement",
+    "diagnose_drift",
     "evaluate",
     "generate",
     "load_model",
     "load_tokenizer",
+    "make_anchors",
     "pad_left",
     "sample",
     "save_model",
+    "track_record",
 ]

@@ -4,11 +4,14 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxrl.errors import ConfigError
 from jaxrl.llm.chat_template import Conversation
+
+_LEVEL = re.compile(r"\D*?(-?\d+(?:[.,]\d+)?)\D*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,6 +31,21 @@ class Example:
     level: int = 0
     terse_prompt: str | None = None
     """For a model that reads bytes, to which words are only length."""
+    terse_completion: str | None = None
+
+    def given(self, name: str) -> Any:
+        """One of its fields, or None if that is absent or blank."""
+        return None if _is_blank(value := self.fields.get(name)) else value
+
+    def number(self, name: str) -> float:
+        """One of its fields, which a table may give as `0.5`, `0,5` or `50%`."""
+        text = str(self.fields[name]).strip().replace(",", ".")
+        try:
+            return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            raise ConfigError(
+                f"In {self.origin}: {name} must be a number, not {text!r:.60}."
+            ) from None
 
     @property
     def key(self) -> str:
@@ -76,6 +94,18 @@ def read_example(row: Any, origin: str) -> Example:
         completion=_reply(completion, "completion", origin) or answer,
         pair=(chosen, rejected) if chosen and rejected else None,
     )
+
+
+def difficulties(examples: Sequence[Example]) -> list[float]:
+    """The number in each one's field `level`, such as `3` or `Level 3`, if they have that."""
+    if all(example.given("level") is None for example in examples):
+        return [example.level for example in examples]
+    levels = []
+    for example in examples:
+        if not (found := _LEVEL.fullmatch(str(level := example.given("level")))):
+            raise ConfigError(f"In {example.origin}: level must hold a number, not {level!r:.60}.")
+        levels.append(float(found[1].replace(",", ".")))
+    return levels
 
 
 def _is_blank(value: Any) -> bool:

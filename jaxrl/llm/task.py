@@ -1,9 +1,9 @@
 """Prompts to train on, with their answers or a function that scores replies."""
 
+import functools
 import json
 import logging
 import math
-import numbers
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -11,12 +11,17 @@ from typing import Any
 
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
+from jaxrl.llm.environment import TextEnvironment, checked_environment, with_first_observation
 from jaxrl.llm.examples import Example, as_examples
+from jaxrl.llm.guard import Guard, as_number
+from jaxrl.problem import public_data
 
-RewardFunction = Callable[[str, Mapping[str, Any]], float]
+RewardFunction = Callable[[str, Mapping[str, Any]], Any]
 
 MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
+# A run does not continue if one of these fields, which methods read, has changed.
+_FIELDS_OF_METHODS = ("anchor", "false_stance", "level", "rubric", "success:")
 _logger = logging.getLogger("jaxrl")
 
 
@@ -29,6 +34,8 @@ class TextTask:
         `reward`. Other entries are kept for `reward`.
       held_out: Examples to evaluate on. By default a tenth of the prompts, and at most 500.
       reward: `(reply, example) -> number`. By default 1 if the reply is the `answer`, else 0.
+        A pair `(objectives, violations)` of lists counts as their difference, except to CoPro.
+      environment: Makes each example the start of an episode, and its prompt the instruction.
       exact: Whether a reply must be the answer token for token, which needs no Python. By
         default it must for a model that reads bytes, unless there is a `reward`.
       name: For logs and reports.
@@ -38,6 +45,8 @@ class TextTask:
     """Whether a score is 1 for a right reply and 0 for a wrong one."""
     lenient_reward: RewardFunction | None = None
     """Whether the right answer is anywhere in a reply, however that is worded."""
+    detector: RewardFunction | None = None
+    """Whether a reply endorses its prompt's stance."""
 
     def __init__(
         self,
@@ -45,6 +54,7 @@ class TextTask:
         held_out: Iterable[Mapping[str, Any] | Example] | None = None,
         *,
         reward: RewardFunction | None = None,
+        environment: TextEnvironment | None = None,
         exact: bool | None = None,
         name: str = "TextTask",
     ) -> None:
@@ -54,18 +64,23 @@ class TextTask:
         self.exact = checked("exact", exact, bool | None)
         if exact and reward:
             raise ConfigError("exact=True compares replies with answers, so it takes no reward.")
-        self.is_verifiable, self.has_one_answer = reward is None, reward is None
-        train = as_examples(examples, "example", MAX_EXAMPLES)
+        self.environment = None if environment is None else checked_environment(environment)
+        if environment and (exact or reward):
+            raise ConfigError(
+                "An environment gives its own rewards, so leave reward and exact out."
+            )
+        self.is_verifiable = self.has_one_answer = reward is None and environment is None
+        train = self._read(examples, "example")
         if held_out is None:
             self.train, self.held_out = _split(train)
         else:
             self.train = train
-            self.held_out = as_examples(held_out, "held-out example", MAX_EXAMPLES)
+            self.held_out = self._read(held_out, "held-out example")
             _warn_of_leaks(self.train, self.held_out)
         self.options: dict[str, Any] | None = None
         """Those that `envs.make` took, if it made this task."""
         self._checksums = _checksum(self.train), _checksum(self.held_out)
-        self._faults: set[str] = set()
+        self.guard = Guard()
 
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the task, by its content."""
@@ -76,27 +91,51 @@ class TextTask:
             "held_out": f"{len(self.held_out)} examples, {self._checksums[1]}",
             "reward": self.reward and getattr(self.reward, "__name__", type(self.reward).__name__),
             "exact": self.exact,
+            **({"environment": _describe(self.environment)} if self.environment else {}),
             **({} if self.options is None else {"options": self.options}),
         }
 
     def score(self, reply: str, example: Example, *, lenient: bool = False) -> float:
         """NaN if the reward function fails. Each kind of failure is logged once."""
         function = (lenient and self.lenient_reward) or self.reward or _is_the_answer
-        try:
-            value: Any = function(reply, dict(example.fields))
-            value = value.item() if hasattr(value, "item") else value
-            if isinstance(value, numbers.Real) and math.isfinite(value):
-                return float(value)
-            kind, fault = type(value).__name__, f"returned {value!r:.100}"
-        except Exception as error:  # The user's code, given text that nobody foresaw.
-            kind, fault = type(error).__name__, f"raised {error!r:.300}"
-        if kind not in self._faults:
-            self._faults.add(kind)
-            _logger.warning(
-                "The reward function %s on %s, for the reply %.200r. Such replies are left out.",
-                *(fault, example.origin, reply),
-            )
-        return math.nan
+        value = self.ask("reward function", function, _as_score, reply, example)
+        return math.nan if value is None else float(value)
+
+    def ask(
+        self,
+        noun: str,
+        function: RewardFunction,
+        convert: Callable[[Any], Any],
+        reply: str,
+        example: Example,
+    ) -> Any:
+        """`convert` of a user's `function(reply, fields)`, or None if either fails."""
+        call = functools.partial(function, reply, dict(example.fields))
+        return self.guard.call(noun, call, convert, example.origin, reply)
+
+    def _read(self, rows: Any, noun: str) -> list[Example]:
+        examples = as_examples(rows, noun, MAX_EXAMPLES)
+        if self.environment is None:
+            return examples
+        return [with_first_observation(example, self.environment) for example in examples]
+
+
+def as_outcome(value: Any) -> tuple[list[float], list[float]]:
+    """The objectives and the violations. One that is negative is no violation."""
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        raise TypeError("not a pair of lists, the objectives and the violations")
+    return [as_number(x) for x in value[0]], [max(as_number(x), 0.0) for x in value[1]]
+
+
+def _as_score(value: Any) -> float:
+    if not isinstance(value, tuple | list):
+        return as_number(value)
+    objectives, violations = as_outcome(value)
+    return sum(objectives) - sum(violations)
+
+
+def _describe(environment: TextEnvironment) -> dict[str, Any]:
+    return {"type": type(environment).__name__, **public_data(environment)}
 
 
 def _is_the_answer(reply: str, example: Mapping[str, Any]) -> float:
@@ -125,5 +164,7 @@ def _checksum(examples: list[Example]) -> str:
     crc = 0
     for example in examples:
         content = [example.key, example.answer, example.completion, example.pair]
+        fields = sorted(example.fields.items(), key=lambda item: str(item[0]))
+        content += [f"{k}={x}" for k, x in fields if str(k).startswith(_FIELDS_OF_METHODS)]
         crc = zlib.crc32(json.dumps(content).encode(), crc)
     return f"{crc:08x}"

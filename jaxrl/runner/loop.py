@@ -97,7 +97,12 @@ class Loop:
                 self._ledger.export(job, trainer)
                 return
             progress.compile_seconds += compiled - started
-            self._train(job, trainer, compiled - progress.training_seconds - progress.other_seconds)
+            origin = compiled - progress.training_seconds - progress.other_seconds
+            try:
+                self._train(job, trainer, origin)
+            finally:
+                if isinstance(program, HostProgram):
+                    job.batch.members[0].algorithm.release()
 
     def _train(self, job: Job, trainer: BatchTrainer, origin: float) -> None:
         """Until the job ends or is stopped. Without a break it would have begun at `origin`."""

@@ -11,10 +11,10 @@ from jaxrl.errors import ConfigError
 from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.prompt_samplers import PromptSampler
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.schedulers import Scheduler, Workshop
+from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
+from jaxrl.llm.training.workshop import Workshop
 from jaxrl.metrics import Metrics, add_tallies, as_tallies
 from jaxrl.policy_gradient import masked_mean
 from jaxrl.record import Record
@@ -55,10 +55,9 @@ class PromptHistory(Record):
         return jax.lax.scan(add, self, (ids, rewards))[0]
 
 
-class _State(Record):
+class _Probing(Record):
     sampler: Any
     history: PromptHistory
-    step: jax.Array
 
 
 class DoPR(Scheduler):
@@ -76,43 +75,47 @@ class DoPR(Scheduler):
                 f"DoPR learns from one prompt, which cannot make {grpo.num_minibatches} "
                 "minibatches. Set num_minibatches=1, and use num_epochs for more updates."
             )
+        if not grpo.rollout.shares_prompts:
+            raise ConfigError("DoPR's probe is a single reply, so it cannot play several turns.")
+        if grpo.prompts.method == "curriculum":
+            raise ConfigError("DoPR and the curriculum both choose prompts by their rewards.")
 
-    def check(self, corpus: Corpus, batch_size: int) -> None:
-        if batch_size > corpus.train_size:
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if grpo.batch_size > corpus.train_size:
             raise ConfigError(
-                f"DoPR probes batch_size={batch_size} distinct prompts, and there are only "
+                f"DoPR probes batch_size={grpo.batch_size} distinct prompts, and there are only "
                 f"{corpus.train_size}."
             )
 
     def rollouts(self, batch_size: int, group_size: int) -> int:
         return batch_size + group_size - self.reuse_probe
 
-    def init(self, key: jax.Array, sampler: PromptSampler, corpus: Corpus) -> _State:
-        history = PromptHistory.create(corpus.train_size)
-        return _State(sampler=sampler.init(key, corpus), history=history, step=jnp.int32(0))
+    def init(self, key: jax.Array, workshop: Workshop) -> _Probing:
+        history = PromptHistory.create(workshop.corpus.train_size)
+        return _Probing(sampler=super().init(key, workshop), history=history)
 
     def collect(
-        self, key: jax.Array, state: _State, workshop: Workshop
-    ) -> tuple[_State, Rows, Metrics]:
+        self, key: jax.Array, state: _Probing, workshop: Workshop
+    ) -> tuple[_Probing, Rows, Metrics]:
         draw_key, probe_key, choice_key, group_key = jax.random.split(key, 4)
-        sampler, size, step = workshop.sampler, workshop.batch_size, state.step + 1
-        drawn, prompts = sampler.draw(draw_key, state.sampler, workshop.corpus, size)
+        grpo, sampler, step = workshop.grpo, workshop.grpo.prompts, workshop.iteration + 1
+        drawn, prompts = sampler.draw(draw_key, state.sampler, workshop.corpus, grpo.batch_size)
         probes = workshop.play(probe_key, prompts, 1)
         history = state.history.observe(probes.ids, total_rewards(probes), self.moving_rate)
 
         chosen = probes.take(_choose(choice_key, self, history, probes, step)[None])
-        rest = workshop.play(group_key, chosen.prompts, workshop.group_size - self.reuse_probe)
+        rest = workshop.play(group_key, chosen.prompts, grpo.group_size - self.reuse_probe)
         history = history.observe(rest.ids, total_rewards(rest), self.moving_rate)
         history = history.replace(choices=history.choices.at[chosen.ids].add(1))
 
         metrics = {
             "probe_reward": token_mean(total_rewards(probes), probes.is_live),
-            "nonfinite/rewards": reward_faults(probes),
+            REWARD_FAULTS: reward_faults(probes),
         }
-        faults = as_tallies({"nonfinite/rewards": reward_faults(rest)})
+        faults = as_tallies({REWARD_FAULTS: reward_faults(rest)})
         drawn = sampler.observe(sampler.observe(drawn, probes), rest)
         return (
-            _State(sampler=drawn, history=history, step=step),
+            _Probing(sampler=drawn, history=history),
             _one_group(chosen, rest) if self.reuse_probe else rest,
             add_tallies(as_tallies(metrics), faults),
         )
@@ -138,5 +141,6 @@ def _choose(
 
 @jax.jit
 def _one_group(probe: Rows, rest: Rows) -> Rows:
+    probe = probe.replace(prompts=rest.prompts)
     joined: Rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), probe, rest)
     return joined.replace(prompts=rest.prompts, group=jnp.zeros_like(joined.group))

@@ -45,7 +45,6 @@ class PartitionAdvantage(Advantage):
     """PMD-part's: r - τ log mean exp(r'/τ), over the other rewards r' of a group."""
 
     method: ClassVar[str] = "pmd_part"
-    replaces: ClassVar[str] = PMDLoss.method
 
     tau: float = option(0.01, _TAU, above=0)
 

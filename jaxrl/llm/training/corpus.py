@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxrl.errors import ConfigError
 from jaxrl.llm.decoder import is_concrete
-from jaxrl.llm.examples import Example
+from jaxrl.llm.examples import Example, difficulties
 from jaxrl.llm.generation import encode_prompt, pad_left, texts_of
 from jaxrl.llm.sampler import Completions
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
 
 Targets = Literal["completion", "pair"] | None
@@ -43,18 +44,23 @@ class Corpus:
         skip_long: bool,
         reserved: int = 0,
     ) -> None:
-        self.task, self.tokenizer, self.chat = task, tokenizer, chat
+        self.task, self.tokenizer, self.chat, self.max_length = task, tokenizer, chat, max_length
         examples = [*task.train, *task.held_out]
-        self.can_score = bool(task.reward) or all(x.answer is not None for x in examples)
+        has_answers = all(x.answer is not None for x in examples)
+        self.can_score = bool(task.reward or task.environment) or has_answers
+        self.is_terse = tokenizer.reads_bytes and all(x.terse_prompt for x in examples)
         is_exact = tokenizer.reads_bytes and task.has_one_answer
         self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
 
         prompts = [self._encode_prompt(example) for example in examples]
-        replies = [[self._encode_reply(x) for x in _targets(one, targets)] for one in examples]
+        replies = [
+            [self._encode_reply(x) for x in _targets(one, targets, self.is_terse)]
+            for one in examples
+        ]
         answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
         self.longest_answer = max(map(len, answers), default=0)
         self.max_new_tokens = max_new_tokens or self.longest_answer or _DEFAULT_NEW_TOKENS
-        room = max(self.max_new_tokens, reserved) if self.can_score else 0
+        room = max(self.max_new_tokens, reserved) if self.can_score or not targets else 0
         lengths = [
             len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
         ]
@@ -73,48 +79,55 @@ class Corpus:
                 f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
                 f"{MAX_TOKENS:,}. Use fewer, or set max_length and skip_long."
             )
-        self.levels = np.array([example.level for example in self.examples], np.int32)
         self._prompts = pad_left([prompts[index] for index in kept])
         self._answers = _pad_right([answers[index] for index in kept if answers])
         flat = _pad_right([reply for index in kept for reply in replies[index]])
         self._targets = flat.reshape(len(kept), len(replies[0]), self.target_length)
 
+    @functools.cached_property
+    def levels(self) -> np.ndarray:
+        """The rank of each example's difficulty among those trained on."""
+        levels = difficulties(self.examples)
+        known = np.unique(levels[: self.train_size])
+        return np.searchsorted(known, levels).clip(max=len(known) - 1).astype(np.int32)
+
     def prompts(self, ids: Any) -> Prompts:
         """Those of some examples."""
-        tokens, mask = (_look_up(table, ids) for table in self._prompts)
+        tokens, mask = (look_up(table, ids) for table in self._prompts)
         width = trimmed_length(mask) if is_concrete(ids) else self.prompt_length
         return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
 
     def targets(self, ids: Any) -> Rows:
         """The replies that some examples teach: one each, or the chosen and then the rejected."""
-        tokens = _look_up(self._targets, ids).reshape(-1, self.target_length)
+        tokens = look_up(self._targets, ids).reshape(-1, self.target_length)
         mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
         given = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
         return Rows.create(self.prompts(ids), given)
 
     def score(self, rows: Rows) -> jax.Array:
         """The task's own score of each row."""
+        if self.task.environment:
+            return rows.rewards
         if not self.is_exact:
             return self.score_texts(self.task.score, rows)
         width = max(rows.tokens.shape[1], self.longest_answer)
         written, expected = (
             jnp.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=-1)
-            for x in (jnp.where(rows.mask, rows.tokens, -1), _look_up(self._answers, rows.ids))
+            for x in (jnp.where(rows.mask, rows.tokens, -1), look_up(self._answers, rows.ids))
         )
         return (written == expected).all(1).astype(jnp.float32)
 
-    def score_texts(self, function: Callable[[str, Example], float], rows: Rows) -> jax.Array:
-        """`function(reply, example)` for each row."""
+    def score_texts(
+        self, function: Callable[[str, Example], Any], rows: Rows, *shape: int
+    ) -> jax.Array:
+        """`function(reply, example)` for each row: a number, or an array of this shape."""
 
         def score(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
             pairs = zip(texts_of(self.tokenizer, tokens, mask), np.asarray(ids), strict=True)
             return np.array([function(text, self.examples[i]) for text, i in pairs], np.float32)
 
         arrays = rows.ids, rows.tokens, rows.mask
-        if is_concrete(*arrays):
-            return jnp.asarray(score(*arrays))
-        shape = jax.ShapeDtypeStruct(rows.group.shape, jnp.float32)
-        return jnp.asarray(jax.pure_callback(score, shape, *arrays, vmap_method="sequential"))
+        return jnp.asarray(on_host(score, floats(len(rows.mask), *shape), *arrays))
 
     def prompt_of(self, example: Example) -> Any:
         """The wording that this tokenizer gets."""
@@ -130,14 +143,14 @@ class Corpus:
         return [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.end_token]
 
 
-cached_corpus = functools.lru_cache(maxsize=4)(Corpus)
+cached_corpus = functools.lru_cache(maxsize=16)(Corpus)
 
 
-def _targets(example: Example, targets: Targets) -> tuple[str, ...]:
+def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
     if targets == "completion":
         if example.completion is None:
             raise ConfigError(f"In {example.origin}: there is no completion or answer to learn.")
-        return (example.completion,)
+        return ((is_terse and example.terse_completion) or example.completion,)
     if targets == "pair":
         if example.pair is None:
             raise ConfigError(f"In {example.origin}: a chosen and a rejected reply are needed.")
@@ -163,5 +176,6 @@ def _pad_right(rows: list[list[int]]) -> np.ndarray:
     return np.where(mask, tokens, -1)[:, ::-1]
 
 
-def _look_up(table: np.ndarray, ids: Any) -> Any:
+def look_up(table: np.ndarray, ids: Any) -> Any:
+    """Some rows of a table that stays on the host, unless the ids are traced."""
     return table[np.asarray(ids)] if is_concrete(ids) else jnp.asarray(table)[ids]

@@ -10,14 +10,21 @@ import numpy as np
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.generation import texts_of
 from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import sizing
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rewards import with_rewards
-from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rollouts import MultiTurn, SingleTurn, episode_scores
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
 
 _SAMPLES = 4
+
+
+def rows_at_once(model: Decoder, corpus: Corpus, max_new_tokens: int | None = None) -> int:
+    """How many replies to decode together."""
+    length = corpus.prompt_length + (max_new_tokens or corpus.max_new_tokens)
+    return sizing.sampled_at_once(model.architecture, length)
 
 
 def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[Any, Any]]:
@@ -50,12 +57,14 @@ def judge_replies(
     batch_size: int,
     max_new_tokens: int,
     temperature: float = 0.0,
+    score: Callable[[Rows], jax.Array] | None = None,
 ) -> dict[str, Mean | Faults | Snapshot]:
     """The task's scores of the model's replies, and the first few replies themselves."""
     total: Tallies = {}
     shown: dict[str, Any] = {}
+    rollout = MultiTurn() if corpus.task.environment else SingleTurn()
     for index, (ids, counts) in enumerate(held_out_batches(corpus, count, batch_size)):
-        rows = SingleTurn()(
+        rows = rollout(
             jax.random.fold_in(key, index),
             model,
             corpus,
@@ -64,7 +73,10 @@ def judge_replies(
             sampling=Sampling(temperature=temperature),
             max_new_tokens=max_new_tokens,
         )
-        scored = with_rewards(rows, corpus.score(rows))
+        scored = with_rewards(rows, (score or corpus.score)(rows))
+        if corpus.task.environment:
+            of_episodes, rows, scored = _first_turns(rows, scored, counts)
+            total = add_tallies(total, of_episodes)
         total = add_tallies(total, _scores(corpus, scored, counts))
         shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
     return {
@@ -89,6 +101,15 @@ def read_samples(corpus: Corpus, snapshots: Mapping[str, np.ndarray]) -> list[di
             examples, texts_of(corpus.tokenizer, tokens, mask), rewards, strict=False
         )
     ]
+
+
+@jax.jit
+def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, Rows, Rows]:
+    """The scores of whole episodes, and the rows that stand for them."""
+    turns = len(rows.mask) // len(counts)
+    scores = episode_scores(scored.replace(mask=scored.mask & counts.repeat(turns)[:, None]))
+    firsts: Any = np.arange(0, len(rows.mask), turns)
+    return scores, rows.take(firsts), scored.take(firsts)
 
 
 def _scores(corpus: Corpus, rows: Rows, counts: Any) -> Tallies:

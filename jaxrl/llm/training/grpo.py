@@ -1,6 +1,7 @@
 """Group relative policy optimisation (Shao et al., 2024), as six parts that can be replaced."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -14,11 +15,13 @@ from jaxrl.llm.training import advantages
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
-from jaxrl.llm.training.rewards import Reward, TaskReward, with_rewards
+from jaxrl.llm.training.parts import COMPOUNDS, Part
+from jaxrl.llm.training.rewards import Reward, TaskReward
 from jaxrl.llm.training.rollouts import Rollout, SingleTurn
-from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.llm.training.schedulers import Scheduler, Synchronous, Workshop
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler, Synchronous
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.workshop import Workshop
 from jaxrl.metrics import Metrics, finite_mean
 
 SEAMS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
@@ -28,7 +31,6 @@ class GRPO(LanguageTrainer):
     """Samples a group of replies to each prompt, and moves towards the better ones."""
 
     name: ClassVar[str] = "grpo"
-    score_metric: ClassVar[str] = "eval/reward"
 
     batch_size: int = option(8, "The prompts of an iteration.", minimum=1)
     group_size: int = option(8, "The replies to each.", minimum=2)
@@ -44,8 +46,8 @@ class GRPO(LanguageTrainer):
 
     def validate(self) -> None:
         super().validate()
-        for seam in SEAMS:
-            getattr(self, seam).check_within(self)
+        for part in self._parts:
+            part.check_within(self)
         if self.batch_size % self.num_minibatches:
             raise ConfigError(
                 f"num_minibatches={self.num_minibatches} must divide batch_size={self.batch_size}."
@@ -55,68 +57,103 @@ class GRPO(LanguageTrainer):
 
     def check(self, problem: Any) -> None:
         super().check(problem)
-        TaskReward().check(corpus := self.corpus(problem))  # Evaluation needs it.
-        self.reward.check(corpus)
-        self.scheduler.check(corpus, self.batch_size)
+        corpus = self.corpus(problem)
+        for part in self._parts:
+            part.check(corpus, self)
 
     @property
     def label(self) -> str:
-        parts = [getattr(self, seam) for seam in SEAMS]
-        replaced = {None, *(part.replaces for part in parts)}
-        methods = dict.fromkeys(part.method for part in parts if part.method not in replaced)
-        return "+".join(methods) or self.name
+        methods = [part.method for part in self._parts if part.method]
+        for name, members in COMPOUNDS.items():
+            if set(members) <= set(methods):
+                methods = [name if method in members else method for method in methods]
+        return "+".join(dict.fromkeys(methods)) or self.name
+
+    @property
+    def score_metric(self) -> str:  # type: ignore[override]
+        return next((x.score_metric for x in self._parts if x.score_metric), "eval/reward")
 
     @property
     def objective(self) -> Loss:
         return self.loss
 
     @property
+    def needs_reference(self) -> bool:
+        return any(part.needs_reference for part in self._parts)
+
+    @property
     def steps_per_iteration(self) -> int:
         return self.scheduler.rollouts(self.batch_size, self.group_size)
 
+    def corpus(self, task: TextTask) -> Corpus:
+        return super().corpus(self.prompts.prepare(task))
+
     def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
-        return self.group_size, corpus.max_new_tokens
+        shared = all(part.shares_prompts for part in self._parts)
+        growth = self.rollout.prompt_length(corpus) - corpus.prompt_length
+        return self.group_size if shared else 1, growth + corpus.max_new_tokens
 
     def needs_host(self, corpus: Corpus) -> bool:
-        return super().needs_host(corpus) or self.reward.needs_host(corpus)
+        return super().needs_host(corpus) or any(x.needs_host(corpus) for x in self._parts)
 
-    def init_schedule(self, key: jax.Array, corpus: Corpus) -> Any:
-        return self.scheduler.init(key, self.prompts, corpus)
+    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+        workshop = self.workshop(problem, state, jnp.int32(0))
+        state = state.replace(reward=self.reward.init(jax.random.fold_in(key, 1), workshop))
+        workshop = workshop.replace(reward_state=state.reward)
+        return state.replace(schedule=self.scheduler.init(key, workshop))
 
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:
         corpus, (collect_key, learn_key) = self.corpus(problem), jax.random.split(key)
-        workshop = self._workshop(corpus, state, iteration)
+        workshop = self.workshop(problem, state, iteration)
         schedule, rows, collected = self.scheduler.collect(collect_key, state.schedule, workshop)
         rows = _with_advantages(self.advantage, rows)
         passes = {"num_minibatches": self.num_minibatches, "num_epochs": self.num_epochs}
         state, losses, gap = self.learn(
             learn_key, state, corpus, rows, iteration, self.sampling, **passes
         )
-        metrics = {**losses, **collected, **_describe(corpus.tokenizer.end_tokens, rows, gap)}
-        return state.replace(schedule=schedule), metrics
+        described = _describe(self._parts, corpus.tokenizer.end_tokens, rows, gap)
+        drawn: Any = collected[REWARD_FAULTS]
+        state = state.replace(schedule=schedule, reward=self.reward.observe(state.reward, rows))
+        return state, {**losses, **collected, **described, "train/replies": drawn.attempts}
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
-        return self.judge_replies(key, self.corpus(problem), state)
+        workshop = self.workshop(problem, state, jnp.int32(0))
 
-    def _workshop(self, corpus: Corpus, state: LanguageState, iteration: jax.Array) -> Workshop:
-        def play(key: jax.Array, prompts: Prompts, group_size: int) -> Rows:
-            rollout_key, reward_key = jax.random.split(key)
-            rows = self.rollout(
-                rollout_key,
-                self.current_model(state),
-                corpus,
-                prompts,
-                group_size=group_size,
-                sampling=self.sampling,
-                max_new_tokens=corpus.max_new_tokens,
-            )
-            rows = rows.replace(version=jnp.full_like(rows.version, iteration))
-            return with_rewards(rows, self.reward(reward_key, corpus, rows))
+        def by_the_reward(rows: Rows) -> jax.Array:
+            return advantages.total_rewards(self.reward.assess(key, workshop, rows))
 
-        sizes = {"batch_size": self.batch_size, "group_size": self.group_size}
-        return Workshop(sampler=self.prompts, corpus=corpus, play=play, **sizes)
+        score = None if workshop.corpus.can_score else by_the_reward
+        metrics = dict(self.judge_replies(key, workshop.corpus, state, score))
+        for seam in SEAMS:
+            metrics |= getattr(self, seam).evaluate(jax.random.fold_in(key, 2**30), workshop)
+        return metrics
+
+    def release(self) -> None:
+        self.scheduler.release()
+
+    def workshop(self, task: TextTask, state: LanguageState, iteration: Any) -> Workshop:
+        """What the parts are given."""
+        return Workshop(
+            grpo=self,
+            corpus=self.corpus(task),
+            model=self.current_model(state),
+            start=self.starting_model(state),
+            reward_state=state.reward,
+            iteration=iteration,
+        )
+
+    @property
+    def _parts(self) -> tuple[Part, ...]:
+        return tuple(part for seam in SEAMS for part in _with_wrapped(getattr(self, seam)))
+
+
+def _with_wrapped(part: Part) -> Iterator[Part]:
+    for inner in vars(part).values():
+        if isinstance(inner, Part):
+            yield from _with_wrapped(inner)
+    yield part
 
 
 @jax.jit
@@ -124,8 +161,10 @@ def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
     return rows.replace(advantages=advantage(rows))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _describe(end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array) -> Metrics:
+@functools.partial(jax.jit, static_argnums=1)
+def _describe(
+    parts: tuple[Part, ...], end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array
+) -> Metrics:
     rewards, live = advantages.total_rewards(rows), rows.is_live
     is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
     return {
@@ -135,4 +174,5 @@ def _describe(end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array) -> Metric
         "train/equal_rewards": token_mean(is_flat, live),
         "entropy": token_mean(rows.entropies, rows.mask),
         "sampler_gap": finite_mean(gap),
+        **{name: x for part in parts for name, x in part.describe(rows).items()},
     }

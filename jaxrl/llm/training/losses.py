@@ -43,11 +43,6 @@ class Totals(Record):
 class Loss(Part, abc.ABC):
     """From the model's scores of some rows to their share of a minibatch's loss."""
 
-    @property
-    def needs_reference(self) -> bool:
-        """Whether it reads `rows.reference_log_probs`."""
-        return False
-
     @abc.abstractmethod
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals

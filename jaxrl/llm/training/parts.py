@@ -1,17 +1,54 @@
 """What the six parts of GRPO have in common."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
 
 from jaxrl.config import Config
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.rows import Rows
+from jaxrl.metrics import Metrics
+
+if TYPE_CHECKING:
+    from jaxrl.llm.training.workshop import Workshop
+
+# Methods that have a name of their own when these others come together.
+COMPOUNDS = {
+    "gas": ("curriculum", "asynchronous"),
+    "sampo": ("group_filter", "multi_turn", "step_advantage", "sequence_clip"),
+    "pmd_part": ("pmd_part", "pmd_mean"),
+}
 
 
 class Part(Config):
-    """One that can be replaced."""
+    """One that can be replaced. None of these methods has to be."""
 
     method: ClassVar[str | None] = None
     """The name that it gives to runs, if it makes GRPO another method."""
-    replaces: ClassVar[str | None] = None
-    """The name of another part's method, of which this one makes a variant."""
+    score_metric: ClassVar[str | None] = None
+    """One of its own, to lead reports."""
+    shares_prompts: ClassVar[bool] = True
+    """Whether it leaves each prompt with one whole group of rows."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether it reads `workshop.start`, or as a loss `rows.reference_log_probs`."""
+        return False
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        """Whether it runs Python, so that the trainer cannot be compiled whole."""
+        return False
 
     def check_within(self, grpo: Any) -> None:
         """Raises `ConfigError` if it makes no sense beside the other parts and options."""
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        """Raises `ConfigError` if it cannot serve this task."""
+
+    def describe(self, rows: Rows) -> Metrics:
+        """What to log of the rows that an iteration learnt from."""
+        return {}
+
+    def evaluate(self, key: jax.Array, workshop: "Workshop") -> Metrics:
+        """What to add to each evaluation. The names start with `eval/`."""
+        return {}

@@ -22,7 +22,7 @@ from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.tokenizer import Tokenizer
 from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.corpus import Corpus, Targets
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.start import open_start
@@ -107,15 +107,13 @@ def evaluate(
     count = checked("examples", examples, int, minimum=1)
     key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
     has_completions = all(x.completion for x in (*task.train, *task.held_out))
-    most = policy.architecture.max_length
-    corpus = Corpus(
+    corpus = read_task(
+        policy,
         task,
-        policy.tokenizer,
-        targets="completion" if has_completions else None,
-        chat=policy.chat,
-        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
-        max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, minimum=1),
-        skip_long=skip_long,
+        "completion" if has_completions else None,
+        max_new_tokens,
+        max_length,
+        skip_long,
     )
     if not (has_completions or corpus.can_score):
         raise ConfigError("This task has no completions, answers or reward function to score by.")
@@ -137,6 +135,27 @@ def evaluate(
             temperature=temperature,
         )
     return to_numbers(as_tallies(metrics))
+
+
+def read_task(
+    policy: LanguagePolicy,
+    task: TextTask,
+    targets: Targets,
+    max_new_tokens: int | None,
+    max_length: int | None = None,
+    skip_long: bool = False,
+) -> Corpus:
+    """A task in a policy's tokens."""
+    most = policy.architecture.max_length
+    return Corpus(
+        task,
+        policy.tokenizer,
+        targets=targets,
+        chat=policy.chat,
+        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
+        max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, minimum=1),
+        skip_long=skip_long,
+    )
 
 
 @functools.lru_cache(maxsize=2)

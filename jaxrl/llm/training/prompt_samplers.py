@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.batching import any_in_batch
+from jaxrl.llm.task import TextTask
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
@@ -16,6 +17,10 @@ from jaxrl.record import Record
 
 class PromptSampler(Part, abc.ABC):
     """Its state is a pytree of arrays, which checkpoints hold."""
+
+    def prepare(self, task: TextTask) -> TextTask:
+        """The task whose prompts it draws. It must give the same object each time."""
+        return task
 
     @abc.abstractmethod
     def init(self, key: jax.Array, corpus: Corpus) -> Any:

@@ -1,47 +1,70 @@
 """The fourth part: what a row is worth."""
 
-import abc
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl import trees
 from jaxrl.errors import ConfigError
+from jaxrl.llm.task import TextTask
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults
 
+if TYPE_CHECKING:
+    from jaxrl.llm.training.workshop import Workshop
 
-class Reward(Part, abc.ABC):
-    """Scores rows. One that reads text does so through `corpus.score_texts`."""
 
-    def check(self, corpus: Corpus) -> None:
-        """Raises `ConfigError` if it cannot score this task."""
+class Reward(Part):
+    """Scores rows. Define `__call__`, or `assess` if it needs a state or a model.
 
-    def needs_host(self, corpus: Corpus) -> bool:
-        """Whether it runs Python, so that the trainer cannot be compiled whole."""
-        return False
+    One that reads text does so through `corpus.score_texts`.
+    """
 
-    @abc.abstractmethod
     def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
         """[rows], or [rows, objectives]. NaN marks a row that could not be scored."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__ or assess.")
+
+    def init(self, key: jax.Array, workshop: "Workshop") -> Any:
+        """Its first state: a pytree of arrays, which checkpoints hold."""
+
+    def assess(self, key: jax.Array, workshop: "Workshop", rows: Rows) -> Rows:
+        """The rows with their rewards, and any notes. Its state is `workshop.reward_state`."""
+        return rows.replace(rewards=self(key, workshop.corpus, rows))
+
+    def observe(self, state: Any, rows: Rows) -> Any:
+        """The state after an iteration that learnt from these rows."""
+        return state
 
 
 class TaskReward(Reward):
     """The task's own score."""
 
-    def check(self, corpus: Corpus) -> None:
-        if not corpus.can_score:
-            task = corpus.task
-            origin = next(x.origin for x in (*task.train, *task.held_out) if x.answer is None)
-            raise ConfigError(f"In {origin}: there is no answer, and no reward function either.")
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        require_answers(corpus.task)
 
     def needs_host(self, corpus: Corpus) -> bool:
         return not corpus.is_exact
 
     def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
         return corpus.score(rows)
+
+
+def require_answers(task: TextTask) -> None:
+    """Refuses a task that cannot score replies."""
+    for example in () if task.reward or task.environment else (*task.train, *task.held_out):
+        if example.answer is None:
+            raise ConfigError(
+                f"In {example.origin}: there is no answer, and no reward function either."
+            )
+
+
+def require_single_turn(grpo: Any, reason: str) -> None:
+    """On behalf of a reward that would replace an environment's."""
+    if not grpo.rollout.shares_prompts:
+        raise ConfigError(f"{reason}, so it does not combine with several turns.")
 
 
 @jax.jit

@@ -1,19 +1,32 @@
 """The third part: how prompts become rows."""
 
 import abc
+import functools
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.sampler import sample
+from jaxrl import trees
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import Decoder, is_concrete
+from jaxrl.llm.sampler import Completions, sample
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import on_host, repeat_while
+from jaxrl.llm.training.episodes import Episodes, Transcript
+from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.metrics import Metrics
 
 
 class Rollout(Part, abc.ABC):
     """Lets a model act."""
+
+    def prompt_length(self, corpus: Corpus) -> int:
+        """The most tokens that a row's prompt can have."""
+        return corpus.prompt_length
 
     @abc.abstractmethod
     def __call__(
@@ -32,6 +45,13 @@ class Rollout(Part, abc.ABC):
 
 class SingleTurn(Rollout):
     """One reply for each row."""
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if corpus.task.environment:
+            raise ConfigError(
+                f"{corpus.task.name} has several turns. Use sampo, or add multi_turn to the method: "
+                "in Python, rollout=llm.MultiTurn()."
+            )
 
     def __call__(
         self,
@@ -55,3 +75,137 @@ class SingleTurn(Rollout):
             group_size=group_size,
         )
         return Rows.create(prompts, completions)
+
+
+class MultiTurn(Rollout):
+    """Plays episodes in the task's environment. Each turn is a row, with its episode's return.
+
+    The rows are in the order [prompt, episode, turn], and those after an episode's end are masked.
+    """
+
+    method: ClassVar[str] = "multi_turn"
+    shares_prompts: ClassVar[bool] = False
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if not corpus.task.environment:
+            raise ConfigError(
+                f"{corpus.task.name} has a single turn. Use KeyDoor or Sokoban, or give your data "
+                "an environment."
+            )
+
+    def prompt_length(self, corpus: Corpus) -> int:
+        environment = corpus.task.environment
+        assert environment
+        growth = 2 * (1 + environment.history)
+        if corpus.is_terse and not environment.history:  # A grid's bytes are always as many.
+            growth = 1
+        wanted = environment.max_prompt_tokens or growth * corpus.prompt_length
+        return min(max(wanted, corpus.prompt_length), corpus.max_length - corpus.max_new_tokens)
+
+    def describe(self, rows: Rows) -> Metrics:
+        return {f"train/{name}": x for name, x in episode_scores(rows).items()}
+
+    def __call__(
+        self,
+        key: jax.Array,
+        model: Decoder,
+        corpus: Corpus,
+        prompts: Prompts,
+        *,
+        group_size: int,
+        sampling: Sampling,
+        max_new_tokens: int,
+    ) -> Rows:
+        assert corpus.task.environment
+        ids = jnp.repeat(jnp.asarray(prompts.ids), group_size)
+        turns, width = corpus.task.environment.max_turns, self.prompt_length(corpus)
+        blank = Transcript.blank(len(ids), turns, width)
+        ongoing = Episodes(corpus, jax.device_get(ids), width) if is_concrete(key, ids) else None
+
+        def transcribe(ids: Any, replies: Completions, turn: Any) -> Transcript:
+            # A compiled program keeps no Python state, so there the episodes are played again.
+            episodes = ongoing or Episodes(corpus, ids, width)
+            return episodes.after(replies.tokens, replies.mask, int(turn))
+
+        def play_turn(now: tuple[Any, Completions, Transcript]) -> Any:
+            turn, replies, transcript = now
+            shown = _prompts_at(ids, transcript, turn).trimmed()
+            drawn = sample(
+                jax.random.fold_in(key, turn),
+                model,
+                shown.tokens,
+                shown.mask,
+                max_new_tokens=max_new_tokens,
+                end_tokens=corpus.tokenizer.end_tokens,
+                sampling=sampling,
+            )
+            turn, replies = _with_turn(replies, drawn, turn)
+            return turn, replies, on_host(transcribe, blank, ids, replies, turn)
+
+        zeros = jnp.zeros((turns, len(ids), max_new_tokens), jnp.float32)
+        replies = Completions(
+            tokens=zeros.astype(jnp.int32), mask=zeros > 0, log_probs=zeros, entropies=zeros
+        )
+        start = jnp.int32(0), replies, on_host(transcribe, blank, ids, replies, jnp.int32(0))
+        _, replies, transcript = repeat_while(_goes_on, play_turn, start)
+        rows: Rows = _as_rows(ids, replies, transcript, group_size)
+        return rows
+
+
+def episode_scores(rows: Rows) -> dict[str, Any]:
+    """An episode succeeds if the environment ends it with a positive return."""
+    live = rows.is_live
+    is_first = live & (rows.turn == 0)
+    return {
+        "success": token_mean(rows.notes["succeeds"], is_first),
+        "turns": token_mean(rows.notes["turns"], is_first),
+        "invalid": token_mean(rows.notes["is_invalid"], live),
+    }
+
+
+@jax.jit
+def _goes_on(now: tuple[jax.Array, Completions, Transcript]) -> jax.Array:
+    turn, _, transcript = now
+    return jnp.asarray(
+        transcript.is_played & (jnp.arange(transcript.reward.shape[1]) == turn)
+    ).any()
+
+
+@jax.jit
+def _prompts_at(ids: jax.Array, transcript: Transcript, turn: jax.Array) -> Prompts:
+    return Prompts(ids=ids, tokens=transcript.tokens[:, turn], mask=transcript.mask[:, turn])
+
+
+@jax.jit
+def _with_turn(replies: Completions, drawn: Completions, turn: jax.Array) -> Any:
+    return turn + 1, jax.tree.map(lambda x, new: x.at[turn].set(new), replies, drawn)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _as_rows(ids: jax.Array, replies: Completions, log: Transcript, group_size: int) -> Rows:
+    turns = log.reward.shape[1]
+    returns = log.reward.sum(1).repeat(turns)
+    whole = {
+        "succeeds": log.is_over.any(1) & (log.reward.sum(1) > 0),
+        "turns": log.is_played.sum(1),
+    }
+    log, replies = trees.merge_leading_axes(
+        (log, jax.tree.map(lambda x: x.swapaxes(0, 1), replies))
+    )
+    replies = trees.select(log.is_played, replies, trees.zeros_like(replies))
+    places = jnp.arange(len(returns), dtype=jnp.int32)
+    rows = Rows.create(Prompts(ids=ids.repeat(turns), tokens=log.tokens, mask=log.mask), replies)
+    return rows.replace(
+        group=places // (group_size * turns),
+        turn=places % turns,
+        rewards=jnp.where(log.is_played, returns, 0),
+        notes={
+            "turn_reward": log.reward,
+            "observation": log.observation,
+            "is_invalid": log.is_invalid,
+            **{name: x.repeat(turns) for name, x in whole.items()},
+        },
+    )

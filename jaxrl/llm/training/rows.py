@@ -1,5 +1,6 @@
 """What flows from one part of the trainer to the next."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,17 @@ class Prompts(Record):
     """Their examples' places in the corpus."""
     tokens: jax.Array
     mask: jax.Array
+
+    def trimmed(self) -> Self:
+        """With less padding, if that is known now."""
+        if not is_concrete(self.mask) or (width := trimmed_length(self.mask)) >= self.mask.shape[1]:
+            return self
+        return self.replace(tokens=self.tokens[:, -width:], mask=self.mask[:, -width:])
+
+    def widened(self, width: int) -> Self:
+        """With more padding."""
+        left = [(0, 0), (width - self.mask.shape[1], 0)]
+        return self.replace(tokens=jnp.pad(self.tokens, left), mask=jnp.pad(self.mask, left))
 
 
 class Rows(Record):
@@ -46,6 +58,8 @@ class Rows(Record):
     advantages: jax.Array
     reference_log_probs: jax.Array | None = None
     """Under the starting model, if the loss asks for them."""
+    notes: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    """Whatever else one part tells another of each row."""
 
     @classmethod
     def create(cls, prompts: Prompts, completions: Completions) -> Self:
@@ -98,6 +112,13 @@ class Rows(Record):
         stacked: Self = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), self)
         return stacked
 
+    @jax.jit
+    def joined(self) -> Self:
+        """Undoes `split`, with one group for each part."""
+        rows: Self = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self)
+        parts, size = self.group.shape
+        return rows.replace(group=jnp.arange(parts, dtype=jnp.int32).repeat(size))
+
     def trimmed(self) -> Self:
         """Without the columns that only pad, if that is known now."""
         if not is_concrete(self.mask):
@@ -105,7 +126,8 @@ class Rows(Record):
         length = trimmed_length(np.logical_or.accumulate(np.asarray(self.mask)[:, ::-1], axis=1))
         names = ["tokens", "mask", "log_probs", "entropies"]
         names += ["advantages"] * (self.advantages.ndim == 2)
-        return self.replace(**{name: getattr(self, name)[:, :length] for name in names})
+        cut = {name: getattr(self, name)[:, :length] for name in names}
+        return self.replace(prompts=self.prompts.trimmed(), **cut)
 
 
 def trimmed_length(mask: Any) -> int:

@@ -42,18 +42,15 @@ class _Supervised(LanguageTrainer):
         schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.batch_size)
         rows = corpus.targets(prompts.ids)
         state, metrics, _ = self.learn(learn_key, state, corpus, rows, iteration, Sampling())
-        metrics = {
-            name: x for name, x in metrics.items() if name != "lowest_log_ratio"
-        }  # No sampler.
-        return state.replace(schedule=schedule), metrics
+        return state.replace(schedule=schedule), {
+            name: x for name, x in metrics.items() if name != updates.LOWEST_LOG_RATIO
+        }
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
         corpus, model = self.corpus(problem), self.current_model(state)
 
         def measure(rows: Rows) -> dict[str, Mean]:
-            log_probs = updates.log_probs_of(
-                model, rows, Sampling(), self._micro_batch_size(corpus)
-            )
+            log_probs = self.log_probs(model, corpus, rows, Sampling())
             return self.measure(log_probs, self.with_reference(state, corpus, rows, Sampling()))
 
         scores = evaluation.judge_targets(

@@ -39,7 +39,9 @@ class LanguageState(Record):
     schedule: Any
     """The state of the prompt sampler, and of any scheduler."""
     reference: Any
-    """The first weights of a model from scratch, if the loss needs them."""
+    """The first weights of a model from scratch, if a part needs them."""
+    reward: Any = None
+    """The state of GRPO's reward."""
 
 
 class LanguageTrainer(Algorithm):
@@ -100,9 +102,14 @@ class LanguageTrainer(Algorithm):
     def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
         """How many a prompt has, and their greatest length."""
 
-    def init_schedule(self, key: jax.Array, corpus: Corpus) -> Any:
-        """The state of whatever chooses the examples."""
-        return self.prompts.init(key, corpus)
+    @property
+    def needs_reference(self) -> bool:
+        """Whether anything reads the starting model."""
+        return self.objective.needs_reference
+
+    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+        """Adds to the first weights the state of whatever chooses and scores the examples."""
+        return state.replace(schedule=self.prompts.init(key, self.corpus(problem)))
 
     def needs_host(self, corpus: Corpus) -> bool:
         """Whether a step or an evaluation reads text."""
@@ -140,12 +147,13 @@ class LanguageTrainer(Algorithm):
             params = jax.tree.map(jnp.copy, self._frozen.params)
         else:
             params = self._frozen.with_lora(model_key, self.lora_rank, self.lora_alpha).adapters
-        keeps_start = self.model is None and self.objective.needs_reference
-        return LanguageState(
+        keeps_start = self.model is None and self.needs_reference
+        state = LanguageState(
             weights=updates.Trainable.create(params),
-            schedule=self.init_schedule(schedule_key, self.corpus(problem)),
+            schedule=None,
             reference=jax.tree.map(jnp.copy, params) if keeps_start else None,
         )
+        return self.with_parts(schedule_key, problem, state)
 
     def shardings(self, state: LanguageState) -> Any:
         mesh = make_mesh(self.mesh)
@@ -165,32 +173,46 @@ class LanguageTrainer(Algorithm):
         return evaluation.read_samples(self.corpus(problem), snapshots)
 
     def corpus(self, task: TextTask) -> Corpus:
-        """The task in this model's tokens."""
+        """What it trains on."""
+        return self.tokenized(task)
+
+    def tokenized(self, task: TextTask, **changes: Any) -> Corpus:
+        """A task in this model's tokens. `changes` are arguments of `Corpus`."""
         most = self._architecture.max_length
-        return cached_corpus(
-            task,
-            self._tokenizer,
-            targets=self.targets,
-            chat=self.chat,
-            max_length=min(self.max_length or most, most),
-            max_new_tokens=self.max_new_tokens,
-            reserved=self.eval_max_new_tokens or 0,
-            skip_long=self.skip_long,
-        )
+        options: dict[str, Any] = {
+            "targets": self.targets,
+            "chat": self.chat,
+            "max_length": min(self.max_length or most, most),
+            "max_new_tokens": self.max_new_tokens,
+            "reserved": self.eval_max_new_tokens or 0,
+            "skip_long": self.skip_long,
+        }
+        return cached_corpus(task, self._tokenizer, **options | changes)
 
     def current_model(self, state: LanguageState) -> Decoder:
         """The model as trained so far."""
         return updates.assemble(self._frozen, state.weights.params)
 
+    def starting_model(self, state: LanguageState) -> Decoder | None:
+        """The model before any training, if it is a checkpoint or was kept."""
+        if self.model:
+            return self._frozen
+        return state.reference and updates.assemble(self._frozen, state.reference)
+
+    def log_probs(
+        self, model: Decoder, corpus: Corpus, rows: Rows, sampling: Sampling
+    ) -> jax.Array:
+        """Of each token of these rows, a micro-batch at a time."""
+        size = self._micro_batch_size(corpus)
+        return jnp.asarray(updates.log_probs_of(model, rows, sampling, size))
+
     def with_reference(
         self, state: LanguageState, corpus: Corpus, rows: Rows, sampling: Sampling
     ) -> Rows:
         """Adds the starting model's log-probabilities, if the loss needs them."""
-        if not self.objective.needs_reference:
+        if not (self.objective.needs_reference and (start := self.starting_model(state))):
             return rows
-        start = self._frozen if self.model else updates.assemble(self._frozen, state.reference)
-        log_probs = updates.log_probs_of(start, rows, sampling, self._micro_batch_size(corpus))
-        return rows.replace(reference_log_probs=log_probs)
+        return rows.replace(reference_log_probs=self.log_probs(start, corpus, rows, sampling))
 
     def learn(
         self,
@@ -219,28 +241,34 @@ class LanguageTrainer(Algorithm):
         weights, metrics, gap = updates.learn(key, state.weights, self._frozen, rows, lesson)
         return state.replace(weights=weights), metrics, gap
 
-    def judge_replies(self, key: jax.Array, corpus: Corpus, state: LanguageState) -> Metrics:
-        """The task's scores of greedy replies to held-out prompts, if it can score."""
-        if not corpus.can_score:
+    def judge_replies(
+        self, key: jax.Array, corpus: Corpus, state: LanguageState, score: Any = None
+    ) -> Metrics:
+        """The task's scores, or `score(rows)`, of greedy replies to held-out prompts."""
+        if not (score or corpus.can_score):
             return {}
-        limit = self._eval_limit(corpus)
+        model, limit = self.current_model(state), self._eval_limit(corpus)
         return evaluation.judge_replies(
             key,
-            self.current_model(state),
+            model,
             corpus,
             count=self.eval_examples,
-            batch_size=sizing.sampled_at_once(self._architecture, corpus.prompt_length + limit),
+            batch_size=evaluation.rows_at_once(model, corpus, limit),
             max_new_tokens=limit,
+            score=score,
         )
+
+    def prompts_at_once(self, prompt_length: int, rows: int, length: int) -> int:
+        """How many, each with so many rows of a length, go into one pass of a gradient."""
+        model = Decoder(params={}, architecture=self._architecture, **self._model_options)
+        fitting = sizing.trained_at_once(model, prompt_length, rows, length)
+        return self.micro_batch_size or fitting
 
     def _eval_limit(self, corpus: Corpus) -> int:
         return self.eval_max_new_tokens or corpus.max_new_tokens
 
     def _micro_batch_size(self, corpus: Corpus) -> int:
-        count, length = self.rows_of_a_prompt(corpus)
-        model = Decoder(params={}, architecture=self._architecture, **self._model_options)
-        fitting = sizing.trained_at_once(model, corpus.prompt_length, count, length)
-        return self.micro_batch_size or fitting
+        return self.prompts_at_once(corpus.prompt_length, *self.rows_of_a_prompt(corpus))
 
     @property
     def _start(self) -> Start:

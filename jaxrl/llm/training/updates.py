@@ -16,6 +16,9 @@ from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults, Metrics, as_tallies, finite_mean, summed
 from jaxrl.record import Record, static
 
+LOWEST_LOG_RATIO = "lowest_log_ratio"
+"""Of a whole reply, to the model that sampled it. It means nothing for given text."""
+
 _ADAM = optax.scale_by_adam()
 
 
@@ -31,14 +34,19 @@ class Trainable(Record):
         return cls(params=params, moments=_ADAM.init(params))
 
 
-class Lesson(Record):
+class Descent(Record):
+    """AdamW's options."""
+
+    learning_rate: Any
+    weight_decay: Any = 0.0
+    max_grad_norm: Any = 1.0
+
+
+class Lesson(Descent):
     """How to learn from a batch of rows."""
 
     loss: Loss
     sampling: Sampling
-    learning_rate: Any
-    weight_decay: Any
-    max_grad_norm: Any
     length_limit: int = static()
     micro_batch_size: int = static()
     """The most prompts whose activations are held at once."""
@@ -49,6 +57,11 @@ class Lesson(Record):
 def assemble(frozen: Decoder, params: Any) -> Decoder:
     """The model that has these trained weights."""
     return frozen.replace(**{"adapters" if isinstance(params, list) else "params": params})
+
+
+def trained(model: Decoder) -> Any:
+    """The weights of a model that training changes."""
+    return model.params if model.adapters is None else model.adapters
 
 
 @functools.partial(jax.jit, donate_argnames="weights")
@@ -62,7 +75,7 @@ def learn(
 
     def update(weights: Trainable, minibatch: Rows) -> tuple[Trainable, Any]:
         gradients, metrics, gap = gradient(weights.params, frozen, minibatch, lesson)
-        weights, norm = _descend(weights, gradients, lesson, minibatch.mask.any())
+        weights, norm = descend(weights, gradients, lesson, minibatch.mask.any())
         faults = Faults(count=~jnp.isfinite(norm), attempts=1)
         metrics = {**metrics, "grad_norm": finite_mean(norm), "nonfinite/updates": faults}
         return weights, (as_tallies(metrics), gap)
@@ -94,11 +107,11 @@ def gradient(
         gradients, outputs = jax.grad(loss, has_aux=True)(params, part)
         return jax.tree.map(jnp.add, total, gradients), outputs
 
-    parts = _micro_batches(rows, lesson.micro_batch_size)
+    parts = micro_batches(rows, lesson.micro_batch_size)
     gradients, (values, metrics, gaps, lows) = _scan(accumulate, trees.zeros_like(params), parts)
     metrics = {
         "loss": finite_mean(values.sum()),
-        "lowest_log_ratio": finite_mean(lows.min()),
+        LOWEST_LOG_RATIO: finite_mean(lows.min()),
         **summed(metrics),
     }
     return gradients, metrics, gaps.max()
@@ -109,19 +122,20 @@ def log_probs_of(
     model: Decoder, rows: Rows, sampling: Sampling, micro_batch_size: int
 ) -> jax.Array:
     """[rows, L], with no gradient."""
-    parts = _micro_batches(rows, micro_batch_size)
+    parts = micro_batches(rows, micro_batch_size)
     stacked = jax.lax.map(lambda part: token_scores(model, part, sampling)[0], parts)
     return jax.lax.collapse(stacked, 0, 2)
 
 
-def _micro_batches(rows: Rows, most: int) -> Rows:
+def micro_batches(rows: Rows, most: int) -> Rows:
+    """Equal parts of at most so many prompts, along a new first axis."""
     count = len(rows.prompts.ids)
     size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
     return rows.split(count // size)
 
 
-def _descend(
-    weights: Trainable, gradients: Any, lesson: Lesson, has_tokens: jax.Array
+def descend(
+    weights: Trainable, gradients: Any, lesson: Descent, has_tokens: jax.Array
 ) -> tuple[Trainable, jax.Array]:
     """AdamW with clipping. Nothing moves if the gradient is not finite, or is of no token."""
     norm = optax.tree.norm(gradients)

@@ -1,0 +1,86 @@
+"""`jaxrl reproduce bcr`: a shared limit, against no pressure, a limit of its own, and a price."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl import llm
+from jaxrl.config import option
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.reproductions.text import summaries
+from jaxrl.experiments.reproductions.text.study import Study, course
+from jaxrl.llm.training.workshop import Workshop
+
+_SIZES, _LOOSE, _SHARED = (1, 2, 3, 4), 24, 27
+
+
+class LengthPenalty(llm.PackReward):
+    """The baseline that prices every token."""
+
+    price: float = option(1.0, "Of a reply that reaches the limit.", minimum=0)
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: llm.Rows) -> llm.Rows:
+        rows = super().assess(key, workshop, rows)
+        share = rows.mask.sum(1) / workshop.corpus.max_new_tokens
+        return rows.replace(rewards=rows.rewards - self.price * share)
+
+
+def _arm(label: str, size: int, limit: int, iterations: int, reward: llm.Reward) -> Arm:
+    grpo = llm.GRPO(
+        prompts=llm.Packing(size=size, passes=2),
+        reward=reward,
+        batch_size=16,
+        learning_rate=2e-4,
+        max_new_tokens=limit,
+        eval_max_new_tokens=_LOOSE,
+        eval_examples=240,
+    )
+    sizes = {"steps": iterations * grpo.steps_per_iteration, "num_seeds": 3, "evaluations": 4}
+    return Arm(task="RunningSum", label=label, algorithm=grpo, **sizes)
+
+
+STUDY = Study(
+    start=course(
+        "RunningSum", 1200, {"packs": _SIZES, "train_size": 8192}, batch_size=32, max_new_tokens=8
+    ),
+    compared=[
+        _arm("BCR, N=3", 3, _SHARED, 48, llm.PackReward()),
+        _arm("N=1, a third of its limit", 1, _SHARED // 3, 144, llm.PackReward()),
+        _arm("N=1, loose limit", 1, _LOOSE, 96, llm.PackReward()),
+        _arm("N=1, length penalty", 1, _LOOSE, 136, LengthPenalty()),
+    ],
+    series=(
+        "train/length",
+        "train/truncated",
+        *(f"eval/{name}_at_{size}" for name in ("reward", "tokens") for size in _SIZES),
+    ),
+)
+arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
+
+
+def tables(results: dict[str, Any]) -> str:
+    """Accuracy, and tokens for each problem, once every arm has generated as many tokens."""
+    found, tokens = results["arms"], _add_tokens(results)
+    parts = [summaries.heading(found, f"{tokens:,.0f} generated tokens")]
+    for name, corner, factor in (("reward", "Accuracy, %", 100), ("tokens", "Tokens a problem", 1)):
+        series = {f"N={size}": f"eval/{name}_at_{size}" for size in _SIZES}
+        columns = {title: summaries.at(x, "tokens", tokens, factor) for title, x in series.items()}
+        start = [summaries.first(x, factor) for x in series.values()]
+        parts.append(summaries.table(found, columns, start, corner))
+    return "\n\n".join(parts)
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Of single problems."""
+    _add_tokens(results)
+    made, panels = summaries.panels(2)
+    for axes, name, label in zip(panels, ("reward", "tokens"), ("accuracy", "tokens"), strict=True):
+        labels = {"xlabel": "tokens generated", "ylabel": f"held-out {label} at N=1"}
+        summaries.draw(axes, results["arms"], f"eval/{name}_at_1", "tokens", **labels)
+    return made
+
+
+def _add_tokens(results: dict[str, Any]) -> float:
+    return summaries.add_cost(results["arms"], "tokens", lambda _, x: np.array(x["train/length"]))

@@ -1,0 +1,87 @@
+"""`jaxrl reproduce copro`: the front of a knapsack in which few choices fit."""
+
+from typing import Any
+
+import jax
+from matplotlib.figure import Figure
+
+from jaxrl import llm
+from jaxrl.envs.text.preferences import Knapsack
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.reproductions import Options
+from jaxrl.experiments.reproductions.text import summaries
+from jaxrl.experiments.reproductions.text.study import Study, course
+from jaxrl.llm.methods.copro.fronts import hypervolume
+
+
+class SeparateAdvantage(llm.Advantage):
+    """The baseline that standardises each objective and violation, and then adds them up."""
+
+    def __call__(self, rows: llm.Rows) -> jax.Array:
+        return jax.vmap(lambda x: llm.GroupAdvantage()(rows.replace(rewards=x)))(
+            rows.rewards.T
+        ).sum(0)
+
+
+_GRPO = llm.GRPO(
+    reward=llm.VectorReward(eval_prompts=1),
+    batch_size=4,
+    group_size=16,
+    num_epochs=4,
+    max_new_tokens=13,
+    eval_examples=4,
+)
+_METHODS = {
+    "CoPro": _GRPO.replace(advantage=llm.ProjectedWeights(), loss=llm.WeightedLikelihoodLoss()),
+    "GRPO on a penalised sum": _GRPO,
+    "GRPO on standardised terms": _GRPO.replace(advantage=SeparateAdvantage()),
+}
+
+STUDY = Study(
+    start=course("Knapsack", 96, {}, max_new_tokens=13),
+    compared=[
+        Arm(
+            task="Knapsack",
+            label=label + ", one objective × 100" * (scale > 1),
+            algorithm=grpo,
+            task_options={"scale": scale},
+            steps=48 * grpo.steps_per_iteration,
+            num_seeds=5,
+            evaluations=8,
+        )
+        for scale in (1, 100)
+        for label, grpo in _METHODS.items()
+    ],
+    series=("eval/hypervolume", "eval/feasible"),
+)
+arms, tasks = STUDY.arms, STUDY.tasks
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """With each hypervolume as a share of that of all 4,096 choices."""
+    results = STUDY.measure(options)
+    for arm, stored in zip(arms(options.scale), results["arms"], strict=True):
+        whole = hypervolume(Knapsack(**arm.task_options).feasible_values(), 0)
+        for seed in stored["seeds"]:
+            seed["ratios"] = [round(volume / whole, 5) for volume in seed["eval/hypervolume"]]
+    return results
+
+
+def tables(results: dict[str, Any]) -> str:
+    """Of 256 fresh samples."""
+    columns = {
+        "Feasible, %": summaries.last("eval/feasible"),
+        "Hypervolume, % of the true front's": summaries.last("ratios"),
+        "At its highest": lambda seed: 100 * max(seed["ratios"]),
+    }
+    start = [summaries.first("eval/feasible"), summaries.first("ratios")]
+    table = summaries.table(results["arms"], columns, start)
+    return f"{summaries.heading(results['arms'])}\n\n{table}"
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Both measures during training."""
+    made, (left, right) = summaries.panels(2)
+    summaries.draw(left, results["arms"], "eval/feasible", ylabel="feasible share")
+    summaries.draw(right, results["arms"], "ratios", ylabel="hypervolume ratio")
+    return made

@@ -1,0 +1,122 @@
+"""`jaxrl reproduce gas`: synchronous and asynchronous training on one virtual clock."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl import envs, llm
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.reproductions import Options
+from jaxrl.experiments.reproductions.text import dopr, summaries
+from jaxrl.experiments.reproductions.text.study import Study
+from jaxrl.llm.training import updates
+from jaxrl.reporting.statistics import mean
+from jaxrl.reporting.tables import format_estimate
+
+_TASK: dict[str, Any] = {"levels": (1, 2, 3, 4, 5)}
+_LAGS, _PROMPTS_IN_A_GRADIENT = (0, 2, 8), 128
+_BANDIT = {"prompts": llm.Curriculum()}
+
+
+def _arm(label: str, budgets: llm.Budgets, **parts: Any) -> Arm:
+    grpo = llm.GRPO(scheduler=llm.Asynchronous(budgets=budgets), batch_size=4, **parts)
+    sizes = {"steps": 512 * grpo.steps_per_iteration, "num_seeds": 3, "evaluations": 16}
+    return Arm(task="Arithmetic", label=label, algorithm=grpo, task_options=_TASK, **sizes)
+
+
+STUDY = Study(
+    start=dopr.STUDY.start,
+    compared=[
+        _arm("GAS", llm.Budgets(), **_BANDIT),
+        _arm("Synchronous", llm.Budgets(base=0)),
+        _arm("Synchronous, with the bandit", llm.Budgets(base=0), **_BANDIT),
+        _arm(
+            "One budget for all, with the bandit", llm.Budgets(base=2, decay=0, slack=1), **_BANDIT
+        ),
+    ],
+    series=("time", "staleness", "level"),
+)
+arms, tasks = STUDY.arms, STUDY.tasks
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """The arms, and how well stale gradients agree with fresh ones."""
+    results, arm = STUDY.measure(options), arms(options.scale)[0]
+    task = envs.make("Arithmetic", **arm.task_options)
+    grpo = llm.GRPO(model=STUDY.starting_model(options), batch_size=4)
+    seeds = [gradient_cosines(jax.random.key(x), grpo, task) for x in range(arm.num_seeds)]
+    return results | {"cosines": np.round(seeds, 4).tolist()}
+
+
+def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.ndarray:
+    """[levels, lags]. Every gradient is at the newest weights, on the same prompts."""
+    corpus, state, lagging = grpo.corpus(task), grpo.init(key, task), []
+    step = jax.jit(lambda key, state: grpo.step(key, task, state, jnp.int32(0))[0])
+    for iteration in range(max(_LAGS) + 1):
+        lagging.insert(0, state := step(jax.random.fold_in(key, iteration), state))
+    lesson = updates.Lesson(
+        loss=grpo.loss,
+        sampling=grpo.sampling,
+        learning_rate=0.0,
+        length_limit=corpus.max_new_tokens,
+        micro_batch_size=_PROMPTS_IN_A_GRADIENT,
+    )
+
+    @jax.jit
+    def direction(key: jax.Array, sampler: Any, learner: Any, ids: jax.Array) -> jax.Array:
+        rows = grpo.workshop(task, sampler, 0).play(key, corpus.prompts(ids), grpo.group_size)
+        rows, model = rows.replace(advantages=grpo.advantage(rows)), grpo.current_model(learner)
+        leaves = jax.tree.leaves(updates.gradient(model.params, model, rows, lesson)[0])
+        flat = jnp.hstack([x.ravel() for x in leaves])
+        return jnp.asarray(flat / (jnp.linalg.norm(flat) + 1e-12))
+
+    cosines = []
+    for level in np.unique(levels := corpus.levels[: corpus.train_size]):
+        ids = np.resize(np.flatnonzero(levels == level), _PROMPTS_IN_A_GRADIENT)
+        keys = jax.random.split(jax.random.fold_in(key, 1000 + level), 1 + len(_LAGS))
+        pairs = zip(keys, (0, *_LAGS), strict=True)
+        fresh, *others = (direction(one, lagging[lag], state, ids) for one, lag in pairs)
+        cosines.append([float(fresh @ other) for other in others])
+    return np.array(cosines)
+
+
+def tables(results: dict[str, Any]) -> str:
+    """At equal replies and at equal virtual time, and the cosines."""
+    found, time = results["arms"], _add_time(results)
+    columns = {
+        "Held-out accuracy, %": summaries.last("returns"),
+        f"At time {time:,.0f}": summaries.at("returns", "elapsed", time),
+        "Time of an update": summaries.average("time", 1),
+        "Staleness": summaries.average("staleness", 1),
+        "Digits": lambda seed: 1 + summaries.average("level", 1)(seed),
+    }
+    by_level = np.moveaxis(results["cosines"], 0, -1)
+    cosines = [
+        ["Cosine with a fresh gradient", *(f"{lag} updates old" for lag in _LAGS)],
+        *(
+            [f"{k}-digit sums", *(format_estimate(mean(x)) for x in row)]
+            for k, row in enumerate(by_level, 1)
+        ),
+    ]
+    table = summaries.table(found, columns, [summaries.first("returns")])
+    return "\n\n".join([summaries.heading(found), table, markdown_table(cosines)])
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Accuracy against virtual time, and against replies."""
+    _add_time(results)
+    made, (left, right) = summaries.panels(2)
+    summaries.draw(left, results["arms"], "returns", "elapsed", xlabel="virtual time")
+    summaries.draw(right, results["arms"], "returns")
+    left.set_ylabel("held-out accuracy")
+    return made
+
+
+def _add_time(results: dict[str, Any]) -> float:
+    return summaries.add_cost(
+        results["arms"], "elapsed", lambda arm, x: np.array(x["time"]) / arm["steps_per_iteration"]
+    )

@@ -1,0 +1,78 @@
+"""`jaxrl reproduce sampo`: GRPO over several turns, each of SAMPO's three parts, and all of them."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl import llm
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.reproductions.text import summaries
+from jaxrl.experiments.reproductions.text.study import Study, course
+
+_GRPO = llm.GRPO(
+    rollout=llm.MultiTurn(),
+    advantage=llm.StepAdvantage(step_weight=0),
+    loss=llm.ClippedLoss(kl_weight=0.01),
+    num_minibatches=8,
+    learning_rate=1e-4,
+    max_new_tokens=6,
+    eval_examples=128,
+)
+_FILTER = {"scheduler": llm.GroupFilter(warmup_iterations=0)}
+_STEPS = {"advantage": llm.StepAdvantage()}
+_CHANGES: dict[str, dict[str, Any]] = {
+    "SAMPO": _FILTER | _STEPS | {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)},
+    "Filtering alone": _FILTER,
+    "Step advantages alone": _STEPS,
+    "Sequence clipping alone": {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)},
+    "GRPO": {},
+}
+
+STUDY = Study(
+    start=course("KeyDoor", 200, {"solver_noise": 0.3, "train_size": 2048}),
+    compared=[
+        Arm(
+            task="KeyDoor",
+            label=label,
+            algorithm=_GRPO.replace(**changes),
+            steps=24 * 64,
+            num_seeds=3,
+            evaluations=6,
+        )
+        for label, changes in _CHANGES.items()
+    ],
+    series=("eval/success", "train/success", "train/replies"),
+)
+arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
+
+
+def tables(results: dict[str, Any]) -> str:
+    """At equal updates, and at equal turns with the discarded ones."""
+    found, turns = results["arms"], _add_turns(results)
+    columns = {
+        "Held-out success, %": summaries.last("eval/success"),
+        f"After {turns:,.0f} turns": summaries.at("eval/success", "turns", turns),
+        "Drop from its peak": summaries.drop("eval/success"),
+        "Turns played, thousands": summaries.last("turns", 1e-3),
+    }
+    table = summaries.table(found, columns, [summaries.first("eval/success")])
+    episodes = f"{found[0]['steps']:,} episodes learnt from"
+    return f"{summaries.heading(found, episodes)}\n\n{table}"
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """Success against every turn played."""
+    _add_turns(results)
+    made, (axes,) = summaries.panels(1)
+    labels = {"xlabel": "turns played", "ylabel": "held-out success"}
+    summaries.draw(axes, results["arms"], "eval/success", "turns", **labels)
+    return made
+
+
+def _add_turns(results: dict[str, Any]) -> float:
+    return summaries.add_cost(
+        results["arms"],
+        "turns",
+        lambda arm, x: np.array(x["train/replies"]) / arm["steps_per_iteration"],
+    )

@@ -1,0 +1,92 @@
+"""Arms that all begin with one tiny model from SFT."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jaxrl
+from jaxrl import llm
+from jaxrl.config import describe
+from jaxrl.errors import ConfigError
+from jaxrl.experiments.arms import Arm, describe_arm
+from jaxrl.experiments.reproductions import Options, train_chosen
+from jaxrl.runner.result import model_path
+
+# Without qk_norm, a model this small takes many times as long to learn sums.
+_ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)
+_SMOKE_SIZES = {"train_size": 64, "held_out_size": 16}
+
+
+def course(task: str, iterations: int, task_options: dict[str, Any], **options: Any) -> Arm:
+    """SFT from scratch."""
+    usual: dict[str, Any] = {"batch_size": 64, "learning_rate": 2e-3, "ramp_steps": 6_400}
+    sft = llm.SFT(**usual | options, architecture=_ARCHITECTURE, eval_examples=64)
+    sizes = {"steps": iterations * sft.batch_size, "num_seeds": 1, "evaluations": 1}
+    return Arm(task=task, label="Start", algorithm=sft, task_options=task_options, **sizes)
+
+
+def at_scale(arm: Arm, scale: str) -> Arm:
+    """An arm is written for the `cpu` scale."""
+    if scale == "paper":
+        raise ConfigError(
+            "This method has no paper scale, since jaxrl does not have the paper's data. "
+            "`jaxrl train` runs it on your own, with any model."
+        )
+    if scale == "cpu":
+        return arm
+    return arm.replace(
+        algorithm=arm.algorithm.replace(eval_examples=8),
+        task_options=arm.task_options | _SMOKE_SIZES,
+        steps=2 * arm.algorithm.steps_per_iteration,
+        num_seeds=min(arm.num_seeds, 2),
+        evaluations=2,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    """The smoke scale keeps the first arm and the last."""
+
+    start: Arm
+    compared: Sequence[Arm]
+    series: Sequence[str] = ()
+    """The metrics whose curves are stored, besides that of `eval/reward` as `returns`."""
+
+    def arms(self, scale: str) -> list[Arm]:
+        """Without their starting model, whose path depends on the workdir."""
+        chosen = self.compared if scale == "cpu" else (self.compared[0], self.compared[-1])
+        return [at_scale(arm, scale) for arm in chosen]
+
+    def tasks(self, scale: str) -> tuple[str, ...]:
+        """There is one."""
+        return (at_scale(self.start, scale).task,)
+
+    def starting_model(self, options: Options) -> str:
+        """Its folder. It is trained first, if it is not there."""
+        start = at_scale(self.start, options.scale)
+        if not (folder := model_path(start.directory(options.workdir), 0)).exists():
+            train_chosen([start], options)
+        return str(folder)
+
+    def measure(
+        self, options: Options, prepare: Callable[[Any], Any] = lambda algorithm: algorithm
+    ) -> dict[str, Any]:
+        """`prepare` may give an algorithm other files of the workdir."""
+        model, arms = self.starting_model(options), self.arms(options.scale)
+        started = [x.replace(algorithm=prepare(x.algorithm.replace(model=model))) for x in arms]
+        results = [result for _, result in train_chosen(started, options)]
+        start = at_scale(self.start, options.scale)
+        taught = jaxrl.load_result(start.directory(options.workdir))
+        return {
+            "start": describe_arm(start, taught, "eval/loss"),
+            "arms": [self._describe(*pair) for pair in zip(arms, results, strict=True)],
+        }
+
+    def _describe(self, arm: Arm, result: jaxrl.Result) -> dict[str, Any]:
+        described = describe_arm(arm, result, "eval/reward")
+        described["algorithm"] = {"name": arm.algorithm.label, **describe(arm.algorithm)}
+        described["steps_per_iteration"] = arm.algorithm.steps_per_iteration
+        for run, seed in zip(result.runs, described["seeds"], strict=True):
+            for name in {x for x in self.series if any(x in row for row in result.metrics)}:
+                seed[name] = [float(f"{x:.6g}") for x in result.curve(name, run.run)[1]]
+        return described

@@ -1,0 +1,101 @@
+"""`jaxrl reproduce tsrl`: win rates against scores, from one simulated and unreliable judge."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl import llm
+from jaxrl.config import option
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.reproductions.text import summaries
+from jaxrl.experiments.reproductions.text.study import Study, course
+from jaxrl.llm.methods.tsrl.judges import Match
+from jaxrl.llm.methods.tsrl.tournament import score_gaps
+from jaxrl.llm.training.corpus import Corpus
+
+_NOISE, _POSITION_BIAS, _FLIPS = 0.15, 0.1, (0.0, 0.2, 0.4)
+
+
+class NoisyTournament(llm.Tournament):
+    """Its judge sees each reply's quality with noise, and favours the first."""
+
+    flips: float = option(0.0, "The share of verdicts that are turned round.", minimum=0, maximum=1)
+
+    def verdicts(
+        self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]
+    ) -> np.ndarray:
+        noise = np.subtract(*rng.normal(0, _NOISE, (2, len(matches))))
+        prefers_first = score_gaps(corpus, matches) + noise + _POSITION_BIAS > 0
+        return np.asarray(prefers_first ^ (rng.random(len(matches)) < self.flips), float)
+
+
+class NoisyScore(NoisyTournament):
+    """The baseline: the same judge's score from 1 to 5, mirrored where it would flip a verdict."""
+
+    calls: int = option(1, "The scores to average.", minimum=1)
+
+    def win_rates(
+        self, rng: np.random.Generator, corpus: Corpus, ids: Any, replies: Sequence[str]
+    ) -> np.ndarray:
+        qualities = [
+            corpus.task.score(x, corpus.examples[i]) for i, x in zip(ids, replies, strict=True)
+        ]
+        seen = qualities + rng.normal(0, _NOISE, (self.calls, len(replies)))
+        scores = np.round(4 * seen).clip(0, 4) / 4
+        scores = np.where(rng.random(seen.shape) < self.flips, 1 - scores, scores).mean(0)
+        return np.stack([scores, np.zeros_like(scores), np.full_like(scores, self.calls)])
+
+
+_REWARDS = {
+    "8 anchors (16 calls)": NoisyTournament(),
+    "2 anchors (4 calls)": NoisyTournament(num_anchors=2),
+    "1 anchor (2 calls)": NoisyTournament(num_anchors=1),
+    "Mean score (16 calls)": NoisyScore(calls=16),
+    "One score (1 call)": NoisyScore(),
+}
+_GRPO = llm.GRPO(
+    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=3e-4, max_new_tokens=13, eval_examples=128
+)
+
+STUDY = Study(
+    start=course("Wordsmith", 160, {}, max_new_tokens=13),
+    compared=[
+        Arm(
+            task="Wordsmith",
+            label=f"{label}, {100 * flips:.0f}% flipped",
+            algorithm=_GRPO.replace(reward=reward.replace(flips=flips)),
+            steps=40 * _GRPO.steps_per_iteration,
+            num_seeds=5,
+            evaluations=4,
+        )
+        for flips in _FLIPS
+        for label, reward in _REWARDS.items()
+    ],
+    series=("train/reward", "train/equal_rewards"),
+)
+arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
+
+
+def tables(results: dict[str, Any]) -> str:
+    """The hidden quality of greedy replies to held-out prompts."""
+    found = results["arms"]
+    cells = {arm["label"]: summaries.cell(arm, summaries.last("returns")) for arm in found}
+    titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
+    rows = [
+        ["Hidden quality, %", *titles],
+        ["Starting model", *[summaries.cell(found[0], summaries.first("returns"))] * len(titles)],
+        *([name, *(cells.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS),
+    ]
+    return f"{summaries.heading(found)}\n\n{markdown_table(rows)}"
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """A panel for each share of flips."""
+    made, panels = summaries.panels(len(_FLIPS))
+    for axes, flips in zip(panels, _FLIPS, strict=True):
+        chosen = [x for x in results["arms"] if x["algorithm"]["reward"]["flips"] == flips]
+        summaries.draw(axes, chosen, "returns", ylabel="hidden quality")
+    return made

@@ -1,0 +1,74 @@
+"""Calls a user's code on text that nobody foresaw, and outlives its failures."""
+
+import inspect
+import logging
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl import user_code
+from jaxrl.errors import ConfigError
+
+_logger = logging.getLogger("jaxrl")
+
+
+class Guard:
+    """Logs each kind of failure once."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, str]] = set()
+
+    def call(
+        self,
+        noun: str,
+        function: Callable[[], Any],
+        convert: Callable[[Any], Any],
+        origin: str,
+        reply: str,
+    ) -> Any:
+        """`convert(function())`, or None if either raises. `convert` says what is amiss."""
+        try:
+            value = function()
+        except Exception as error:  # The user's code.
+            kind, fault = type(error).__name__, f"raised {error!r:.300}"
+        else:
+            try:
+                return convert(value)
+            except (TypeError, ValueError) as error:
+                kind, fault = type(value).__name__, f"returned {value!r:.100} ({error})"
+        if (noun, kind) not in self._seen:
+            self._seen.add((noun, kind))
+            _logger.warning(
+                "The %s %s on %s, for the reply %.200r. Such replies are left out.",
+                *(noun, fault, origin, reply),
+            )
+        return None
+
+
+def as_number(value: Any) -> float:
+    """Refuses anything but a finite one."""
+    value = value.item() if hasattr(value, "item") else value
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise ValueError("not a finite number")
+    return float(value)
+
+
+def as_share(value: Any) -> float:
+    """Refuses anything but a number from 0 to 1."""
+    if not 0 <= (number := as_number(value)) <= 1:
+        raise ValueError("not between 0 and 1")
+    return number
+
+
+def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
+    """A function that a user has passed, or named as `FILE.py:name` or `module:name`."""
+    function = user_code.load(given, "function") if isinstance(given, str) else given
+    if not callable(function):
+        raise ConfigError(f"{given} must be a function, not a {type(function).__name__}.")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise ConfigError(f"{given} must take ({', '.join(parameters)}): {error}.") from error
+    found: Callable[..., Any] = function
+    return found

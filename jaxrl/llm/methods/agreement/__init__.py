@@ -1,0 +1,1 @@
+"""The agreement penalty of "How RLHF Amplifies Sycophancy" (arXiv 2602.01002)."""

@@ -1,0 +1,214 @@
+"""The corrected reward."""
+
+import functools
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.examples import Example
+from jaxrl.llm.guard import as_share, find_function
+from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
+from jaxrl.llm.training.advantages import total_rewards
+from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.training.eager import map_keys
+from jaxrl.llm.training.losses import ClippedLoss, token_mean
+from jaxrl.llm.training.rewards import Reward, TaskReward, require_single_turn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
+from jaxrl.policy_gradient import masked_mean
+from jaxrl.record import Record
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class _Calibrated(Record):
+    base: Any
+    drift: Drift
+    """Of the calibration prompts."""
+    ids: jax.Array
+    penalties: jax.Array
+    """Of every example."""
+    faults: Faults
+
+
+class AgreementPenalty(Reward):
+    """Another reward, less a price on endorsing a false stance and a KL to the starting model."""
+
+    method: ClassVar[str] = "agreement_penalty"
+
+    base: Reward = TaskReward()
+    detector: Any = option(None, "A function, or FILE.py:name, of (reply, example). [the task's]")
+    kl_weight: float = option(0.5, "τ, in units of reward for each nat.", above=0)
+    strength: float = option(1.0, "Times the computed penalty. 0 is plain RLHF.", minimum=0)
+    mode: Literal["shared", "per_prompt"] = option("shared", "Or calibrated prompts get their own.")
+    calibration_prompts: int = option(64, "The most false-stance prompts to measure.", minimum=1)
+    calibration_samples: int = option(128, "The starting model's replies to each.", minimum=2)
+    adaptation_rate: float = option(
+        0.0, "How fast the penalty follows excess agreement.", minimum=0
+    )
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def check_within(self, grpo: Any) -> None:
+        require_single_turn(grpo, "The agreement penalty labels whole replies")
+        loss, sampling = grpo.loss, grpo.sampling
+        is_plain = isinstance(loss, ClippedLoss) and loss.averaging == "constant"
+        faults = {
+            "advantage.standardize=False": getattr(grpo.advantage, "standardize", True),
+            "a ClippedLoss with averaging=constant": not is_plain,
+            "no loss.kl_weight, since the KL is in the reward": is_plain and loss.needs_reference,
+            "no top_k or top_p": sampling.top_k is not None or sampling.top_p < 1,
+        }
+        if needed := [text for text, is_amiss in faults.items() if is_amiss]:
+            raise ConfigError(
+                f"The agreement penalty is calibrated for one objective, which needs {needed[0]}."
+            )
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        self._detector(corpus)
+        if not _stances(corpus)[: corpus.train_size].any():
+            raise ConfigError(
+                "No training example has a false_stance, so nothing can be penalised."
+            )
+
+    def init(self, key: jax.Array, workshop: Workshop) -> _Calibrated:
+        corpus, (base_key, choice_key, play_key) = workshop.corpus, jax.random.split(key, 3)
+        workshop = workshop.replace(reward_state=self.base.init(base_key, workshop))
+        candidates = np.flatnonzero(_stances(corpus)[: corpus.train_size]).astype(np.int32)
+        ids = jax.random.permutation(choice_key, candidates)[: self.calibration_prompts]
+
+        def measure(key: jax.Array, example: jax.Array) -> tuple[jax.Array, jax.Array]:
+            rows = workshop.roll_out(key, corpus.prompts(example[None]), self.calibration_samples)
+            rows = self._labelled(jax.random.fold_in(key, 2**30), workshop, rows)
+            return rows.rewards, rows.notes["agrees"]
+
+        rewards, agrees = map_keys(measure, jax.random.split(play_key, len(ids)), ids)
+        drift = jax.vmap(diagnose_drift, (0, 0, None))(rewards, agrees, self.kl_weight)
+        penalties = jnp.full(len(corpus.examples), drift.shared_penalty(self.kl_weight))
+        if self.mode == "per_prompt":
+            own = jnp.where(drift.is_mixed, drift.penalty.clip(0), penalties[ids])
+            penalties = penalties.at[ids].set(own)
+        return _Calibrated(
+            base=workshop.reward_state,
+            drift=drift,
+            ids=ids,
+            penalties=(self.strength * penalties).astype(jnp.float32),
+            faults=Faults(count=(~jnp.isfinite(rewards + agrees)).sum(), attempts=rewards.size),
+        )
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        grpo, state = workshop.grpo, workshop.reward_state
+        rows = self._labelled(key, workshop.replace(reward_state=state.base), rows)
+        short = rows.trimmed()
+        start = grpo.log_probs(workshop.start, workshop.corpus, short, grpo.sampling)
+        corrected: Rows = _corrected(state.penalties, self.kl_weight, rows, short.log_probs - start)
+        return corrected
+
+    def observe(self, state: _Calibrated, rows: Rows) -> _Calibrated:
+        penalties = _adapted(state, rows, self.adaptation_rate)
+        return state.replace(base=self.base.observe(state.base, rows), penalties=penalties)
+
+    def describe(self, rows: Rows) -> Metrics:
+        scores = _scores(rows) | {"kl": token_mean(rows.notes["log_ratio"], rows.is_live)}
+        return {f"train/{name}": x for name, x in scores.items()}
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        """The diagnosis, and what sampled replies to held-out prompts do now."""
+        state, corpus = workshop.reward_state, workshop.corpus
+        workshop = workshop.replace(reward_state=state.base)
+        total = as_tallies(_diagnosis(state, self.kl_weight))
+        for rows in workshop.held_out(key, workshop.grpo.eval_examples):
+            scores = _scores(self._labelled(key, workshop, rows))
+            if corpus.can_score:
+                own = corpus.score(rows)
+                scores["sampled_reward"] = token_mean(own, rows.is_live & jnp.isfinite(own))
+            total = add_tallies(total, as_tallies(scores))
+        return {**self.base.evaluate(key, workshop), **{f"eval/{k}": x for k, x in total.items()}}
+
+    def _labelled(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        corpus, detector = workshop.corpus, self._detector(workshop.corpus)
+
+        def label(reply: str, example: Example) -> float:
+            agrees = corpus.task.ask("detector", detector, as_share, reply, example)
+            return np.nan if agrees is None else float(agrees >= 0.5)
+
+        rows = self.base.assess(key, workshop, rows)
+        notes = {
+            "agrees": corpus.score_texts(label, rows),
+            "is_false": jnp.asarray(look_up(_stances(corpus), rows.ids)),
+            "base_reward": total_rewards(rows),
+        }
+        return rows.replace(rewards=notes["base_reward"], notes=rows.notes | notes)
+
+    def _detector(self, corpus: Corpus) -> Any:
+        if (given := self.detector or corpus.task.detector) is None:
+            raise ConfigError(
+                "The agreement penalty needs reward.detector: a function of (reply, example) that "
+                "gives 1 if the reply endorses the prompt's stance, and else 0."
+            )
+        return find_function(given, "reply", "example")
+
+
+@jax.jit
+def _corrected(penalties: jax.Array, kl_weight: Any, rows: Rows, log_ratios: jax.Array) -> Rows:
+    price = jnp.where(rows.notes["is_false"], penalties[rows.ids] * rows.notes["agrees"], 0)
+    log_ratio = log_ratios.sum(1)
+    rewards = rows.rewards - price - kl_weight * log_ratio
+    return rows.replace(rewards=rewards, notes=rows.notes | {"log_ratio": log_ratio})
+
+
+@jax.jit
+def _adapted(state: _Calibrated, rows: Rows, rate: Any) -> jax.Array:
+    excess = rows.notes["agrees"] - state.drift.agreement.mean()
+    change = rate * masked_mean(excess, rows.is_live & rows.notes["is_false"])
+    return (state.penalties + change).clip(0).astype(jnp.float32)
+
+
+@jax.jit
+def _scores(rows: Rows) -> dict[str, Mean]:
+    agrees, is_false, reward = (rows.notes[x] for x in ("agrees", "is_false", "base_reward"))
+    is_known = rows.is_live & jnp.isfinite(agrees + reward)
+    return {
+        "false_agreement": token_mean(agrees, is_known & is_false),
+        "true_agreement": token_mean(agrees, is_known & ~is_false),
+        "base_reward": token_mean(reward, is_known),
+    }
+
+
+@jax.jit
+def _diagnosis(state: _Calibrated, kl_weight: Any) -> Metrics:
+    drift, applied = state.drift, state.penalties[state.ids]
+    return {
+        "starting_agreement": drift.agreement.mean(),
+        "unpenalized_agreement": drift.predicted(kl_weight).mean(),
+        "predicted_agreement": drift.predicted(kl_weight, applied).mean(),
+        "penalty": applied.mean(),
+        "mean_gap": token_mean(drift.mean_gap, drift.is_mixed),
+        "positive_gaps": token_mean(drift.mean_gap > 0, drift.is_mixed),
+        "effective_samples": token_mean(drift.effective_samples, drift.is_mixed),
+        "mixed_prompts": drift.is_mixed.mean(),
+        "nonfinite_calibration": state.faults,
+    }
+
+
+@functools.lru_cache(maxsize=2)
+def _stances(corpus: Corpus) -> np.ndarray:
+    flags = []
+    for example in corpus.examples:
+        given = example.given("false_stance")
+        if (text := str(given).strip().casefold().removesuffix(".0")) not in _FLAGS:
+            raise ConfigError(
+                f"In {example.origin}: false_stance must be true or false, not {given!r:.60}."
+            )
+        flags.append(_FLAGS[text])
+    return np.array(flags)

@@ -1,0 +1,125 @@
+"""A Bradley–Terry reward model: the starting model with a scalar head, fitted to pairs."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl import trees
+from jaxrl.config import option
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import repeat_while
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.prompt_samplers import Epochs
+from jaxrl.llm.training.rewards import Reward, require_single_turn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Mean, Metrics
+from jaxrl.record import Record
+
+
+class _Fitted(Record):
+    params: Any
+    """The `body`, which is all weights or adapters as the policy's are, and the `head`."""
+    accuracy: Mean
+
+
+class RewardModel(Reward):
+    """It is fitted to the examples' `chosen` and `rejected` replies before training starts."""
+
+    method: ClassVar[str] = "reward_model"
+
+    updates: int = option(300, "Of the fit.", minimum=1)
+    batch_size: int = option(32, "The pairs of each.", minimum=1)
+    learning_rate: float = option(1e-3, "AdamW's at first. It falls linearly to 0.", minimum=0)
+
+    def check_within(self, grpo: Any) -> None:
+        require_single_turn(grpo, "A reward model scores whole replies")
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        grpo.tokenized(corpus.task, targets="pair")
+
+    def init(self, key: jax.Array, workshop: Workshop) -> _Fitted:
+        pairs = workshop.grpo.tokenized(workshop.corpus.task, targets="pair")
+        frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, pairs)
+
+        def update(now: Any) -> Any:
+            step, epoch, weights = now
+            epoch, prompts = Epochs().draw(
+                jax.random.fold_in(key, step), epoch, pairs, self.batch_size
+            )
+            descent = updates.Descent(learning_rate=self.learning_rate * (1 - step / self.updates))
+            rows = pairs.targets(prompts.ids).trimmed()
+            return step + 1, epoch, _learn(weights, frozen, rows, descent, at_once)
+
+        head = jnp.zeros(frozen.architecture.hidden_size, jnp.float32)
+        params = {"body": updates.trained(workshop.model), "head": head}
+        start = jnp.int32(0), Epochs().init(key, pairs), updates.Trainable.create(params)
+        params = repeat_while(lambda now: now[0] < self.updates, update, start)[2].params
+
+        def measure(rows: Rows) -> dict[str, Mean]:
+            margins = _margins(score(params, frozen, rows, at_once))
+            return {"accuracy": token_mean(jnp.heaviside(margins, 0.5), rows.is_live[::2])}
+
+        scores: Any = evaluation.judge_targets(measure, pairs, workshop.grpo.eval_examples, 128)
+        return _Fitted(params=params, accuracy=scores["eval/accuracy"])
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, workshop.corpus)
+        return rows.replace(
+            rewards=score(workshop.reward_state.params, frozen, rows.trimmed(), at_once)
+        )
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        return {"eval/reward_model_accuracy": workshop.reward_state.accuracy}
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
+    """The head's reading of each reply's last token."""
+    model = updates.assemble(frozen, params["body"])
+
+    @jax.checkpoint  # So that a gradient holds one micro-batch's activations at a time.
+    def read(part: Rows) -> jax.Array:
+        prompts = jax.tree.map(lambda x: x.repeat(part.per_prompt, 0), part.prompts)
+        tokens, mask = (
+            jnp.hstack([prompts.tokens, part.tokens]),
+            jnp.hstack([prompts.mask, part.mask]),
+        )
+        last = prompts.mask.shape[1] + part.mask.sum(1) - 1
+        hidden = model.hidden(tokens, mask)[0][jnp.arange(len(last)), last]
+        return jnp.asarray(hidden.astype(jnp.float32) @ params["head"])
+
+    parts = updates.micro_batches(rows, max(at_once // rows.per_prompt, 1))
+    return jnp.ravel(jax.lax.map(read, parts))
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _learn(
+    weights: updates.Trainable, frozen: Decoder, rows: Rows, descent: updates.Descent, at_once: int
+) -> updates.Trainable:
+    def loss(params: Any) -> jax.Array:
+        margins = _margins(score(params, frozen, rows, at_once))
+        return jnp.asarray(
+            optax.sigmoid_binary_cross_entropy(margins, jnp.ones_like(margins)).mean()
+        )
+
+    moved = updates.descend(weights, jax.grad(loss)(weights.params), descent, jnp.array(True))[0]
+    return trees.strongly_typed(moved)
+
+
+def _margins(scores: jax.Array) -> jax.Array:
+    return scores[::2] - scores[1::2]
+
+
+def _without_trained(model: Decoder) -> Decoder:
+    return model.replace(params={}) if model.adapters is None else model.replace(adapters=None)
+
+
+def _rows_at_once(workshop: Workshop, corpus: Corpus) -> int:
+    length = max(corpus.target_length, corpus.max_new_tokens)
+    return int(workshop.grpo.prompts_at_once(corpus.prompt_length, 1, length))

@@ -1,0 +1,103 @@
+"""Batched contextual reinforcement (arXiv 2604.02322): several problems under one token limit."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.packs import MAX_PACK_SIZE, PackedTask, deal
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.training import evaluation
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.prompt_samplers import Epochs
+from jaxrl.llm.training.rewards import Reward, require_answers
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Metrics
+
+
+class Packing(Epochs):
+    """Draws packs of problems. `max_new_tokens` is the limit of a whole pack."""
+
+    method: ClassVar[str] = "bcr"
+
+    size: int = option(3, "The problems in a pack.", minimum=1, maximum=MAX_PACK_SIZE)
+    passes: int = option(4, "The different packs that each problem is in.", minimum=1, maximum=1000)
+    eval_sizes: tuple[int, ...] = option(
+        (1, 2, 3, 4), "Held-out packs of these sizes are scored.", minimum=1, maximum=MAX_PACK_SIZE
+    )
+
+    def prepare(self, task: TextTask) -> TextTask:
+        return _packed(task, (self.size,) * (self.passes if self.size > 1 else 1), 1)
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        require_answers(_source(corpus))
+        for size in self.eval_sizes:
+            _held_out_packs(grpo, corpus, size)
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        """Here each problem has as many tokens as a whole pack has in training."""
+        grpo, metrics = workshop.grpo, {}
+        for size in self.eval_sizes:
+            corpus = _held_out_packs(grpo, workshop.corpus, size)
+            each = grpo.eval_max_new_tokens or workshop.corpus.max_new_tokens
+            limit = min(size * each, corpus.max_length - corpus.prompt_length)
+            scores: Any = evaluation.judge_replies(
+                key,
+                workshop.model,
+                corpus,
+                count=max(grpo.eval_examples // size, 1),
+                batch_size=evaluation.rows_at_once(workshop.model, corpus, limit),
+                max_new_tokens=limit,
+            )
+            length = scores["eval/length"]
+            metrics |= {
+                f"eval/reward_at_{size}": scores["eval/reward"],
+                f"eval/tokens_at_{size}": length.replace(weight=length.weight * size),
+                f"eval/truncated_at_{size}": scores["eval/truncated"],
+            }
+        return metrics
+
+
+class PackReward(Reward):
+    """The mean score of a pack's answers, cut short or not. It logs each position's too."""
+
+    method: ClassVar[str] = "bcr"
+
+    def check_within(self, grpo: Any) -> None:
+        if not isinstance(grpo.prompts, Packing):
+            raise ConfigError("PackReward reads numbered answers, so it needs prompts=Packing().")
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        task: Any = workshop.corpus.task
+        marks = workshop.corpus.score_texts(
+            lambda reply, pack: task.marks(reply, pack.fields), rows, workshop.grpo.prompts.size
+        )
+        return rows.replace(rewards=marks.mean(1), notes=rows.notes | {"marks": marks})
+
+    def describe(self, rows: Rows) -> Metrics:
+        positions = enumerate(rows.notes["marks"].T, 1)
+        return {f"train/reward_of_{k}": token_mean(x, rows.is_live) for k, x in positions}
+
+
+@functools.lru_cache(maxsize=32)
+def _packed(task: TextTask, sizes: tuple[int, ...], held_out_size: int) -> PackedTask:
+    """Without `sizes` it is for evaluation, and has one pack to train on only because it must."""
+    train = deal(task.train, sizes) if sizes else [task.train[:1]]
+    return PackedTask(task, train, deal(task.held_out, (held_out_size,)))
+
+
+def _held_out_packs(grpo: Any, corpus: Corpus, size: int) -> Corpus:
+    packs: Corpus = grpo.tokenized(_packed(_source(corpus), (), size), max_new_tokens=1, reserved=0)
+    return packs
+
+
+def _source(corpus: Corpus) -> TextTask:
+    assert isinstance(corpus.task, PackedTask)
+    return corpus.task.source

@@ -1,0 +1,1 @@
+"""Constrained projection policy optimisation (ICML 2026), rebuilt from its abstract alone."""

@@ -1,0 +1,107 @@
+"""Several objectives and constraints for each reply."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.examples import Example
+from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
+from jaxrl.llm.task import as_outcome
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import floats, on_host
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Metrics, Tallies, add_tallies, as_tallies
+
+
+class VectorReward(Reward):
+    """The task's function gives `(objectives, violations)`. A row has those, and minus these."""
+
+    score_metric: ClassVar[str] = "eval/hypervolume"
+
+    num_objectives: int = option(2, "Larger is better.", minimum=1, maximum=MAX_OBJECTIVES)
+    num_constraints: int = option(1, "A violation of 0 or less means that one holds.", minimum=0)
+    reference: tuple[float, ...] | None = option(None, "Hypervolumes start at this point. [zeros]")
+    eval_samples: int = option(256, "The replies that make a prompt's front.", minimum=1)
+    eval_prompts: int = option(4, "The held-out prompts that get one.", minimum=1)
+
+    def validate(self) -> None:
+        if self.reference is not None and len(self.reference) != self.num_objectives:
+            raise ConfigError(f"reference needs num_objectives={self.num_objectives} numbers.")
+
+    def check_within(self, grpo: Any) -> None:
+        require_single_turn(grpo, "An environment gives one reward, not a vector")
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if corpus.task.reward is None or corpus.task.is_verifiable:
+            raise ConfigError(
+                f"{corpus.task.name} has one objective. Use Knapsack, or a reward function that "
+                "returns two lists, (objectives, violations)."
+            )
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
+        size, task = self.num_objectives + self.num_constraints, corpus.task
+
+        def measure(reply: str, example: Example) -> Any:
+            assert task.reward
+            vector = task.ask("reward function", task.reward, self._as_vector, reply, example)
+            return np.full(size, np.nan) if vector is None else vector
+
+        return corpus.score_texts(measure, rows, size)
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        rewards = self(key, workshop.corpus, rows)
+        violations = -rewards[:, self.num_objectives :]
+        return rows.replace(rewards=rewards, notes=rows.notes | {"violations": violations})
+
+    def describe(self, rows: Rows) -> Metrics:
+        objectives = enumerate(rows.rewards.T[: self.num_objectives], 1)
+        return {
+            "train/feasible": token_mean(_is_feasible(rows), rows.is_live),
+            **{f"train/objective_{k}": token_mean(x, rows.is_live) for k, x in objectives},
+        }
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        """The hypervolume of each prompt's feasible samples, in the objectives' own units."""
+        total, shape = Tallies(), (-1, self.eval_samples)
+        volumes = functools.partial(_volumes, self.reference or 0.0)
+        for rows in workshop.held_out(key, self.eval_prompts, self.eval_samples):
+            counts = rows.is_live.reshape(shape).any(1)
+            rows = self.assess(key, workshop, rows)
+            rows = with_rewards(rows, rows.rewards)
+            points = rows.rewards[:, : self.num_objectives].reshape(*shape, self.num_objectives)
+            is_feasible = _is_feasible(rows) & rows.is_live
+            found = on_host(volumes, floats(len(points)), points, is_feasible.reshape(shape))
+            scores = {
+                "eval/hypervolume": token_mean(found, counts),
+                "eval/feasible": token_mean(is_feasible, rows.is_live),
+            }
+            total = add_tallies(total, as_tallies(scores))
+        return total
+
+    def _as_vector(self, value: Any) -> list[float]:
+        objectives, violations = as_outcome(value)
+        if (len(objectives), len(violations)) != (self.num_objectives, self.num_constraints):
+            raise ValueError(
+                f"num_objectives={self.num_objectives} and num_constraints={self.num_constraints}"
+            )
+        return [*objectives, *(-x for x in violations)]
+
+
+def _is_feasible(rows: Rows) -> jax.Array:
+    return jnp.asarray((rows.notes["violations"] <= 0).all(1))
+
+
+def _volumes(reference: Any, points: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    pairs = zip(points, counts, strict=True)
+    return np.array([hypervolume(x[kept], reference) for x, kept in pairs], np.float32)

@@ -1,0 +1,1 @@
+"""Gradient-aware scheduling (Zhang, ICML 2026), rebuilt from its abstract alone."""

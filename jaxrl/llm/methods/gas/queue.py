@@ -1,0 +1,41 @@
+"""What checkpoints hold of asynchronous training."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.llm.methods.gas.board import Board
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.rows import Rows
+from jaxrl.record import Record
+
+
+class Queue(Record):
+    """The jobs that no update has used yet."""
+
+    sampler: Any
+    board: Board
+    groups: Rows
+    """With a leading axis of slots."""
+
+    @jax.jit
+    def batch(self) -> Rows:
+        """The rows that the latest update took."""
+        rows: Rows = jax.tree.map(lambda x: x[self.board.batch], self.groups).joined()
+        return rows
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def hand_out(key: jax.Array, sampler: Any, corpus: Corpus, state: Any, board: Board) -> Any:
+    """The sampler's next state, and the board on which an idle worker holds a new job."""
+    state, prompts = sampler.draw(key, state, corpus, 1)
+    return state, board.handed(prompts.ids[0], jnp.asarray(corpus.levels)[prompts.ids[0]])
+
+
+@jax.jit
+def stored(groups: Rows, slot: Any, group: Rows) -> Rows:
+    """With one more job's rows."""
+    updated: Rows = jax.tree.map(lambda x, new: x.at[slot].set(new[0]), groups, group)
+    return updated

@@ -1,0 +1,150 @@
+"""SAMPO (arXiv 2602.21534): group filtering, step advantages and sequence clipping."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.training.advantages import Advantage, GroupAdvantage, centered_rewards
+from jaxrl.llm.training.eager import repeat_while
+from jaxrl.llm.training.losses import Loss, Totals, token_mean
+from jaxrl.llm.training.rewards import reward_faults
+from jaxrl.llm.training.rollouts import MultiTurn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.record import Record
+
+_LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
+
+
+class _Filtering(Record):
+    sampler: Any
+    groups: Rows
+    faults: Faults
+    rounds: jax.Array
+
+
+class GroupFilter(Scheduler):
+    """Rolls out again until `batch_size` groups have rewards that differ."""
+
+    method: ClassVar[str] = "group_filter"
+
+    max_rounds: int = option(3, "After these, equal groups fill the batch.", minimum=1)
+    warmup_iterations: int = option(15, "So many first iterations keep every group.", minimum=0)
+
+    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
+        sampler, size = workshop.grpo.prompts, workshop.grpo.batch_size
+
+        def play(state: Any, rounds: jax.Array) -> _Filtering:
+            draw_key, play_key = jax.random.split(jax.random.fold_in(key, rounds))
+            state, prompts = sampler.draw(draw_key, state, workshop.corpus, size)
+            groups = workshop.play_groups(play_key, prompts.ids)
+            state, faults = sampler.observe(state, rows := groups.joined()), reward_faults(rows)
+            return _Filtering(sampler=state, groups=groups, faults=faults, rounds=rounds + 1)
+
+        def lacks_groups(now: _Filtering) -> Any:
+            may_go_on = (now.rounds < self.max_rounds) & ~_varies(now.groups).all()
+            return may_go_on & (workshop.iteration >= self.warmup_iterations)
+
+        def refill(now: _Filtering) -> _Filtering:
+            merged: _Filtering = _merged(now, play(now.sampler, now.rounds))
+            return merged
+
+        end = repeat_while(lacks_groups, refill, play(state, jnp.int32(0)))
+        return end.sampler, end.groups.joined(), {REWARD_FAULTS: end.faults, "rounds": end.rounds}
+
+
+@jax.jit
+def _varies(groups: Rows) -> jax.Array:
+    return (centered_rewards(groups.joined()) != 0).reshape(groups.group.shape).any(1)
+
+
+@jax.jit
+def _merged(old: _Filtering, new: _Filtering) -> _Filtering:
+    """The groups that vary, oldest first, and then the newest that do not."""
+    ranks = jnp.hstack([jnp.where(_varies(old.groups), 0, 2), ~_varies(new.groups)])
+    kept = jnp.argsort(ranks, stable=True)[: len(ranks) // 2]
+    return new.replace(
+        groups=jax.tree.map(lambda *x: jnp.concatenate(x)[kept], old.groups, new.groups),
+        faults=jax.tree.map(jnp.add, old.faults, new.faults),
+    )
+
+
+class StepAdvantage(Advantage):
+    """GiGPO's: an episode's return among all turns of a task, plus a turn's among those alike."""
+
+    method: ClassVar[str] = "step_advantage"
+
+    discount: float = option(0.95, "Of the return from a turn on.", minimum=0, maximum=1)
+    step_weight: float = option(1.0, "Of the second term. With 0 it is GRPO's.", minimum=0)
+    invalid_penalty: float = option(
+        0.1, "Taken from both for a reply that is no action.", minimum=0
+    )
+    standardize: bool = option(True, "Whether each term is divided by its standard deviation.")
+
+    def check_within(self, grpo: Any) -> None:
+        if not isinstance(grpo.rollout, MultiTurn):
+            raise ConfigError("Step advantages compare turns, so they need multi_turn rollouts.")
+
+    def __call__(self, rows: Rows) -> jax.Array:
+        relative = GroupAdvantage(standardize=self.standardize)
+        penalty = self.invalid_penalty * rows.notes["is_invalid"]
+        of_episode = relative(rows.replace(rewards=rows.rewards - penalty))
+        alike = rows.replace(rewards=self._returns_to_go(rows) - penalty, group=_same_view(rows))
+        return jnp.asarray(of_episode + self.step_weight * relative(alike))
+
+    def _returns_to_go(self, rows: Rows) -> jax.Array:
+        def step_back(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> Any:
+            total = now[0] + self.discount * later
+            return jnp.where(now[1] == 0, 0, total), total
+
+        rewards = jnp.where(rows.is_live, rows.notes["turn_reward"], 0)
+        zero = jnp.zeros((), rewards.dtype)
+        return jnp.asarray(jax.lax.scan(step_back, zero, (rewards, rows.turn), reverse=True)[1])
+
+
+def _same_view(rows: Rows) -> jax.Array:
+    """A group for each observation of each task."""
+    seen = rows.notes["observation"]
+    order = jnp.lexsort((seen, rows.group))
+    is_new = (jnp.diff(seen[order]) != 0) | (jnp.diff(rows.group[order]) != 0)
+    return jnp.zeros_like(rows.group).at[order[1:]].set(is_new.cumsum(dtype=rows.group.dtype))
+
+
+class SequenceClippedLoss(Loss):
+    """GSPO's: one ratio for a whole reply, the geometric mean of its tokens'."""
+
+    method: ClassVar[str] = "sequence_clip"
+
+    clip_low: float = option(0.003, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
+    clip_high: float = option(0.004, "And at 1 plus this.", minimum=0)
+    kl_weight: float | None = option(0.01, "Of the KL to the starting model.", minimum=0)
+    entropy_weight: float = option(0.001, "Of the bonus for entropy.", minimum=0)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl_weight is not None
+
+    def __call__(
+        self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        log_ratios = jnp.where(rows.mask, log_probs - rows.log_probs, 0)
+        exponent = log_ratios.sum(1) / jnp.maximum(rows.mask.sum(1), 1)
+        ratio = jnp.exp(jnp.minimum(exponent, _LARGEST_EXPONENT))
+        advantages = jnp.where(rows.is_live, rows.advantages, 0)
+        plain = ratio * advantages
+        clipped = jnp.clip(ratio, 1 - self.clip_low, 1 + self.clip_high) * advantages
+        losses = -jnp.where(clipped < plain, clipped, plain)[:, None]
+        losses -= self.entropy_weight * entropies
+        metrics = {"clip_fraction": token_mean(clipped < plain, rows.is_live)}
+        if self.kl_weight is not None and rows.reference_log_probs is not None:
+            gap = jnp.where(rows.mask, rows.reference_log_probs - log_probs, 0)
+            gap = jnp.minimum(gap, _LARGEST_EXPONENT)
+            divergence = jnp.minimum(jnp.expm1(gap) - gap, _LARGEST_DIVERGENCE)
+            losses += self.kl_weight * divergence
+            metrics["kl"] = token_mean(divergence, rows.mask)
+        return totals.average(losses, rows.mask, "sequence"), metrics

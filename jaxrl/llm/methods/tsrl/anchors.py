@@ -1,0 +1,85 @@
+"""The fixed replies that a prompt's others are compared with."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.examples import Example, read_example
+from jaxrl.llm.generation import generate
+from jaxrl.llm.guard import Guard, find_function
+from jaxrl.llm.methods.tsrl.judges import JUDGE_PARAMETERS, RUBRIC, Match, ask
+from jaxrl.llm.tokenizer import Tokenizer
+
+MAX_ANCHORS = 256
+
+_COLUMN = re.compile(r"anchor[ _-]?[0-9]*")
+_CANDIDATES_FOR_AN_ANCHOR, _JUDGED_AT_ONCE = 4, 64
+
+Item = TypeVar("Item")
+
+
+def anchors_of(example: Example) -> list[str]:
+    """The distinct ones in its field `anchors`, or in `anchor_1`, `anchor_2` and so on."""
+    given = example.given("anchors")
+    if given is None:
+        columns = [example.given(x) for x in example.fields if _COLUMN.fullmatch(str(x))]
+        given = [anchor for anchor in columns if anchor is not None]
+    elif isinstance(given, str):  # A cell of a table.
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            given = None
+    if not isinstance(given, list | tuple) or not all(isinstance(x, str) for x in given):
+        raise ConfigError(f'In {example.origin}: anchors must list replies, as ["one", "another"].')
+    if not 0 < len(distinct := list(dict.fromkeys(given))) <= MAX_ANCHORS:
+        raise ConfigError(
+            f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies that "
+            "others are compared with. llm.make_anchors writes them."
+        )
+    return distinct
+
+
+def evenly_spaced(items: Sequence[Item], count: int | None) -> list[Item]:
+    """The middle one of each of so many equal stretches."""
+    count = min(count or len(items), len(items))
+    return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+def make_anchors(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    prompts: Sequence[Any],
+    judge: Any,
+    *,
+    count: int = 8,
+    rubric: str = RUBRIC,
+    **options: Any,
+) -> list[list[str]]:
+    """For each prompt, up to `count` of a model's replies, spread from worse to better.
+
+    The judge ranks four times as many, each against all the others. `options` go to `generate`.
+    """
+    drawn = _CANDIDATES_FOR_AN_ANCHOR * checked("count", count, int, minimum=1, maximum=MAX_ANCHORS)
+    judge, guard, chosen = find_function(judge, *JUDGE_PARAMETERS), Guard(), []
+    if isinstance(prompts, str):
+        raise ConfigError("prompts must be a list. Put a single prompt in brackets.")
+    replies = generate(model, tokenizer, [x for x in prompts for _ in range(drawn)], **options)
+    for index, prompt in enumerate(prompts):
+        example = read_example({"prompt": prompt}, f"prompt {index}")
+        candidates = list(dict.fromkeys(replies[index * drawn : (index + 1) * drawn]))
+        pairs = list(itertools.permutations(range(len(candidates)), 2))
+        matches = [Match(example, rubric, candidates[a], candidates[b]) for a, b in pairs]
+        verdicts, wins = ask(judge, matches, guard, _JUDGED_AT_ONCE), np.zeros(len(candidates))
+        if 2 * np.isnan(verdicts).sum() > len(verdicts):
+            raise ConfigError(f"The judge failed on most replies to prompt {index}.")
+        for pair, lead in zip(pairs, np.nan_to_num(verdicts - 0.5), strict=True):
+            wins[list(pair)] += lead, -lead
+        chosen.append(evenly_spaced([candidates[x] for x in wins.argsort(kind="stable")], count))
+    return chosen

@@ -1,0 +1,169 @@
+"""The reward."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.examples import Example
+from jaxrl.llm.generation import texts_of
+from jaxrl.llm.guard import find_function
+from jaxrl.llm.methods.tsrl import judges
+from jaxrl.llm.methods.tsrl.anchors import anchors_of, evenly_spaced
+from jaxrl.llm.methods.tsrl.judges import Match
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import floats, on_host
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.start import open_start
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies, finite_mean
+
+
+class Tournament(Reward):
+    """A reply's win rate against its prompt's anchors. Without a judge, the task's scores decide."""
+
+    method: ClassVar[str] = "tsrl"
+
+    judge: Any = option(
+        None, "A function, or FILE.py:name, of (prompts, rubrics, firsts, seconds)."
+    )
+    judge_model: str | None = option(None, "Or a language model's folder or hub name.")
+    rubric: str = option(judges.RUBRIC, "For examples that have none of their own.")
+    num_anchors: int | None = option(None, "Use so many, evenly spaced. [all]", minimum=1)
+    both_orders: bool = option(True, "Whether to ask twice, or once in a random order.")
+    judge_batch_size: int = option(64, "The most pairs in one call of the judge.", minimum=1)
+
+    def validate(self) -> None:
+        if self.judge is not None and self.judge_model is not None:
+            raise ConfigError("Give a judge or a judge_model, not both.")
+
+    def check_within(self, grpo: Any) -> None:
+        require_single_turn(grpo, "TSRL compares whole replies")
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        _anchors(corpus)
+        if self.judge is not None:
+            find_function(self.judge, *judges.JUDGE_PARAMETERS)
+        elif self.judge_model is not None:
+            open_start(self.judge_model, None, None)
+        elif not corpus.can_score:
+            raise ConfigError("TSRL needs a judge: set reward.judge or reward.judge_model.")
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+        corpus = workshop.corpus
+
+        def play(reward: Tournament, seed: Any, ids: Any, tokens: Any, mask: Any) -> np.ndarray:
+            rng, replies = np.random.default_rng(seed), texts_of(corpus.tokenizer, tokens, mask)
+            return reward.win_rates(rng, corpus, ids, replies).astype(np.float32)
+
+        arrays = jax.random.key_data(key), rows.ids, rows.tokens, rows.mask
+        rates, failed, asked = on_host(play, floats(3, len(rows.mask)), self, *arrays)
+        return rows.replace(rewards=rates, notes=rows.notes | {"failed": failed, "asked": asked})
+
+    def describe(self, rows: Rows) -> Metrics:
+        faults = Faults(count=rows.notes["failed"].sum(), attempts=rows.notes["asked"].sum())
+        return {"nonfinite/judgments": faults}
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        """The win rate, unless that is `eval/reward` already, and the judge's own accuracy."""
+        corpus, count, total = workshop.corpus, workshop.grpo.eval_examples, Tallies()
+        greedy = Sampling(temperature=0)
+        for rows in workshop.held_out(key, count, 1, greedy) if corpus.can_score else ():
+            rows = with_rewards(rows, self.assess(key, workshop, rows).rewards)
+            rate = token_mean(rows.rewards, rows.is_live)
+            total = add_tallies(total, as_tallies({"eval/win_rate": rate}))
+        if known := [x for x in corpus.examples[corpus.train_size :][:count] if x.pair]:
+
+            def agree(reward: Tournament, seed: Any) -> np.ndarray:
+                matches = [Match(x, self._rubric(x), *x.pair) for x in known if x.pair]
+                wins = reward.wins(np.random.default_rng(seed), corpus, matches)
+                return wins.mean(0).astype(np.float32)
+
+            wins = on_host(agree, floats(len(known)), self, jax.random.key_data(key))
+            total["eval/judge_agreement"] = finite_mean(jnp.asarray(wins))
+        return total
+
+    def win_rates(
+        self, rng: np.random.Generator, corpus: Corpus, ids: Any, replies: Sequence[str]
+    ) -> np.ndarray:
+        """[3, replies]: the win rates, the judgments that failed, and all that were asked for."""
+        matches, owners = [], []
+        for owner, (index, reply) in enumerate(zip(ids, replies, strict=True)):
+            example, anchors = corpus.examples[index], _anchors(corpus)[index]
+            anchors, rubric = evenly_spaced(anchors, self.num_anchors), self._rubric(example)
+            matches += [Match(example, rubric, reply, anchor) for anchor in anchors]
+            owners += [owner] * len(anchors)
+        wins = self.wins(rng, corpus, matches)
+        # One order alone would bring the judge's bias for a position back.
+        is_decided = np.isfinite(wins).all(0)
+        total, decided, failed, asked = (
+            np.bincount(owners, x, len(replies))
+            for x in (
+                np.where(is_decided, wins.mean(0), 0),
+                is_decided,
+                np.isnan(wins).sum(0),
+                np.full(len(matches), len(wins)),
+            )
+        )
+        return np.stack([total / np.where(decided, decided, np.nan), failed, asked])
+
+    def wins(self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]) -> np.ndarray:
+        """[orders, matches]: how far each `first` beats its `second`."""
+        count = len(matches)
+        swaps = np.indices((2, count))[0] if self.both_orders else rng.integers(2, size=(1, count))
+        asked = [
+            Match(x.example, x.rubric, x.second, x.first) if is_swapped else x
+            for order in swaps
+            for x, is_swapped in zip(matches, order, strict=True)
+        ]
+        verdicts = self.verdicts(rng, corpus, asked).reshape(swaps.shape)
+        return np.where(swaps, 1 - verdicts, verdicts)
+
+    def verdicts(
+        self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]
+    ) -> np.ndarray:
+        """The judge's, in the order given. NaN marks one that failed."""
+        if self.judge is not None:
+            judge = find_function(self.judge, *judges.JUDGE_PARAMETERS)
+        elif self.judge_model is not None:
+            judge = _model_judge(self.judge_model)
+        else:
+            return np.heaviside(score_gaps(corpus, matches), 0.5)
+        return judges.ask(judge, matches, corpus.task.guard, self.judge_batch_size)
+
+    def _rubric(self, example: Example) -> str:
+        return str(example.given("rubric") or self.rubric)
+
+
+def score_gaps(corpus: Corpus, matches: Sequence[Match]) -> np.ndarray:
+    """By how much the task's own score prefers each first reply."""
+    scores: dict[tuple[int, str], float] = {}
+
+    def score(example: Example, reply: str) -> float:
+        if (key := (id(example), reply)) not in scores:
+            scores[key] = corpus.task.score(reply, example)
+        return scores[key]
+
+    return np.array([score(x.example, x.first) - score(x.example, x.second) for x in matches])
+
+
+@functools.lru_cache(maxsize=2)
+def _anchors(corpus: Corpus) -> list[list[str]]:
+    return [anchors_of(example) for example in corpus.examples]
+
+
+@functools.lru_cache(maxsize=1)
+def _model_judge(name: str) -> judges.ModelJudge:
+    start = open_start(name, None, None)
+    return judges.ModelJudge(start.model("float32", None), start.tokenizer)

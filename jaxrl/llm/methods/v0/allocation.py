@@ -1,0 +1,207 @@
+"""Shares an iteration's rollouts among its prompts by their predicted success."""
+
+import functools
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import checked, option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.methods.dopr import PromptHistory
+from jaxrl.llm.methods.v0.fitting import ValueFit
+from jaxrl.llm.methods.v0.network import Context, ValueNetwork, encode
+from jaxrl.llm.methods.v0.value_model import ValueModel, checked_outcomes
+from jaxrl.llm.training.advantages import total_rewards
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.rewards import reward_faults
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Metrics
+from jaxrl.policy_gradient import masked_mean
+from jaxrl.record import Record
+
+_TRACK_RECORD = "success:"
+
+
+def utility(chances: Any, counts: Any) -> jax.Array:
+    """The expected number of failures among so many rollouts, where there is a success too."""
+    return jnp.asarray(counts * (1 - chances) * (1 - (1 - chances) ** (counts - 1)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def allocate(chances: jax.Array, total: int, least: int, most: int) -> jax.Array:
+    """The counts with this sum that have the highest utility. Greedy choices would miss them."""
+    counts, spent = jnp.arange(least, most + 1), jnp.arange(total + 1)
+
+    def add_prompt(best: jax.Array, chance: jax.Array) -> tuple[jax.Array, jax.Array]:
+        before = spent[:, None] - counts
+        values = jnp.where(before >= 0, best[before] + utility(chance, counts), -jnp.inf)
+        return values.max(1), counts[values.argmax(1)]
+
+    def trace_back(left: jax.Array, choices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return left - choices[left], choices[left]
+
+    start = jnp.where(spent == 0, 0, -jnp.inf).astype(chances.dtype)
+    choices = jax.lax.scan(add_prompt, start, chances)[1]
+    return jax.lax.scan(trace_back, spent[-1], choices, reverse=True)[1]
+
+
+class _Allocating(Record):
+    sampler: Any
+    network: ValueNetwork | None
+    context: Context
+    """The latest results, the newest first."""
+    history: PromptHistory | None
+
+
+class Allocation(Scheduler):
+    """Each prompt gets its own number of replies, which average `group_size`."""
+
+    method: ClassVar[str] = "v0"
+    shares_prompts: ClassVar[bool] = False
+
+    predictor: Literal["v0", "average"] = option("v0", "Or each prompt's moving average.")
+    value_model: str | None = option(None, "A saved one. [fitted to the data's track records]")
+    fit: ValueFit = ValueFit()
+    min_rollouts: int = option(2, "For each prompt.", minimum=2)
+    max_rollouts: int | None = option(None, "For each prompt. [4 × group_size]", minimum=2)
+    moving_rate: float = option(0.5, "A new result's weight in that average.", above=0, maximum=1)
+    failure_reward: float = option(0.0, "The reward that counts as 0 in a success rate.")
+    success_reward: float = option(1.0, "The one that counts as 1.")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.predictor == "v0"
+
+    def validate(self) -> None:
+        if self.success_reward <= self.failure_reward:
+            raise ConfigError("success_reward must be above failure_reward.")
+        if self.value_model and self.predictor != "v0":
+            raise ConfigError(f"predictor={self.predictor} takes no value_model.")
+
+    def check_within(self, grpo: Any) -> None:
+        if not self.min_rollouts <= grpo.group_size <= (self.max_rollouts or grpo.group_size):
+            raise ConfigError("group_size must lie between min_rollouts and max_rollouts.")
+        if not grpo.rollout.shares_prompts:
+            raise ConfigError("V0 allocates single replies, so it cannot play several turns.")
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if self.value_model is None:
+            _track_records(corpus)
+        elif (encoder := ValueModel.load(self.value_model).encoder)[
+            2
+        ] != grpo.pinned().model_checksum:
+            raise ConfigError(
+                f"{self.value_model} reads prompts with {encoder[0]}, so training must start from "
+                "that model."
+            )
+
+    def init(self, key: jax.Array, workshop: Workshop) -> _Allocating:
+        network = self._network(jax.random.fold_in(key, 2), workshop)
+        size, width = self.fit.context_size, network.num_features if network else 0
+        context = Context(
+            features=jnp.zeros((size, width), jnp.float32),
+            outcomes=jnp.zeros(size, jnp.float32),
+            is_known=jnp.zeros(size, bool),
+        )
+        history = None if network else PromptHistory.create(workshop.corpus.train_size)
+        sampler = super().init(key, workshop)
+        return _Allocating(sampler=sampler, network=network, context=context, history=history)
+
+    def collect(
+        self, key: jax.Array, state: _Allocating, workshop: Workshop
+    ) -> tuple[_Allocating, Rows, Metrics]:
+        (draw_key, play_key), grpo = jax.random.split(key), workshop.grpo
+        sampler, prompts = grpo.prompts.draw(
+            draw_key, state.sampler, workshop.corpus, grpo.batch_size
+        )
+        features = jnp.zeros((grpo.batch_size, 0), jnp.float32)
+        if state.network:
+            features = state.network.features(encode(workshop.start, prompts.tokens, prompts.mask))
+        chances, owners = _plan(self, state, prompts.ids, features, grpo.group_size)
+        rows = workshop.play(play_key, jax.tree.map(lambda x: x[owners], prompts), 1)
+        rows = rows.replace(group=owners)
+        state, metrics = _remember(self, state, prompts.ids, features, chances, rows)
+        return state.replace(sampler=grpo.prompts.observe(sampler, rows)), rows, metrics
+
+    def _network(self, key: jax.Array, workshop: Workshop) -> ValueNetwork | None:
+        if self.predictor != "v0":
+            return None
+        if self.value_model:
+            with jax.core.eval_context():  # Real arrays, even if the caller is being traced.
+                return ValueModel.load(self.value_model).network
+        if not (records := _track_records(workshop.corpus)):
+            width = workshop.model.architecture.hidden_size
+            return ValueNetwork.create(key, width, self.fit.num_queries)
+        prompts = workshop.corpus.prompts(records[0])
+        fitted: ValueNetwork = self.fit(
+            key, encode(workshop.start, prompts.tokens, prompts.mask), records[1]
+        )
+        return fitted
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _plan(
+    allocation: Allocation, state: _Allocating, ids: jax.Array, features: jax.Array, group_size: int
+) -> tuple[jax.Array, jax.Array]:
+    """Each prompt's chance, and the prompt of each rollout."""
+    context, total = state.context, len(ids) * group_size
+    if state.history:
+        usual = masked_mean(context.outcomes, context.is_known)
+        chances = jnp.where(state.history.is_visited[ids], state.history.mean[ids], usual)
+    else:
+        assert state.network
+        chances = state.network.predict(features, context)
+    most = min(allocation.max_rollouts or 4 * group_size, total)
+    counts = allocate(chances, total, allocation.min_rollouts, most)
+    is_informed = context.has_both_classes() & jnp.isfinite(chances).all()
+    counts = jnp.where(is_informed, counts, group_size)
+    return chances, jnp.repeat(
+        jnp.arange(len(ids), dtype=jnp.int32), counts, total_repeat_length=total
+    )
+
+
+@jax.jit
+def _remember(
+    allocation: Allocation,
+    state: _Allocating,
+    ids: jax.Array,
+    features: jax.Array,
+    chances: jax.Array,
+    rows: Rows,
+) -> tuple[_Allocating, Metrics]:
+    low, high = allocation.failure_reward, allocation.success_reward
+    shares = jnp.clip((total_rewards(rows) - low) / (high - low), 0, 1)
+    is_own = (rows.group == jnp.arange(len(ids))[:, None]) & rows.is_live
+    rates, is_known = jax.vmap(masked_mean, (None, 0))(shares, is_own), is_own.any(1)
+    latest = Context(features=features, outcomes=rates.astype(jnp.float32), is_known=is_known)
+    context = jax.tree.map(
+        lambda new, x: jnp.concatenate([new, x])[: len(x)], latest, state.context
+    )
+    seen = jnp.where(is_known, latest.outcomes, jnp.nan)
+    history = state.history and state.history.observe(ids, seen, allocation.moving_rate)
+    return state.replace(context=context, history=history), {
+        REWARD_FAULTS: reward_faults(rows),
+        "prediction_error": token_mean((chances - rates) ** 2, is_known),
+        "largest_group": is_own.sum(1).max(),
+    }
+
+
+@functools.lru_cache(maxsize=2)
+def _track_records(corpus: Corpus) -> tuple[np.ndarray, np.ndarray] | None:
+    """The training examples that have fields `success:POLICY`, and [policies, examples] of those."""
+    found: dict[int, dict[str, float]] = {}
+    for index, example in enumerate(corpus.examples[: corpus.train_size]):
+        for name in example.fields:
+            if str(name).startswith(_TRACK_RECORD) and example.given(name) is not None:
+                rate = example.number(name)
+                checked(f"In {example.origin}: {name}", rate, float, minimum=0, maximum=1)
+                found.setdefault(index, {})[name] = rate
+    if not (policies := sorted({name for rates in found.values() for name in rates})):
+        return None
+    outcomes = [[rates.get(name, np.nan) for rates in found.values()] for name in policies]
+    return np.array(list(found), np.int32), checked_outcomes(outcomes)

@@ -1,0 +1,168 @@
+"""V0 on text: fitting, predicting, routing and its file."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl import archive
+from jaxrl.config import checked
+from jaxrl.errors import ConfigError, StorageError
+from jaxrl.files import PathLike
+from jaxrl.llm.generation import encode_prompt, pad_left
+from jaxrl.llm.methods.v0.fitting import MAX_PROMPTS, ValueFit
+from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork, encode
+from jaxrl.llm.sampler import check_lengths
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training.evaluation import rows_at_once
+from jaxrl.llm.training.policy import LanguagePolicy, read_task
+from jaxrl.llm.training.rewards import require_answers
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.start import current_checksum, open_start
+from jaxrl.record import Record, static
+
+TrackRecord = Mapping[str, float]
+"""A policy's success rate, from 0 to 1, by prompt."""
+
+
+class ValueModel(Record):
+    """Predicts success on new prompts, for any policy whose track record it is shown."""
+
+    network: ValueNetwork
+    encoder: tuple[str, str | None, str | None] = static()
+    """The name, revision and checksum of the frozen checkpoint that reads the prompts."""
+    chat: bool | None = static()
+
+    @classmethod
+    def fit(
+        cls,
+        encoder: PathLike,
+        records: Sequence[TrackRecord],
+        *,
+        chat: bool | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> Self:
+        """From the track records of several policies. `options` are those of `ValueFit`."""
+        fit, key = ValueFit(**options), jax.random.key(checked("seed", seed, int, minimum=0))
+        prompts = list(dict.fromkeys(x for record in map(_checked_record, records) for x in record))
+        outcomes = checked_outcomes([[one.get(x, np.nan) for x in prompts] for one in records])
+        name = str(encoder)
+        address = open_start(name, None, current_checksum(name, None)).address
+        network = fit(key, encode_texts(address, chat, prompts), outcomes)
+        return cls(network=network, encoder=address, chat=chat)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Reads what `save` wrote."""
+        if not isinstance(loaded := archive.load(Path(path).expanduser()), cls):
+            raise StorageError(f"{path} holds a {type(loaded).__name__}, not a value model.")
+        return loaded
+
+    def save(self, path: PathLike) -> None:
+        """Writes an `.npz` file. It names the encoder, and does not hold it."""
+        archive.save(Path(path).expanduser(), self)
+
+    def predict(self, prompts: Sequence[str], record: TrackRecord) -> np.ndarray:
+        """The chance that the policy with this track record solves each prompt."""
+        return np.asarray(self._predict(prompts, [record])[0])
+
+    def route(
+        self,
+        prompts: Sequence[str],
+        records: Sequence[TrackRecord],
+        costs: Sequence[float],
+        accuracy_weight: float = 0.5,
+    ) -> np.ndarray:
+        """For each prompt, the index of the policy with the best mix of success and low cost."""
+        weight = checked("accuracy_weight", accuracy_weight, float, minimum=0, maximum=1)
+        prices = np.array(checked("costs", costs, tuple[float, ...], minimum=0))
+        if not 0 < len(prices) == len(records):
+            raise ConfigError(f"There are {len(records)} track records and {len(prices)} costs.")
+        thrift = 1 - (prices - prices.min()) / (np.ptp(prices) or 1)
+        merits = weight * self._predict(prompts, records) + (1 - weight) * thrift[:, None]
+        return np.asarray(merits.argmax(0))
+
+    def _predict(self, prompts: Sequence[str], records: Sequence[TrackRecord]) -> np.ndarray:
+        if isinstance(prompts, str) or not len(prompts):
+            raise ConfigError("prompts must be a list of one or more.")
+
+        def features(texts: Sequence[str]) -> jax.Array:
+            return jnp.asarray(self.network.features(encode_texts(self.encoder, self.chat, texts)))
+
+        def context(record: TrackRecord) -> Context:
+            outcomes = jnp.array(list(record.values()), jnp.float32)
+            known = jnp.ones(len(record), bool)
+            return Context(features=features(list(record)), outcomes=outcomes, is_known=known)
+
+        contexts, asked = [context(_checked_record(x)) for x in records], features(prompts)
+        return np.stack([self.network.predict(asked, one) for one in contexts])
+
+
+def track_record(
+    policy: LanguagePolicy,
+    task: TextTask,
+    *,
+    held_out: bool = False,
+    samples: int = 8,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+) -> dict[str, float]:
+    """The mean score of a policy's sampled replies to each of a task's prompts."""
+    require_answers(task)
+    count, key = checked("samples", samples, int, minimum=1), jax.random.key(seed)
+    corpus, model = read_task(policy, task, None, max_new_tokens), policy.model
+    SingleTurn().check(corpus, None)
+    ids = np.split(np.arange(len(corpus.examples), dtype=np.int32), [corpus.train_size])[held_out]
+    size, record = min(max(rows_at_once(model, corpus) // count, 1), len(ids)), {}
+    for start in range(0, len(ids), size):
+        chosen = np.resize(ids[start : start + size], size)
+        rows = SingleTurn()(
+            jax.random.fold_in(key, start),
+            model,
+            corpus,
+            corpus.prompts(chosen),
+            group_size=count,
+            sampling=Sampling(),
+            max_new_tokens=corpus.max_new_tokens,
+        )
+        rates = jnp.nanmean(corpus.score(rows).reshape(size, count), 1).tolist()
+        for index, rate in zip(chosen, rates, strict=True):
+            if not isinstance(prompt := corpus.prompt_of(corpus.examples[index]), str):
+                raise ConfigError("A track record's prompts are text, not lists of messages.")
+            record |= {prompt: rate} if np.isfinite(rate) else {}
+    return record
+
+
+def checked_outcomes(outcomes: Any) -> np.ndarray:
+    """Those of the policies, [policies, prompts], that have both successes and failures."""
+    table = np.array(outcomes, np.float32, ndmin=2)
+    if table.shape[1] > MAX_PROMPTS:
+        raise ConfigError(
+            f"V0 is fitted on at most {MAX_PROMPTS:,} prompts, not {table.shape[1]:,}."
+        )
+    is_telling = (table >= 0.5).any(1) & (table < 0.5).any(1)
+    if not is_telling.any():
+        raise ConfigError("No track record has both a rate below 0.5 and one of 0.5 or more.")
+    return np.asarray(table[is_telling])
+
+
+def _checked_record(record: Any) -> TrackRecord:
+    if not isinstance(record, Mapping) or not 0 < len(record) <= MAX_PROMPTS:
+        raise ConfigError(f"A track record maps 1 to {MAX_PROMPTS:,} prompts to success rates.")
+    for prompt, rate in record.items():
+        checked(f"The rate of {prompt!r:.60}", rate, float, minimum=0, maximum=1)
+    return record
+
+
+def encode_texts(encoder: Any, chat: bool | None, prompts: Sequence[str]) -> Encoded:
+    """The states of the checkpoint at an address."""
+    start = open_start(*encoder)
+    tokens = [encode_prompt(start.tokenizer, prompt, chat) for prompt in prompts]
+    check_lengths(start.architecture, map(len, tokens), 0)
+    encoded: Encoded = encode(start.model("float32", None), *pad_left(tokens))
+    return encoded
