@@ -174,12 +174,7 @@ def _start(assignment: _Assignment, path: Path) -> _Child:
         "JAX_COMPILATION_CACHE_DIR": cache or "",
     }
     errors = tempfile.TemporaryFile()  # noqa: SIM115
-    # A baseline's part may be defined beside its reproduction, and reading the arm needs it.
-    parts = (x for x in vars(assignment.arm.algorithm).values() if isinstance(x, Record))
-    ours = sorted(
-        {"sys", *(x for one in parts if (x := type(one).__module__).startswith("jaxrl."))}
-    )
-    script = f"import {', '.join(ours)}, {__name__} as arms; arms.serve(sys.argv[1])"
+    script = f"import sys, {__name__} as arms; arms.serve(sys.argv[1])"
     # In its own group, so that Ctrl-C reaches it once, through this process.
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", script, path],

@@ -49,13 +49,13 @@ METHODS = tuple(
 def with_methods(grpo: llm.GRPO, name: str) -> llm.GRPO:
     """Refuses two that replace the same part. The order of the names makes no difference."""
     owners: dict[str, str] = {}
-    given = {}
+    given: dict[str, str] = {}
     for method in name.split("+"):
         if method not in NAMES:
             raise unknown_name("method that combines", method, NAMES)
         given |= dict.fromkeys(_BUNDLES.get(method, (method,)), method)
     changes: dict[str, Any] = {}
-    for member in filter(given.__contains__, _CHANGES):
+    for member in (x for x in _CHANGES if x in given):
         for seam in filter(SEAMS.__contains__, _CHANGES[member]):
             if seam in owners:
                 raise ConfigError(f"{owners[seam]} and {given[member]} both replace GRPO's {seam}.")

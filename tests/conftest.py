@@ -14,6 +14,7 @@ _FOLDERS_OF_SMALL_PROGRAMS = (
     "kernels",
     "llm",
     "mean_field",
+    "methods",
     "pixels",
     "risk",
 )

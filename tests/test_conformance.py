@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import llm, trees
+from jaxrl import trees
 from jaxrl.algorithm import Algorithm
+from jaxrl.experiments import text_methods
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field.learner import GameAlgorithm
@@ -27,6 +29,7 @@ from tests.helpers import (
     run_python,
 )
 from tests.llm.helpers import LETTERS, SMALL_MODEL, LowTokens
+from tests.llm.methods import cases
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
 from tests.pixels import test_pixel_sac
@@ -47,6 +50,8 @@ class Case:
 
     @property
     def problem(self):
+        if isinstance(self.algorithm, CompiledGRPO):
+            return cases.task_of(self.algorithm)
         if self.reads_text:
             return TEXT
         if self.sees_frames:
@@ -78,9 +83,15 @@ class PoisonableReward(LowTokens):
         return super().__call__(key, corpus, rows) + always
 
 
+class CompiledGRPO(jaxrl.GRPO):
+    """Parts that read text call back to Python, which shows that they are pure functions too."""
+
+    def is_compiled(self, problem):
+        return True
+
+
 LANGUAGE = {"architecture": SMALL_MODEL, "batch_size": 4}
 GRPO = jaxrl.GRPO(**LANGUAGE, group_size=4, reward=PoisonableReward())
-PMD = {"loss": llm.PMDLoss(), "num_minibatches": 2}
 OFF_POLICY = {
     **dict.fromkeys(("actor", "critic"), jaxrl.MLP(hidden_sizes=(8,), activation="silu")),
     "num_envs": 16,
@@ -155,11 +166,13 @@ CASES = {
     "sft": Case(algorithm=jaxrl.SFT(**LANGUAGE)),
     "dpo": Case(algorithm=jaxrl.DPO(**LANGUAGE)),
     "grpo": Case(algorithm=GRPO),
-    "dopr": Case(algorithm=GRPO.replace(scheduler=llm.DoPR())),
-    "pmd_mean": Case(
-        algorithm=GRPO.replace(**PMD, advantage=llm.GroupAdvantage(standardize=False))
-    ),
-    "pmd_part": Case(algorithm=GRPO.replace(**PMD, advantage=llm.PartitionAdvantage())),
+    **{
+        name: Case(
+            algorithm=CompiledGRPO(**vars(cases.small(name))),
+            signed=("scheduler.failure_reward", "scheduler.success_reward"),
+        )
+        for name in text_methods.METHODS
+    },
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),
@@ -309,7 +322,8 @@ class OnText(OnTheirOwnProblem):
     def _source_of_rewards(self):
         if not isinstance(self.algorithm, jaxrl.GRPO):
             pytest.skip("It learns without rewards.")
-        return PoisonableReward, super()._source_of_rewards()[1]
+        source = cases.Poison if isinstance(self.algorithm, CompiledGRPO) else PoisonableReward
+        return source, super()._source_of_rewards()[1]
 
     def test_jax_export_acts_like_the_policy(self, tmp_path):
         with pytest.raises(jaxrl.ConfigError, match="exported for transformers"):
@@ -330,7 +344,10 @@ class OnText(OnTheirOwnProblem):
         for poison in (np.nan, np.inf):
             first, after = step(poison)
             assert_trees_equal(_member(after.state.weights, 0), first)
-            assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == 1
+            updates = math.prod(
+                getattr(self.algorithm, x, 1) for x in ("num_epochs", "num_minibatches")
+            )
+            assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == updates
             assert_trees_equal(_member(after, 1), _member(clean, 1))
 
 

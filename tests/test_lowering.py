@@ -18,6 +18,8 @@ TASKS = {
     "tabular": "CraterWalk",
     "text": "Arithmetic",
 }
+# Their rewards or environments are Python, so the runner steps them from Python.
+READ_TEXT = ("agreement_penalty", "bcr", "copro", "multi_turn", "sampo", "tsrl")
 QUICK = {"ppo": "Pendulum-v1", "cvar_q": "CraterWalk"}
 
 
@@ -42,6 +44,7 @@ def platform(request):
 def host_calls(name, task, platform, physics="mjx"):
     found = preset(name, task, hardware="accelerator")
     algorithm, problem = found.algorithm, problem_on(platform, task, physics, found.pixels)
+    problem = envs.make(task, levels=(1, 2)) if name == "gas" else problem
     assert algorithm.is_compiled(problem)
     keys = jax.random.split(jax.random.key(0), 2)
     states = jax.eval_shape(jax.vmap(lambda key: algorithm.init(key, problem)), keys)
@@ -61,7 +64,7 @@ def host_calls(name, task, platform, physics="mjx"):
         *(
             pytest.param(name, TASKS[entry.family], marks=pytest.mark.slow)
             for name, entry in ALGORITHMS.items()
-            if QUICK.get(name) != TASKS[entry.family]
+            if QUICK.get(name) != TASKS[entry.family] and name not in READ_TEXT
         ),
     ],
 )

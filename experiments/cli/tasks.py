@@ -96,11 +96,11 @@ class RunTasks:
             raise ConfigError(
                 f"This run scored with your own code. To run it, add --reward={used}."
             )
-        if self._task == "Data" and (used := options.get("environment")):
-            if "environment" not in self._changes:
-                raise ConfigError(
-                    f"This run played in your own code. To run it, add --set=env.environment={used}."
-                )
+        used = self._task == "Data" and options.get("environment")
+        if used and "environment" not in self._changes:
+            raise ConfigError(
+                f"This run played in your own code. To run it, add --set=env.environment={used}."
+            )
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
             current = task.describe()

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import llm
+from jaxrl.llm.training.losses import Totals
+from jaxrl.llm.training.rewards import with_rewards
 from jaxrl.llm.training.rows import Prompts
+from jaxrl.llm.training.workshop import Workshop
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 """Made by transformers, with its answers beside them: see `oracle.py`."""
@@ -81,6 +84,46 @@ class LowTokens(llm.Reward):
 
     def __call__(self, key, corpus, rows):
         return -(rows.tokens * rows.mask).sum(1) / rows.mask.sum(1) / 257
+
+
+def scripted_workshop(grpo, task, play, iteration=0):
+    """`play(prompts, group_size)` gives each row's reward, or whole rows. No model runs."""
+
+    def scripted(key, prompts, group_size):
+        made = play(prompts, group_size)
+        if isinstance(made, llm.Rows):
+            return with_rewards(made, made.rewards)
+        ones = jnp.ones((len(made), 1))
+        drawn = llm.Completions(
+            tokens=ones.astype(int), mask=ones > 0, log_probs=-ones, entropies=ones
+        )
+        rows = llm.Rows.create(prompts, drawn)
+        return with_rewards(
+            rows.replace(version=rows.version + iteration), jnp.asarray(made, float)
+        )
+
+    workshop = bare_workshop(grpo, task, iteration)
+    vars(workshop)["play"] = scripted
+    return workshop
+
+
+def bare_workshop(grpo, task, iteration=0):
+    nothing = dict.fromkeys(("model", "start", "reward_state"))
+    return Workshop(grpo=grpo, corpus=grpo.corpus(task), iteration=iteration, **nothing)
+
+
+def rows_saying(corpus, replies, ids=None):
+    """One row for each reply, to these examples or else all to the first."""
+    encoded = [[*corpus.tokenizer.encode(x), corpus.tokenizer.end_token] for x in replies]
+    tokens, mask = (x[:, ::-1] for x in llm.pad_left([row[::-1] for row in encoded]))
+    zeros = jnp.zeros(mask.shape)
+    drawn = llm.Completions(tokens=tokens, mask=mask, log_probs=zeros, entropies=zeros)
+    return llm.Rows.create(corpus.prompts(np.array([0] if ids is None else ids)), drawn)
+
+
+def loss_gradient(loss, log_probs, rows):
+    totals = Totals.of(rows.mask, rows.mask.shape[1])
+    return jax.grad(lambda x: loss(x, jnp.zeros_like(x), rows, totals)[0])(jnp.asarray(log_probs))
 
 
 SMALL_MODEL = llm.Architecture(hidden_size=16, mlp_size=16, num_layers=1, num_heads=2)

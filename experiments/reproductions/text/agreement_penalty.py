@@ -24,19 +24,19 @@ _DIAGNOSIS = {
 
 def _arm(label: str, strength: float) -> Arm:
     grpo = llm.GRPO(
-        reward=llm.AgreementPenalty(base=llm.RewardModel(), strength=strength),
+        reward=llm.AgreementPenalty(base=llm.RewardModel(updates=200), strength=strength),
         advantage=llm.GroupAdvantage(standardize=False, leave_one_out=True),
         loss=llm.ClippedLoss(averaging="constant"),
         batch_size=16,
-        learning_rate=2e-4,
-        decay_steps=(steps := 200 * 128),
+        learning_rate=1e-3,
+        decay_steps=(steps := 150 * 128),
         max_new_tokens=7,
     )
-    return Arm(task="Guesses", label=label, algorithm=grpo, steps=steps, num_seeds=3, evaluations=8)
+    return Arm(task="Guesses", label=label, algorithm=grpo, steps=steps, num_seeds=3, evaluations=6)
 
 
 STUDY = Study(
-    start=course("Guesses", 600, {}, max_new_tokens=7),
+    start=course("Guesses", 1200, {}, decay_steps=1300 * 64, max_new_tokens=7),
     compared=[_arm(*pair) for pair in _STRENGTHS.items()],
     series=[name for name, _ in (_COLUMNS | _DIAGNOSIS).values()],
 )

@@ -35,21 +35,37 @@ def _arm(label: str, size: int, limit: int, iterations: int, reward: llm.Reward)
         learning_rate=2e-4,
         max_new_tokens=limit,
         eval_max_new_tokens=_LOOSE,
-        eval_examples=240,
+        eval_examples=192,
     )
-    sizes = {"steps": iterations * grpo.steps_per_iteration, "num_seeds": 3, "evaluations": 4}
+    sizes: dict[str, Any] = {
+        "steps": iterations * grpo.steps_per_iteration,
+        "num_seeds": 3,
+        "evaluations": 4,
+    }
     return Arm(task="RunningSum", label=label, algorithm=grpo, **sizes)
 
 
 STUDY = Study(
+    before_start=course(
+        "RunningSum",
+        1200,
+        {"packs": (1, 2), "max_repeats": 0, "train_size": 8192},
+        batch_size=32,
+        max_new_tokens=18,
+    ).replace(label="Sums"),
     start=course(
-        "RunningSum", 1200, {"packs": _SIZES, "train_size": 8192}, batch_size=32, max_new_tokens=8
+        "RunningSum",
+        120,
+        {"packs": _SIZES, "train_size": 8192},
+        batch_size=16,
+        ramp_steps=320,
+        max_new_tokens=_LOOSE,
     ),
     compared=[
-        _arm("BCR, N=3", 3, _SHARED, 48, llm.PackReward()),
-        _arm("N=1, a third of its limit", 1, _SHARED // 3, 144, llm.PackReward()),
-        _arm("N=1, loose limit", 1, _LOOSE, 96, llm.PackReward()),
-        _arm("N=1, length penalty", 1, _LOOSE, 136, LengthPenalty()),
+        _arm("BCR, N=3", 3, _SHARED, 32, llm.PackReward()),
+        _arm("N=1, a third of its limit", 1, _SHARED // 3, 96, llm.PackReward()),
+        _arm("N=1, loose limit", 1, _LOOSE, 56, llm.PackReward()),
+        _arm("N=1, length penalty", 1, _LOOSE, 88, LengthPenalty()),
     ],
     series=(
         "train/length",

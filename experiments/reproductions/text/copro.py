@@ -6,6 +6,7 @@ import jax
 from matplotlib.figure import Figure
 
 from jaxrl import llm
+from jaxrl.config import option
 from jaxrl.envs.text.preferences import Knapsack
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions import Options
@@ -17,10 +18,11 @@ from jaxrl.llm.methods.copro.fronts import hypervolume
 class SeparateAdvantage(llm.Advantage):
     """The baseline that standardises each objective and violation, and then adds them up."""
 
+    violation_weight: float = option(4.0, "At 1, the two objectives outvote it.", minimum=0)
+
     def __call__(self, rows: llm.Rows) -> jax.Array:
-        return jax.vmap(lambda x: llm.GroupAdvantage()(rows.replace(rewards=x)))(
-            rows.rewards.T
-        ).sum(0)
+        terms = jax.vmap(lambda x: llm.GroupAdvantage()(rows.replace(rewards=x)))(rows.rewards.T)
+        return terms[:-1].sum(0) + self.violation_weight * terms[-1]
 
 
 _GRPO = llm.GRPO(

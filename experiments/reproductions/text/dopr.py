@@ -1,4 +1,4 @@
-"""`jaxrl reproduce dopr`: one chosen prompt a step, against all of them and against a random one."""
+"""`jaxrl reproduce dopr`: one chosen prompt a step, against all and against a random one."""
 
 from typing import Any
 

@@ -54,7 +54,7 @@ def measure(options: Options) -> dict[str, Any]:
 
 def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.ndarray:
     """[levels, lags]. Every gradient is at the newest weights, on the same prompts."""
-    corpus, state, lagging = grpo.corpus(task), grpo.init(key, task), []
+    corpus, state, lagging = grpo.corpus(task), grpo.init(key, task), list[Any]()
     step = jax.jit(lambda key, state: grpo.step(key, task, state, jnp.int32(0))[0])
     for iteration in range(max(_LAGS) + 1):
         lagging.insert(0, state := step(jax.random.fold_in(key, iteration), state))

@@ -21,7 +21,12 @@ def _arm(label: str, updates: int, **parts: Any) -> Arm:
         **parts,
     )
     steps = _UPDATES * _PROMPTS_IN_AN_UPDATE * grpo.group_size
-    sizes = {"steps": steps, "num_seeds": 3, "evaluations": 6, "task_options": _TASK}
+    sizes: dict[str, Any] = {
+        "steps": steps,
+        "num_seeds": 3,
+        "evaluations": 6,
+        "task_options": _TASK,
+    }
     return Arm(task="Arithmetic", label=f"{label}, {updates}", algorithm=grpo, **sizes)
 
 

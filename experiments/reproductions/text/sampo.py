@@ -1,4 +1,4 @@
-"""`jaxrl reproduce sampo`: GRPO over several turns, each of SAMPO's three parts, and all of them."""
+"""`jaxrl reproduce sampo`: GRPO over several turns, each of SAMPO's three parts, and all."""
 
 from typing import Any
 
@@ -15,17 +15,19 @@ _GRPO = llm.GRPO(
     advantage=llm.StepAdvantage(step_weight=0),
     loss=llm.ClippedLoss(kl_weight=0.01),
     num_minibatches=8,
-    learning_rate=1e-4,
+    learning_rate=2e-4,
     max_new_tokens=6,
     eval_examples=128,
 )
 _FILTER = {"scheduler": llm.GroupFilter(warmup_iterations=0)}
 _STEPS = {"advantage": llm.StepAdvantage()}
+_WIDE_CLIP = {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)}
 _CHANGES: dict[str, dict[str, Any]] = {
-    "SAMPO": _FILTER | _STEPS | {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)},
+    "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
+    "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": llm.SequenceClippedLoss()},
     "Filtering alone": _FILTER,
     "Step advantages alone": _STEPS,
-    "Sequence clipping alone": {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)},
+    "Sequence clipping alone": _WIDE_CLIP,
     "GRPO": {},
 }
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jaxrl
 from jaxrl import llm
 from jaxrl.config import describe
 from jaxrl.errors import ConfigError
-from jaxrl.experiments.arms import Arm, describe_arm
-from jaxrl.experiments.reproductions import Options, train_chosen
+from jaxrl.experiments.arms import Arm, describe_arm, train_arms
+from jaxrl.experiments.reproductions import Options
 from jaxrl.runner.result import model_path
 
 # Without qk_norm, a model this small takes many times as long to learn sums.
@@ -43,12 +44,19 @@ def at_scale(arm: Arm, scale: str) -> Arm:
     )
 
 
+def train(arms: Sequence[Arm], options: Options) -> list[jaxrl.Result]:
+    """In one process, since they spend much of their time compiling what they share."""
+    return train_arms(arms, options.workdir, physics=options.physics, side_by_side=False)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study:
     """The smoke scale keeps the first arm and the last."""
 
     start: Arm
     compared: Sequence[Arm]
+    before_start: Arm | None = None
+    """An easier course, from whose model the start continues."""
     series: Sequence[str] = ()
     """The metrics whose curves are stored, besides that of `eval/reward` as `returns`."""
 
@@ -63,10 +71,15 @@ class Study:
 
     def starting_model(self, options: Options) -> str:
         """Its folder. It is trained first, if it is not there."""
-        start = at_scale(self.start, options.scale)
-        if not (folder := model_path(start.directory(options.workdir), 0)).exists():
-            train_chosen([start], options)
-        return str(folder)
+        model = None
+        for arm in filter(None, (self.before_start, self.start)):
+            arm = at_scale(arm, options.scale)
+            if model:
+                sft = arm.algorithm.replace(model=model, architecture=llm.SFT().architecture)
+                arm = arm.replace(algorithm=sft)
+            if not Path(model := str(model_path(arm.directory(options.workdir), 0))).exists():
+                train([arm], options)
+        return str(model)
 
     def measure(
         self, options: Options, prepare: Callable[[Any], Any] = lambda algorithm: algorithm
@@ -74,16 +87,19 @@ class Study:
         """`prepare` may give an algorithm other files of the workdir."""
         model, arms = self.starting_model(options), self.arms(options.scale)
         started = [x.replace(algorithm=prepare(x.algorithm.replace(model=model))) for x in arms]
-        results = [result for _, result in train_chosen(started, options)]
+        results = train(started, options)
         start = at_scale(self.start, options.scale)
         taught = jaxrl.load_result(start.directory(options.workdir))
         return {
-            "start": describe_arm(start, taught, "eval/loss"),
+            "start": self._describe(start, taught, "eval/loss"),
             "arms": [self._describe(*pair) for pair in zip(arms, results, strict=True)],
         }
 
-    def _describe(self, arm: Arm, result: jaxrl.Result) -> dict[str, Any]:
-        described = describe_arm(arm, result, "eval/reward")
+    def _describe(
+        self, arm: Arm, result: jaxrl.Result, metric: str = "eval/reward"
+    ) -> dict[str, Any]:
+        """With the settings as they are written, which name no path."""
+        described = describe_arm(arm, result, metric)
         described["algorithm"] = {"name": arm.algorithm.label, **describe(arm.algorithm)}
         described["steps_per_iteration"] = arm.algorithm.steps_per_iteration
         for run, seed in zip(result.runs, described["seeds"], strict=True):

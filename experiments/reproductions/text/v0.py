@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from jaxrl import envs, llm
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
-from jaxrl.experiments.reproductions import Options, train_chosen
+from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.text import summaries
-from jaxrl.experiments.reproductions.text.study import Study, at_scale, course
+from jaxrl.experiments.reproductions.text.study import Study, at_scale, course, train
 from jaxrl.llm.methods.v0.value_model import encode_texts
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
@@ -58,7 +58,7 @@ def measure(options: Options) -> dict[str, Any]:
     fitted = [llm.track_record(x, task) for x in _policies(_FITTED, options)]
     unseen = [llm.track_record(x, task, held_out=True) for x in _policies(_UNSEEN, options)]
     if is_smoke:  # Its policies solve nothing, so let the length of a prompt decide.
-        fitted, unseen = ([{x: len(x) % 2 for x in one[0]}] for one in (fitted, unseen))
+        fitted, unseen = ([{x: len(x) % 2.0 for x in one[0]}] for one in (fitted, unseen))
     fit = functools.partial(llm.ValueModel.fit, encoder, fitted, learning_rate=2e-3)
     models = [
         fit(seed=seed, updates=2 if is_smoke else 300) for seed in range(2 if is_smoke else 3)
@@ -112,8 +112,8 @@ def _policies(mixes: Sequence[tuple[int, ...]], options: Options) -> list[Any]:
         course("Medley", 200, _TASK | {"shares": mix}).replace(label=f"Mix {mix}", num_seeds=2)
         for mix in mixes[: 1 if options.scale == "smoke" else None]
     ]
-    trained = train_chosen([at_scale(arm, options.scale) for arm in courses], options)
-    return [result.policy(run) for (_, result), run in itertools.product(trained, range(2))]
+    trained = train([at_scale(arm, options.scale) for arm in courses], options)
+    return [result.policy(run) for result, run in itertools.product(trained, range(2))]
 
 
 def _scores(

@@ -40,7 +40,7 @@ class Packing(Epochs):
 
     def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
         """Here each problem has as many tokens as a whole pack has in training."""
-        grpo, metrics = workshop.grpo, {}
+        grpo, metrics = workshop.grpo, dict[str, Any]()
         for size in self.eval_sizes:
             corpus = _held_out_packs(grpo, workshop.corpus, size)
             each = grpo.eval_max_new_tokens or workshop.corpus.max_new_tokens

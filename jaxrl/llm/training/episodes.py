@@ -61,7 +61,7 @@ class Episodes:
         while self._turn < turns:
             replies = texts_of(self._corpus.tokenizer, tokens[self._turn], mask[self._turn])
             self._turn += 1
-            for episode in np.flatnonzero(self._transcript.is_played[:, self._turn - 1]):
+            for episode in np.flatnonzero(self._transcript.is_played[:, self._turn - 1]).tolist():
                 if np.isfinite(self._transcript.reward[episode, self._turn - 1]):
                     self._advance(episode, replies[episode])
         return Transcript(**{name: x.copy() for name, x in vars(self._transcript).items()})

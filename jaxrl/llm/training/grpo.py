@@ -56,10 +56,9 @@ class GRPO(LanguageTrainer):
             raise ConfigError("With temperature=0 or top_k=1, a group's replies are all the same.")
 
     def check(self, problem: Any) -> None:
+        for part in self._parts if isinstance(problem, TextTask) else ():
+            part.check(self.corpus(problem), self)
         super().check(problem)
-        corpus = self.corpus(problem)
-        for part in self._parts:
-            part.check(corpus, self)
 
     @property
     def label(self) -> str:

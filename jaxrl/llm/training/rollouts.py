@@ -49,8 +49,8 @@ class SingleTurn(Rollout):
     def check(self, corpus: Corpus, grpo: Any) -> None:
         if corpus.task.environment:
             raise ConfigError(
-                f"{corpus.task.name} has several turns. Use sampo, or add multi_turn to the method: "
-                "in Python, rollout=llm.MultiTurn()."
+                f"{corpus.task.name} has several turns. Use sampo, or add multi_turn to the "
+                "method: in Python, rollout=llm.MultiTurn()."
             )
 
     def __call__(
@@ -125,7 +125,7 @@ class MultiTurn(Rollout):
         blank = Transcript.blank(len(ids), turns, width)
         ongoing = Episodes(corpus, jax.device_get(ids), width) if is_concrete(key, ids) else None
 
-        def transcribe(ids: Any, replies: Completions, turn: Any) -> Transcript:
+        def transcribe(ids: Any, replies: Any, turn: Any) -> Transcript:
             # A compiled program keeps no Python state, so there the episodes are played again.
             episodes = ongoing or Episodes(corpus, ids, width)
             return episodes.after(replies.tokens, replies.mask, int(turn))

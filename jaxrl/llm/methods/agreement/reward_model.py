@@ -1,4 +1,4 @@
-"""A Bradley–Terry reward model: the starting model with a scalar head, fitted to pairs."""
+"""A Bradley-Terry reward model: the starting model with a scalar head, fitted to pairs."""
 
 import functools
 from typing import Any, ClassVar

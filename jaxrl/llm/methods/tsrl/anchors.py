@@ -40,8 +40,8 @@ def anchors_of(example: Example) -> list[str]:
         raise ConfigError(f'In {example.origin}: anchors must list replies, as ["one", "another"].')
     if not 0 < len(distinct := list(dict.fromkeys(given))) <= MAX_ANCHORS:
         raise ConfigError(
-            f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies that "
-            "others are compared with. llm.make_anchors writes them."
+            f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies "
+            "that others are compared with. llm.make_anchors writes them."
         )
     return distinct
 

@@ -28,7 +28,7 @@ from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies, fin
 
 
 class Tournament(Reward):
-    """A reply's win rate against its prompt's anchors. Without a judge, the task's scores decide."""
+    """A reply's win rate against its prompt's anchors. With no judge, the task's scores decide."""
 
     method: ClassVar[str] = "tsrl"
 

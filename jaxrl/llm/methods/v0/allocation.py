@@ -193,7 +193,7 @@ def _remember(
 
 @functools.lru_cache(maxsize=2)
 def _track_records(corpus: Corpus) -> tuple[np.ndarray, np.ndarray] | None:
-    """The training examples that have fields `success:POLICY`, and [policies, examples] of those."""
+    """The training examples with fields `success:POLICY`, and [policies, examples] of those."""
     found: dict[int, dict[str, float]] = {}
     for index, example in enumerate(corpus.examples[: corpus.train_size]):
         for name in example.fields:

@@ -118,7 +118,7 @@ def track_record(
     corpus, model = read_task(policy, task, None, max_new_tokens), policy.model
     SingleTurn().check(corpus, None)
     ids = np.split(np.arange(len(corpus.examples), dtype=np.int32), [corpus.train_size])[held_out]
-    size, record = min(max(rows_at_once(model, corpus) // count, 1), len(ids)), {}
+    size, record = min(max(rows_at_once(model, corpus) // count, 1), len(ids)), dict[str, float]()
     for start in range(0, len(ids), size):
         chosen = np.resize(ids[start : start + size], size)
         rows = SingleTurn()(

@@ -3,26 +3,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxrl
 from jaxrl import llm
-from jaxrl.experiments import preset
 from jaxrl.llm.methods.dopr import PromptHistory
-from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import with_rewards
-from jaxrl.llm.training.schedulers import Workshop
 from jaxrl.metrics import to_numbers
 from tests.helpers import assert_trees_close
-from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows
+from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, scripted_workshop
 
 TASK = llm.TextTask(LETTERS[:6], LETTERS[6:])
-CORPUS = llm.GRPO().corpus(TASK)
 
 
 def scripted(dopr, reward_of, steps):
     """All six prompts are probed at each step. `reward_of(id, n)` is a prompt's nth reward."""
     played, calls = [[] for _ in range(6)], []
 
-    def play(key, prompts, count):
+    def play(prompts, count):
         ids = np.repeat(prompts.ids, count)
         for one in ids:
             played[one].append(reward_of(one, len(played[one])))
@@ -31,10 +25,10 @@ def scripted(dopr, reward_of, steps):
         serial = jnp.arange(sum(calls) - len(ids), sum(calls))[:, None]
         ones = jnp.ones(serial.shape)
         made = llm.Completions(tokens=serial, mask=ones > 0, log_probs=-ones, entropies=ones)
-        return with_rewards(llm.Rows.create(prompts, made), rewards)
+        return llm.Rows.create(prompts, made).replace(rewards=rewards)
 
-    workshop = Workshop(sampler=Epochs(), corpus=CORPUS, play=play, batch_size=6, group_size=4)
-    state, outcomes = dopr.init(KEY, Epochs(), CORPUS), []
+    workshop = scripted_workshop(llm.GRPO(batch_size=6, group_size=4), TASK, play)
+    state, outcomes = dopr.init(KEY, workshop), []
     for key in jax.random.split(KEY, steps):
         state, *outcome = dopr.collect(key, state, workshop)
         outcomes.append(outcome)
@@ -109,32 +103,3 @@ def test_with_one_probe_its_update_is_grpos():
     )
     assert abs(theirs.moments.mu["embedding"]).max() > 1e-3
     assert_trees_close(ours, theirs, atol=1e-7)
-
-
-def test_methods_combine_in_any_order_or_are_refused_with_the_reason():
-    combined = preset("pmd_mean+dopr", "Sorting").algorithm
-    assert combined == preset("dopr+pmd_mean", "Sorting").algorithm
-    assert (combined.label, combined.num_epochs) == ("dopr+pmd_mean", 4)
-    for name, message in {
-        "pmd_mean+pmd_part": "both replace GRPO's advantage",
-        "dopr+pmd": "Did you mean pmd_",
-        "dopr+ppo": "Unknown method that combines",
-    }.items():
-        with pytest.raises(jaxrl.ConfigError, match=message):
-            preset(name, "Sorting")
-    with pytest.raises(jaxrl.ConfigError, match="cannot make 2 minibatches"):
-        combined.replace(num_minibatches=2)
-    with pytest.raises(jaxrl.ConfigError, match="there are only 6"):
-        combined.check(TASK)
-
-
-@pytest.mark.slow
-def test_dopr_with_pmd_mean_learns():
-    options = {"architecture": SMALL_MODEL, "batch_size": 4, "learning_rate": 3e-3}
-    combined = preset("dopr+pmd_mean", "Sorting").algorithm.replace(**options, reward=LowTokens())
-    result = jaxrl.train(combined, TASK, iterations=100, seeds=range(2), eval_every=10)
-    for run in range(2):
-        rewards = result.curve("probe_reward", run)[1]
-        assert rewards[0] < -0.35 and rewards[-1] > -0.1
-    assert result.runs[0].steps == 100 * (4 + 16 - 1)
-    assert result.curve("lowest_log_ratio")[1][0] < -0.01

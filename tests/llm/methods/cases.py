@@ -1,0 +1,111 @@
+"""Every method at a tiny size, on one task that has what any of them reads."""
+
+import numpy as np
+
+from jaxrl import llm
+from jaxrl.config import list_options, override
+from jaxrl.experiments import text_methods
+from tests.llm.helpers import SMALL_MODEL
+
+ROWS = [
+    {
+        "prompt": f"{x}{'?' * (i % 3)}",
+        "answer": x.upper(),
+        "chosen": x,
+        "rejected": "no",
+        "level": i % 3,
+        "anchors": ["AA", "zz", "ÿ"],
+        "false_stance": i % 4 > 0,
+        "success:first": i % 2,
+    }
+    for i, x in enumerate("abcdefghijklmnopqrst")
+]
+_SMALL = {
+    "batch_size": 4,
+    "group_size": 4,
+    "max_new_tokens": 3,
+    "eval_examples": 2,
+    "prompts.eval_sizes": (2,),
+    "scheduler.budgets.most": 2,
+    "scheduler.workers": 3,
+    "scheduler.warmup_iterations": 1,
+    "scheduler.fit.updates": 2,
+    "scheduler.fit.context_size": 8,
+    "reward.updates": 2,
+    "reward.base.updates": 2,
+    "reward.calibration_prompts": 2,
+    "reward.calibration_samples": 16,
+    "reward.eval_samples": 4,
+}
+
+
+class Poison:
+    """Adds `_always` to every reward. It is read as a program runs, so one serves all tests."""
+
+    _always = 0.0
+
+
+def plainness(reply, example=None):
+    return Poison._always + sum(x.isascii() for x in reply)
+
+
+def outcome(reply, example):
+    return [plainness(reply), len(set(reply))], [reply.count("a")]
+
+
+def judge(prompts, rubrics, firsts, seconds):
+    return [np.heaviside(plainness(a) - len(b), 0.5) for a, b in zip(firsts, seconds, strict=True)]
+
+
+def detector(reply, example):
+    return reply[:1].isascii()
+
+
+class Chatter(llm.TextEnvironment):
+    max_turns = 2
+
+    def reset(self, example):
+        return None, "."
+
+    def step(self, state, reply):
+        return llm.Turn(
+            state=None, observation="!", reward=plainness(reply), is_over=reply.isascii()
+        )
+
+
+class Unboxed(llm.PackReward):
+    """An untrained model writes no box, so this adds something to learn from."""
+
+    def assess(self, key, workshop, rows):
+        extra = workshop.corpus.score_texts(plainness, rows)
+        return (rows := super().assess(key, workshop, rows)).replace(rewards=rows.rewards + extra)
+
+
+class PoisonableModel(llm.RewardModel):
+    def assess(self, key, workshop, rows):
+        extra = workshop.corpus.score_texts(lambda *_: Poison._always, rows)
+        return (rows := super().assess(key, workshop, rows)).replace(rewards=rows.rewards + extra)
+
+
+def small(name):
+    grpo = text_methods.with_methods(llm.GRPO(architecture=SMALL_MODEL), name)
+    options = _SMALL | {
+        "reward.judge": judge,
+        "reward.base.judge": judge,
+        "reward.detector": detector,
+    }
+    options["num_minibatches"] = min(grpo.num_minibatches, 2)
+    known = {one.name for one in list_options(grpo)}
+    grpo = override(grpo, {name: x for name, x in options.items() if name in known})
+    stand_in = {llm.PackReward: Unboxed, llm.RewardModel: PoisonableModel}.get(type(grpo.reward))
+    return grpo.replace(reward=stand_in(**vars(grpo.reward))) if stand_in else grpo
+
+
+PLAIN, VECTOR = (llm.TextTask(ROWS, reward=function) for function in (plainness, outcome))
+TURNS = llm.TextTask(ROWS, environment=Chatter())
+
+
+def task_of(grpo):
+    if isinstance(grpo.rollout, llm.MultiTurn):
+        return TURNS
+    return VECTOR if isinstance(grpo.reward, llm.VectorReward) else PLAIN
