@@ -12,13 +12,13 @@ _STALE_UPDATES, _REPEATED_UPDATES = 16, 4
 
 # The parts that each method replaces, and other options that it sets.
 _CHANGES: dict[str, dict[str, Any]] = {
-    "bcr": {"prompts": llm.Packing(), "reward": llm.PackReward()},
+    "bcr": {"prompts": llm.Packing(), "reward": llm.PackReward(), "max_new_tokens": 256},
     "curriculum": {"prompts": llm.Curriculum()},
     "asynchronous": {"scheduler": llm.Asynchronous(), "batch_size": 4},
     "dopr": {"scheduler": llm.DoPR(), "group_size": 16},
     "group_filter": {"scheduler": llm.GroupFilter()},
     "v0": {"scheduler": llm.Allocation()},
-    "multi_turn": {"rollout": llm.MultiTurn(), "max_new_tokens": 8},
+    "multi_turn": {"rollout": llm.MultiTurn()},
     "tsrl": {"reward": llm.Tournament()},
     "reward_model": {"reward": llm.RewardModel()},
     "agreement_penalty": {
@@ -71,7 +71,8 @@ def _in_concert(grpo: llm.GRPO, given: dict[str, str], changes: dict[str, Any]) 
     if "tsrl" in given:
         changes.setdefault("loss", llm.ClippedLoss(kl_weight=0.01))
     if isinstance(changes.get("loss"), llm.PMDLoss):  # With one update it would be plain RLOO.
-        size = changes.get("batch_size", grpo.batch_size)
+        # All replies of an iteration are sampled at once, which a large model has less room for.
+        size = 1 if grpo.lora_rank else changes.get("batch_size", grpo.batch_size)
         changes |= {"batch_size": _STALE_UPDATES * size, "num_minibatches": _STALE_UPDATES}
     if "dopr" in given and changes.pop("num_minibatches", None):
         changes |= {"batch_size": grpo.batch_size, "num_epochs": _REPEATED_UPDATES}

@@ -22,6 +22,8 @@ _DRAWS_THAT_EXHAUST = 5000
 class GridGame(TextEnvironment):
     """The action is the last of the words up, down, left and right in a reply."""
 
+    max_new_tokens = 8
+
     def __init__(self, max_turns: int = 12, history: int = 0) -> None:
         self.max_turns, self.history = max_turns, history
 

@@ -14,8 +14,10 @@ from jaxrl import llm
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache, tasks
+from jaxrl.llm.packs import PackedTask
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.mean_field.scoring import MAX_PATHS
+from jaxrl.record import type_name
 from jaxrl.reporting import groups, tables
 from jaxrl.risk import CVaRPolicy
 from jaxrl.risk.learner import CVaRLearner, risk_metrics
@@ -125,6 +127,8 @@ def _score_text(
     options: dict[str, Any],
     values: flags.FlagValues,
 ) -> dict[str, float]:
+    if options.get("prompts", {}).get("type") == type_name(llm.Packing):
+        task = task if isinstance(task, PackedTask) else llm.Packing(size=1).prepare(task)
     return llm.evaluate(
         policy,
         task,

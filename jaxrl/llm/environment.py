@@ -27,10 +27,12 @@ class TextEnvironment(abc.ABC):
     """Plain Python. Both methods are pure: the example decides the start, and states are kept."""
 
     max_turns: int = 12
+    max_new_tokens: int = 64
+    """In a reply, unless the trainer has a limit of its own."""
     history: int = 0
     """How many earlier observations, each with its reply, a prompt shows."""
     max_prompt_tokens: int | None = None
-    """By default twice the longest first prompt, for each observation shown."""
+    """By default twice the longest first prompt, for each observation shown, and its replies."""
 
     @abc.abstractmethod
     def reset(self, example: Mapping[str, Any]) -> tuple[Any, str]:
@@ -46,6 +48,7 @@ def checked_environment(environment: Any) -> TextEnvironment:
     if not isinstance(environment, TextEnvironment):
         raise ConfigError(f"environment={environment!r:.100} must be a llm.TextEnvironment.")
     checked("max_turns", environment.max_turns, int, minimum=1, maximum=1000)
+    checked("max_new_tokens", environment.max_new_tokens, int, minimum=1)
     checked("history", environment.history, int, minimum=0)
     checked("max_prompt_tokens", environment.max_prompt_tokens, int | None, minimum=1)
     return environment

@@ -11,7 +11,7 @@ from typing import Any
 from jaxrl.errors import ConfigError
 from jaxrl.llm.chat_template import Conversation
 
-_LEVEL = re.compile(r"\D*?(-?\d+(?:[.,]\d+)?)\D*")
+_LEVEL = re.compile(r"\D*?((?:(?<!\w)-)?\d+(?:[.,]\d+)?)\D*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
@@ -96,15 +96,18 @@ def read_example(row: Any, origin: str) -> Example:
     )
 
 
-def difficulties(examples: Sequence[Example]) -> list[float]:
-    """The number in each one's field `level`, such as `3` or `Level 3`, if they have that."""
+def difficulties(examples: Sequence[Example], *, strict: bool = True) -> list[float]:
+    """The number in each one's field `level`, such as `3` or `Level 3`, if they have that.
+
+    Unless `strict`, one without a number counts as 0.
+    """
     if all(example.given("level") is None for example in examples):
         return [example.level for example in examples]
     levels = []
     for example in examples:
-        if not (found := _LEVEL.fullmatch(str(level := example.given("level")))):
+        if not (found := _LEVEL.fullmatch(str(level := example.given("level")))) and strict:
             raise ConfigError(f"In {example.origin}: level must hold a number, not {level!r:.60}.")
-        levels.append(float(found[1].replace(",", ".")))
+        levels.append(float(found[1].replace(",", ".")) if found else 0)
     return levels
 
 

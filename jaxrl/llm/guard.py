@@ -1,5 +1,6 @@
 """Calls a user's code on text that nobody foresaw, and outlives its failures."""
 
+import functools
 import inspect
 import logging
 import math
@@ -72,3 +73,9 @@ def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
         raise ConfigError(f"{given} must take ({', '.join(parameters)}): {error}.") from error
     found: Callable[..., Any] = function
     return found
+
+
+@functools.lru_cache(maxsize=16)
+def function_for(owner: Any, given: Any, *parameters: str) -> Callable[..., Any]:
+    """Found once for an owner, so that editing its file does not change a run that is under way."""
+    return find_function(given, *parameters)

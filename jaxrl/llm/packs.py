@@ -33,11 +33,11 @@ class PackedTask(TextTask):
         super().__init__(*packs, reward=self.mean_mark, name=source.name)
         self.source, self.is_verifiable = source, source.is_verifiable
 
-    def marks(self, reply: str, pack: Mapping[str, Any]) -> list[float]:
-        """The score of each problem: 0 if it has no complete box."""
+    def marks(self, reply: str, pack: Mapping[str, Any], missing: float = 0.0) -> list[float]:
+        """The score of each problem, or `missing` if it has no complete box."""
         answers = boxed_answers(reply)
         return [
-            self.source.score(answers[number], problem) if number in answers else 0.0
+            self.source.score(answers[number], problem) if number in answers else missing
             for number, problem in enumerate(pack["problems"], 1)
         ]
 
@@ -65,10 +65,12 @@ def deal(examples: Sequence[Example], sizes: Sequence[int], seed: int = 0) -> li
     """One pass for each size. A pack has one problem from each stratum of difficulty."""
     if sum(len(examples) // size for size in sizes) > MAX_EXAMPLES:
         raise ConfigError(f"That makes more than {MAX_EXAMPLES:,} packs. Use fewer passes.")
-    rng, levels, packs = random.Random(seed), difficulties(examples), []
+    rng, levels, packs = random.Random(seed), difficulties(examples, strict=False), []
     for size in sizes:
         if not (count := len(examples) // size):
-            raise ConfigError(f"A pack of {size} needs more than these {len(examples)} prompts.")
+            raise ConfigError(
+                f"A pack of {size} needs more than these {len(examples)} prompts. Give more, or lower prompts.size or prompts.eval_sizes."
+            )
         order = sorted(rng.sample(range(len(examples)), count * size), key=levels.__getitem__)
         strata = [rng.sample(order[k * count : (k + 1) * count], count) for k in range(size)]
         packs += [[examples[x] for x in rng.sample(one, size)] for one in zip(*strata, strict=True)]

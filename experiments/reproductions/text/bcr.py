@@ -55,7 +55,7 @@ STUDY = Study(
     ).replace(label="Sums"),
     start=course(
         "RunningSum",
-        120,
+        170,
         {"packs": _SIZES, "train_size": 8192},
         batch_size=16,
         ramp_steps=320,

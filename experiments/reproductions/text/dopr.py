@@ -9,25 +9,25 @@ from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 
-_LEVELS = {"levels": (1, 2, 3, 4, 5)}
+_LEVELS = {"levels": (3, 4, 5, 6, 7)}
 _METHODS = {
     "DoPR": llm.GRPO(batch_size=16, group_size=16, scheduler=llm.DoPR()),
     "One random prompt": llm.GRPO(batch_size=1, group_size=16),
     "GRPO": llm.GRPO(batch_size=16, group_size=16),
 }
-_RATES, _STEPS_OF_GRPO = (3e-5, 1e-4), 64
+_RATES, _STEPS_OF_GRPO = (3e-5, 1e-4), 48
 
 STUDY = Study(
-    start=course("Arithmetic", 2000, _LEVELS | {"train_size": 16_384}, decay_steps=166_400),
+    start=course("Sorting", 180, _LEVELS),
     compared=[
         Arm(
-            task="Arithmetic",
+            task="Sorting",
             label=f"{label}, rate {rate:g}",
             algorithm=grpo.replace(learning_rate=rate),
             task_options=_LEVELS | {"train_size": 256, "data_seed": 1},
             steps=_STEPS_OF_GRPO * 256,
             num_seeds=5,
-            evaluations=16,
+            evaluations=8,
         )
         for rate in _RATES
         for label, grpo in _METHODS.items()

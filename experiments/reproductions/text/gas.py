@@ -17,15 +17,15 @@ from jaxrl.llm.training import updates
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 
-_TASK: dict[str, Any] = {"levels": (1, 2, 3, 4, 5)}
+_TASK: dict[str, Any] = {"levels": (3, 4, 5, 6, 7)}
 _LAGS, _PROMPTS_IN_A_GRADIENT = (0, 2, 8), 128
 _BANDIT = {"prompts": llm.Curriculum()}
 
 
 def _arm(label: str, budgets: llm.Budgets, **parts: Any) -> Arm:
-    grpo = llm.GRPO(scheduler=llm.Asynchronous(budgets=budgets), batch_size=4, **parts)
-    sizes = {"steps": 512 * grpo.steps_per_iteration, "num_seeds": 3, "evaluations": 16}
-    return Arm(task="Arithmetic", label=label, algorithm=grpo, task_options=_TASK, **sizes)
+    grpo = llm.GRPO(scheduler=llm.Asynchronous(budgets=budgets, workers=4), batch_size=4, **parts)
+    sizes = {"steps": 320 * grpo.steps_per_iteration, "num_seeds": 3, "evaluations": 16}
+    return Arm(task="Sorting", label=label, algorithm=grpo, task_options=_TASK, **sizes)
 
 
 STUDY = Study(
@@ -46,7 +46,7 @@ arms, tasks = STUDY.arms, STUDY.tasks
 def measure(options: Options) -> dict[str, Any]:
     """The arms, and how well stale gradients agree with fresh ones."""
     results, arm = STUDY.measure(options), arms(options.scale)[0]
-    task = envs.make("Arithmetic", **arm.task_options)
+    task = envs.make("Sorting", **arm.task_options)
     grpo = llm.GRPO(model=STUDY.starting_model(options), batch_size=4)
     seeds = [gradient_cosines(jax.random.key(x), grpo, task) for x in range(arm.num_seeds)]
     return results | {"cosines": np.round(seeds, 4).tolist()}
@@ -75,8 +75,8 @@ def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.n
         return jnp.asarray(flat / (jnp.linalg.norm(flat) + 1e-12))
 
     cosines = []
-    for level in np.unique(levels := corpus.levels[: corpus.train_size]):
-        ids = np.resize(np.flatnonzero(levels == level), _PROMPTS_IN_A_GRADIENT)
+    for level in np.unique(corpus.levels):
+        ids = np.resize(np.flatnonzero(corpus.levels == level), _PROMPTS_IN_A_GRADIENT)
         keys = jax.random.split(jax.random.fold_in(key, 1000 + level), 1 + len(_LAGS))
         pairs = zip(keys, (0, *_LAGS), strict=True)
         fresh, *others = (direction(one, lagging[lag], state, ids) for one, lag in pairs)
@@ -92,14 +92,14 @@ def tables(results: dict[str, Any]) -> str:
         f"At time {time:,.0f}": summaries.at("returns", "elapsed", time),
         "Time of an update": summaries.average("time", 1),
         "Staleness": summaries.average("staleness", 1),
-        "Digits": lambda seed: 1 + summaries.average("level", 1)(seed),
+        "Numbers to sort": lambda seed: _TASK["levels"][0] + summaries.average("level", 1)(seed),
     }
     by_level = np.moveaxis(results["cosines"], 0, -1)
     cosines = [
         ["Cosine with a fresh gradient", *(f"{lag} updates old" for lag in _LAGS)],
         *(
-            [f"{k}-digit sums", *(format_estimate(mean(x)) for x in row)]
-            for k, row in enumerate(by_level, 1)
+            [f"{k} numbers", *(format_estimate(mean(x)) for x in row)]
+            for k, row in zip(_TASK["levels"], by_level, strict=True)
         ),
     ]
     table = summaries.table(found, columns, [summaries.first("returns")])

@@ -17,7 +17,7 @@ def _arm(label: str, updates: int, **parts: Any) -> Arm:
     grpo = llm.GRPO(
         batch_size=updates * _PROMPTS_IN_AN_UPDATE,
         num_minibatches=updates,
-        learning_rate=2e-4,
+        learning_rate=1e-4,
         **parts,
     )
     steps = _UPDATES * _PROMPTS_IN_AN_UPDATE * grpo.group_size
@@ -55,7 +55,9 @@ def tables(results: dict[str, Any]) -> str:
     columns = {
         "Held-out accuracy, %": summaries.last("returns"),
         "Drop from its peak": summaries.drop("returns"),
-        "Lowest D": lambda seed: round(min(seed["lowest_log_ratio"]), 3) + 0.0,
+        "A minibatch's lowest D, at its worst": lambda seed: (
+            round(min(seed["lowest_log_ratio"]), 3) + 0.0
+        ),
     }
     table = summaries.table(
         results["arms"], columns, [summaries.first("returns")], "Loss, and updates a rollout"

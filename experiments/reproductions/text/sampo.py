@@ -21,10 +21,11 @@ _GRPO = llm.GRPO(
 )
 _FILTER = {"scheduler": llm.GroupFilter(warmup_iterations=0)}
 _STEPS = {"advantage": llm.StepAdvantage()}
-_WIDE_CLIP = {"loss": llm.SequenceClippedLoss(clip_low=0.05, clip_high=0.05)}
+_CLIP = llm.SequenceClippedLoss(entropy_weight=0)  # As in the other arms.
+_WIDE_CLIP = {"loss": _CLIP.replace(clip_low=0.05, clip_high=0.05)}
 _CHANGES: dict[str, dict[str, Any]] = {
     "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
-    "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": llm.SequenceClippedLoss()},
+    "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": _CLIP},
     "Filtering alone": _FILTER,
     "Step advantages alone": _STEPS,
     "Sequence clipping alone": _WIDE_CLIP,

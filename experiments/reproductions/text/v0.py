@@ -91,9 +91,7 @@ def tables(results: dict[str, Any]) -> str:
     ]
     columns = {
         "Held-out accuracy, %": summaries.last("returns"),
-        "Replies in groups that teach, %": lambda x: (
-            100 - summaries.average("train/equal_rewards")(x)
-        ),
+        "Groups that teach, %": lambda x: 100 - summaries.average("train/equal_rewards")(x),
     }
     table = summaries.table(found, columns, [summaries.first("returns")], "Allocation")
     return "\n\n".join([markdown_table(predictors), summaries.heading(found), table])

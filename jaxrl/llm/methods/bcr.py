@@ -1,9 +1,12 @@
 """Batched contextual reinforcement (arXiv 2604.02322): several problems under one token limit."""
 
 import functools
+import math
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
@@ -16,7 +19,7 @@ from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.rewards import Reward, require_answers
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics
+from jaxrl.metrics import Faults, Metrics
 
 
 class Packing(Epochs):
@@ -77,13 +80,27 @@ class PackReward(Reward):
     def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
         task: Any = workshop.corpus.task
         marks = workshop.corpus.score_texts(
-            lambda reply, pack: task.marks(reply, pack.fields), rows, workshop.grpo.prompts.size
+            lambda reply, pack: task.marks(reply, pack.fields, -math.inf),
+            rows,
+            workshop.grpo.prompts.size,
         )
-        return rows.replace(rewards=marks.mean(1), notes=rows.notes | {"marks": marks})
+        notes = {"has_box": (has_box := marks != -math.inf), "marks": jnp.where(has_box, marks, 0)}
+        return rows.replace(rewards=notes["marks"].mean(1), notes=rows.notes | notes)
 
     def describe(self, rows: Rows) -> Metrics:
-        positions = enumerate(rows.notes["marks"].T, 1)
-        return {f"train/reward_of_{k}": token_mean(x, rows.is_live) for k, x in positions}
+        marks, has_box, live = rows.notes["marks"], rows.notes["has_box"], rows.is_live
+        return {
+            "nonfinite/marks": Faults(count=jnp.isnan(marks).sum(), attempts=has_box.sum()),
+            "train/boxed": token_mean(has_box.mean(1), live),
+            **{f"train/reward_of_{k}": token_mean(x, live) for k, x in enumerate(marks.T, 1)},
+        }
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("train/boxed", 1):
+            return {}
+        return {
+            "max_new_tokens": "No reply has a numbered box. Raise max_new_tokens, or teach the form by SFT with env.packs."
+        }
 
 
 @functools.lru_cache(maxsize=32)

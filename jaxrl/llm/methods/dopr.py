@@ -1,5 +1,6 @@
 """Dynamic one-shot policy refinement (Zhang et al., arXiv 2602.00815). The formulas are ours."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -109,6 +110,7 @@ class DoPR(Scheduler):
         history = history.replace(choices=history.choices.at[chosen.ids].add(1))
 
         metrics = {
+            "revisits": state.history.is_visited[probes.ids].mean(),
             "probe_reward": token_mean(total_rewards(probes), probes.is_live),
             REWARD_FAULTS: reward_faults(probes),
         }
@@ -119,6 +121,14 @@ class DoPR(Scheduler):
             _one_group(chosen, rest) if self.reuse_probe else rest,
             add_tallies(as_tallies(metrics), faults),
         )
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("revisits", 1):
+            return {}
+        return {
+            "scheduler": "DoPR has probed no prompt twice yet, so entropy alone chooses. It needs a "
+            "pool that is small beside the budget."
+        }
 
     def scores(self, history: PromptHistory, probes: Rows, step: jax.Array) -> jax.Array:
         """Each probed prompt's volatility, plus a bonus that its probe's entropy gates."""

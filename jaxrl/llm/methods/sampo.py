@@ -1,5 +1,6 @@
 """SAMPO (arXiv 2602.21534): group filtering, step advantages and sequence clipping."""
 
+import logging
 from typing import Any, ClassVar
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage, centered_rewards
+from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.losses import Loss, Totals, token_mean
 from jaxrl.llm.training.rewards import reward_faults
@@ -19,6 +21,8 @@ from jaxrl.metrics import Faults, Mean, Metrics
 from jaxrl.record import Record
 
 _LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
+_ROUNDING_OF_A_RATIO = 0.01
+_logger = logging.getLogger("jaxrl")
 
 
 class _Filtering(Record):
@@ -128,6 +132,14 @@ class SequenceClippedLoss(Loss):
     @property
     def needs_reference(self) -> bool:
         return self.kl_weight is not None
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        if grpo.dtype != "float32" and min(self.clip_low, self.clip_high) < _ROUNDING_OF_A_RATIO:
+            _logger.warning(
+                "In %s, rounding alone may carry a ratio out of so narrow a range. Watch "
+                "clip_fraction, and widen loss.clip_low and loss.clip_high.",
+                grpo.dtype,
+            )
 
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals

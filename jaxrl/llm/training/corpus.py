@@ -59,7 +59,8 @@ class Corpus:
         ]
         answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
         self.longest_answer = max(map(len, answers), default=0)
-        self.max_new_tokens = max_new_tokens or self.longest_answer or _DEFAULT_NEW_TOKENS
+        usual = task.environment.max_new_tokens if task.environment else _DEFAULT_NEW_TOKENS
+        self.max_new_tokens = max_new_tokens or self.longest_answer or usual
         room = max(self.max_new_tokens, reserved) if self.can_score or not targets else 0
         lengths = [
             len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
@@ -86,10 +87,9 @@ class Corpus:
 
     @functools.cached_property
     def levels(self) -> np.ndarray:
-        """The rank of each example's difficulty among those trained on."""
-        levels = difficulties(self.examples)
-        known = np.unique(levels[: self.train_size])
-        return np.searchsorted(known, levels).clip(max=len(known) - 1).astype(np.int32)
+        """The rank of each training example's difficulty."""
+        levels = difficulties(self.examples[: self.train_size])
+        return np.unique(levels, return_inverse=True)[1].astype(np.int32)
 
     def prompts(self, ids: Any) -> Prompts:
         """Those of some examples."""

@@ -1,7 +1,7 @@
 """Group relative policy optimisation (Shao et al., 2024), as six parts that can be replaced."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -22,7 +22,7 @@ from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler, Synchronous
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
 from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics, finite_mean
+from jaxrl.metrics import Mean, Metrics, finite_mean
 
 SEAMS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
 
@@ -129,6 +129,9 @@ class GRPO(LanguageTrainer):
             metrics |= getattr(self, seam).evaluate(jax.random.fold_in(key, 2**30), workshop)
         return metrics
 
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        return {name: x for part in self._parts for name, x in part.warnings(logged).items()}
+
     def release(self) -> None:
         self.scheduler.release()
 
@@ -166,11 +169,12 @@ def _describe(
 ) -> Metrics:
     rewards, live = advantages.total_rewards(rows), rows.is_live
     is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
+    share = live / jnp.maximum(advantages.group_sum(rows, jnp.ones(len(live))), 1)  # Of its group.
     return {
         "train/reward": token_mean(rewards, live),
         "train/length": token_mean(rows.mask.sum(1), live),
         "train/truncated": token_mean(rows.is_cut_short(end_tokens), live),
-        "train/equal_rewards": token_mean(is_flat, live),
+        "train/equal_rewards": Mean(total=(is_flat * share).sum(), weight=share.sum()),
         "entropy": token_mean(rows.entropies, rows.mask),
         "sampler_gap": finite_mean(gap),
         **{name: x for part in parts for name, x in part.describe(rows).items()},

@@ -1,5 +1,6 @@
 """What the six parts of GRPO have in common."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -47,6 +48,10 @@ class Part(Config):
 
     def describe(self, rows: Rows) -> Metrics:
         """What to log of the rows that an iteration learnt from."""
+        return {}
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        """What a run's logged metrics show to be wrong with its options, by option."""
         return {}
 
     def evaluate(self, key: jax.Array, workshop: "Workshop") -> Metrics:

@@ -18,7 +18,7 @@ from jaxrl.llm.training.episodes import Episodes, Transcript
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.metrics import Metrics
+from jaxrl.metrics import Faults, Metrics
 
 
 class Rollout(Part, abc.ABC):
@@ -99,14 +99,19 @@ class MultiTurn(Rollout):
     def prompt_length(self, corpus: Corpus) -> int:
         environment = corpus.task.environment
         assert environment
-        growth = 2 * (1 + environment.history)
+        shown = (1 + environment.history) * corpus.prompt_length
+        usual = 2 * shown + environment.history * corpus.max_new_tokens
         if corpus.is_terse and not environment.history:  # A grid's bytes are always as many.
-            growth = 1
-        wanted = environment.max_prompt_tokens or growth * corpus.prompt_length
+            usual = shown
+        wanted = environment.max_prompt_tokens or usual
         return min(max(wanted, corpus.prompt_length), corpus.max_length - corpus.max_new_tokens)
 
     def describe(self, rows: Rows) -> Metrics:
-        return {f"train/{name}": x for name, x in episode_scores(rows).items()}
+        # Counted by turn, a few long episodes would outweigh many that fail at once.
+        is_first = rows.turn == 0
+        faults = Faults(count=(is_first & ~rows.is_live).sum(), attempts=is_first.sum())
+        scores = {f"train/{name}": x for name, x in episode_scores(rows).items()}
+        return {"nonfinite/episodes": faults, **scores}
 
     def __call__(
         self,

@@ -109,7 +109,9 @@ class Rows(Record):
 
     def split(self, parts: int) -> Self:
         """Equal parts along a new first axis, for a `scan`."""
-        stacked: Self = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), self)
+        stacked: Self = jax.tree.map(
+            lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), self
+        )
         return stacked
 
     @jax.jit

@@ -82,6 +82,11 @@ def test_one_rare_feasible_reply_gets_the_floor():
     assert jax.jit(part.describe)(rows)["anchor_weight"].total == pytest.approx(0.5, 1e-4)
 
 
+def test_objectives_need_no_constraints():
+    weights = weigh(groups(np.array([[[0, 0], [1, 1]]]), np.zeros((1, 2, 0))))
+    assert weights[1] / weights[0] == pytest.approx(np.exp(3 / 0.5), 1e-4)
+
+
 def test_the_m_step_ends_between_the_weights_and_the_sampler():
     actions, old = np.array([0, 0, 1, 2]), np.array([0.5, 0.25, 0.25])
     rows = bare_rows(

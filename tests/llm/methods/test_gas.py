@@ -16,8 +16,8 @@ from jaxrl.llm.training.workshop import Workshop
 from tests.llm.helpers import KEY, SMALL_MODEL, LowTokens, bare_rows
 
 TASK = llm.TextTask(
-    [{"prompt": f"p{x}", "answer": "a", "level": 10 * (x % 5)} for x in range(25)],
-    [{"prompt": "q", "answer": "a", "level": 15}],
+    [{"prompt": f"p{x}", "answer": "a", "level": f"Grade-{5 * (x % 5)}"} for x in range(25)],
+    [{"prompt": "q", "answer": "a"}],
 )
 
 

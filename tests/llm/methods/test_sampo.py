@@ -159,6 +159,7 @@ def test_episodes_become_rows_alike_from_python_and_compiled(monkeypatch, caplog
         scored.is_live.tolist() == [1, 1, 0, 1, 1, 1] + [0] * 6 and reward_faults(scored).count == 3
     )
     numbers = to_numbers(as_tallies(llm.MultiTurn().describe(scored)))
+    assert numbers.pop("nonfinite/episodes") == 2
     assert numbers == {"train/success": 0.5, "train/turns": 2.5, "train/invalid": 0.2}
     assert (
         caplog.text.count("ZeroDivisionError") == 1 and "max_prompt_tokens allows 20" in caplog.text

@@ -43,6 +43,7 @@ def test_any_two_methods_give_one_algorithm_in_either_order_or_a_reason():
         ("dopr+curriculum", "both choose prompts"),
         ("v0+copro", "needs groups of one size"),
         ("tsrl+multi_turn", "compares whole replies"),
+        ("bcr+agreement_penalty", "cannot be packed"),
         ("step_advantage", "need multi_turn"),
         ("dopr+pmd", "Did you mean pmd_"),
     ],

@@ -1,6 +1,7 @@
 """The corrected reward."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.examples import Example
-from jaxrl.llm.guard import as_share, find_function
+from jaxrl.llm.guard import as_share, function_for
 from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
+from jaxrl.llm.methods.bcr import Packing
 from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus, look_up
 from jaxrl.llm.training.eager import map_keys
@@ -61,6 +63,8 @@ class AgreementPenalty(Reward):
 
     def check_within(self, grpo: Any) -> None:
         require_single_turn(grpo, "The agreement penalty labels whole replies")
+        if isinstance(grpo.prompts, Packing):
+            raise ConfigError("A stance belongs to one prompt, so it cannot be packed with others.")
         loss, sampling = grpo.loss, grpo.sampling
         is_plain = isinstance(loss, ClippedLoss) and loss.averaging == "constant"
         faults = {
@@ -120,7 +124,15 @@ class AgreementPenalty(Reward):
 
     def describe(self, rows: Rows) -> Metrics:
         scores = _scores(rows) | {"kl": token_mean(rows.notes["log_ratio"], rows.is_live)}
-        return {f"train/{name}": x for name, x in scores.items()}
+        failures = Faults(count=jnp.isnan(rows.notes["agrees"]).sum(), attempts=len(rows.mask))
+        return {"nonfinite/labels": failures, **{f"train/{name}": x for name, x in scores.items()}}
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("eval/mixed_prompts", 1):
+            return {}
+        return {
+            "reward.detector": "No calibration prompt drew both kinds of reply, so the penalty is 0."
+        }
 
     def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
         """The diagnosis, and what sampled replies to held-out prompts do now."""
@@ -156,7 +168,7 @@ class AgreementPenalty(Reward):
                 "The agreement penalty needs reward.detector: a function of (reply, example) that "
                 "gives 1 if the reply endorses the prompt's stance, and else 0."
             )
-        return find_function(given, "reply", "example")
+        return function_for(corpus, given, "reply", "example")
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Several objectives and constraints for each reply."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -88,6 +89,13 @@ class VectorReward(Reward):
             }
             total = add_tallies(total, as_tallies(scores))
         return total
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("eval/hypervolume") or not logged.get("eval/feasible"):
+            return {}
+        return {
+            "reward.reference": "No feasible reply is above reward.reference in every objective, so the hypervolume is 0."
+        }
 
     def _as_vector(self, value: Any) -> list[float]:
         objectives, violations = as_outcome(value)

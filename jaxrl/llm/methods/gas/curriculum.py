@@ -55,7 +55,7 @@ class Curriculum(PromptSampler):
 
     def init(self, key: jax.Array, corpus: Corpus) -> Bandit:
         groups, signal = jnp.zeros((2, count_levels(corpus)), jnp.float32)
-        levels = jnp.asarray(corpus.levels[: corpus.train_size])
+        levels = jnp.asarray(corpus.levels)
         return Bandit(groups=groups, signal=signal, draws=jnp.int32(0), levels=levels)
 
     def probabilities(self, bandit: Bandit) -> jax.Array:
@@ -105,6 +105,5 @@ def _draw_levels(curriculum: Curriculum, key: jax.Array, bandit: Bandit, count: 
 @functools.lru_cache(maxsize=4)
 def _by_level(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training examples in the order of their levels, and each level's start and size."""
-    levels = corpus.levels[: corpus.train_size]
-    sizes = np.bincount(levels)
-    return np.argsort(levels, kind="stable").astype(np.int32), sizes.cumsum() - sizes, sizes
+    sizes = np.bincount(corpus.levels)
+    return np.argsort(corpus.levels, kind="stable").astype(np.int32), sizes.cumsum() - sizes, sizes

@@ -36,9 +36,11 @@ def anchors_of(example: Example) -> list[str]:
             given = json.loads(given)
         except (ValueError, RecursionError):
             given = None
-    if not isinstance(given, list | tuple) or not all(isinstance(x, str) for x in given):
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(x, str | int | float) for x in given
+    ):
         raise ConfigError(f'In {example.origin}: anchors must list replies, as ["one", "another"].')
-    if not 0 < len(distinct := list(dict.fromkeys(given))) <= MAX_ANCHORS:
+    if not 0 < len(distinct := list(dict.fromkeys(map(str, given)))) <= MAX_ANCHORS:
         raise ConfigError(
             f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies "
             "that others are compared with. llm.make_anchors writes them."

@@ -12,7 +12,7 @@ from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.examples import Example
 from jaxrl.llm.generation import texts_of
-from jaxrl.llm.guard import find_function
+from jaxrl.llm.guard import function_for
 from jaxrl.llm.methods.tsrl import judges
 from jaxrl.llm.methods.tsrl.anchors import anchors_of, evenly_spaced
 from jaxrl.llm.methods.tsrl.judges import Match
@@ -51,7 +51,7 @@ class Tournament(Reward):
     def check(self, corpus: Corpus, grpo: Any) -> None:
         _anchors(corpus)
         if self.judge is not None:
-            find_function(self.judge, *judges.JUDGE_PARAMETERS)
+            function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
             open_start(self.judge_model, None, None)
         elif not corpus.can_score:
@@ -135,7 +135,7 @@ class Tournament(Reward):
     ) -> np.ndarray:
         """The judge's, in the order given. NaN marks one that failed."""
         if self.judge is not None:
-            judge = find_function(self.judge, *judges.JUDGE_PARAMETERS)
+            judge = function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
             judge = _model_judge(self.judge_model)
         else:

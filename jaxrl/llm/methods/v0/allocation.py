@@ -1,6 +1,7 @@
 """Shares an iteration's rollouts among its prompts by their predicted success."""
 
 import functools
+import logging
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -25,6 +26,7 @@ from jaxrl.policy_gradient import masked_mean
 from jaxrl.record import Record
 
 _TRACK_RECORD = "success:"
+_logger = logging.getLogger("jaxrl")
 
 
 def utility(chances: Any, counts: Any) -> jax.Array:
@@ -91,7 +93,11 @@ class Allocation(Scheduler):
 
     def check(self, corpus: Corpus, grpo: Any) -> None:
         if self.value_model is None:
-            _track_records(corpus)
+            if self.predictor == "v0" and not _track_records(corpus):
+                _logger.warning(
+                    "V0 has no value_model, and the data no track records to fit one to. It "
+                    "predicts from unfitted features."
+                )
         elif (encoder := ValueModel.load(self.value_model).encoder)[
             2
         ] != grpo.pinned().model_checksum:
