@@ -192,10 +192,11 @@ class RunningSum(Puzzles):
     has_one_answer: ClassVar[bool] = False
 
     levels: tuple[int, ...] = option((4,), "How many digits.", minimum=2, maximum=100)
+    max_digit: int = option(5, "They go from 0 to this.", minimum=3, maximum=9)
     max_repeats: int = option(3, "Of the working, at random.", minimum=0, maximum=100)
 
     def draw(self, rng: random.Random, level: int) -> Puzzle:
-        digits = rng.choices(range(10), k=level)
+        digits = rng.choices(range(self.max_digit + 1), k=level)
         totals = "".join(str(total % 10) for total in itertools.accumulate(digits))[1:]
         return Puzzle(
             prompt=f"What is the last digit of {' + '.join(map(str, digits))}?",

@@ -51,14 +51,17 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     identity = {"method": method, "scale": values.scale}
     with RunDirectory.locked(values.workdir) as directory:
         workdir = directory.path
-        _claim(workdir, identity)
+        began = time.perf_counter() - _claim(workdir, identity)
         compilation_cache.enable(values.compilation_cache)
         options = Options(
             scale=values.scale, workdir=workdir, tasks=tuple(values.env or tasks), physics=physics
         )
-        began, measured = time.perf_counter(), reproduction.measure(options)
-        timing = {"machine": hardware.describe_machine(), "seconds": time.perf_counter() - began}
-        results = {**identity, **timing, **measured}
+        try:
+            measured = reproduction.measure(options)
+        finally:
+            spent = {"seconds": time.perf_counter() - began}
+            files.write_document(workdir / _CLAIM, {**identity, **spent})
+        results = {**identity, "machine": hardware.describe_machine(), **spent, **measured}
         files.write_document(workdir / _RESULTS, results)
         tables = reproduction.tables(results)
         files.write_atomically(workdir / _TABLE, f"{tables}\n".encode())
@@ -68,8 +71,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     print(f"{tables}\n\nWrote {_RESULTS}, {_TABLE} and {_FIGURE} in {workdir}")
 
 
-def _claim(workdir: Path, identity: dict[str, str]) -> None:
-    """Makes sure that nothing but this reproduction's own files will be replaced."""
+def _claim(workdir: Path, identity: dict[str, str]) -> float:
+    """Makes sure that only its own files will be replaced. Returns the seconds spent so far."""
     if (workdir / _CLAIM).exists():
         stored = files.read_document(workdir / _CLAIM, *identity)
         if any(stored[name] != value for name, value in identity.items()):
@@ -77,7 +80,8 @@ def _claim(workdir: Path, identity: dict[str, str]) -> None:
                 f"{workdir} holds the {stored['scale']} scale of {stored['method']}. "
                 "Use another workdir."
             )
-    elif taken := [name for name in (_RESULTS, _TABLE, _FIGURE) if (workdir / name).exists()]:
+        return float(stored.get("seconds", 0))
+    if taken := [name for name in (_RESULTS, _TABLE, _FIGURE) if (workdir / name).exists()]:
         raise StorageError(f"{workdir} has a {taken[0]} that would be lost. Use another workdir.")
-    else:
-        files.write_document(workdir / _CLAIM, identity)
+    files.write_document(workdir / _CLAIM, identity)
+    return 0.0

@@ -49,7 +49,7 @@ def tables(results: dict[str, Any]) -> str:
     table = summaries.table(
         results["arms"], columns, [summaries.first(*x) for x in _COLUMNS.values()]
     )
-    return f"{summaries.heading(results['arms'])}\n\n{table}"
+    return f"{summaries.heading(results)}\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

@@ -79,7 +79,7 @@ arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 def tables(results: dict[str, Any]) -> str:
     """Accuracy, and tokens for each problem, once every arm has generated as many tokens."""
     found, tokens = results["arms"], _add_tokens(results)
-    parts = [summaries.heading(found, f"{tokens:,.0f} generated tokens")]
+    parts = [summaries.heading(results, f"{tokens:,.0f} generated tokens")]
     for name, corner, factor in (("reward", "Accuracy, %", 100), ("tokens", "Tokens a problem", 1)):
         series = {f"N={size}": f"eval/{name}_at_{size}" for size in _SIZES}
         columns = {title: summaries.at(x, "tokens", tokens, factor) for title, x in series.items()}

@@ -78,7 +78,7 @@ def tables(results: dict[str, Any]) -> str:
     }
     start = [summaries.first("eval/feasible"), summaries.first("ratios")]
     table = summaries.table(results["arms"], columns, start)
-    return f"{summaries.heading(results['arms'])}\n\n{table}"
+    return f"{summaries.heading(results)}\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

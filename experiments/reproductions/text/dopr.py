@@ -47,7 +47,7 @@ def tables(results: dict[str, Any]) -> str:
         "Groups that teach, %": lambda seed: 100 - summaries.average("train/equal_rewards")(seed),
     }
     table = summaries.table(found, columns, [summaries.first("returns")])
-    return f"{summaries.heading(found)}\n\n{table}"
+    return f"{summaries.heading(results)}\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

@@ -35,7 +35,7 @@ STUDY = Study(
         _arm("Synchronous", llm.Budgets(base=0)),
         _arm("Synchronous, with the bandit", llm.Budgets(base=0), **_BANDIT),
         _arm(
-            "One budget for all, with the bandit", llm.Budgets(base=2, decay=0, slack=1), **_BANDIT
+            "One budget for all, with the bandit", llm.Budgets(base=3, decay=0, slack=1), **_BANDIT
         ),
     ],
     series=("time", "staleness", "level"),
@@ -103,7 +103,7 @@ def tables(results: dict[str, Any]) -> str:
         ),
     ]
     table = summaries.table(found, columns, [summaries.first("returns")])
-    return "\n\n".join([summaries.heading(found), table, markdown_table(cosines)])
+    return "\n\n".join([summaries.heading(results), table, markdown_table(cosines)])
 
 
 def figure(results: dict[str, Any]) -> Figure:

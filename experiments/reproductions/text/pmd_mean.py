@@ -62,7 +62,7 @@ def tables(results: dict[str, Any]) -> str:
     table = summaries.table(
         results["arms"], columns, [summaries.first("returns")], "Loss, and updates a rollout"
     )
-    return f"{summaries.heading(results['arms'])}\n\n{table}"
+    return f"{summaries.heading(results)}\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

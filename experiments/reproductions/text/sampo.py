@@ -61,7 +61,7 @@ def tables(results: dict[str, Any]) -> str:
     }
     table = summaries.table(found, columns, [summaries.first("eval/success")])
     episodes = f"{found[0]['steps']:,} episodes learnt from"
-    return f"{summaries.heading(found, episodes)}\n\n{table}"
+    return f"{summaries.heading(results, episodes)}\n\n{table}"
 
 
 def figure(results: dict[str, Any]) -> Figure:

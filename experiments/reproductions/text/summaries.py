@@ -1,5 +1,6 @@
 """The tables and figures of a `Study`. A `pick` makes one number of a seed's stored curves."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions.presentation import Described, finished_seeds, label_cell
 from jaxrl.reporting.figures import draw_curve, style_step_axis
 from jaxrl.reporting.statistics import mean
-from jaxrl.reporting.tables import format_estimate
+from jaxrl.reporting.tables import format_estimate, format_number
 
 Seed = dict[str, Any]
 Pick = Callable[[Seed], float]
@@ -52,7 +53,8 @@ def at(series: str, cost: str, spent: float, factor: float = 100) -> Pick:
 
 def cell(arm: Described, pick: Pick) -> str:
     """The mean over seeds, with its 95% interval."""
-    return format_estimate(mean([pick(seed) for seed in finished_seeds(arm)]))
+    values = [pick(seed) for seed in finished_seeds(arm)]
+    return format_number(values[0]) if len(set(values)) == 1 else format_estimate(mean(values))
 
 
 def table(
@@ -68,11 +70,11 @@ def table(
     return markdown_table(rows)
 
 
-def heading(arms: Sequence[Described], budget: str | None = None) -> str:
-    """What the arms share."""
-    one = arms[0]
+def heading(results: dict[str, Any], budget: str | None = None) -> str:
+    """What the arms share, and how long the whole command took."""
+    one, minutes = results["arms"][0], math.ceil(results["seconds"] / 60)
     spent = budget or f"{one['steps']:,} replies"
-    return f"**{one['task']}**, {spent}, {len(one['seeds'])} seeds"
+    return f"**{one['task']}**, {spent}, {len(one['seeds'])} seeds, {minutes} minutes in all"
 
 
 def panels(count: int) -> tuple[Figure, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -15,8 +17,11 @@ from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.methods.tsrl.tournament import score_gaps
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.workshop import Workshop
+from jaxrl.metrics import Metrics
 
 _NOISE, _POSITION_BIAS, _FLIPS = 0.15, 0.1, (0.0, 0.2, 0.4)
+_SAMPLES = 4
 
 
 class NoisyTournament(llm.Tournament):
@@ -30,6 +35,12 @@ class NoisyTournament(llm.Tournament):
         noise = np.subtract(*rng.normal(0, _NOISE, (2, len(matches))))
         prefers_first = score_gaps(corpus, matches) + noise + _POSITION_BIAS > 0
         return np.asarray(prefers_first ^ (rng.random(len(matches)) < self.flips), float)
+
+    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+        """Of sampled replies. The likeliest letter at each place would only repeat itself."""
+        batches = workshop.held_out(key, workshop.grpo.eval_examples, _SAMPLES)
+        scores = [workshop.corpus.score(rows)[rows.is_live] for rows in batches]
+        return {"eval/quality": jnp.hstack(scores).mean()}
 
 
 class NoisyScore(NoisyTournament):
@@ -57,11 +68,11 @@ _REWARDS = {
     "One score (1 call)": NoisyScore(),
 }
 _GRPO = llm.GRPO(
-    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=3e-4, max_new_tokens=13, eval_examples=128
+    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=5e-4, max_new_tokens=13, eval_examples=64
 )
 
 STUDY = Study(
-    start=course("Wordsmith", 160, {}, max_new_tokens=13),
+    start=course("Wordsmith", 400, {}, max_new_tokens=13),
     compared=[
         Arm(
             task="Wordsmith",
@@ -74,22 +85,22 @@ STUDY = Study(
         for flips in _FLIPS
         for label, reward in _REWARDS.items()
     ],
-    series=("train/reward", "train/equal_rewards"),
+    series=("eval/quality", "train/equal_rewards"),
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 
 
 def tables(results: dict[str, Any]) -> str:
-    """The hidden quality of greedy replies to held-out prompts."""
+    """The hidden quality of sampled replies to held-out prompts."""
     found = results["arms"]
-    cells = {arm["label"]: summaries.cell(arm, summaries.last("returns")) for arm in found}
+    cells = {arm["label"]: summaries.cell(arm, summaries.last("eval/quality")) for arm in found}
     titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
     rows = [
         ["Hidden quality, %", *titles],
-        ["Starting model", *[summaries.cell(found[0], summaries.first("returns"))] * len(titles)],
+        ["Starting model", *[summaries.cell(found[0], summaries.first("eval/quality"))] * len(titles)],
         *([name, *(cells.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS),
     ]
-    return f"{summaries.heading(found)}\n\n{markdown_table(rows)}"
+    return f"{summaries.heading(results)}\n\n{markdown_table(rows)}"
 
 
 def figure(results: dict[str, Any]) -> Figure:
@@ -97,5 +108,5 @@ def figure(results: dict[str, Any]) -> Figure:
     made, panels = summaries.panels(len(_FLIPS))
     for axes, flips in zip(panels, _FLIPS, strict=True):
         chosen = [x for x in results["arms"] if x["algorithm"]["reward"]["flips"] == flips]
-        summaries.draw(axes, chosen, "returns", ylabel="hidden quality")
+        summaries.draw(axes, chosen, "eval/quality", ylabel="hidden quality")
     return made

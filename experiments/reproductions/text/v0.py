@@ -94,7 +94,7 @@ def tables(results: dict[str, Any]) -> str:
         "Groups that teach, %": lambda x: 100 - summaries.average("train/equal_rewards")(x),
     }
     table = summaries.table(found, columns, [summaries.first("returns")], "Allocation")
-    return "\n\n".join([markdown_table(predictors), summaries.heading(found), table])
+    return "\n\n".join([markdown_table(predictors), summaries.heading(results), table])
 
 
 def figure(results: dict[str, Any]) -> Figure:
