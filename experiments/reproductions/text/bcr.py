@@ -46,19 +46,12 @@ def _arm(label: str, size: int, limit: int, iterations: int, reward: llm.Reward)
 
 
 STUDY = Study(
-    before_start=course(
-        "RunningSum",
-        1200,
-        {"packs": (1, 2), "max_repeats": 0, "train_size": 8192},
-        batch_size=32,
-        max_new_tokens=18,
-    ).replace(label="Sums"),
     start=course(
         "RunningSum",
-        170,
-        {"packs": _SIZES, "train_size": 8192},
+        2400,
+        {"packs": _SIZES[::-1] * 6},
         batch_size=16,
-        ramp_steps=320,
+        ramp_steps=1600,
         max_new_tokens=_LOOSE,
     ),
     compared=[

@@ -55,8 +55,6 @@ class Study:
 
     start: Arm
     compared: Sequence[Arm]
-    before_start: Arm | None = None
-    """An easier course, from whose model the start continues."""
     series: Sequence[str] = ()
     """The metrics whose curves are stored, besides that of `eval/reward` as `returns`."""
 
@@ -71,14 +69,9 @@ class Study:
 
     def starting_model(self, options: Options) -> str:
         """Its folder. It is trained first, if it is not there."""
-        model = None
-        for arm in filter(None, (self.before_start, self.start)):
-            arm = at_scale(arm, options.scale)
-            if model:
-                sft = arm.algorithm.replace(model=model, architecture=llm.SFT().architecture)
-                arm = arm.replace(algorithm=sft)
-            if not Path(model := str(model_path(arm.directory(options.workdir), 0))).exists():
-                train([arm], options)
+        start = at_scale(self.start, options.scale)
+        if not (model := model_path(start.directory(options.workdir), 0)).exists():
+            train([start], options)
         return str(model)
 
     def measure(
