@@ -48,8 +48,8 @@ def _arm(label: str, size: int, limit: int, iterations: int, reward: llm.Reward)
 STUDY = Study(
     start=course(
         "RunningSum",
-        2400,
-        {"packs": _SIZES[::-1] * 6},
+        4800,
+        {"packs": (3, 4, 2, 1) * 6},
         batch_size=16,
         ramp_steps=1600,
         max_new_tokens=_LOOSE,
