@@ -36,7 +36,7 @@ def _arm(label: str, strength: float) -> Arm:
 
 
 STUDY = Study(
-    start=course("Guesses", 1200, {}, decay_steps=1300 * 64, max_new_tokens=7),
+    start=course("Guesses", 5000, {"train_size": 32_768}, decay_steps=5400 * 64, max_new_tokens=7),
     compared=[_arm(*pair) for pair in _STRENGTHS.items()],
     series=[name for name, _ in (_COLUMNS | _DIAGNOSIS).values()],
 )
