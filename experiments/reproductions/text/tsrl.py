@@ -68,18 +68,18 @@ _REWARDS = {
     "One score (1 call)": NoisyScore(),
 }
 _GRPO = llm.GRPO(
-    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=5e-4, max_new_tokens=13, eval_examples=64
+    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=3e-4, max_new_tokens=13, eval_examples=64
 )
 
 STUDY = Study(
-    start=course("Wordsmith", 400, {}, max_new_tokens=13),
+    start=course("Wordsmith", 1500, {"train_size": 4096}, max_new_tokens=13),
     compared=[
         Arm(
             task="Wordsmith",
             label=f"{label}, {100 * flips:.0f}% flipped",
             algorithm=_GRPO.replace(reward=reward.replace(flips=flips)),
-            steps=40 * _GRPO.steps_per_iteration,
-            num_seeds=5,
+            steps=150 * _GRPO.steps_per_iteration,
+            num_seeds=3,
             evaluations=4,
         )
         for flips in _FLIPS
