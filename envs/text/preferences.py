@@ -110,7 +110,7 @@ def _write(rng: random.Random, required: str, skill: float) -> str:
     letters = (
         rng.sample(others, _LENGTH) if rng.random() < skill else rng.choices(others, k=_LENGTH)
     )
-    places = rng.sample(range(_LENGTH), _REQUIRED)
+    places = rng.sample(range(_REQUIRED), _REQUIRED)  # Anywhere, a tiny model would not find them.
     for place, letter in zip(
         sorted(places) if rng.random() < skill else places, required, strict=True
     ):

@@ -72,14 +72,14 @@ _GRPO = llm.GRPO(
 )
 
 STUDY = Study(
-    start=course("Wordsmith", 1500, {"train_size": 4096}, max_new_tokens=13),
+    start=course("Wordsmith", 600, {"train_size": 4096}, max_new_tokens=13),
     compared=[
         Arm(
             task="Wordsmith",
             label=f"{label}, {100 * flips:.0f}% flipped",
             algorithm=_GRPO.replace(reward=reward.replace(flips=flips)),
-            steps=150 * _GRPO.steps_per_iteration,
-            num_seeds=3,
+            steps=60 * _GRPO.steps_per_iteration,
+            num_seeds=5,
             evaluations=4,
         )
         for flips in _FLIPS
