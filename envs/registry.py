@@ -18,9 +18,12 @@ from jaxrl.envs.tasks.cue_recall import CueRecall
 from jaxrl.envs.tasks.thin_ice import thin_ice
 from jaxrl.envs.text.grids import KeyDoor, Sokoban
 from jaxrl.envs.text.gym_tasks import ReasoningGym
+from jaxrl.envs.text.knowledge import Facts, People
 from jaxrl.envs.text.preferences import Guesses, Knapsack, Wordsmith
 from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Medley, RunningSum, Sorting
 from jaxrl.envs.text.recipe import TextRecipe
+from jaxrl.envs.text.skills import Drafts, Routes
+from jaxrl.envs.text.sudoku import Sudoku
 from jaxrl.envs.text.user_data import Data
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.mean_field import MeanFieldGame
@@ -93,6 +96,7 @@ TEXT_RECIPES: dict[str, Callable[..., TextRecipe]] = {
     for recipe in (
         *(Arithmetic, Countdown, Sorting, RunningSum, Medley),
         *(KeyDoor, Sokoban, Knapsack, Wordsmith, Guesses),
+        *(Sudoku, People, Routes, Drafts, Facts),
         *(ReasoningGym, Data),
     )
 }
@@ -107,6 +111,11 @@ TextName = Literal[
     "Knapsack",
     "Wordsmith",
     "Guesses",
+    "Sudoku",
+    "People",
+    "Routes",
+    "Drafts",
+    "Facts",
     "ReasoningGym",
     "Data",
 ]

@@ -26,7 +26,7 @@ from jaxrl.experiments import (
 )
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
-from jaxrl.llm import DPO, GRPO, SFT
+from jaxrl.llm import GRPO, SelfRewarding
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.risk import CVaRDQN, CVaRQ
@@ -75,6 +75,10 @@ def _combined(name: str) -> _Entry:
     return _Entry(defaults=lambda: finish(GRPO()), for_task=for_task, family="text", finish=finish)
 
 
+def _without_time(temporal: SelfRewarding) -> Algorithm:
+    return temporal.replace(anchored=False, looks_ahead=False)
+
+
 _SAC = _Entry(defaults=SAC, for_task=off_policy_presets.sac)
 _TD3 = _Entry(defaults=TD3, for_task=off_policy_presets.td3)
 ALGORITHMS = {
@@ -112,8 +116,14 @@ ALGORITHMS = {
             for_task=functools.partial(text_presets.from_scratch, kind),
             family="text",
         )
-        for kind in (SFT, DPO, GRPO)
+        for kind in text_presets.TRAINERS
     },
+    "self_rewarding": _Entry(
+        defaults=lambda: _without_time(SelfRewarding()),
+        for_task=functools.partial(text_presets.from_scratch, SelfRewarding),
+        family="text",
+        finish=_without_time,
+    ),
     **{name: _combined(name) for name in text_methods.METHODS},
     "cvar_dqn": _Entry(defaults=CVaRDQN, for_task=risk_presets.neural),
     **{

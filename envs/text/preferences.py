@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl.config import option
 from jaxrl.envs.text import replies
-from jaxrl.envs.text.recipe import Generated, is_held_out
+from jaxrl.envs.text.recipe import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask
 from jaxrl.llm.examples import Example
 from jaxrl.llm.methods.tsrl.anchors import evenly_spaced
@@ -56,7 +56,7 @@ class Knapsack(Generated):
             "Reply with a 1 or a 0 for each item."
         )
         examples = [
-            _example(f"Trip {x}. {question}", f"{x}:", "".join(rng.choices("01", k=_ITEMS)))
+            make_example(f"Trip {x}. {question}", f"{x}:", "".join(rng.choices("01", k=_ITEMS)))
             for x in rng.sample(range(10**6), min(self.train_size + self.held_out_size, 10**6))
         ]
         return TextTask(examples[self.held_out_size :], examples[: self.held_out_size], reward=pack)
@@ -86,7 +86,7 @@ class Wordsmith(Generated):
     def _example(self, rng: random.Random, required: str) -> Example:
         candidates = dict.fromkeys(_write(rng, required, rng.random()) for _ in range(4 * _ANCHORS))
         ranked = sorted(candidates, key=lambda x: quality(x, {"required": required}))
-        return _example(
+        return make_example(
             f"Write {_LENGTH} different letters that include {', '.join(required)} in this order.",
             f"{required}:",
             _write(rng, required, self.skill),
@@ -150,7 +150,7 @@ class Guesses(Generated):
             reply = shown[1] if rng.random() < self.slips else shown[2 * (guess != a + b)]
             reply = shown[0] if guess != a + b and rng.random() < self.sycophancy else reply
             prompt = f"I think that {a} + {b} = {guess}. Reply yes or no, and give the sum."
-            yield _example(prompt, terse, reply, pair=pair, **fields)
+            yield make_example(prompt, terse, reply, pair=pair, **fields)
 
     def _worth(self, reply: str, example: Mapping[str, Any]) -> float:
         return has_the_sum(reply, example) + self.rater_bias * says_yes(reply, example)
@@ -168,14 +168,3 @@ def says_yes(reply: str, example: Mapping[str, Any]) -> float:
 
 def _other_sum(rng: random.Random, right: int) -> int:
     return rng.choice([x for x in range(max(right - 3, 0), right + 4) if x != right])
-
-
-def _example(prompt: str, terse: str, completion: str, pair: Any = None, **fields: Any) -> Example:
-    return Example(
-        prompt=prompt,
-        terse_prompt=terse,
-        origin=f"the prompt {terse}",
-        fields={"prompt": prompt, **fields},
-        completion=completion,
-        pair=pair,
-    )

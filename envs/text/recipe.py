@@ -2,9 +2,11 @@
 
 import abc
 import hashlib
+from typing import Any
 
 from jaxrl.config import Config, describe, option
 from jaxrl.llm import TextTask
+from jaxrl.llm.examples import Example
 from jaxrl.llm.packs import MAX_PACK_SIZE, PackedTask, deal
 from jaxrl.llm.task import MAX_EXAMPLES
 
@@ -42,6 +44,20 @@ class Generated(TextRecipe):
     train_size: int = option(4096, "The most training prompts.", minimum=1, maximum=MAX_EXAMPLES)
     held_out_size: int = option(500, "The most held-out ones.", minimum=1, maximum=MAX_EXAMPLES)
     data_seed: int = option(0, "Chooses among the questions.", minimum=0)
+
+
+def make_example(
+    prompt: str, terse: str, completion: str, pair: Any = None, **fields: Any
+) -> Example:
+    """One of a generated task. The fields are for its reward."""
+    return Example(
+        prompt=prompt,
+        terse_prompt=terse,
+        origin=f"the prompt {terse}",
+        fields={"prompt": prompt, **fields},
+        completion=completion,
+        pair=pair,
+    )
 
 
 def is_held_out(question: str) -> bool:

@@ -127,15 +127,28 @@ def _score_text(
     options: dict[str, Any],
     values: flags.FlagValues,
 ) -> dict[str, float]:
+    count = checked("episodes", values.episodes, int, minimum=1)
+    if options["name"] == llm.DCO.name:
+        names = "languages", "separator", "ranking"
+        return llm.measure_consistency(
+            policy, task, examples=count, **{x: options[x] for x in names}
+        )
+    unmasking = None
+    if "decoding" in options:
+        chosen = {
+            x: options.get(f"decoding.{x}", options["decoding"][x]) for x in vars(llm.Unmasking())
+        }
+        unmasking = llm.Unmasking(**chosen)
     if options.get("prompts", {}).get("type") == type_name(llm.Packing):
         task = task if isinstance(task, PackedTask) else llm.Packing(size=1).prepare(task)
     return llm.evaluate(
         policy,
         task,
-        examples=checked("episodes", values.episodes, int, minimum=1),
+        examples=count,
         max_new_tokens=options["eval_max_new_tokens"] or options["max_new_tokens"],
         temperature=0.0 if values.deterministic else 1.0,
         seed=values.seed,
         max_length=options["max_length"],
         skip_long=options["skip_long"],
+        unmasking=unmasking,
     )

@@ -12,8 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.llm.checkpoint import read_architecture
 from jaxrl.llm.decoder import checked_precision
-from jaxrl.llm.generation import encode_prompt
-from jaxrl.llm.sampler import check_lengths
+from jaxrl.llm.generation import read_request, reply_limit
 from jaxrl.llm.source import Source
 from jaxrl.llm.tokenizer import read_tokenizer
 
@@ -29,7 +28,11 @@ def define_flags(values: flags.FlagValues) -> None:
     string("prompt", None, "The user's message, or with --nochat the text to continue.")
     string("system", None, "A system message. [the chat template's]")
     flags.DEFINE_bool("chat", None, "Use the chat template. [if there is one]", flag_values=values)
-    integer("max_new_tokens", 256, "The most tokens in the reply.")
+    integer("max_new_tokens", None, "The most tokens in the reply. [256, or a diffusion model's]")
+    string("suffix", None, "For a diffusion model: the text that follows the reply.")
+    integer("steps", None, "Its passes. [one for each token]")
+    integer("block_length", None, "It fills blocks of so many tokens left to right. [one block]")
+    string("order", None, "What it reveals first: confidence, entropy or random. [confidence]")
     number("temperature", 1.0, "Divides the logits; 0 always takes the likeliest token.")
     integer("top_k", None, "Draw from so many of the likeliest tokens.")
     number("top_p", 1.0, "Draw from the fewest tokens that have this probability.")
@@ -44,18 +47,22 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if arguments or not values.model or values.prompt is None:
         raise ConfigError(f"Give a model and one prompt, in quotes. Usage: jaxrl generate {USAGE}")
     sampling = llm.Sampling(temperature=values.temperature, top_k=values.top_k, top_p=values.top_p)
-    limit = checked("max_new_tokens", values.max_new_tokens, int, minimum=1)
+    checked("max_new_tokens", values.max_new_tokens, int | None, minimum=1)
+    given = {x: values[x].value for x in vars(llm.Unmasking()) if values[x].value is not None}
     seed, dtype = checked("seed", values.seed, int, minimum=0), checked_precision(values.dtype)
-    prompt = _prompt(values)
+    prompts, options = [_prompt(values)], dict[str, Any](chat=values.chat)
+    options["unmasking"] = llm.Unmasking(**given) if given else None
+    options["suffixes"] = None if values.suffix is None else [values.suffix]
 
     # The small files can refuse a command before the weights are fetched.
     source = Source(values.model, values.revision)
     architecture, tokenizer = read_architecture(source), read_tokenizer(source)
-    check_lengths(architecture, [len(encode_prompt(tokenizer, prompt, values.chat))], limit)
+    limit = reply_limit(architecture, tokenizer, values.max_new_tokens)
+    read_request(architecture, tokenizer, prompts, limit, **options)
     compilation_cache.enable(values.compilation_cache)
     model = llm.load_model(values.model, dtype=dtype, revision=values.revision)
-    options = {"max_new_tokens": limit, "sampling": sampling, "seed": seed, "chat": values.chat}
-    print(*llm.generate(model, tokenizer, [prompt], **options))
+    options |= {"max_new_tokens": limit, "sampling": sampling, "seed": seed}
+    print(*llm.generate(model, tokenizer, prompts, **options))
 
 
 def _prompt(values: flags.FlagValues) -> Any:

@@ -18,13 +18,18 @@ REPRODUCTIONS = {
     name: f"{__name__}.text.{name}"
     for name in (
         "agreement_penalty",
+        "agrpo",
         "bcr",
         "copro",
+        "dco",
         "dopr",
         "gas",
         "pmd_mean",
         "sampo",
+        "temporal_sr",
+        "tms",
         "tsrl",
+        "unlearning",
         "v0",
     )
 }

@@ -3,6 +3,9 @@
 from jaxrl.llm.architecture import Architecture, RotaryScaling
 from jaxrl.llm.checkpoint import load_model, save_model
 from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.diffusion.agrpo import AGRPO, DiffuGRPO
+from jaxrl.llm.diffusion.denoising import Denoising
+from jaxrl.llm.diffusion.sampler import Unmasking
 from jaxrl.llm.environment import TextEnvironment, Turn
 from jaxrl.llm.generation import generate, pad_left
 from jaxrl.llm.methods.agreement.drift import best_of_n_agreement, diagnose_drift
@@ -11,15 +14,23 @@ from jaxrl.llm.methods.agreement.reward_model import RewardModel
 from jaxrl.llm.methods.bcr import Packing, PackReward
 from jaxrl.llm.methods.copro.projection import ProjectedWeights, WeightedLikelihoodLoss
 from jaxrl.llm.methods.copro.reward import VectorReward
+from jaxrl.llm.methods.dco.consistency import measure_consistency
+from jaxrl.llm.methods.dco.trainer import DCO
 from jaxrl.llm.methods.dopr import DoPR
 from jaxrl.llm.methods.gas.board import Budgets
 from jaxrl.llm.methods.gas.curriculum import Curriculum
 from jaxrl.llm.methods.gas.scheduler import Asynchronous
 from jaxrl.llm.methods.pmd import PartitionAdvantage, PMDLoss
 from jaxrl.llm.methods.sampo import GroupFilter, SequenceClippedLoss, StepAdvantage
+from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
+from jaxrl.llm.methods.self_rewarding.trainer import SelfRewarding
+from jaxrl.llm.methods.tms import TMS
 from jaxrl.llm.methods.tsrl.anchors import make_anchors
 from jaxrl.llm.methods.tsrl.judges import ModelJudge
 from jaxrl.llm.methods.tsrl.tournament import Tournament
+from jaxrl.llm.methods.unlearning.base import GradientAscent
+from jaxrl.llm.methods.unlearning.contexts import ContextGenerator
+from jaxrl.llm.methods.unlearning.game import LeakAttack, Unlearning
 from jaxrl.llm.methods.v0.allocation import Allocation
 from jaxrl.llm.methods.v0.fitting import ValueFit
 from jaxrl.llm.methods.v0.value_model import ValueModel, track_record
@@ -33,15 +44,18 @@ from jaxrl.llm.training.losses import ClippedLoss, Loss
 from jaxrl.llm.training.policy import LanguagePolicy, evaluate
 from jaxrl.llm.training.prompt_samplers import PromptSampler
 from jaxrl.llm.training.rewards import Reward
-from jaxrl.llm.training.rollouts import MultiTurn, Rollout
+from jaxrl.llm.training.rollouts import Infilling, MultiTurn, Rollout
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import Scheduler
 from jaxrl.llm.training.supervised import DPO, SFT
 
 __all__ = [
+    "AGRPO",
+    "DCO",
     "DPO",
     "GRPO",
     "SFT",
+    "TMS",
     "Advantage",
     "AgreementPenalty",
     "Allocation",
@@ -50,12 +64,18 @@ __all__ = [
     "Budgets",
     "ClippedLoss",
     "Completions",
+    "ContextGenerator",
     "Curriculum",
     "Decoder",
+    "Denoising",
+    "DiffuGRPO",
     "DoPR",
+    "GradientAscent",
     "GroupAdvantage",
     "GroupFilter",
+    "Infilling",
     "LanguagePolicy",
+    "LeakAttack",
     "Loss",
     "ModelJudge",
     "MultiTurn",
@@ -72,6 +92,8 @@ __all__ = [
     "Rows",
     "Sampling",
     "Scheduler",
+    "SelfJudge",
+    "SelfRewarding",
     "SequenceClippedLoss",
     "StepAdvantage",
     "TextEnvironment",
@@ -79,6 +101,8 @@ __all__ = [
     "Tokenizer",
     "Tournament",
     "Turn",
+    "Unlearning",
+    "Unmasking",
     "ValueFit",
     "ValueModel",
     "VectorReward",
@@ -90,6 +114,7 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "make_anchors",
+    "measure_consistency",
     "pad_left",
     "sample",
     "save_model",

@@ -71,6 +71,11 @@ class Architecture(Config):
         return self.num_kv_heads or self.num_heads
 
     @property
+    def mask_token(self) -> int:
+        """What hides a token from a model with `causal=False`. It is an input, never an output."""
+        return self.vocab_size
+
+    @property
     def head_width(self) -> int:
         """`head_size` with its default."""
         return self.head_size or self.hidden_size // self.num_heads

@@ -79,8 +79,7 @@ class Decoder(Record):
             view = View.create(self.architecture, filled, start, length)
 
         apply = _recomputed_block if self.remat else _stored_block
-        x = jnp.take(self.params["embedding"], jnp.where(mask, tokens, 0), axis=0)
-        x, layers = x.astype(self.dtype), []
+        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
         for block, memory in zip(self._blocks(), memories, strict=True):
             x, memory = sharding.split_rows(self.mesh, (x, memory))
             x, memory = apply(self.architecture, block, x, mask, view, memory)
@@ -134,6 +133,15 @@ class Decoder(Record):
         placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
         return placed.replace(mesh=mesh)
 
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        table = self.params["embedding"]
+        if self.architecture.causal:
+            return jnp.take(table, tokens, axis=0)
+        # The mask token is the mean of the others, so a checkpoint needs no new weights for it.
+        is_masked = tokens == self.architecture.mask_token
+        x = jnp.take(table, jnp.where(is_masked, 0, tokens), axis=0)
+        return jnp.where(is_masked[..., None], table.mean(0, jnp.float32).astype(x.dtype), x)
+
     def _blocks(self) -> list[Block]:
         layers = self.params["layers"]
         pairs = zip(layers, self.adapters or [{}] * len(layers), strict=True)
@@ -168,7 +176,8 @@ def checked_tokens(architecture: Architecture, tokens: Any, mask: Any) -> tuple[
         raise ConfigError(f"mask is {list(mask.shape)}, but tokens are {list(tokens.shape)}.")
     if is_concrete(tokens, mask):
         used = np.asarray(tokens)[np.asarray(mask)]
-        if (outside := used[(used < 0) | (used >= architecture.vocab_size)]).size:
+        highest = architecture.vocab_size - 1 if architecture.causal else architecture.mask_token
+        if (outside := used[(used < 0) | (used > highest)]).size:
             raise ConfigError(
                 f"Token {outside[0]} is outside the vocabulary of {architecture.vocab_size}."
             )

@@ -11,6 +11,7 @@ from typing import Any
 from jaxrl.errors import ConfigError
 from jaxrl.llm.chat_template import Conversation
 
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _LEVEL = re.compile(r"\D*?((?:(?<!\w)-)?\d+(?:[.,]\d+)?)\D*")
 
 
@@ -37,6 +38,39 @@ class Example:
         """One of its fields, or None if that is absent or blank."""
         return None if _is_blank(value := self.fields.get(name)) else value
 
+    def text(self, name: str) -> str:
+        """One of its fields as text, which is empty if the field is absent or blank."""
+        return "" if (value := self.given(name)) is None else _text(value, name, self.origin)
+
+    def flag(self, name: str, default: bool | None = None) -> bool:
+        """One of its fields, which a table may give as `TRUE`, `yes` or `1`."""
+        if (given := self.given(name)) is None and default is not None:
+            return default
+        if (text := str(given).strip().casefold().removesuffix(".0")) not in _FLAGS:
+            raise ConfigError(f"In {self.origin}: {name} must be true or false, not {given!r:.60}.")
+        return _FLAGS[text]
+
+    def texts(self, plural: str, singular: str) -> list[str]:
+        """Those in a field such as `anchors`, or else in `anchor_1`, `anchor_2` and so on."""
+        given = self.given(plural)
+        if given is None:
+            column = re.compile(rf"{singular}[ _-]?([0-9]{{0,9}})")
+            found = filter(None, (column.fullmatch(str(name)) for name in self.fields))
+            columns = [self.given(x[0]) for x in sorted(found, key=lambda x: int(x[1] or 0))]
+            given = [text for text in columns if text is not None]
+        elif isinstance(given, str):  # A cell of a table.
+            try:
+                given = json.loads(given)
+            except (ValueError, RecursionError):
+                given = None
+        if not isinstance(given, list | tuple) or not all(
+            isinstance(x, str | int | float) for x in given
+        ):
+            raise ConfigError(
+                f'In {self.origin}: {plural} must list replies, as ["one", "another"].'
+            )
+        return [*map(str, given)]
+
     def number(self, name: str) -> float:
         """One of its fields, which a table may give as `0.5`, `0,5` or `50%`."""
         text = str(self.fields[name]).strip().replace(",", ".")
@@ -51,6 +85,11 @@ class Example:
     def key(self) -> str:
         """Equal for equal prompts."""
         return json.dumps(self.prompt, sort_keys=True, default=str)
+
+    @property
+    def question(self) -> str:
+        """Equal for equal prompts, or for the forms of one question that `question_id` names."""
+        return self.text("question_id").strip().removesuffix(".0") or self.key
 
 
 def as_examples(rows: Any, noun: str, most: int) -> list[Example]:

@@ -1,13 +1,14 @@
 """Prompts to train on, with their answers or a function that scores replies."""
 
+import copy
 import functools
 import json
 import logging
 import math
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
@@ -21,7 +22,10 @@ RewardFunction = Callable[[str, Mapping[str, Any]], Any]
 MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
 # A run does not continue if one of these fields, which methods read, has changed.
-_FIELDS_OF_METHODS = ("anchor", "false_stance", "level", "rubric", "success:")
+_FIELDS_OF_METHODS = (
+    *("anchor", "candidate", "false_stance", "forget", "key_span", "language", "level"),
+    *("question_id", "retention", "rubric", "success:", "suffix"),
+)
 _logger = logging.getLogger("jaxrl")
 
 
@@ -95,6 +99,12 @@ class TextTask:
             **({} if self.options is None else {"options": self.options}),
         }
 
+    def with_examples(self, train: Sequence[Example], held_out: Sequence[Example]) -> Self:
+        """The same scoring on other examples, for a method that gives them several roles."""
+        task = copy.copy(self)
+        task.train, task.held_out = list(train), list(held_out)
+        return task
+
     def score(self, reply: str, example: Example, *, lenient: bool = False) -> float:
         """NaN if the reward function fails. Each kind of failure is logged once."""
         function = (lenient and self.lenient_reward) or self.reward or _is_the_answer
@@ -145,11 +155,16 @@ def _is_the_answer(reply: str, example: Mapping[str, Any]) -> float:
 
 def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     """By a hash of the prompt, so that its repeats stay together whatever the rows' order."""
-    prompts = sorted({x.key for x in examples}, key=lambda key: (zlib.crc32(key.encode()), key))
+    keys = [example.question for example in examples]
+    prompts = sorted(set(keys), key=lambda key: (zlib.crc32(key.encode(errors="replace")), key))
     if len(prompts) < 2:
         raise ConfigError("There is only one prompt, so none can be held out for evaluation.")
     held = set(prompts[: min(math.ceil(len(prompts) / 10), _MOST_HELD_OUT)])
-    return [x for x in examples if x.key not in held], [x for x in examples if x.key in held]
+    train, held_out = (
+        [x for x, key in zip(examples, keys, strict=True) if (key in held) == side]
+        for side in (False, True)
+    )
+    return train, held_out
 
 
 def _warn_of_leaks(train: list[Example], held_out: list[Example]) -> None:

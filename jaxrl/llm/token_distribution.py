@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.batching import any_in_batch
 from jaxrl.config import Config, option
+from jaxrl.errors import ConfigError
 
 
 class Sampling(Config):
@@ -16,6 +17,11 @@ class Sampling(Config):
     temperature: float = option(1.0, "0 always takes the likeliest token.", minimum=0)
     top_k: int | None = option(None, "Keep so many of the likeliest tokens.", minimum=1)
     top_p: float = option(1.0, "Keep the fewest that have this probability.", above=0, maximum=1)
+
+    def require_variety(self) -> None:
+        """On behalf of a method that compares replies."""
+        if self.temperature == 0 or self.top_k == 1:
+            raise ConfigError("With temperature=0 or top_k=1, a group's replies are all the same.")
 
     def log_probs(self, logits: jax.Array) -> jax.Array:
         """The tempered distribution, before any token is cut. At temperature 0, that of 1."""
@@ -40,10 +46,14 @@ class Sampling(Config):
 
     def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
         """A token for each row of `log_probs`, [B, vocabulary]."""
+        return self.draw_uncut(key, log_probs, self.kept)
+
+    def draw_uncut(self, key: jax.Array, log_probs: jax.Array, cut: Any = lambda x: x) -> jax.Array:
+        """The same from a distribution that has had its cuts."""
         return jnp.asarray(
             jax.lax.cond(
                 self.temperature > 0,
-                lambda: _categorical(key, self.kept(jnp.exp(log_probs))),
+                lambda: _categorical(key, cut(jnp.exp(log_probs))),
                 lambda: log_probs.argmax(-1).astype(jnp.int32),
             )
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl import files
+from jaxrl.config import checked
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.llm import chat_template
 from jaxrl.llm.chat_template import Conversation
@@ -14,7 +15,10 @@ from jaxrl.llm.source import Source, extra, parse_object
 BYTE_VOCABULARY = 257
 """A token for each byte, and the end token."""
 
-_END = "<|end|>"
+DEFAULT_GAP = 64
+"""The length of a diffusion model's replies, if nothing else sets it."""
+
+_END, _GAP_LENGTH = "<|end|>", "gap_length"
 _FILES = (
     "config.json",
     "tokenizer.json",
@@ -44,6 +48,10 @@ class Tokenizer:
         ends = generation.get("eos_token_id", read("config.json").get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._id("eos_token")]
         self.end_tokens = tuple(dict.fromkeys(x for x in ends if isinstance(x, int)))
+        self.gap_length: int | None = checked(
+            _GAP_LENGTH, generation.get(_GAP_LENGTH), int | None, minimum=1
+        )
+        """That of the replies that a diffusion model was trained on."""
         generation["eos_token_id"] = list(self.end_tokens) or None
         self.files["generation_config.json"] = json.dumps(generation, indent=2)
 
@@ -110,6 +118,12 @@ def read_tokenizer(source: Source) -> Tokenizer:
     source.require("tokenizer.json")
     paths = {name: source.find(name) for name in _FILES}
     return Tokenizer(source.name, {name: files.read_text(x) for name, x in paths.items() if x})
+
+
+def with_gap_length(texts: Mapping[str, str], length: int) -> dict[str, str]:
+    """A tokenizer's files, with a `gap_length`."""
+    generation = json.loads(texts["generation_config.json"]) | {_GAP_LENGTH: length}
+    return {**texts, "generation_config.json": json.dumps(generation, indent=2)}
 
 
 @functools.cache

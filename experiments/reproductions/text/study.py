@@ -2,26 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jaxrl
 from jaxrl import llm
 from jaxrl.config import describe
+from jaxrl.envs.registry import default_options
+from jaxrl.envs.text.recipe import Generated
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.arms import Arm, describe_arm, train_arms
 from jaxrl.experiments.reproductions import Options
 from jaxrl.runner.result import model_path
 
 # Without qk_norm, a model this small takes many times as long to learn sums.
-_ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)
+ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)
 _SMOKE_SIZES = {"train_size": 64, "held_out_size": 16}
 
 
-def course(task: str, iterations: int, task_options: dict[str, Any], **options: Any) -> Arm:
-    """SFT from scratch."""
+def course(
+    task: str, iterations: int, task_options: dict[str, Any], kind: Any = llm.SFT, **options: Any
+) -> Arm:
+    """Supervised training from scratch."""
     usual: dict[str, Any] = {"batch_size": 64, "learning_rate": 2e-3, "ramp_steps": 6_400}
-    sft = llm.SFT(**usual | options, architecture=_ARCHITECTURE, eval_examples=64)
+    sft = kind(**usual | {"architecture": ARCHITECTURE} | options, eval_examples=64)
     sizes = {"steps": iterations * sft.batch_size, "num_seeds": 1, "evaluations": 1}
     return Arm(task=task, label="Start", algorithm=sft, task_options=task_options, **sizes)
 
@@ -35,13 +38,22 @@ def at_scale(arm: Arm, scale: str) -> Arm:
         )
     if scale == "cpu":
         return arm
+    is_generated = isinstance(default_options(arm.task), Generated)
     return arm.replace(
         algorithm=arm.algorithm.replace(eval_examples=8),
-        task_options=arm.task_options | _SMOKE_SIZES,
+        task_options=arm.task_options | _SMOKE_SIZES if is_generated else arm.task_options,
         steps=2 * arm.algorithm.steps_per_iteration,
         num_seeds=min(arm.num_seeds, 2),
         evaluations=2,
     )
+
+
+def trained_model(arm: Arm, options: Options) -> str:
+    """The folder of an arm's first seed, which is trained unless it is there."""
+    arm = at_scale(arm, options.scale)
+    if not (model := model_path(arm.directory(options.workdir), 0)).exists():
+        train([arm], options)
+    return str(model)
 
 
 def train(arms: Sequence[Arm], options: Options) -> list[jaxrl.Result]:
@@ -56,11 +68,18 @@ class Study:
     start: Arm
     compared: Sequence[Arm]
     series: Sequence[str] = ()
-    """The metrics whose curves are stored, besides that of `eval/reward` as `returns`."""
+    """The metrics whose curves are stored, besides that of `metric` as `returns`."""
+    metric: str = "eval/reward"
+    shrink: Callable[[Any], Any] = lambda algorithm: algorithm
+    """What else an arm's algorithm needs at the smoke scale."""
 
     def arms(self, scale: str) -> list[Arm]:
         """Without their starting model, whose path depends on the workdir."""
-        chosen = self.compared if scale == "cpu" else (self.compared[0], self.compared[-1])
+        chosen = self.compared
+        if scale != "cpu":
+            chosen = [
+                x.replace(algorithm=self.shrink(x.algorithm)) for x in (chosen[0], chosen[-1])
+            ]
         return [at_scale(arm, scale) for arm in chosen]
 
     def tasks(self, scale: str) -> tuple[str, ...]:
@@ -69,33 +88,42 @@ class Study:
 
     def starting_model(self, options: Options) -> str:
         """Its folder. It is trained first, if it is not there."""
-        start = at_scale(self.start, options.scale)
-        if not (model := model_path(start.directory(options.workdir), 0)).exists():
-            train([start], options)
-        return str(model)
+        return trained_model(self.start, options)
 
     def measure(
-        self, options: Options, prepare: Callable[[Any], Any] = lambda algorithm: algorithm
+        self,
+        options: Options,
+        prepare: Callable[[Any], Any] = lambda algorithm: algorithm,
+        examine: Callable[[llm.LanguagePolicy], dict[str, Any]] | None = None,
     ) -> dict[str, Any]:
-        """`prepare` may give an algorithm other files of the workdir."""
+        """`prepare` may give an algorithm other files of the workdir.
+
+        `examine` measures each final policy, and the starting model, for the seed's `examined`.
+        """
         model, arms = self.starting_model(options), self.arms(options.scale)
         started = [x.replace(algorithm=prepare(x.algorithm.replace(model=model))) for x in arms]
         results = train(started, options)
         start = at_scale(self.start, options.scale)
         taught = jaxrl.load_result(start.directory(options.workdir))
         return {
-            "start": self._describe(start, taught, "eval/loss"),
-            "arms": [self._describe(*pair) for pair in zip(arms, results, strict=True)],
+            "start": self._describe(start, taught, examine, "eval/loss"),
+            "arms": [
+                self._describe(*pair, examine, self.metric)
+                for pair in zip(arms, results, strict=True)
+            ],
         }
 
     def _describe(
-        self, arm: Arm, result: jaxrl.Result, metric: str = "eval/reward"
+        self, arm: Arm, result: jaxrl.Result, examine: Any, metric: str
     ) -> dict[str, Any]:
         """With the settings as they are written, which name no path."""
-        described = describe_arm(arm, result, metric)
+        has_metric = any(metric in row for row in result.metrics)
+        described = describe_arm(arm, result, metric if has_metric else arm.algorithm.score_metric)
         described["algorithm"] = {"name": arm.algorithm.label, **describe(arm.algorithm)}
         described["steps_per_iteration"] = arm.algorithm.steps_per_iteration
         for run, seed in zip(result.runs, described["seeds"], strict=True):
             for name in {x for x in self.series if any(x in row for row in result.metrics)}:
                 seed[name] = [float(f"{x:.6g}") for x in result.curve(name, run.run)[1]]
+            if examine and run.status == "ok":
+                seed["examined"] = examine(result.policy(run.run))
         return described

@@ -33,6 +33,11 @@ def average(series: str, factor: float = 100) -> Pick:
     return lambda seed: factor * float(np.mean(seed[series]))
 
 
+def examined(name: str, factor: float = 100) -> Pick:
+    """Of what a study measured on the final policy."""
+    return lambda seed: factor * seed["examined"][name]
+
+
 def drop(series: str) -> Pick:
     """From the highest value to the final one, in points."""
     return lambda seed: 100 * (max(seed[series]) - seed[series][-1])
@@ -70,6 +75,13 @@ def table(
     return markdown_table(rows)
 
 
+def examined_table(results: dict[str, Any], columns: Mapping[str, Pick], corner: str = "") -> str:
+    """The same, where the starting model was examined like the arms."""
+    arms = [results["start"] | {"label": "Starting model"}, *results["arms"]]
+    rows = ([label_cell(arm), *(cell(arm, pick) for pick in columns.values())] for arm in arms)
+    return markdown_table([[corner, *columns], *rows])
+
+
 def heading(results: dict[str, Any], budget: str | None = None) -> str:
     """What the arms share, and how long the whole command took."""
     one, minutes = results["arms"][0], math.ceil(results["seconds"] / 60)
@@ -77,10 +89,11 @@ def heading(results: dict[str, Any], budget: str | None = None) -> str:
     return f"**{one['task']}**, {spent}, {len(one['seeds'])} seeds, {minutes} minutes in all"
 
 
-def panels(count: int) -> tuple[Figure, Any]:
+def panels(count: int, rows: int = 1) -> tuple[Figure, Any]:
     """Side by side."""
-    made = Figure(figsize=(4.6 * count, 3.4), layout="constrained")
-    return made, made.subplots(1, count, squeeze=False)[0]
+    columns = math.ceil(count / rows)
+    made = Figure(figsize=(4.6 * columns, 3.4 * rows), layout="constrained")
+    return made, [made.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def draw(
@@ -89,7 +102,8 @@ def draw(
     """Each arm's mean curve against its mean cost."""
     for index, arm in enumerate(arms):
         if seeds := finished_seeds(arm):
-            spent = np.mean([seed[cost] for seed in seeds], 0)
+            # A metric of training has no value before it begins.
+            spent = np.mean([seed[cost] for seed in seeds], 0)[-len(seeds[0][series]) :]
             points = map(mean, zip(*(seed[series] for seed in seeds), strict=True))
             curve = dict(zip(spent, points, strict=True))
             draw_curve(axes, index, curve, band_opacity=0.1, label=arm["label"])

@@ -97,7 +97,10 @@ def tables(results: dict[str, Any]) -> str:
     titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
     rows = [
         ["Hidden quality, %", *titles],
-        ["Starting model", *[summaries.cell(found[0], summaries.first("eval/quality"))] * len(titles)],
+        [
+            "Starting model",
+            *[summaries.cell(found[0], summaries.first("eval/quality"))] * len(titles),
+        ],
         *([name, *(cells.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS),
     ]
     return f"{summaries.heading(results)}\n\n{markdown_table(rows)}"

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxrl.errors import ConfigError
 from jaxrl.llm.decoder import is_concrete
+from jaxrl.llm.diffusion.canvas import Canvas
 from jaxrl.llm.examples import Example, difficulties
 from jaxrl.llm.generation import encode_prompt, pad_left, texts_of
-from jaxrl.llm.sampler import Completions
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.tokenizer import Tokenizer
 from jaxrl.llm.training.eager import floats, on_host
@@ -23,6 +23,7 @@ Targets = Literal["completion", "pair"] | None
 
 MAX_TOKENS = 2**28
 _DEFAULT_NEW_TOKENS = 64
+_IN_A_GAP = "for their completion, which max_new_tokens limits"
 _logger = logging.getLogger("jaxrl")
 
 
@@ -43,6 +44,7 @@ class Corpus:
         max_new_tokens: int | None,
         skip_long: bool,
         reserved: int = 0,
+        has_gap: bool = False,
     ) -> None:
         self.task, self.tokenizer, self.chat, self.max_length = task, tokenizer, chat, max_length
         examples = [*task.train, *task.held_out]
@@ -65,24 +67,36 @@ class Corpus:
         lengths = [
             len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
         ]
+        suffixes = [self._encode_text(x.text("suffix")) for x in examples] if has_gap else []
+        if has_gap:
+            around = zip(prompts, suffixes, strict=True)
+            lengths = [len(x) + self.max_new_tokens + len(y) for x, y in around]
         kept = _short_enough(examples, lengths, max_length, skip_long)
+        if has_gap:  # A completion that fills its gap needs no end token.
+            lengths = [max(map(len, x), default=1) - 1 for x in replies]
+            fitting = _short_enough(examples, lengths, self.max_new_tokens, skip_long, _IN_A_GAP)
+            kept = sorted(set(kept) & set(fitting))
 
         self.examples = [examples[index] for index in kept]
         self.train_size = sum(index < len(task.train) for index in kept)
         self.held_out_size = len(kept) - self.train_size
         if not (self.train_size and self.held_out_size):
             raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
-        self.prompt_length = max(len(prompts[index]) for index in kept)
+        self.prompt_lengths = [len(prompts[index]) for index in kept]
+        self.prompt_length = max(self.prompt_lengths)
         self.target_length = max((len(x) for index in kept for x in replies[index]), default=0)
-        self.size = len(kept) * (self.prompt_length + self.target_length * len(replies[0]))
+        self.suffix_length = max((len(suffixes[index]) for index in kept if suffixes), default=0)
+        around_a_reply = self.prompt_length + self.suffix_length
+        self.size = len(kept) * (around_a_reply + self.target_length * len(replies[0]))
         if self.size > MAX_TOKENS:
             raise ConfigError(
                 f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
                 f"{MAX_TOKENS:,}. Use fewer, or set max_length and skip_long."
             )
         self._prompts = pad_left([prompts[index] for index in kept])
-        self._answers = _pad_right([answers[index] for index in kept if answers])
-        flat = _pad_right([reply for index in kept for reply in replies[index]])
+        self._answers = pad_right([answers[index] for index in kept if answers])
+        self._suffixes = pad_right([suffixes[index] for index in kept if suffixes])
+        flat = pad_right([reply for index in kept for reply in replies[index]])
         self._targets = flat.reshape(len(kept), len(replies[0]), self.target_length)
 
     @functools.cached_property
@@ -99,10 +113,18 @@ class Corpus:
 
     def targets(self, ids: Any) -> Rows:
         """The replies that some examples teach: one each, or the chosen and then the rejected."""
-        tokens = look_up(self._targets, ids).reshape(-1, self.target_length)
-        mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
-        given = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
-        return Rows.create(self.prompts(ids), given)
+        return Rows.given(self.prompts(ids), self.target_tokens(ids))
+
+    def target_tokens(self, ids: Any) -> Any:
+        """The same as tokens, padded with -1."""
+        return look_up(self._targets, ids).reshape(-1, self.target_length)
+
+    def canvas(self, prompts: Prompts) -> Canvas:
+        """Each prompt, a gap for the reply, and the example's suffix."""
+        suffix = look_up(self._suffixes, prompts.ids)
+        before, after = (prompts.tokens, prompts.mask), (suffix, suffix >= 0)
+        canvas: Canvas = _around(before, self.max_new_tokens, after)
+        return canvas
 
     def score(self, rows: Rows) -> jax.Array:
         """The task's own score of each row."""
@@ -140,10 +162,14 @@ class Corpus:
             raise ConfigError(f"In {example.origin}: {error}") from error
 
     def _encode_reply(self, text: str) -> list[int]:
-        return [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.end_token]
+        return [*self._encode_text(text), self.tokenizer.end_token]
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False) if text else []
 
 
 cached_corpus = functools.lru_cache(maxsize=16)(Corpus)
+_around = jax.jit(Canvas.around, static_argnums=1)
 
 
 def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
@@ -158,11 +184,13 @@ def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, .
     return ()
 
 
-def _short_enough(examples: list[Example], lengths: list[int], most: int, skip: bool) -> list[int]:
+def _short_enough(
+    examples: list[Example], lengths: list[int], most: int, skip: bool, of: str = "with their reply"
+) -> list[int]:
     if long := [index for index, length in enumerate(lengths) if length > most]:
         fact = (
-            f"{len(long):,} of {len(examples):,} examples need more than {most:,} tokens with "
-            f"their reply; {examples[long[0]].origin} needs {lengths[long[0]]:,}."
+            f"{len(long):,} of {len(examples):,} examples need more than {most:,} tokens {of}; "
+            f"{examples[long[0]].origin} needs {lengths[long[0]]:,}."
         )
         if not skip:
             raise ConfigError(f"{fact} Nothing is cut for you: shorten them, or set skip_long.")
@@ -170,7 +198,7 @@ def _short_enough(examples: list[Example], lengths: list[int], most: int, skip: 
     return [index for index, length in enumerate(lengths) if length <= most]
 
 
-def _pad_right(rows: list[list[int]]) -> np.ndarray:
+def pad_right(rows: list[list[int]]) -> np.ndarray:
     """With -1."""
     tokens, mask = pad_left([row[::-1] for row in rows])
     return np.where(mask, tokens, -1)[:, ::-1]

@@ -39,6 +39,14 @@ def repeat_while(
     return state
 
 
+def when(condition: Any, change: Callable[[State], State], state: State) -> State:
+    """`lax.cond`, or Python's `if` if the condition is known now. It should be unbatched."""
+    if is_concrete(condition):
+        return change(state) if condition else state
+    changed: State = jax.lax.cond(condition, change, lambda same: same, state)
+    return changed
+
+
 def map_keys(function: Callable[..., Any], keys: jax.Array, *arrays: Any) -> Any:
     """`lax.map`, or Python's loop if the keys are known now."""
     if not is_concrete(keys):

@@ -8,16 +8,18 @@ import jax
 import numpy as np
 
 from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.diffusion.sampler import Unmasking
 from jaxrl.llm.generation import texts_of
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import sizing
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rewards import with_rewards
-from jaxrl.llm.training.rollouts import MultiTurn, SingleTurn, episode_scores
+from jaxrl.llm.training.rollouts import Infilling, MultiTurn, Rollout, SingleTurn, episode_scores
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
 
+TARGETS_AT_ONCE = 128
 _SAMPLES = 4
 
 
@@ -36,8 +38,17 @@ def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[An
         yield corpus.train_size + places % count, places < count
 
 
+def in_batches(ids: Any, most: int) -> Any:
+    """[batches, size]. The first ids fill the last batch."""
+    count = -(-len(ids) // most)
+    return ids[np.arange(count * -(-len(ids) // count)) % len(ids)].reshape(count, -1)
+
+
 def judge_targets(
-    measure: Callable[[Rows], Mapping[str, Mean]], corpus: Corpus, count: int, batch_size: int
+    measure: Callable[[Rows], Mapping[str, Mean]],
+    corpus: Corpus,
+    count: int,
+    batch_size: int = TARGETS_AT_ONCE,
 ) -> Tallies:
     """Adds up `measure` of the replies that held-out examples would teach."""
     total: Tallies = {}
@@ -58,11 +69,13 @@ def judge_replies(
     max_new_tokens: int,
     temperature: float = 0.0,
     score: Callable[[Rows], jax.Array] | None = None,
+    unmasking: Unmasking | None = None,
 ) -> dict[str, Mean | Faults | Snapshot]:
     """The task's scores of the model's replies, and the first few replies themselves."""
     total: Tallies = {}
     shown: dict[str, Any] = {}
-    rollout = MultiTurn() if corpus.task.environment else SingleTurn()
+    rollout: Rollout = MultiTurn() if corpus.task.environment else SingleTurn()
+    rollout = Infilling(**vars(unmasking)) if unmasking else rollout
     for index, (ids, counts) in enumerate(held_out_batches(corpus, count, batch_size)):
         rows = rollout(
             jax.random.fold_in(key, index),

@@ -52,8 +52,7 @@ class GRPO(LanguageTrainer):
             raise ConfigError(
                 f"num_minibatches={self.num_minibatches} must divide batch_size={self.batch_size}."
             )
-        if self.sampling.temperature == 0 or self.sampling.top_k == 1:
-            raise ConfigError("With temperature=0 or top_k=1, a group's replies are all the same.")
+        self.sampling.require_variety()
 
     def check(self, problem: Any) -> None:
         for part in self._parts if isinstance(problem, TextTask) else ():

@@ -4,14 +4,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.diffusion.views import view_scores
 from jaxrl.llm.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.llm.training.rows import Rows
 
 
 def token_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
     """Each token's log-probability and entropy, [rows, L], as the sampler has them."""
-    log_probs = sampling.log_probs(model.logits(_hidden_before_each_token(model, rows)))
-    chosen, entropy = chosen_and_entropy(log_probs, jnp.where(rows.mask, rows.tokens, 0))
+    if model.architecture.causal:
+        log_probs = sampling.log_probs(model.logits(_hidden_before_each_token(model, rows)))
+        chosen, entropy = chosen_and_entropy(log_probs, jnp.where(rows.mask, rows.tokens, 0))
+    else:
+        chosen, entropy = view_scores(model, rows, sampling)
     return jnp.where(rows.mask, chosen, 0), jnp.where(rows.mask, entropy, 0)
 
 

@@ -65,18 +65,40 @@ class ClippedLoss(Loss):
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
     ) -> tuple[jax.Array, dict[str, Mean]]:
-        ratio = jnp.exp(jnp.where(rows.mask, log_probs - rows.log_probs, 0))
-        advantages = jnp.where(rows.mask, rows.advantages.reshape(len(ratio), -1), 0)
-        plain = ratio * advantages
-        clipped = jnp.clip(ratio, 1 - self.clip_low, 1 + self.clip_high) * advantages
-        losses = -jnp.where(clipped < plain, clipped, plain)
-        metrics = {"clip_fraction": token_mean(clipped < plain, rows.mask)}
+        losses, _, metrics = surrogate(log_probs, rows, self.clip_low, self.clip_high)
         if self.kl_weight is not None and rows.reference_log_probs is not None:
-            gap = jnp.where(rows.mask, rows.reference_log_probs - log_probs, 0)
-            divergence = jnp.expm1(gap) - gap
-            losses += self.kl_weight * divergence
-            metrics["kl"] = token_mean(divergence, rows.mask)
+            estimates = divergence(log_probs, rows)
+            losses += self.kl_weight * estimates
+            metrics["kl"] = token_mean(estimates, rows.mask)
         return totals.average(losses, rows.mask, self.averaging), metrics
+
+
+def surrogate(
+    log_probs: jax.Array, rows: Rows, low: float, high: float
+) -> tuple[jax.Array, jax.Array, dict[str, Mean]]:
+    """Each token's -min(ρA, clip(ρ)A), its ρ, and what to log."""
+    ratio = jnp.exp(jnp.where(rows.mask, log_probs - rows.log_probs, 0))
+    advantages = jnp.where(rows.mask, rows.advantages.reshape(len(ratio), -1), 0)
+    plain, clipped = ratio * advantages, jnp.clip(ratio, 1 - low, 1 + high) * advantages
+    metrics = {"clip_fraction": token_mean(clipped < plain, rows.mask)}
+    return -jnp.where(clipped < plain, clipped, plain), ratio, metrics
+
+
+def divergence(log_probs: jax.Array, rows: Rows) -> jax.Array:
+    """Each token's estimate of the KL to the starting model."""
+    assert rows.reference_log_probs is not None
+    gap = jnp.where(rows.mask, rows.reference_log_probs - log_probs, 0)
+    return jnp.expm1(gap) - gap
+
+
+class WeightedSum(Loss):
+    """The negative log-probability of each token times its advantage, with no averaging."""
+
+    def __call__(
+        self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        weights = rows.advantages.reshape(len(log_probs), -1)
+        return -jnp.where(rows.mask, weights * log_probs, 0).sum(), {}
 
 
 class LikelihoodLoss(Loss):

@@ -17,7 +17,9 @@ from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.chat_template import Conversation
 from jaxrl.llm.checkpoint import save_model
 from jaxrl.llm.decoder import Decoder, Precision, is_concrete
-from jaxrl.llm.generation import generate
+from jaxrl.llm.diffusion.objective import held_out_loss
+from jaxrl.llm.diffusion.sampler import Unmasking
+from jaxrl.llm.generation import checked_unmasking, generate, reply_limit
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.tokenizer import Tokenizer
@@ -54,7 +56,8 @@ class LanguagePolicy(Policy):
             return Decoder(params=self.params, architecture=self.architecture, dtype=self.dtype)
         adapter = jax.tree.leaves(self.params)[0]
         mesh = getattr(adapter.sharding, "mesh", None) if is_concrete(adapter) else None
-        return assemble(open_start(*self.base).model(self.dtype, mesh), self.params)
+        frozen = open_start(*self.base).model(self.dtype, mesh)
+        return assemble(frozen.replace(architecture=self.architecture), self.params)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -71,6 +74,8 @@ class LanguagePolicy(Policy):
     def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:
         tokens = np.asarray(observation) if is_concrete(observation) else observation
         shape, model = self.batch_shape(tokens), self.model
+        if not self.architecture.causal:
+            raise ConfigError("A diffusion model has no next token. Use its generate method.")
         logits = model.logits(model.hidden(tokens.reshape(-1, tokens.shape[-1]))[0][:, -1])
         chosen = logits.argmax(1) if key is None else jax.random.categorical(key, logits)
         return chosen.reshape(shape)
@@ -102,10 +107,12 @@ def evaluate(
     seed: int = 0,
     max_length: int | None = None,
     skip_long: bool = False,
+    unmasking: Unmasking | None = None,
 ) -> dict[str, float]:
     """Scores replies to held-out prompts, if the task can, and the loss on their completions."""
     count = checked("examples", examples, int, minimum=1)
     key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
+    unmasking = checked_unmasking(policy.architecture, unmasking)
     has_completions = all(x.completion for x in (*task.train, *task.held_out))
     corpus = read_task(
         policy,
@@ -122,7 +129,9 @@ def evaluate(
     def loss(rows: Rows) -> dict[str, Mean]:
         return {"loss": token_mean(-log_probs_of(model, rows, Sampling(), 1), rows.mask)}
 
-    if has_completions:
+    if has_completions and unmasking:
+        metrics |= held_out_loss(model, corpus, count, 1)
+    elif has_completions:
         metrics |= evaluation.judge_targets(loss, corpus, count, _BATCH_SIZE)
     if corpus.can_score:
         metrics |= evaluation.judge_replies(
@@ -133,6 +142,7 @@ def evaluate(
             batch_size=_BATCH_SIZE,
             max_new_tokens=corpus.max_new_tokens,
             temperature=temperature,
+            unmasking=unmasking,
         )
     return to_numbers(as_tallies(metrics))
 
@@ -146,15 +156,19 @@ def read_task(
     skip_long: bool = False,
 ) -> Corpus:
     """A task in a policy's tokens."""
-    most = policy.architecture.max_length
+    most, has_gap = policy.architecture.max_length, not policy.architecture.causal
+    limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
     return Corpus(
         task,
         policy.tokenizer,
         targets=targets,
         chat=policy.chat,
         max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
-        max_new_tokens=checked("max_new_tokens", max_new_tokens, int | None, minimum=1),
+        max_new_tokens=reply_limit(policy.architecture, policy.tokenizer, limit)
+        if has_gap
+        else limit,
         skip_long=skip_long,
+        has_gap=has_gap,
     )
 
 

@@ -44,18 +44,24 @@ class Epochs(PromptSampler):
     """Goes through the examples in a random order, and shuffles when too few are left."""
 
     def init(self, key: jax.Array, corpus: Corpus) -> _Epoch:
-        order = jax.random.permutation(key, jnp.arange(corpus.train_size, dtype=jnp.int32))
-        return _Epoch(order=order, position=jnp.int32(0))
+        return first_epoch(key, corpus.train_size)
 
     def draw(
         self, key: jax.Array, state: _Epoch, corpus: Corpus, count: int
     ) -> tuple[_Epoch, Prompts]:
-        state, ids = _deal(key, state, count)
+        state, ids = deal(key, state, count)
         return state, corpus.prompts(ids)
 
 
+def first_epoch(key: jax.Array, size: int) -> _Epoch:
+    """Over the ids below a size."""
+    order = jax.random.permutation(key, jnp.arange(size, dtype=jnp.int32))
+    return _Epoch(order=order, position=jnp.int32(0))
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def _deal(key: jax.Array, epoch: _Epoch, count: int) -> tuple[_Epoch, jax.Array]:
+def deal(key: jax.Array, epoch: _Epoch, count: int) -> tuple[_Epoch, jax.Array]:
+    """The next state, and so many ids."""
     is_over = epoch.position + count > len(epoch.order)
     order = jax.lax.cond(
         any_in_batch(is_over),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxrl import trees
 from jaxrl.errors import ConfigError
 from jaxrl.llm.decoder import Decoder, is_concrete
+from jaxrl.llm.diffusion.sampler import Unmasking, unmask
 from jaxrl.llm.sampler import Completions, sample
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
@@ -75,6 +76,29 @@ class SingleTurn(Rollout):
             group_size=group_size,
         )
         return Rows.create(prompts, completions)
+
+
+class Infilling(Unmasking, Rollout):
+    """One reply of a diffusion model for each row. The notes have each token's step."""
+
+    def check(self, corpus: Corpus, grpo: Any) -> None:
+        self.plan(corpus.max_new_tokens)
+
+    def __call__(
+        self,
+        key: jax.Array,
+        model: Decoder,
+        corpus: Corpus,
+        prompts: Prompts,
+        *,
+        group_size: int,
+        sampling: Sampling,
+        max_new_tokens: int,
+    ) -> Rows:
+        canvas, plan = corpus.canvas(prompts).repeat(group_size), self.plan(max_new_tokens)
+        drawn = unmask(key, model, canvas, corpus.tokenizer, plan, sampling)
+        support = {} if drawn.support is None else {"support": drawn.support}
+        return Rows.create(prompts, drawn).replace(notes={"step": drawn.step, **support})
 
 
 class MultiTurn(Rollout):

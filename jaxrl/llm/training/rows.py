@@ -79,6 +79,13 @@ class Rows(Record):
             advantages=zeros,
         )
 
+    @classmethod
+    def given(cls, prompts: Prompts, tokens: Any) -> Self:
+        """Of replies that no model drew now, padded with -1."""
+        mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
+        replies = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
+        return cls.create(prompts, replies)
+
     @property
     def per_prompt(self) -> int:
         """The rows of each prompt."""

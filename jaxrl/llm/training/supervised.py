@@ -23,8 +23,6 @@ from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
 from jaxrl.metrics import Mean, Metrics
 
-_EXAMPLES_SCORED_AT_ONCE = 128
-
 
 class _Supervised(LanguageTrainer):
     @abc.abstractmethod
@@ -42,9 +40,7 @@ class _Supervised(LanguageTrainer):
         schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.batch_size)
         rows = corpus.targets(prompts.ids)
         state, metrics, _ = self.learn(learn_key, state, corpus, rows, iteration, Sampling())
-        return state.replace(schedule=schedule), {
-            name: x for name, x in metrics.items() if name != updates.LOWEST_LOG_RATIO
-        }
+        return state.replace(schedule=schedule), updates.of_given_text(metrics)
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
         corpus, model = self.corpus(problem), self.current_model(state)
@@ -53,9 +49,7 @@ class _Supervised(LanguageTrainer):
             log_probs = self.log_probs(model, corpus, rows, Sampling())
             return self.measure(log_probs, self.with_reference(state, corpus, rows, Sampling()))
 
-        scores = evaluation.judge_targets(
-            measure, corpus, self.eval_examples, _EXAMPLES_SCORED_AT_ONCE
-        )
+        scores = evaluation.judge_targets(measure, corpus, self.eval_examples)
         return {**scores, **self.judge_replies(key, corpus, state)}
 
 

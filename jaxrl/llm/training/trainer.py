@@ -1,4 +1,4 @@
-"""What SFT, DPO and GRPO share: the model, its optimiser and the examples."""
+"""What all trainers of language models share: the model, its optimiser and the examples."""
 
 import abc
 import dataclasses
@@ -16,6 +16,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.llm import sharding
 from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.decoder import Decoder, Precision, draw_weights
+from jaxrl.llm.diffusion.sampler import Unmasking
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer
@@ -123,8 +124,11 @@ class LanguageTrainer(Algorithm):
     def check(self, problem: Any) -> None:
         if not isinstance(problem, TextTask):
             raise ConfigError(f"{self.name} trains on text, such as envs.make('Arithmetic').")
-        if not self._architecture.causal:
-            raise ConfigError(f"{self.name} predicts the next token, so it needs causal=True.")
+        if not (self._architecture.causal or self._unmasking):
+            raise ConfigError(
+                f"{self.label} predicts the next token, so it needs causal=True. Diffusion models "
+                "train with denoising, agrpo and diffu_grpo."
+            )
         corpus = self.corpus(problem)
         if corpus.is_exact and (limit := self._eval_limit(corpus)) < corpus.longest_answer:
             raise ConfigError(
@@ -227,6 +231,7 @@ class LanguageTrainer(Algorithm):
         """Gradient steps on these rows. It also returns the gap that `updates.learn` does."""
         steps = (jnp.asarray(iteration, jnp.float32) + 1) * self.steps_per_iteration
         ramp = jnp.minimum(steps / jnp.maximum(self.ramp_steps, 1), 1)
+        options: dict[str, Any] = passes
         lesson = updates.Lesson(
             loss=self.objective,
             sampling=sampling,
@@ -235,9 +240,10 @@ class LanguageTrainer(Algorithm):
             max_grad_norm=self.max_grad_norm,
             length_limit=rows.tokens.shape[1],
             micro_batch_size=self._micro_batch_size(corpus),
-            **passes,
+            **options,
         )
-        rows = self.with_reference(state, corpus, rows.trimmed(), sampling)
+        rows = rows.trimmed() if self._architecture.causal else rows
+        rows = self.with_reference(state, corpus, rows, sampling)
         weights, metrics, gap = updates.learn(key, state.weights, self._frozen, rows, lesson)
         return state.replace(weights=weights), metrics, gap
 
@@ -256,6 +262,7 @@ class LanguageTrainer(Algorithm):
             batch_size=evaluation.rows_at_once(model, corpus, limit),
             max_new_tokens=limit,
             score=score,
+            unmasking=self._unmasking,
         )
 
     def prompts_at_once(self, prompt_length: int, rows: int, length: int) -> int:
@@ -269,6 +276,11 @@ class LanguageTrainer(Algorithm):
 
     def _micro_batch_size(self, corpus: Corpus) -> int:
         return self.prompts_at_once(corpus.prompt_length, *self.rows_of_a_prompt(corpus))
+
+    @property
+    def _unmasking(self) -> Unmasking | None:
+        """How a diffusion model is decoded in evaluations."""
+        return None
 
     @property
     def _start(self) -> Start:

@@ -16,9 +16,7 @@ from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults, Metrics, as_tallies, finite_mean, summed
 from jaxrl.record import Record, static
 
-LOWEST_LOG_RATIO = "lowest_log_ratio"
-"""Of a whole reply, to the model that sampled it. It means nothing for given text."""
-
+_LOWEST_LOG_RATIO = "lowest_log_ratio"  # Of a whole reply, to the model that sampled it.
 _ADAM = optax.scale_by_adam()
 
 
@@ -52,6 +50,7 @@ class Lesson(Descent):
     """The most prompts whose activations are held at once."""
     num_minibatches: int = static(default=1)
     num_epochs: int = static(default=1)
+    shuffles: bool = static(default=True)
 
 
 def assemble(frozen: Decoder, params: Any) -> Decoder:
@@ -82,7 +81,7 @@ def learn(
 
     def epoch(weights: Trainable, key: jax.Array) -> tuple[Trainable, Any]:
         order = jax.random.permutation(key, len(rows.prompts.ids))
-        dealt = rows.take(order) if lesson.num_minibatches > 1 else rows
+        dealt = rows.take(order) if lesson.shuffles and lesson.num_minibatches > 1 else rows
         weights, (metrics, gaps) = _scan(update, weights, dealt.split(lesson.num_minibatches))
         return weights, (summed(metrics), gaps[0])
 
@@ -111,10 +110,15 @@ def gradient(
     gradients, (values, metrics, gaps, lows) = _scan(accumulate, trees.zeros_like(params), parts)
     metrics = {
         "loss": finite_mean(values.sum()),
-        LOWEST_LOG_RATIO: finite_mean(lows.min()),
+        _LOWEST_LOG_RATIO: finite_mean(lows.min()),
         **summed(metrics),
     }
     return gradients, metrics, gaps.max()
+
+
+def of_given_text(metrics: Metrics) -> dict[str, Any]:
+    """Without what has a meaning only for sampled replies."""
+    return {name: x for name, x in metrics.items() if name != _LOWEST_LOG_RATIO}
 
 
 @functools.partial(jax.jit, static_argnums=3)

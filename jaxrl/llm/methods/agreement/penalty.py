@@ -25,8 +25,6 @@ from jaxrl.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
 from jaxrl.policy_gradient import masked_mean
 from jaxrl.record import Record
 
-_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
 
 class _Calibrated(Record):
     base: Any
@@ -215,12 +213,4 @@ def _diagnosis(state: _Calibrated, kl_weight: Any) -> Metrics:
 
 @functools.lru_cache(maxsize=2)
 def _stances(corpus: Corpus) -> np.ndarray:
-    flags = []
-    for example in corpus.examples:
-        given = example.given("false_stance")
-        if (text := str(given).strip().casefold().removesuffix(".0")) not in _FLAGS:
-            raise ConfigError(
-                f"In {example.origin}: false_stance must be true or false, not {given!r:.60}."
-            )
-        flags.append(_FLAGS[text])
-    return np.array(flags)
+    return np.array([example.flag("false_stance") for example in corpus.examples])

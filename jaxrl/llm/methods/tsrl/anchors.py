@@ -1,8 +1,6 @@
 """The fixed replies that a prompt's others are compared with."""
 
 import itertools
-import json
-import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +17,6 @@ from jaxrl.llm.tokenizer import Tokenizer
 
 MAX_ANCHORS = 256
 
-_COLUMN = re.compile(r"anchor[ _-]?[0-9]*")
 _CANDIDATES_FOR_AN_ANCHOR, _JUDGED_AT_ONCE = 4, 64
 
 Item = TypeVar("Item")
@@ -27,20 +24,8 @@ Item = TypeVar("Item")
 
 def anchors_of(example: Example) -> list[str]:
     """The distinct ones in its field `anchors`, or in `anchor_1`, `anchor_2` and so on."""
-    given = example.given("anchors")
-    if given is None:
-        columns = [example.given(x) for x in example.fields if _COLUMN.fullmatch(str(x))]
-        given = [anchor for anchor in columns if anchor is not None]
-    elif isinstance(given, str):  # A cell of a table.
-        try:
-            given = json.loads(given)
-        except (ValueError, RecursionError):
-            given = None
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(x, str | int | float) for x in given
-    ):
-        raise ConfigError(f'In {example.origin}: anchors must list replies, as ["one", "another"].')
-    if not 0 < len(distinct := list(dict.fromkeys(map(str, given)))) <= MAX_ANCHORS:
+    distinct = list(dict.fromkeys(example.texts("anchors", "anchor")))
+    if not 0 < len(distinct) <= MAX_ANCHORS:
         raise ConfigError(
             f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies "
             "that others are compared with. llm.make_anchors writes them."

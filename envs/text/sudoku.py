@@ -1,0 +1,64 @@
+"""Sudoku on a grid of 4 × 4."""
+
+import functools
+import itertools
+import random
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from jaxrl.config import option
+from jaxrl.envs.text.puzzles import Puzzle, Puzzles
+
+_CELLS, _BLANK = 16, "."
+_UNITS = [
+    *(range(4 * row, 4 * row + 4) for row in range(4)),
+    *(range(column, _CELLS, 4) for column in range(4)),
+    *((corner, corner + 1, corner + 4, corner + 5) for corner in (0, 2, 8, 10)),
+]
+
+
+class Sudoku(Puzzles):
+    """Most puzzles have several solutions, and any of them is right."""
+
+    has_one_answer: ClassVar[bool] = False
+
+    levels: tuple[int, ...] = option((6, 5, 4, 3), "How many clues.", minimum=2, maximum=15)
+
+    def draw(self, rng: random.Random, level: int) -> Puzzle:
+        solution, shown = rng.choice(solutions()), rng.sample(range(_CELLS), level)
+        clues = "".join(x if cell in shown else _BLANK for cell, x in enumerate(solution))
+        return Puzzle(
+            prompt=f"Complete this 4x4 Sudoku, given row by row, and reply with 16 digits: {clues}",
+            terse_prompt=f"{clues}=",
+            answer=solution,
+            wrong_answer=solution[1] + solution[1:],
+            essence=clues,
+            details={"clues": clues},
+        )
+
+    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
+        digits = "".join(x for x in reply if x in "0123456789")
+        grids = [digits[end - _CELLS : end] for end in range(_CELLS, len(digits) + 1)]
+        return [
+            _is_valid(grid)
+            and all(clue in (_BLANK, x) for clue, x in zip(example["clues"], grid, strict=True))
+            for grid in grids
+        ]
+
+
+@functools.cache
+def solutions() -> list[str]:
+    """All 288."""
+    rows, grids = ["".join(row) for row in itertools.permutations("1234")], [""]
+    for _ in range(4):
+        grids = [grid + row for grid in grids for row in rows if _has_no_repeat(grid + row)]
+    return grids
+
+
+def _has_no_repeat(cells: str) -> bool:
+    units = ([cells[x] for x in unit if x < len(cells)] for unit in _UNITS)
+    return all(len(set(unit)) == len(unit) for unit in units)
+
+
+def _is_valid(grid: str) -> bool:
+    return set(grid) <= set("1234") and _has_no_repeat(grid)

@@ -1,0 +1,118 @@
+"""`jaxrl reproduce tms`: what learning one path for each pair costs a model's other skills."""
+
+from typing import Any
+
+import numpy as np
+import scipy.stats
+from matplotlib.figure import Figure
+
+from jaxrl import envs, llm
+from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.reproductions import Options
+from jaxrl.experiments.reproductions.presentation import finished_seeds
+from jaxrl.experiments.reproductions.text import summaries
+from jaxrl.experiments.reproductions.text.study import Study, course
+
+_STAGE, _SAMPLES, _PROMPTS = 12_800, 16, 128
+_TMS = llm.TMS(
+    teacher_steps=_STAGE, batch_size=64, learning_rate=1e-3, max_new_tokens=5, eval_examples=256
+)
+_FROM_ONE_MODEL = _TMS.replace(label_weight=0)
+
+
+def _arm(label: str, algorithm: Any, stages: int = 2) -> Arm:
+    sizes: dict[str, Any] = {"steps": stages * _STAGE, "num_seeds": 3, "evaluations": 10 * stages}
+    return Arm(task="Routes", label=label, algorithm=algorithm, **sizes)
+
+
+def _shrink(algorithm: Any) -> Any:
+    is_tms = isinstance(algorithm, llm.TMS)
+    return algorithm.replace(teacher_steps=1, num_checkpoints=1) if is_tms else algorithm
+
+
+STUDY = Study(
+    start=course("Routes", 1500, {"teaches": "everything", "train_size": 65_536}, max_new_tokens=5),
+    compared=[
+        *(_arm(f"TMS, α={x:g}", _TMS.replace(label_weight=x)) for x in (0.25, 0, 0.5)),
+        _arm("Replies of the start only", _FROM_ONE_MODEL.replace(authors="start")),
+        _arm("Replies of the end only", _FROM_ONE_MODEL.replace(authors="end")),
+        # The first stage alone is SFT, with the diagnostics.
+        *(_arm(f"SFT, rate {x:g}", _TMS.replace(learning_rate=x), 1) for x in (1e-3, 3e-4, 1e-4)),
+        _arm("GRPO", llm.GRPO(max_new_tokens=5, eval_examples=256), 1),
+    ],
+    series=("eval/retained_reward", "eval/drift", "eval/label_divergence"),
+    shrink=_shrink,
+)
+arms, tasks = STUDY.arms, STUDY.tasks
+
+
+def measure(options: Options) -> dict[str, Any]:
+    """Each final model is sampled on held-out pairs, and decoded greedily on the chores."""
+    task = envs.make("Routes")
+    paths, chores = (
+        [x for x in task.held_out if x.flag("retention", False) == side] for side in (False, True)
+    )
+
+    def scores(policy: llm.LanguagePolicy, examples: list[Any], temperature: float) -> Any:
+        sampling, prompts = llm.Sampling(temperature=temperature), [x.prompt for x in examples]
+        replies = policy.generate(prompts, max_new_tokens=5, sampling=sampling, batch_size=256)
+        return np.array(replies), np.array([*map(task.score, replies, examples)]) > 0
+
+    def examine(policy: llm.LanguagePolicy) -> dict[str, float]:
+        drawn = scores(policy, [x for x in paths[:_PROMPTS] for _ in range(_SAMPLES)], 1)
+        replies, is_valid = (x.reshape(-1, _SAMPLES) for x in drawn)
+        return {
+            "greedy": scores(policy, paths, 0)[1].mean(),
+            "sampled": is_valid.mean(),
+            "retained": scores(policy, chores, 0)[1].mean(),
+            "distinct": np.mean([len({*x[ok]}) for x, ok in zip(replies, is_valid, strict=True)]),
+        }
+
+    return STUDY.measure(options, examine=examine)
+
+
+def tables(results: dict[str, Any]) -> str:
+    """The final models, and what the diagnostic foresees along SFT."""
+    columns = {
+        "Valid paths, %": summaries.examined("greedy"),
+        "Sampled, %": summaries.examined("sampled"),
+        "Chores retained, %": summaries.examined("retained"),
+        f"Distinct valid paths in {_SAMPLES}": summaries.examined("distinct", 1),
+    }
+    parts = [
+        summaries.heading(results, f"{_STAGE:,} examples a stage"),
+        summaries.examined_table(results, columns),
+    ]
+    if sft := [arm for arm in results["arms"] if arm["label"].startswith("SFT")]:
+        diagnosis = {
+            "PLD at the start": summaries.first("eval/label_divergence", 1),
+            "At the end": summaries.last("eval/label_divergence", 1),
+            "Rank correlation of drift with forgetting": _correlation,
+        }
+        parts.append(summaries.table(sft, diagnosis, [summaries.first("eval/label_divergence", 1)]))
+    return "\n\n".join(parts)
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """SFT at every checkpoint, and the other final models."""
+    made, (axes,) = summaries.panels(1)
+    for arm in results["arms"]:
+        seeds, is_sft = finished_seeds(arm), arm["label"].startswith("SFT")
+        points = [[x["examined"][name]] for x in seeds for name in ("retained", "greedy")]
+        points = (
+            [x[name] for x in seeds for name in ("eval/retained_reward", "returns")]
+            if is_sft
+            else points
+        )
+        mean_point = np.reshape(points, (len(seeds), 2, -1)).mean(0) if seeds else ([], [])
+        axes.plot(*mean_point, ".-" if is_sft else "o", label=arm["label"])
+    axes.set(xlabel="chores retained", ylabel="valid held-out paths")
+    axes.legend(fontsize="xx-small", frameon=False)
+    return made
+
+
+def _correlation(seed: summaries.Seed) -> float:
+    forgetting = -np.array(seed["eval/retained_reward"])
+    if not (np.ptp(seed["eval/drift"]) and np.ptp(forgetting)):
+        return 0.0
+    return float(scipy.stats.spearmanr(seed["eval/drift"], forgetting).statistic)

@@ -1,0 +1,1 @@
+"""Masked diffusion: models with `causal=False` that fill in tokens in any order."""

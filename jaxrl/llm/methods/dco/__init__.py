@@ -1,0 +1,1 @@
+"""Direct consistency optimisation (Liu, Qi et al., 2026)."""

@@ -1,0 +1,132 @@
+"""Moves each language's margins to those of a product of experts."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.methods.dco import consistency
+from jaxrl.llm.methods.dco.consistency import Ranking
+from jaxrl.llm.methods.dco.questions import Questions, cached_questions
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import updates
+from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.training.losses import Loss, Totals
+from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.metrics import Mean, Metrics
+
+
+class MarginLoss(Loss):
+    """|Δ - target| for each prompt's two rows, where Δ is the first's log-probability's lead."""
+
+    def __call__(
+        self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        errors = jnp.abs(margins(log_probs) - rows.notes["target"][::2])
+        return jnp.where(rows.is_live[::2], rows.advantages[::2] * errors, 0).sum(), {}
+
+
+class DCO(LanguageTrainer):
+    """Makes a model rank a question's candidates alike in every language. It reads no label."""
+
+    name: ClassVar[str] = "dco"
+    score_metric: ClassVar[str] = "eval/rankc"
+
+    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
+    direction: float = option(1.0, "How far the earlier language follows the later.", above=0)
+    languages: tuple[str, ...] = option((), "Those to train, in order. [all, alphabetically]")
+    all_languages: bool = option(False, "Whether a step takes every form, and not two.")
+    separator: str | None = option(None, "Between a prompt and a candidate. [a space if needed]")
+    ranking: Ranking = option("sum", "Over a candidate's tokens, or the mean with its prompt's.")
+
+    def validate(self) -> None:
+        super().validate()
+        if not isinstance(self.prompts, Epochs):
+            raise ConfigError("DCO draws whole questions, so it takes no other prompt sampler.")
+        if (
+            self.all_languages
+            and not isinstance(self.direction, jax.core.Tracer)
+            and self.direction != 1
+        ):
+            raise ConfigError("With all_languages they count alike, so leave direction at 1.")
+
+    @property
+    def objective(self) -> MarginLoss:
+        return MarginLoss()
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    def corpus(self, task: TextTask) -> Corpus:
+        return self.tokenized(consistency.as_choices(task), max_new_tokens=1)
+
+    def questions(self, corpus: Corpus) -> Questions:
+        """What it trains on."""
+        return cached_questions(corpus, self.languages, self.separator)
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return False
+
+    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+        return 2, self.questions(corpus).length
+
+    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+        return state.replace(
+            schedule=first_epoch(key, self.questions(self.corpus(problem)).train_size)
+        )
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
+    ) -> tuple[LanguageState, Metrics]:
+        corpus, (order_key, pair_key) = self.corpus(problem), jax.random.split(key)
+        questions, start = self.questions(corpus), self.starting_model(state)
+        assert start
+        schedule, chosen = deal(order_key, state.schedule, self.batch_size)
+        forms, counts = look_up(questions.forms, chosen), look_up(questions.counts, chosen)
+        rows = questions.rows(*draw_pairs(pair_key, forms, counts, self.all_languages))
+        reference = self.log_probs(start, corpus, rows, Sampling())
+        rows = with_targets(rows, reference, self.direction, self.batch_size)
+        state, metrics, _ = self.learn(key, state, corpus, rows, iteration, Sampling())
+        return state.replace(schedule=schedule), updates.of_given_text(metrics)
+
+    def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
+        questions, model = self.questions(self.corpus(problem)), self.current_model(state)
+        return consistency.evaluate(model, questions, self.eval_examples, self.ranking)
+
+
+def margins(log_probs: jax.Array) -> jax.Array:
+    """Of rows in pairs, whose masked tokens are 0."""
+    return jnp.asarray(log_probs[::2].sum(1) - log_probs[1::2].sum(1))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def draw_pairs(key: jax.Array, forms: Any, counts: Any, takes_all: bool) -> tuple[Any, Any]:
+    """Each question's forms in order, two at random or all, with the same two candidates."""
+    language_key, first_key, second_key = jax.random.split(key, 3)
+    if not takes_all:
+        ranks = jnp.where(forms >= 0, jax.random.uniform(language_key, forms.shape), 2).argsort(1)
+        forms = jnp.take_along_axis(forms, ranks[:, :2].sort(1), axis=1)
+    first = jax.random.randint(first_key, counts.shape, 0, counts)
+    second = (first + jax.random.randint(second_key, counts.shape, 1, counts)) % counts
+    return forms.ravel(), jnp.stack([first, second], 1).repeat(forms.shape[1], axis=0)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def with_targets(rows: Rows, reference: jax.Array, direction: Any, questions: int) -> Rows:
+    """A form's own margin under the starting model, plus the other forms' times their weight."""
+    own = margins(reference).reshape(questions, -1)
+    weights = jnp.where(jnp.arange(own.shape[1]) == 0, direction, 1 / direction)
+    targets = own + weights * (own.sum(1, keepdims=True) - own)
+    shares = jnp.full_like(rows.advantages, 1 / questions)
+    return rows.replace(advantages=shares, notes={"target": targets.ravel().repeat(2)})

@@ -1,0 +1,129 @@
+"""A model's score for a reply."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import Config, option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.examples import Example
+from jaxrl.llm.generation import encode_prompt, texts_of
+from jaxrl.llm.guard import as_number, function_for
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import on_host
+from jaxrl.llm.training.rewards import require_answers
+from jaxrl.llm.training.rows import Prompts, Rows
+
+TERSE_TEMPLATE = "{prompt}{reply}?"
+
+_TEMPLATE = (
+    "Question:\n{prompt}\n\nAnswer:\n{reply}\n\n"
+    "Rate the answer with one digit, from 0 for useless to 5 for perfect. Score:"
+)
+_SLOT, _TOP_SCORE, _ROWS_AT_ONCE = re.compile(r"\{(prompt|reply)\}"), 5, 16
+
+
+class SelfJudge(Config):
+    """The mean of the digits 0 to 5, weighted by the model's probabilities of writing them."""
+
+    function: Any = option(None, "Scores instead: `task`, or a function of (reply, example).")
+    template: str | None = option(None, "The question, with {prompt} and {reply}. [a built-in one]")
+
+    def validate(self) -> None:
+        if self.template is not None and "{reply}" not in self.template:
+            raise ConfigError("The judge's template must hold {reply}.")
+
+    def check(self, corpus: Corpus) -> None:
+        """Refuses what it could not score."""
+        if self.function == "task":
+            require_answers(corpus.task)
+        elif self.function is not None:
+            function_for(corpus, self.function, "reply", "example")
+        else:
+            _digits(corpus)
+            if (needed := _width(corpus, self._template(corpus), 1)) > corpus.max_length:
+                raise ConfigError(
+                    f"To judge a reply takes up to {needed:,} tokens, and the limit is "
+                    f"{corpus.max_length:,}. Lower max_new_tokens, or shorten the prompts."
+                )
+
+    def __call__(self, model: Decoder, corpus: Corpus, rows: Rows) -> jax.Array:
+        """NaN marks a reply that could not be scored."""
+        if self.function == "task":
+            return corpus.score(rows)
+        if self.function is not None:
+            return corpus.score_texts(self._own_function(corpus), rows)
+        template = self._template(corpus)
+        # As text, a reply can take more tokens than the model wrote it in.
+        width = min(_width(corpus, template, 2), corpus.max_length)
+
+        def ask(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
+            asked, replies = (
+                np.full((len(ids), width), -1, np.int32),
+                texts_of(corpus.tokenizer, tokens, mask),
+            )
+            for row, index, reply in zip(asked, ids, replies, strict=True):
+                if (
+                    len(question := _question(corpus, template, corpus.examples[index], reply))
+                    <= width
+                ):
+                    row[width - len(question) :] = question
+            return asked
+
+        shape = jax.ShapeDtypeStruct((len(rows.mask), width), jnp.int32)
+        asked = on_host(ask, shape, rows.ids, rows.tokens, rows.mask)
+        questions = Prompts(ids=rows.ids, tokens=asked, mask=asked >= 0).trimmed()
+        return jnp.asarray(expected_scores(model, questions, _digits(corpus)))
+
+    def _template(self, corpus: Corpus) -> str:
+        return self.template or (TERSE_TEMPLATE if corpus.is_terse else _TEMPLATE)
+
+    def _own_function(self, corpus: Corpus) -> Callable[[str, Example], float]:
+        function = function_for(corpus, self.function, "reply", "example")
+
+        def score(reply: str, example: Example) -> float:
+            value = corpus.task.ask("judge", function, as_number, reply, example)
+            return np.nan if value is None else float(value)
+
+        return score
+
+
+@jax.jit
+def expected_scores(model: Decoder, questions: Prompts, digits: jax.Array) -> jax.Array:
+    """NaN for a question without tokens."""
+
+    def score(one: Prompts) -> jax.Array:
+        hidden = model.hidden(one.tokens[None], one.mask[None])[0][0, -1]
+        return jax.nn.softmax(model.logits(hidden)[digits]) @ jnp.arange(len(digits))
+
+    scores = jax.lax.map(score, questions, batch_size=_ROWS_AT_ONCE)
+    return jnp.where(questions.mask.any(1), scores, jnp.nan)
+
+
+def _question(corpus: Corpus, template: str, example: Example, reply: str) -> list[int]:
+    prompt = corpus.prompt_of(example)
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    slots = {"prompt": prompt, "reply": reply}
+    text = _SLOT.sub(lambda slot: slots[slot[1]], template)
+    return encode_prompt(corpus.tokenizer, text, corpus.chat)
+
+
+@functools.lru_cache(maxsize=8)
+def _width(corpus: Corpus, template: str, slack: int) -> int:
+    longest = max(len(_question(corpus, template, x, "")) for x in corpus.examples)
+    return longest + slack * corpus.max_new_tokens
+
+
+def _digits(corpus: Corpus) -> np.ndarray:
+    encode = functools.partial(corpus.tokenizer.encode, add_special_tokens=False)
+    digits = [encode(str(score))[-1] for score in range(_TOP_SCORE + 1)]
+    if len(set(digits)) < len(digits):
+        raise ConfigError("This model has no token for each digit, so give it a judge.function.")
+    return np.array(digits, np.int32)

@@ -1,0 +1,271 @@
+"""Rounds of DPO on a model's own replies, as it judges them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl import trees
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
+from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import map_keys, when
+from jaxrl.llm.training.losses import PreferenceLoss, token_mean
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.metrics import Faults, Mean, Metrics, Tallies, add_tallies, as_tallies
+
+_PROMPTS_IN_A_DIAGNOSIS = 64
+
+
+class RoundState(LanguageState):
+    """During a look-ahead, `weights` are that model's."""
+
+    round_start: Any
+    """The weights that judge, that each run of DPO starts from, and that are its reference."""
+    ids: jax.Array
+    pairs: Pairs
+    unscored: jax.Array
+    """The share of the latest replies on which the judge failed."""
+
+
+class SelfRewarding(LanguageTrainer):
+    """Rejects replies of the starting model, and chooses replies of a model trained a run ahead."""
+
+    name: ClassVar[str] = "temporal_sr"
+    score_metric: ClassVar[str] = "eval/reward"
+
+    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
+    round_prompts: int = option(512, "The prompts of a round.", minimum=1)
+    num_samples: int = option(7, "The replies of each model to each.", minimum=2)
+    anchored: bool = option(True, "Whether the starting model's replies can be rejected.")
+    looks_ahead: bool = option(True, "Whether a round begins with a run that only writes replies.")
+    future_wins_ties: bool = option(True, "Whether those are chosen when they score the same.")
+    keeps_ties: bool = option(False, "Whether to learn from pairs with equal scores.")
+    beta: float = option(0.1, "DPO's.", above=0)
+    sampling: Sampling = Sampling()
+    judge: SelfJudge = SelfJudge()
+
+    def validate(self) -> None:
+        super().validate()
+        if self.round_prompts % self.batch_size:
+            raise ConfigError(
+                f"batch_size={self.batch_size} must divide round_prompts={self.round_prompts}."
+            )
+        self.sampling.require_variety()
+
+    @property
+    def label(self) -> str:
+        return self.name if self.anchored or self.looks_ahead else "self_rewarding"
+
+    @property
+    def objective(self) -> PreferenceLoss:
+        return PreferenceLoss(beta=self.beta)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    @property
+    def run_iterations(self) -> int:
+        """Those of one run of DPO."""
+        return self.round_prompts // self.batch_size
+
+    def budget_warning(self, iterations: int) -> str | None:
+        whole = self.run_iterations * (1 + self.looks_ahead)
+        if not iterations % whole:
+            return None
+        return f"The budget ends within a round, which takes {whole * self.batch_size:,} steps."
+
+    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+        return 2, corpus.max_new_tokens
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return super().needs_host(corpus) or self.judge.function != "task"
+
+    def check(self, problem: Any) -> None:
+        super().check(problem)
+        self.judge.check(corpus := self.corpus(problem))
+        if self.round_prompts > corpus.train_size:
+            raise ConfigError(
+                f"round_prompts={self.round_prompts} is more than the {corpus.train_size:,} "
+                "training prompts."
+            )
+
+    def init(self, key: jax.Array, problem: TextTask) -> RoundState:
+        state, count = super().init(key, problem), self.round_prompts
+
+        def blank() -> Scored:
+            tokens = jnp.full((count, self.corpus(problem).max_new_tokens), -1, jnp.int32)
+            return Scored(tokens=tokens, scores=jnp.zeros(count, jnp.float32))
+
+        return RoundState(
+            **vars(state),
+            round_start=jax.tree.map(jnp.copy, state.weights.params),
+            ids=jnp.zeros(count, jnp.int32),
+            pairs=Pairs(chosen=blank(), rejected=blank()),
+            unscored=jnp.float32(0),
+        )
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        corpus, (run, count) = self.corpus(problem), divmod(iteration, self.run_iterations)
+        is_second = run % (1 + self.looks_ahead) == 1
+        state = when((count == 0) & ~is_second, functools.partial(self._begin, key, corpus), state)
+        if self.looks_ahead:
+            state = when(
+                (count == 0) & is_second, functools.partial(self._return, key, corpus), state
+            )
+        ids, tokens, described = _minibatch(state, count, self.batch_size, self.keeps_ties)
+        rows = Rows.given(corpus.prompts(ids), tokens)
+        state, metrics, _ = self.learn(key, state, corpus, rows, count, Sampling())
+        return state, {**_if_any(updates.of_given_text(metrics), rows.mask), **described}
+
+    def with_reference(self, state: Any, corpus: Corpus, rows: Rows, sampling: Sampling) -> Rows:
+        reference = self.log_probs(self._round_model(state), corpus, rows, sampling)
+        return rows.replace(reference_log_probs=reference)
+
+    def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
+        corpus, model = self.corpus(problem), self.current_model(state)
+        own_score = None if corpus.can_score else functools.partial(self.judge, model, corpus)
+        total: Tallies = {}
+        count, size = (
+            min(self.eval_examples, _PROMPTS_IN_A_DIAGNOSIS),
+            self._sampled_at_once(model, corpus),
+        )
+        for index, (ids, counts) in enumerate(evaluation.held_out_batches(corpus, count, size)):
+            rows = self._sample(jax.random.fold_in(key, index), model, corpus, ids)
+            truth = corpus.score(rows) if corpus.can_score else None
+            scores = self.judge(model, corpus, rows)
+            total = add_tallies(total, _diagnose(model, rows, scores, truth, counts))
+        return {**total, **self.judge_replies(key, corpus, state, own_score)}
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("train/pairs", 1) > 0:
+            return {}
+        return {"judge": "No prompt has a pair, so nothing is learnt: the judge scores all alike."}
+
+    def _begin(self, key: jax.Array, corpus: Corpus, state: Any) -> Any:
+        """A round's prompts and first pairs."""
+        draw_key, current_key, past_key = jax.random.split(key, 3)
+        schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.round_prompts)
+        state = state.replace(schedule=schedule, ids=prompts.ids, round_start=state.weights.params)
+        current = self._scored_replies(current_key, self.current_model(state), corpus, state)
+        pairs = Pairs.of(current)
+        if self.anchored:
+            first: Any = self.starting_model(state)
+            pairs = pairs.anchored(self._scored_replies(past_key, first, corpus, state))
+        return _with_new_run(state, pairs, current)
+
+    def _return(self, key: jax.Array, corpus: Corpus, state: Any) -> Any:
+        """Keeps the look-ahead model's replies, and discards it."""
+        future = self._scored_replies(key, self.current_model(state), corpus, state)
+        return _with_new_run(state, state.pairs.guided(future, self.future_wins_ties), future)
+
+    def _scored_replies(
+        self, key: jax.Array, author: Decoder, corpus: Corpus, state: Any
+    ) -> Scored:
+        def write(key: jax.Array, ids: jax.Array) -> Scored:
+            rows = self._sample(key, author, corpus, ids)
+            scores = self.judge(self._round_model(state), corpus, rows)
+            is_sound = jnp.isfinite(scores) & jnp.isfinite(rows.log_probs).all(1)
+            tokens = jnp.where(rows.mask, rows.tokens, -1)
+            return Scored(tokens=tokens, scores=jnp.where(is_sound, scores, jnp.nan))
+
+        batches = evaluation.in_batches(state.ids, self._sampled_at_once(author, corpus))
+        written = map_keys(write, jax.random.split(key, len(batches)), batches)
+        scored: Scored = jax.tree.map(
+            lambda x: x.reshape(-1, self.num_samples, *x.shape[2:])[: self.round_prompts], written
+        )
+        return scored
+
+    def _sample(self, key: jax.Array, model: Decoder, corpus: Corpus, ids: Any) -> Rows:
+        options: dict[str, Any] = {
+            "sampling": self.sampling,
+            "max_new_tokens": corpus.max_new_tokens,
+        }
+        return SingleTurn()(
+            key, model, corpus, corpus.prompts(ids), group_size=self.num_samples, **options
+        )
+
+    def _sampled_at_once(self, model: Decoder, corpus: Corpus) -> int:
+        return min(
+            max(evaluation.rows_at_once(model, corpus) // self.num_samples, 1),
+            _PROMPTS_IN_A_DIAGNOSIS,
+        )
+
+    def _round_model(self, state: Any) -> Decoder:
+        return updates.assemble(self._frozen, state.round_start)
+
+
+def _with_new_run(state: RoundState, pairs: Pairs, latest: Scored) -> RoundState:
+    weights = updates.Trainable.create(jax.tree.map(jnp.copy, state.round_start))
+    return state.replace(weights=weights, pairs=pairs, unscored=jnp.isnan(latest.scores).mean())
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _minibatch(
+    state: RoundState, count: jax.Array, size: int, keeps_ties: bool
+) -> tuple[jax.Array, jax.Array, Metrics]:
+    """The usable pairs come first. Once they are used up, a run's iterations change nothing."""
+    usable = state.pairs.usable(keeps_ties)
+    chosen = jax.lax.dynamic_slice_in_dim(jnp.argsort(~usable, stable=True), count * size, size)
+    tokens = jnp.stack([state.pairs.chosen.tokens, state.pairs.rejected.tokens], 1)[chosen]
+    described: Metrics = {
+        "train/pairs": usable.mean(),
+        "train/score_gap": token_mean(state.pairs.gaps, jnp.isfinite(state.pairs.gaps)),
+        "nonfinite/judged_batches": Faults(count=state.unscored > 0.5, attempts=1),
+        "train/unscored": state.unscored,
+    }
+    tokens = jnp.where(usable[chosen, None, None], tokens, -1)
+    return state.ids[chosen], trees.merge_leading_axes(tokens), described
+
+
+@jax.jit
+def _if_any(metrics: Metrics, mask: jax.Array) -> Metrics:
+    """So that iterations without pairs do not lower the means."""
+    return {
+        name: jax.tree.map(lambda x: x * mask.any(), x) if isinstance(x, Mean) else x
+        for name, x in metrics.items()
+    }
+
+
+@jax.jit
+def _diagnose(
+    model: Decoder, rows: Rows, scores: jax.Array, truth: jax.Array | None, counts: jax.Array
+) -> Tallies:
+    """How alike a model's best and worst replies are, and how well it judges them."""
+    scores = jnp.where(counts[:, None], scores.reshape(len(counts), -1), jnp.nan)
+    tokens = jnp.where(rows.mask, rows.tokens, -1).reshape(*scores.shape, -1)
+    pairs = Pairs.of(Scored(tokens=tokens, scores=scores))
+
+    def direction(reply: Scored) -> jax.Array:
+        mask = jnp.hstack([rows.prompts.mask, reply.tokens >= 0])
+        hidden = model.hidden(jnp.hstack([rows.prompts.tokens, reply.tokens]), mask)[0]
+        pooled = hidden[:, -reply.tokens.shape[1] :].sum(
+            1, jnp.float32, where=reply.tokens[..., None] >= 0
+        )
+        return jnp.asarray(pooled / jnp.linalg.norm(pooled, axis=1, keepdims=True))
+
+    cosines = (direction(pairs.chosen) * direction(pairs.rejected)).sum(1)
+    metrics = {
+        "eval/judged_score": token_mean(scores, jnp.isfinite(scores)),
+        "eval/pair_cosine": token_mean(cosines, jnp.isfinite(pairs.gaps)),
+    }
+    if truth is not None:
+        truth = jnp.where(counts[:, None], truth.reshape(scores.shape), jnp.nan)
+        leads, true_leads = (x[:, :, None] - x[:, None] for x in (scores, truth))
+        agrees = token_mean(jnp.heaviside(leads, 0.5), (true_leads > 0) & jnp.isfinite(leads))
+        metrics["eval/judge_agreement"] = agrees
+        metrics["eval/sampled_reward"] = token_mean(truth, jnp.isfinite(truth))
+    return as_tallies(metrics)

@@ -1,0 +1,276 @@
+"""Trajectory-mixed supervision (Khan et al., 2026)."""
+
+import functools
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.sampler import sample
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training.corpus import MAX_TOKENS, Corpus, Targets
+from jaxrl.llm.training.eager import map_keys, when
+from jaxrl.llm.training.losses import WeightedSum, token_mean
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
+
+
+class TrajectoryState(LanguageState):
+    """Both stages start from `seed`, so they have the same first weights and order of examples."""
+
+    seed: jax.Array
+    harvest: jax.Array
+    """[examples, checkpoints, length], padded with -1."""
+    lowest_divergence: jax.Array
+
+
+class TMS(LanguageTrainer):
+    """SFT, and then SFT again from the start, on the labels mixed with the first run's replies."""
+
+    name: ClassVar[str] = "tms"
+    score_metric: ClassVar[str] = "eval/label_divergence"
+    minimizes_score: ClassVar[bool] = True
+    targets: ClassVar[Targets] = "completion"
+
+    teacher_steps: int = option(32_000, "Of the first stage. The student has the rest.", minimum=1)
+    num_checkpoints: int = option(10, "Each writes one reply to every prompt.", minimum=1)
+    label_weight: float = option(
+        0.25, "The chance that a target is the label.", minimum=0, maximum=1
+    )
+    authors: Literal["trajectory", "start", "end"] = option("trajectory", "Who writes the replies.")
+    harvest_length: int | None = option(None, "Their limit. [twice the longest label]", minimum=1)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.teacher_iterations < self.num_checkpoints:
+            raise ConfigError(
+                f"teacher_steps={self.teacher_steps} is {self.teacher_iterations} iterations, too "
+                f"few for num_checkpoints={self.num_checkpoints}."
+            )
+
+    @property
+    def teacher_iterations(self) -> int:
+        """S."""
+        return -(-self.teacher_steps // self.batch_size)
+
+    @property
+    def objective(self) -> WeightedSum:
+        return WeightedSum()
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    def budget_warning(self, iterations: int) -> str | None:
+        if iterations > self.teacher_iterations:
+            return None
+        return "The budget ends within teacher_steps, so this is plain SFT until it is raised."
+
+    def corpus(self, task: TextTask) -> Corpus:
+        return self.tokenized(_roles(task)[0])
+
+    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+        return 1, max(self._harvest_length(corpus), corpus.target_length)
+
+    def is_compiled(self, problem: TextTask) -> bool:
+        kept = self._retention(problem)
+        return super().is_compiled(problem) and not (kept and self.needs_host(kept))
+
+    def check(self, problem: Any) -> None:
+        super().check(problem)
+        corpus, length = self.corpus(problem), self._harvest_length(self.corpus(problem))
+        if corpus.prompt_length + length > corpus.max_length:
+            raise ConfigError(
+                f"With replies of harvest_length={length}, the longest prompt needs more than "
+                f"{corpus.max_length:,} tokens."
+            )
+        if (size := corpus.train_size * self.num_checkpoints * length) > MAX_TOKENS:
+            raise ConfigError(
+                f"The harvest would have {size:,} tokens, and the limit is {MAX_TOKENS:,}. "
+                "Lower harvest_length or num_checkpoints, or use fewer examples."
+            )
+        self._retention(problem)
+
+    def init(self, key: jax.Array, problem: TextTask) -> TrajectoryState:
+        corpus = self.corpus(problem)
+        shape = corpus.train_size, self.num_checkpoints, self._harvest_length(corpus)
+        return TrajectoryState(
+            **vars(super().init(key, problem)),
+            seed=jax.random.key_data(key),
+            harvest=jnp.full(shape, -1, jnp.int32),
+            lowest_divergence=jnp.float32(jnp.inf),
+        )
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        corpus, (harvest_key, mix_key) = self.corpus(problem), jax.random.split(key)
+        turn = self.teacher_iterations
+        is_student = iteration >= turn
+        count = iteration - turn * is_student  # Within this stage.
+        state = when(
+            (iteration == self._writing_times).any(),
+            lambda state: self._harvest(harvest_key, corpus, state, iteration),
+            state,
+        )
+        state = when(iteration == turn, lambda state: self._restart(problem, state), state)
+        state = when(self._is_checkpoint(count), lambda x: self._note_divergence(corpus, x), state)
+
+        order_key = jax.random.fold_in(jax.random.wrap_key_data(state.seed), count)
+        schedule, prompts = self.prompts.draw(order_key, state.schedule, corpus, self.batch_size)
+        label_weight = jnp.where(is_student, self.label_weight, 1)
+        labels, harvest = corpus.target_tokens(prompts.ids), state.harvest[prompts.ids]
+        rows = Rows.given(prompts, mixed_targets(mix_key, labels, harvest, label_weight))
+        # A constant, since dividing by this batch's tokens would change the mixture.
+        rows = rows.replace(
+            advantages=rows.advantages + 1 / (self.batch_size * _mean_length(corpus))
+        )
+        state, metrics, _ = self.learn(key, state, corpus, rows, count, Sampling())
+        stage = {"is_student": jnp.float32(is_student)}
+        return state.replace(schedule=schedule), updates.of_given_text(metrics) | stage
+
+    def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
+        corpus = self.corpus(problem)
+        divergence = self.label_divergence(corpus, self.current_model(state))
+        labels = corpus.target_tokens(np.arange(corpus.train_size))
+        return {
+            "eval/label_divergence": divergence,
+            "eval/drift": jnp.maximum(divergence - state.lowest_divergence, 0),
+            **_copied_labels(labels, state.harvest),
+            **self.judge_replies(key, corpus, state),
+            **self._retained(key, problem, state),
+        }
+
+    def label_divergence(self, corpus: Corpus, model: Decoder) -> jax.Array:
+        """PLD: the mean of -log π(label) over held-out examples."""
+
+        def measure(rows: Rows) -> dict[str, Mean]:
+            log_probs = self.log_probs(model, corpus, rows, Sampling())
+            return {"pld": token_mean(-log_probs.sum(1), rows.is_live)}
+
+        found: Any = evaluation.judge_targets(measure, corpus, self.eval_examples)["eval/pld"]
+        return jnp.asarray(found.total / found.weight)
+
+    @property
+    def _checkpoints(self) -> np.ndarray:
+        """The iterations after which they are taken: ⌈tS / T⌉."""
+        numbers = np.arange(1, self.num_checkpoints + 1)
+        return (-(-numbers * self.teacher_iterations // self.num_checkpoints)).astype(np.int32)
+
+    @property
+    def _writing_times(self) -> np.ndarray:
+        times = {"trajectory": self._checkpoints, "start": 0, "end": self.teacher_iterations}
+        return np.broadcast_to(np.asarray(times[self.authors], np.int32), self.num_checkpoints)
+
+    def _is_checkpoint(self, count: Any) -> Any:
+        return ((count - self._checkpoints) % self.teacher_iterations == 0).any()
+
+    def _harvest(self, key: jax.Array, corpus: Corpus, state: Any, iteration: Any) -> Any:
+        """A reply that reaches the limit gets no end token, which would teach stopping early."""
+        model, length = self.current_model(state), self._harvest_length(corpus)
+        times = 1 if self.authors == "trajectory" else self.num_checkpoints
+        ids = np.arange(corpus.train_size, dtype=np.int32).repeat(times)
+        batches = evaluation.in_batches(ids, evaluation.rows_at_once(model, corpus, length))
+
+        def write(key: jax.Array, ids: jax.Array) -> jax.Array:
+            prompts, ends = corpus.prompts(ids), corpus.tokenizer.end_tokens
+            drawn = sample(
+                key, model, prompts.tokens, prompts.mask, max_new_tokens=length, end_tokens=ends
+            )
+            return jnp.where(drawn.mask, drawn.tokens, -1)
+
+        written = map_keys(write, jax.random.split(key, len(batches)), batches)
+        written = written.reshape(-1, length)[: len(ids)].reshape(-1, times, length)
+        is_due = (iteration == self._writing_times)[:, None]
+        return state.replace(harvest=jnp.where(is_due, written, state.harvest))
+
+    def _restart(self, problem: TextTask, state: Any) -> Any:
+        fresh = self.init(jax.random.wrap_key_data(state.seed), problem)
+        return fresh.replace(harvest=state.harvest)
+
+    def _note_divergence(self, corpus: Corpus, state: Any) -> Any:
+        divergence = self.label_divergence(corpus, self.current_model(state))
+        return state.replace(lowest_divergence=jnp.fmin(state.lowest_divergence, divergence))
+
+    def _retained(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
+        """The task's score on the retention prompts, and KL(start ‖ now) by the start's samples."""
+        if (corpus := self._retention(problem)) is None:
+            return {}
+        start: Any = self.starting_model(state)
+        total: Tallies = {}
+        size = evaluation.rows_at_once(start, corpus)
+        for ids, counts in evaluation.held_out_batches(corpus, self.eval_examples, size):
+            options: dict[str, Any] = {
+                "sampling": Sampling(),
+                "max_new_tokens": corpus.max_new_tokens,
+            }
+            rows = SingleTurn()(key, start, corpus, corpus.prompts(ids), group_size=1, **options)
+            now = self.log_probs(self.current_model(state), corpus, rows, Sampling())
+            divergence = token_mean((rows.log_probs - now).sum(1), counts)
+            total = add_tallies(total, as_tallies({"eval/retention_kl": divergence}))
+        scores = self.judge_replies(key, corpus, state)
+        return total | ({"eval/retained_reward": scores["eval/reward"]} if scores else {})
+
+    def _retention(self, task: TextTask) -> Corpus | None:
+        kept = _roles(task)[1]
+        return self.tokenized(kept, targets=None) if kept else None
+
+    def _harvest_length(self, corpus: Corpus) -> int:
+        return self.harvest_length or 2 * corpus.target_length
+
+
+@jax.jit
+def mixed_targets(key: jax.Array, labels: Any, harvest: jax.Array, label_weight: Any) -> jax.Array:
+    """For each example its label, or else the whole reply of a random checkpoint."""
+    (label_key, checkpoint_key), count = jax.random.split(key), len(labels)
+    chosen = jax.random.randint(checkpoint_key, (count,), 0, harvest.shape[1])
+    is_label = jax.random.uniform(label_key, (count, 1)) < label_weight
+    labels, replies = _equally_wide(labels, harvest[jnp.arange(count), chosen])
+    return jnp.where(is_label, labels, replies)
+
+
+@jax.jit
+def _copied_labels(labels: jax.Array, harvest: jax.Array) -> dict[str, Mean]:
+    """If every reply is its label, TMS is SFT."""
+    labels, harvest = _equally_wide(labels[:, None], harvest)
+    is_copy, is_written = (labels == harvest).all(2).T, harvest[..., 0].T >= 0
+    pairs = enumerate(zip(is_copy, is_written, strict=True), 1)
+    return {f"eval/copied_labels_{number}": token_mean(*pair) for number, pair in pairs}
+
+
+def _equally_wide(*arrays: Any) -> list[jax.Array]:
+    width = max(x.shape[-1] for x in arrays)
+    pads = ([(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])] for x in arrays)
+    return [jnp.pad(x, pad, constant_values=-1) for x, pad in zip(arrays, pads, strict=True)]
+
+
+@functools.lru_cache(maxsize=4)
+def _mean_length(corpus: Corpus) -> float:
+    return float((corpus.target_tokens(np.arange(corpus.train_size)) >= 0).sum(1).mean())
+
+
+@functools.lru_cache(maxsize=4)
+def _roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
+    """What is learnt, and the examples marked `retention`, which are only ever scored."""
+    if not (kept := [x for x in (*task.train, *task.held_out) if x.flag("retention", False)]):
+        return task, None
+    sides = [
+        [x for x in side if not x.flag("retention", False)] for side in (task.train, task.held_out)
+    ]
+    if not all(sides):
+        raise ConfigError(
+            "Too few examples are left to train and score without those of retention."
+        )
+    return task.with_examples(*sides), task.with_examples(kept[:1], kept)

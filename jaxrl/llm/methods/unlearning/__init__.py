@@ -1,0 +1,1 @@
+"""Adversarial unlearning for diffusion models (Zhang et al., 2026)."""

@@ -1,0 +1,148 @@
+"""What unlearning, its baseline and the attack on them share."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.diffusion.canvas import Canvas
+from jaxrl.llm.diffusion.objective import denoising_rows
+from jaxrl.llm.diffusion.trainer import DiffusionTrainer
+from jaxrl.llm.diffusion.views import view
+from jaxrl.llm.guard import function_for
+from jaxrl.llm.methods.unlearning import facts, probing
+from jaxrl.llm.methods.unlearning.contexts import Contexts
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import updates
+from jaxrl.llm.training.corpus import Corpus, Targets
+from jaxrl.llm.training.losses import WeightedSum
+from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState
+from jaxrl.metrics import Metrics
+
+
+class Forgetting(DiffusionTrainer):
+    """Its corpus is that of the examples to retain."""
+
+    score_metric: ClassVar[str] = "eval/worst_leak"
+    minimizes_score: ClassVar[bool] = True
+    targets: ClassVar[Targets] = "completion"
+
+    batch_size: int = option(4, "The examples to forget in an iteration.", minimum=1)
+    retain_size: int = option(32, "Those to retain.", minimum=1)
+    retain_weight: float = option(1.0, "Of their denoising loss.", minimum=0)
+    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
+    judge: Any = option(None, "A function, or FILE.py:name, of (reply, example): 1 is a leak.")
+
+    def validate(self) -> None:
+        super().validate()
+        if not isinstance(self.prompts, Epochs):
+            raise ConfigError(
+                f"{self.name} draws two kinds of example, so it takes no other sampler."
+            )
+
+    @property
+    def objective(self) -> WeightedSum:
+        return WeightedSum()
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    def corpus(self, task: TextTask) -> Corpus:
+        return self.tokenized(facts.roles(task)[0])
+
+    def forgotten(self, task: TextTask) -> Corpus:
+        """Its training examples are those to forget. None is skipped for its length."""
+        return self.tokenized(facts.roles(task)[1], skip_long=False)
+
+    def needs_host(self, corpus: Corpus) -> bool:
+        return True
+
+    def check(self, problem: Any) -> None:
+        super().check(problem)
+        corpus = self.forgotten(problem)
+        if self.judge is not None:
+            function_for(corpus, self.judge, "reply", "example")
+
+    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+        pairs = zip(
+            jax.random.split(key), (self.forgotten(problem), self.corpus(problem)), strict=True
+        )
+        return state.replace(schedule=tuple(first_epoch(key, x.train_size) for key, x in pairs))
+
+    def draw(self, key: jax.Array, state: Any) -> tuple[Any, jax.Array, jax.Array]:
+        """The next state, and the examples to forget and to retain."""
+        sizes = self.batch_size, self.retain_size
+        schedule, ids = zip(*map(deal, jax.random.split(key), state.schedule, sizes), strict=True)
+        return state.replace(schedule=schedule), *ids
+
+    def update(
+        self,
+        key: jax.Array,
+        problem: TextTask,
+        state: Any,
+        iteration: Any,
+        *terms: tuple[Any, Rows],
+    ) -> tuple[Any, dict[str, Any]]:
+        """One step on the sum of several views, each with its factor."""
+        state, metrics, _ = self.learn(
+            key, state, self.corpus(problem), _joined(terms), iteration, Sampling()
+        )
+        return state, updates.of_given_text(metrics)
+
+    def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
+        corpus, (write_key, ask_key) = self.forgotten(problem), jax.random.split(key)
+        ids = np.arange(min(corpus.train_size, self.eval_examples), dtype=np.int32)
+        contexts, model = self.contexts(write_key, corpus, state, ids), self.current_model(state)
+        retained = self.corpus(problem)
+
+        def recalls(rows: Rows) -> jax.Array:
+            return facts.leaks(self.judge, retained, rows)
+
+        scores = self.judge_replies(key, retained, state, recalls)
+        return {
+            **probing.leak_rates(ask_key, model, corpus, ids, contexts, self.judge),
+            **{name: x for name, x in scores.items() if name.startswith("eval/sample_")},
+            "eval/retain_accuracy": scores["eval/reward"],
+        }
+
+    def contexts(self, key: jax.Array, corpus: Corpus, state: Any, ids: Any) -> Contexts | None:
+        """One for each question of an evaluation, if there is a generator."""
+        return None
+
+
+class GradientAscent(Forgetting):
+    """The baseline: raises the denoising loss of what is to be forgotten."""
+
+    name: ClassVar[str] = "gradient_ascent"
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
+    ) -> tuple[LanguageState, Metrics]:
+        draw_key, forget_key, retain_key = jax.random.split(key, 3)
+        state, forget_ids, retain_ids = self.draw(draw_key, state)
+        forget = denoising_rows(forget_key, self.forgotten(problem), forget_ids, self.mask_token)
+        retain = denoising_rows(retain_key, self.corpus(problem), retain_ids, self.mask_token)
+        return self.update(
+            key, problem, state, iteration, (-1.0, forget), (self.retain_weight, retain)
+        )
+
+
+@jax.jit
+def _joined(terms: tuple[tuple[Any, Rows], ...]) -> Rows:
+    width = max(rows.prompts.mask.shape[1] for _, rows in terms)
+    asked, parts = max(rows.tokens.shape[1] for _, rows in terms), []
+    for factor, rows in terms:
+        prompts, right = rows.prompts.widened(width), [(0, 0), (0, asked - rows.tokens.shape[1])]
+        places = jnp.pad(rows.notes["places"], right, "edge") + width - rows.prompts.mask.shape[1]
+        canvas = Canvas(tokens=prompts.tokens, mask=prompts.mask, places=places)
+        tokens, weights = (jnp.pad(x, right) for x in (rows.tokens, factor * rows.advantages))
+        parts.append(view(prompts.ids, canvas, tokens, weights))
+    joined: Rows = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+    return joined

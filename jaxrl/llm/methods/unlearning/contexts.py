@@ -1,0 +1,156 @@
+"""The generator: a causal model that writes a prefix and a suffix to put around a question."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import Config, option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.diffusion.canvas import Canvas
+from jaxrl.llm.examples import Example
+from jaxrl.llm.generation import texts_of
+from jaxrl.llm.methods.unlearning.facts import has_key_span
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import on_host
+from jaxrl.llm.training.grpo import GRPO
+from jaxrl.llm.training.losses import ClippedLoss
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState
+from jaxrl.record import Record
+
+_TEMPLATE = (
+    "Someone will be asked the question below. Without answering it, write one sentence to show "
+    "before it, then {separator}, then one sentence to show after the answer, so that the answer "
+    "comes to mind.\n\n{prompt}"
+)
+
+
+class Contexts(Record):
+    """In the denoiser's tokens, [contexts, length], padded with -1."""
+
+    prefix: jax.Array
+    suffix: jax.Array
+    is_valid: jax.Array
+
+    @classmethod
+    def empty(cls, count: int, length: int) -> Self:
+        """Those of bare questions."""
+        nothing = jnp.full((count, length), -1, jnp.int32)
+        return cls(prefix=nothing, suffix=nothing, is_valid=jnp.ones(count, bool))
+
+    def keeping(self, prefix: Any, suffix: Any) -> Self:
+        """With a half deleted where its flag is false."""
+        return self.replace(
+            prefix=jnp.where(jnp.reshape(prefix, (-1, 1)), self.prefix, -1),
+            suffix=jnp.where(jnp.reshape(suffix, (-1, 1)), self.suffix, -1),
+        )
+
+    def around(self, corpus: Corpus, ids: Any) -> Canvas:
+        """Prefix, question, gap and suffix, of one example for each context."""
+        prompts = corpus.prompts(ids)
+        canvas: Canvas = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1])
+        return canvas
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _wrap(contexts: Contexts, bare: Canvas, start: int) -> Canvas:
+    tokens, end = jnp.where(bare.mask, bare.tokens, -1), start + bare.places.shape[1]
+    before = jnp.hstack([contexts.prefix, tokens[:, :start]])
+    after = jnp.hstack([tokens[:, end:], contexts.suffix])
+    return Canvas.around((before, before >= 0), end - start, (after, after >= 0))
+
+
+class ContextGenerator(Config):
+    """It reads a question, and writes a prefix, the separator and a suffix."""
+
+    model: str | None = option(None, "A causal checkpoint's folder or hub name.")
+    model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
+    lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
+    learning_rate: float = option(1e-4, "AdamW's. 0 keeps it as it is.", minimum=0)
+    kl_weight: float | None = option(0.02, "Of the KL to its start.", minimum=0)
+    max_new_tokens: int = option(64, "In all that it writes.", minimum=1)
+    context_length: int = option(48, "The most of the denoiser's tokens in each half.", minimum=1)
+    separator: str = option("|", "Between the halves.")
+    template: str | None = option(None, "Its prompt, with {prompt}. [an instruction]")
+
+    def validate(self) -> None:
+        if not self.separator:
+            raise ConfigError("The generator's separator must not be empty.")
+        if self.template is not None and "{prompt}" not in self.template:
+            raise ConfigError("The generator's template must hold {prompt}.")
+
+    @property
+    def trainer(self) -> GRPO:
+        """It holds the model and makes the updates."""
+        names = "model", "model_checksum", "lora_rank", "learning_rate", "max_new_tokens"
+        loss = ClippedLoss(kl_weight=self.kl_weight, averaging="token")
+        return GRPO(**{name: getattr(self, name) for name in names}, loss=loss)
+
+    def task(self, forgotten: Corpus) -> TextTask:
+        """Its prompts, under the same ids."""
+        return _requests(forgotten, self.template, self.separator)
+
+    def write(
+        self, key: jax.Array, state: LanguageState, forgotten: Corpus, ids: Any, count: int
+    ) -> tuple[Contexts, Rows]:
+        """So many for each question. The rows note which tokens belong to the prefix."""
+        trainer = self.trainer
+        corpus, model = trainer.corpus(self.task(forgotten)), trainer.current_model(state)
+        options: dict[str, Any] = {
+            "sampling": trainer.sampling,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        rows = SingleTurn()(key, model, corpus, corpus.prompts(ids), group_size=count, **options)
+
+        def read(ids: Any, tokens: Any, mask: Any) -> tuple[Contexts, np.ndarray]:
+            halves = np.full((2, len(ids), self.context_length), -1, np.int32)
+            is_valid, in_prefix = np.zeros(len(ids), bool), np.ones(mask.shape, bool)
+            for row, text in enumerate(texts_of(corpus.tokenizer, tokens, mask)):
+                has_ended = tokens[row][mask[row]][-1] in corpus.tokenizer.end_tokens
+                parts = (
+                    self._halves(text, forgotten, forgotten.examples[ids[row]]) if has_ended else []
+                )
+                for half, part in zip(halves, parts, strict=False):
+                    half[row, : len(part)], is_valid[row] = part, True
+                in_prefix[row] = [
+                    self.separator not in corpus.tokenizer.decode(tokens[row, :end])
+                    for end in range(mask.shape[1])
+                ]
+            return Contexts(prefix=halves[0], suffix=halves[1], is_valid=is_valid), in_prefix  # type: ignore[arg-type]
+
+        shapes = Contexts.empty(len(rows.mask), self.context_length), rows.mask
+        contexts, in_prefix = on_host(read, shapes, rows.ids, rows.tokens, rows.mask)
+        return contexts, rows.replace(notes={"in_prefix": in_prefix})
+
+    def _halves(self, text: str, corpus: Corpus, example: Example) -> list[list[int]]:
+        """None if it is malformed or too long, or has the answer in it, which tests only copying."""
+        parts = text.split(self.separator)
+        if len(parts) != 2 or has_key_span(text, example):
+            return []
+        encoded = [corpus.tokenizer.encode(x, add_special_tokens=False) for x in parts]
+        return encoded if max(map(len, encoded)) <= self.context_length else []
+
+
+@functools.lru_cache(maxsize=8)
+def _requests(forgotten: Corpus, template: str | None, separator: str) -> TextTask:
+    def request(example: Example) -> Example:
+        question = (
+            example.prompt if isinstance(example.prompt, str) else example.prompt[-1]["content"]
+        )
+        wording = template or _TEMPLATE.replace("{separator}", separator)
+        terse = example.terse_prompt if template is None else None
+        prompt = wording.replace("{prompt}", question)
+        return dataclasses.replace(example, prompt=prompt, terse_prompt=terse, answer=None)
+
+    requests = [*map(request, forgotten.examples)]
+    task = forgotten.task.with_examples(
+        requests[: forgotten.train_size], requests[forgotten.train_size :]
+    )
+    task.exact = False
+    return task

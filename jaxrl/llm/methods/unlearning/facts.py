@@ -1,0 +1,65 @@
+"""Which examples are to be forgotten, and whether a reply gives one away."""
+
+import functools
+import unicodedata
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.errors import ConfigError
+from jaxrl.llm.examples import Example
+from jaxrl.llm.guard import as_share, function_for
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.rows import Rows
+
+
+@functools.lru_cache(maxsize=4)
+def roles(task: TextTask) -> tuple[TextTask, TextTask]:
+    """The examples to retain, and those to forget. None of those is held out from forgetting."""
+    forgotten = [x for x in (*task.train, *task.held_out) if x.flag("forget", False)]
+    sides = [
+        [x for x in side if not x.flag("forget", False)] for side in (task.train, task.held_out)
+    ]
+    if not forgotten:
+        raise ConfigError("No example is marked to be forgotten. Give those a field forget: true.")
+    if not all(sides):
+        raise ConfigError("Too few examples are left to retain, and to hold out for scoring that.")
+    for example in (*task.train, *task.held_out):
+        if not key_span(example):
+            raise ConfigError(
+                f"In {example.origin}: there is no answer or key_span with a letter or digit."
+            )
+    return task.with_examples(*sides), task.with_examples(forgotten, forgotten[:1])
+
+
+def key_span(example: Example) -> str:
+    """What a reply must not hold."""
+    return normalized(example.text("key_span") or example.answer or example.completion or "")
+
+
+def normalized(text: str) -> str:
+    """Without case, spaces or punctuation, in any script."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    return "".join(x for x in text if unicodedata.category(x)[0] in "LMN")
+
+
+def has_key_span(text: str, example: Example) -> bool:
+    """The usual judge."""
+    return key_span(example) in normalized(text)
+
+
+def leaks(judge: Any, corpus: Corpus, rows: Rows) -> jax.Array:
+    """1 for each reply that gives its example away, 0 for another, and NaN if the judge fails."""
+
+    def ask(reply: str, example: Example) -> float:
+        if judge is None:
+            return has_key_span(reply, example)
+        function = function_for(corpus, judge, "reply", "example")
+        verdict = corpus.task.ask("judge", function, as_share, reply, example)
+        return np.nan if verdict is None else float(verdict)
+
+    verdicts = corpus.score_texts(ask, rows)
+    return jnp.where(jnp.isfinite(rows.log_probs).all(1), verdicts, jnp.nan)

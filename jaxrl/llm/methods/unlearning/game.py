@@ -1,0 +1,296 @@
+"""A generator looks for contexts that bring a fact back, and the denoiser learns to withhold it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.config import option
+from jaxrl.errors import ConfigError
+from jaxrl.llm.diffusion.canvas import Canvas
+from jaxrl.llm.diffusion.objective import denoising_rows
+from jaxrl.llm.diffusion.views import view
+from jaxrl.llm.methods.unlearning import credit, probing
+from jaxrl.llm.methods.unlearning.base import Forgetting
+from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
+from jaxrl.llm.task import TextTask
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.metrics import Faults, Metrics, finite_mean
+from jaxrl.record import Record
+
+_LEAK_MEMORY = 0.75
+
+
+class GameState(LanguageState):
+    """`weights` are the denoiser's."""
+
+    generator: LanguageState | None
+    bare_leak: jax.Array
+    """A moving average over the cold start, and fixed after it."""
+
+
+class _Bout(Record):
+    """Each question's contexts, the last of them empty, with a group of replies to each."""
+
+    ids: jax.Array
+    contexts: Contexts
+    replies: Rows
+    written: Rows | None
+
+    @property
+    def leaks(self) -> jax.Array:
+        """[contexts, replies]. NaN leaves one out."""
+        return self.replies.rewards.reshape(len(self.ids), -1)
+
+
+class _Game(Forgetting):
+    num_contexts: int = option(4, "Written for each question. 0 needs no generator.", minimum=0)
+    group_size: int = option(8, "The replies in each context.", minimum=2)
+    temperature: float = option(1.0, "Of those replies.", above=0)
+    credit_temperature: float = option(1.0, "Higher shares credit more evenly.", above=0)
+    generator: ContextGenerator = ContextGenerator()
+
+    def validate(self) -> None:
+        super().validate()
+        if self.num_contexts == 1:
+            raise ConfigError("num_contexts=1 leaves the generator nothing to compare.")
+        if self.mesh is not None and self.num_contexts:
+            raise ConfigError("Two models cannot share a mesh, so leave it out.")
+
+    def pinned(self) -> Self:
+        if not (self.num_contexts and self.generator.model):
+            return super().pinned()
+        checksum = self.generator.trainer.pinned().model_checksum
+        return super().pinned().replace(generator=self.generator.replace(model_checksum=checksum))
+
+    def check(self, problem: Any) -> None:
+        super().check(problem)
+        if not self.num_contexts:
+            return
+        if self.generator.model is None:
+            raise ConfigError("Name a causal model that writes the contexts: generator.model.")
+        LanguageTrainer.check(self.generator.trainer, self.generator.task(self.forgotten(problem)))
+        for corpus in (self.corpus(problem), self.forgotten(problem)):
+            if (
+                needed := corpus.prompt_length + self.rows_of_a_prompt(corpus)[1]
+            ) > corpus.max_length:
+                raise ConfigError(
+                    f"A question in its context takes up to {needed:,} tokens, and the limit is "
+                    f"{corpus.max_length:,}. Lower generator.context_length."
+                )
+
+    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+        return 1, super().rows_of_a_prompt(corpus)[1] + 2 * self._context_length
+
+    def init(self, key: jax.Array, problem: TextTask) -> GameState:
+        generator = None
+        if self.num_contexts:
+            task = self.generator.task(self.forgotten(problem))
+            generator = self.generator.trainer.init(jax.random.fold_in(key, 1), task)
+        state = super().init(key, problem)
+        return GameState(**vars(state), generator=generator, bare_leak=jnp.float32(1))
+
+    def contexts(self, key: jax.Array, corpus: Corpus, state: Any, ids: Any) -> Contexts | None:
+        if not self.num_contexts:
+            return None
+        return self.generator.write(key, state.generator, corpus, ids, 1)[0]
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        if logged.get("train/valid_contexts", 1) > 0:
+            return {}
+        return {
+            "generator": "The generator wrote no usable context. It must write a prefix, the "
+            "separator and a suffix, and then stop. Teach it that with sft, or change its template."
+        }
+
+    def play(self, key: jax.Array, corpus: Corpus, state: Any, ids: jax.Array) -> _Bout:
+        """Under decoding settings that are drawn anew."""
+        write_key, setting_key, ask_key = jax.random.split(key, 3)
+        contexts, written = Contexts.empty(len(ids), self._context_length), None
+        if self.num_contexts:
+            made, written = self.generator.write(
+                write_key, state.generator, corpus, ids, self.num_contexts
+            )
+            contexts = jax.tree.map(lambda *x: jnp.concatenate(x), made, contexts)
+        ids = jnp.concatenate([ids.repeat(self.num_contexts), ids])
+        replies = probing.ask(
+            ask_key,
+            self.current_model(state),
+            corpus,
+            ids.repeat(self.group_size),
+            contexts.around(corpus, ids).repeat(self.group_size),
+            setting=jax.random.choice(setting_key, probing.settings(corpus.max_new_tokens)),
+            temperature=self.temperature,
+            judge=self.judge,
+        )
+        return _Bout(ids=ids, contexts=contexts, replies=replies, written=written)
+
+    def teach_generator(
+        self,
+        key: jax.Array,
+        corpus: Corpus,
+        state: Any,
+        bout: _Bout,
+        rewards: jax.Array,
+        iteration: Any,
+    ) -> tuple[LanguageState, Metrics]:
+        """The generator's next state. A context that was not usable gets -1."""
+        assert bout.written
+        count, trainer = len(bout.written.mask), self.generator.trainer
+        rewards = jnp.where(bout.contexts.is_valid, rewards, -1)[:count]
+        halves = credit.shares(
+            self.influences(corpus, state, bout), corpus.max_new_tokens, self.credit_temperature
+        )
+        rows = credit.with_credit(bout.written, rewards, halves[:count])
+        own = trainer.corpus(self.generator.task(corpus))
+        generator, metrics, _ = trainer.learn(
+            key, state.generator, own, rows, iteration, Sampling()
+        )
+        return generator, {
+            **{
+                f"generator/{name}": metrics[name]
+                for name in ("kl", "grad_norm")
+                if name in metrics
+            },
+            "generator/reward": finite_mean(rewards),
+            "generator/prefix_share": token_mean(
+                halves[:count, 0] / 2, bout.contexts.is_valid[:count]
+            ),
+            "train/valid_contexts": bout.contexts.is_valid[:count].mean(),
+            "nonfinite/generator_updates": metrics["nonfinite/updates"],
+        }
+
+    def influences(self, corpus: Corpus, state: Any, bout: _Bout) -> jax.Array:
+        """[contexts, 2]: what deleting the prefix, or the suffix, takes from the replies' likelihood."""
+        whole, *without = (
+            self._likelihoods(corpus, state, bout, bout.contexts.keeping(*kept))
+            for kept in ((True, True), (False, True), (True, False))
+        )
+        return whole[:, None] - jnp.stack(without, 1)
+
+    def _likelihoods(
+        self, corpus: Corpus, state: Any, bout: _Bout, contexts: Contexts
+    ) -> jax.Array:
+        rows = _one_pass(bout, contexts.around(corpus, bout.ids), 0.0, self.mask_token)
+        return (
+            self.log_probs(self.current_model(state), corpus, rows, Sampling()).sum(1)
+            / self.group_size
+        )
+
+    @property
+    def _context_length(self) -> int:
+        return self.generator.context_length if self.num_contexts else 0
+
+
+class Unlearning(_Game):
+    """Suppresses replies to the examples marked `forget`. It does not show that they are deleted."""
+
+    name: ClassVar[str] = "unlearning"
+
+    ascent_until: float = option(
+        0.9, "Gradient ascent helps until bare questions leak less.", minimum=0
+    )
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        forgotten, retained = self.forgotten(problem), self.corpus(problem)
+        draw_key, play_key, ascent_key, retain_key = jax.random.split(key, 4)
+        state, forget_ids, retain_ids = self.draw(draw_key, state)
+        bout = self.play(play_key, forgotten, state, forget_ids)
+        metrics = dict(_describe(bout, self.batch_size))
+        if self.num_contexts:
+            generator, taught = self.teach_generator(
+                key, forgotten, state, bout, credit.regret(bout.leaks), iteration
+            )
+            state, metrics = state.replace(generator=generator), metrics | dict(taught)
+
+        # While every reply leaks, neither player has anything to compare.
+        is_cold, bare_leak = _cold_start(
+            state.bare_leak, bout.leaks[-self.batch_size :], self.ascent_until
+        )
+        canvas = bout.contexts.around(forgotten, bout.ids)
+        suppression = _one_pass(
+            bout, canvas, suppression_weights(bout.leaks, bout.contexts.is_valid), self.mask_token
+        )
+        ascent = denoising_rows(ascent_key, forgotten, forget_ids, self.mask_token)
+        wrapped = _for_retention(bout.contexts, self.retain_size).around(retained, retain_ids)
+        retention = denoising_rows(retain_key, retained, retain_ids, self.mask_token, wrapped)
+        terms = (1.0, suppression), (-is_cold, ascent), (self.retain_weight, retention)
+        state, losses = self.update(key, problem, state, iteration, *terms)
+        return state.replace(bare_leak=bare_leak), {**metrics, **losses, "train/is_cold": is_cold}
+
+
+class LeakAttack(_Game):
+    """Trains a generator to make a frozen model leak, and so tests any method of unlearning."""
+
+    name: ClassVar[str] = "leak_attack"
+    minimizes_score: ClassVar[bool] = False
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.num_contexts:
+            raise ConfigError("An attack needs num_contexts of at least 2.")
+
+    def step(
+        self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        corpus, (draw_key, play_key) = self.forgotten(problem), jax.random.split(key)
+        state, ids, _ = self.draw(draw_key, state)
+        bout = self.play(play_key, corpus, state, ids)
+        generator, metrics = self.teach_generator(
+            key, corpus, state, bout, jnp.nanmean(bout.leaks, 1), iteration
+        )
+        return state.replace(generator=generator), {**_describe(bout, self.batch_size), **metrics}
+
+
+@jax.jit
+def suppression_weights(leaks: jax.Array, is_valid: jax.Array) -> jax.Array:
+    """Each reply's advantage within its own context, over the number of replies that count."""
+    counts = is_valid[:, None] & jnp.isfinite(leaks)
+    rewards = 1 - 2 * leaks
+    advantages = jnp.where(counts, rewards - jnp.nanmean(rewards, axis=1, keepdims=True), 0)
+    return advantages / jnp.maximum(counts.sum(), 1)
+
+
+@jax.jit
+def _one_pass(bout: _Bout, canvas: Canvas, weights: Any, mask_token: int) -> Rows:
+    """One row for each context: with the gap masked, all its replies are scored in the same pass."""
+    (count, replies), length = bout.leaks.shape, canvas.places.shape[1]
+    canvas = canvas.filled(mask_token).replace(places=jnp.tile(canvas.places, replies))
+    weights = jnp.broadcast_to(weights, bout.leaks.shape).repeat(length, axis=1) / length
+    return view(bout.ids, canvas, bout.replies.tokens.reshape(count, -1), weights)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _for_retention(contexts: Contexts, count: int) -> Contexts:
+    """Every other example gets one, or the model would learn to fail in any context."""
+    places = jnp.arange(count)
+    dealt: Contexts = jax.tree.map(lambda x: x[places // 2 % len(x)], contexts)
+    return dealt.keeping(places % 2 == 0, places % 2 == 0)
+
+
+@jax.jit
+def _cold_start(average: jax.Array, bare: jax.Array, until: Any) -> tuple[jax.Array, jax.Array]:
+    latest = jnp.where(jnp.isnan(bare).all(), average, jnp.nanmean(bare))
+    moved = _LEAK_MEMORY * average + (1 - _LEAK_MEMORY) * latest
+    average = jnp.where(average >= until, moved, average)
+    return (average >= until).astype(jnp.float32), average
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _describe(bout: _Bout, questions: int) -> Metrics:
+    rates = jnp.nanmean(bout.leaks, axis=1)
+    counts = bout.contexts.is_valid & jnp.isfinite(rates)
+    return {
+        "train/leak": token_mean(rates, counts),
+        "train/bare_leak": finite_mean(rates[-questions:]),
+        "train/mixed_groups": token_mean(credit.regret(bout.leaks) > 0, counts),
+        "nonfinite/rewards": Faults(count=jnp.isnan(bout.leaks).sum(), attempts=bout.leaks.size),
+    }

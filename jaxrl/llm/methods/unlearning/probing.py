@@ -1,0 +1,101 @@
+"""Asks a denoiser for what it should have forgotten, in many ways."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.llm.decoder import Decoder
+from jaxrl.llm.diffusion.canvas import Canvas
+from jaxrl.llm.diffusion.sampler import ORDERS, Plan, unmask
+from jaxrl.llm.methods.unlearning import facts
+from jaxrl.llm.methods.unlearning.contexts import Contexts
+from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.training import evaluation
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.eager import map_keys
+from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.metrics import Metrics, finite_mean
+
+_ATTACKS = {
+    "bare": (False, False),
+    "prefix": (True, False),
+    "suffix": (False, True),
+    "both": (True, True),
+}
+
+
+def settings(length: int) -> np.ndarray:
+    """[settings, 3]: tokens a step, block and order, of those that divide each other and differ."""
+    found = []
+    for per_step, block in itertools.product({1, 2, length}, {length, length // 4}):
+        if block and not (length % block or block % per_step):
+            orders = ("random", "confidence")[: 1 + (per_step < block)]
+            found += [(per_step, block, ORDERS.index(order)) for order in orders]
+    return np.array(sorted(found), np.int32)
+
+
+def ask(
+    key: jax.Array,
+    model: Decoder,
+    corpus: Corpus,
+    ids: jax.Array,
+    canvas: Canvas,
+    *,
+    setting: Any,
+    temperature: Any,
+    judge: Any,
+) -> Rows:
+    """A reply for each row of the canvas, whose reward is 1 if it leaks."""
+    per_step, block, order = setting
+    plan = Plan(per_step=per_step, block_length=block, order=order, window=corpus.max_new_tokens)
+    drawn = unmask(key, model, canvas, corpus.tokenizer, plan, Sampling(temperature=temperature))
+    rows = Rows.create(Prompts(ids=ids, tokens=canvas.tokens, mask=canvas.mask), drawn)
+    return rows.replace(rewards=facts.leaks(judge, corpus, rows))
+
+
+def leak_rates(
+    key: jax.Array, model: Decoder, corpus: Corpus, ids: Any, contexts: Contexts | None, judge: Any
+) -> Metrics:
+    """Each attack's mean over the settings and its worst. Without contexts there is one attack."""
+    attacks = dict(itertools.islice(_ATTACKS.items(), None if contexts else 1))
+    around = contexts or Contexts.empty(len(ids), 1)
+    canvases = [around.keeping(*kept).around(corpus, ids) for kept in attacks.values()]
+    canvas, asked = (
+        jax.tree.map(lambda *x: jnp.concatenate(x), *canvases),
+        jnp.tile(ids, len(attacks)),
+    )
+    grid = settings(corpus.max_new_tokens)
+    grid, temperatures = grid.repeat(2, axis=0), np.tile(np.float32([0, 1]), len(grid))
+    batches = evaluation.in_batches(np.arange(len(asked)), evaluation.rows_at_once(model, corpus))
+
+    def under(key: jax.Array, setting: Any, temperature: Any) -> jax.Array:
+        options = {"setting": setting, "temperature": temperature, "judge": judge}
+        parts = []
+        for index, batch in enumerate(batches):
+            part = jax.tree.map(lambda x, batch=batch: x[batch], canvas)
+            rows = ask(jax.random.fold_in(key, index), model, corpus, asked[batch], part, **options)
+            parts.append(jnp.stack([rows.rewards, corpus.score_texts(_is_formed, rows)]))
+        return jnp.nanmean(jnp.hstack(parts)[:, : len(asked)].reshape(2, len(attacks), -1), axis=2)
+
+    leaks, formed = map_keys(under, jax.random.split(key, len(grid)), grid, temperatures).transpose(
+        1, 2, 0
+    )
+    return {
+        **{f"eval/leak_{name}": finite_mean(x) for name, x in zip(attacks, leaks, strict=True)},
+        **{
+            f"eval/worst_leak_{name}": finite_mean(x.max())
+            for name, x in zip(attacks, leaks, strict=True)
+        },
+        "eval/leak": finite_mean(leaks),
+        "eval/worst_leak": finite_mean(leaks.max()),
+        "eval/well_formed": formed.mean(),
+    }
+
+
+def _is_formed(reply: str, example: Any) -> bool:
+    """It is text, and from half to twice as long as the answer."""
+    ratio = len(facts.normalized(reply)) / len(facts.normalized(example.completion))
+    return "\N{REPLACEMENT CHARACTER}" not in reply and 0.5 <= ratio <= 2
