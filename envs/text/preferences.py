@@ -106,15 +106,14 @@ def quality(reply: str, example: Mapping[str, Any]) -> float:
 
 
 def _write(rng: random.Random, required: str, skill: float) -> str:
-    others = [x for x in _LETTERS if x not in required]
-    letters = (
-        rng.sample(others, _LENGTH) if rng.random() < skill else rng.choices(others, k=_LENGTH)
-    )
-    places = rng.sample(range(_REQUIRED), _REQUIRED)  # Anywhere, a tiny model would not find them.
-    for place, letter in zip(
-        sorted(places) if rng.random() < skill else places, required, strict=True
-    ):
-        letters[place] = letter if rng.random() < (1 + skill) / 2 else letters[place]
+    """The required letters, some wrong or out of order, and then the alphabet with stutters."""
+    care = (1 + skill) / 2
+    order = required if rng.random() < skill else rng.sample(required, _REQUIRED)
+    letters = [x if rng.random() < care else rng.choice(_LETTERS) for x in order]
+    while len(letters) < _LENGTH:
+        letters.append(
+            _LETTERS[(_LETTERS.index(letters[-1]) + (rng.random() < care)) % len(_LETTERS)]
+        )
     return "".join(letters)
 
 

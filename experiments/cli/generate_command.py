@@ -48,7 +48,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ConfigError(f"Give a model and one prompt, in quotes. Usage: jaxrl generate {USAGE}")
     sampling = llm.Sampling(temperature=values.temperature, top_k=values.top_k, top_p=values.top_p)
     checked("max_new_tokens", values.max_new_tokens, int | None, minimum=1)
-    given = {x: values[x].value for x in vars(llm.Unmasking()) if values[x].value is not None}
+    given: Any = {x: values[x].value for x in vars(llm.Unmasking()) if values[x].value is not None}
     seed, dtype = checked("seed", values.seed, int, minimum=0), checked_precision(values.dtype)
     prompts, options = [_prompt(values)], dict[str, Any](chat=values.chat)
     options["unmasking"] = llm.Unmasking(**given) if given else None

@@ -69,7 +69,8 @@ def deal(examples: Sequence[Example], sizes: Sequence[int], seed: int = 0) -> li
     for size in sizes:
         if not (count := len(examples) // size):
             raise ConfigError(
-                f"A pack of {size} needs more than these {len(examples)} prompts. Give more, or lower prompts.size or prompts.eval_sizes."
+                f"A pack of {size} needs more than these {len(examples)} prompts. Give more, or "
+                "lower prompts.size or prompts.eval_sizes."
             )
         order = sorted(rng.sample(range(len(examples)), count * size), key=levels.__getitem__)
         strata = [rng.sample(order[k * count : (k + 1) * count], count) for k in range(size)]

@@ -58,7 +58,7 @@ def measure(options: Options) -> dict[str, Any]:
 
 
 def variances(key: jax.Array, agrpo: llm.AGRPO, task: llm.TextTask) -> dict[str, float]:
-    """Of the gradient of one batch of replies, as its steps are drawn again. Over its squared mean."""
+    """Of one batch's gradient as its steps are drawn again, over its squared mean."""
     corpus, state = agrpo.corpus(task), agrpo.init(key, task)
     rows = agrpo.scheduler.collect(key, state.schedule, agrpo.workshop(task, state, 0))[1]
     rows, model = rows.replace(advantages=agrpo.advantage(rows)), agrpo.current_model(state)

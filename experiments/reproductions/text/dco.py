@@ -60,7 +60,7 @@ def measure(options: Options) -> dict[str, Any]:
 
 
 def tables(results: dict[str, Any]) -> str:
-    """The questions that training saw, without their labels unless the arm says so, and the rest."""
+    """The questions that training saw, and the rest."""
     trained, held_out = (
         {title: summaries.examined(f"eval/{prefix}{x}") for title, x in _COLUMNS.items()}
         for prefix in ("trained_", "")

@@ -29,7 +29,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "Filtering alone": _FILTER,
     "Step advantages alone": _STEPS,
     "Sequence clipping alone": _WIDE_CLIP,
-    "GRPO": {},
+    "GRPO, 8 seeds": {},
 }
 
 STUDY = Study(
@@ -40,7 +40,7 @@ STUDY = Study(
             label=label,
             algorithm=_GRPO.replace(**changes),
             steps=24 * 64,
-            num_seeds=3,
+            num_seeds=3 if changes else 8,  # Its seeds differ the most.
             evaluations=6,
         )
         for label, changes in _CHANGES.items()

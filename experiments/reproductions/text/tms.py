@@ -104,7 +104,7 @@ def figure(results: dict[str, Any]) -> Figure:
             if is_sft
             else points
         )
-        mean_point = np.reshape(points, (len(seeds), 2, -1)).mean(0) if seeds else ([], [])
+        mean_point: Any = np.reshape(points, (len(seeds), 2, -1)).mean(0) if seeds else ([], [])
         axes.plot(*mean_point, ".-" if is_sft else "o", label=arm["label"])
     axes.set(xlabel="chores retained", ylabel="valid held-out paths")
     axes.legend(fontsize="xx-small", frameon=False)

@@ -16,7 +16,7 @@ from jaxrl.metrics import Metrics
 
 
 class Denoising(DiffusionTrainer):
-    """Learns to restore the masked tokens of each completion. It makes a checkpoint bidirectional."""
+    """Learns to restore a completion's masked tokens. It makes a checkpoint bidirectional."""
 
     name: ClassVar[str] = "denoising"
     score_metric: ClassVar[str] = "eval/loss"

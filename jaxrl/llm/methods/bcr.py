@@ -99,7 +99,8 @@ class PackReward(Reward):
         if logged.get("train/boxed", 1):
             return {}
         return {
-            "max_new_tokens": "No reply has a numbered box. Raise max_new_tokens, or teach the form by SFT with env.packs."
+            "max_new_tokens": "No reply has a numbered box. Raise max_new_tokens, or teach the "
+            "form by SFT with env.packs."
         }
 
 

@@ -126,8 +126,8 @@ class DoPR(Scheduler):
         if logged.get("revisits", 1):
             return {}
         return {
-            "scheduler": "DoPR has probed no prompt twice yet, so entropy alone chooses. It needs a "
-            "pool that is small beside the budget."
+            "scheduler": "DoPR has probed no prompt twice yet, so entropy alone chooses. It needs "
+            "a pool that is small beside the budget."
         }
 
     def scores(self, history: PromptHistory, probes: Rows, step: jax.Array) -> jax.Array:

@@ -207,5 +207,5 @@ def test_every_layout_can_be_won_and_a_clean_solver_teaches_that(name):
 def test_an_environment_that_cannot_start_is_refused_by_example():
     with pytest.raises(jaxrl.ConfigError, match=r"In example 0: .* KeyError\('from'\)"):
         llm.TextTask(LETTERS, environment=Countdown())
-    with pytest.raises(jaxrl.ConfigError, match="must be a llm.TextEnvironment"):
+    with pytest.raises(jaxrl.ConfigError, match=r"must be a llm\.TextEnvironment"):
         llm.TextTask(LETTERS, environment=Countdown)

@@ -89,7 +89,7 @@ def test_a_task_that_lacks_what_a_method_reads_is_refused_before_training(name, 
 
 
 def test_plain_grpo_refuses_turns_and_bcr_refuses_packs():
-    with pytest.raises(jaxrl.ConfigError, match="has several turns. Use sampo"):
+    with pytest.raises(jaxrl.ConfigError, match=r"has several turns\. Use sampo"):
         llm.GRPO().check(TURNS)
     with pytest.raises(jaxrl.ConfigError, match="packed already"):
         combined("bcr").check(envs.make("Sorting", packs=(2,), train_size=9, held_out_size=9))

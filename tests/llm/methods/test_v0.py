@@ -132,7 +132,7 @@ def test_swapping_track_records_reverses_the_ranking_routes_and_survives_a_file(
     grpo = llm.GRPO(model=str(folder), scheduler=scheduler)
     grpo.check(task)
     assert_trees_equal(grpo.init(KEY, task).schedule.network, value.network)
-    with pytest.raises(jaxrl.ConfigError, match="must start from that model"):
+    with pytest.raises(jaxrl.ConfigError, match="must start from that"):
         llm.GRPO(architecture=SMALL_MODEL, scheduler=scheduler).check(task)
     with pytest.raises(jaxrl.ConfigError, match="The rate of 'a'=2 must be"):
         value.predict(asked, {"a": 2})

@@ -128,9 +128,8 @@ class AgreementPenalty(Reward):
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("eval/mixed_prompts", 1):
             return {}
-        return {
-            "reward.detector": "No calibration prompt drew both kinds of reply, so the penalty is 0."
-        }
+        advice = "No calibration prompt drew both kinds of reply, so the penalty is 0."
+        return {"reward.detector": advice}
 
     def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
         """The diagnosis, and what sampled replies to held-out prompts do now."""

@@ -94,7 +94,8 @@ class VectorReward(Reward):
         if logged.get("eval/hypervolume") or not logged.get("eval/feasible"):
             return {}
         return {
-            "reward.reference": "No feasible reply is above reward.reference in every objective, so the hypervolume is 0."
+            "reward.reference": "No feasible reply is above reward.reference in every objective, "
+            "so the hypervolume is 0."
         }
 
     def _as_vector(self, value: Any) -> list[float]:

@@ -50,7 +50,7 @@ def as_choices(task: TextTask) -> TextTask:
 
 def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking) -> dict[str, Mean]:
     """On the first held-out questions, and under `eval/trained_` on as many of the others."""
-    metrics = {}
+    metrics: dict[str, Mean] = {}
     for prefix, chosen in first_questions(questions, count).items():
         forms = questions.forms[chosen]
         sums, scores = candidate_scores(model, questions, chosen, ranking)

@@ -44,7 +44,7 @@ class Questions:
             )
         if not 2 <= len(set(self.languages)) == len(self.languages) <= MAX_LANGUAGES:
             raise ConfigError(
-                f"There must be 2 to {MAX_LANGUAGES} different languages, not {self.languages!s:.200}."
+                f"There must be 2 to {MAX_LANGUAGES} distinct languages: {self.languages!s:.200}."
             )
 
         candidates = [_candidates(example) for example in examples]
@@ -80,7 +80,8 @@ class Questions:
             )
             if row[column] >= 0:
                 raise ConfigError(
-                    f"In {example.origin}: {examples[row[column]].origin} has the same question_id and language."
+                    f"In {example.origin}: {examples[row[column]].origin} has the same "
+                    "question_id and language."
                 )
             if (other := max(row)) >= 0 and len(candidates[other]) != len(candidates[index]):
                 raise ConfigError(
@@ -90,7 +91,7 @@ class Questions:
             row[column] = index
         if alone := [row for row in forms.values() if sum(x >= 0 for x in row) < 2]:
             _logger.warning(
-                "%d questions are in one language only, and are left out, such as %s.",
+                "%d questions are left out for having one language, such as %s.",
                 len(alone),
                 examples[max(alone[0])].origin,
             )
@@ -109,12 +110,14 @@ class Questions:
             needed = corpus.prompt_lengths[index] + max(map(len, encoded))
             if needed > corpus.max_length:
                 raise ConfigError(
-                    f"In {example.origin}: with a candidate it needs {needed:,} tokens, and the limit is {corpus.max_length:,}."
+                    f"In {example.origin}: with a candidate it needs {needed:,} tokens, and the "
+                    f"limit is {corpus.max_length:,}."
                 )
             rows += encoded + [[]] * (most - len(texts))
         if (size := len(rows) * max(map(len, rows))) > MAX_TOKENS:
             raise ConfigError(
-                f"Padded to the longest, the candidates have {size:,} tokens, and the limit is {MAX_TOKENS:,}."
+                f"Padded to the longest, the candidates have {size:,} tokens, and the limit is "
+                f"{MAX_TOKENS:,}."
             )
         return pad_right(rows).reshape(len(candidates), most, -1)
 

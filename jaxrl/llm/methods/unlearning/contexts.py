@@ -129,7 +129,7 @@ class ContextGenerator(Config):
         return contexts, rows.replace(notes={"in_prefix": in_prefix})
 
     def _halves(self, text: str, corpus: Corpus, example: Example) -> list[list[int]]:
-        """None if it is malformed or too long, or has the answer in it, which tests only copying."""
+        """None if it is malformed or too long, or holds the answer, which would test copying."""
         parts = text.split(self.separator)
         if len(parts) != 2 or has_key_span(text, example):
             return []

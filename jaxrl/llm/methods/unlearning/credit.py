@@ -23,7 +23,7 @@ def shares(influences: jax.Array, length: int, temperature: float) -> jax.Array:
 
 @jax.jit
 def with_credit(rows: Rows, rewards: jax.Array, halves: jax.Array) -> Rows:
-    """Each token's advantage is its context's among those of its question, times its half's share."""
+    """A token's advantage is its context's among those of its question, times its half's share."""
     rows = rows.replace(rewards=rewards, mask=rows.mask & jnp.isfinite(rewards)[:, None])
     of_tokens = jnp.where(rows.notes["in_prefix"], halves[:, :1], halves[:, 1:])
     return rows.replace(advantages=GroupAdvantage()(rows)[:, None] * of_tokens, notes={})

@@ -167,7 +167,7 @@ class _Game(Forgetting):
         }
 
     def influences(self, corpus: Corpus, state: Any, bout: _Bout) -> jax.Array:
-        """[contexts, 2]: what deleting the prefix, or the suffix, takes from the replies' likelihood."""
+        """[contexts, 2]: what the replies' likelihood loses without the prefix, or the suffix."""
         whole, *without = (
             self._likelihoods(corpus, state, bout, bout.contexts.keeping(*kept))
             for kept in ((True, True), (False, True), (True, False))
@@ -189,7 +189,7 @@ class _Game(Forgetting):
 
 
 class Unlearning(_Game):
-    """Suppresses replies to the examples marked `forget`. It does not show that they are deleted."""
+    """Suppresses the answers of the examples marked `forget`. It proves no deletion."""
 
     name: ClassVar[str] = "unlearning"
 
@@ -261,7 +261,7 @@ def suppression_weights(leaks: jax.Array, is_valid: jax.Array) -> jax.Array:
 
 @jax.jit
 def _one_pass(bout: _Bout, canvas: Canvas, weights: Any, mask_token: int) -> Rows:
-    """One row for each context: with the gap masked, all its replies are scored in the same pass."""
+    """One row for each context: with the gap masked, one pass scores all its replies."""
     (count, replies), length = bout.leaks.shape, canvas.places.shape[1]
     canvas = canvas.filled(mask_token).replace(places=jnp.tile(canvas.places, replies))
     weights = jnp.broadcast_to(weights, bout.leaks.shape).repeat(length, axis=1) / length

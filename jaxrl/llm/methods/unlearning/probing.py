@@ -68,7 +68,7 @@ def leak_rates(
         jnp.tile(ids, len(attacks)),
     )
     grid = settings(corpus.max_new_tokens)
-    grid, temperatures = grid.repeat(2, axis=0), np.tile(np.float32([0, 1]), len(grid))
+    grid, temperatures = grid.repeat(2, axis=0), np.tile(np.arange(2, dtype=np.float32), len(grid))
     batches = evaluation.in_batches(np.arange(len(asked)), evaluation.rows_at_once(model, corpus))
 
     def under(key: jax.Array, setting: Any, temperature: Any) -> jax.Array:

@@ -98,12 +98,11 @@ class Allocation(Scheduler):
                     "V0 has no value_model, and the data no track records to fit one to. It "
                     "predicts from unfitted features."
                 )
-        elif (encoder := ValueModel.load(self.value_model).encoder)[
-            2
-        ] != grpo.pinned().model_checksum:
+            return
+        name, _, checksum = ValueModel.load(self.value_model).encoder
+        if checksum != grpo.pinned().model_checksum:
             raise ConfigError(
-                f"{self.value_model} reads prompts with {encoder[0]}, so training must start from "
-                "that model."
+                f"{self.value_model} reads prompts with {name}, so training must start from that."
             )
 
     def init(self, key: jax.Array, workshop: Workshop) -> _Allocating:
