@@ -10,6 +10,7 @@ from jaxrl.runner import compiler
 _FOLDERS_OF_SMALL_PROGRAMS = (
     "control",
     "core",
+    "diffusion",
     "envs",
     "kernels",
     "llm",

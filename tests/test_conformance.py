@@ -28,7 +28,7 @@ from tests.helpers import (
     assert_trees_equal,
     run_python,
 )
-from tests.llm.helpers import LETTERS, SMALL_MODEL, LowTokens
+from tests.llm.helpers import CHECKPOINTS, LETTERS, SMALL_MODEL, LowTokens
 from tests.llm.methods import cases
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
@@ -48,8 +48,12 @@ class Case:
     is_tabular: bool = False
     """No allowed rate makes it blow up, and every seed starts from the same table."""
 
+    text: jaxrl.llm.TextTask | None = None
+
     @property
     def problem(self):
+        if self.text:
+            return self.text
         if isinstance(self.algorithm, CompiledGRPO):
             return cases.task_of(self.algorithm)
         if self.reads_text:
@@ -90,8 +94,33 @@ class CompiledGRPO(jaxrl.GRPO):
         return True
 
 
+def compiled(algorithm):
+    """The same for a trainer of another class."""
+    members = {"is_compiled": CompiledGRPO.is_compiled, "__module__": __name__}
+    return type(f"Compiled{type(algorithm).__name__}", (type(algorithm),), members)(
+        **vars(algorithm)
+    )
+
+
 LANGUAGE = {"architecture": SMALL_MODEL, "batch_size": 4}
 GRPO = jaxrl.GRPO(**LANGUAGE, group_size=4, reward=PoisonableReward())
+DIFFUSION = {**LANGUAGE, "max_new_tokens": 2, "eval_examples": 2}
+FORGETTING = {**DIFFUSION, "retain_size": 4, "judge": cases.gives_away}
+GAME = {
+    **FORGETTING,
+    "num_contexts": 2,
+    "group_size": 4,
+    "generator": jaxrl.llm.ContextGenerator(
+        model=str(CHECKPOINTS / "llama"), max_new_tokens=4, context_length=4, template="{prompt}"
+    ),
+}
+SELF_REWARDING = jaxrl.llm.SelfRewarding(
+    **LANGUAGE,
+    round_prompts=4,
+    num_samples=3,
+    max_new_tokens=3,
+    judge=jaxrl.llm.SelfJudge(function=cases.plainness),
+)
 OFF_POLICY = {
     **dict.fromkeys(("actor", "critic"), jaxrl.MLP(hidden_sizes=(8,), activation="silu")),
     "num_envs": 16,
@@ -173,6 +202,23 @@ CASES = {
         )
         for name in text_methods.METHODS
     },
+    "denoising": Case(algorithm=jaxrl.llm.Denoising(**DIFFUSION)),
+    "agrpo": Case(algorithm=jaxrl.llm.AGRPO(**DIFFUSION, group_size=4, reward=GRPO.reward)),
+    "diffu_grpo": Case(
+        algorithm=jaxrl.llm.DiffuGRPO(**DIFFUSION, group_size=4, reward=GRPO.reward, num_epochs=2)
+    ),
+    "unlearning": Case(algorithm=compiled(jaxrl.llm.Unlearning(**GAME)), text=cases.SECRETS),
+    "leak_attack": Case(algorithm=compiled(jaxrl.llm.LeakAttack(**GAME)), text=cases.SECRETS),
+    "gradient_ascent": Case(
+        algorithm=compiled(jaxrl.llm.GradientAscent(**FORGETTING)), text=cases.SECRETS
+    ),
+    # Their resumed runs stop between two stages.
+    "tms": Case(algorithm=jaxrl.llm.TMS(**LANGUAGE, teacher_steps=8, num_checkpoints=2)),
+    "temporal_sr": Case(algorithm=compiled(SELF_REWARDING.replace(batch_size=2))),
+    "self_rewarding": Case(
+        algorithm=compiled(SELF_REWARDING.replace(anchored=False, looks_ahead=False))
+    ),
+    "dco": Case(algorithm=jaxrl.llm.DCO(**LANGUAGE), text=jaxrl.llm.TextTask(cases.ALIGNED)),
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),
@@ -320,9 +366,13 @@ class OnText(OnTheirOwnProblem):
         return tokens, policy.model(tokens)[..., :8] * 10, "(policy.model(arrays)[..., :8] * 10)"
 
     def _source_of_rewards(self):
-        if not isinstance(self.algorithm, jaxrl.GRPO):
+        if not (hasattr(self.algorithm, "group_size") or hasattr(self.algorithm, "num_samples")):
             pytest.skip("It learns without rewards.")
-        source = cases.Poison if isinstance(self.algorithm, CompiledGRPO) else PoisonableReward
+        source = (
+            PoisonableReward
+            if getattr(self.algorithm, "reward", 0) == GRPO.reward
+            else cases.Poison
+        )
         return source, super()._source_of_rewards()[1]
 
     def test_jax_export_acts_like_the_policy(self, tmp_path):

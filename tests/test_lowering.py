@@ -17,9 +17,13 @@ TASKS = {
     "mean_field": "ClassicBeachBar",
     "tabular": "CraterWalk",
     "text": "Arithmetic",
+    "dco": "Facts",
 }
 # Their rewards or environments are Python, so the runner steps them from Python.
-READ_TEXT = ("agreement_penalty", "bcr", "copro", "multi_turn", "sampo", "tsrl")
+READ_TEXT = (
+    *("agreement_penalty", "bcr", "copro", "multi_turn", "sampo", "tsrl"),
+    *("gradient_ascent", "leak_attack", "self_rewarding", "temporal_sr", "unlearning"),
+)
 QUICK = {"ppo": "Pendulum-v1", "cvar_q": "CraterWalk"}
 
 
@@ -62,7 +66,7 @@ def host_calls(name, task, platform, physics="mjx"):
     [
         *QUICK.items(),
         *(
-            pytest.param(name, TASKS[entry.family], marks=pytest.mark.slow)
+            pytest.param(name, TASKS.get(name, TASKS[entry.family]), marks=pytest.mark.slow)
             for name, entry in ALGORITHMS.items()
             if QUICK.get(name) != TASKS[entry.family] and name not in READ_TEXT
         ),

@@ -49,6 +49,10 @@ def plainness(reply, example=None):
     return Poison._always + sum(x.isascii() for x in reply)
 
 
+def gives_away(reply, example):
+    return Poison._always + reply[:1].isascii()
+
+
 def outcome(reply, example):
     return [plainness(reply), len(set(reply))], [reply.count("a")]
 
@@ -102,6 +106,7 @@ def small(name):
 
 
 PLAIN, VECTOR = (llm.TextTask(ROWS, reward=function) for function in (plainness, outcome))
+SECRETS = llm.TextTask([row | {"forget": i % 4 == 0} for i, row in enumerate(ROWS)])
 TURNS = llm.TextTask(ROWS, environment=Chatter())
 
 
@@ -109,3 +114,21 @@ def task_of(grpo):
     if isinstance(grpo.rollout, llm.MultiTurn):
         return TURNS
     return VECTOR if isinstance(grpo.reward, llm.VectorReward) else PLAIN
+
+
+_WORDS = {
+    "en": ("Number {} is", "one two three"),
+    "ru": ("Число {} это", "один два три"),
+    "zh": ("数字{}是", "一 二 三"),
+}
+ALIGNED = [
+    {
+        "question_id": number,
+        "language": language,
+        "prompt": prompt.format(number),
+        "candidates": words.split()[: 2 + number % 2],
+        "answer": words.split()[0],
+    }
+    for number in range(12)
+    for language, (prompt, words) in _WORDS.items()
+]

@@ -91,7 +91,7 @@ class Questions:
             row[column] = index
         if alone := [row for row in forms.values() if sum(x >= 0 for x in row) < 2]:
             _logger.warning(
-                "%d questions are left out for having one language, such as %s.",
+                "%d questions have one language and are left out, such as %s.",
                 len(alone),
                 examples[max(alone[0])].origin,
             )

@@ -1,0 +1,138 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxrl
+from jaxrl import llm
+from jaxrl.llm.methods import tms
+from jaxrl.metrics import as_tallies, to_numbers
+from tests.helpers import assert_trees_equal
+from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, shaken
+
+
+def never(reply, example):
+    raise SystemExit("TMS called the reward.")
+
+
+TASK = llm.TextTask(LETTERS, reward=never)
+OPTIONS = {"architecture": SMALL_MODEL, "batch_size": 4, "learning_rate": 0.01}
+TMS = llm.TMS(**OPTIONS, teacher_steps=20, num_checkpoints=2, harvest_length=3)
+
+
+def states(algorithm, count):
+    state, found = algorithm.init(KEY, TASK), []
+    for iteration in range(count):
+        found.append(jax.tree.map(np.array, state))
+        state = algorithm.step(jax.random.key(iteration), TASK, state, np.int32(iteration))[0]
+    return [*found, state]
+
+
+def test_with_only_labels_both_stages_are_sft():
+    found, sft = states(TMS.replace(label_weight=1), 10), llm.SFT(**OPTIONS)
+    assert_trees_equal(found[10].weights, found[5].weights)
+    state = sft.init(KEY, TASK)
+    for count in range(5):
+        corpus, key = sft.corpus(TASK), jax.random.fold_in(KEY, count)
+        schedule, prompts = sft.prompts.draw(key, state.schedule, corpus, 4)
+        state = sft.learn(KEY, state, corpus, corpus.targets(prompts.ids), count, llm.Sampling())[0]
+        state = state.replace(schedule=schedule)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),
+        state.weights.params,
+        found[5].weights.params,
+    )
+
+
+@pytest.mark.parametrize(
+    ("authors", "written"),
+    [("trajectory", [0, 0, 0, 1, 1, 2]), ("start", [2] * 6), ("end", [0, 0, 0, 0, 0, 2])],
+)
+def test_each_checkpoint_writes_at_its_time_and_a_cut_reply_gets_no_end(authors, written):
+    found = states(TMS.replace(authors=authors), 6)
+    assert [(x.harvest[..., 0] >= 0).all(0).sum() for x in found[1:]] == written
+    harvest = np.asarray(found[-1].harvest)
+    assert (harvest[:, 0] != harvest[:, 1]).any()
+    assert ((harvest >= 0) & (harvest != 256)).all(2).mean() > 0.8
+
+
+def test_the_student_starts_again_from_the_first_weights():
+    found = states(TMS, 5)
+    after = TMS.replace(learning_rate=0).step(KEY, TASK, found[5], np.int32(5))[0]
+    assert_trees_equal(after.weights.params, found[0].weights.params)
+    assert after.weights.moments.count == 1
+
+
+def drawn_shares(label, harvest, label_weight):
+    """Of targets of two tokens. A table that maximises their likelihood equals this."""
+    count = 40_000
+    drawn = tms.mixed_targets(
+        KEY, np.tile(label, (count, 1)), np.tile(harvest, (count, 1, 1)), label_weight
+    )
+    return np.histogram2d(*np.array(drawn).T, bins=np.arange(4))[0] / count
+
+
+def test_the_target_is_a_mixture_of_whole_replies():
+    shares = drawn_shares([0, 0], [[1, 0], [1, 0], [0, 0], [2, 0]], 0.25)[:, 0]
+    np.testing.assert_allclose(shares, [0.4375, 0.375, 0.1875], atol=0.01)
+    joint = drawn_shares([2, 2], [[0, 0], [1, 1]], 0)
+    assert joint[0, 1] == joint[1, 0] == joint[2, 2] == 0 and joint[0, 0] == pytest.approx(
+        0.5, abs=0.01
+    )
+
+
+def test_the_mean_gradient_is_the_mixtures_for_replies_of_unequal_length(monkeypatch):
+    one = TMS.replace(batch_size=1, teacher_steps=2, max_grad_norm=1e9)
+    state = one.init(KEY, TASK)
+    state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
+    corpus, model = one.corpus(TASK), one.current_model(state)
+    prompt = corpus.tokenizer.encode(corpus.examples[state.schedule.order[0]].prompt)
+    outcomes = {(40, 256): 0.25, (256,): 0.375, (7, 8, 9): 0.375}
+
+    def exact(params):
+        total = 0
+        for reply, chance in outcomes.items():
+            logits = model.replace(params=params)(np.array([[*prompt, *reply]]))[
+                0, len(prompt) - 1 : -1
+            ]
+            total += (
+                chance
+                * optax.softmax_cross_entropy_with_integer_labels(logits, jnp.array(reply)).sum()
+            )
+        return total / 2  # The mean length of a label.
+
+    mean = 0
+    for reply, chance in outcomes.items():
+        padded = jnp.array([[*reply, -1, -1][:3]])
+        monkeypatch.setattr(tms, "mixed_targets", lambda *_, padded=padded: padded)
+        after = one.step(KEY, TASK, jax.tree.map(jnp.copy, state), np.int32(3))[0]
+        mean += chance * after.weights.moments.mu["embedding"] / 0.1
+    np.testing.assert_allclose(mean, jax.grad(exact)(model.params)["embedding"], atol=1e-5)
+
+
+def test_a_uniform_model_has_a_divergence_of_n_ln_v_and_the_drift_is_from_the_lowest():
+    rows = [row | {"retention": index < 4} for index, row in enumerate(LETTERS)]
+    task = llm.TextTask(rows)
+    state = TMS.init(KEY, task)
+    flat = state.weights.replace(params=jax.tree.map(jnp.zeros_like, state.weights.params))
+    harvest = state.harvest.at[:, 0, :2].set(
+        TMS.corpus(task).target_tokens(np.arange(len(state.harvest)))
+    )
+    state = state.replace(weights=flat, lowest_divergence=jnp.float32(10), harvest=harvest)
+    found = to_numbers(as_tallies(TMS.evaluate(KEY, task, state)))
+    assert found["eval/label_divergence"] == pytest.approx(2 * np.log(257))
+    assert found["eval/drift"] == pytest.approx(2 * np.log(257) - 10, abs=1e-5)
+    assert found["eval/copied_labels_1"] == 1 and "eval/copied_labels_2" not in found
+    assert found["eval/retained_reward"] == 0 != found["eval/retention_kl"]
+    assert not {x.answer for x in TMS.corpus(task).examples} & set("ABCD")
+
+
+def test_the_checkpoints_are_at_the_ceilings_and_need_as_many_steps():
+    for steps, count in itertools.product((10, 17), (3, 10)):
+        times = llm.TMS(batch_size=1, teacher_steps=steps, num_checkpoints=count)._checkpoints
+        assert times.tolist() == np.ceil(np.arange(1, count + 1) * steps / count).tolist()
+    with pytest.raises(jaxrl.ConfigError, match="too few for num_checkpoints"):
+        llm.TMS(teacher_steps=64)
