@@ -42,6 +42,15 @@ LLM_SPEED = read_json(ROOT / "experiments/results/llm_cpu.json")
 SEEDS = read_json(ROOT / "experiments/results/seeds_cpu.json")
 SAC_SPEED = read_json(ROOT / "experiments/results/sac_cpu.json")
 OFF_POLICY_SCORES = read_json(ROOT / "experiments/results/off_policy_scores_cpu.json")
+TEXT_PAGES = {
+    **dict.fromkeys(("sft", "dpo", "denoising"), "post_training"),
+    **dict.fromkeys(("gradient_ascent", "leak_attack"), "unlearning"),
+    "diffu_grpo": "agrpo",
+    "multi_turn": "sampo",
+    "pmd_part": "pmd_mean",
+    "reward_model": "agreement_penalty",
+    "self_rewarding": "temporal_sr",
+}
 
 
 def page(name):
@@ -143,7 +152,7 @@ def test_every_task_and_option_is_documented():
         if isinstance(algorithm, RecurrentPPO):
             pages = ["recurrent_ppo", "ppo"]
         if entry.family == "text":
-            pages = ["llm", "post_training", "grpo", "dopr", "pmd_mean"]
+            pages = ["llm", "post_training", "grpo", "diffusion", TEXT_PAGES.get(name, name)]
         if entry.family == "mean_field":
             pages = ["mean_field", "rspg"]
         pages += ["off_policy"] * isinstance(algorithm, OffPolicy)
