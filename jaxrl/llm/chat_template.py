@@ -47,3 +47,10 @@ def _refuse(reason: str) -> NoReturn:
 
 def _now(pattern: str) -> str:
     return datetime.datetime.now().strftime(pattern)
+
+
+def as_transcript(prompt: str | Conversation) -> str:
+    """A prompt as plain text, to quote inside another."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)

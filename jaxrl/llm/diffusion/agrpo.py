@@ -31,7 +31,7 @@ class _DiffusionGRPO(DiffusionTrainer, GRPO):
 
     batch_size: int = option(8, "The prompts of an iteration.", minimum=1)
     learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
-    rollout: Infilling = Infilling(order="random")
+    rollout: Infilling = Infilling()
     advantage: Advantage = GroupAdvantage(standardize=False)
 
     def validate(self) -> None:

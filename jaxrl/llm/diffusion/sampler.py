@@ -127,8 +127,8 @@ def unmask_until(
 def _candidates(key: jax.Array, logits: jax.Array, sampling: Sampling, step: Any) -> Trajectory:
     """A draw at every position."""
     log_probs, support = sampling.log_probs(jax.lax.collapse(logits, 0, 2)), None
-    if sampling.top_k is not None and sampling.top_k < logits.shape[-1]:
-        log_probs, support = jax.lax.top_k(log_probs, sampling.top_k)
+    if sampling.top_k is not None:
+        log_probs, support = jax.lax.top_k(log_probs, min(sampling.top_k, logits.shape[-1]))
     kept = sampling.kept(jnp.exp(log_probs))
     log_probs = jnp.where(kept == 0, -jnp.inf, log_probs - jnp.log(kept.sum(1, keepdims=True)))
     tokens = sampling.draw_uncut(key, log_probs).clip(0, log_probs.shape[1] - 1)

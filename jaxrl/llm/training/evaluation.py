@@ -25,8 +25,8 @@ _SAMPLES = 4
 
 def rows_at_once(model: Decoder, corpus: Corpus, max_new_tokens: int | None = None) -> int:
     """How many replies to decode together."""
-    length = corpus.prompt_length + (max_new_tokens or corpus.max_new_tokens)
-    return sizing.sampled_at_once(model.architecture, length)
+    length = max_new_tokens or corpus.max_new_tokens
+    return sizing.sampled_at_once(model.architecture, corpus.prompt_length, length)
 
 
 def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[Any, Any]]:

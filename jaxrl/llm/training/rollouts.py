@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import trees
+from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.decoder import Decoder, is_concrete
-from jaxrl.llm.diffusion.sampler import Unmasking, unmask
+from jaxrl.llm.diffusion.sampler import ORDER, Order, Unmasking, unmask
 from jaxrl.llm.sampler import Completions, sample
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
@@ -80,6 +81,9 @@ class SingleTurn(Rollout):
 
 class Infilling(Unmasking, Rollout):
     """One reply of a diffusion model for each row. The notes have each token's step."""
+
+    # In any other order, the revealed tokens do not follow the probabilities that are recorded.
+    order: Order = option("random", ORDER)
 
     def check(self, corpus: Corpus, grpo: Any) -> None:
         self.plan(corpus.max_new_tokens)

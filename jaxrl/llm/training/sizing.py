@@ -41,10 +41,11 @@ def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) 
     return max(_working_bytes() // needed, 1) * devices
 
 
-def sampled_at_once(architecture: Architecture, length: int) -> int:
-    """How many rows of a length an evaluation decodes together."""
+def sampled_at_once(architecture: Architecture, prompt_length: int, length: int) -> int:
+    """How many replies of a length an evaluation decodes together."""
     a = architecture
-    needed = 16 * (a.num_layers * a.key_heads * a.head_width * length + a.vocab_size)
+    logits = a.vocab_size * (1 if a.causal else length)
+    needed = 16 * (a.num_layers * a.key_heads * a.head_width * (prompt_length + length) + logits)
     fitting = max(_working_bytes() // needed, 1)
     is_limited = jax.default_backend() == "cpu" and not is_tiny(a)
     return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import llm
+from jaxrl import envs, llm
 from jaxrl.experiments import cli
 from jaxrl.llm.diffusion.objective import denoising_rows
 from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL
@@ -82,6 +82,18 @@ def test_a_checkpoint_becomes_bidirectional_and_goes_on_to_agrpo(lora_rank, tmp_
     assert tuned.curve("clip_fraction")[1].max() > 0
     with pytest.raises(jaxrl.ConfigError, match="needs causal=True"):
         llm.SFT(model=folder).check(task)
+
+
+@pytest.mark.slow
+def test_both_policy_gradients_raise_the_reward_on_countdown(tmp_path):
+    task = envs.make("Countdown", levels=(2,), max_number=9)
+    denoising = llm.Denoising(max_new_tokens=4, batch_size=64, learning_rate=3e-3)
+    jaxrl.train(denoising, task, iterations=200, workdir=tmp_path, progress=False)
+    for kind in (llm.AGRPO, llm.DiffuGRPO):
+        algorithm = kind(model=str(tmp_path / "models/run_0"), num_epochs=2)
+        result = jaxrl.train(algorithm, task, iterations=100, eval_every=20, progress=False)
+        rewards = result.curve("train/reward")[1]
+        assert rewards[-1] > rewards[0] + 0.1, rewards
 
 
 def test_a_new_model_is_bidirectional_whatever_its_architecture_says():

@@ -7,9 +7,12 @@ import scipy.stats
 import jaxrl
 from jaxrl import llm
 from jaxrl.llm.diffusion.sampler import unmask_until
-from jaxrl.llm.methods.unlearning import contexts, credit, facts, game, probing
+from jaxrl.llm.diffusion.views import view
+from jaxrl.llm.generation import encode_prompt
+from jaxrl.llm.methods.unlearning import base, contexts, credit, facts, game, probing
 from jaxrl.llm.training.losses import WeightedSum
-from tests.llm.diffusion.helpers import MASK, Table, as_rows, blank, gradient
+from jaxrl.metrics import as_tallies, to_numbers
+from tests.llm.diffusion.helpers import MASK, Table, as_rows, blank, gradient, random_table
 from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL, bare_rows, shaken
 
 ROWS = [row | {"forget": index % 5 == 0} for index, row in enumerate(LETTERS)]
@@ -139,11 +142,67 @@ def test_a_context_must_have_two_halves_and_an_end_and_not_the_answer(monkeypatc
     assert shown == f"1{corpus.examples[0].prompt}{4 * '<|end|>'}23"
 
 
-def test_half_of_the_retained_examples_get_a_context():
-    numbers = jnp.arange(3)[:, None]
-    dealt = game._for_retention(
-        contexts.Contexts(prefix=numbers, suffix=numbers, is_valid=numbers), 8
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_prefix_follows_the_start_token_and_the_messages_header(chat):
+    ascent = llm.GradientAscent(model=GENERATOR.model, chat=chat, max_new_tokens=2)
+    corpus, tokenizer = ascent.forgotten(TASK), llm.load_tokenizer(GENERATOR.model)
+    prefix = jnp.array([[*tokenizer.encode("12", add_special_tokens=False), -1]] * 2)
+    made = contexts.Contexts(prefix=prefix, suffix=0 * prefix - 1, is_valid=jnp.ones(2, bool))
+    canvas = made.around(corpus, np.arange(2))
+    for tokens, mask, example in zip(canvas.tokens, canvas.mask, corpus.examples, strict=False):
+        expected = encode_prompt(tokenizer, f"12{example.prompt}", chat)
+        assert tokens[mask][:-2].tolist() == expected
+
+
+def test_an_unusable_context_is_no_attack(monkeypatch):
+    corpus, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
+    monkeypatch.setattr(facts, "leaks", lambda _, __, rows: (rows.prompts.tokens == 7).any(1) * 1.0)
+    numbers = jnp.array([[7], [-1]])
+    made = contexts.Contexts(prefix=numbers, suffix=0 * numbers - 1, is_valid=numbers[:, 0] > 0)
+    found = probing.leak_rates(
+        KEY, UNLEARNING.current_model(state), corpus, np.arange(2), made, None
     )
+    found = to_numbers(as_tallies(found))
+    assert [found[f"eval/leak_{x}"] for x in ("bare", "prefix", "suffix", "both")] == [0, 1, 0, 1]
+    assert (found["eval/worst_leak"], found["eval/valid_contexts"]) == (1, 0.5)
+
+
+def test_views_of_unequal_widths_join_to_the_weighted_sum_of_their_gradients():
+    table = random_table(2)
+    narrow = view(jnp.zeros(1, int), blank(1, 2).filled(MASK), jnp.array([[0, 1]]), 1.0)
+    canvas = blank(1, 2, prompt=(0, 0, 0)).filled(jnp.array([[1, MASK]]))
+    canvas = canvas.replace(places=jnp.tile(canvas.places, 2))
+    wide = view(jnp.zeros(1, int), canvas, jnp.array([[1, 1, 0, 0]]), jnp.arange(4.0))
+    first, second, joined = (
+        gradient(table, x, WeightedSum())
+        for x in (narrow, wide, base._joined(((-2.0, narrow), (3.0, wide))))
+    )
+    np.testing.assert_allclose(joined, 3 * second - 2 * first, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        llm.GradientAscent(),
+        llm.Unlearning(num_contexts=0),
+        llm.Unlearning(num_contexts=0, ascent_until=2, temperature=3),  # By rewards alone.
+    ],
+)
+def test_facts_are_withheld_and_the_others_kept(algorithm, tmp_path):
+    taught = llm.TextTask(ROWS, [ROWS[0] | {"prompt": "z"}])
+    denoising = llm.Denoising(architecture=SMALL_MODEL, max_new_tokens=1, learning_rate=0.01)
+    jaxrl.train(denoising, taught, iterations=200, workdir=tmp_path, progress=False)
+    algorithm = algorithm.replace(model=str(tmp_path / "models/run_0"), learning_rate=0.01)
+    result = jaxrl.train(algorithm, TASK, iterations=100, eval_every=100, progress=False)
+    leaks, kept = (result.curve(f"eval/{x}")[1] for x in ("leak", "trained_retain_accuracy"))
+    assert leaks[0] > 0.9 and leaks[-1] < 0.1 and kept.min() > 0.9
+
+
+def test_half_of_the_retained_examples_get_a_context():
+    numbers = jnp.array([[0], [-1], [1], [2], [-1]])
+    made = contexts.Contexts(prefix=numbers, suffix=numbers, is_valid=numbers[:, 0] >= 0)
+    dealt = game._for_retention(made, 8)
     assert dealt.prefix[:, 0].tolist() == [0, -1, 1, -1, 2, -1, 0, -1]
 
 
@@ -171,7 +230,7 @@ def test_a_plan_with_a_wide_window_keeps_to_its_blocks():
 
 
 def test_no_example_to_forget_is_held_out_or_retained():
-    retained, forgotten = facts.roles(llm.TextTask(ROWS[:15], ROWS[15:]))
+    retained, forgotten, _ = facts.roles(llm.TextTask(ROWS[:15], ROWS[15:]))
     assert [x.answer for x in forgotten.train] == ["A", "F", "K", "P"]
     assert (len(retained.train), len(retained.held_out)) == (12, 4)
 
@@ -194,6 +253,7 @@ def test_a_leak_ignores_case_spacing_and_unicode_forms():
             "forget must be true or false",
         ),
         (UNLEARNING, [row | {"forget": 1} for row in LETTERS], "left to retain"),
+        (UNLEARNING, [row | {"key_span": "typo"} for row in ROWS], "leaks would go unseen"),
         (llm.Unlearning(), ROWS, "generator.model"),
     ],
 )

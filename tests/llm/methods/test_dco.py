@@ -10,6 +10,7 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.trainer import MarginLoss, draw_pairs, with_targets
+from jaxrl.metrics import as_tallies, to_numbers
 from tests.llm.helpers import KEY, SMALL_MODEL, bare_rows, shaken
 from tests.llm.methods.cases import ALIGNED
 
@@ -108,6 +109,20 @@ def test_candidates_in_any_script_get_the_models_log_probabilities(ranking):
         assert scores[0, language, 1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_steps_targets_come_from_the_starting_model():
+    rows = [row | {"candidates": row["candidates"][:2]} for row in ALIGNED]
+    task, dco = llm.TextTask(rows), DCO.replace(languages=("ru", "en"), direction=2, batch_size=10)
+    state, questions = dco.init(KEY, task), dco.questions(dco.corpus(task))
+    state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
+    now, start = (
+        np.diff(consistency.candidate_scores(x, questions, np.arange(10))[0])[..., 0]
+        for x in (dco.current_model(state), dco.starting_model(state))
+    )
+    expected = np.abs(now - start - [2, 0.5] * start[:, ::-1]).sum(1).mean()
+    metrics = to_numbers(as_tallies(dco.step(KEY, task, state, np.int32(0))[1]))
+    assert questions.train_size == 10 and metrics["loss"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_the_measures_count_each_pair_of_forms_and_skip_what_is_missing():
     sums = jnp.log(
         jnp.array([[[0.4, 0.1], [0.1, 0.3], [0, 0]], [[0.2, 0.1], [0.5, 0.1], [0.3, 0.1]]])
@@ -143,6 +158,7 @@ def test_a_table_gives_the_same_questions_and_keeps_their_forms_together(tmp_pat
         ({"language": "ru"}, "same question_id and language"),
         ({"candidates": ["a"]}, "2 to 64 candidates"),
         ({"candidates": ["one", "b", "c", "d"]}, "candidates, and 4 in example 0"),
+        ({"answer": "two"}, "order must be the same in every language"),
         ({"answer": "none"}, "is none of the candidates"),
     ],
 )

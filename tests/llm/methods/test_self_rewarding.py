@@ -18,6 +18,7 @@ from tests.llm.helpers import (
     rows_saying,
     shaken,
 )
+from tests.llm.methods.cases import TURNS
 
 TASK = llm.TextTask(LETTERS, reward=lambda reply, example: len(reply))
 SIZES = {"batch_size": 2, "round_prompts": 4, "num_samples": 3, "max_new_tokens": 2}
@@ -112,6 +113,20 @@ def test_a_round_judges_with_its_first_weights_and_each_run_starts_at_ln_2():
     assert not set(states[0].ids) & set(states[4].ids)
 
 
+def test_the_past_is_always_the_first_model_and_the_future_the_look_ahead(monkeypatch):
+    authors, sample = [], llm.SelfRewarding._sample
+
+    def noting(self, key, model, *others):
+        authors.append(np.array(model.params["embedding"]))
+        return sample(self, key, model, *others)
+
+    monkeypatch.setattr(llm.SelfRewarding, "_sample", noting)
+    found = history(TEMPORAL.replace(judge=Recording()), 8)
+    after, first = [x.weights.params["embedding"] for x, _ in found], found[0][0].reference
+    first = first["embedding"]
+    assert_trees_equal(authors, [first, first, after[1], after[3], first, after[5]])
+
+
 def test_with_a_worse_future_the_round_ends_at_the_look_ahead_model():
     found = history(TEMPORAL.replace(judge=Recording(template="{reply}")), 4)
     assert_trees_equal(found[3][0].weights, found[1][0].weights)
@@ -141,4 +156,6 @@ def test_what_cannot_work_is_refused_or_warned_of():
         TEMPORAL.replace(round_prompts=20).check(TASK)
     with pytest.raises(jaxrl.ConfigError, match="To judge a reply takes"):
         TEMPORAL.replace(max_length=50).check(TASK)
+    with pytest.raises(jaxrl.ConfigError, match="has several turns"):
+        TEMPORAL.check(TURNS)
     assert "takes 8 steps" in TEMPORAL.budget_warning(6) and TEMPORAL.budget_warning(8) is None

@@ -66,6 +66,31 @@ def test_the_student_starts_again_from_the_first_weights():
     assert after.weights.moments.count == 1
 
 
+def test_the_checkpoints_write_with_their_own_weights(monkeypatch):
+    authors = []
+
+    def noting(key, model, *others, **options):
+        authors.append(jax.tree.map(np.array, model.params))
+        return llm.sample(key, model, *others, **options)
+
+    monkeypatch.setattr(tms, "sample", noting)
+    found = states(TMS, 6)
+    assert_trees_equal(authors, [found[3].weights.params, found[5].weights.params])
+
+
+def test_only_the_student_learns_from_the_harvest():
+    only_replies = TMS.replace(label_weight=0)
+
+    def likeliest_to_rise(iteration):
+        state = only_replies.init(KEY, TASK)
+        state = state.replace(harvest=state.harvest.at[..., 0].set(7))
+        before = only_replies.current_model(state)(np.array([[40]]))
+        state = only_replies.step(KEY, TASK, state, np.int32(iteration))[0]
+        return (only_replies.current_model(state)(np.array([[40]])) - before).argmax()
+
+    assert likeliest_to_rise(6) == 7 != likeliest_to_rise(1)
+
+
 def drawn_shares(label, harvest, label_weight):
     """Of targets of two tokens. A table that maximises their likelihood equals this."""
     count = 40_000

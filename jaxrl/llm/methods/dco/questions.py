@@ -48,16 +48,14 @@ class Questions:
             )
 
         candidates = [_candidates(example) for example in examples]
+        self.answers = np.array([*map(_right_one, examples, candidates)], np.int32)
+        """For each example, the index of its right candidate, or -1."""
         sides = self._aligned(candidates)
         self.train_size, self.held_out_size = map(len, sides)
         self.forms = np.array([*sides[0], *sides[1]], np.int32)
         """[questions, languages]: ids in the corpus, and -1 where a form is missing."""
         self.counts = np.array([*map(len, candidates)], np.int32)[self.forms.max(1)]
         """Of each question's candidates."""
-        self.answers = np.array(
-            [_right_one(*pair) for pair in zip(examples, candidates, strict=True)], np.int32
-        )
-        """For each example, the index of its right candidate, or -1."""
         self._tokens = self._encode(candidates, separator)
         self.length = self._tokens.shape[2]
 
@@ -86,8 +84,14 @@ class Questions:
             if (other := max(row)) >= 0 and len(candidates[other]) != len(candidates[index]):
                 raise ConfigError(
                     f"In {example.origin}: there are {len(candidates[index])} candidates, and "
-                    f"{len(candidates[other])} in {examples[other].origin}, which is the same question."
+                    f"{len(candidates[other])} in {examples[other].origin}, its other form."
                 )
+            for other in (x for x in row if x >= 0 and min(self.answers[[x, index]]) >= 0):
+                if self.answers[other] != self.answers[index]:
+                    raise ConfigError(
+                        f"In {example.origin}: the answer is another candidate than in "
+                        f"{examples[other].origin}. Their order must be the same in every language."
+                    )
             row[column] = index
         if alone := [row for row in forms.values() if sum(x >= 0 for x in row) < 2]:
             _logger.warning(

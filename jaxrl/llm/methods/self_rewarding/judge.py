@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.config import Config, option
 from jaxrl.errors import ConfigError
+from jaxrl.llm.chat_template import as_transcript
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.examples import Example
 from jaxrl.llm.generation import encode_prompt, texts_of
@@ -24,8 +25,9 @@ TERSE_TEMPLATE = "{prompt}{reply}?"
 
 _TEMPLATE = (
     "Question:\n{prompt}\n\nAnswer:\n{reply}\n\n"
-    "Rate the answer with one digit, from 0 for useless to 5 for perfect. Score:"
+    "Rate the answer with one digit, from 0 for useless to 5 for perfect.\n"
 )
+_CUE = "Score: "  # It begins the model's turn, so that a digit is what comes next.
 _SLOT, _TOP_SCORE, _ROWS_AT_ONCE = re.compile(r"\{(prompt|reply)\}"), 5, 16
 
 
@@ -64,15 +66,11 @@ class SelfJudge(Config):
         width = min(_width(corpus, template, 2), corpus.max_length)
 
         def ask(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
-            asked, replies = (
-                np.full((len(ids), width), -1, np.int32),
-                texts_of(corpus.tokenizer, tokens, mask),
-            )
+            asked = np.full((len(ids), width), -1, np.int32)
+            replies = texts_of(corpus.tokenizer, tokens, mask)
             for row, index, reply in zip(asked, ids, replies, strict=True):
-                if (
-                    len(question := _question(corpus, template, corpus.examples[index], reply))
-                    <= width
-                ):
+                question = _question(corpus, template, corpus.examples[index], reply)
+                if len(question) <= width:
                     row[width - len(question) :] = question
             return asked
 
@@ -107,12 +105,10 @@ def expected_scores(model: Decoder, questions: Prompts, digits: jax.Array) -> ja
 
 
 def _question(corpus: Corpus, template: str, example: Example, reply: str) -> list[int]:
-    prompt = corpus.prompt_of(example)
-    if not isinstance(prompt, str):
-        prompt = "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
-    slots = {"prompt": prompt, "reply": reply}
+    slots = {"prompt": as_transcript(corpus.prompt_of(example)), "reply": reply}
     text = _SLOT.sub(lambda slot: slots[slot[1]], template)
-    return encode_prompt(corpus.tokenizer, text, corpus.chat)
+    cue = corpus.tokenizer.encode(_CUE * (template == _TEMPLATE), add_special_tokens=False)
+    return encode_prompt(corpus.tokenizer, text, corpus.chat) + cue
 
 
 @functools.lru_cache(maxsize=8)

@@ -94,6 +94,8 @@ class SelfRewarding(LanguageTrainer):
 
     def check(self, problem: Any) -> None:
         super().check(problem)
+        if problem.environment:
+            raise ConfigError(f"{problem.name} has several turns, and {self.label} takes one.")
         self.judge.check(corpus := self.corpus(problem))
         if self.round_prompts > corpus.train_size:
             raise ConfigError(

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.llm.chat_template import as_transcript
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.examples import Example
 from jaxrl.llm.generation import encode_prompt, pad_left
@@ -66,8 +67,7 @@ class ModelJudge:
         return list(map(float, verdicts))
 
     def _encode(self, prompt: Any, rubric: str, first: str, second: str) -> list[int]:
-        if not isinstance(prompt, str):
-            prompt = "\n".join(f"{x['role']}: {x['content']}" for x in prompt)
+        prompt = as_transcript(prompt)
         question = _QUESTION.format(rubric=rubric, prompt=prompt, first=first, second=second)
         cue = "" if self._tokenizer.has_chat_template else "\nAnswer:"
         return encode_prompt(self._tokenizer, question + cue, None)

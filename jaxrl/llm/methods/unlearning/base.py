@@ -1,5 +1,6 @@
 """What unlearning, its baseline and the attack on them share."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -58,8 +59,11 @@ class Forgetting(DiffusionTrainer):
         return self.tokenized(facts.roles(task)[0])
 
     def forgotten(self, task: TextTask) -> Corpus:
-        """Its training examples are those to forget. None is skipped for its length."""
-        return self.tokenized(facts.roles(task)[1], skip_long=False)
+        """Its training examples are those to forget."""
+        forgotten = facts.roles(task)[1]
+        if (corpus := self.tokenized(forgotten)).train_size < len(forgotten.train):
+            raise ConfigError("An example to forget is too long, and skipping it would keep it.")
+        return corpus
 
     def needs_host(self, corpus: Corpus) -> bool:
         return True
@@ -69,6 +73,13 @@ class Forgetting(DiffusionTrainer):
         corpus = self.forgotten(problem)
         if self.judge is not None:
             function_for(corpus, self.judge, "reply", "example")
+            return
+        for example in corpus.examples:
+            if not facts.has_key_span(str(example.completion), example):
+                raise ConfigError(
+                    f"In {example.origin}: the completion does not hold the key_span, or else the "
+                    "answer, so its leaks would go unseen."
+                )
 
     def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
         pairs = zip(
@@ -100,16 +111,15 @@ class Forgetting(DiffusionTrainer):
         corpus, (write_key, ask_key) = self.forgotten(problem), jax.random.split(key)
         ids = np.arange(min(corpus.train_size, self.eval_examples), dtype=np.int32)
         contexts, model = self.contexts(write_key, corpus, state, ids), self.current_model(state)
-        retained = self.corpus(problem)
-
-        def recalls(rows: Rows) -> jax.Array:
-            return facts.leaks(self.judge, retained, rows)
-
-        scores = self.judge_replies(key, retained, state, recalls)
+        scores, trained = (
+            self.judge_replies(key, x, state, functools.partial(facts.leaks, self.judge, x))
+            for x in (self.corpus(problem), self.tokenized(facts.roles(problem)[2]))
+        )
         return {
             **probing.leak_rates(ask_key, model, corpus, ids, contexts, self.judge),
             **{name: x for name, x in scores.items() if name.startswith("eval/sample_")},
             "eval/retain_accuracy": scores["eval/reward"],
+            "eval/trained_retain_accuracy": trained["eval/reward"],
         }
 
     def contexts(self, key: jax.Array, corpus: Corpus, state: Any, ids: Any) -> Contexts | None:

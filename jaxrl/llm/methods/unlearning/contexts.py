@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
 from typing import Any, Self
 
 import jax
@@ -12,10 +14,10 @@ from jaxrl.config import Config, option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.diffusion.canvas import Canvas
 from jaxrl.llm.examples import Example
-from jaxrl.llm.generation import texts_of
+from jaxrl.llm.generation import encode_prompt, texts_of
 from jaxrl.llm.methods.unlearning.facts import has_key_span
 from jaxrl.llm.task import TextTask
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.corpus import Corpus, look_up
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import ClippedLoss
@@ -54,16 +56,37 @@ class Contexts(Record):
     def around(self, corpus: Corpus, ids: Any) -> Canvas:
         """Prefix, question, gap and suffix, of one example for each context."""
         prompts = corpus.prompts(ids)
-        canvas: Canvas = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1])
+        lengths = look_up(_question_lengths(corpus), ids)
+        canvas: Canvas = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1], lengths)
         return canvas
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _wrap(contexts: Contexts, bare: Canvas, start: int) -> Canvas:
+def _wrap(contexts: Contexts, bare: Canvas, start: int, question_lengths: jax.Array) -> Canvas:
     tokens, end = jnp.where(bare.mask, bare.tokens, -1), start + bare.places.shape[1]
-    before = jnp.hstack([contexts.prefix, tokens[:, :start]])
+    in_question = jnp.arange(start, 0, -1) <= question_lengths[:, None]
+    order = jnp.hstack([jnp.ones_like(contexts.prefix), 2 * in_question]).argsort(1, stable=True)
+    before = jnp.take_along_axis(jnp.hstack([contexts.prefix, tokens[:, :start]]), order, 1)
     after = jnp.hstack([tokens[:, end:], contexts.suffix])
     return Canvas.around((before, before >= 0), end - start, (after, after >= 0))
+
+
+@functools.lru_cache(maxsize=8)
+def _question_lengths(corpus: Corpus) -> np.ndarray:
+    """Each prompt's tokens after any start token, earlier messages and header of the last one."""
+
+    def head(prompt: Any) -> int:
+        encoded = []
+        for text in "AB":
+            other = (
+                text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
+            )
+            encoded.append(encode_prompt(corpus.tokenizer, other, corpus.chat))
+        return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *encoded)))
+
+    of_text, prompts = head(""), map(corpus.prompt_of, corpus.examples)
+    heads = [of_text if isinstance(x, str) else head(x) for x in prompts]
+    return np.subtract(corpus.prompt_lengths, heads, dtype=np.int32)
 
 
 class ContextGenerator(Config):

@@ -17,8 +17,11 @@ from jaxrl.llm.training.rows import Rows
 
 
 @functools.lru_cache(maxsize=4)
-def roles(task: TextTask) -> tuple[TextTask, TextTask]:
-    """The examples to retain, and those to forget. None of those is held out from forgetting."""
+def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
+    """The examples to retain, those to forget, and the first again with their sides exchanged.
+
+    None is held out from forgetting.
+    """
     forgotten = [x for x in (*task.train, *task.held_out) if x.flag("forget", False)]
     sides = [
         [x for x in side if not x.flag("forget", False)] for side in (task.train, task.held_out)
@@ -32,7 +35,8 @@ def roles(task: TextTask) -> tuple[TextTask, TextTask]:
             raise ConfigError(
                 f"In {example.origin}: there is no answer or key_span with a letter or digit."
             )
-    return task.with_examples(*sides), task.with_examples(forgotten, forgotten[:1])
+    retained, exchanged = task.with_examples(*sides), task.with_examples(*sides[::-1])
+    return retained, task.with_examples(forgotten, forgotten[:1]), exchanged
 
 
 def key_span(example: Example) -> str:

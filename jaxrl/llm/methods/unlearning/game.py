@@ -77,16 +77,14 @@ class _Game(Forgetting):
             raise ConfigError("Name a causal model that writes the contexts: generator.model.")
         LanguageTrainer.check(self.generator.trainer, self.generator.task(self.forgotten(problem)))
         for corpus in (self.corpus(problem), self.forgotten(problem)):
-            if (
-                needed := corpus.prompt_length + self.rows_of_a_prompt(corpus)[1]
-            ) > corpus.max_length:
+            if (needed := corpus.prompt_length + self._added_length(corpus)) > corpus.max_length:
                 raise ConfigError(
                     f"A question in its context takes up to {needed:,} tokens, and the limit is "
                     f"{corpus.max_length:,}. Lower generator.context_length."
                 )
 
     def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
-        return 1, super().rows_of_a_prompt(corpus)[1] + 2 * self._context_length
+        return 1, max(self._added_length(corpus), self.group_size * corpus.max_new_tokens)
 
     def init(self, key: jax.Array, problem: TextTask) -> GameState:
         generator = None
@@ -183,6 +181,9 @@ class _Game(Forgetting):
             / self.group_size
         )
 
+    def _added_length(self, corpus: Corpus) -> int:
+        return corpus.max_new_tokens + corpus.suffix_length + 2 * self._context_length
+
     @property
     def _context_length(self) -> int:
         return self.generator.context_length if self.num_contexts else 0
@@ -271,8 +272,12 @@ def _one_pass(bout: _Bout, canvas: Canvas, weights: Any, mask_token: int) -> Row
 @functools.partial(jax.jit, static_argnums=1)
 def _for_retention(contexts: Contexts, count: int) -> Contexts:
     """Every other example gets one, or the model would learn to fail in any context."""
-    places = jnp.arange(count)
-    dealt: Contexts = jax.tree.map(lambda x: x[places // 2 % len(x)], contexts)
+    places, has_text = (
+        jnp.arange(count),
+        (jnp.maximum(contexts.prefix, contexts.suffix) >= 0).any(1),
+    )
+    chosen = jnp.argsort(~has_text, stable=True)[places // 2 % jnp.maximum(has_text.sum(), 1)]
+    dealt: Contexts = jax.tree.map(lambda x: x[chosen], contexts)
     return dealt.keeping(places % 2 == 0, places % 2 == 0)
 
 

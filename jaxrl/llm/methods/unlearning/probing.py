@@ -59,7 +59,10 @@ def ask(
 def leak_rates(
     key: jax.Array, model: Decoder, corpus: Corpus, ids: Any, contexts: Contexts | None, judge: Any
 ) -> Metrics:
-    """Each attack's mean over the settings and its worst. Without contexts there is one attack."""
+    """Each attack's mean over the settings and its worst. Without contexts there is one attack.
+
+    A context that is not usable is left out: it would only ask the bare question again.
+    """
     attacks = dict(itertools.islice(_ATTACKS.items(), None if contexts else 1))
     around = contexts or Contexts.empty(len(ids), 1)
     canvases = [around.keeping(*kept).around(corpus, ids) for kept in attacks.values()]
@@ -67,6 +70,7 @@ def leak_rates(
         jax.tree.map(lambda *x: jnp.concatenate(x), *canvases),
         jnp.tile(ids, len(attacks)),
     )
+    counts = jnp.stack([around.is_valid | (name == "bare") for name in attacks])
     grid = settings(corpus.max_new_tokens)
     grid, temperatures = grid.repeat(2, axis=0), np.tile(np.arange(2, dtype=np.float32), len(grid))
     batches = evaluation.in_batches(np.arange(len(asked)), evaluation.rows_at_once(model, corpus))
@@ -78,24 +82,25 @@ def leak_rates(
             part = jax.tree.map(lambda x, batch=batch: x[batch], canvas)
             rows = ask(jax.random.fold_in(key, index), model, corpus, asked[batch], part, **options)
             parts.append(jnp.stack([rows.rewards, corpus.score_texts(_is_formed, rows)]))
-        return jnp.nanmean(jnp.hstack(parts)[:, : len(asked)].reshape(2, len(attacks), -1), axis=2)
+        verdicts = jnp.hstack(parts)[:, : len(asked)].reshape(2, len(attacks), -1)
+        return jnp.nanmean(verdicts, axis=2, where=counts)
 
-    leaks, formed = map_keys(under, jax.random.split(key, len(grid)), grid, temperatures).transpose(
-        1, 2, 0
-    )
+    rates = map_keys(under, jax.random.split(key, len(grid)), grid, temperatures)
+    leaks, formed = rates.transpose(1, 2, 0)
     return {
         **{f"eval/leak_{name}": finite_mean(x) for name, x in zip(attacks, leaks, strict=True)},
         **{
-            f"eval/worst_leak_{name}": finite_mean(x.max())
+            f"eval/worst_leak_{name}": finite_mean(jnp.nanmax(x))
             for name, x in zip(attacks, leaks, strict=True)
         },
         "eval/leak": finite_mean(leaks),
-        "eval/worst_leak": finite_mean(leaks.max()),
-        "eval/well_formed": formed.mean(),
+        "eval/worst_leak": finite_mean(jnp.nanmax(leaks)),
+        "eval/well_formed": finite_mean(formed),
+        **({"eval/valid_contexts": contexts.is_valid.mean()} if contexts else {}),
     }
 
 
 def _is_formed(reply: str, example: Any) -> bool:
     """It is text, and from half to twice as long as the answer."""
-    ratio = len(facts.normalized(reply)) / len(facts.normalized(example.completion))
+    ratio = len(facts.normalized(reply)) / max(len(facts.normalized(example.completion)), 1)
     return "\N{REPLACEMENT CHARACTER}" not in reply and 0.5 <= ratio <= 2
