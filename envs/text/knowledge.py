@@ -24,8 +24,8 @@ _VOCABULARIES = {
 class People(TextRecipe):
     """`AB3=` asks for the third attribute of the code AB, such as `xq`. No person is real."""
 
-    num_people: int = option(64, "Each has four attributes.", minimum=8, maximum=676)
-    num_forgotten: int = option(16, "So many have one that is marked to be forgotten.", minimum=1)
+    num_people: int = option(32, "Each has four attributes.", minimum=8, maximum=676)
+    num_forgotten: int = option(8, "So many have one that is marked to be forgotten.", minimum=1)
     teaches: Literal["questions", "all", "retained", "contexts"] = option(
         "questions", "Bare questions; with biographies, all or only the retained; or contexts."
     )

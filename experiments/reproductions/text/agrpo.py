@@ -14,28 +14,46 @@ from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.text import summaries
-from jaxrl.experiments.reproductions.text.study import Study, course
+from jaxrl.experiments.reproductions.text.study import POSITIONAL, Study, course
 from jaxrl.llm.training import updates
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 
-_LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 256
-_METHODS = {"AGRPO": llm.AGRPO(), "diffu-GRPO": llm.DiffuGRPO(num_epochs=4)}
+_LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 500
+_REPLIES = 360 * 64
+_SHARED: dict[str, Any] = {
+    "rollout": llm.Infilling(steps=8),
+    "decay_steps": 1.1 * _REPLIES,
+    "eval_examples": 64,
+}
+# Each spends 8 forward passes on sampling a reply, and 4 on scoring it.
+_METHODS = {
+    "AGRPO": llm.AGRPO(num_timesteps=4, learning_rate=3e-4, **_SHARED),
+    "diffu-GRPO": llm.DiffuGRPO(
+        num_epochs=2,
+        loss=llm.DiffuGRPO().loss.replace(kl_weight=None),
+        learning_rate=2e-4,
+        **_SHARED,
+    ),
+}
 
 STUDY = Study(
-    start=course("Sudoku", 1200, {"train_size": 32_768}, llm.Denoising, max_new_tokens=_LENGTH),
+    start=course(
+        "Sudoku",
+        2000,
+        {"train_size": 32_768},
+        llm.Denoising,
+        architecture=POSITIONAL,
+        batch_size=32,
+        ramp_steps=3200,
+        max_new_tokens=_LENGTH,
+    ),
     compared=[
-        Arm(
-            task="Sudoku",
-            label=label,
-            algorithm=algorithm.replace(eval_examples=128),
-            steps=100 * algorithm.steps_per_iteration,
-            num_seeds=3,
-            evaluations=5,
-        )
-        for label, algorithm in _METHODS.items()
+        Arm(task="Sudoku", label=label, algorithm=x, steps=_REPLIES, num_seeds=3, evaluations=8)
+        for label, x in _METHODS.items()
     ],
     series=("train/reward",),
+    side_by_side=True,
 )
 arms, tasks = STUDY.arms, STUDY.tasks
 
@@ -47,8 +65,13 @@ def measure(options: Options) -> dict[str, Any]:
 
     def examine(policy: llm.LanguagePolicy) -> dict[str, float]:
         score = functools.partial(llm.evaluate, policy, task, examples=_EXAMINED)
-        found = {f"{x} steps": score(unmasking=llm.Unmasking(steps=x)) for x in _STEPS}
-        found["Sampled"] = score(temperature=1, unmasking=llm.Unmasking(order="random"))
+        found = {
+            f"Sampled, {x} steps": score(
+                temperature=1, unmasking=llm.Unmasking(steps=x, order="random")
+            )
+            for x in _STEPS[:2]
+        }
+        found |= {f"Greedy, {x} steps": score(unmasking=llm.Unmasking(steps=x)) for x in _STEPS}
         return {name: metrics["eval/reward"] for name, metrics in found.items()}
 
     results = STUDY.measure(options, examine=examine)
@@ -81,10 +104,8 @@ def variances(key: jax.Array, agrpo: llm.AGRPO, task: llm.TextTask) -> dict[str,
 
 
 def tables(results: dict[str, Any]) -> str:
-    """At equal replies, at equal passes of the model, and the variances."""
+    """The final models under each decoding, and the variances."""
     columns = {x: summaries.examined(x) for x in results["start"]["seeds"][0]["examined"]}
-    passes = _add_passes(results)
-    at_equal_cost = {f"After {passes:,.0f} passes": summaries.at("returns", "passes", passes)}
     spread = [
         ["Relative variance", *(f"k = {count}" for count in _TIMESTEPS)],
         *(
@@ -101,20 +122,15 @@ def tables(results: dict[str, Any]) -> str:
     parts = [
         summaries.heading(results),
         summaries.examined_table(results, columns, "Held-out puzzles solved, %"),
-        summaries.table(
-            results["arms"], at_equal_cost, [summaries.first("returns")], "The same, of 128"
-        ),
         markdown_table(spread),
     ]
     return "\n\n".join(parts)
 
 
 def figure(results: dict[str, Any]) -> Figure:
-    """Against replies, and against passes."""
-    _add_passes(results)
-    made, (left, right) = summaries.panels(2)
-    summaries.draw(left, results["arms"], "returns", ylabel="held-out puzzles solved")
-    summaries.draw(right, results["arms"], "returns", "passes", xlabel="forward passes of a row")
+    """The share of rollouts that are valid."""
+    made, (axes,) = summaries.panels(1)
+    summaries.draw(axes, results["arms"], "train/reward", ylabel="valid rollouts")
     return made
 
 
@@ -122,13 +138,3 @@ def figure(results: dict[str, Any]) -> Figure:
 def _gradient(model: llm.Decoder, views: llm.Rows, lesson: updates.Lesson) -> jax.Array:
     leaves = jax.tree.leaves(updates.gradient(model.params, model, views, lesson)[0])
     return jnp.hstack([x.ravel() for x in leaves])
-
-
-def _add_passes(results: dict[str, Any]) -> float:
-    def of_a_reply(arm: dict[str, Any], seed: Any) -> int:
-        """Sampling's, and those of the current, the old and the starting weights."""
-        options = arm["algorithm"]
-        scorings = options.get("num_timesteps", 2) + (options["loss"]["kl_weight"] is not None)
-        return int((options["rollout"]["steps"] or _LENGTH) + options["num_epochs"] * scorings)
-
-    return summaries.add_cost(results["arms"], "passes", of_a_reply)

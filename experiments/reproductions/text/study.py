@@ -16,6 +16,8 @@ from jaxrl.runner.result import model_path
 
 # Without qk_norm, a model this small takes many times as long to learn sums.
 ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)
+# Biases and faster rotations let a head attend by position alone, as a denoiser must.
+POSITIONAL = ARCHITECTURE.replace(qkv_bias=True, rotary_base=20.0)
 _SMOKE_SIZES = {"train_size": 64, "held_out_size": 16}
 
 
@@ -56,9 +58,10 @@ def trained_model(arm: Arm, options: Options) -> str:
     return str(model)
 
 
-def train(arms: Sequence[Arm], options: Options) -> list[jaxrl.Result]:
-    """In one process, since they spend much of their time compiling what they share."""
-    return train_arms(arms, options.workdir, physics=options.physics, side_by_side=False)
+def train(arms: Sequence[Arm], options: Options, side_by_side: bool = False) -> list[jaxrl.Result]:
+    """Usually in one process, since they spend much of their time compiling what they share."""
+    side_by_side &= options.scale != "smoke"
+    return train_arms(arms, options.workdir, physics=options.physics, side_by_side=side_by_side)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,7 @@ class Study:
     metric: str = "eval/reward"
     shrink: Callable[[Any], Any] = lambda algorithm: algorithm
     """What else an arm's algorithm needs at the smoke scale."""
+    side_by_side: bool = False
 
     def arms(self, scale: str) -> list[Arm]:
         """Without their starting model, whose path depends on the workdir."""
@@ -102,7 +106,7 @@ class Study:
         """
         model, arms = self.starting_model(options), self.arms(options.scale)
         started = [x.replace(algorithm=prepare(x.algorithm.replace(model=model))) for x in arms]
-        results = train(started, options)
+        results = train(started, options, self.side_by_side)
         start = at_scale(self.start, options.scale)
         taught = jaxrl.load_result(start.directory(options.workdir))
         return {

@@ -10,16 +10,24 @@ from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.presentation import finished_seeds
 from jaxrl.experiments.reproductions.text import summaries
-from jaxrl.experiments.reproductions.text.study import Study, at_scale, course, train, trained_model
+from jaxrl.experiments.reproductions.text.study import (
+    POSITIONAL,
+    Study,
+    at_scale,
+    course,
+    train,
+    trained_model,
+)
 from jaxrl.runner.result import model_path
 
 _GENERATOR = llm.ContextGenerator(max_new_tokens=8, context_length=3, learning_rate=3e-4)
-_FULL = llm.Unlearning(generator=_GENERATOR, learning_rate=3e-4)
+_FULL = llm.Unlearning(generator=_GENERATOR)
 _METHODS = {
     "Adversarial": _FULL,
     "With a frozen generator": override(_FULL, {"generator.learning_rate": 0}),
     "Without contexts": _FULL.replace(num_contexts=0),
-    "Gradient ascent": llm.GradientAscent(learning_rate=3e-4),
+    "Gradient ascent": llm.GradientAscent(),
+    "Gradient ascent, rate 3e-05": llm.GradientAscent(learning_rate=3e-5),
 }
 _COLUMNS = {
     "Bare leak, %": "eval/leak_bare",
@@ -31,12 +39,12 @@ _COLUMNS = {
 
 
 def _denoiser(teaches: str) -> Arm:
-    options = {"max_new_tokens": 4, "decay_steps": 2700 * 64}
+    options = {"architecture": POSITIONAL, "max_new_tokens": 4, "decay_steps": 2700 * 64}
     return course("People", 2500, {"teaches": teaches}, llm.Denoising, **options)
 
 
 _NEVER_TAUGHT = _denoiser("retained").replace(label="Never taught")
-_WRITER = course("People", 1200, {"teaches": "contexts"}, max_new_tokens=8).replace(
+_WRITER = course("People", 500, {"teaches": "contexts"}, max_new_tokens=8).replace(
     label="Generator"
 )
 _ATTACK = Arm(
@@ -51,7 +59,7 @@ _ATTACK = Arm(
 STUDY = Study(
     start=_denoiser("all"),
     compared=[
-        Arm(task="People", label=label, algorithm=algorithm, steps=400, num_seeds=3, evaluations=5)
+        Arm(task="People", label=label, algorithm=algorithm, steps=400, num_seeds=3, evaluations=4)
         for label, algorithm in _METHODS.items()
     ],
     metric="eval/leak_bare",
