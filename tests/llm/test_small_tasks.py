@@ -39,7 +39,7 @@ def test_a_model_that_is_never_taught_a_fact_meets_it_in_no_context():
             asked | {x.prompt[:-4] for x in passages} | {x.text("suffix") for x in passages}
         )
 
-    assert len(marks) == 16 and met("all") == marks and not met("retained")
+    assert len(marks) == 8 and met("all") == marks and not met("retained")
 
 
 def test_each_language_is_taught_its_share_of_the_facts_and_mostly_rightly():

@@ -13,15 +13,24 @@ from jaxrl.experiments.reproductions.presentation import finished_seeds
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 
-_STAGE, _SAMPLES, _PROMPTS = 12_800, 16, 128
+_STAGE, _CHECKPOINTS, _SAMPLES, _PROMPTS = 12_800, 10, 16, 128
 _TMS = llm.TMS(
-    teacher_steps=_STAGE, batch_size=64, learning_rate=1e-3, max_new_tokens=5, eval_examples=256
+    teacher_steps=_STAGE,
+    batch_size=64,
+    learning_rate=6e-4,
+    decay_steps=_STAGE,
+    max_new_tokens=5,
+    eval_examples=256,
 )
 _FROM_ONE_MODEL = _TMS.replace(label_weight=0)
 
 
 def _arm(label: str, algorithm: Any, stages: int = 2) -> Arm:
-    sizes: dict[str, Any] = {"steps": stages * _STAGE, "num_seeds": 3, "evaluations": 10 * stages}
+    sizes: dict[str, Any] = {
+        "steps": stages * _STAGE,
+        "num_seeds": 3,
+        "evaluations": _CHECKPOINTS * stages,
+    }
     return Arm(task="Routes", label=label, algorithm=algorithm, **sizes)
 
 
@@ -31,13 +40,13 @@ def _shrink(algorithm: Any) -> Any:
 
 
 STUDY = Study(
-    start=course("Routes", 1500, {"teaches": "everything", "train_size": 65_536}, max_new_tokens=5),
+    start=course("Routes", 640, {"teaches": "everything", "train_size": 65_536}, max_new_tokens=5),
     compared=[
         *(_arm(f"TMS, α={x:g}", _TMS.replace(label_weight=x)) for x in (0.25, 0, 0.5)),
         _arm("Replies of the start only", _FROM_ONE_MODEL.replace(authors="start")),
         _arm("Replies of the end only", _FROM_ONE_MODEL.replace(authors="end")),
         # The first stage alone is SFT, with the diagnostics.
-        *(_arm(f"SFT, rate {x:g}", _TMS.replace(learning_rate=x), 1) for x in (1e-3, 3e-4, 1e-4)),
+        *(_arm(f"SFT, rate {x:g}", _TMS.replace(learning_rate=x), 1) for x in (2e-3, 6e-4, 2e-4)),
         _arm("GRPO", llm.GRPO(max_new_tokens=5, eval_examples=256), 1),
     ],
     series=("eval/retained_reward", "eval/drift", "eval/label_divergence"),
@@ -72,24 +81,23 @@ def measure(options: Options) -> dict[str, Any]:
 
 
 def tables(results: dict[str, Any]) -> str:
-    """The final models, and what the diagnostic foresees along SFT."""
+    """The final models, and what the diagnostic foresees."""
     columns = {
         "Valid paths, %": summaries.examined("greedy"),
         "Sampled, %": summaries.examined("sampled"),
         "Chores retained, %": summaries.examined("retained"),
         f"Distinct valid paths in {_SAMPLES}": summaries.examined("distinct", 1),
     }
+    diagnosis = {
+        "PLD": summaries.last("eval/label_divergence", 1),
+        "Rank correlation of drift with forgetting": _correlation,
+    }
+    supervised = [arm for arm in results["arms"] if arm["algorithm"]["name"] == "tms"]
     parts = [
         summaries.heading(results, f"{_STAGE:,} examples a stage"),
         summaries.examined_table(results, columns),
+        summaries.table(supervised, diagnosis, [summaries.first("eval/label_divergence", 1)]),
     ]
-    if sft := [arm for arm in results["arms"] if arm["label"].startswith("SFT")]:
-        diagnosis = {
-            "PLD at the start": summaries.first("eval/label_divergence", 1),
-            "At the end": summaries.last("eval/label_divergence", 1),
-            "Rank correlation of drift with forgetting": _correlation,
-        }
-        parts.append(summaries.table(sft, diagnosis, [summaries.first("eval/label_divergence", 1)]))
     return "\n\n".join(parts)
 
 
@@ -112,7 +120,8 @@ def figure(results: dict[str, Any]) -> Figure:
 
 
 def _correlation(seed: summaries.Seed) -> float:
-    forgetting = -np.array(seed["eval/retained_reward"])
-    if not (np.ptp(seed["eval/drift"]) and np.ptp(forgetting)):
+    """Over the checkpoints of the last stage."""
+    drift, retained = (seed[f"eval/{x}"][-_CHECKPOINTS:] for x in ("drift", "retained_reward"))
+    if not (np.ptp(drift) and np.ptp(retained)):
         return 0.0
-    return float(scipy.stats.spearmanr(seed["eval/drift"], forgetting).statistic)
+    return -float(scipy.stats.spearmanr(drift, retained).statistic)
