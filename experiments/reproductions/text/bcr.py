@@ -65,6 +65,7 @@ STUDY = Study(
         "train/truncated",
         *(f"eval/{name}_at_{size}" for name in ("reward", "tokens") for size in _SIZES),
     ),
+    side_by_side=True,
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 

@@ -46,6 +46,7 @@ STUDY = Study(
     start=course("Arithmetic", 500, _TASK, decay_steps=128_000),
     compared=[arm for updates in _STALENESS for arm in _arms_with(updates)],
     series=("lowest_log_ratio",),
+    side_by_side=True,
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 

@@ -46,6 +46,7 @@ STUDY = Study(
         for label, changes in _CHANGES.items()
     ],
     series=("eval/success", "train/success", "train/replies"),
+    side_by_side=True,
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 

@@ -28,10 +28,6 @@ class Denoising(DiffusionTrainer):
     def objective(self) -> WeightedSum:
         return WeightedSum()
 
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:

@@ -69,10 +69,6 @@ class TMS(LanguageTrainer):
     def needs_reference(self) -> bool:
         return True
 
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
     def budget_warning(self, iterations: int) -> str | None:
         if iterations > self.teacher_iterations:
             return None

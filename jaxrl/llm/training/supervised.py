@@ -29,10 +29,6 @@ class _Supervised(LanguageTrainer):
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         """What to report of held-out rows."""
 
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:

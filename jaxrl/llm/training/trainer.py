@@ -104,6 +104,10 @@ class LanguageTrainer(Algorithm):
         """How many a prompt has, and their greatest length."""
 
     @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    @property
     def needs_reference(self) -> bool:
         """Whether anything reads the starting model."""
         return self.objective.needs_reference

@@ -64,10 +64,6 @@ class DCO(LanguageTrainer):
     def needs_reference(self) -> bool:
         return True
 
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
     def corpus(self, task: TextTask) -> Corpus:
         return self.tokenized(consistency.as_choices(task), max_new_tokens=1)
 

@@ -72,10 +72,6 @@ class SelfRewarding(LanguageTrainer):
         return PreferenceLoss(beta=self.beta)
 
     @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
-    @property
     def run_iterations(self) -> int:
         """Those of one run of DPO."""
         return self.round_prompts // self.batch_size

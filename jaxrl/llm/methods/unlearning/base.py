@@ -51,10 +51,6 @@ class Forgetting(DiffusionTrainer):
     def objective(self) -> WeightedSum:
         return WeightedSum()
 
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.batch_size
-
     def corpus(self, task: TextTask) -> Corpus:
         return self.tokenized(facts.roles(task)[0])
 
