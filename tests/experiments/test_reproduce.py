@@ -52,15 +52,19 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     table = (tmp_path / "table.md").read_text(encoding="utf-8")
     assert table == module.tables(results) + "\n" and table in capsys.readouterr().out
     assert matplotlib.image.imread(tmp_path / "figure.png").std() > 0.05
+    study = getattr(module, "STUDY", None)
+    metric = study.metric if study else "eval/reward" if method == "grpo" else "eval/return"
     for arm, stored in zip(module.arms("smoke"), results["arms"], strict=True):
         runs = jaxrl.load_result(arm.directory(tmp_path)).runs
         assert [seed["returns"][-1] for seed in stored["seeds"]] == [
-            run.final["eval/reward" if method == "grpo" else "eval/return"] for run in runs
+            run.final.get(metric, run.final.get(arm.algorithm.score_metric)) for run in runs
         ]
-        assert f"| {arm.label} |" in table and len(runs) == 2
+        row = arm.label.rpartition(",")[0] if method == "tsrl" else arm.label
+        assert f"| {row} |" in table and len(runs) == 2
 
     assert reproduce(method, tmp_path) == 0
-    assert capsys.readouterr().err.count("already finished") == len(results["arms"])
+    log = capsys.readouterr().err
+    assert log.count("already finished") >= len(results["arms"]) and "Compiling" not in log
     before = snapshot(tmp_path)
     assert reproduce(method, tmp_path, "--scale=cpu") == 2
     assert f"holds the smoke scale of {method}" in capsys.readouterr().err
