@@ -98,6 +98,7 @@ def read_request(
     suffixes: Sequence[str] | None,
 ) -> tuple[list[list[int]], list[list[int]], Plan | None]:
     """The tokens before and after each reply, and a diffusion model's plan. It needs no weights."""
+    unmasking = checked_unmasking(architecture, unmasking)
     if suffixes is not None and architecture.causal:
         raise ConfigError("Only a diffusion model can read a suffix. This one is causal.")
     if suffixes is not None and (isinstance(suffixes, str) or len(suffixes) != len(prompts)):
@@ -106,7 +107,6 @@ def read_request(
     after = [tokenizer.encode(x, add_special_tokens=False) for x in suffixes or [""] * len(before)]
     lengths = [len(x) and len(x) + len(y) for x, y in zip(before, after, strict=True)]
     check_lengths(architecture, lengths, limit)
-    unmasking = checked_unmasking(architecture, unmasking)
     return before, after, unmasking.plan(limit) if unmasking else None
 
 

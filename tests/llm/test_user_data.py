@@ -138,7 +138,8 @@ def test_a_reward_function_sees_the_row_and_its_failures_are_logged_once(tmp_pat
     task = load(tmp_path, "a.csv", text, reward_function=f"{place}:score")
     good, *bad = (task.score(x, task.train[0]) for x in ("4", "0", "0", "nan", ""))
     assert good == 1.5 and all(map(math.isnan, bad))
-    assert caplog.text.count("ZeroDivisionError") == 1 and "returned nan on line" in caplog.text
+    assert caplog.text.count("ZeroDivisionError") == 1
+    assert "returned nan (not a finite number) on line 2" in caplog.text
     for address, message in {
         f"{place}:scor": "Did you mean score",
         f"{place}:unary": r"must take \(reply, example\)",

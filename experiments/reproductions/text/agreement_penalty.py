@@ -39,6 +39,7 @@ STUDY = Study(
     start=course("Guesses", 5000, {"train_size": 32_768}, decay_steps=5400 * 64, max_new_tokens=7),
     compared=[_arm(*pair) for pair in _STRENGTHS.items()],
     series=[name for name, _ in (_COLUMNS | _DIAGNOSIS).values()],
+    side_by_side=True,
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 

@@ -19,20 +19,20 @@ from jaxrl.llm.training import updates
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 
-_LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 500
-_REPLIES = 360 * 64
+_LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 400
+_REPLIES, _PUZZLES = 400 * 64, {"levels": (10, 9, 8)}
 _SHARED: dict[str, Any] = {
-    "rollout": llm.Infilling(steps=8),
-    "decay_steps": 1.1 * _REPLIES,
-    "eval_examples": 64,
+    "rollout": llm.Infilling(steps=4),
+    "decay_steps": 1.05 * _REPLIES,
+    "eval_examples": 16,
 }
-# Each spends 8 forward passes on sampling a reply, and 4 on scoring it.
+# Each spends 4 forward passes on sampling a reply, and 2 on scoring it.
 _METHODS = {
-    "AGRPO": llm.AGRPO(num_timesteps=4, learning_rate=3e-4, **_SHARED),
+    "AGRPO": llm.AGRPO(num_timesteps=2, learning_rate=4e-4, **_SHARED),
     "diffu-GRPO": llm.DiffuGRPO(
-        num_epochs=2,
+        num_epochs=1,
         loss=llm.DiffuGRPO().loss.replace(kl_weight=None),
-        learning_rate=2e-4,
+        learning_rate=4e-4,
         **_SHARED,
     ),
 }
@@ -40,8 +40,8 @@ _METHODS = {
 STUDY = Study(
     start=course(
         "Sudoku",
-        2000,
-        {"train_size": 32_768},
+        1080,
+        _PUZZLES | {"train_size": 16_384},
         llm.Denoising,
         architecture=POSITIONAL,
         batch_size=32,
@@ -49,7 +49,15 @@ STUDY = Study(
         max_new_tokens=_LENGTH,
     ),
     compared=[
-        Arm(task="Sudoku", label=label, algorithm=x, steps=_REPLIES, num_seeds=3, evaluations=8)
+        Arm(
+            task="Sudoku",
+            label=label,
+            algorithm=x,
+            steps=_REPLIES,
+            num_seeds=3,
+            evaluations=8,
+            task_options=_PUZZLES,
+        )
         for label, x in _METHODS.items()
     ],
     series=("train/reward",),
@@ -69,13 +77,13 @@ def measure(options: Options) -> dict[str, Any]:
             f"Sampled, {x} steps": score(
                 temperature=1, unmasking=llm.Unmasking(steps=x, order="random")
             )
-            for x in _STEPS[:2]
+            for x in _STEPS
         }
-        found |= {f"Greedy, {x} steps": score(unmasking=llm.Unmasking(steps=x)) for x in _STEPS}
+        found["Greedy, 8 steps"] = score(unmasking=llm.Unmasking(steps=8))
         return {name: metrics["eval/reward"] for name, metrics in found.items()}
 
     results = STUDY.measure(options, examine=examine)
-    agrpo = llm.AGRPO(model=STUDY.starting_model(options))
+    agrpo = llm.AGRPO(model=STUDY.starting_model(options), batch_size=4)
     seeds = [variances(jax.random.key(seed), agrpo, task) for seed in range(arm.num_seeds)]
     return results | {"variances": seeds}
 
@@ -90,7 +98,7 @@ def variances(key: jax.Array, agrpo: llm.AGRPO, task: llm.TextTask) -> dict[str,
         sampling=agrpo.sampling,
         learning_rate=0.0,
         length_limit=1,
-        micro_batch_size=64,
+        micro_batch_size=32,
     )
     gradients = {}
     for proposal, count in itertools.product(("entropy", "uniform"), _TIMESTEPS):

@@ -51,6 +51,7 @@ STUDY = Study(
     ],
     series=("eval/retained_reward", "eval/drift", "eval/label_divergence"),
     shrink=_shrink,
+    side_by_side=True,
 )
 arms, tasks = STUDY.arms, STUDY.tasks
 

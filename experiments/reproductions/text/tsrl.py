@@ -86,6 +86,7 @@ STUDY = Study(
         for label, reward in _REWARDS.items()
     ],
     series=("eval/quality", "train/equal_rewards"),
+    side_by_side=True,
 )
 arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 

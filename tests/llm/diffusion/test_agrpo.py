@@ -92,6 +92,7 @@ def test_the_sampler_and_the_estimator_together_are_unbiased_and_diffu_grpo_is_n
     assert np.flatnonzero(touched).tolist() == [26]
 
 
+@pytest.mark.slow(optimized=False)
 def test_replay_gives_the_recorded_log_probabilities_under_both_cuts():
     model, canvas = tiny(causal=False), blank(8, 8, (3, 4))
     sampling = llm.Sampling(temperature=0.7, top_k=5, top_p=0.8)
@@ -131,6 +132,7 @@ def test_stratified_uniforms_fall_one_in_each_interval():
     assert sorted((30 * drawn).astype(int)) == list(range(30)) != list((30 * drawn).astype(int))
 
 
+@pytest.mark.slow(optimized=False)
 def test_in_one_step_the_gradient_is_the_length_times_diffu_grpos():
     table, canvas = random_table(3), blank(16, 3)
     rows = with_advantages(sampled(table, canvas, group_size=8, steps=1))
@@ -150,6 +152,7 @@ def test_the_loss_clips_and_weighs_its_divergence_by_the_ratio():
     np.testing.assert_allclose(found[:, 0], 1.5 * np.log(1.5) * np.array([1, 1.5]), 1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_each_epoch_of_diffu_grpo_masks_the_prompt_anew_and_starts_at_a_ratio_of_1():
     task = llm.TextTask([row | {"prompt": 20 * row["prompt"][0]} for row in LETTERS])
     options = {"batch_size": 4, "group_size": 4, "max_new_tokens": 2, "num_epochs": 3}

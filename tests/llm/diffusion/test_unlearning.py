@@ -66,6 +66,7 @@ def test_advantages_are_within_a_context_and_leave_failed_verdicts_out():
     np.testing.assert_allclose(found, [[-0.2, 0.2, 0], [0, 0, 0]], 1e-6)
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_half_that_changes_nothing_has_no_influence():
     corpus, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
     state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
@@ -81,7 +82,7 @@ def test_a_half_that_changes_nothing_has_no_influence():
     def likelihood(prefix):
         question = corpus.tokenizer.encode(corpus.examples[0].prompt)
         logits = UNLEARNING.current_model(state)(np.array([prefix + question + [257] * 4]))
-        return (
+        return float(
             jax.nn.log_softmax(logits[0, -5:-1])[np.arange(4), np.arange(8).reshape(2, 4)].sum() / 2
         )
 

@@ -106,9 +106,10 @@ def test_candidates_in_any_script_get_the_models_log_probabilities(ranking):
         expected = (
             each.mean() if ranking == "mean" else each[len(encode(example.prompt)) - 1 :].sum()
         )
-        assert scores[0, language, 1] == pytest.approx(expected, rel=1e-5)
+        assert scores[0, language, 1] == pytest.approx(float(expected), rel=1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_steps_targets_come_from_the_starting_model():
     rows = [row | {"candidates": row["candidates"][:2]} for row in ALIGNED]
     task, dco = llm.TextTask(rows), DCO.replace(languages=("ru", "en"), direction=2, batch_size=10)

@@ -101,6 +101,7 @@ def history(algorithm, count):
     return found
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_round_judges_with_its_first_weights_and_each_run_starts_at_ln_2():
     first = TEMPORAL.init(KEY, TASK).weights.params
     states, metrics = zip(*history(TEMPORAL.replace(judge=Recording()), 8), strict=True)
@@ -142,6 +143,7 @@ def test_the_score_is_the_mean_digit_after_the_question():
     np.testing.assert_allclose(found, [expected, np.nan], 1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_judge_that_is_the_truth_agrees_with_it():
     temporal = TEMPORAL.replace(judge=llm.SelfJudge(function="task"), num_samples=32)
     found = to_numbers(as_tallies(temporal.evaluate(KEY, TASK, temporal.init(KEY, TASK))))

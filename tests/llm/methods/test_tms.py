@@ -31,6 +31,7 @@ def states(algorithm, count):
     return [*found, state]
 
 
+@pytest.mark.slow(optimized=False)
 def test_with_only_labels_both_stages_are_sft():
     found, sft = states(TMS.replace(label_weight=1), 10), llm.SFT(**OPTIONS)
     assert_trees_equal(found[10].weights, found[5].weights)
@@ -81,14 +82,16 @@ def test_the_checkpoints_write_with_their_own_weights(monkeypatch):
 def test_only_the_student_learns_from_the_harvest():
     only_replies = TMS.replace(label_weight=0)
 
-    def likeliest_to_rise(iteration):
+    def logits_after(iteration, harvested):
         state = only_replies.init(KEY, TASK)
-        state = state.replace(harvest=state.harvest.at[..., 0].set(7))
-        before = only_replies.current_model(state)(np.array([[40]]))
+        state = state.replace(harvest=state.harvest.at[..., 0].set(harvested))
         state = only_replies.step(KEY, TASK, state, np.int32(iteration))[0]
-        return (only_replies.current_model(state)(np.array([[40]])) - before).argmax()
+        prompt = only_replies.corpus(TASK).prompts(np.arange(1))
+        return only_replies.current_model(state)(prompt.tokens, prompt.mask)[0, -1]
 
-    assert likeliest_to_rise(6) == 7 != likeliest_to_rise(1)
+    np.testing.assert_array_equal(logits_after(1, 7), logits_after(1, 9))
+    difference = logits_after(6, 7) - logits_after(6, 9)
+    assert (difference.argmax(), difference.argmin()) == (7, 9)
 
 
 def drawn_shares(label, harvest, label_weight):
@@ -109,6 +112,7 @@ def test_the_target_is_a_mixture_of_whole_replies():
     )
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_mean_gradient_is_the_mixtures_for_replies_of_unequal_length(monkeypatch):
     one = TMS.replace(batch_size=1, teacher_steps=2, max_grad_norm=1e9)
     state = one.init(KEY, TASK)
@@ -138,6 +142,7 @@ def test_the_mean_gradient_is_the_mixtures_for_replies_of_unequal_length(monkeyp
     np.testing.assert_allclose(mean, jax.grad(exact)(model.params)["embedding"], atol=1e-5)
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_uniform_model_has_a_divergence_of_n_ln_v_and_the_drift_is_from_the_lowest():
     rows = [row | {"retention": index < 4} for index, row in enumerate(LETTERS)]
     task = llm.TextTask(rows)
