@@ -1,6 +1,7 @@
 """The arms of a comparison: sweeps of seeds, each in a run directory of its own."""
 
 import dataclasses
+import importlib
 import os
 import re
 import signal
@@ -19,7 +20,7 @@ import jaxrl
 from jaxrl import archive, envs, hardware
 from jaxrl.algorithm import Algorithm
 from jaxrl.errors import DivergedError, JaxrlError
-from jaxrl.record import Record
+from jaxrl.record import RECORD_TYPES, Record
 from jaxrl.runner.interrupts import deferred_interrupts
 
 _BYTES_PER_PROCESS = 4 * 10**9
@@ -174,10 +175,12 @@ def _start(assignment: _Assignment, path: Path) -> _Child:
         "JAX_COMPILATION_CACHE_DIR": cache or "",
     }
     errors = tempfile.TemporaryFile()  # noqa: SIM115
-    script = f"import sys, {__name__} as arms; arms.serve(sys.argv[1])"
+    script = f"import sys, {__name__} as arms; arms.serve(*sys.argv[1:])"
+    modules = {kind.__module__ for name, kind in RECORD_TYPES.items() if name.startswith("jaxrl.")}
+    studies = sorted(x for x in modules if x.startswith(f"{__package__}.reproductions."))
     # In its own group, so that Ctrl-C reaches it once, through this process.
     process = subprocess.Popen(
-        [sys.executable, "-P", "-c", script, path],
+        [sys.executable, "-P", "-c", script, path, *studies],
         stdin=subprocess.PIPE,
         stderr=errors,
         env=environment,
@@ -191,8 +194,10 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def serve(path: str) -> None:
-    """The main function of a process that trains one arm."""
+def serve(path: str, *modules: str) -> None:
+    """The main function of a process that trains one arm. `modules` define parts of it."""
+    for name in modules:
+        importlib.import_module(name)
     job = archive.load(Path(path))
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     if job.cores:

@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.experiments import cli
+from jaxrl.experiments import arms, cli
 from jaxrl.experiments.reproductions import (
     REPRODUCTIONS,
     SCALES,
@@ -23,6 +23,7 @@ from jaxrl.experiments.reproductions import (
     rfo,
     rspg,
 )
+from jaxrl.experiments.reproductions.text import tsrl
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -259,6 +260,14 @@ def test_arms_side_by_side_save_when_stopped_and_may_diverge(tmp_path):
     assert output == "['ok', 'diverged']\n" and "Every run diverged" in errors
     errors = start_python("-c", SIDE_BY_SIDE, tmp_path, 1).communicate()[1]
     assert "JaxrlError: FourGoals: fine: " in errors
+
+
+@pytest.mark.slow
+def test_an_arm_in_its_own_process_may_have_a_part_that_its_reproduction_defines(tmp_path):
+    arm = tsrl.arms("smoke")[0].replace(steps=1, num_seeds=1)
+    arms._train_side_by_side([arm], tmp_path, "c", 1)
+    result = jaxrl.load_result(arm.directory(tmp_path))
+    assert result.runs[0].status == "ok" and 0 <= result.runs[0].final["eval/quality"] <= 1
 
 
 def test_pamds_paper_scale_has_the_papers_settings():
