@@ -49,7 +49,8 @@ def from_scratch(
     """A tiny model that reads bytes."""
     settings = _SETTINGS[kind]
     gap = {"max_new_tokens": _GAPS[task]} if kind is llm.Denoising and task in _GAPS else {}
-    return kind(**settings.tiny | gap), settings.tiny_steps
+    options: dict[str, Any] = settings.tiny | gap
+    return kind(**options), settings.tiny_steps
 
 
 def from_checkpoint(
