@@ -80,16 +80,17 @@ def test_the_checkpoints_write_with_their_own_weights(monkeypatch):
 
 
 def test_only_the_student_learns_from_the_harvest():
-    only_replies = TMS.replace(label_weight=0)
+    only_replies, corpus = TMS.replace(label_weight=0), TMS.corpus(TASK)
 
-    def logits_after(iteration, harvested):
+    def logits_after(first, harvested):
         state = only_replies.init(KEY, TASK)
         state = state.replace(harvest=state.harvest.at[..., 0].set(harvested))
-        state = only_replies.step(KEY, TASK, state, np.int32(iteration))[0]
-        prompt = only_replies.corpus(TASK).prompts(np.arange(1))
-        return only_replies.current_model(state)(prompt.tokens, prompt.mask)[0, -1]
+        for iteration in range(first, first + 3):
+            state = only_replies.step(KEY, TASK, state, np.int32(iteration))[0]
+        prompts = corpus.prompts(np.arange(corpus.train_size))
+        return only_replies.current_model(state)(prompts.tokens, prompts.mask)[:, -1].mean(0)
 
-    np.testing.assert_array_equal(logits_after(1, 7), logits_after(1, 9))
+    np.testing.assert_array_equal(logits_after(0, 7), logits_after(0, 9))
     difference = logits_after(6, 7) - logits_after(6, 9)
     assert (difference.argmax(), difference.argmin()) == (7, 9)
 
