@@ -176,7 +176,7 @@ def _start(assignment: _Assignment, path: Path) -> _Child:
     }
     errors = tempfile.TemporaryFile()  # noqa: SIM115
     script = f"import sys, {__name__} as arms; arms.serve(*sys.argv[1:])"
-    modules = {kind.__module__ for name, kind in RECORD_TYPES.items() if name.startswith("jaxrl.")}
+    modules = {kind.__module__ for kind in RECORD_TYPES.values()}
     studies = sorted(x for x in modules if x.startswith(f"{__package__}.reproductions."))
     # In its own group, so that Ctrl-C reaches it once, through this process.
     process = subprocess.Popen(

@@ -57,15 +57,18 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     metric = study.metric if study else "eval/reward" if method == "grpo" else "eval/return"
     for arm, stored in zip(module.arms("smoke"), results["arms"], strict=True):
         runs = jaxrl.load_result(arm.directory(tmp_path)).runs
-        assert [seed["returns"][-1] for seed in stored["seeds"]] == [
-            run.final.get(metric, run.final.get(arm.algorithm.score_metric)) for run in runs
-        ]
+        name = arm.algorithm.score_metric if study and metric not in runs[0].final else metric
+        assert [seed["returns"][-1] for seed in stored["seeds"]] == [x.final[name] for x in runs]
         row = arm.label.rpartition(",")[0] if method == "tsrl" else arm.label
         assert f"| {row} |" in table and len(runs) == 2
 
     assert reproduce(method, tmp_path) == 0
     log = capsys.readouterr().err
-    assert log.count("already finished") >= len(results["arms"]) and "Compiling" not in log
+    # A study has more runs than arms, and takes the models that it starts from as they are.
+    folders = {x.parent.name for x in tmp_path.glob("*/*/config.json")}
+    continued = folders - {"start", "generator", "never_taught"} if study else results["arms"]
+    assert log.count("already finished") == len(continued)
+    assert "Compiling" not in log
     before = snapshot(tmp_path)
     assert reproduce(method, tmp_path, "--scale=cpu") == 2
     assert f"holds the smoke scale of {method}" in capsys.readouterr().err
