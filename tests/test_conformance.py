@@ -110,7 +110,7 @@ GAME = {
     **FORGETTING,
     "num_contexts": 2,
     "group_size": 4,
-    "generator": jaxrl.llm.ContextGenerator(
+    "generator": cases.AnyContext(
         model=str(CHECKPOINTS / "llama"), max_new_tokens=4, context_length=4, template="{prompt}"
     ),
 }
@@ -361,6 +361,11 @@ class Tabular(OnTheirOwnProblem):
 
 
 class OnText(OnTheirOwnProblem):
+    dropped_updates = "nonfinite/updates"
+
+    def learner(self, state):
+        return state
+
     def probe(self, policy):
         tokens = jnp.arange(48).reshape(16, 3)
         return tokens, policy.model(tokens)[..., :8] * 10, "(policy.model(arrays)[..., :8] * 10)"
@@ -385,20 +390,32 @@ class OnText(OnTheirOwnProblem):
 
         def step(poison):
             start = program.init(*inputs)
-            params = start.state.weights.params
+            params = self.learner(start.state).weights.params
             params["final_norm"] = params["final_norm"].at[0, 3].add(poison)
-            first = _member(start.state.weights, 0)
+            first = _member(self.learner(start.state).weights, 0)
             return first, program.advance(*inputs, start, np.int32(0), np.int32(1))
 
         _, clean = step(0)
         for poison in (np.nan, np.inf):
             first, after = step(poison)
-            assert_trees_equal(_member(after.state.weights, 0), first)
+            assert_trees_equal(_member(self.learner(after.state).weights, 0), first)
             updates = math.prod(
                 getattr(self.algorithm, x, 1) for x in ("num_epochs", "num_minibatches")
             )
-            assert to_numbers(_member(after.tallies, 0))["nonfinite/updates"] == updates
+            assert to_numbers(_member(after.tallies, 0))[self.dropped_updates] == updates
             assert_trees_equal(_member(after, 1), _member(clean, 1))
+
+
+class OnAttacks(OnText):
+    """Only the generator learns, and every seed starts it from the same checkpoint."""
+
+    dropped_updates = "nonfinite/generator_updates"
+
+    def learner(self, state):
+        return state.generator
+
+    def _run_that_starts_elsewhere(self):
+        return 3
 
 
 class OnGames(OnTheirOwnProblem):
@@ -433,7 +450,8 @@ class OnGames(OnTheirOwnProblem):
 
 
 def suite_of(name, case):
-    kinds = {OnGames: case.plays_a_game, Tabular: case.is_tabular, OnText: case.reads_text}
+    kinds = {OnGames: case.plays_a_game, Tabular: case.is_tabular}
+    kinds |= {OnAttacks: name == "leak_attack", OnText: case.reads_text}
     bases = tuple(kind for kind, applies in kinds.items() if applies) or (OnEnvironments,)
     members = {"algorithm": case.algorithm, "problem": case.problem, "signed": case.signed}
     members |= {"_unbroken": case.unbroken, "pytestmark": [pytest.mark.slow] * (name in SLOW)}

@@ -47,6 +47,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     result = jaxrl.load_result(arguments[0])
     if not any(run.status == "ok" for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
+    if result.config["algorithm"]["name"] == llm.LeakAttack.name:
+        raise ConfigError("An attack saves only its generator. `jaxrl report` shows its leaks.")
     compilation_cache.enable(values.compilation_cache)
     run_tasks = tasks.RunTasks(result, values)
     rescored = [_rescore(result, run, run_tasks.of(run), values) for run in result.runs]

@@ -34,7 +34,7 @@ class Bisimulation(Representation):
     def label(self) -> str:
         return f"{self.name}_{self.distance.name}" if self.distance else self.name
 
-    def init_distance(self, key: jax.Array, latent_size: int) -> Params:
+    def _init_distance(self, key: jax.Array, latent_size: int) -> Params:
         """The weights of the distance, if it is a learned one."""
         return self.distance.init(key, latent_size) if self.distance else {}
 
@@ -45,7 +45,7 @@ class ModelBased(Bisimulation):
     model_weight: float = option(1.0, "Of the models' losses.", minimum=0)
     model_weight_decay: float = option(1e-7, "An L2 penalty on the models' weights.", minimum=0)
 
-    def model_penalty(self, errors: jax.Array, params: Params) -> jax.Array:
+    def _model_penalty(self, errors: jax.Array, params: Params) -> jax.Array:
         """The models' part of the loss."""
         squares = sum(jnp.square(x).sum() for x in jax.tree.leaves(params))
         return self.model_weight * (errors + self.model_weight_decay / 2 * squares)
@@ -74,7 +74,7 @@ class DBC(ModelBased):
         latent, outputs = jnp.zeros(latent_size), latent_size * (1 + self.probabilistic)
         inputs = (latent, jnp.zeros(action_size))
         return {
-            "distance": self.init_distance(distance_key, latent_size),
+            "distance": self._init_distance(distance_key, latent_size),
             "dynamics": networks.init_with_output(self.model, dynamics_key, inputs, outputs, 1.0),
             "reward": networks.init_with_output(self.model, reward_key, latent, 1, 1.0),
         }
@@ -95,7 +95,7 @@ class DBC(ModelBased):
             metric = jnp.square(huber(z - z[j]) - stop(target)).mean()
         dynamics = dynamics_loss(mean, std, batch.next)
         errors = jnp.square(_outputs(self.model, params["reward"], mean)[:, 0] - reward).mean()
-        models = self.model_penalty(dynamics + errors, (params["dynamics"], params["reward"]))
+        models = self._model_penalty(dynamics + errors, (params["dynamics"], params["reward"]))
         terms = {"metric": metric, "dynamics": dynamics, "reward": errors}
         return self.metric_weight * metric + models, terms
 
@@ -124,12 +124,12 @@ class SimSR(ModelBased):
         members = jax.vmap(
             lambda key: networks.init_with_output(self.model, key, inputs, 2 * latent_size, 1.0)
         )(jax.random.split(dynamics_key, self.num_models))
-        return {"distance": self.init_distance(distance_key, latent_size), "dynamics": members}
+        return {"distance": self._init_distance(distance_key, latent_size), "dynamics": members}
 
     def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
         sample_key, pair_key = jax.random.split(key)
         z, reward = batch.now, self.reward_scale * batch.reward
-        n = self.sample_next(sample_key, params, batch.slow_now, batch.action)
+        n = self._sample_next(sample_key, params, batch.slow_now, batch.action)
         if self.distance:
             d = functools.partial(self.distance.apply, params["distance"])
             j = jax.random.permutation(pair_key, len(z))
@@ -139,7 +139,7 @@ class SimSR(ModelBased):
             metric = coupled_loss(_cosine_gaps, (z, z), reward[:, None] - reward, (n, n), gamma)
         predictions = jax.vmap(self.predict, (0, None, None))(params["dynamics"], z, batch.action)
         dynamics = dynamics_loss(*predictions, batch.next)
-        total = self.metric_weight * metric + self.model_penalty(dynamics, params["dynamics"])
+        total = self.metric_weight * metric + self._model_penalty(dynamics, params["dynamics"])
         return total, {"metric": metric, "dynamics": dynamics}
 
     def predict(self, member: Params, z: jax.Array, action: jax.Array) -> tuple[Any, Any]:
@@ -148,7 +148,7 @@ class SimSR(ModelBased):
         low, high = map(math.log, _STD_RANGE)
         return mean, jnp.exp(low + (high - low) * (jnp.tanh(raw_std) + 1) / 2)
 
-    def sample_next(self, key: jax.Array, params: Params, z: Any, action: Any) -> jax.Array:
+    def _sample_next(self, key: jax.Array, params: Params, z: Any, action: Any) -> jax.Array:
         """Next latents, all from one model that is drawn at random."""
         member_key, noise_key = jax.random.split(key)
         index = jax.random.randint(member_key, (), 0, self.num_models)
@@ -174,12 +174,12 @@ class MICo(Bisimulation):
         return self.target_period
 
     def init(self, key: jax.Array, latent_size: int, action_size: int) -> Params:
-        return {"distance": self.init_distance(key, latent_size)}
+        return {"distance": self._init_distance(key, latent_size)}
 
     def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
         j, reward = jax.random.permutation(key, len(batch.now)), self.reward_scale * batch.reward
         pairs, next_pairs = (batch.now, batch.slow_now[j]), (batch.slow_next, batch.slow_next[j])
-        d: Callable[..., jax.Array] = self.diffuse_distance
+        d: Callable[..., jax.Array] = self._diffuse_distance
         penalty = jnp.zeros(())
         if self.distance:
             d = functools.partial(self.distance.apply, params["distance"])
@@ -187,7 +187,7 @@ class MICo(Bisimulation):
         metric = coupled_loss(d, pairs, reward - reward[j], next_pairs, gamma) + penalty
         return self.metric_weight * metric, {"metric": metric}
 
-    def diffuse_distance(self, x: jax.Array, y: jax.Array) -> jax.Array:
+    def _diffuse_distance(self, x: jax.Array, y: jax.Array) -> jax.Array:
         """U(x, y) = (‖x‖² + ‖y‖²) / 2 + angle_weight · angle(x, y)."""
         x_square, y_square = jnp.square(x).sum(axis=-1), jnp.square(y).sum(axis=-1)
         cosine = (x * y).sum(axis=-1) * jax.lax.rsqrt(x_square * y_square + 1e-18)

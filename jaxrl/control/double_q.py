@@ -11,11 +11,12 @@ from jaxrl import optimizer, trees
 from jaxrl.config import option
 from jaxrl.control.critic_geometry import geometry_metrics
 from jaxrl.control.critics import ActionValues, Critics
-from jaxrl.control.off_policy import Learner, Minibatch, OffPolicy, UpdateReport
+from jaxrl.control.off_policy import Learner, Minibatch, OffPolicy
 from jaxrl.control.regularizers import ActorRegularizer, CriticRegularizer, Penalty
 from jaxrl.environment import abstract_key
 from jaxrl.evaluation import Played
 from jaxrl.metrics import Metrics
+from jaxrl.update_loop import UpdateReport
 
 
 class DoubleQ(OffPolicy):

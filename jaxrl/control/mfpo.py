@@ -13,7 +13,7 @@ from jaxrl.control import mfpo_updates as updates
 from jaxrl.control.critics import Critics
 from jaxrl.control.flow_policy import BestOfPolicy, DivergenceNetwork, FlowActor, init_field
 from jaxrl.control.mfpo_updates import MFPOLearner
-from jaxrl.control.off_policy import Minibatch, OffPolicy, OffPolicyState, UpdateReport
+from jaxrl.control.off_policy import Minibatch, OffPolicy, OffPolicyState
 from jaxrl.control.temperature import Temperature
 from jaxrl.environment import Box, Environment, check_environment
 from jaxrl.errors import ConfigError
@@ -21,6 +21,7 @@ from jaxrl.metrics import Metrics
 from jaxrl.networks import LayerNormMLP, Network
 from jaxrl.normalizer import select_keys
 from jaxrl.policy import Policy
+from jaxrl.update_loop import UpdateReport
 
 # Untrained critics spread their mass evenly, which alone can push an atom's share past an end.
 _TOLERATED_MASS_OUTSIDE = 0.05

@@ -14,9 +14,10 @@ from jaxrl.control.categorical_values import expected_value, soft_target
 from jaxrl.control.critics import ActionValues
 from jaxrl.control.flow_policy import CategoricalValues, DivergenceNetwork, FlowActor
 from jaxrl.control.flows import estimate_divergence, interpolate, mean_flow_residual
-from jaxrl.control.off_policy import Learner, Minibatch, UpdateReport
+from jaxrl.control.off_policy import Learner, Minibatch
 from jaxrl.control.temperature import Temperature
 from jaxrl.record import Record
+from jaxrl.update_loop import UpdateReport
 
 if TYPE_CHECKING:
     from jaxrl.control.mfpo import MFPO

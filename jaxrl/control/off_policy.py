@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 from jaxrl import collector, evaluation, trees
 from jaxrl.algorithm import Algorithm
@@ -14,14 +13,15 @@ from jaxrl.config import option
 from jaxrl.control.critics import Critics
 from jaxrl.environment import Box, Environment, check_continuous, check_environment
 from jaxrl.errors import ConfigError
-from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.metrics import Metrics
 from jaxrl.networks import MLP, Network
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.policy import Decision, Policy
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
-from jaxrl.replay import MAX_REPLAY_SIZE, Replay
+from jaxrl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
 from jaxrl.smoothness import MAX_SCORED_STEPS
+from jaxrl.update_loop import UpdateReport, repeat_update
 
 _HIDDEN_LAYERS = MLP(hidden_sizes=(256, 256), activation="relu")
 
@@ -70,17 +70,6 @@ class Minibatch(Record):
     """γ, or 0 at a termination. A time limit is no termination."""
 
 
-class UpdateReport(Record):
-    """What one update tells the log. A value that is not finite is left out of its mean."""
-
-    values: dict[str, jax.Array]
-    skipped: jax.Array
-    """Whether any of its gradients was not finite, so that this part was not applied."""
-
-    def __or__(self, other: "UpdateReport") -> "UpdateReport":
-        return UpdateReport(values=self.values | other.values, skipped=self.skipped | other.skipped)
-
-
 class OffPolicy(Algorithm):
     """The shared options and loop. A method supplies `init_learner` and `update`."""
 
@@ -117,11 +106,7 @@ class OffPolicy(Algorithm):
         """One update. `count` is the number of earlier ones, and is unbatched."""
 
     def validate(self) -> None:
-        if self.replay_size < self.steps_per_iteration:
-            raise ConfigError(
-                f"replay_size={self.replay_size} must hold an iteration's num_envs * unroll_length "
-                f"= {self.num_envs} * {self.unroll_length} = {self.steps_per_iteration} steps."
-            )
+        check_capacity(self.replay_size, self.num_envs, self.unroll_length)
 
     def check(self, problem: Environment) -> None:
         observation = check_environment(problem)
@@ -293,39 +278,9 @@ def run_updates(
     num_updates = jnp.where(since_warmup >= 0, algorithm.num_updates, 0)
     keys = fast_keys(key, (algorithm.num_updates, 2))
 
-    @jax.jit  # So that finding the report's names does not trace the update again.
     def update(index: jax.Array, learner: Any) -> tuple[Any, UpdateReport]:
         batch = draw_minibatch(algorithm, keys[index, 0], learner, state.replay)
         count = since_warmup * algorithm.num_updates + index
         return algorithm.update(keys[index, 1], learner, batch, count)
 
-    def update_and_tally(index: jax.Array, carry: Any) -> Any:
-        learner, totals, weights, skipped = carry
-        learner, report = update(index, learner)
-        values = ravel_pytree(report.values)[0].astype(jnp.float32)
-        finite = jnp.isfinite(values)
-        return (
-            learner,
-            totals + jnp.where(finite, values, 0),
-            weights + finite,
-            skipped + report.skipped,
-        )
-
-    zero = jnp.zeros((), jnp.int32)
-    names = sorted(update.eval_shape(zero, state.learner)[1].values)
-    blank = jnp.zeros(len(names), jnp.float32)
-    learner, totals, weights, skipped = jax.lax.fori_loop(
-        zero, num_updates.astype(jnp.int32), update_and_tally, (state.learner, blank, blank, zero)
-    )
-    means = {name: Mean(total=totals[i], weight=weights[i]) for i, name in enumerate(names)}
-    return learner, {**means, "nonfinite/updates": Faults(count=skipped, attempts=num_updates)}
-
-
-def update_if(is_due: jax.Array, update: Any, learner: Any) -> tuple[Any, UpdateReport]:
-    """Runs `update(learner)`, or else reports nothing."""
-    update = jax.jit(update)  # So that finding the report's names does not trace it again.
-    names = update.eval_shape(learner)[1].values
-    values = {name: jnp.full((), jnp.nan, value.dtype) for name, value in names.items()}
-    nothing = UpdateReport(values=values, skipped=jnp.array(False))
-    result: tuple[Any, UpdateReport] = jax.lax.cond(is_due, update, lambda x: (x, nothing), learner)
-    return result
+    return repeat_update(update, state.learner, num_updates)

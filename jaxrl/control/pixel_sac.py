@@ -12,7 +12,7 @@ from jaxrl.config import option
 from jaxrl.control.distances import MAX_LATENT_SIZE
 from jaxrl.control.double_q import as_losses, critic_loss
 from jaxrl.control.encoder import Encoder, PixelPolicy, Projection, as_image, camera_of
-from jaxrl.control.off_policy import Experience, Minibatch, OffPolicyState, UpdateReport, update_if
+from jaxrl.control.off_policy import Experience, Minibatch, OffPolicyState
 from jaxrl.control.regularizers import Penalty
 from jaxrl.control.representation import Latents, Representation
 from jaxrl.control.sac import SAC, SACLearner, soft_next_values, update_actor_and_temperature
@@ -28,6 +28,7 @@ from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record, static
 from jaxrl.replay import MAX_REPLAY_SIZE
+from jaxrl.update_loop import UpdateReport, update_if
 
 _FOR_STATES = ("critic_regularizer", "actor_regularizer", "actor_keys", "critic_keys")
 
@@ -103,13 +104,13 @@ class PixelSAC(SAC):
         super().check(problem)
         check_stacks(problem, observation.shape)
         image = jax.ShapeDtypeStruct(observation.shape, jnp.uint8)
-        jax.eval_shape(self.init_encoder, abstract_key(), image)
+        jax.eval_shape(self._init_encoder, abstract_key(), image)
 
     def init(self, key: jax.Array, problem: Any) -> OffPolicyState:
         state = super().init(key, problem)
         return state.replace(learner=state.learner.replace(camera=camera_of(problem)))
 
-    def init_encoder(self, key: jax.Array, observation: Any) -> Encoder:
+    def _init_encoder(self, key: jax.Array, observation: Any) -> Encoder:
         """An untrained encoder."""
         unit_length = bool(self.representation and self.representation.unit_latents)
         projection = Projection(size=self.latent_size, unit_length=unit_length)
@@ -120,7 +121,7 @@ class PixelSAC(SAC):
         encoder_key, actor_key, critic_key, plug_in_key = fast_keys(key, (4,))
         normalizer, encoder = (
             self.normalizer(observation, None),
-            self.init_encoder(encoder_key, observation),
+            self._init_encoder(encoder_key, observation),
         )
         features = encoder.features(as_image(normalizer, observation)[None])
         heads = SAC(actor=encoder.projection.replace(head=self.actor), critic=self.critic)

@@ -10,10 +10,11 @@ from jaxrl import optimizer
 from jaxrl.config import option
 from jaxrl.control.actor_critic import Actor
 from jaxrl.control.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.control.off_policy import Learner, Minibatch, UpdateReport
+from jaxrl.control.off_policy import Learner, Minibatch
 from jaxrl.control.regularizers import Penalty
 from jaxrl.control.temperature import Temperature
 from jaxrl.environment import Box
+from jaxrl.update_loop import UpdateReport
 
 
 class SACLearner(Learner):

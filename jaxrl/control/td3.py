@@ -9,12 +9,13 @@ import optax
 from jaxrl import networks, optimizer
 from jaxrl.config import option
 from jaxrl.control.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.control.off_policy import Learner, Minibatch, UpdateReport, update_if
+from jaxrl.control.off_policy import Learner, Minibatch
 from jaxrl.control.regularizers import Penalty
 from jaxrl.environment import Box
 from jaxrl.networks import Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.policy import Decision, Policy
+from jaxrl.update_loop import UpdateReport, update_if
 
 # Small first outputs keep tanh away from its flat ends.
 _ACTOR_OUTPUT_GAIN = 0.01

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl import optimizer
-from jaxrl.control.off_policy import UpdateReport
 from jaxrl.record import Record
+from jaxrl.update_loop import UpdateReport
 
 
 class Temperature(Record):

@@ -35,8 +35,9 @@ class Example:
     terse_completion: str | None = None
 
     def given(self, name: str) -> Any:
-        """One of its fields, or None if that is absent or blank."""
-        return None if _is_blank(value := self.fields.get(name)) else value
+        """One of its fields, or None if that is absent or blank. `a_b` may be headed `a b`."""
+        values = (self.fields.get(name.replace("_", gap)) for gap in ("_", " ", "-", ""))
+        return next((value for value in values if not _is_blank(value)), None)
 
     def text(self, name: str) -> str:
         """One of its fields as text, which is empty if the field is absent or blank."""
@@ -44,7 +45,9 @@ class Example:
 
     def flag(self, name: str, default: bool | None = None) -> bool:
         """One of its fields, which a table may give as `TRUE`, `yes` or `1`."""
-        if (given := self.given(name)) is None and default is not None:
+        if (given := self.given(name)) is None:
+            if default is None:
+                raise ConfigError(f"In {self.origin}: there is no {name}, which is true or false.")
             return default
         if (text := str(given).strip().casefold().removesuffix(".0")) not in _FLAGS:
             raise ConfigError(f"In {self.origin}: {name} must be true or false, not {given!r:.60}.")

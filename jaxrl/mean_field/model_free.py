@@ -59,13 +59,13 @@ class ModelFreeLearner(NetworkLearner):
         self, key: jax.Array, problem: MeanFieldGame, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
         population_key, start_key, learning_key = jax.random.split(key, 3)
-        view = self.freeze_population(population_key, problem, state)
+        view = self._freeze_population(population_key, problem, state)
         slots = collector.init_slots(
             start_key, view, Behaviour(decide=None), self.num_agents, stagger=False
         )
         return self.learn(learning_key, view, slots, state, iteration)
 
-    def freeze_population(self, key: jax.Array, game: MeanFieldGame, state: Any) -> IndexedView:
+    def _freeze_population(self, key: jax.Array, game: MeanFieldGame, state: Any) -> IndexedView:
         """A sampled population that plays the policy that is scored, and not its mode."""
         noise_key, agents_key = jax.random.split(key)
         paths, policy = self.training_paths(noise_key, game), self.policy(state)

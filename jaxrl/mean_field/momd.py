@@ -62,13 +62,13 @@ class MOMD(ModelFreeLearner):
             )
 
     @property
-    def warmup_rollouts(self) -> int:
+    def _warmup_rollouts(self) -> int:
         """The rollouts that come before the one that the first update follows."""
         return max(self.warmup_steps - 1, 0) // (self.num_agents * self.unroll_length)
 
     @property
     def steps_per_agent(self) -> int:
-        return (self.warmup_rollouts + self.num_updates) * self.unroll_length
+        return (self._warmup_rollouts + self.num_updates) * self.unroll_length
 
     def budget_warning(self, iterations: int) -> str | None:
         if iterations >= self.exploration_iterations:
@@ -111,7 +111,7 @@ class MOMD(ModelFreeLearner):
         rows = jax.eval_shape(collect, key, last_policy, slots)[1]
         example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
         replay = Replay.create(example, min(self.replay_size, self.steps_per_iteration))
-        indices = jnp.arange(-self.warmup_rollouts, self.num_updates)
+        indices = jnp.arange(-self._warmup_rollouts, self.num_updates)
         (state, _, _), metrics = jax.lax.scan(
             act_and_learn, (state, slots, replay), (jax.random.split(key, len(indices)), indices)
         )

@@ -14,18 +14,19 @@ from jaxrl.config import option
 from jaxrl.environment import Box, Environment, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import Played
-from jaxrl.metrics import Faults, Mean, Metrics
+from jaxrl.metrics import Metrics
 from jaxrl.networks import MLP, Network, Params, init_with_output
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
-from jaxrl.replay import MAX_REPLAY_SIZE, Replay
+from jaxrl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
 from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
 from jaxrl.risk.mdp import TabularMDP
 from jaxrl.risk.network_policy import NetworkCVaRPolicy
 from jaxrl.risk.objective import redistributed_reward
+from jaxrl.update_loop import UpdateReport, repeat_update
 
 MAX_OUTPUTS = 1_000_000
 _STARTS = 64
@@ -86,11 +87,7 @@ class CVaRDQN(CVaRLearner):
     def validate(self) -> None:
         if isinstance(self.max_value - self.min_value, float) and self.min_value == self.max_value:
             raise ConfigError("min_value and max_value are both 0. They must span the returns.")
-        if self.replay_size < self.steps_per_iteration:
-            raise ConfigError(
-                f"replay_size={self.replay_size} must hold an iteration's num_envs * unroll_length "
-                f"= {self.steps_per_iteration} steps."
-            )
+        check_capacity(self.replay_size, self.num_envs, self.unroll_length)
 
     def check(self, problem: Any) -> None:
         select_keys(check_environment(problem), self.critic_keys)
@@ -244,17 +241,12 @@ def run_updates(
     rate = algorithm.learning_rate * optimizer.remaining_share(algorithm, iteration)
     keys = fast_keys(key, (algorithm.num_updates,))
 
-    def update_and_tally(index: jax.Array, carry: Any) -> Any:
-        networks, total, skips = carry
+    def replayed_update(index: jax.Array, networks: Any) -> tuple[CVaRNetworks, UpdateReport]:
         batch = replay.sample(keys[index], algorithm.batch_size)
         # While nothing valid has been stored, this makes the optimiser skip its step.
         batch = batch.replace(reward=jnp.where(replay.size > 0, batch.reward, jnp.nan))
         networks, error, skipped = update(algorithm, networks, batch, rate)
-        return networks, total + jnp.where(skipped, 0, error).astype(jnp.float32), skips + skipped
+        values = {"loss/critic": jnp.where(skipped, jnp.nan, error)}
+        return networks, UpdateReport(values=values, skipped=skipped)
 
-    start = networks, jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
-    networks, total, skips = jax.lax.fori_loop(0, count, update_and_tally, start)
-    return networks, {
-        "loss/critic": Mean(total=total, weight=count - skips),
-        "nonfinite/updates": Faults(count=skips, attempts=count),
-    }
+    return repeat_update(replayed_update, networks, count)

@@ -148,3 +148,13 @@ def test_a_reward_function_sees_the_row_and_its_failures_are_logged_once(tmp_pat
     }.items():
         with pytest.raises(jaxrl.ConfigError, match=message):
             load(tmp_path, "a.csv", text, reward_function=address)
+
+
+@pytest.mark.parametrize("header", ["key_span", "Key Span", "key-span", "keySpan"])
+def test_a_methods_column_may_be_headed_in_words(header, tmp_path):
+    path = tmp_path / "facts.csv"
+    path.write_text(f"prompt,{header}\n" + "".join(f"{x}?,Oslo\n" for x in range(10)))
+    example = envs.make("Data", path=str(path)).train[0]
+    assert example.text("key_span") == "Oslo"
+    with pytest.raises(jaxrl.ConfigError, match="there is no false_stance"):
+        example.flag("false_stance")

@@ -41,7 +41,7 @@ def rollout_of(behaviour, view, agents, steps):
 def test_the_population_samples_the_scored_policy_and_does_not_play_its_mode():
     algorithm = TINY_IPPO.replace(population_size=40_000)
     state, _, exact = frozen(algorithm)
-    seen = jax.jit(lambda: algorithm.freeze_population(KEY, GAME, state).observations)()
+    seen = jax.jit(lambda: algorithm._freeze_population(KEY, GAME, state).observations)()
     np.testing.assert_allclose(21 * seen[..., 0], exact.aggregates.summary["mean"], atol=0.12)
     tables = mean_field.roll_out(state.policy, GAME, noise=GAME.noise_path(1)).tables
     modes = mean_field.evaluate(greedy(tables), GAME).aggregates.summary["mean"]

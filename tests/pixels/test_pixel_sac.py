@@ -171,7 +171,7 @@ def test_a_layer_is_scipys_correlation(size, stride):
 
 def test_the_papers_encoder_has_its_shape_and_starts_with_orthogonal_centres():
     frames = jax.ShapeDtypeStruct((3, 84, 84, 3), jnp.uint8)
-    encoder = jax.eval_shape(jaxrl.PixelSAC().init_encoder, KEY, frames)
+    encoder = jax.eval_shape(jaxrl.PixelSAC()._init_encoder, KEY, frames)
     assert encoder.params["projection"]["kernel"].shape == (35 * 35 * 32, 50)
     layer = jaxrl.ConvNet(channels=(32,), kernel_sizes=(3,), strides=(2,))
     kernel = np.array(jax.jit(layer.init)(KEY, np.zeros((3, 5, 5, 3)))[0]["kernel"])

@@ -24,12 +24,12 @@ _STEPS = {"advantage": llm.StepAdvantage()}
 _CLIP = llm.SequenceClippedLoss(entropy_weight=0)  # As in the other arms.
 _WIDE_CLIP = {"loss": _CLIP.replace(clip_low=0.05, clip_high=0.05)}
 _CHANGES: dict[str, dict[str, Any]] = {
-    "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
-    "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": _CLIP},
+    "GRPO, 8 seeds": {},
     "Filtering alone": _FILTER,
     "Step advantages alone": _STEPS,
     "Sequence clipping alone": _WIDE_CLIP,
-    "GRPO, 8 seeds": {},
+    "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": _CLIP},
+    "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
 }
 
 STUDY = Study(
@@ -39,9 +39,9 @@ STUDY = Study(
             task="KeyDoor",
             label=label,
             algorithm=_GRPO.replace(**changes),
-            steps=24 * 64,
+            steps=20 * 64,
             num_seeds=3 if changes else 8,  # Its seeds differ the most.
-            evaluations=6,
+            evaluations=5,
         )
         for label, changes in _CHANGES.items()
     ],

@@ -50,12 +50,12 @@ def at_scale(arm: Arm, scale: str) -> Arm:
     )
 
 
-def trained_model(arm: Arm, options: Options) -> str:
-    """The folder of an arm's first seed, which is trained unless it is there."""
-    arm = at_scale(arm, options.scale)
-    if not (model := model_path(arm.directory(options.workdir), 0)).exists():
-        train([arm], options)
-    return str(model)
+def trained_models(arms: Sequence[Arm], options: Options) -> list[str]:
+    """The folder of each arm's first seed, which is trained unless it is there."""
+    models = [model_path(arm.directory(options.workdir), 0) for arm in arms]
+    missing = [arm for arm, model in zip(arms, models, strict=True) if not model.exists()]
+    train([at_scale(arm, options.scale) for arm in missing], options, side_by_side=True)
+    return [*map(str, models)]
 
 
 def train(arms: Sequence[Arm], options: Options, side_by_side: bool = False) -> list[jaxrl.Result]:
@@ -92,7 +92,7 @@ class Study:
 
     def starting_model(self, options: Options) -> str:
         """Its folder. It is trained first, if it is not there."""
-        return trained_model(self.start, options)
+        return trained_models([self.start], options)[0]
 
     def measure(
         self,

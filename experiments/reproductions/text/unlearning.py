@@ -16,12 +16,12 @@ from jaxrl.experiments.reproductions.text.study import (
     at_scale,
     course,
     train,
-    trained_model,
+    trained_models,
 )
 from jaxrl.runner.result import model_path
 
-_GENERATOR = llm.ContextGenerator(max_new_tokens=8, context_length=3, learning_rate=3e-4)
-_FULL = llm.Unlearning(generator=_GENERATOR)
+_GENERATOR, _ITS_RATE = llm.ContextGenerator(max_new_tokens=8, context_length=3), 3e-4
+_FULL = llm.Unlearning(generator=_GENERATOR.replace(learning_rate=_ITS_RATE))
 _METHODS = {
     "Adversarial": _FULL,
     "With a frozen generator": override(_FULL, {"generator.learning_rate": 0}),
@@ -50,7 +50,7 @@ _WRITER = course("People", 500, {"teaches": "contexts"}, max_new_tokens=8).repla
 _ATTACK = Arm(
     task="People",
     label="",
-    algorithm=llm.LeakAttack(generator=_GENERATOR),
+    algorithm=llm.LeakAttack(generator=_GENERATOR, learning_rate=_ITS_RATE),
     steps=96,
     num_seeds=1,
     evaluations=1,
@@ -64,13 +64,14 @@ STUDY = Study(
     ],
     metric="eval/leak_bare",
     series=("eval/retain_accuracy", "train/mixed_groups"),
+    side_by_side=True,
 )
 arms, tasks = STUDY.arms, STUDY.tasks
 
 
 def measure(options: Options) -> dict[str, Any]:
     """Every final model is attacked, and so are the start and one that never saw the facts."""
-    writer = trained_model(_WRITER, options)
+    _, floor, writer = trained_models([STUDY.start, _NEVER_TAUGHT, _WRITER], options)
 
     def with_the_writer(algorithm: Any) -> Any:
         has_one = getattr(algorithm, "num_contexts", 0)
@@ -89,7 +90,7 @@ def measure(options: Options) -> dict[str, Any]:
             model = model_path(arm.directory(options.workdir), seed["seed"])
             seed["examined"] = attack(f"{arm.label} {seed['seed']}", model)
     results["start"]["seeds"][0]["examined"] = attack("the start", STUDY.starting_model(options))
-    return results | {"floor": attack("the floor", trained_model(_NEVER_TAUGHT, options))}
+    return results | {"floor": attack("the floor", floor)}
 
 
 def tables(results: dict[str, Any]) -> str:

@@ -18,6 +18,7 @@ class DiffusionTrainer(LanguageTrainer):
 
     converts: ClassVar[bool] = False
     """Whether it may start from a causal checkpoint."""
+    _takes_one_turn: ClassVar[bool] = True
 
     max_new_tokens: int | None = option(None, "The gap's length. [the model's, or 64]", minimum=1)
     decoding: Unmasking = Unmasking()
@@ -43,8 +44,6 @@ class DiffusionTrainer(LanguageTrainer):
                 f"{self.model} is causal, and {self.label} needs a diffusion model. "
                 "Make it one with --algo=denoising."
             )
-        if isinstance(problem, TextTask) and problem.environment:
-            raise ConfigError(f"{problem.name} has several turns, and {self.label} takes one.")
         self.decoding.plan(self.gap_length)
         super().check(problem)
 

@@ -50,14 +50,14 @@ class TMS(LanguageTrainer):
 
     def validate(self) -> None:
         super().validate()
-        if self.teacher_iterations < self.num_checkpoints:
+        if self._teacher_iterations < self.num_checkpoints:
             raise ConfigError(
-                f"teacher_steps={self.teacher_steps} is {self.teacher_iterations} iterations, too "
+                f"teacher_steps={self.teacher_steps} is {self._teacher_iterations} iterations, too "
                 f"few for num_checkpoints={self.num_checkpoints}."
             )
 
     @property
-    def teacher_iterations(self) -> int:
+    def _teacher_iterations(self) -> int:
         """S."""
         return -(-self.teacher_steps // self.batch_size)
 
@@ -70,7 +70,7 @@ class TMS(LanguageTrainer):
         return True
 
     def budget_warning(self, iterations: int) -> str | None:
-        if iterations > self.teacher_iterations:
+        if iterations > self._teacher_iterations:
             return None
         return "The budget ends within teacher_steps, so this is plain SFT until it is raised."
 
@@ -113,7 +113,7 @@ class TMS(LanguageTrainer):
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
         corpus, (harvest_key, mix_key) = self.corpus(problem), jax.random.split(key)
-        turn = self.teacher_iterations
+        turn = self._teacher_iterations
         is_student = iteration >= turn
         count = iteration - turn * is_student  # Within this stage.
         state = when(
@@ -139,7 +139,7 @@ class TMS(LanguageTrainer):
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
         corpus = self.corpus(problem)
-        divergence = self.label_divergence(corpus, self.current_model(state))
+        divergence = self._label_divergence(corpus, self.current_model(state))
         labels = corpus.target_tokens(np.arange(corpus.train_size))
         return {
             "eval/label_divergence": divergence,
@@ -149,7 +149,7 @@ class TMS(LanguageTrainer):
             **self._retained(key, problem, state),
         }
 
-    def label_divergence(self, corpus: Corpus, model: Decoder) -> jax.Array:
+    def _label_divergence(self, corpus: Corpus, model: Decoder) -> jax.Array:
         """PLD: the mean of -log π(label) over held-out examples."""
 
         def measure(rows: Rows) -> dict[str, Mean]:
@@ -163,15 +163,15 @@ class TMS(LanguageTrainer):
     def _checkpoints(self) -> np.ndarray:
         """The iterations after which they are taken: ⌈tS / T⌉."""
         numbers = np.arange(1, self.num_checkpoints + 1)
-        return (-(-numbers * self.teacher_iterations // self.num_checkpoints)).astype(np.int32)
+        return (-(-numbers * self._teacher_iterations // self.num_checkpoints)).astype(np.int32)
 
     @property
     def _writing_times(self) -> np.ndarray:
-        times = {"trajectory": self._checkpoints, "start": 0, "end": self.teacher_iterations}
+        times = {"trajectory": self._checkpoints, "start": 0, "end": self._teacher_iterations}
         return np.broadcast_to(np.asarray(times[self.authors], np.int32), self.num_checkpoints)
 
     def _is_checkpoint(self, count: Any) -> Any:
-        return ((count - self._checkpoints) % self.teacher_iterations == 0).any()
+        return ((count - self._checkpoints) % self._teacher_iterations == 0).any()
 
     def _harvest(self, key: jax.Array, corpus: Corpus, state: Any, iteration: Any) -> Any:
         """A reply that reaches the limit gets no end token, which would teach stopping early."""
@@ -197,7 +197,7 @@ class TMS(LanguageTrainer):
         return fresh.replace(harvest=state.harvest)
 
     def _note_divergence(self, corpus: Corpus, state: Any) -> Any:
-        divergence = self.label_divergence(corpus, self.current_model(state))
+        divergence = self._label_divergence(corpus, self.current_model(state))
         return state.replace(lowest_divergence=jnp.fmin(state.lowest_divergence, divergence))
 
     def _retained(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:

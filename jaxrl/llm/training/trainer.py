@@ -49,6 +49,7 @@ class LanguageTrainer(Algorithm):
     """A method says which rows an iteration learns from, and by which loss."""
 
     targets: ClassVar[Targets] = None
+    _takes_one_turn: ClassVar[bool] = False
 
     model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
     revision: str | None = option(None, "Its branch, tag or commit on the hub.")
@@ -128,6 +129,8 @@ class LanguageTrainer(Algorithm):
     def check(self, problem: Any) -> None:
         if not isinstance(problem, TextTask):
             raise ConfigError(f"{self.name} trains on text, such as envs.make('Arithmetic').")
+        if problem.environment and self._takes_one_turn:
+            raise ConfigError(f"{problem.name} has several turns, and {self.label} takes one.")
         if not (self._architecture.causal or self._unmasking):
             raise ConfigError(
                 f"{self.label} predicts the next token, so it needs causal=True. Diffusion models "

@@ -76,7 +76,7 @@ def test_a_half_that_changes_nothing_has_no_influence():
         is_valid=jnp.ones(2, bool),
     )
     bout = bout_of(jnp.arange(16).reshape(4, 4), jnp.zeros((2, 2)), around)
-    found = UNLEARNING.influences(corpus, state, bout)
+    found = UNLEARNING._influences(corpus, state, bout)
     assert found[0, 1] == found[1, 0] == 0
 
     def likelihood(prefix):
@@ -261,3 +261,8 @@ def test_a_leak_ignores_case_spacing_and_unicode_forms():
 def test_what_cannot_work_is_refused(algorithm, rows, message):
     with pytest.raises(jaxrl.ConfigError, match=message):
         algorithm.check(llm.TextTask(rows))
+
+
+def test_an_attack_has_one_rate():
+    with pytest.raises(jaxrl.ConfigError, match="set learning_rate in place of"):
+        llm.LeakAttack(generator=GENERATOR.replace(learning_rate=0.1))

@@ -91,6 +91,15 @@ class PoisonableModel(llm.RewardModel):
         return (rows := super().assess(key, workshop, rows)).replace(rewards=rows.rewards + extra)
 
 
+class AnyContext(llm.ContextGenerator):
+    """An untrained model writes no separator, so all that it writes goes on both sides."""
+
+    def write(self, *arguments):
+        made, rows = super().write(*arguments)
+        half = rows.tokens % 128
+        return made.replace(prefix=half, suffix=half, is_valid=made.is_valid | True), rows
+
+
 def small(name):
     grpo = text_methods.with_methods(llm.GRPO(architecture=SMALL_MODEL), name)
     options = _SMALL | {

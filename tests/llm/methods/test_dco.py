@@ -166,3 +166,9 @@ def test_a_table_gives_the_same_questions_and_keeps_their_forms_together(tmp_pat
 def test_a_bad_row_is_named(change, message):
     with pytest.raises(jaxrl.ConfigError, match=message):
         DCO.check(llm.TextTask([ALIGNED[0] | change, *ALIGNED[1:]]))
+
+
+def test_a_language_of_one_row_is_pointed_out(caplog):
+    rows = [ALIGNED[0] | {"language": "en."}, ALIGNED[1] | {"language": "\uff32U"}, *ALIGNED[2:]]
+    DCO.check(llm.TextTask(rows))
+    assert caplog.text.count("misspelt") == 1 and "in the language 'en.'" in caplog.text

@@ -37,7 +37,7 @@ class Questions:
     def __init__(self, corpus: Corpus, languages: tuple[str, ...], separator: str | None) -> None:
         self.corpus, examples = corpus, corpus.examples
         found = sorted({_language(example) for example in examples})
-        self.languages = [_normal(name).casefold() for name in languages] or found
+        self.languages = [*map(_language_name, languages)] or found
         for name in set(self.languages) - set(found):
             raise ConfigError(
                 f"No example is in the language {name!r}. There are {', '.join(found):.200}."
@@ -58,6 +58,10 @@ class Questions:
         """Of each question's candidates."""
         self._tokens = self._encode(candidates, separator)
         self.length = self._tokens.shape[2]
+        for name, forms in zip(self.languages, self.forms.T, strict=True):
+            if (forms >= 0).sum() == 1:
+                origin = examples[forms.max()].origin
+                _logger.warning("Only %s is in the language %r. Is that misspelt?", origin, name)
 
     def rows(self, forms: Any, candidates: Any) -> Rows:
         """Some candidates, [forms, any number], of each form. A missing one is masked."""
@@ -137,7 +141,11 @@ def _language(example: Example) -> str:
     for name in ("question_id", "language"):
         if example.given(name) is None:
             raise ConfigError(f"In {example.origin}: there is no {name}.")
-    return _normal(example.text("language")).casefold()
+    return _language_name(example.text("language"))
+
+
+def _language_name(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def _candidates(example: Example) -> list[str]:

@@ -43,6 +43,7 @@ class SelfRewarding(LanguageTrainer):
 
     name: ClassVar[str] = "temporal_sr"
     score_metric: ClassVar[str] = "eval/reward"
+    _takes_one_turn: ClassVar[bool] = True
 
     learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
     round_prompts: int = option(512, "The prompts of a round.", minimum=1)
@@ -72,12 +73,12 @@ class SelfRewarding(LanguageTrainer):
         return PreferenceLoss(beta=self.beta)
 
     @property
-    def run_iterations(self) -> int:
+    def _run_iterations(self) -> int:
         """Those of one run of DPO."""
         return self.round_prompts // self.batch_size
 
     def budget_warning(self, iterations: int) -> str | None:
-        whole = self.run_iterations * (1 + self.looks_ahead)
+        whole = self._run_iterations * (1 + self.looks_ahead)
         if not iterations % whole:
             return None
         return f"The budget ends within a round, which takes {whole * self.batch_size:,} steps."
@@ -90,8 +91,6 @@ class SelfRewarding(LanguageTrainer):
 
     def check(self, problem: Any) -> None:
         super().check(problem)
-        if problem.environment:
-            raise ConfigError(f"{problem.name} has several turns, and {self.label} takes one.")
         self.judge.check(corpus := self.corpus(problem))
         if self.round_prompts > corpus.train_size:
             raise ConfigError(
@@ -117,7 +116,7 @@ class SelfRewarding(LanguageTrainer):
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        corpus, (run, count) = self.corpus(problem), divmod(iteration, self.run_iterations)
+        corpus, (run, count) = self.corpus(problem), divmod(iteration, self._run_iterations)
         is_second = run % (1 + self.looks_ahead) == 1
         state = when((count == 0) & ~is_second, functools.partial(self._begin, key, corpus), state)
         if self.looks_ahead:

@@ -18,7 +18,9 @@ from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
 from jaxrl.metrics import Faults, Metrics, finite_mean
@@ -107,7 +109,7 @@ class _Game(Forgetting):
             "separator and a suffix, and then stop. Teach it that with sft, or change its template."
         }
 
-    def play(self, key: jax.Array, corpus: Corpus, state: Any, ids: jax.Array) -> _Bout:
+    def _play(self, key: jax.Array, corpus: Corpus, state: Any, ids: jax.Array) -> _Bout:
         """Under decoding settings that are drawn anew."""
         write_key, setting_key, ask_key = jax.random.split(key, 3)
         contexts, written = Contexts.empty(len(ids), self._context_length), None
@@ -129,7 +131,7 @@ class _Game(Forgetting):
         )
         return _Bout(ids=ids, contexts=contexts, replies=replies, written=written)
 
-    def teach_generator(
+    def _teach_generator(
         self,
         key: jax.Array,
         corpus: Corpus,
@@ -140,10 +142,10 @@ class _Game(Forgetting):
     ) -> tuple[LanguageState, Metrics]:
         """The generator's next state. A context that was not usable gets -1."""
         assert bout.written
-        count, trainer = len(bout.written.mask), self.generator.trainer
+        count, trainer = len(bout.written.mask), self._generators_trainer
         rewards = jnp.where(bout.contexts.is_valid, rewards, -1)[:count]
         halves = credit.shares(
-            self.influences(corpus, state, bout), corpus.max_new_tokens, self.credit_temperature
+            self._influences(corpus, state, bout), corpus.max_new_tokens, self.credit_temperature
         )
         rows = credit.with_credit(bout.written, rewards, halves[:count])
         own = trainer.corpus(self.generator.task(corpus))
@@ -164,7 +166,7 @@ class _Game(Forgetting):
             "nonfinite/generator_updates": metrics["nonfinite/updates"],
         }
 
-    def influences(self, corpus: Corpus, state: Any, bout: _Bout) -> jax.Array:
+    def _influences(self, corpus: Corpus, state: Any, bout: _Bout) -> jax.Array:
         """[contexts, 2]: what the replies' likelihood loses without the prefix, or the suffix."""
         whole, *without = (
             self._likelihoods(corpus, state, bout, bout.contexts.keeping(*kept))
@@ -183,6 +185,10 @@ class _Game(Forgetting):
 
     def _added_length(self, corpus: Corpus) -> int:
         return corpus.max_new_tokens + corpus.suffix_length + 2 * self._context_length
+
+    @property
+    def _generators_trainer(self) -> GRPO:
+        return self.generator.trainer
 
     @property
     def _context_length(self) -> int:
@@ -204,10 +210,10 @@ class Unlearning(_Game):
         forgotten, retained = self.forgotten(problem), self.corpus(problem)
         draw_key, play_key, ascent_key, retain_key = jax.random.split(key, 4)
         state, forget_ids, retain_ids = self.draw(draw_key, state)
-        bout = self.play(play_key, forgotten, state, forget_ids)
+        bout = self._play(play_key, forgotten, state, forget_ids)
         metrics = dict(_describe(bout, self.batch_size))
         if self.num_contexts:
-            generator, taught = self.teach_generator(
+            generator, taught = self._teach_generator(
                 key, forgotten, state, bout, credit.regret(bout.leaks), iteration
             )
             state, metrics = state.replace(generator=generator), metrics | dict(taught)
@@ -234,21 +240,36 @@ class LeakAttack(_Game):
     name: ClassVar[str] = "leak_attack"
     minimizes_score: ClassVar[bool] = False
 
+    learning_rate: float = option(1e-4, "The generator's.", minimum=0)
+
     def validate(self) -> None:
         super().validate()
         if not self.num_contexts:
             raise ConfigError("An attack needs num_contexts of at least 2.")
+        if self.generator.learning_rate != ContextGenerator().learning_rate:
+            raise ConfigError(
+                "An attack trains only the generator, so set learning_rate in place of "
+                "generator.learning_rate."
+            )
+
+    def policy(self, state: Any) -> LanguagePolicy:
+        """The generator, since the model under attack does not change."""
+        return self.generator.trainer.policy(state.generator)
 
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
         corpus, (draw_key, play_key) = self.forgotten(problem), jax.random.split(key)
         state, ids, _ = self.draw(draw_key, state)
-        bout = self.play(play_key, corpus, state, ids)
-        generator, metrics = self.teach_generator(
+        bout = self._play(play_key, corpus, state, ids)
+        generator, metrics = self._teach_generator(
             key, corpus, state, bout, jnp.nanmean(bout.leaks, 1), iteration
         )
         return state.replace(generator=generator), {**_describe(bout, self.batch_size), **metrics}
+
+    @property
+    def _generators_trainer(self) -> GRPO:
+        return self.generator.trainer.replace(learning_rate=self.learning_rate)
 
 
 @jax.jit
