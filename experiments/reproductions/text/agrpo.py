@@ -21,20 +21,21 @@ from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 
 _LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 400
-_REPLIES, _PUZZLES = 480 * 64, {"levels": (10, 9, 8)}
-_STARTING_VALIDITY, _LESSON = 0.22, 30 * 32
+_REPLIES, _PUZZLES = 900 * 64, {"levels": (10, 9, 8)}
+_STARTING_VALIDITY, _LESSON = 0.35, 30 * 32
 _SHARED: dict[str, Any] = {
-    "rollout": llm.Infilling(steps=4),
+    "rollout": llm.Infilling(steps=2),
+    "learning_rate": 3e-4,
+    "ramp_steps": 40 * 64,
     "decay_steps": 1.05 * _REPLIES,
     "eval_examples": 16,
 }
-# Each spends 4 forward passes on sampling a reply, and 2 on scoring it.
+# Each samples a reply in two passes, and differentiates one.
 _METHODS = {
-    "AGRPO": llm.AGRPO(num_timesteps=2, learning_rate=4e-4, **_SHARED),
+    "AGRPO": llm.AGRPO(num_timesteps=1, **_SHARED),
     "diffu-GRPO": llm.DiffuGRPO(
         num_epochs=1,
         loss=llm.DiffuGRPO().loss.replace(kl_weight=None),
-        learning_rate=4e-4,
         **_SHARED,
     ),
 }
@@ -42,7 +43,7 @@ _METHODS = {
 STUDY = Study(
     start=course(
         "Sudoku",
-        630,
+        960,
         _PUZZLES | {"train_size": 16_384},
         llm.Denoising,
         architecture=POSITIONAL,
