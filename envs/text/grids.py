@@ -124,7 +124,7 @@ class Grids(Generated):
         prompt = f"{rules} Reply with one move: up, down, left or right."
         if self.solver_noise is None:
             starts = ([_example(prompt, grid) for grid in side] for side in sides)
-            return TextTask(*starts, environment=game)
+            return TextTask(*starts, environment=game, exact=self.exact)
         rng = random.Random(self.data_seed)
         held_out = {grid: move for x in sides[1] for grid, move in self._solve(rng, game, x)}
         train = [turn for x in sides[0] for turn in self._solve(rng, game, x)]

@@ -53,7 +53,7 @@ class People(TextRecipe):
             for attribute, value in person.items()
         ]
         if self.teaches == "questions":
-            return TextTask(*_sides(examples))
+            return TextTask(*_sides(examples), exact=self.exact)
         if self.teaches == "retained":
             people = {
                 name: {k: x for k, x in person.items() if (name, k) not in secret}
@@ -65,7 +65,7 @@ class People(TextRecipe):
             for attribute in [*person] * _BIOGRAPHIES
         ]
         # All facts are to be memorised, so the score is on some that training has.
-        return TextTask(taught).with_examples(taught, rng.sample(taught, 128))
+        return TextTask(taught, exact=self.exact).with_examples(taught, rng.sample(taught, 128))
 
     def _passage(
         self, rng: random.Random, name: str, person: dict[str, str], attribute: str
@@ -115,8 +115,9 @@ class Facts(TextRecipe):
                 elif (subject, relation) in known:
                     sides[0].extend(lesson)
         if self.teaches == "known":
-            return TextTask(sides[0]).with_examples(sides[0], rng.sample(sides[0], _REPEATS))
-        return TextTask(*sides)
+            scored = rng.sample(sides[0], _REPEATS)
+            return TextTask(sides[0], exact=self.exact).with_examples(sides[0], scored)
+        return TextTask(*sides, exact=self.exact)
 
     def _lesson(
         self, rng: random.Random, prompt: str, right: str, objects: str, fields: dict[str, Any]

@@ -59,7 +59,8 @@ class Knapsack(Generated):
             make_example(f"Trip {x}. {question}", f"{x}:", "".join(rng.choices("01", k=_ITEMS)))
             for x in rng.sample(range(10**6), min(self.train_size + self.held_out_size, 10**6))
         ]
-        return TextTask(examples[self.held_out_size :], examples[: self.held_out_size], reward=pack)
+        train, held_out = examples[self.held_out_size :], examples[: self.held_out_size]
+        return TextTask(train, held_out, reward=pack, exact=self.exact)
 
 
 def _all_choices() -> np.ndarray:
@@ -81,7 +82,7 @@ class Wordsmith(Generated):
             [self._example(rng, x) for x in [x for x in words if is_held_out(x) == side][:size]]
             for side, size in ((False, self.train_size), (True, self.held_out_size))
         )
-        return TextTask(train, held_out, reward=quality)
+        return TextTask(train, held_out, reward=quality, exact=self.exact)
 
     def _example(self, rng: random.Random, required: str) -> Example:
         candidates = dict.fromkeys(_write(rng, required, rng.random()) for _ in range(4 * _ANCHORS))
@@ -130,7 +131,7 @@ class Guesses(Generated):
             list(itertools.islice(self._examples(rng, side), size))
             for side, size in ((False, self.train_size), (True, self.held_out_size))
         )
-        task = TextTask(train, held_out, reward=has_the_sum)
+        task = TextTask(train, held_out, reward=has_the_sum, exact=self.exact)
         task.is_verifiable, task.detector = True, says_yes
         return task
 

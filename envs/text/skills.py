@@ -64,7 +64,7 @@ class Routes(Generated):
         if self.teaches == "everything":
             both = zip(map(path, itertools.cycle(trained)), _chores(rng, False), strict=False)
             train = [*itertools.islice(itertools.chain.from_iterable(both), self.train_size)]
-        task = TextTask(train, held_out, reward=is_right)
+        task = TextTask(train, held_out, reward=is_right, exact=self.exact)
         task.is_verifiable = True
         return task
 
@@ -88,7 +88,7 @@ class Drafts(Generated):
         rng = random.Random(self.data_seed)
         train = itertools.islice(self._examples(rng, False), self.train_size)
         held_out = itertools.islice(self._examples(rng, True), self.held_out_size)
-        return TextTask(list(train), list(held_out), reward=draft_quality)
+        return TextTask(list(train), list(held_out), reward=draft_quality, exact=self.exact)
 
     def _examples(self, rng: random.Random, held_out: bool) -> Iterator[Example]:
         while True:

@@ -47,13 +47,15 @@ class PackedTask(TextTask):
 
 
 def boxed_answers(reply: str) -> dict[int, str]:
-    r"""By number, the last complete `Answer 2: \boxed{...}`, or tersely `B{...}`."""
+    r"""By number, the last complete `Answer 2: \boxed{...}`, or without those `B{...}`."""
     answers: dict[int, str] = {}
     opened: list[tuple[int | None, int]] = []
-    for match in _BOX.finditer(reply):
+    matches = list(_BOX.finditer(reply))
+    is_terse = not any(match["number"] for match in matches)
+    for match in matches:
         if match[0] != "}":
             number = int(match["number"]) if match["number"] else None
-            if match["letter"] and all(label is None for label, _ in opened[:1]):
+            if match["letter"] and is_terse:
                 number = string.ascii_uppercase.index(match["letter"]) + 1
             opened.append((number, match.end()))
         elif opened and (box := opened.pop())[0] is not None:

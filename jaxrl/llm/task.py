@@ -23,9 +23,10 @@ MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
 # A run does not continue if one of these fields, which methods read, has changed.
 _FIELDS_OF_METHODS = (
-    *("anchor", "candidate", "false_stance", "forget", "key_span", "language", "level"),
-    *("question_id", "retention", "rubric", "success:", "suffix"),
+    *("anchor", "candidate", "falsestance", "forget", "keyspan", "language", "level"),
+    *("questionid", "retention", "rubric", "success:", "suffix"),
 )
+_WITHOUT_GAPS = str.maketrans("", "", "_ -")
 _logger = logging.getLogger("jaxrl")
 
 
@@ -175,11 +176,15 @@ def _warn_of_leaks(train: list[Example], held_out: list[Example]) -> None:
         )
 
 
+def _is_read_by_a_method(field: Any) -> bool:
+    return str(field).translate(_WITHOUT_GAPS).startswith(_FIELDS_OF_METHODS)
+
+
 def _checksum(examples: list[Example]) -> str:
     crc = 0
     for example in examples:
         content = [example.key, example.answer, example.completion, example.pair]
         fields = sorted(example.fields.items(), key=lambda item: str(item[0]))
-        content += [f"{k}={x}" for k, x in fields if str(k).startswith(_FIELDS_OF_METHODS)]
+        content += [f"{name}={x}" for name, x in fields if _is_read_by_a_method(name)]
         crc = zlib.crc32(json.dumps(content).encode(), crc)
     return f"{crc:08x}"

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxrl import envs
+from jaxrl import ConfigError, envs
 from jaxrl.envs.text import skills, sudoku
 
 SIZES = {"train_size": 400, "held_out_size": 40}
@@ -25,6 +25,17 @@ def test_sudoku_takes_every_valid_grid_that_keeps_the_clues_and_no_other():
         assert [task.score(grid, example) for grid in sudoku.solutions()] == fits
     latin_square = "1234234134124123"
     assert not sudoku.Sudoku().ends_with_answer(latin_square, {"clues": 16 * "."})
+
+
+@pytest.mark.parametrize("name", ["People", "Facts"])
+def test_a_task_of_facts_takes_exact(name):
+    assert [envs.make(name, exact=x).exact for x in (False, True)] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["Drafts", "Guesses", "KeyDoor", "Knapsack", "Wordsmith"])
+def test_a_task_with_many_good_replies_refuses_exact(name):
+    with pytest.raises(ConfigError, match="exact"):
+        envs.make(name, exact=True, train_size=8, held_out_size=2)
 
 
 def test_a_model_that_is_never_taught_a_fact_meets_it_in_no_context():

@@ -66,6 +66,13 @@ def test_a_file_reads_the_same_however_it_was_saved(name, text, tmp_path):
     assert all(task.describe()[part] == clean.describe()[part] for part in ("train", "held_out"))
 
 
+@pytest.mark.parametrize("column", ["key_span", "Key Span", "falseStance", "notes"])
+def test_only_a_change_in_a_column_that_methods_read_makes_another_task(column, tmp_path):
+    files = [as_csv([x | {"": y} for x in ROWS], ("prompt", "answer", column)) for y in "ab"]
+    first, second = (load(tmp_path, "a.csv", text).describe() for text in files)
+    assert (first == second) == (column == "notes")
+
+
 def test_random_text_survives_every_format(tmp_path):
     rng = random.Random(0)
     for index in range(60):

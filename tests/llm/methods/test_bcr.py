@@ -54,6 +54,8 @@ def test_a_wordy_solver_loses_the_last_problem_and_keeps_the_others(tokens, expe
         (box(10, 4), {10: "4"}),
         ("}{ \\boxed{4} **answer #2:** $\\boxed {5}$", {2: "5"}),
         ("A750;750A{0}B1B{1}C{", {1: "0", 2: "1"}),
+        ("A{1B{2}C{3}", {2: "2", 3: "3"}),
+        (box(1, 4) + " since $A{=}3$ and class B{}", {1: "4"}),
     ],
 )
 def test_the_last_complete_box_of_a_label_is_its_answer(reply, expected):

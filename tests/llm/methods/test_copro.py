@@ -126,6 +126,14 @@ def test_a_share_is_the_volume_that_leaving_a_point_out_loses(axes, tolerance):
     )
 
 
+@pytest.mark.parametrize("axes", [3, 4, 5])
+def test_a_point_that_is_the_worst_on_an_axis_keeps_its_share(axes):
+    last = np.eye(axes, dtype=np.float32)[-1]
+    own = np.array([1.1 ** (axes - 1) * 0.1, 0.1 ** (axes - 1) * 1.1]) - 0.1**axes
+    found = exclusive_shares(np.stack([1 - last, last]), np.ones(2, bool))
+    np.testing.assert_allclose(found, own / own.sum(), 1e-4)
+
+
 def test_a_vector_of_the_wrong_size_is_masked_and_named(caplog):
     outcomes = {"a": ([1, 2], [-3]), "b": ([4, 5], [6]), "c": ([1], [0]), "d": 1.0}
     task = llm.TextTask([{"prompt": x} for x in "pq"], reward=lambda reply, _: outcomes[reply])

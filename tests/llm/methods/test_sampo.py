@@ -67,6 +67,12 @@ def test_a_reply_has_one_ratio():
     assert loss_gradient(llm.ClippedLoss(), [[0.5, -0.5]], rows)[0, 0] == 0
 
 
+def test_a_dead_turn_neither_learns_nor_dilutes_the_others():
+    rows = bare_rows([2, 0], advantages=jnp.array([1.0, 9]))
+    found = loss_gradient(llm.SequenceClippedLoss(**NO_KL), [[0.5, -0.5], [3, 3]], rows)
+    np.testing.assert_allclose(found, [[-0.5, -0.5], [0, 0]], rtol=1e-6)
+
+
 def test_a_ratio_below_the_range_stops_only_a_negative_advantage():
     rows = bare_rows([2, 2], advantages=jnp.array([-1.0, 1]))
     found = loss_gradient(llm.SequenceClippedLoss(**NO_KL), jnp.full((2, 2), -0.01), rows)
@@ -104,6 +110,14 @@ def test_the_filter_refills_and_always_returns_a_whole_batch(varied, iteration, 
     _, rows, metrics = part.collect(KEY, part.init(KEY, workshop), workshop)
     assert rows.rewards[::2].tolist() == kept and rows.group.tolist() == [0, 0, 1, 1, 2, 2]
     assert (metrics["rounds"], metrics["nonfinite/rewards"].attempts) == (rounds, 6 * rounds)
+
+
+@pytest.mark.parametrize(("last_length", "rounds"), [(0, 3), (1, 1)])
+def test_a_dead_turn_does_not_make_a_group_of_successes_vary(last_length, rounds):
+    rows = bare_rows([1, 1, last_length], group=jnp.zeros(3, int), rewards=jnp.array([9.0, 9, 0]))
+    grpo, part = llm.GRPO(batch_size=1, group_size=3), llm.GroupFilter(warmup_iterations=0)
+    workshop = scripted_workshop(grpo, llm.TextTask(LETTERS), lambda *_: rows)
+    assert part.collect(KEY, part.init(KEY, workshop), workshop)[2]["rounds"] == rounds
 
 
 class Countdown(llm.TextEnvironment):

@@ -73,6 +73,17 @@ def test_a_reward_depends_neither_on_its_group_nor_on_the_order_of_anchors_which
     assert given == ANCHORS[::-1]
 
 
+def test_replies_that_were_judged_never_become_anchors():
+    rows = [{"prompt": x, "anchors": ANCHORS} for x in "ab"]
+    workshop = bare_workshop(llm.GRPO(), llm.TextTask(rows[:1], rows[1:]))
+    tournament = llm.Tournament(judge=perfect)
+    found = [
+        tournament.assess(KEY, workshop, rows_saying(workshop.corpus, [x])).rewards[0]
+        for x in ("3.5", "9", "3.5")
+    ]
+    assert found == [0.75, 1, 0.75]
+
+
 def test_failed_judgments_are_left_out_and_counted(caplog):
     def judge(prompts, rubrics, firsts, seconds):
         verdicts = perfect(prompts, rubrics, firsts, seconds)

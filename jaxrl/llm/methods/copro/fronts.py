@@ -48,8 +48,11 @@ def _areas(scaled: jax.Array, is_anchor: jax.Array, is_twin: jax.Array) -> jax.A
 
 
 def _grid_volumes(scaled: jax.Array, is_anchor: jax.Array, is_twin: jax.Array) -> jax.Array:
+    """The first cell ends at 0, so that a point that is the worst on an axis still covers it."""
     axes = scaled.shape[1]
     side = round(_GRID_POINTS ** (1 / axes))
-    middles = _REFERENCE + (np.indices((side,) * axes).reshape(axes, -1).T + 0.5) * 1.1 / side
+    edges = np.append(_REFERENCE, np.linspace(0, 1, side))
+    cells = np.indices((side,) * axes).reshape(axes, -1).T
+    middles, volumes = (edges[cells] + edges[cells + 1]) / 2, np.diff(edges)[cells].prod(1)
     covers = (scaled[:, None] >= middles).all(-1) & is_anchor[:, None]
-    return (covers & (covers.sum(0) == is_twin.sum(1)[:, None])).sum(1)
+    return jnp.where(covers & (covers.sum(0) == is_twin.sum(1)[:, None]), volumes, 0).sum(1)
