@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from jaxrl import llm
 from jaxrl.config import option
 from jaxrl.experiments.arms import Arm
+from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.reproductions.presentation import label_cell
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.training.workshop import Workshop
@@ -62,6 +64,7 @@ STUDY = Study(
     ],
     series=(
         "train/length",
+        "train/reward",
         "train/truncated",
         *(f"eval/{name}_at_{size}" for name in ("reward", "tokens") for size in _SIZES),
     ),
@@ -71,7 +74,7 @@ arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 
 
 def tables(results: dict[str, Any]) -> str:
-    """Accuracy, and tokens for each problem, once every arm has generated as many tokens."""
+    """Accuracy and length once every arm has generated as many tokens, and what each learnt."""
     found, tokens = results["arms"], _add_tokens(results)
     parts = [summaries.heading(results, f"{tokens:,.0f} generated tokens")]
     for name, corner, factor in (("reward", "Accuracy, %", 100), ("tokens", "Tokens a problem", 1)):
@@ -79,6 +82,9 @@ def tables(results: dict[str, Any]) -> str:
         columns = {title: summaries.at(x, "tokens", tokens, factor) for title, x in series.items()}
         start = [summaries.first(x, factor) for x in series.values()]
         parts.append(summaries.table(found, columns, start, corner))
+    ends = summaries.first("train/reward"), summaries.last("train/reward")
+    rows = ([label_cell(arm), *(summaries.cell(arm, pick) for pick in ends)] for arm in found)
+    parts.append(markdown_table([["Own reward, %", "First quarter", "Last quarter"], *rows]))
     return "\n\n".join(parts)
 
 

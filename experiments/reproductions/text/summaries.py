@@ -86,7 +86,8 @@ def heading(results: dict[str, Any], budget: str | None = None) -> str:
     """What the arms share, and how long the whole command took."""
     one, minutes = results["arms"][0], math.ceil(results["seconds"] / 60)
     spent = budget or f"{one['steps']:,} replies"
-    return f"**{one['task']}**, {spent}, {len(one['seeds'])} seeds, {minutes} minutes in all"
+    seeds = min(len(arm["seeds"]) for arm in results["arms"])
+    return f"**{one['task']}**, {spent}, {seeds} seeds, {minutes} minutes in all"
 
 
 def panels(count: int, rows: int = 1) -> tuple[Figure, Any]:
