@@ -82,9 +82,9 @@ def test_the_gradient_is_the_slope_even_beside_a_row_of_padding(mixer):
         value_and_gradient(
             jax.tree.map(lambda x, g, h=h: x + h * g / norm, model, gradient), TOKENS, mask
         )[0]
-        for h in (2e-3, -2e-3)
+        for h in (5e-4, -5e-4)
     )
-    assert (above - below) / 4e-3 == pytest.approx(norm, rel=0.01)
+    assert (above - below) / 1e-3 == pytest.approx(norm, rel=0.005)
 
 
 def test_bfloat16_halves_the_weights_and_keeps_float32_logits():

@@ -60,6 +60,8 @@ class Corpus:
             for one in examples
         ]
         answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
+        if has_gap:  # A text that fills its gap needs no end token.
+            answers = [x[:-1] if len(x) - 1 == max_new_tokens else x for x in answers]
         self.longest_answer = max(map(len, answers), default=0)
         usual = task.environment.max_new_tokens if task.environment else _DEFAULT_NEW_TOKENS
         self.max_new_tokens = max_new_tokens or self.longest_answer or usual
@@ -72,7 +74,7 @@ class Corpus:
             around = zip(prompts, suffixes, strict=True)
             lengths = [len(x) + self.max_new_tokens + len(y) for x, y in around]
         kept = _short_enough(examples, lengths, max_length, skip_long)
-        if has_gap:  # A completion that fills its gap needs no end token.
+        if has_gap:
             lengths = [max(map(len, x), default=1) - 1 for x in replies]
             fitting = _short_enough(examples, lengths, self.max_new_tokens, skip_long, _IN_A_GAP)
             kept = sorted(set(kept) & set(fitting))

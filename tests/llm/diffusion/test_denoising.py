@@ -7,7 +7,7 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.experiments import cli
 from jaxrl.llm.diffusion.objective import denoising_rows
-from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL
+from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL, rows_saying
 
 LLAMA = str(CHECKPOINTS / "llama")
 
@@ -18,6 +18,15 @@ def test_end_tokens_fill_the_gap_and_a_full_completion_needs_none():
     views, encode = denoising_rows(KEY, corpus, np.arange(2), 257), corpus.tokenizer.encode
     assert views.tokens.tolist() == [[*encode("x"), 256, 256], encode("xyz")]
     assert views.prompts.tokens[0, -1] == encode("!")[0] and not views.prompts.mask[1, -1]
+
+
+def test_an_answer_that_fills_the_gap_is_right_without_an_end():
+    task = llm.TextTask([{"prompt": "a", "answer": "xy"}], [{"prompt": "b", "answer": "x"}])
+    llm.Denoising(max_new_tokens=2).check(task)
+    corpus = llm.Denoising(max_new_tokens=2).corpus(task)
+    rows = rows_saying(corpus, ["xy", "x", "xy", "x"], [0, 0, 1, 1])
+    rows = rows.replace(tokens=rows.tokens[:, :2], mask=rows.mask[:, :2])
+    assert corpus.score(rows).tolist() == [1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +100,7 @@ def test_both_policy_gradients_raise_the_reward_on_countdown(tmp_path):
     jaxrl.train(denoising, task, iterations=200, workdir=tmp_path, progress=False)
     for kind in (llm.AGRPO, llm.DiffuGRPO):
         algorithm = kind(model=str(tmp_path / "models/run_0"), num_epochs=2)
-        result = jaxrl.train(algorithm, task, iterations=100, eval_every=20, progress=False)
+        result = jaxrl.train(algorithm, task, iterations=240, eval_every=20, progress=False)
         rewards = result.curve("train/reward")[1]
         assert rewards[-1] > rewards[0] + 0.1, rewards
 

@@ -96,9 +96,8 @@ def test_with_one_probe_its_update_is_grpos():
     grpo = llm.GRPO(
         architecture=SMALL_MODEL, batch_size=1, group_size=4, rollout=Fixed(), reward=LowTokens()
     )
-    state = grpo.init(KEY, task)
     ours, theirs = (
-        jax.jit(lambda x=x: x.step(KEY, task, state, 0)[0].weights)()
+        jax.jit(lambda x=x: x.step(KEY, task, x.init(KEY, task), 0)[0].weights)()
         for x in (grpo.replace(scheduler=llm.DoPR()), grpo)
     )
     assert abs(theirs.moments.mu["embedding"]).max() > 1e-3

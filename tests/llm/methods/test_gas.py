@@ -153,7 +153,7 @@ def test_real_workers_learn_from_stale_replies_resume_and_pass_errors_on(tmp_pat
         batch_size=4,
         learning_rate=3e-3,
     )
-    for iterations in (40, 80):
+    for iterations in (80, 160):
         result = jaxrl.train(gas, TASK, iterations=iterations, eval_every=10, workdir=tmp_path)
     rewards = result.curve("train/reward")[1]
     assert rewards[0] < -0.35 and rewards[-1] > -0.2 and result.curve("staleness")[1].mean() > 0.2

@@ -101,8 +101,8 @@ def test_plain_grpo_refuses_turns_and_bcr_refuses_packs():
 )
 def test_a_combination_learns_and_resumes_to_the_same_bits_from_python(name, tmp_path):
     grpo = small(name).replace(learning_rate=1e-2)
-    whole = jaxrl.train(grpo, task_of(grpo), iterations=60, eval_every=10)
-    for iterations in (30, 60):
+    whole = jaxrl.train(grpo, task_of(grpo), iterations=160, eval_every=10)
+    for iterations in (80, 160):
         resumed = jaxrl.train(
             grpo, task_of(grpo), iterations=iterations, eval_every=10, workdir=tmp_path
         )

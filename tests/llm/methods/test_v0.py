@@ -97,7 +97,7 @@ def test_fitting_finds_the_one_feature_that_matters_and_calibrates():
     outcomes = np.float32([states[:, 0, 0] > 0.8, states[:, 0, 0] < -0.8])
     errors = []
     for rate in (0, 1e-2):
-        fit = llm.ValueFit(num_queries=1, context_size=64, updates=200, learning_rate=rate)
+        fit = llm.ValueFit(num_queries=1, context_size=64, updates=500, learning_rate=rate)
         network = fit(KEY, jax.tree.map(lambda x: x[:300], prompts), outcomes[:, :300])
         features = network.features(prompts)
         context = Context(
