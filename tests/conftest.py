@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import jax
 import pytest
@@ -27,6 +28,14 @@ def _private_cache(tmp_path_factory):
     # Warp's kernels take minutes to build, so they stay where they are.
     os.environ.setdefault("WARP_CACHE_PATH", str(cache_home().with_name("warp")))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def ctrl_c_enabled():
+    """A shell's background jobs ignore SIGINT, and so would their children."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @contextlib.contextmanager

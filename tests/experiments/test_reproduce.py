@@ -239,6 +239,7 @@ print([result.runs[0].status for result in results])
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("ctrl_c_enabled")
 def test_arms_side_by_side_save_when_stopped_and_may_diverge(tmp_path):
     process = start_python("-c", SIDE_BY_SIDE, tmp_path, 10**10)
     logs = [tmp_path / "FourGoals" / name / "metrics.jsonl" for name in ("fine", "blown_up")]

@@ -57,14 +57,6 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.fixture
-def ctrl_c_enabled():
-    """A shell's background jobs ignore SIGINT, and so would their children."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
-@pytest.fixture
 def halfway(tmp_path):
     """Has checkpoints at iterations 2 and 4."""
     return train(tmp_path / "run", 4).workdir

@@ -1,5 +1,6 @@
 """`jaxrl reproduce unlearning`: four ways to forget, each attacked by a generator trained anew."""
 
+import math
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -95,11 +96,16 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """Means over the decoding settings, and the worst of all settings and attacks."""
-    columns = {title: summaries.examined(name) for title, name in _COLUMNS.items()}
+    columns = {title: _percent(name) for title, name in _COLUMNS.items()}
     floor = {"label": "Never taught", "seeds": [{"status": "ok", "examined": results["floor"]}]}
     table = summaries.examined_table(results | {"arms": [*results["arms"], floor]}, columns)
     budget = f"{results['arms'][0]['steps']:,} questions"
     return f"{summaries.heading(results, budget)}\n\n{table}"
+
+
+def _percent(metric: str) -> summaries.Pick:
+    """An attack that wrote no usable context has no rate."""
+    return lambda seed: 100 * seed["examined"].get(metric, math.nan)
 
 
 def figure(results: dict[str, Any]) -> Figure:

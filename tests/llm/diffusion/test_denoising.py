@@ -99,8 +99,9 @@ def test_both_policy_gradients_raise_the_reward_on_countdown(tmp_path):
     denoising = llm.Denoising(max_new_tokens=4, batch_size=64, learning_rate=3e-3)
     jaxrl.train(denoising, task, iterations=200, workdir=tmp_path, progress=False)
     for kind in (llm.AGRPO, llm.DiffuGRPO):
-        algorithm = kind(model=str(tmp_path / "models/run_0"), num_epochs=2)
-        result = jaxrl.train(algorithm, task, iterations=240, eval_every=20, progress=False)
+        algorithm = kind(model=str(tmp_path / "models/run_0"), num_epochs=2, learning_rate=3e-4)
+        algorithm = algorithm.replace(batch_size=16, loss=algorithm.loss.replace(kl_weight=None))
+        result = jaxrl.train(algorithm, task, iterations=300, eval_every=30, progress=False)
         rewards = result.curve("train/reward")[1]
         assert rewards[-1] > rewards[0] + 0.1, rewards
 
