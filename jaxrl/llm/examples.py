@@ -11,6 +11,9 @@ from typing import Any
 from jaxrl.errors import ConfigError
 from jaxrl.llm.chat_template import Conversation
 
+WORD_GAPS = "_ -"
+"""What may stand between the words of a field's name."""
+
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _LEVEL = re.compile(r"\D*?((?:(?<!\w)-)?\d+(?:[.,]\d+)?)\D*")
 
@@ -36,7 +39,7 @@ class Example:
 
     def given(self, name: str) -> Any:
         """One of its fields, or None if that is absent or blank. `a_b` may be headed `a b`."""
-        values = (self.fields.get(name.replace("_", gap)) for gap in ("_", " ", "-", ""))
+        values = (self.fields.get(name.replace("_", gap)) for gap in (*WORD_GAPS, ""))
         return next((value for value in values if not _is_blank(value)), None)
 
     def text(self, name: str) -> str:

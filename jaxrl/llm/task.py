@@ -13,7 +13,7 @@ from typing import Any, Self
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.llm.environment import TextEnvironment, checked_environment, with_first_observation
-from jaxrl.llm.examples import Example, as_examples
+from jaxrl.llm.examples import WORD_GAPS, Example, as_examples
 from jaxrl.llm.guard import Guard, as_number
 from jaxrl.problem import public_data
 
@@ -26,7 +26,7 @@ _FIELDS_OF_METHODS = (
     *("anchor", "candidate", "falsestance", "forget", "keyspan", "language", "level"),
     *("questionid", "retention", "rubric", "success:", "suffix"),
 )
-_WITHOUT_GAPS = str.maketrans("", "", "_ -")
+_WITHOUT_GAPS = str.maketrans("", "", WORD_GAPS)
 _logger = logging.getLogger("jaxrl")
 
 

@@ -9,8 +9,6 @@ from matplotlib.figure import Figure
 from jaxrl import llm
 from jaxrl.config import option
 from jaxrl.experiments.arms import Arm
-from jaxrl.experiments.benchmarks import markdown_table
-from jaxrl.experiments.reproductions.presentation import label_cell
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.training.workshop import Workshop
@@ -82,9 +80,11 @@ def tables(results: dict[str, Any]) -> str:
         columns = {title: summaries.at(x, "tokens", tokens, factor) for title, x in series.items()}
         start = [summaries.first(x, factor) for x in series.values()]
         parts.append(summaries.table(found, columns, start, corner))
-    ends = summaries.first("train/reward"), summaries.last("train/reward")
-    rows = ([label_cell(arm), *(summaries.cell(arm, pick) for pick in ends)] for arm in found)
-    parts.append(markdown_table([["Own reward, %", "First quarter", "Last quarter"], *rows]))
+    ends = {
+        "First quarter": summaries.first("train/reward"),
+        "Last quarter": summaries.last("train/reward"),
+    }
+    parts.append(summaries.plain_table(found, ends, "Own reward, %"))
     return "\n\n".join(parts)
 
 

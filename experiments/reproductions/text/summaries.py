@@ -77,7 +77,12 @@ def table(
 
 def examined_table(results: dict[str, Any], columns: Mapping[str, Pick], corner: str = "") -> str:
     """The same, where the starting model was examined like the arms."""
-    arms = [results["start"] | {"label": "Starting model"}, *results["arms"]]
+    start = results["start"] | {"label": "Starting model"}
+    return plain_table([start, *results["arms"]], columns, corner)
+
+
+def plain_table(arms: Sequence[Described], columns: Mapping[str, Pick], corner: str = "") -> str:
+    """A row for each arm, and no other."""
     rows = ([label_cell(arm), *(cell(arm, pick) for pick in columns.values())] for arm in arms)
     return markdown_table([[corner, *columns], *rows])
 
