@@ -113,6 +113,46 @@ def test_the_target_is_a_mixture_of_whole_replies():
     )
 
 
+def learnt_chances(label, replies, label_weight, probes):
+    """What a student with this harvest ends by giving to each probe, as a whole reply."""
+    task = llm.TextTask([{"prompt": x, "completion": label} for x in "abcd"])
+    one = TMS.replace(
+        batch_size=128,
+        teacher_steps=128_000,
+        decay_steps=128 * 400,
+        num_checkpoints=len(replies),
+        label_weight=label_weight,
+    )
+    corpus, state = one.corpus(task), one.init(KEY, task)
+
+    def ended(text):
+        return [*corpus.tokenizer.encode(text), 256]
+
+    harvest = state.harvest.at[..., : len(label) + 1].set(np.array([*map(ended, replies)]))
+
+    def step(state, iteration):
+        return one.step(jax.random.fold_in(KEY, iteration), task, state, iteration)[0], None
+
+    state = jax.lax.scan(step, state.replace(harvest=harvest), jnp.arange(1_001, 1_400))[0]
+    prompt = corpus.tokenizer.encode(corpus.examples[0].prompt)
+    rows = np.array([[*prompt, *ended(probe)] for probe in probes])
+    logits = one.current_model(state)(rows)[:, len(prompt) - 1 : -1]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, len(prompt) :])
+    return np.exp(-losses.sum(1))
+
+
+@pytest.mark.slow
+def test_the_student_converges_to_the_mixture():
+    found = learnt_chances("A", "BBAC", 0.25, "ABC")
+    np.testing.assert_allclose(found, [0.4375, 0.375, 0.1875], atol=0.02)
+
+
+@pytest.mark.slow
+def test_the_student_never_joins_halves_of_two_replies():
+    found = learnt_chances("22", ["00", "11"], 0, ["00", "11", "01", "10", "22"])
+    np.testing.assert_allclose(found, [0.5, 0.5, 0, 0, 0], atol=0.02)
+
+
 @pytest.mark.slow(optimized=False)
 def test_the_mean_gradient_is_the_mixtures_for_replies_of_unequal_length(monkeypatch):
     one = TMS.replace(batch_size=1, teacher_steps=2, max_grad_norm=1e9)
