@@ -13,6 +13,7 @@ from jaxrl.experiments import arms, cli
 from jaxrl.experiments.reproductions import (
     REPRODUCTIONS,
     SCALES,
+    Options,
     cvar,
     delta_rule,
     gorl,
@@ -24,6 +25,7 @@ from jaxrl.experiments.reproductions import (
     rspg,
 )
 from jaxrl.experiments.reproductions.text import tsrl
+from jaxrl.experiments.reproductions.text.study import Readiness, course
 from tests.helpers import read_json, snapshot, start_python
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -73,6 +75,24 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     assert reproduce(method, tmp_path, "--scale=cpu") == 2
     assert f"holds the smoke scale of {method}" in capsys.readouterr().err
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_a_course_lasts_until_its_score_is_reached_is_continued_and_gives_up(tmp_path):
+    arm = course("Sorting", 1, {"train_size": 64, "held_out_size": 4}, batch_size=4)
+    options = Options(scale="cpu", workdir=tmp_path, tasks=("Sorting",), physics="auto")
+
+    def steps_after(*scores):
+        left = list(scores)
+        readiness = Readiness(at_least=0.5, lesson_iterations=1, score=lambda *_: left.pop(0))
+        readiness.teach(arm, options)
+        assert not left
+        return jaxrl.load_result(arm.directory(tmp_path)).config["steps"]
+
+    assert steps_after(0.1, 0.49, 0.5) == 12
+    assert steps_after(0.5) == 12
+    with pytest.raises(jaxrl.JaxrlError, match="not learnt Sorting in 16 steps"):
+        steps_after(0, 0)
 
 
 def test_a_users_own_table_is_not_overwritten(tmp_path, capsys):

@@ -8,21 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
-import jaxrl
 from jaxrl import envs, llm
-from jaxrl.errors import JaxrlError
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.text import summaries
-from jaxrl.experiments.reproductions.text.study import POSITIONAL, Study, course, train
+from jaxrl.experiments.reproductions.text.study import POSITIONAL, Readiness, Study, course
 from jaxrl.llm.training import updates
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 
 _LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 400
 _REPLIES, _PUZZLES = 900 * 64, {"levels": (10, 9, 8)}
-_STARTING_VALIDITY, _LESSON = 0.35, 30 * 32
 _SHARED: dict[str, Any] = {
     "rollout": llm.Infilling(steps=2),
     "learning_rate": 3e-4,
@@ -51,6 +48,11 @@ STUDY = Study(
         ramp_steps=3200,
         max_new_tokens=_LENGTH,
     ),
+    readiness=Readiness(
+        at_least=0.35,
+        lesson_iterations=30,
+        score=lambda policy, task: _validity(policy, task, _LENGTH),
+    ),
     compared=[
         Arm(
             task="Sudoku",
@@ -78,8 +80,6 @@ def measure(options: Options) -> dict[str, Any]:
         sampled = {f"Sampled, {x} steps": _validity(policy, task, x) for x in _STEPS}
         return sampled | {"Greedy, 8 steps": _validity(policy, task, 8, is_greedy=True)}
 
-    if options.scale == "cpu":
-        _teach_in_part(options, task)
     results = STUDY.measure(options, examine=examine)
     agrpo = llm.AGRPO(model=STUDY.starting_model(options), batch_size=4)
     seeds = [variances(jax.random.key(seed), agrpo, task) for seed in range(arm.num_seeds)]
@@ -138,18 +138,6 @@ def figure(results: dict[str, Any]) -> Figure:
     made, (axes,) = summaries.panels(1)
     summaries.draw(axes, results["arms"], "train/reward", ylabel="valid rollouts")
     return made
-
-
-def _teach_in_part(options: Options, task: llm.TextTask) -> None:
-    """Stops by validity, since when that begins to rise differs between machines."""
-    start = STUDY.start
-    if (start.directory(options.workdir) / "config.json").exists():
-        taught = jaxrl.load_result(start.directory(options.workdir))
-        start = start.replace(steps=taught.config["steps"])
-    while _validity(train([start], options)[0].policy(0), task, _LENGTH) < _STARTING_VALIDITY:
-        if start.steps > 4 * STUDY.start.steps:
-            raise JaxrlError(f"The starting model has not learnt Sudoku in {start.steps:,} steps.")
-        start = start.replace(steps=start.steps + _LESSON)
 
 
 def _validity(policy: Any, task: llm.TextTask, steps: int, is_greedy: bool = False) -> float:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from jaxrl import llm
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions.text import summaries
-from jaxrl.experiments.reproductions.text.study import Study, course
+from jaxrl.experiments.reproductions.text.study import POSITIONAL, Readiness, Study, course
 
 _TASK = {"levels": (3,), "train_size": 16_384}
 _UPDATES, _PROMPTS_IN_AN_UPDATE, _STALENESS = 384, 8, (64, 16, 1)
@@ -43,7 +43,8 @@ def _arms_with(updates: int) -> list[Arm]:
 
 
 STUDY = Study(
-    start=course("Arithmetic", 500, _TASK, decay_steps=128_000),
+    start=course("Arithmetic", 300, _TASK, architecture=POSITIONAL, learning_rate=1e-3),
+    readiness=Readiness(at_least=0.2),
     compared=[arm for updates in _STALENESS for arm in _arms_with(updates)],
     series=("lowest_log_ratio",),
     side_by_side=True,

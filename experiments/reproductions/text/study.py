@@ -5,20 +5,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jaxrl
-from jaxrl import llm
+from jaxrl import envs, llm
 from jaxrl.config import describe
 from jaxrl.envs.registry import default_options
 from jaxrl.envs.text.recipe import Generated
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.experiments.arms import Arm, describe_arm, train_arms
 from jaxrl.experiments.reproductions import Options
 from jaxrl.runner.result import model_path
 
 # Without qk_norm, a model this small takes many times as long to learn sums.
 ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)
-# Biases and faster rotations let a head attend by position alone, as a denoiser must.
+# Biases and faster rotations let a head attend by position alone, as denoising and long sums need.
 POSITIONAL = ARCHITECTURE.replace(qkv_bias=True, rotary_base=20.0)
 _SMOKE_SIZES = {"train_size": 64, "held_out_size": 16}
+_PATIENCE = 4
 
 
 def course(
@@ -64,11 +65,40 @@ def train(arms: Sequence[Arm], options: Options, side_by_side: bool = False) -> 
     return train_arms(arms, options.workdir, physics=options.physics, side_by_side=side_by_side)
 
 
+def _held_out_reward(policy: llm.LanguagePolicy, task: llm.TextTask) -> float:
+    return llm.evaluate(policy, task)["eval/reward"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Readiness:
+    """Ends a course by its score, since when that begins to rise differs between machines."""
+
+    at_least: float
+    lesson_iterations: int = 10
+    """How many are added while the score is lower."""
+    score: Callable[[Any, llm.TextTask], float] = _held_out_reward
+
+    def teach(self, arm: Arm, options: Options) -> None:
+        """For the arm's own steps at least, and continuing what the workdir holds."""
+        most_steps, folder = _PATIENCE * arm.steps, arm.directory(options.workdir)
+        if (folder / "config.json").exists():
+            arm = arm.replace(steps=jaxrl.load_result(folder).config["steps"])
+        task: Any = envs.make(arm.task, **arm.task_options)
+        lesson = self.lesson_iterations * arm.algorithm.steps_per_iteration
+        while self.score(train([arm], options)[0].policy(0), task) < self.at_least:
+            if arm.steps >= most_steps:
+                raise JaxrlError(
+                    f"The starting model has not learnt {arm.task} in {arm.steps:,} steps."
+                )
+            arm = arm.replace(steps=arm.steps + lesson)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Study:
     """The smoke scale keeps the first arm and the last."""
 
     start: Arm
+    readiness: Readiness | None = None
     compared: Sequence[Arm]
     series: Sequence[str] = ()
     """The metrics whose curves are stored, besides that of `metric` as `returns`."""
@@ -92,6 +122,8 @@ class Study:
 
     def starting_model(self, options: Options) -> str:
         """Its folder. It is trained first, if it is not there."""
+        if self.readiness and options.scale == "cpu":
+            self.readiness.teach(self.start, options)
         return trained_models([self.start], options)[0]
 
     def measure(
