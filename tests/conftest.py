@@ -1,9 +1,11 @@
 import contextlib
+import functools
 import os
 import signal
 
 import jax
 import pytest
+from jax._src import compiler as jax_compiler
 
 from jaxrl.files import cache_home
 from jaxrl.runner import compiler
@@ -20,6 +22,8 @@ _FOLDERS_OF_SMALL_PROGRAMS = (
     "pixels",
     "risk",
 )
+# XLA's older code generator takes half as long over a small kernel.
+_QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -38,9 +42,31 @@ def ctrl_c_enabled():
     signal.signal(signal.SIGINT, previous)
 
 
+@functools.cache
+def _has_quick_emitters():
+    try:
+        jax.jit(lambda: None).lower().compile(_QUICK_EMITTERS)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return jax.default_backend() == "cpu"
+
+
+def _use_quick_emitters(patch):
+    """JAX has no setting for this, and XLA_FLAGS would reach the optimised tests too."""
+    usual = jax_compiler.get_compile_options
+
+    def get_compile_options(*arguments, env_options_overrides=None, **others):
+        overrides = _QUICK_EMITTERS | (env_options_overrides or {})
+        return usual(*arguments, env_options_overrides=overrides, **others)
+
+    patch.setattr(jax_compiler, "get_compile_options", get_compile_options)
+
+
 @contextlib.contextmanager
-def _unoptimized_runner():
+def _unoptimized():
     with pytest.MonkeyPatch.context() as patch:
+        if _has_quick_emitters():
+            _use_quick_emitters(patch)
         for options in (compiler._CPU_OPTIONS, compiler._CPU_OPTIONS_FOR_ONE_CALL):
             patch.setitem(options, "xla_backend_optimization_level", 0)
         yield
@@ -49,7 +75,7 @@ def _unoptimized_runner():
 @pytest.fixture(scope="module")
 def unoptimized_programs():
     """For modules that compile many large programs, and run each for a moment."""
-    with _unoptimized_runner():
+    with _unoptimized():
         yield
 
 
@@ -62,6 +88,6 @@ def _quick_compiler(request):
         yield
         return
     jax.config.update("jax_disable_most_optimizations", True)
-    with _unoptimized_runner():
+    with _unoptimized():
         yield
     jax.config.update("jax_disable_most_optimizations", False)
