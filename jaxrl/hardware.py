@@ -1,9 +1,11 @@
 """Facts about the machine."""
 
+import contextlib
 import importlib.metadata
 import os
-import platform
+from collections.abc import Iterator
 from pathlib import Path
+from platform import python_version
 from typing import Any
 
 import jax
@@ -15,6 +17,24 @@ _PACKAGES = (
 )
 _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _USABLE_SHARE_OF_MEMORY = 0.8
+_targets: list[str] = []
+
+
+def platform() -> str:
+    """What programs are traced for: `cpu`, `gpu` or `tpu`. Code that differs by device asks it."""
+    return _targets[-1] if _targets else jax.default_backend()
+
+
+@contextlib.contextmanager
+def targeting(target: str) -> Iterator[None]:
+    """Traces for a device that this machine may lack. JAX's caches would mix the two up."""
+    jax.clear_caches()
+    _targets.append(target)
+    try:
+        yield
+    finally:
+        _targets.pop()
+        jax.clear_caches()
 
 
 def cpu_count() -> int:
@@ -48,7 +68,7 @@ def usable_memory() -> int:
 
 def describe_machine() -> dict[str, Any]:
     """What it takes, beyond its settings, to repeat a run."""
-    versions = {"python": platform.python_version()}
+    versions = {"python": python_version()}
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
