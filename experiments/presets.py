@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jaxrl import envs
 from jaxrl.algorithm import Algorithm
 from jaxrl.control import GRU, MFPO, PPO, RFO, SAC, SHAC, TD3, DeltaMemory, GoRL, RecurrentPPO
@@ -26,6 +24,7 @@ from jaxrl.experiments import (
 )
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
+from jaxrl.hardware import platform
 from jaxrl.llm import GRPO, SelfRewarding
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field import MeanFieldGame
@@ -156,7 +155,7 @@ def preset(
         raise ConfigError(f"{algorithm} cannot train on {task}. These can: {', '.join(others)}.")
     if hardware not in _HARDWARE:
         raise unknown_name("preset", hardware, _HARDWARE)
-    on_cpu = jax.default_backend() == "cpu" if hardware == "auto" else hardware == "cpu"
+    on_cpu = platform() == "cpu" if hardware == "auto" else hardware == "cpu"
     tuned, budget = entry.for_task(name, not on_cpu)
     if model is not None:
         if not isinstance(tuned, LanguageTrainer):

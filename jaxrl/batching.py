@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
+from jaxrl import hardware
+
 _EXAMPLES_IN_CACHE = 2048
 
 
@@ -31,7 +33,7 @@ def map_in_pieces(
     examples_on_accelerator: int = 2**62,
 ) -> Any:
     """`vmap`, but on a CPU a few rows at a time, so that a network's activations stay in cache."""
-    examples = _EXAMPLES_IN_CACHE if jax.default_backend() == "cpu" else examples_on_accelerator
+    examples = _EXAMPLES_IN_CACHE if hardware.platform() == "cpu" else examples_on_accelerator
     rows_at_once = 2 ** max((examples // int(examples_per_row)).bit_length() - 1, 0)
     if rows_at_once >= len(jax.tree.leaves(rows)[0]):
         return jax.vmap(function)(*rows)
@@ -40,7 +42,7 @@ def map_in_pieces(
 
 def one_by_one_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     """On a CPU, makes every enclosing `vmap` a loop, so that one example's arrays stay in cache."""
-    if jax.default_backend() != "cpu":
+    if hardware.platform() != "cpu":
         return function
     return unbatched(lambda *rows: jax.lax.map(lambda row: function(*row), rows))
 

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl import hardware
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.networks import Network, Params
@@ -67,7 +68,7 @@ def as_channels(frames: Any) -> jax.Array:
 
 
 def _convolve(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    if jax.default_backend() == "cpu":
+    if hardware.platform() == "cpu":
         # There XLA takes up to 20 times as long over a convolution's gradient inside a loop.
         return _patches(image, len(kernel), stride) @ jax.lax.collapse(kernel, 0, 3)
     layout = ("NHWC", "HWIO", "NHWC")

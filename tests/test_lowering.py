@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl import envs
+from jaxrl import envs, hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
 from jaxrl.experiments.presets import ALGORITHMS
@@ -37,12 +37,9 @@ def problem_on(platform, task, physics, pixels):
 @pytest.fixture(scope="module", params=["cuda", "tpu"])
 def platform(request):
     """Code that chooses by the device takes the accelerator's branch."""
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: {"cuda": "gpu"}.get(request.param, "tpu"))
+    with hardware.targeting({"cuda": "gpu"}.get(request.param, "tpu")):
         yield request.param
     factory._shared.cache_clear()
-    jax.clear_caches()
 
 
 def host_calls(name, task, platform, physics="mjx"):

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import numpy as np
+
+from jaxrl import hardware
 
 # Few enough to stay in a CPU's first cache, and for most parts to miss most strips.
 _RAYS_IN_A_STRIP = 700
@@ -21,7 +22,7 @@ class Raster:
     @functools.cached_property
     def strips(self) -> int:
         """An accelerator takes the frame whole."""
-        if jax.default_backend() != "cpu":
+        if hardware.platform() != "cpu":
             return 1
         most_rows = max(_RAYS_IN_A_STRIP // (self.size * self.samples**2), 1)
         return self.size // max(x for x in range(1, most_rows + 1) if self.size % x == 0)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxrl import hardware
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.kernels import chunkwise, recurrent
@@ -57,7 +58,7 @@ _chunkwise = jax.jit(chunkwise.run, static_argnums=(1, 2))
 def _default_chunk_size(inputs: Sequences, is_kernel: bool) -> int:
     length, key_size = inputs.q.shape[1], inputs.q.shape[3]
     size = 64
-    if not is_kernel and jax.default_backend() == "cpu":
+    if not is_kernel and hardware.platform() == "cpu":
         size = 16 if inputs.g.shape[-1] > 1 or key_size <= 16 else 32
     return min(one for one in _CHUNK_SIZES if one >= min(size, length))
 

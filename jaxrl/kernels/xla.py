@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxrl import hardware
 from jaxrl.kernels.backend import Backend, Step, Tiles
 
 
@@ -14,7 +15,7 @@ class Xla(Backend):
     """`vmap` and `scan`."""
 
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
-        if jax.default_backend() == "cpu":  # One chunk's intermediates stay in cache.
+        if hardware.platform() == "cpu":  # One chunk's intermediates stay in cache.
             return jax.lax.map(jax.vmap(function), tiles)
         return jax.vmap(jax.vmap(function))(tiles)
 

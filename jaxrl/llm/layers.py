@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl import hardware
 from jaxrl.record import Record, static
 
 _NARROW_ROWS = 512
@@ -61,7 +62,7 @@ class Block(Record):
 def project(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
     """[..., inputs] to [..., outputs]."""
     is_narrow = 1 < x.size // x.shape[-1] <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX
-    product = _narrow_product if is_narrow and jax.default_backend() == "cpu" else _product
+    product = _narrow_product if is_narrow and hardware.platform() == "cpu" else _product
     return product(dtype or x.dtype, x, matrix.astype(x.dtype))
 
 

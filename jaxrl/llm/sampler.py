@@ -168,7 +168,7 @@ def _read_prompts(
 ) -> tuple[jax.Array, Cache]:
     """The last token's hidden state, and the cache. Pieces that are all padding are skipped."""
     rows, width = prompts.shape
-    budget = _TOKENS_IN_A_PIECE.get(jax.default_backend(), _TOKENS_IN_AN_ACCELERATORS_PIECE)
+    budget = _TOKENS_IN_A_PIECE.get(hardware.platform(), _TOKENS_IN_AN_ACCELERATORS_PIECE)
     piece = max(_SHORTEST_PIECE, budget >> (rows - 1).bit_length())
     cache = model.empty_cache(rows, width + room)
     if width % piece or width == piece:

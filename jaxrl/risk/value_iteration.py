@@ -171,7 +171,7 @@ def in_float64() -> Iterator[None]:
     """Dividing by α and by 1 - γ would make float32's error as large as the bracket."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.enable_x64(True))
-        if jax.default_backend() not in ("cpu", "gpu"):
+        if hardware.platform() not in ("cpu", "gpu"):
             stack.enter_context(jax.default_device("cpu"))
         yield
 

@@ -47,7 +47,7 @@ def sampled_at_once(architecture: Architecture, prompt_length: int, length: int)
     logits = a.vocab_size * (1 if a.causal else length)
     needed = 16 * (a.num_layers * a.key_heads * a.head_width * (prompt_length + length) + logits)
     fitting = max(_working_bytes() // needed, 1)
-    is_limited = jax.default_backend() == "cpu" and not is_tiny(a)
+    is_limited = hardware.platform() == "cpu" and not is_tiny(a)
     return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting
 
 
@@ -58,5 +58,5 @@ def is_tiny(architecture: Architecture) -> bool:
 
 
 def _working_bytes() -> int:
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = hardware.platform() == "cpu"
     return _WORKING_BYTES_ON_A_CPU if on_cpu else hardware.usable_memory() // 4
