@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl.control import MFPO, SAC, TD3
 from jaxrl.errors import discrete_actions
+from jaxrl.experiments.accelerator_budgets import least_steps, replaying
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP, LayerNormMLP
 
@@ -88,8 +89,7 @@ _TUNED_ON_CPU: dict[tuple[str, str], dict[str, Any]] = {
 }
 _ACCELERATOR = {
     "width": 256,
-    "num_envs": 128,
-    "num_updates": 8,
+    **replaying(num_envs=128, updates_a_step=8),
     "batch_size": 512,
     "warmup_steps": 10_000,
     "replay_size": 1_000_000,
@@ -154,7 +154,9 @@ def _settings(
     steps, changes = _TASKS[task]
     options = _CPU | own | changes
     if on_accelerator:
-        options |= _ACCELERATOR | {"steps": _ACCELERATOR_BUDGET_FACTOR * steps}
+        options |= _ACCELERATOR
+        least = least_steps(task, options["num_envs"], 2 if name == MFPO.name else 1)
+        options["steps"] = max(_ACCELERATOR_BUDGET_FACTOR * steps, least)
     else:
         options |= _TUNED_ON_CPU.get((name, task), {})
     layers = MLP(hidden_sizes=(options.pop("width"),) * 2, activation=options.pop("activation"))

@@ -7,6 +7,7 @@ from jaxrl.control import DBC, PAMD, MICo, PixelSAC, SimSR
 from jaxrl.convolutions import ConvNet
 from jaxrl.envs import Pixels
 from jaxrl.envs.registry import check_has_camera, playground_names
+from jaxrl.experiments.accelerator_budgets import replaying
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP, LayerNormMLP
 
@@ -64,7 +65,7 @@ def for_task(name: str, task: str, on_accelerator: bool) -> tuple[PixelSAC, int]
         repeats = 1 if on_accelerator else camera(task, False).action_repeat
         algorithm = override(algorithm, {"reward_scale": _REWARD_SCALES.get(task, 1.0) / repeats})
     if on_accelerator:
-        return algorithm.replace(num_envs=8, num_updates=8), paper_steps(task)
+        return algorithm.replace(**replaying(num_envs=8, updates_a_step=8)), paper_steps(task)
     return shrunk(algorithm), _CPU_STEPS.get(task, 300_000)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl.control import PPO, RecurrentPPO
 from jaxrl.control.memory import Memory
+from jaxrl.experiments.accelerator_budgets import least_steps
 from jaxrl.networks import MLP
 
 OTHER_TASK = "other"
@@ -77,7 +78,7 @@ def for_task(task: str, on_accelerator: bool) -> tuple[PPO, int]:
     """The settings and their budget, over which the learning rate decays."""
     steps, options = _TASKS[task]
     if on_accelerator:
-        steps, options = _ACCELERATOR_BUDGET_FACTOR * steps, options | _ACCELERATOR
+        steps, options = _on_accelerator(task, options | _ACCELERATOR)
     return PPO(decay_steps=steps, **options), steps
 
 
@@ -85,5 +86,10 @@ def recurrent(memory: Memory, task: str, on_accelerator: bool) -> tuple[Recurren
     """The same for a policy with a memory, in rollouts of 64 steps."""
     steps, options = _TASKS[task]
     if on_accelerator:
-        steps, options = _ACCELERATOR_BUDGET_FACTOR * steps, options | _RECURRENT_ON_ACCELERATOR
+        steps, options = _on_accelerator(task, options | _RECURRENT_ON_ACCELERATOR)
     return RecurrentPPO(memory=memory, decay_steps=steps, **options), steps
+
+
+def _on_accelerator(task: str, options: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    steps = _ACCELERATOR_BUDGET_FACTOR * _TASKS[task][0]
+    return max(steps, least_steps(task, options["num_envs"])), options

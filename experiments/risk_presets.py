@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.experiments.accelerator_budgets import least_steps, replaying
 from jaxrl.experiments.off_policy_presets import value_support
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.networks import MLP
@@ -33,8 +34,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
 # Their combinations of levels would be too many.
 _MANY_ACTUATORS = ("Ant", "Cheetah", "Fish", "HalfCheetah", "Hopper", "Humanoid", "Walker")
 _ACCELERATOR = {
-    "num_envs": 128,
-    "num_updates": 8,
+    **replaying(num_envs=128, updates_a_step=8),
     "batch_size": 512,
     "critic": MLP(hidden_sizes=(256, 256), activation="relu"),
     "eval_episodes": 1000,
@@ -57,5 +57,6 @@ def neural(task: str, on_accelerator: bool) -> tuple[CVaRDQN, int]:
         options["action_layout"] = "axes"
     if on_accelerator:
         options |= _ACCELERATOR
+        steps = max(steps, least_steps(task, options["num_envs"]))
     options |= {"decay_steps": steps, "exploration_steps": steps / 4, "replay_size": steps}
     return CVaRDQN(**options), steps

@@ -54,6 +54,15 @@ class Algorithm(Config, abc.ABC):
         """The environment steps that one call of `step` takes on a problem."""
         return self.steps_per_iteration
 
+    def evaluation_cost(self, problem: Any) -> float:
+        """The iterations that take as many steps in sequence as `evaluate` does, or 0 if unknown.
+
+        On an accelerator it decides how often runs are evaluated by default. This counts one
+        episode, against an option `unroll_length`.
+        """
+        steps = getattr(self, "unroll_length", 0)
+        return getattr(problem, "episode_length", 0) / steps if steps else 0
+
     @property
     def warmup_iterations(self) -> int:
         """The iterations that only collect. Updates start at the end of the last of them."""

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import collector, trees
+from jaxrl import collector, host_waits, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.collector import Transition
 from jaxrl.config import option
@@ -174,6 +174,9 @@ class GoRL(Algorithm):
         keys = jax.random.split(key, self.learner.eval_episodes)
         return play(keys, problem, self.policy(state)).metrics()
 
+    def evaluation_cost(self, problem: Environment) -> float:
+        return self.learner.evaluation_cost(problem)
+
     def policy(self, state: GoRLState) -> LatentPolicy:
         encoder: Any = self.learner.policy(state.learner)
         return LatentPolicy(encoder=encoder, decoder=state.decoder)
@@ -224,7 +227,8 @@ def _run_if(
 
     # A loop of one turn or none updates buffers in place, where `cond` would copy them.
     start = state, trees.zeros_like(tallied.eval_shape(state)[1])
-    end: tuple[Any, Tallies] = jax.lax.fori_loop(
-        jnp.int32(0), is_due.astype(jnp.int32), lambda _, carry: tallied(carry[0]), start
-    )
+    with host_waits.usual_turns(1):
+        end: tuple[Any, Tallies] = jax.lax.fori_loop(
+            jnp.int32(0), is_due.astype(jnp.int32), lambda _, carry: tallied(carry[0]), start
+        )
     return end

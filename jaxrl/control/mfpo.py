@@ -142,6 +142,9 @@ class MFPO(OffPolicy):
         sampled = evaluation.play(keys, problem, learner.actor, deterministic=False)
         return {"eval/sampled_return": jnp.mean(sampled.returns)}
 
+    def evaluation_cost(self, problem: Any) -> float:
+        return (1 + self.eval_diagnostics) * super().evaluation_cost(problem)
+
     def policy(self, state: OffPolicyState) -> Policy:
         learner: MFPOLearner = state.learner
         if self.eval_candidates == 1:

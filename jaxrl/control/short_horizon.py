@@ -199,6 +199,9 @@ class ShortHorizon(Algorithm):
             "eval/action_spread": action_spread(spread_key, state.actor, observations),
         }
 
+    def evaluation_cost(self, problem: Any) -> float:
+        return 2 * super().evaluation_cost(problem)
+
     def policy(self, state: ShortHorizonState) -> Policy:
         actor: Policy = state.actor
         return actor

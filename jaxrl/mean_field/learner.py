@@ -41,6 +41,10 @@ class GameAlgorithm(Algorithm):
         """The paths on which it is scored."""
         return noise.evaluation_paths(game, 1)
 
+    def evaluation_cost(self, problem: MeanFieldGame) -> float:
+        """Scoring passes over the horizon three times, and an iteration at least twice."""
+        return 3 / 2
+
     def evaluate(self, key: jax.Array, problem: MeanFieldGame, state: Any) -> Metrics:
         scored, sound = score(self.policy(state), problem, self.evaluation_paths(problem))
         shares = scored.aggregates.distribution

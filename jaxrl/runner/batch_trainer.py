@@ -56,10 +56,11 @@ class BatchTrainer:
         self.progress.training_seconds += self._clock() - counted_from
         self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
 
-    def log(self, *, is_last: bool) -> list[Row]:
-        """Evaluates, marks runs that have diverged, and returns a row for each that was alive."""
+    def log(self, *, is_last: bool, evaluates: bool) -> list[Row]:
+        """Marks runs that have diverged, and returns a row for each that was alive."""
         iteration = self.progress.iteration
-        scores, books = self._evaluation()[0], jax.device_get(self.carry.replace(state=None))
+        scores = self._evaluation()[0] if evaluates else {}
+        books = jax.device_get(self.carry.replace(state=None))
         rows = []
         for index, member in self._alive():
             own_scores, own_books = member_of((scores, books), index)

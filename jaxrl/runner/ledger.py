@@ -17,7 +17,7 @@ from jaxrl.runner.program import Carry
 from jaxrl.runner.progress import Progress, Row
 from jaxrl.runner.result import Result, Run, Snapshots, model_path, policy_path, snapshots_path
 from jaxrl.runner.summary import summarize_batch, summarize_timing
-from jaxrl.runner.sweep import Budget
+from jaxrl.runner.sweep import Budget, Schedule
 from jaxrl.runner.tensorboard import TensorBoardLog
 
 
@@ -30,7 +30,7 @@ class Job:
     iterations: int
     steps_per_iteration: int
     """Of one run."""
-    logging_period: int
+    schedule: Schedule
     progress: Progress
     runs: list[Run] = dataclasses.field(default_factory=list)
     """As of the last save."""
@@ -73,7 +73,7 @@ class Ledger:
             batch=batch,
             iterations=self._budget.total_iterations(steps),
             steps_per_iteration=steps,
-            logging_period=self._budget.logging_period(steps),
+            schedule=self._budget.schedule(batch.members[0].algorithm, batch.problem.problem),
             progress=self._saved_progress(index, batch) or Progress(),
         )
         if (done := job.progress.iteration) > job.iterations:

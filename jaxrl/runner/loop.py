@@ -125,7 +125,7 @@ class Loop:
 
     def _advance(self, job: Job, trainer: BatchTrainer) -> bool:
         """Trains one chunk; returns whether it ended at a logging point."""
-        progress, period = job.progress, job.logging_period
+        progress, period = job.progress, job.schedule.period
         start = progress.iteration
         logging_point = min((start // period + 1) * period, job.iterations)
         trainer.advance(logging_point)
@@ -138,11 +138,13 @@ class Loop:
         return True
 
     def _log(self, job: Job, trainer: BatchTrainer) -> None:
-        rows = trainer.log(is_last=job.progress.iteration == job.iterations)
-        samples = trainer.samples(job.batch.problem.problem)
+        evaluates = job.schedule.evaluates_at(job.progress.iteration)
+        rows = trainer.log(is_last=job.progress.iteration == job.iterations, evaluates=evaluates)
+        samples = trainer.samples(job.batch.problem.problem) if evaluates else []
         job.progress.samples += samples
         self._ledger.append(rows, samples)
-        self._console.show(rows, job.batch.members[0].algorithm.score_metric)
+        shown = job.batch.members[0].algorithm.score_metric if evaluates else "train/return"
+        self._console.show(rows, shown)
 
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         is_cheap = self._save_seconds <= _MAX_SHARE_OF_TIME_SAVING * unsaved

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from jaxrl import hardware
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import checked, describe, find_option, override
 from jaxrl.errors import ConfigError
@@ -16,7 +17,10 @@ from jaxrl.random_streams import MAX_SEED
 MAX_RUNS = 100_000
 _MAX_ITERATIONS = 2**31 - 1
 _MAX_STEPS = 2**62
-_DEFAULT_EVALUATIONS = 20
+_DEFAULT_LOGGING_POINTS = 20
+_FEWEST_LOGGING_POINTS = 10
+# An accelerator takes about as long over a step of any width, so it is steps in sequence that cost.
+TRAINING_STEPS_FOR_EACH_OF_EVALUATION = 9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,21 @@ class Sweep:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """A run logs at its start, after every `period` iterations, and at its end."""
+
+    iterations: int
+    period: int
+    stride: int = 1
+    """It is evaluated at one of so many logging points, counted back from the last."""
+
+    def evaluates_at(self, iteration: int) -> bool:
+        """Whether a logging point has an evaluation."""
+        last, own = (_iterations_for(x, self.period) for x in (self.iterations, iteration))
+        return (last - own) % self.stride == 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Budget:
     """How long each run trains, and how often it is evaluated."""
 
@@ -99,11 +118,25 @@ class Budget:
             )
         return total
 
-    def logging_period(self, steps_per_iteration: int) -> int:
-        """The iterations between evaluations. `eval_every` counts in the budget's own unit."""
-        if self.eval_every is None:
-            return math.ceil(self.total_iterations(steps_per_iteration) / _DEFAULT_EVALUATIONS)
-        return _iterations_for(self.eval_every, 1 if self.iterations else steps_per_iteration)
+    def schedule(self, algorithm: Algorithm, problem: Any) -> Schedule:
+        """When to log and evaluate. `eval_every` counts in the budget's own unit.
+
+        Without it, evaluation gets at most a tenth of an accelerator's sequential steps. The last
+        policy is evaluated however short the run is.
+        """
+        steps = algorithm.steps_on(problem)
+        total = self.total_iterations(steps)
+        if self.eval_every is not None:
+            period = _iterations_for(self.eval_every, 1 if self.iterations else steps)
+            return Schedule(iterations=total, period=period)
+        period = _iterations_for(total, _DEFAULT_LOGGING_POINTS)
+        if hardware.platform() == "cpu" or not (cost := algorithm.evaluation_cost(problem)):
+            return Schedule(iterations=total, period=period)
+        affordable = max(int(total / (TRAINING_STEPS_FOR_EACH_OF_EVALUATION * cost)), 1)
+        if affordable > _FEWEST_LOGGING_POINTS:
+            period = max(period, _iterations_for(total, affordable - 1))
+        points = _iterations_for(total, period) + 1
+        return Schedule(iterations=total, period=period, stride=math.ceil(points / affordable))
 
 
 def _configurations(
