@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import trees
+from jaxrl import host_waits, trees
 from jaxrl.batching import any_in_batch
 from jaxrl.collector import Episode, Transition, begin_episode, interact
 from jaxrl.config import checked, describe
@@ -226,9 +226,7 @@ def _play_one(
     start = _Progress(episode=episode, ended=no, nonfinite=no, discounted_return=zero)
     steps, row = int(env.episode_length), advance.eval_shape(start)[1]
     blank = jax.tree.map(lambda x: jnp.zeros((steps, *x.shape), x.dtype), row)
-    end, trace, _ = jax.lax.while_loop(
-        lambda loop: any_in_batch(~loop[0].ended), step, (start, blank, jnp.zeros((), jnp.int32))
-    )
+    end, trace, _ = _until_all_end(step, (start, blank, jnp.zeros((), jnp.int32)), steps)
     return Played(
         returns=end.episode.total_reward,
         lengths=end.episode.length,
@@ -236,3 +234,16 @@ def _play_one(
         trace=trace,
         discounted_returns=None if gamma is None else end.discounted_return,
     )
+
+
+def _until_all_end(step: Callable[[Any], Any], start: Any, most_steps: int) -> Any:
+    def goes_on(loop: Any) -> jax.Array:
+        return any_in_batch(~loop[0].ended)
+
+    if not host_waits.branches_wait():
+        return jax.lax.while_loop(goes_on, step, start)
+    # A step too many changes nothing, and a row beyond the end of the trace is dropped.
+    length = host_waits.block_length(most_steps)
+    block = functools.partial(jax.lax.fori_loop, 0, length, lambda _, loop: step(loop))
+    with host_waits.usual_turns(-(-most_steps // length)):
+        return jax.lax.while_loop(goes_on, block, start)

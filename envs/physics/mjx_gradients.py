@@ -13,6 +13,7 @@ from mujoco import mjx
 from mujoco.mjx._src import solver
 
 from jaxrl import trees
+from jaxrl.envs.physics import mjx_solver
 from jaxrl.envs.physics.state import Fields
 
 Simulation = Callable[[Fields], Fields]
@@ -54,7 +55,7 @@ def differentiable(simulate: Simulation, *, reversible: bool) -> Simulation:
         jacobians = trees.select(trees.all_finite(outputs), jacobians, trees.zeros_like(jacobians))
         return outputs, {k: jnp.dot(x, move, precision="highest") for k, x in jacobians.items()}
 
-    wrapped = jax.custom_jvp(simulate)
+    wrapped = jax.custom_jvp(_solving_with(mjx_solver.solve)(simulate))
     wrapped.defjvp(push_forward, symbolic_zeros=True)
     return wrapped
 
@@ -70,7 +71,7 @@ def _solving_with(solve: Callable[[Any, Any], Any]) -> Iterator[None]:
 
 
 def _solve_for_forward_mode(model: Any, data: Any) -> Any:
-    data = _PLAIN_SOLVE(model, data)
+    data = mjx_solver.solve(model, data)
     return data.tree_replace(_corrected(model, data))
 
 

@@ -1,6 +1,7 @@
 """A renderer in plain JAX, for primitive shapes. Its geometry is in the camera's frame."""
 
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl import trees
+from jaxrl import host_waits, trees
 from jaxrl.envs.physics.engine import make_engine
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.envs.pixels import cameras, lighting, scene
@@ -119,8 +120,22 @@ class RayCaster:
             part = jax.tree.map(operator.itemgetter(order[rank]), parts)
             return jax.lax.switch(part["branch"], branches, far, part)
 
-        surface = jax.lax.fori_loop(0, count, add_part, sky)
+        if host_waits.branches_wait():
+            surface = self._cover_with_all(ray, sky, parts)
+        else:
+            surface = jax.lax.fori_loop(0, count, add_part, sky)
         return surface, self._palette.colors(surface.swatch)
+
+    def _cover_with_all(self, ray: Vector, surface: _Surface, parts: Any) -> _Surface:
+        """The same with no branch: a loop for each run of parts that have one shape."""
+
+        def cover(shape: int, far: _Surface, part: dict[str, Any]) -> tuple[_Surface, None]:
+            return self._cover(shape, ray, far, part), None
+
+        for shape, run in itertools.groupby(enumerate(self._parts), lambda x: x[1].shape):
+            alike = jax.tree.map(operator.itemgetter(np.array([i for i, _ in run])), parts)
+            surface = jax.lax.scan(functools.partial(cover, shape), surface, alike)[0]
+        return surface
 
     def _cover(self, shape: int, ray: Vector, far: _Surface, part: dict[str, Any]) -> _Surface:
         """Puts one part in front of what is farther."""

@@ -18,7 +18,7 @@ from jaxrl.networks import MLP, Network
 from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.policy import Decision, Policy
 from jaxrl.random_streams import fast_keys
-from jaxrl.record import Record
+from jaxrl.record import Record, static
 from jaxrl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
 from jaxrl.smoothness import MAX_SCORED_STEPS
 from jaxrl.update_loop import UpdateReport, repeat_update
@@ -68,6 +68,8 @@ class Minibatch(Record):
     reward: jax.Array
     discount: jax.Array
     """γ, or 0 at a termination. A time limit is no termination."""
+    ends_period: bool | None = static(default=None)
+    """Whether its update is the last of an `update_period`, if that is known while tracing."""
 
 
 class OffPolicy(Algorithm):
@@ -104,6 +106,16 @@ class OffPolicy(Algorithm):
         self, key: jax.Array, learner: Any, batch: Minibatch, count: jax.Array
     ) -> tuple[Any, UpdateReport]:
         """One update. `count` is the number of earlier ones, and is unbatched."""
+
+    @property
+    def update_period(self) -> int:
+        """The updates after which a method's schedule repeats, such as TD3's delay."""
+        return 1
+
+    def ends_period(self, batch: Minibatch, count: jax.Array) -> jax.Array | bool:
+        """Whether this update is the last of such a period, for `update_if`."""
+        known = batch.ends_period
+        return (count + 1) % self.update_period == 0 if known is None else known
 
     def validate(self) -> None:
         check_capacity(self.replay_size, self.num_envs, self.unroll_length)
@@ -275,12 +287,15 @@ def run_updates(
 ) -> tuple[Any, Metrics]:
     """An iteration's updates, of which there are none during the warm-up."""
     since_warmup = iteration - max(algorithm.warmup_iterations - 1, 0)
-    num_updates = jnp.where(since_warmup >= 0, algorithm.num_updates, 0)
     keys = fast_keys(key, (algorithm.num_updates, 2))
 
-    def update(index: jax.Array, learner: Any) -> tuple[Any, UpdateReport]:
+    def update(index: jax.Array, learner: Any, ends_period: Any) -> tuple[Any, UpdateReport]:
         batch = draw_minibatch(algorithm, keys[index, 0], learner, state.replay)
         count = since_warmup * algorithm.num_updates + index
-        return algorithm.update(keys[index, 1], learner, batch, count)
+        return algorithm.update(
+            keys[index, 1], learner, batch.replace(ends_period=ends_period), count
+        )
 
-    return repeat_update(update, state.learner, num_updates)
+    return repeat_update(
+        update, state.learner, algorithm.num_updates, since_warmup >= 0, algorithm.update_period
+    )

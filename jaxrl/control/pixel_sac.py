@@ -152,6 +152,10 @@ class PixelSAC(SAC):
         """Whether there is a plug-in whose loss is not part of the critics' step."""
         return self.representation is not None and self.representation.critic_weight is None
 
+    @property
+    def update_period(self) -> int:
+        return self.policy_delay
+
     def init_replay(self, problem: Environment, example: Experience) -> FrameReplay:
         return FrameReplay.create(example, self.replay_size, self.num_envs, frame_stack(problem))
 
@@ -167,7 +171,7 @@ class PixelSAC(SAC):
             learner, plug_in_report = update_representation(self, plug_in_key, learner, batch)
             report |= plug_in_report
         learner, actor_report = update_if(
-            (count + 1) % self.policy_delay == 0,
+            self.ends_period(batch, count),
             lambda learner: update_actor_and_targets(self, actor_key, learner, batch),
             learner,
         )

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl import collector, optimizer, trees
+from jaxrl import collector, host_waits, optimizer, trees
 from jaxrl.batching import any_in_batch
 from jaxrl.collector import Transition
 from jaxrl.config import option
@@ -148,9 +148,12 @@ def evaluate_states(
         step, is_cut = inputs
         carry, value = look(carry, step.observation)
         # Where the rollout goes on to the successor, its value is found there.
-        last_value = jax.lax.cond(
-            any_in_batch(is_cut), lambda: look(carry, step.next_observation)[1], lambda: value
-        )
+        if host_waits.branches_wait():  # Among a GPU's many slots, most steps cut one.
+            last_value = look(carry, step.next_observation)[1]
+        else:
+            last_value = jax.lax.cond(
+                any_in_batch(is_cut), lambda: look(carry, step.next_observation)[1], lambda: value
+            )
         return trees.select(step.ended, actor.initial_carry(), carry), (value, last_value)
 
     is_cut = rollout.ended.at[-1].set(True)

@@ -62,6 +62,10 @@ class TD3(DoubleQ):
     target_noise_clip: float = option(0.5, "Limit on the noise in its targets.", minimum=0)
     policy_delay: int = option(2, "Critic updates for each of the actor and targets.", minimum=1)
 
+    @property
+    def update_period(self) -> int:
+        return self.policy_delay
+
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> TD3Learner:
         actor_key, critic_key = jax.random.split(key)
         normalizer = self.normalizer(observation, self.actor_keys)
@@ -89,9 +93,8 @@ class TD3(DoubleQ):
         next_key, critic_key, actor_key = jax.random.split(key, 3)
         next_values = smoothed_next_values(self, next_key, learner, batch)
         learner, critic_report = update_critics(self, critic_key, learner, batch, next_values, 1.0)
-        is_due = (count + 1) % self.policy_delay == 0
         learner, actor_report = update_if(
-            is_due,
+            self.ends_period(batch, count),
             lambda learner: update_actor_and_targets(self, actor_key, learner, batch),
             learner,
         )

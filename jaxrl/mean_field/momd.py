@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import collector, optimizer, trees
+from jaxrl import collector, host_waits, optimizer, trees
 from jaxrl.collector import Slot, Transition
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
@@ -101,11 +101,14 @@ class MOMD(ModelFreeLearner):
             slots, rows, rollout_metrics = collect(rollout_key, state.policy, slots)
             replay = replay.add(rows, rows.valid)
             batch = replay.sample(batch_key, self.batch_size)
-            state, update_metrics = jax.lax.cond(
-                index >= 0,
+            branches = (
                 lambda: update(self, view, state, last_policy, batch, iteration, index),
                 lambda: (state, _update_metrics(jnp.zeros(0), jnp.zeros(0, bool))),
             )
+            if host_waits.branches_wait():  # The GPU's preset warms up for 1 rollout of 51.
+                state, update_metrics = trees.select(index >= 0, *(x() for x in branches))
+            else:
+                state, update_metrics = jax.lax.cond(index >= 0, *branches)
             return (state, slots, replay), {**rollout_metrics, **update_metrics}
 
         rows = jax.eval_shape(collect, key, last_policy, slots)[1]

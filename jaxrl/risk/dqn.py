@@ -237,11 +237,13 @@ def run_updates(
     algorithm: CVaRDQN, key: jax.Array, networks: CVaRNetworks, replay: Replay, iteration: jax.Array
 ) -> tuple[CVaRNetworks, Metrics]:
     """An iteration's updates, of which there are none during the warm-up."""
-    count = jnp.where(iteration >= algorithm.warmup_iterations - 1, algorithm.num_updates, 0)
+    is_due = iteration >= algorithm.warmup_iterations - 1
     rate = algorithm.learning_rate * optimizer.remaining_share(algorithm, iteration)
     keys = fast_keys(key, (algorithm.num_updates,))
 
-    def replayed_update(index: jax.Array, networks: Any) -> tuple[CVaRNetworks, UpdateReport]:
+    def replayed_update(
+        index: jax.Array, networks: Any, _: Any
+    ) -> tuple[CVaRNetworks, UpdateReport]:
         batch = replay.sample(keys[index], algorithm.batch_size)
         # While nothing valid has been stored, this makes the optimiser skip its step.
         batch = batch.replace(reward=jnp.where(replay.size > 0, batch.reward, jnp.nan))
@@ -249,4 +251,4 @@ def run_updates(
         values = {"loss/critic": jnp.where(skipped, jnp.nan, error)}
         return networks, UpdateReport(values=values, skipped=skipped)
 
-    return repeat_update(replayed_update, networks, count)
+    return repeat_update(replayed_update, networks, algorithm.num_updates, is_due)
