@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -26,6 +26,19 @@ class Problem(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the problem, with its `name`."""
+
+
+class ExternalMemory(Protocol):
+    """A problem's `external_memory`, if its programs call a library that allocates for itself."""
+
+    def needed(self, programs: Iterable[Any], device: Any) -> int:
+        """The bytes that it takes to run these compiled programs, beyond what XLA reports."""
+
+    def available(self, device: Any) -> int | None:
+        """The bytes that it can have, if it cannot use the memory that XLA does."""
+
+    def prepare(self, programs: Iterable[Any], device: Any) -> None:
+        """Allocates and compiles now what the programs' first calls otherwise would."""
 
 
 def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:

@@ -1,11 +1,12 @@
 """What an engine does, and which one to use."""
 
-import importlib.util
+import logging
 from typing import Protocol
 
 import jax
 import mujoco
 
+from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import Fields
 from jaxrl.errors import unknown_name
 
@@ -13,7 +14,7 @@ ENGINE_NAMES = ("auto", "c", "mjx", "warp")
 
 
 class Engine(Protocol):
-    """Steps one simulation, and keeps nothing between calls."""
+    """Steps one simulation. No call's result depends on an earlier call."""
 
     model: mujoco.MjModel
     """The model as this engine runs it."""
@@ -37,11 +38,15 @@ def resolve_engine(name: str, *, gradients: bool = False) -> str:
         raise unknown_name("physics engine", name, ENGINE_NAMES)
     if name != "auto":
         return name
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     if device.platform == "cpu":
         return "c"
-    is_nvidia = "cuda" in device.client.platform_version.lower()
-    return "warp" if is_nvidia and not gradients and importlib.util.find_spec("warp") else "mjx"
+    if gradients or "cuda" not in device.client.platform_version.lower():
+        return "mjx"
+    if reason := warp_support.obstacle(device):
+        logging.getLogger("jaxrl").warning("Warp %s, so the slower mjx is used.", reason)
+        return "mjx"
+    return "warp"
 
 
 def make_engine(
@@ -56,8 +61,11 @@ def make_engine(
         from jaxrl.envs.physics.c_engine import CEngine
 
         return CEngine(model, fields, random_factors)
-    from jaxrl.envs.physics.mjx_engine import MjxEngine, WarpEngine
-
     if name == "mjx":
+        from jaxrl.envs.physics.mjx_engine import MjxEngine
+
         return MjxEngine(model, fields, random_factors)
+    warp_support.require("The warp engine", "Use physics=mjx.")
+    from jaxrl.envs.physics.warp_engine import WarpEngine
+
     return WarpEngine(model, fields, max_contacts, random_factors)

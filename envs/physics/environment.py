@@ -65,6 +65,7 @@ class MujocoEnv(Environment):
             physics, model, self._fields, task.max_contacts, dynamics.random_names
         )
         self.model = self._engine.model
+        self.external_memory = getattr(self._engine, "external_memory", None)
         self._fingerprint = models.fingerprint(self.model)
         # Compiled, so that the engine is traced once however many programs use it.
         self._simulate = jax.jit(self._run_engine, static_argnames="substeps")

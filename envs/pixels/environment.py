@@ -68,6 +68,7 @@ class PixelEnv(Environment):
         self.task, self.model, self.physics = inner.task, inner.model, inner.physics
         self._raster = Raster(pixels.size, pixels.samples)
         self.renderer, self._renderer = _make_renderer(inner, pixels, self._raster)
+        self.external_memory = getattr(self._renderer, "external_memory", inner.external_memory)
         # Compiled, so that the renderer is traced once however many programs use it.
         self.draw = jax.jit(self._draw)
 
@@ -137,4 +138,4 @@ def _make_renderer(env: MujocoEnv, pixels: Pixels, raster: Raster) -> tuple[str,
             name = "jax"
     if name == "jax":
         return name, RayCaster(env.model, env.physics, contacts, camera, raster)
-    return name, warp_renderer.WarpRenderer(env.model, contacts, camera, raster)
+    return name, warp_renderer.WarpRenderer(env.model, camera, raster)

@@ -1,6 +1,6 @@
 """MuJoCo's batch renderer, which runs on Warp: on NVIDIA GPUs, or slowly on a CPU."""
 
-import importlib.util
+import copy
 from typing import Any
 
 import jax
@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import mujoco
 
 from jaxrl.batching import unbatched
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields
+from jaxrl.envs.physics import warp_support
+from jaxrl.envs.physics.state import Fields
 from jaxrl.envs.pixels import cameras, scene
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.shapes import PLANE, Vector
 from jaxrl.errors import ConfigError
 
+_POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
+
 
 def obstacle(model: mujoco.MjModel, camera: int) -> str | None:
     """Why Warp cannot show this model as MuJoCo would, if it cannot."""
-    if importlib.util.find_spec("warp") is None:
-        return "needs the warp-lang package"
     if camera == cameras.FREE_CAMERA:
         return "needs a model with a camera"
     if scene.visible_parts(model, "site"):
@@ -29,53 +30,66 @@ def obstacle(model: mujoco.MjModel, camera: int) -> str | None:
 class WarpRenderer:
     """One call draws all the simulations of every enclosing `vmap`."""
 
-    def __init__(self, model: mujoco.MjModel, contacts: int, camera: int, raster: Raster) -> None:
+    def __init__(self, model: mujoco.MjModel, camera: int, raster: Raster) -> None:
         if reason := obstacle(model, camera):
             raise ConfigError(f"The warp renderer {reason}. Use renderer=jax.")
-        from jaxrl.envs.physics.mjx_engine import WarpEngine  # Late, because it takes seconds.
+        warp_support.require("The warp renderer", "Use renderer=jax.")
+        # Late, because it takes seconds.
+        from jaxrl.envs.physics import warp_calls, warp_engine
 
-        self._engine = WarpEngine(model, (), contacts)
-        self._camera, self._raster = camera, raster
-        # Warp's buffers have a fixed number of worlds, and must outlive the programs that use them.
-        self._contexts: dict[int, Any] = {}
+        self._model = copy.copy(model)
+        self._model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # Unused, but Warp refuses PGS.
+        warp_engine.checked_model(self._model)
+        self._camera, self._raster, self._side = camera, raster, raster.size * raster.samples
+        self.external_memory = warp_calls.WarpMemory()
 
     def expose(self, state: Fields) -> Any:
-        inputs = {name: state[name] for name in STATE_FIELDS if name in state}
-        return unbatched(self._render_batch)(inputs)
+        pose = {name: state[name].astype(jnp.float32) for name in _POSE_FIELDS if name in state}
+        return unbatched(self._render_batch)(pose)
 
     def develop(self, exposed: Any) -> tuple[Vector, jax.Array]:
         colors, geoms = exposed
-        is_plane = jnp.asarray(self._engine.model.geom_type == PLANE)
-        channels = [self._raster.arrange(colors[..., channel]) for channel in range(3)]
+        is_plane = jnp.asarray(self._model.geom_type == PLANE)
+        channels = [self._raster.arrange((colors >> shift & 255) / 255) for shift in (16, 8, 0)]
         return channels, self._raster.arrange((geoms < 0) | is_plane[geoms])
 
-    def _render_batch(self, states: Fields) -> tuple[jax.Array, jax.Array]:
-        from mujoco import mjx
+    def _render_batch(self, poses: Fields) -> tuple[jax.Array, jax.Array]:
+        from jaxrl.envs.physics import warp_calls
 
-        count, model = len(states["qpos"]), self._engine.device_model
-        context, blank = self._context(count).pytree(), self._engine.blank_data(count)
+        shape = len(poses["qpos"]), self._side, self._side
+        outputs = {
+            "colors": jax.ShapeDtypeStruct(shape, jnp.uint32),
+            "objects": jax.ShapeDtypeStruct((*shape, 2), jnp.int32),  # Each is an ID and a type.
+        }
+        frames = warp_calls.call(self._allocate, ["draw"], poses, outputs)
+        return frames["colors"], frames["objects"][..., 0]
 
-        def render_one(state: Fields) -> tuple[jax.Array, jax.Array]:
-            data = mjx.refit_bvh(model, mjx.forward(model, blank.replace(**state)), context)
-            colors, _, geoms, _ = mjx.render_with_segmentation(model, data, context)
-            return mjx.get_rgb(context, 0, colors), mjx.get_segmentation(context, 0, geoms)
+    def _allocate(self, count: int) -> Any:
+        from mujoco.mjx.third_party import mujoco_warp as mjw
 
-        return jax.vmap(render_one)(states)
+        from jaxrl.envs.physics import warp_calls
 
-    def _context(self, count: int) -> Any:
-        from mujoco import mjx
+        host = self._model
+        model, data = mjw.put_model(host), mjw.make_data(host, nworld=count, naconmax=0, njmax=0)
+        context = mjw.create_render_context(
+            host,
+            nworld=count,
+            cam_res=(self._side, self._side),
+            cam_active=[index == self._camera for index in range(host.ncam)],
+            render_rgb=True,
+            render_depth=False,
+            render_seg=True,
+            render_skybox=bool((host.tex_type == mujoco.mjtTexture.mjTEXTURE_SKYBOX).any()),
+            enabled_geom_groups=list(scene.VISIBLE_GROUPS),
+        )
 
-        if count not in self._contexts:
-            model = self._engine.model
-            self._contexts[count] = mjx.create_render_context(
-                model,
-                nworld=count,
-                cam_res=(self._raster.size * self._raster.samples,) * 2,
-                cam_active=[index == self._camera for index in range(model.ncam)],
-                render_rgb=True,
-                render_depth=False,
-                render_seg=True,
-                render_skybox=bool((model.tex_type == mujoco.mjtTexture.mjTEXTURE_SKYBOX).any()),
-                enabled_geom_groups=list(scene.VISIBLE_GROUPS),
-            )
-        return self._contexts[count]
+        def draw() -> None:
+            mjw.fwd_kinematics(model, data)
+            mjw.refit_bvh(model, data, context)
+            mjw.render(model, data, context)
+
+        return warp_calls.Workspace(
+            inputs={name: getattr(data, name) for name in _POSE_FIELDS},
+            outputs={"colors": context.rgb_data, "objects": context.seg_data},
+            stages={"draw": draw},
+        )

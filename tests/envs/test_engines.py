@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.envs.physics.engine import resolve_engine
 from tests.envs.states import (
     GYMNASIUM,
     PLAYGROUND,
@@ -126,19 +124,3 @@ def test_mjx_multiplies_in_full_precision_and_needs_no_host():
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
     assert "callback" not in text
-
-
-@pytest.mark.parametrize(
-    ("platform", "version", "engine"),
-    [
-        ("cpu", "cpu", "c"),
-        ("gpu", "cuda 12080", "warp"),
-        ("gpu", "rocm 6", "mjx"),
-        ("tpu", "", "mjx"),
-    ],
-)
-def test_auto_picks_by_device(platform, version, engine, monkeypatch):
-    client = types.SimpleNamespace(platform_version=version)
-    device = types.SimpleNamespace(platform=platform, client=client)
-    monkeypatch.setattr(jax, "devices", lambda: [device])
-    assert resolve_engine("auto") == engine

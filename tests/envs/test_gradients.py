@@ -336,7 +336,7 @@ def test_warp_and_a_solver_that_mjx_would_replace_are_refused_with_their_remedie
 def test_auto_passes_over_warp_for_gradients(monkeypatch):
     client = types.SimpleNamespace(platform_version="cuda 12")
     monkeypatch.setattr(
-        jax, "devices", lambda: [types.SimpleNamespace(platform="gpu", client=client)]
+        jax, "local_devices", lambda: [types.SimpleNamespace(platform="gpu", client=client)]
     )
     assert resolve_engine("auto", gradients=True) == "mjx"
     assert resolve_engine("warp", gradients=True) == "warp"

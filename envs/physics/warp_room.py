@@ -1,0 +1,40 @@
+"""How many contacts and constraints Warp must make room for."""
+
+import mujoco
+import numpy as np
+
+_GEOM = mujoco.mjtGeom
+_NO_CONTACTS = mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
+_SPARE_WORLDS = 16
+
+
+def pooled_contacts(model: mujoco.MjModel, pairs: np.ndarray, max_contacts: int, count: int) -> int:
+    """The size of the one buffer that holds the contacts of `count` worlds.
+
+    When it is full, contacts of any world are dropped. So beside the usual room it has enough for
+    some worlds in which all the `pairs` of geoms touch, as they seem to in one that has diverged.
+    """
+    if model.opt.disableflags & _NO_CONTACTS:
+        return 0
+    worst = sum(_most_contacts(model, {*model.geom_type[pair].tolist()}) for pair in pairs)
+    worst += model.nflex * (model.ngeom + model.nflex) * mujoco.mjMAXCONPAIR
+    return int(count * max_contacts + min(count, _SPARE_WORLDS) * max(0, worst - max_contacts))
+
+
+def constraint_rows(model: mujoco.MjModel, max_contacts: int) -> int:
+    """Those of one world, which fails alone if it needs more."""
+    dimensions = max([1, *model.geom_condim, *model.pair_dim])
+    rows_per_contact = max(1, 2 * (dimensions - 1))
+    limits = model.jnt_limited.sum() + model.tendon_limited.sum()
+    frictions = (model.dof_frictionloss > 0).sum() + (model.tendon_frictionloss > 0).sum()
+    return int(max_contacts * rows_per_contact + limits + frictions + 6 * model.neq)
+
+
+def _most_contacts(model: mujoco.MjModel, kinds: set[int]) -> int:
+    if int(_GEOM.mjGEOM_HFIELD) in kinds:
+        return int(mujoco.mjMAXCONPAIR)
+    if int(_GEOM.mjGEOM_SDF) in kinds:
+        return int(model.opt.sdf_initpoints)
+    if int(_GEOM.mjGEOM_SPHERE) in kinds:
+        return 1
+    return 2 if kinds <= {int(_GEOM.mjGEOM_PLANE), int(_GEOM.mjGEOM_CAPSULE)} else 8
