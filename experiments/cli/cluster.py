@@ -1,6 +1,7 @@
 """The flags that join the processes of one sweep."""
 
 import functools
+import os
 import re
 
 import jax
@@ -41,6 +42,7 @@ def join(values: flags.FlagValues) -> bool:
             address,
             count,
             index,
+            local_device_ids=None if address else _own_gpus(),
             cluster_detection_method="deactivate" if address else None,
             coordinator_bind_address=address if _is_loopback(address) else None,
             heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_PROCESS,
@@ -52,6 +54,38 @@ def join(values: flags.FlagValues) -> bool:
     except RuntimeError as error:
         raise JaxrlError(f"Could not join the other processes: {error}") from error
     return True
+
+
+def _own_gpus() -> list[int] | None:
+    """This task's share of its node's GPUs, where JAX would take one. Empty means all it sees."""
+    place = _place_on_node()
+    if place is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    rank, tasks = place
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    on_node = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    visible = len(listed.split(",")) if listed else on_node
+    # With --gpus-per-task or --gpu-bind, Slurm shows each task its own GPUs only.
+    per_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    if tasks == 1 or per_task == str(visible) or visible < on_node:
+        return []
+    if not visible:
+        return None
+    first = rank * visible // tasks
+    return list(range(first, max(first + 1, (rank + 1) * visible // tasks)))
+
+
+def _place_on_node() -> tuple[int, int] | None:
+    """This task's number among those of its node, and how many they are."""
+    env = os.environ
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in env:  # Under mpirun, Slurm's variables describe its daemons.
+        return int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    if "SLURM_STEP_TASKS_PER_NODE" not in env:
+        return None
+    # For example, "2(x3),1" is three nodes with two tasks each, and then a node with one.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
+    return int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])]
 
 
 def _is_loopback(address: str | None) -> bool:
