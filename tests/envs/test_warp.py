@@ -186,18 +186,42 @@ def test_a_call_that_fails_raises_and_few_workspaces_are_kept():
     assert [count for _, count in warp_calls._lanes[-1].recordings] == [*range(3, 11)]
 
 
-def test_a_busy_device_holds_up_its_own_calls_only(monkeypatch):
-    """Two GPUs are played by the CPU, and a launch waits as it does when a GPU's queue is full."""
+def run_on_gpu(ordinal, value, stream=None):
+    x, y = np.full(1, value, np.float32), np.zeros(2, np.float32)
+    call = warp_calls._Call(doubler, 1, ("a",), (("x", 4),), (("y", 8),))
+    warp_calls._lane(ordinal).run(call, stream, [x.ctypes.data, y.ctypes.data])
+    return y.tolist()
+
+
+@pytest.fixture
+def gpus_played_by_the_cpu(monkeypatch):
     monkeypatch.setattr(warp_calls, "_lanes", {})
     monkeypatch.setattr(wp, "get_cuda_device", lambda ordinal: wp.get_device("cpu"))
 
-    def run(ordinal, value):
-        x, y = np.full(1, value, np.float32), np.zeros(2, np.float32)
-        call = warp_calls._Call(doubler, 1, ("a",), (("x", 4),), (("y", 8),))
-        warp_calls._lane(ordinal).run(call, None, [x.ctypes.data, y.ctypes.data])
-        return y.tolist()
 
-    assert [run(0, 9), run(1, 9)] == [[9, 9]] * 2
+def test_work_goes_on_xlas_stream_and_ends_before_its_memory_is_reused(
+    gpus_played_by_the_cpu, monkeypatch
+):
+    run_on_gpu(0, 1)
+    events = []
+
+    def noting(name):
+        return lambda *arguments, stream: events.append((name, stream.cuda_stream))
+
+    monkeypatch.setattr(wp, "Stream", lambda device, **handle: types.SimpleNamespace(**handle))
+    monkeypatch.setattr(wp, "synchronize_stream", lambda x: events.append(("wait", x.cuda_stream)))
+    monkeypatch.setattr(wp, "copy", noting("copy"))
+    monkeypatch.setattr(wp, "capture_launch", noting("launch"))
+    for stream in (5, 5, 6):
+        run_on_gpu(0, 1, stream)
+    warp_calls._lane(0).free([(doubler, 1)])
+    on_5, on_6 = ([(name, x) for name in ("copy", "launch", "copy")] for x in (5, 6))
+    assert events == [*on_5, *on_5, ("wait", 5), *on_6, ("wait", 6)]
+
+
+def test_a_busy_device_holds_up_its_own_calls_only(gpus_played_by_the_cpu, monkeypatch):
+    """The first launch waits, as one does when a GPU's queue is full."""
+    assert [run_on_gpu(0, 9), run_on_gpu(1, 9)] == [[9, 9]] * 2
     launches, waiting, release = itertools.count(), threading.Event(), threading.Event()
 
     def launch(graph, stream, usual=wp.capture_launch):
@@ -208,11 +232,11 @@ def test_a_busy_device_holds_up_its_own_calls_only(monkeypatch):
 
     monkeypatch.setattr(wp, "capture_launch", launch)
     with ThreadPoolExecutor(3) as pool:
-        first = pool.submit(run, 0, 1)
+        first = pool.submit(run_on_gpu, 0, 1)
         assert waiting.wait(10)
-        behind = pool.submit(run, 0, 2)
+        behind = pool.submit(run_on_gpu, 0, 2)
         try:
-            assert pool.submit(run, 1, 3).result(10) == [3, 3] and not behind.done()
+            assert pool.submit(run_on_gpu, 1, 3).result(10) == [3, 3] and not behind.done()
         finally:
             release.set()
     assert (first.result(), behind.result()) == ([1, 1], [2, 2])
@@ -265,9 +289,30 @@ def test_auto_picks_by_device(platform, version, engine, monkeypatch):
     assert resolve_engine("auto") == engine
 
 
-@pytest.mark.parametrize("package", ["mujoco-mjx", "warp-lang"])
+@pytest.mark.parametrize("package", ["mujoco", "mujoco-mjx", "warp-lang"])
 def test_packages_whose_private_parts_are_used_are_held_to_the_tested_series(package):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     allowed = {x.name: x.specifier for x in map(Requirement, project["dependencies"])}[package]
     major, minor = map(int, (installed := importlib.metadata.version(package)).split(".")[:2])
     assert installed in allowed and f"{major}.{minor + 1}" not in allowed
+
+
+@slow
+def test_frames_are_like_the_ray_casters_whatever_was_drawn_before():
+    def camera(renderer):
+        env = envs.make("CheetahRun", physics="c", pixels=envs.Pixels(renderer=renderer, size=32))
+        return env, jax.jit(jax.vmap(env.draw))
+
+    (env, draw), (_, draw_in_jax) = camera("warp"), camera("jax")
+    state, _ = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), 3))
+    upright, fields = state.simulation, state.simulation.fields
+    turned, lost = (
+        upright.replace(fields=fields | {"qpos": fields["qpos"].at[:, 2].set(angles)})
+        for angles in (jnp.array([0, 1, -1.5]), jnp.nan)
+    )
+    frames = np.array(draw(turned, state.discs), float)
+    for other in (upright, lost):
+        draw(other, state.discs).block_until_ready()
+        np.testing.assert_array_equal(draw(turned, state.discs), frames)
+    errors = abs(frames[:, None] - np.array(draw_in_jax(turned, state.discs))).mean((2, 3, 4))
+    assert errors.argmin(axis=1).tolist() == [0, 1, 2] and errors.diagonal().max() < 15
