@@ -1,8 +1,11 @@
 """Facts about the machine."""
 
 import contextlib
+import functools
 import importlib.metadata
+import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from platform import python_version
@@ -16,8 +19,10 @@ _PACKAGES = (
     *("mujoco-core", "mujoco-mjx", "warp-lang", "playground", "gymnasium"),
 )
 _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTAINER_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _USABLE_SHARE_OF_MEMORY = 0.8
 _targets: list[str] = []
+_jobs: list[None] = []  # A list, since threads can change one without a lock.
 
 
 def platform() -> str:
@@ -38,16 +43,49 @@ def targeting(target: str) -> Iterator[None]:
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, which under a scheduler are not all of them."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may use: under a scheduler or in a container, not all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _container_cores())
+
+
+@functools.cache
+def _container_cores() -> int:
+    try:
+        quota, period = map(int, _CONTAINER_CPU_LIMIT.read_text().split())
+    except (OSError, ValueError):
+        return sys.maxsize
+    return math.ceil(quota / period)
+
+
+@contextlib.contextmanager
+def sharing_cores() -> Iterator[None]:
+    """Counts one more job among those that divide the cores."""
+    _jobs.append(None)
+    try:
+        yield
+    finally:
+        _jobs.pop()
+
+
+def cores_for_a_job() -> int:
+    """The threads that one job should use now."""
+    return max(1, cpu_count() // max(1, len(_jobs)))
 
 
 def devices() -> list[Any]:
     """Those of this process, or only the one that `jax.default_device` names."""
     chosen = jax.config.values["jax_default_device"]
     return [chosen] if isinstance(chosen, jax.Device) else list(jax.local_devices(backend=chosen))
+
+
+def lanes() -> list[Any]:
+    """The device of each batch that can train at the same time as the others.
+
+    A CPU comes once for each core, since XLA gets little from several on small networks. Calls from
+    different threads run side by side, and share one compiled program.
+    """
+    found = devices()
+    return found * cpu_count() if platform() == "cpu" and len(found) == 1 else found
 
 
 def device_memory() -> int:

@@ -2,23 +2,26 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import hashlib
+import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.batching import unbatched
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
+from jaxrl.envs.physics.host_calls import Fill, call_on_host
 from jaxrl.envs.physics.simulators import SimulatorPool
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
 
 _WARM_START = "qacc_warmstart"
+# Compiled programs reach these by name, and may outlive the engine that traced them.
+_hosts: dict[str, "_Host"] = {}
 
 
 class CEngine:
@@ -31,24 +34,12 @@ class CEngine:
     def __init__(
         self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
     ) -> None:
-        self.model, self._random_factors = model, random_factors
-        defaults = default_fields(model)
-        self._shapes = {name: defaults[name].shape for name in sorted(fields)}
-        self._width = sum(defaults[name].size for name in fields)
-        centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
-        centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
-        centers |= {FACTORS: Dynamics().lowest} if random_factors else {}
-        self._inputs = sorted(centers)
-        self._centers = np.concatenate([centers[name] for name in self._inputs])
-        self._input_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
-        self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])
-        self._simulators = SimulatorPool(model, self._inputs, list(self._shapes), random_factors)
-
-    @functools.cached_property
-    def _cold_simulators(self) -> SimulatorPool:
-        model = copy.copy(self.model)
-        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART
-        return SimulatorPool(model, self._inputs, list(self._shapes), self._random_factors)
+        self.model = model
+        self._identity = f"{_digest(model)} {sorted(fields)} {random_factors}"
+        if self._identity not in _hosts:
+            _hosts[self._identity] = _Host(copy.copy(model), fields, random_factors)
+        self._host = _hosts[self._identity]
+        weakref.finalize(self, self._host.release)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -59,16 +50,14 @@ class CEngine:
             functools.partial(self._pull_back, substeps),
             symbolic_zeros=True,
         )
-        unravel = ravel_pytree({name: jnp.zeros(x) for name, x in self._shapes.items()})[1]
+        unravel = ravel_pytree({name: jnp.zeros(x) for name, x in self._host.shapes.items()})[1]
         return without_idle_gradients(unravel(advance({**state, "ctrl": control}, active)), state)
 
     def _advance(self, substeps: int, inputs: Fields, active: jax.Array) -> jax.Array:
-        def fill(output: np.ndarray, rows: np.ndarray, active: np.ndarray) -> None:
-            self._simulators.run(rows, active, substeps, output)
-
-        row = ravel_pytree(inputs)[0]
+        row, fill = ravel_pytree(inputs)[0], functools.partial(self._host.advance, substeps)
         # Known failures are kept from MuJoCo, which would print a warning for each.
-        return _on_host(fill, self._width, row, active & jnp.isfinite(row).all())
+        active &= jnp.isfinite(row).all()
+        return self._on_host(f"advance {substeps}", fill, self._host.width, row, active)
 
     def _advance_and_keep(self, substeps: int, inputs: Any, active: Any) -> tuple[jax.Array, Any]:
         values = {name: x.value for name, x in inputs.items()}
@@ -79,47 +68,85 @@ class CEngine:
         inputs, varied = kept
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
             return dict.fromkeys(inputs), None
-        columns = np.flatnonzero(np.isin(self._input_names, list(varied)))
-        fill = functools.partial(self._difference, substeps, columns)
-        gradient = _on_host(fill, len(columns), ravel_pytree(inputs)[0], cotangent)
+        columns = np.flatnonzero(np.isin(self._host.input_names, list(varied)))
+        fill = functools.partial(self._host.difference, substeps, columns)
+        job = f"difference {substeps} {sorted(varied)}"
+        gradient = self._on_host(job, fill, len(columns), ravel_pytree(inputs)[0], cotangent)
         unravel = ravel_pytree({name: inputs[name] for name in varied})[1]
         return dict.fromkeys(inputs) | unravel(gradient), None
 
-    def _difference(
+    def _on_host(
+        self, job: str, fill: Fill, width: int, row: jax.Array, other: jax.Array
+    ) -> jax.Array:
+        """One example's part of what `fill(output, rows, others)` writes for the whole batch."""
+
+        def on_batch(rows: jax.Array, others: jax.Array) -> jax.Array:
+            result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
+            return call_on_host(f"{self._identity} {job}", fill, result, rows, others)
+
+        part: jax.Array = unbatched(on_batch)(row, other)
+        return part
+
+
+class _Host:
+    """The NumPy side of every engine of one model. Nothing else holds that model."""
+
+    def __init__(
+        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...]
+    ) -> None:
+        self._model, self._random_factors = model, random_factors
+        defaults = default_fields(model)
+        self.shapes = {name: defaults[name].shape for name in sorted(fields)}
+        self.width = sum(defaults[name].size for name in fields)
+        centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
+        centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
+        centers |= {FACTORS: Dynamics().lowest} if random_factors else {}
+        self._inputs = sorted(centers)
+        self._centers = np.concatenate([centers[name] for name in self._inputs])
+        self.input_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
+        self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])
+        self._pools: dict[bool, SimulatorPool] = {}
+
+    def advance(
+        self, substeps: int, output: np.ndarray, rows: np.ndarray, active: np.ndarray
+    ) -> None:
+        """Steps the active rows."""
+        self._pool(cold=False).run(rows, active, substeps, output)
+
+    def difference(
         self, substeps: int, columns: np.ndarray, output: np.ndarray, *rows_and_cotangents: Any
     ) -> None:
-        def simulate(pool: SimulatorPool, rows: np.ndarray, active: np.ndarray) -> np.ndarray:
-            pool.run(rows, active, substeps, fields := np.empty((len(rows), self._width)))
-            return fields
+        """Pulls the cotangents back to these columns of the rows."""
+
+        def simulate(cold: bool, rows: np.ndarray, active: np.ndarray) -> np.ndarray:
+            self._pool(cold).run(rows, active, substeps, out := np.empty((len(rows), self.width)))
+            return out
 
         with np.errstate(over="ignore", invalid="ignore"):
             output[...] = pull_back_through_solver(
-                functools.partial(simulate, self._simulators),
-                functools.partial(simulate, self._cold_simulators),
+                functools.partial(simulate, False),
+                functools.partial(simulate, True),
                 *rows_and_cotangents,
-                accelerations=(self._input_names == _WARM_START, self._output_names == _WARM_START),
+                accelerations=(self.input_names == _WARM_START, self._output_names == _WARM_START),
                 columns=columns,
                 centers=self._centers,
             )
 
+    def release(self) -> None:
+        """Frees the simulators and their threads. A later call makes new ones."""
+        self._pools = {}
 
-def _on_host(fill: Callable[..., None], width: int, row: jax.Array, other: jax.Array) -> jax.Array:
-    """One example's part of what `fill(output, rows, others)` writes for the whole batch."""
+    def _pool(self, cold: bool) -> SimulatorPool:
+        if (pool := self._pools.get(cold)) is None:
+            model = copy.copy(self._model)
+            if cold:
+                model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART
+            pool = SimulatorPool(model, self._inputs, list(self.shapes), self._random_factors)
+            self._pools[cold] = pool
+        return pool
 
-    def on_batch(rows: jax.Array, others: jax.Array) -> Any:
-        result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
 
-        def fill_buffer(context: Any, *buffers: Any) -> None:
-            fill(*map(np.asarray, buffers))
-
-        def compute(*arguments: Any) -> np.ndarray:
-            fill_buffer(None, output := np.empty(result.shape, result.dtype), *arguments)
-            return output
-
-        # A CPU lends its buffers, which is far cheaper than the copies that other devices need.
-        if jax.default_backend() == "cpu":
-            return buffer_callback(fill_buffer, result)(rows, others)
-        return jax.pure_callback(compute, result, rows, others)
-
-    part: jax.Array = unbatched(on_batch)(row, other)
-    return part
+def _digest(model: mujoco.MjModel) -> str:
+    """A hash of every byte of the model."""
+    mujoco.mj_saveModel(model, buffer=(saved := np.zeros(mujoco.mj_sizeModel(model), np.uint8)))
+    return hashlib.sha256(saved.tobytes()).hexdigest()

@@ -10,7 +10,7 @@ import numpy as np
 from mujoco.batch import Batch, SimulationError
 
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
-from jaxrl.hardware import cpu_count
+from jaxrl.hardware import cores_for_a_job
 
 # After each of these MuJoCo carries on with a reset state, zeroed controls or dropped contacts.
 _FATAL_WARNINGS = [
@@ -18,8 +18,10 @@ _FATAL_WARNINGS = [
     for name in ("BADQPOS", "BADQVEL", "BADQACC", "BADCTRL", "CONTACTFULL", "CNSTRFULL")
 ]
 _WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+# A step takes about half a microsecond for each degree of freedom, and as long as four more.
+_FIXED_WORK = 4
 # With less work than this for each, more threads cost more to wake than they save.
-_SIMULATIONS_PER_THREAD = 4
+_WORK_PER_THREAD = 160
 
 
 class Simulator:
@@ -29,11 +31,11 @@ class Simulator:
         self,
         model: mujoco.MjModel,
         size: int,
+        threads: int,
         inputs: list[str],
         outputs: list[str],
         random_factors: tuple[str, ...],
     ) -> None:
-        threads = max(1, min(cpu_count(), size // _SIMULATIONS_PER_THREAD))
         self._batch = Batch(model, size, threads)
         self._factors, self._random_factors = np.tile(Dynamics().lowest, (size, 1)), random_factors
         self._inputs = [
@@ -90,11 +92,12 @@ class ContactForceSimulator(Simulator):
         self,
         model: mujoco.MjModel,
         size: int,
+        threads: int,
         inputs: list[str],
         outputs: list[str],
         random_factors: tuple[str, ...],
     ) -> None:
-        super().__init__(model, size, inputs, outputs, random_factors)
+        super().__init__(model, size, threads, inputs, outputs, random_factors)
         self._names = outputs
         self._outputs = [np.zeros(field.shape) for field in self._outputs]
         self._workspaces = [mujoco.MjData(model) for _ in range(self._batch.nthread)]
@@ -131,7 +134,7 @@ class ContactForceSimulator(Simulator):
 
 
 class SimulatorPool:
-    """Simulators of any size. Each serves one call at a time, so several devices may call."""
+    """Simulators of any size. Each serves one call at a time, so several threads may call."""
 
     def __init__(
         self,
@@ -142,14 +145,19 @@ class SimulatorPool:
     ) -> None:
         self._model, self._layout = model, (inputs, outputs, random_factors)
         self._kind = ContactForceSimulator if "cfrc_ext" in outputs else Simulator
-        self._idle: dict[int, list[Simulator]] = collections.defaultdict(list)
+        stages = 4 if model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4 else 1
+        self._work = stages * (_FIXED_WORK + model.nv)
+        self._idle: dict[tuple[int, int], list[Simulator]] = collections.defaultdict(list)
 
     def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
         """As `Simulator.run`."""
-        idle = self._idle[len(rows)]
+        useful = min(len(rows), len(rows) * max(substeps, 1) * self._work // _WORK_PER_THREAD)
+        # In powers of two, since each count of threads needs a simulator of its own.
+        threads = min(cores_for_a_job(), 1 << useful.bit_length() - 1) if useful > 1 else 1
+        idle = self._idle[len(rows), threads]
         try:
             simulator = idle.pop()
         except IndexError:
-            simulator = self._kind(self._model, len(rows), *self._layout)
+            simulator = self._kind(self._model, len(rows), threads, *self._layout)
         simulator.run(rows, active, substeps, output)
         idle.append(simulator)
