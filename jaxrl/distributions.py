@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxrl.random_streams import normal
 from jaxrl.record import Record
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -17,12 +18,12 @@ class Gaussian(Record):
     log_std: jax.Array
 
     def sample(self, key: jax.Array) -> jax.Array:
-        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        noise = normal(key, self.mean.shape, self.mean.dtype)
         return self.mean + jnp.exp(self.log_std) * noise
 
     def sample_squashed(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """tanh of a reparameterised sample, and its log-density."""
-        noise = jax.random.normal(key, self.mean.shape, self.mean.dtype)
+        noise = normal(key, self.mean.shape, self.mean.dtype)
         sample = self.mean + jnp.exp(self.log_std) * noise
         # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - sample - jax.nn.softplus(-2 * sample))

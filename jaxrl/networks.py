@@ -10,12 +10,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl import hardware
 from jaxrl.config import Config, option
 
 Activation = Literal["tanh", "relu", "silu", "elu", "gelu"]
 Params = Any
 
 _LAYER_NORM_EPSILON = 1e-6
+_MOST_NARROW_OUTPUTS = 16
 
 
 class Network(Config, abc.ABC):
@@ -118,8 +120,13 @@ def init_with_output(
 
 def apply_with_output(network: Network, params: Params, inputs: Any) -> jax.Array:
     """The outputs, for one example, of weights made by `init_with_output`."""
-    output = params["output"]
-    return jnp.dot(network.apply(params["body"], inputs), output["kernel"]) + output["bias"]
+    features, kernel = network.apply(params["body"], inputs), params["output"]["kernel"]
+    if hardware.platform() == "cpu" and 1 < kernel.shape[1] <= _MOST_NARROW_OUTPUTS:
+        # The gradient is then a product with the long side last, which is four times as fast.
+        outputs = jnp.inner(features, jax.lax.optimization_barrier(kernel.T))
+    else:
+        outputs = jnp.dot(features, kernel)
+    return outputs + params["output"]["bias"]
 
 
 def _dense(size: int, gain: float) -> nn.Dense:

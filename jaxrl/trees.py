@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxrl.random_streams import normal
+
 Tree = TypeVar("Tree")
 
 
@@ -40,7 +42,7 @@ def add_noise(key: jax.Array, tree: Tree, std: Any) -> Tree:
     """Adds independent Gaussian noise to every entry."""
     leaves, structure = jax.tree.flatten(tree)
     noisy = [
-        leaf + std * jax.random.normal(key, leaf.shape, leaf.dtype)
+        leaf + std * normal(key, leaf.shape, leaf.dtype)
         for key, leaf in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
     ]
     result: Tree = jax.tree.unflatten(structure, noisy)

@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import gc
 import os
 import signal
@@ -56,15 +55,6 @@ def ctrl_c_enabled():
     signal.signal(signal.SIGINT, previous)
 
 
-@functools.cache
-def _has_quick_emitters():
-    try:
-        jax.jit(lambda: None).lower().compile(_QUICK_EMITTERS)
-    except jax.errors.JaxRuntimeError:
-        return False
-    return jax.default_backend() == "cpu"
-
-
 def _use_quick_emitters(patch):
     """JAX has no setting for this, and XLA_FLAGS would reach the optimised tests too."""
     usual = jax_compiler.get_compile_options
@@ -79,10 +69,9 @@ def _use_quick_emitters(patch):
 @contextlib.contextmanager
 def _unoptimized():
     with pytest.MonkeyPatch.context() as patch:
-        if _has_quick_emitters():
+        if jax.default_backend() == "cpu" and compiler.accepted(_QUICK_EMITTERS):
             _use_quick_emitters(patch)
-        for options in (compiler._CPU_OPTIONS, compiler._CPU_OPTIONS_FOR_ONE_CALL):
-            patch.setitem(options, "xla_backend_optimization_level", 0)
+        patch.setitem(compiler._CPU_OPTIONS, "xla_backend_optimization_level", 0)
         yield
 
 

@@ -14,6 +14,7 @@ from jaxrl.environment import Box
 from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.policy import Decision, Policy
+from jaxrl.random_streams import fast_key, normal
 from jaxrl.record import Record, static
 
 # Low frequencies let the networks reach t = 1 and long jumps, which training seldom draws.
@@ -108,7 +109,7 @@ class FlowActor(Policy):
         """`count` actions in [-1, 1]. Without a key, the observation's own bits seed them."""
         if key is None:
             key = _key_of(self.normalizer.replace(enabled=False)(observation))
-        noise = jax.random.normal(key, (count, self.action_space.size), jnp.float32)
+        noise = normal(key, (count, self.action_space.size), jnp.float32)
         return jax.vmap(functools.partial(self.sample, self.normalizer(observation)))(noise)[0]
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
@@ -171,4 +172,4 @@ def _key_of(parts: Any) -> jax.Array:
     # Odd multipliers lose no bits, and the shift keeps changes of two signs from cancelling.
     odd = (2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1) * jnp.uint32(0x9E3779B1)
     words = jnp.stack([(x * odd).sum(dtype=jnp.uint32) for x in (bits, bits >> 16)])
-    return jax.random.wrap_key_data(words, impl="philox4x32")
+    return fast_key(words)

@@ -16,6 +16,7 @@ from jaxrl.control.flow_policy import CategoricalValues, DivergenceNetwork, Flow
 from jaxrl.control.flows import estimate_divergence, interpolate, mean_flow_residual
 from jaxrl.control.off_policy import Learner, Minibatch
 from jaxrl.control.temperature import Temperature
+from jaxrl.random_streams import normal
 from jaxrl.record import Record
 from jaxrl.update_loop import UpdateReport
 
@@ -64,7 +65,7 @@ def sample_actions(
     """Actions and their log-densities, with the axes [row, sample]."""
     shape = (len(jax.tree.leaves(inputs)[0]), count, learner.actor.action_space.size)
     sample = functools.partial(learner.actor.sample, divergence=learner.divergence)
-    noise = jax.random.normal(key, shape, jnp.float32)
+    noise = normal(key, shape, jnp.float32)
     actions, log_probs = map_in_pieces(
         jax.vmap(sample, (None, 0)), inputs, noise, examples_per_row=count
     )
@@ -102,11 +103,11 @@ def update_critics(
 def draw_queries(mfpo: "MFPO", key: jax.Array, actions: jax.Array) -> FlowQuery:
     """A logit-normal pair of times for each action, and the action noised to the later one."""
     time_key, noise_key = jax.random.split(key)
-    logits = _TIME_LOGIT_MEAN + jax.random.normal(time_key, (2, len(actions)), actions.dtype)
+    logits = _TIME_LOGIT_MEAN + normal(time_key, (2, len(actions)), actions.dtype)
     times = jax.nn.sigmoid(logits).clip(_TIME_MARGIN, 1 - _TIME_MARGIN)
     t, end = times.max(axis=0), times.min(axis=0)
     jumps = jnp.arange(len(t)) >= jnp.floor(mfpo.instantaneous_share * len(t))
-    noise = jax.random.normal(noise_key, actions.shape, actions.dtype)
+    noise = normal(noise_key, actions.shape, actions.dtype)
     h = jnp.where(jumps & mfpo.average_velocity, t - end, 0)
     return FlowQuery(x=interpolate(actions, noise, t[:, None]), t=t, h=h)
 
@@ -176,7 +177,7 @@ def update_divergence(
     query_key, probe_key = jax.random.split(key)
     queries = draw_queries(mfpo, query_key, actions)
     shape = (len(actions), mfpo.divergence_probes, actions.shape[1])
-    probes = jax.random.normal(probe_key, shape, actions.dtype)
+    probes = normal(probe_key, shape, actions.dtype)
 
     def loss(network: DivergenceNetwork) -> tuple[jax.Array, jax.Array]:
         def residual(inputs: Any, query: FlowQuery, probes: jax.Array) -> jax.Array:

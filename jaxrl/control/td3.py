@@ -15,6 +15,7 @@ from jaxrl.environment import Box
 from jaxrl.networks import Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.policy import Decision, Policy
+from jaxrl.random_streams import normal
 from jaxrl.update_loop import UpdateReport, update_if
 
 # Small first outputs keep tanh away from its flat ends.
@@ -37,7 +38,7 @@ class DeterministicActor(Policy):
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
         action = self.unit_action(self.normalizer(observation))
         if key is not None:
-            action += self.noise_std * jax.random.normal(key, action.shape, action.dtype)
+            action += self.noise_std * normal(key, action.shape, action.dtype)
         return Decision(action=self.action_space.from_unit(action.clip(-1, 1)))
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
@@ -107,7 +108,7 @@ def smoothed_next_values(
     """min_k Q̄_k(s', a'), with a' the target actor's action plus clipped noise."""
     target_actor = learner.actor.replace(params=learner.target_actor_params)
     actions = jax.vmap(target_actor.unit_action)(batch.next_actor_inputs)
-    noise = td3.target_noise_std * jax.random.normal(key, actions.shape, actions.dtype)
+    noise = td3.target_noise_std * normal(key, actions.shape, actions.dtype)
     actions += noise.clip(-td3.target_noise_clip, td3.target_noise_clip)
     return lower_value(learner.critics.target, batch.next_critic_inputs, actions.clip(-1, 1))
 

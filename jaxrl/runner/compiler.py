@@ -5,27 +5,41 @@ from typing import Any
 
 import jax
 
+from jaxrl import hardware
+
 _CPU_OPTIONS: dict[str, Any] = {
     # A step is hundreds of small kernels, which these passes make slower to compile but no faster.
     "xla_llvm_disable_expensive_passes": True,
     # Eigen multiplies the small matrices of a control policy faster than YNNPACK does.
     "xla_cpu_experimental_ynn_fusion_type": "",
+    # This pass drops `optimization_barrier` before kernels are fused, where we need it.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-_CPU_OPTIONS_FOR_ONE_CALL = {**_CPU_OPTIONS, "xla_backend_optimization_level": 1}
+# The older code generator is quicker, and its kernels slower.
+_FOR_ONE_CALL: dict[str, Any] = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+}
 
 
 def compiler_options(*, runs_once: bool) -> dict[str, Any]:
-    """The options for the default device."""
-    if jax.default_backend() != "cpu" or not _are_accepted():
+    """The options for the platform."""
+    if hardware.platform() != "cpu":
         return {}
-    return _CPU_OPTIONS_FOR_ONE_CALL if runs_once else _CPU_OPTIONS
+    return accepted(_FOR_ONE_CALL | _CPU_OPTIONS if runs_once else _CPU_OPTIONS)
+
+
+def accepted(options: dict[str, Any]) -> dict[str, Any]:
+    """Those that this XLA knows. They only affect speed, so a lost one must not stop training."""
+    if _compiles_with(*options.items()):
+        return options
+    return dict(option for option in options.items() if _compiles_with(option))
 
 
 @functools.cache
-def _are_accepted() -> bool:
-    """They only affect speed, so a later XLA that drops one must not stop training."""
+def _compiles_with(*options: tuple[str, Any]) -> bool:
     try:
-        jax.jit(lambda: None).lower().compile(_CPU_OPTIONS_FOR_ONE_CALL)
+        jax.jit(jax.lax.optimization_barrier).lower(0.0).compile(dict(options))
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -1,6 +1,9 @@
 """The compiled programs that train a batch of runs: `jit(vmap(...))` of an algorithm's methods."""
 
+import contextlib
 import functools
+import gc
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -49,12 +52,25 @@ def tally(carry: Carry, tallies: Tallies, iteration: jax.Array) -> Carry:
     )
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, and each collection would walk them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Program:
     """Trains `width` runs that differ only in seed and float options.
 
     It compiles in the background, so that the programs of several devices compile together.
     """
 
+    @_without_garbage_collection()
     def __init__(
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
@@ -70,8 +86,8 @@ class Program:
             blank = trees.zeros_like(carry.replace(state=None))
             return blank.replace(state=_init(problem, algorithm, seed))
 
-        advance = jax.vmap(functools.partial(_advance, problem), (0, 0, 0, None, None))
-        evaluate = jax.vmap(functools.partial(evaluate_run, problem), (0, 0, 0, None))
+        advance = _for_each_run(functools.partial(_advance, problem), width)
+        evaluate = _for_each_run(functools.partial(evaluate_run, problem), width)
         # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
         pool = ThreadPoolExecutor(3)
 
@@ -82,7 +98,7 @@ class Program:
             return pool.submit(lowered.compile, compiler_options(runs_once=runs_once))
 
         self._advance = start(advance, self.carry, _COUNTER, _COUNTER, donate_argnums=2)
-        self._init = start(jax.vmap(init), runs_once=True)
+        self._init = start(_for_each_run(init, width), runs_once=True)
         self._evaluate = start(evaluate, self.carry.state, _COUNTER)
         pool.shutdown(wait=False)
 
@@ -125,6 +141,7 @@ compile_program = functools.lru_cache(maxsize=64)(Program)
 
 
 @functools.lru_cache(maxsize=64)
+@_without_garbage_collection()
 def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
     """The shapes and dtypes of one run, found without compiling or allocating."""
     algorithm = abstract_algorithm(structure)
@@ -145,6 +162,24 @@ def member_of(tree: Any, index: int) -> Any:
 def abstract_algorithm(structure: Any) -> Any:
     """The static options alone."""
     return structure.unflatten([jax.ShapeDtypeStruct((), jnp.float32)] * structure.num_leaves)
+
+
+def _for_each_run(function: Callable[..., Any], width: int) -> Callable[..., Any]:
+    """Maps over the algorithms, the seeds and the states, and not over the counters after them.
+
+    One run on a CPU goes without `vmap`. It is traced sooner, and its weight gradients become
+    `x.T @ g`, which XLA finds only in products that have no batch axis.
+    """
+
+    def mapped(*arguments: Any) -> Any:
+        runs, counters = arguments[:3], arguments[3:]
+        if width > 1 or hardware.platform() != "cpu":
+            return jax.vmap(lambda *run: function(*run, *counters))(*runs)
+        outputs = function(*jax.tree.map(lambda x: x.reshape(x.shape[1:]), runs), *counters)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], outputs)
+
+    mapped.__name__ = getattr(function, "func", function).__name__  # For logs and profiles.
+    return mapped
 
 
 # These two are jitted so that finding shapes and compiling, at any width, share one trace.
