@@ -1,5 +1,7 @@
 """The `jaxrl` command. Each subcommand has its own absl flags, apart from the global ones."""
 
+import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -11,6 +13,7 @@ import jax
 from absl import flags
 
 import jaxrl
+from jaxrl.disk_cache import keeping_programs
 from jaxrl.errors import ConfigError, JaxrlError, unknown_name
 
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
@@ -33,6 +36,7 @@ def main() -> NoReturn:
     """The entry point."""
     logging.getLogger("jaxrl").addHandler(logging.StreamHandler())
     logging.getLogger("jaxrl").propagate = False
+    gc.freeze()  # The modules stay, so collections need not walk through them.
     sys.exit(run(sys.argv[1:]))
 
 
@@ -83,4 +87,6 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise unknown_name("flag", f"--{error.flagname}", (f"--{x}" for x in values)) from None
     except flags.Error as error:
         raise ConfigError(str(error)) from None
-    command.run(values, positional)
+    has_cache = "compilation_cache" in values
+    with keeping_programs(values.compilation_cache) if has_cache else contextlib.nullcontext():
+        command.run(values, positional)

@@ -49,7 +49,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ConfigError(f"{result.workdir} has no finished run to score.")
     if result.config["algorithm"]["name"] == llm.LeakAttack.name:
         raise ConfigError("An attack saves only its generator. `jaxrl report` shows its leaks.")
-    compilation_cache.enable(values.compilation_cache)
     run_tasks = tasks.RunTasks(result, values)
     rescored = [_rescore(result, run, run_tasks.of(run), values) for run in result.runs]
     env = run_tasks.of(result.runs[0])

@@ -59,7 +59,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     architecture, tokenizer = read_architecture(source), read_tokenizer(source)
     limit = reply_limit(architecture, tokenizer, values.max_new_tokens)
     read_request(architecture, tokenizer, prompts, limit, **options)
-    compilation_cache.enable(values.compilation_cache)
     model = llm.load_model(values.model, dtype=dtype, revision=values.revision)
     options |= {"max_new_tokens": limit, "sampling": sampling, "seed": seed}
     print(*llm.generate(model, tokenizer, prompts, **options))

@@ -52,7 +52,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     with RunDirectory.locked(values.workdir) as directory:
         workdir = directory.path
         began = time.perf_counter() - _claim(workdir, identity)
-        compilation_cache.enable(values.compilation_cache)
         options = Options(
             scale=values.scale, workdir=workdir, tasks=tuple(values.env or tasks), physics=physics
         )

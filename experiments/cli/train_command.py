@@ -100,7 +100,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if eval_every is None and base.evaluations:
         eval_every = math.ceil((steps or iterations or 0) / base.evaluations)
 
-    compilation_cache.enable(values.compilation_cache)
     needs_mjx = algorithm.differentiates_problem and resolve_engine("auto") == "warp"
     env = envs.make(
         task,

@@ -13,7 +13,7 @@ class SharedClock:
     """
 
     def __init__(self, processes: int = 1) -> None:
-        self._processes, self._batches, self._lock = processes, 0, threading.Lock()
+        self._processes, self.batches, self._lock = processes, 0, threading.Lock()
         self._reading, self._read_at = 0.0, time.perf_counter()
 
     def __call__(self) -> float:
@@ -32,6 +32,6 @@ class SharedClock:
     def _update(self, more_batches: int) -> float:
         with self._lock:
             now = time.perf_counter()
-            self._reading += (now - self._read_at) / (max(self._batches, 1) * self._processes)
-            self._read_at, self._batches = now, self._batches + more_batches
+            self._reading += (now - self._read_at) / (max(self.batches, 1) * self._processes)
+            self._read_at, self.batches = now, self.batches + more_batches
             return self._reading

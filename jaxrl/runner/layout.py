@@ -55,6 +55,10 @@ class Batch:
             return trees.size_in_bytes(jax.tree.map(_one_shard, self.program().carry))
         return self.width * trees.size_in_bytes(abstract_carry(self.structure, self.problem))
 
+    def needed_bytes(self) -> int:
+        """The state and the working buffers. It compiles the program."""
+        return self.state_bytes() + self.program().working_bytes()
+
     def inputs(self) -> tuple[Any, np.ndarray]:
         """The stacked algorithms and seeds."""
         padded = [*self.members, *[self.members[-1]] * (self.width - len(self.members))]
@@ -68,8 +72,10 @@ class Batch:
 class Planner:
     """Chooses batches under a memory limit, before anything is allocated."""
 
-    num_devices: int
-    """Of all processes."""
+    lanes: int
+    """How many batches this process can train at once: see `hardware.lanes`."""
+    all_lanes: int
+    """Those of all processes."""
     runs_at_once: int | None
     max_memory_gb: float | None
     announce: Callable[[str], None]
@@ -83,7 +89,7 @@ class Planner:
         return [
             batch
             for group in groups.values()
-            for batch in self._split_group(group, self.num_devices * len(group) / len(members))
+            for batch in self._split_group(group, len(group) / len(members))
         ]
 
     def check_recorded(self, batch: Batch) -> None:
@@ -101,13 +107,20 @@ class Planner:
         """Whether a batch that was planned earlier is within today's limits."""
         if batch.width > (self.runs_at_once or batch.width) or batch.state_bytes() > self._limit:
             return False
-        return batch.state_bytes() + batch.program().working_bytes() <= self._limit
+        return batch.needed_bytes() <= self._limit
 
-    def _split_group(self, members: list[Member], devices: float) -> list[Batch]:
-        """Unless `runs_at_once` decides, each of its devices gets as many batches."""
-        together = 1 if self.runs_at_once else math.ceil(devices)
+    def fit_together(self, batches: Sequence[Batch]) -> bool:
+        """Whether these may train at the same time. Only a CPU's lanes share their memory."""
+        return self._sharers == 1 or sum(x.needed_bytes() for x in batches) <= self._limit
+
+    def _split_group(self, members: list[Member], share: float) -> list[Batch]:
+        """Unless `runs_at_once` decides, each lane in this share of them gets as many batches."""
+        lanes = math.ceil(share * self.all_lanes)
+        together = 1 if self.runs_at_once else lanes
         run_bytes = Batch(members=members, width=1).state_bytes()
-        widest = self.runs_at_once or min(self._limit // run_bytes, _efficient_width()) or 1
+        # With little memory, a lane for each run comes before several runs for a lane.
+        room = self._limit // (1 if self.runs_at_once else min(self._sharers, len(members)))
+        widest = self.runs_at_once or min(room // run_bytes, self._efficient_width) or 1
         if not Batch(members=members, width=1).is_compiled:
             widest = 1
         self.announce(
@@ -121,13 +134,11 @@ class Planner:
                 Batch(members=members[first : first + width], width=width)
                 for first in range(0, len(members), width)
             ]
-            needed = width * run_bytes
-            if needed <= self._limit:
-                needed += batches[0].program().working_bytes()
-            if needed <= self._limit:
-                used = min(self.num_devices, len(batches))
-                where = f" on each of {used} devices" if used > 1 else ""
-                self.announce(f"Training {width} at a time{where}, in {format_bytes(needed)}.")
+            limit, needed = self._limit if width == 1 else room, width * run_bytes
+            if needed <= limit:
+                needed = batches[0].needed_bytes()
+            if needed <= limit:
+                self._announce_split(batches, needed)
                 return batches
             if width == 1:
                 raise self._too_large(
@@ -135,15 +146,33 @@ class Planner:
                 )
             if self.runs_at_once:
                 raise self._too_large(batches[0], needed, "Lower runs_at_once, or leave it unset.")
-            widest = max(1, width * self._limit // needed)
+            widest = max(1, width * limit // needed)
+
+    def _announce_split(self, batches: Sequence[Batch], needed: int) -> None:
+        used = min(self.all_lanes, len(batches)) if batches[0].is_compiled else 1
+        if self._sharers > 1:
+            used = min(used, self._limit // needed * self.all_lanes // self.lanes)
+        places = "cores" if self.lanes > len(hardware.devices()) else "devices"
+        where, each = (f" on each of {used} {places}", " each") if used > 1 else ("", "")
+        size = format_bytes(needed)
+        self.announce(f"Training {batches[0].width} at a time{where}, in {size}{each}.")
 
     @property
     def _limit(self) -> int:
-        """For each device. Those of a CPU share its memory."""
-        sharers = len(hardware.devices()) if jax.default_backend() == "cpu" else 1
+        """For each accelerator, or for all of a CPU's lanes."""
         if self.max_memory_gb is None:
-            return hardware.usable_memory() // sharers
-        return int(self.max_memory_gb * 1e9) // sharers
+            return hardware.usable_memory()
+        return int(self.max_memory_gb * 1e9)
+
+    @property
+    def _sharers(self) -> int:
+        return self.lanes if hardware.platform() == "cpu" else 1
+
+    @property
+    def _efficient_width(self) -> int:
+        if hardware.platform() != "cpu":
+            return 2**31
+        return _RUNS_PER_CORE * max(1, hardware.cpu_count() // self.lanes)
 
     def _too_large(self, batch: Batch, needed: int, advice: str) -> ConfigError:
         runs = "One run needs" if batch.width == 1 else f"{batch.width} runs at once need"
@@ -162,7 +191,3 @@ def format_bytes(size: int) -> str:
 def _one_shard(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     shape = x.sharding.shard_shape(x.shape) if x.sharding else x.shape
     return jax.ShapeDtypeStruct(shape, x.dtype)
-
-
-def _efficient_width() -> int:
-    return _RUNS_PER_CORE * hardware.cpu_count() if jax.default_backend() == "cpu" else 2**31

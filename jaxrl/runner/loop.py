@@ -1,17 +1,22 @@
-"""The host loop: train a chunk, log, save. Each device has a batch and a thread of its own."""
+"""The host loop: train a chunk, log, save. Each lane has a batch and a thread of its own."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
+import jax
+
+from jaxrl import hardware
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.clock import SharedClock
 from jaxrl.runner.console import Console
 from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.interrupts import deferred_interrupts
+from jaxrl.runner.layout import Planner
 from jaxrl.runner.ledger import Job, Ledger
 from jaxrl.runner.program import Program
 from jaxrl.runner.team import Team
@@ -23,13 +28,16 @@ _MAX_SECONDS_UNSAVED = 300.0
 class Loop:
     """Trains this process's batches, and follows those of the others through their checkpoints."""
 
-    def __init__(self, ledger: Ledger, console: Console, team: Team, began: float) -> None:
+    def __init__(
+        self, ledger: Ledger, planner: Planner, console: Console, team: Team, began: float
+    ) -> None:
+        self._planner = planner
         self._ledger, self._console, self._team, self._began = ledger, console, team, began
         self._clock, self._stop = SharedClock(), threading.Event()
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
-        self._save_seconds = 0.0
+        self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
 
-    def run(self, owners: dict[int, int], devices: Sequence[Any]) -> None:
+    def run(self, owners: dict[int, int], lanes: Sequence[Any]) -> None:
         """Finishes the jobs in `owners`, which names the process of each."""
         jobs, team = self._ledger.jobs, self._team
         if not owners:
@@ -44,10 +52,10 @@ class Loop:
         self._clock = SharedClock(len(set(owners.values())))
         own = [jobs[index] for index, owner in owners.items() if owner == team.index]
         with contextlib.closing(self._console):
-            if len(devices) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
-                self._run_side_by_side(own, devices)
+            if len(lanes) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
+                self._run_side_by_side(own, lanes)
             else:
-                self._run_in_turn(own, devices[0])
+                self._run_in_turn(own, lanes[0])
             team.raise_any_failure()
             team.gather("trained", meanwhile=self._follow_others)
             team.wait_until(self._follow_others)
@@ -59,34 +67,43 @@ class Loop:
             started = self._clock()
             self._run_job(job, job.batch.program(device), started)
 
-    def _run_side_by_side(self, jobs: Sequence[Job], devices: Sequence[Any]) -> None:
+    def _run_side_by_side(self, jobs: Sequence[Job], lanes: Sequence[Any]) -> None:
         """Only this thread traces, since tracing reads its settings and is not thread-safe."""
-        idle, busy = list(reversed(devices)), dict[futures.Future[None], Any]()
+        idle, busy = list(reversed(lanes)), dict[futures.Future[None], tuple[Job, Any]]()
+
+        def has_room(job: Job) -> bool:
+            batches = [job.batch, *(other.batch for other, _ in busy.values())]
+            return not busy or (bool(idle) and self._planner.fit_together(batches))
 
         def wait_for_one() -> None:
             for done in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
-                idle.append(busy.pop(done))
+                idle.append(busy.pop(done)[1])
                 done.result()
 
-        with deferred_interrupts(self._stop), futures.ThreadPoolExecutor(len(devices)) as pool:
+        # Until something has trained there is nothing to save, so a signal need not wait.
+        started = self._clock()
+        jobs[0].batch.program(lanes[0]).wait_until_compiled()
+        jobs[0].progress.compile_seconds += (self._clock() - started) * (not jobs[0].is_finished)
+        with deferred_interrupts(self._stop), futures.ThreadPoolExecutor(len(lanes)) as pool:
             try:
                 for job in jobs:
-                    if not idle:
+                    while not has_room(job):
                         wait_for_one()
                     if self._stop.is_set():
                         break
                     device, started = idle.pop(), self._clock()
-                    program = job.batch.program(device)
-                    busy[pool.submit(self._run_job, job, program, started)] = device
+                    work = functools.partial(self._run_job, job, job.batch.program(device), started)
+                    busy[pool.submit(_with_these_settings(work))] = job, device
                 while busy:
                     wait_for_one()
-            except BaseException:
-                self._stop.set()  # The others save first.
+            except BaseException as error:
+                self._may_save = not isinstance(error, KeyboardInterrupt)  # It is the second.
+                self._stop.set()
                 raise
 
     def _run_job(self, job: Job, program: Program | HostProgram, started: float) -> None:
         progress, clock = job.progress, self._clock
-        with clock.training():
+        with clock.training(), hardware.sharing_cores():
             program.wait_until_compiled()
             compiled = clock()
             carry = self._ledger.restore(job, program.carry)
@@ -147,14 +164,18 @@ class Loop:
         self._console.show(rows, shown)
 
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
-        is_cheap = self._save_seconds <= _MAX_SHARE_OF_TIME_SAVING * unsaved
+        # Saving holds Python's lock, which the other batches need too.
+        is_cheap = self._save_seconds * self._clock.batches <= _MAX_SHARE_OF_TIME_SAVING * unsaved
         has_directory = self._ledger.directory is not None
         return has_directory and is_cheap and (logged or unsaved >= _MAX_SECONDS_UNSAVED)
 
     def _save(self, job: Job, trainer: BatchTrainer) -> None:
-        began = time.perf_counter()
-        self._ledger.save(job, trainer)
-        self._save_seconds = time.perf_counter() - began
+        with self._saving:
+            if not self._may_save:
+                return
+            began = time.perf_counter()
+            self._ledger.save(job, trainer)
+            self._save_seconds = time.perf_counter() - began
         with self._lock:
             self._saved[job.index] = job.progress.iteration, len(job.progress.rows)
             self._team.post("saved", list(self._saved.items()))
@@ -171,3 +192,17 @@ class Loop:
                     is_current &= self._ledger.follow(job, iteration, rows)
                     self._console.advance(job.total_steps(job.progress.iteration - before))
         return is_current
+
+
+def _with_these_settings(work: Callable[[], None]) -> Callable[[], None]:
+    """Takes what a `with` block has set for this thread into another."""
+    settings = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
+    contexts = [setting(setting.value) for setting in settings]
+
+    def run() -> None:
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            work()
+
+    return run

@@ -13,6 +13,7 @@ import jax
 from jaxrl import hardware
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import checked, describe
+from jaxrl.disk_cache import keeping_programs
 from jaxrl.errors import ConfigError, DivergedError
 from jaxrl.files import PathLike
 from jaxrl.problem import Problem
@@ -59,7 +60,8 @@ def train(
         there, and a larger budget or more seeds extend it. Without one, nothing is written.
       eval_every: The period of evaluating and logging, in the budget's unit. By default a
         twentieth of the budget. It does not affect training.
-      runs_at_once: The most runs to train together on one device. By default, chosen for it.
+      runs_at_once: The most runs in a batch, which has one accelerator or one core to itself. By
+        default, chosen for the hardware.
       max_memory_gb: A limit on training state and working buffers. By default 80% of the device.
       tensorboard: Whether to log to `workdir/tensorboard` too.
       progress: Whether to show progress on standard error.
@@ -72,15 +74,16 @@ def train(
       DivergedError: Every run diverged. If only some do, they are marked in the result.
     """
     began, team = time.perf_counter(), Team(checked("distributed", distributed, bool))
-    with team.sharing_failures(), contextlib.ExitStack() as locks:
+    with team.sharing_failures(), keeping_programs(), contextlib.ExitStack() as locks:
         _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
         budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
         plan = Sweep.create(algorithm, problem, seeds, sweep or {})
         _check_variants(plan, budget)
-        console, devices = Console(progress and team.leads), hardware.devices()
-        device_counts = team.gather("devices", len(devices))
+        console, lanes = Console(progress and team.leads), hardware.lanes()
+        lane_counts = team.gather("lanes", len(lanes))
         planner = Planner(
-            num_devices=sum(device_counts),
+            lanes=len(lanes),
+            all_lanes=sum(lane_counts),
             runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
             max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
             announce=console.announce,
@@ -93,13 +96,13 @@ def train(
 
         if team.leads:
             ledger = _open_ledger(lock(), planner, plan, budget, config, tensorboard)
-            owners = _deal([job.index for job in ledger.pending()], device_counts)
+            owners = _deal([job.index for job in ledger.pending()], lane_counts)
             team.gather("plan", [config, owners])
         else:
             own, (config, owners) = config, team.gather("plan")[0]
             ledger = _join_ledger(lock(), plan, budget, own, config)
         team.gather("ready")
-        Loop(ledger, console, team, began).run(dict(owners), devices)
+        Loop(ledger, planner, console, team, began).run(dict(owners), lanes)
         team.gather("finished")
     return _reviewed(ledger.result(config))
 
@@ -199,9 +202,9 @@ def _recorded_batches(plan: Sweep, entries: list[dict[str, Any]]) -> list[Batch]
     ]
 
 
-def _deal(jobs: list[int], device_counts: list[int]) -> list[tuple[int, int]]:
+def _deal(jobs: list[int], lane_counts: list[int]) -> list[tuple[int, int]]:
     """Each job with its process. Every process gets one before any gets a second."""
-    seats = sorted((seat, process) for process, n in enumerate(device_counts) for seat in range(n))
+    seats = sorted((seat, process) for process, n in enumerate(lane_counts) for seat in range(n))
     return [(job, process) for job, (_, process) in zip(jobs, itertools.cycle(seats))]
 
 
