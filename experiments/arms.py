@@ -47,8 +47,8 @@ def train_arms(
 ) -> list[jaxrl.Result]:
     """Trains or continues every arm. One whose seeds all diverge is a result, not an error.
 
-    On a CPU, small networks train faster with a core each than with all cores in turn. So arms run
-    side by side in processes of their own, and should be listed longest first.
+    On a CPU, arms run side by side in processes of their own, so that their tracing and their
+    Python steps overlap too. They should be listed longest first.
     """
     processes = min(len(arms), hardware.cpu_count(), hardware.device_memory() // _BYTES_PER_PROCESS)
     if side_by_side and processes > 1 and jax.default_backend() == "cpu":
@@ -167,12 +167,11 @@ def _train_side_by_side(arms: Sequence[Arm], workdir: Path, physics: str, proces
 def _start(assignment: _Assignment, path: Path) -> _Child:
     archive.save(path, assignment)
     settings = jax.config.values
-    cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache)),
-        "JAX_COMPILATION_CACHE_DIR": cache or "",
+        "JAX_ENABLE_COMPILATION_CACHE": str(settings["jax_enable_compilation_cache"]),
+        "JAX_COMPILATION_CACHE_DIR": settings["jax_compilation_cache_dir"] or "",
     }
     errors = tempfile.TemporaryFile()  # noqa: SIM115
     script = f"import sys, {__name__} as arms; arms.serve(*sys.argv[1:])"

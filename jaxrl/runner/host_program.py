@@ -32,7 +32,7 @@ class HostProgram:
             state = jax.tree.map(lambda x, place: x.update(sharding=place), state, self._shardings)
         books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), carry.replace(state=None))
         self.carry = books.replace(state=state)
-        self.has_snapshots, self.device = True, None
+        self.has_snapshots, self.calls_python, self.device = True, True, None
 
     def wait_until_compiled(self) -> None:
         """Its parts compile as they are first called."""

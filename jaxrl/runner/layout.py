@@ -1,6 +1,7 @@
 """Splits a sweep into batches that each fit in memory and share a compiled program."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -37,7 +38,7 @@ class Batch:
         """All members share it too."""
         return self.members[0].problem
 
-    @property
+    @functools.cached_property
     def is_compiled(self) -> bool:
         """If not, its width must be 1."""
         return self.members[0].algorithm.is_compiled(self.problem.problem)
@@ -55,6 +56,7 @@ class Batch:
             return trees.size_in_bytes(jax.tree.map(_one_shard, self.program().carry))
         return self.width * trees.size_in_bytes(abstract_carry(self.structure, self.problem))
 
+    @functools.cached_property
     def needed_bytes(self) -> int:
         """The state and the working buffers. It compiles the program."""
         return self.state_bytes() + self.program().working_bytes()
@@ -107,11 +109,18 @@ class Planner:
         """Whether a batch that was planned earlier is within today's limits."""
         if batch.width > (self.runs_at_once or batch.width) or batch.state_bytes() > self._limit:
             return False
-        return batch.needed_bytes() <= self._limit
+        return batch.needed_bytes <= self._limit
 
     def fit_together(self, batches: Sequence[Batch]) -> bool:
         """Whether these may train at the same time. Only a CPU's lanes share their memory."""
-        return self._sharers == 1 or sum(x.needed_bytes() for x in batches) <= self._limit
+        if not all(batch.is_compiled for batch in batches):
+            return False
+        if self._sharers == 1:
+            return True
+        # A user's callback need not be safe in two threads, and Python would run one at a time.
+        if self._lanes_are_cores and any(x.program().calls_python for x in batches):
+            return False
+        return sum(x.needed_bytes for x in batches) <= self._limit
 
     def _split_group(self, members: list[Member], share: float) -> list[Batch]:
         """Unless `runs_at_once` decides, each lane in this share of them gets as many batches."""
@@ -136,7 +145,7 @@ class Planner:
             ]
             limit, needed = self._limit if width == 1 else room, width * run_bytes
             if needed <= limit:
-                needed = batches[0].needed_bytes()
+                needed = batches[0].needed_bytes
             if needed <= limit:
                 self._announce_split(batches, needed)
                 return batches
@@ -149,10 +158,11 @@ class Planner:
             widest = max(1, width * limit // needed)
 
     def _announce_split(self, batches: Sequence[Batch], needed: int) -> None:
-        used = min(self.all_lanes, len(batches)) if batches[0].is_compiled else 1
-        if self._sharers > 1:
-            used = min(used, self._limit // needed * self.all_lanes // self.lanes)
-        places = "cores" if self.lanes > len(hardware.devices()) else "devices"
+        own = 1
+        while own < min(self.lanes, len(batches)) and self.fit_together(batches[: own + 1]):
+            own += 1
+        used = min(own * self.all_lanes // self.lanes, len(batches))
+        places = "cores" if self._lanes_are_cores else "devices"
         where, each = (f" on each of {used} {places}", " each") if used > 1 else ("", "")
         size = format_bytes(needed)
         self.announce(f"Training {batches[0].width} at a time{where}, in {size}{each}.")
@@ -163,6 +173,10 @@ class Planner:
         if self.max_memory_gb is None:
             return hardware.usable_memory()
         return int(self.max_memory_gb * 1e9)
+
+    @property
+    def _lanes_are_cores(self) -> bool:
+        return self.lanes > len(hardware.devices())
 
     @property
     def _sharers(self) -> int:

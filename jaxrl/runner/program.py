@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -121,6 +122,12 @@ class Program:
     def has_snapshots(self) -> bool:
         """Whether evaluating shows any arrays."""
         return bool(self.evaluate.out_info[1])
+
+    @functools.cached_property
+    def calls_python(self) -> bool:
+        """Whether any part has one of JAX's callbacks."""
+        parts = (self.init, self.advance, self.evaluate)
+        return any(re.search(r'custom_call_target="\w*callback', x.as_text()) for x in parts)
 
     def wait_until_compiled(self) -> None:
         """So that compiling is not timed as training."""
