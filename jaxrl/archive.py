@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrl import files
 from jaxrl.errors import StorageError
+from jaxrl.migrations import earlier_values
 from jaxrl.record import RECORD_TYPES, Record, type_name
 
 _HEADER = "header"
@@ -69,7 +70,8 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         case {"record": name, "fields": fields}:
             if name not in RECORD_TYPES:
                 raise StorageError(f"This file needs the class {name}. Define or import it first.")
-            return RECORD_TYPES[name](**{k: _decode(item, arrays) for k, item in fields.items()})
+            stored = {field: _decode(item, arrays) for field, item in fields.items()}
+            return RECORD_TYPES[name](**earlier_values(RECORD_TYPES[name]) | stored)
         case {"dict": pairs}:
             return {name: _decode(item, arrays) for name, item in pairs}
         case {"list": items}:

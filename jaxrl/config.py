@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.errors import ConfigError, unknown_name
-from jaxrl.record import Record, type_name
+from jaxrl.record import EARLIER, Record, type_name
 
 _LARGEST = {float: float(np.finfo(np.float32).max), int: int(np.iinfo(np.int32).max)}
 _LARGEST_LISTED_ARRAY = 16
@@ -28,10 +28,16 @@ def option(
     minimum: float = -math.inf,
     maximum: float = math.inf,
     above: float = -math.inf,
+    earlier: Any = ...,
 ) -> Any:
-    """Declares a field of a `Config`. The bounds apply to a number, or to each one in a tuple."""
+    """Declares a field of a `Config`. The bounds apply to a number, or to each one in a tuple.
+
+    What was stored before the option existed is taken to have its default. If the default behaves
+    differently from the code of that time, give the value that does not as `earlier`.
+    """
     limits = {"minimum": minimum, "maximum": maximum, "above": above}
-    return dataclasses.field(default=default, metadata={"doc": doc, "limits": limits})
+    metadata = {"doc": doc, "limits": limits} | ({} if earlier is ... else {EARLIER: earlier})
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 class Config(Record):

@@ -8,11 +8,17 @@ import jax
 
 # Files name a record's class by its key here, so loading one never imports or runs anything.
 RECORD_TYPES: dict[str, type["Record"]] = {}
+# In a field's metadata, its value in files that were stored before it existed.
+EARLIER = "earlier"
 
 
-def static(**field_arguments: Any) -> Any:
-    """Declares a field that is part of the tree's structure, not a leaf."""
-    return dataclasses.field(metadata={"static": True}, **field_arguments)
+def static(*, earlier: Any = ..., **field_arguments: Any) -> Any:
+    """Declares a field that is part of the tree's structure, not a leaf.
+
+    A file that was stored before the field existed gives it `earlier`, or else its default.
+    """
+    metadata = {"static": True} | ({} if earlier is ... else {EARLIER: earlier})
+    return dataclasses.field(metadata=metadata, **field_arguments)
 
 
 def type_name(cls: type) -> str:
