@@ -32,7 +32,7 @@ py_library(
         "tests/**/*.json",
         "tests/**/*.npz",
         "tests/llm/checkpoints/**",
-        "tests/promises/format_1/**",
+        "tests/promises/format_*/**",
         "tests/promises/interface.txt",
     ]),
     deps = [":jaxrl_lib"],

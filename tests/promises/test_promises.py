@@ -1,7 +1,7 @@
 """Programs keep working, and what they stored keeps opening.
 
-`format_1/` is a run directory that must never be made again. Its `expected.json` has the command
-that wrote it, and what its policy did and scored then.
+`format_1/ppo/` is a run directory that must never be made again. Its `expected.json` has the
+command that wrote it, and what its policy did and scored then.
 """
 
 import shutil
@@ -15,7 +15,7 @@ from jaxrl.experiments import cli
 from tests.helpers import read_json, saved_arrays
 from tests.promises import interface
 
-STORED = Path(__file__).with_name("format_1")
+STORED = Path(__file__).with_name("format_1") / "ppo"
 EXPECTED = read_json(STORED / "expected.json")
 
 
