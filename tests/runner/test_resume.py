@@ -27,12 +27,14 @@ from tests.toys import Nothing, Walk
 pytestmark = cpu_only
 PROBLEM = Nothing()
 DEFAULTS = {"algorithm": Walk(), "problem": PROBLEM, "seeds": [0, 1], "eval_every": 2}
+DEFAULTS["runs_at_once"] = 4  # One batch on any machine. test_cores.py has several.
 SCRIPT = """
 import jaxrl
 from tests.toys import Nothing, Walk
 {setup}
 walk = Walk({options})
-jaxrl.train(walk, Nothing(), iterations={iterations}, seeds=[0, 1], eval_every=2, workdir="run")
+jaxrl.train(walk, Nothing(), iterations={iterations}, seeds=[0, 1], eval_every=2, workdir="run",
+            runs_at_once=4)
 """
 
 
@@ -45,7 +47,8 @@ def script(iterations, setup="", options=""):
 
 
 def assert_same_run(workdir, reference):
-    assert_trees_equal(saved_arrays(workdir), saved_arrays(reference))
+    for batch, _ in enumerate(jaxrl.load_result(reference).config["batches"]):
+        assert_trees_equal(saved_arrays(workdir, batch), saved_arrays(reference, batch))
     for name in ("metrics.jsonl", "policies/run_1.npz"):
         assert (workdir / name).read_bytes() == (reference / name).read_bytes()
     assert jaxrl.load_result(workdir).runs == jaxrl.load_result(reference).runs
@@ -100,11 +103,10 @@ def test_seeds_that_never_started_can_be_taken_back(halfway, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "widths"), [(None, [2, 2]), (1, [2, 1])])
 def test_batches_that_never_started_keep_their_width_if_it_is_allowed(limit, widths, tmp_path):
-    run_job, calls = Loop._run_job, []
+    run_job = Loop._run_job
 
-    def stop_at_the_second(*arguments):
-        calls.append(arguments)
-        return run_job(*arguments) if len(calls) == 1 else sys.exit()
+    def stop_at_the_second(loop, job, *arguments):
+        return sys.exit() if job.index else run_job(loop, job, *arguments)
 
     with mock.patch.object(Loop, "_run_job", stop_at_the_second), pytest.raises(SystemExit):
         train(tmp_path, 4, seeds=range(3), runs_at_once=2)

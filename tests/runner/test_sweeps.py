@@ -25,7 +25,8 @@ def scores(result):
 
 def test_the_files_have_the_fixed_layout(tmp_path, caplog):
     grid = {"learning_rate": [0, 2]}
-    result = jaxrl.train(Walk(), PROBLEM, steps=25, seeds=[5, 9], sweep=grid, workdir=tmp_path)
+    runs = {"seeds": [5, 9], "sweep": grid, "runs_at_once": 4}
+    result = jaxrl.train(Walk(), PROBLEM, steps=25, **runs, workdir=tmp_path)
     summary, config = read_json(tmp_path / "summary.json"), read_json(tmp_path / "config.json")
     assert summary["format_version"] == 1
     assert [[run[key] for key in ("run", "seed", "overrides")] for run in summary["runs"]] == [
@@ -80,7 +81,7 @@ def test_batches_of_three_match_one_batch_of_eight():
 
 def test_options_that_change_shapes_are_grouped_each_with_its_own_budget():
     sweep = {"num_envs": [10, 15], "learning_rate": [1, 2]}
-    result = jaxrl.train(Walk(), PROBLEM, steps=20, sweep=sweep)
+    result = jaxrl.train(Walk(), PROBLEM, steps=20, sweep=sweep, runs_at_once=2)
     assert [batch["runs"] for batch in result.config["batches"]] == [[0, 2], [1, 3]]
     assert [run.final["eval/steps"] for run in result.runs] == [20, 30, 20, 30]
 
