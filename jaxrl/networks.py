@@ -44,6 +44,7 @@ class MLP(Network):
     def init(self, key: jax.Array, inputs: Any) -> Params:
         return _Layers(self.hidden_sizes, self.activation).init(key, inputs).get("params", {})
 
+    @jax.jit  # An update applies it many times, and they share one trace.
     def apply(self, params: Params, inputs: Any) -> jax.Array:
         layers = _Layers(self.hidden_sizes, self.activation)
         return jnp.asarray(layers.apply({"params": params}, inputs))
@@ -82,6 +83,7 @@ class LayerNormMLP(Network):
             for key, fan_in, size in zip(keys, sizes, self.hidden_sizes, strict=False)
         ]
 
+    @jax.jit
     def apply(self, params: Params, inputs: Any) -> jax.Array:
         parts = [jnp.ravel(part) for part in jax.tree.leaves(inputs)]
         for layer in params:

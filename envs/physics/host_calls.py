@@ -65,7 +65,8 @@ def call_on_host(
 
         copied: jax.Array = jax.pure_callback(compute, result, *arguments)
         return copied
-    layouts = [(x.shape, np.dtype(x.dtype)) for x in (result, *arguments)]
+    arrays: list[Any] = [result, *arguments]
+    layouts = [(x.shape, np.dtype(x.dtype)) for x in arrays]
     name = f"jaxrl_{hashlib.sha256(f'{identity} {layouts}'.encode()).hexdigest()}"
     with _registering:
         if name not in _callbacks:
@@ -81,7 +82,7 @@ class _Handler:
     def __init__(self, fill: Fill, layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]):
         # A loop passes the same buffers at every step.
         self._fill, self._arrays_at = fill, functools.lru_cache(1024)(self._make_arrays)
-        self._layouts = [
+        self._layouts: list[tuple[Any, ...]] = [
             (shape, dtype, ctypes.c_char * (math.prod(shape) * dtype.itemsize))
             for shape, dtype in layouts
         ]
