@@ -5,10 +5,11 @@ import functools
 import importlib.metadata
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from platform import python_version
+from platform import machine, python_version
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ _PACKAGES = (
 )
 _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CONTAINER_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
+_CPU_FACTS = Path("/proc/cpuinfo")
 _USABLE_SHARE_OF_MEMORY = 0.8
 _targets: list[str] = []
 _jobs: list[None] = []  # A list, since threads can change one without a lock.
@@ -102,6 +104,15 @@ def device_memory() -> int:
 def usable_memory() -> int:
     """The share of `device_memory` that jaxrl plans to fill, unless it is given a limit."""
     return int(_USABLE_SHARE_OF_MEMORY * device_memory())
+
+
+def processor() -> str:
+    """Its name and clock rate, where Linux tells them."""
+    try:
+        facts = dict(re.findall(r"(?m)^(model name|cpu MHz)\s*: (.*)$", _CPU_FACTS.read_text()))
+        return f"{facts['model name']} at {float(facts['cpu MHz']) / 1000:.2f} GHz"
+    except (OSError, KeyError):
+        return machine()
 
 
 def describe_machine() -> dict[str, Any]:

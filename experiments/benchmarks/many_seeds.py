@@ -48,7 +48,7 @@ def tables(results: dict[str, Any]) -> str:
     cells = {
         "Seeds finished": f"{len(returns):,} of {len(results['returns']):,}",
         "Steps each": f"{results['steps']:,}",
-        "At once": str(results["width"]),
+        "In a batch": str(results["width"]),
         "Minutes": f"{results['seconds'] / 60:.1f}",
         "Steps a second": format_rate(results["timing"]["steps_per_second"]),
         "Peak GB, whole process": f"{results['host_bytes'] / 1e9:.2f}",

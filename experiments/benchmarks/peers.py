@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import mujoco
 from jaxrl.errors import ConfigError, JaxrlError
 from jaxrl.files import cache_home
 
+RELEASE = "050213e"
 # brax's trainers fail on jax 0.10 and later.
 _BRAX = ("brax==0.14.2", "playground==0.2.0", "flax==0.12.6", "mujoco==3.6.0")
 _SBX = ("sbx-rl==0.28.0", "torch==2.13.0", f"mujoco=={mujoco.__version__}")
@@ -47,6 +49,21 @@ def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
     python = os.path.abspath(python) if os.sep in python else python
     # -P keeps the script's neighbours off the import path.
     return python, "-P", str(Path(__file__).with_name(script))
+
+
+def release_command(script: str, folder: Path) -> tuple[str, ...]:
+    """The same with jaxrl's first release, which is taken from this clone into `folder`."""
+    clone, packed = Path(__file__).resolve().parents[2], folder / "release.tar"
+    try:
+        archive = ["git", "-C", str(clone), "archive", f"--output={packed}", RELEASE]
+        subprocess.run(archive, check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise JaxrlError(
+            f"This needs git, and jaxrl installed from a clone with commit {RELEASE} by "
+            "`pip install -e .`. Use --nopeers to time this version alone."
+        ) from error
+    shutil.unpack_archive(packed, folder, filter="data")
+    return "env", f"PYTHONPATH={folder}", *peer_command("release", script, sys.executable)
 
 
 def _install(name: str, requirements: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""`jaxrl bench ppo`: our PPO beside brax's and the bare engine, and its scaling with seeds."""
+"""`jaxrl bench ppo`: our PPO beside brax's and its own limit, and its scaling with seeds."""
 
 import contextlib
 import statistics
@@ -13,7 +13,14 @@ from jaxrl.control import PPO
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.registry import playground_names
 from jaxrl.errors import ConfigError
-from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table, peers
+from jaxrl.experiments.benchmarks import (
+    Options,
+    format_rate,
+    format_ratios,
+    limit,
+    markdown_table,
+    peers,
+)
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
 from jaxrl.experiments.presets import preset
 from jaxrl.runner.layout import format_bytes
@@ -44,7 +51,7 @@ def tables(results: dict[str, Any]) -> str:
     """Rates are medians over rounds, and ratios are medians of the rounds' own ratios."""
     columns = [_task_column(task) for task in results["tasks"]]
     comparison = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    sweeps = [["Seeds", "At once", "Steps a second, all seeds", "Peak host memory"]]
+    sweeps = [["Seeds", "In a batch", "Steps a second, all seeds", "Peak host memory"]]
     on_device = bool(results["sweeps"][0]["device_bytes"])
     sweeps[0] += ["Peak device memory"] * on_device
     for sweep in results["sweeps"]:
@@ -62,17 +69,19 @@ def _settings(task: str, engine: str, quick: bool) -> dict[str, Any]:
     # Where a reset is costly, a round spans an episode so as to pay for one.
     env: Any = envs.make(task, physics="c")
     steps = env.episode_length if env.task.settle_steps else env.episode_length // 4
+    iterations = 1 if quick else -(-steps // ppo.unroll_length)
     return {
+        **limit.settings_for(ppo, iterations, quick),
         "task": task,
         "physics": engine,
         "ppo": {one.name: describe(one.value) for one in list_options(ppo)},
-        "iterations": 1 if quick else -(-steps // ppo.unroll_length),
+        "iterations": iterations,
         "rounds": _WARM_UP_ROUNDS + (1 if quick else _TIMED_ROUNDS),
     }
 
 
 def _compare(settings: dict[str, Any], brax: tuple[str, ...] | None) -> dict[str, Any]:
-    commands = {"jaxrl": _OUR_WORKER, "engine": _OUR_WORKER, **({"brax": brax} if brax else {})}
+    commands = {"jaxrl": _OUR_WORKER, **limit.WORKERS, **({"brax": brax} if brax else {})}
     sides = take_turns(commands, settings, _WARM_UP_ROUNDS)
     if brax:
         # brax reports only whole epochs, so take off the updates after the first.
@@ -102,8 +111,7 @@ def _task_column(task: dict[str, Any]) -> dict[str, str]:
     column = {
         "Task": settings["task"],
         "jaxrl, steps a second": rate("jaxrl"),
-        "Bare engine, steps a second": rate("engine"),
-        "Share of the engine's rate": f"{statistics.median(speedups('engine')):.0%}",
+        **limit.cells(task),
         "jaxrl, seconds to the first update": f"{ours['first_update_seconds']:.1f}",
     }
     if "brax" in task:

@@ -1,17 +1,14 @@
-"""The jaxrl side of the PPO benchmark: training, the bare engine, or a sweep of seeds."""
+"""The jaxrl side of the PPO benchmark: training, or a sweep of seeds."""
 
 import json
 import sys
 import time
 from typing import Any
 
-import jax
-import numpy as np
-from mujoco.batch import Batch
-
 import jaxrl
-from jaxrl import envs, hardware
+from jaxrl import envs
 from jaxrl.config import override
+from jaxrl.experiments.benchmarks.products import iteration_flops
 from jaxrl.experiments.benchmarks.rounds import Rounds
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 
@@ -23,34 +20,8 @@ def time_training(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
     trained_at = called + (result.timing["first_update_seconds"] or 0)
     rounds = Rounds(ppo, env)
     rounds.train(settings["iterations"])  # The peer's start-up includes a round too.
-    serve(lambda: rounds.train(settings["iterations"]), trained_at=trained_at)
-
-
-def time_engine(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
-    """Rounds of as many steps under random actions, with no policy, reset or reward."""
-    keys = jax.random.split(jax.random.key(0), ppo.num_envs)
-    state, _ = jax.jit(jax.vmap(env.reset))(keys)
-    shape = (settings["iterations"] * ppo.unroll_length, ppo.num_envs, env.action_space.size)
-    actions = np.random.default_rng(0).uniform(env.action_space.low, env.action_space.high, shape)
-    if env.physics != "c":
-
-        def step(state: Any, action: Any) -> tuple[Any, None]:
-            return jax.vmap(env.step)(keys, state, action)[0], None
-
-        play = jax.jit(lambda state, actions: jax.lax.scan(step, state, actions))
-        on_device = jax.device_put(actions)
-        serve(lambda: jax.block_until_ready(play(state, on_device)))
-        return
-    batch = Batch(env.model, ppo.num_envs, hardware.cpu_count())
-    batch.qpos, batch.qvel = state.fields["qpos"], state.fields["qvel"]
-    controls = batch.bind("ctrl")
-
-    def step_round() -> None:
-        for action in actions:
-            controls[:] = action
-            batch.step(nstep=env.task.substeps)
-
-    serve(step_round)
+    flops = settings["iterations"] * iteration_flops(ppo, env)
+    serve(lambda: rounds.train(settings["iterations"]), trained_at=trained_at, score=flops)
 
 
 def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
@@ -68,7 +39,7 @@ def time_sweep(ppo: jaxrl.PPO, env: Any, settings: dict[str, Any]) -> None:
 
 def main(settings: dict[str, Any]) -> None:
     """Plays the role that the settings name."""
-    roles = {"jaxrl": time_training, "engine": time_engine, "sweep": time_sweep}
+    roles = {"jaxrl": time_training, "sweep": time_sweep}
     env = envs.make(settings["task"], physics=settings["physics"])
     roles[settings["role"]](override(jaxrl.PPO(), settings["ppo"]), env, settings)
 

@@ -1,15 +1,53 @@
-"""Counts the arithmetic in the matrix products of a program that XLA compiled for a CPU."""
+"""The arithmetic in a program's matrix products, and how fast the machine can do it."""
 
+import functools
 import math
 import re
 import statistics
+from collections.abc import Callable
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+
+from jaxrl import hardware
+from jaxrl.algorithm import Algorithm
+from jaxrl.problem import StaticProblem
+from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.program import compile_program
+
+_PRODUCT_SIZE = {"cpu": 2048, "gpu": 8192}
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _ARRAY = re.compile(r"%(\S+) = \w+\[([\d,]*)\]")
 _PRODUCT = re.compile(r" dot\(%([^\s,]+),.*lhs_contracting_dims=\{([\d,]*)\}")
 _CALL = re.compile(r"(?:calls|body|to_apply)=%([^\s,]+)")
 _BRANCHES = re.compile(r"branch_computations=\{([^}]*)\}")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+
+
+def product_size(quick: bool) -> int:
+    """The side of matrices that are large enough for the device's full rate."""
+    return 64 if quick else _PRODUCT_SIZE[hardware.platform()]
+
+
+def product_jobs(size: int) -> dict[str, Callable[[int], Any]]:
+    """For each of XLA's two libraries, a function that multiplies square matrices so many times."""
+    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
+    lowered = jax.jit(jnp.matmul).lower(matrix, matrix)
+
+    def repeat(product: Any, count: int) -> None:
+        for _ in range(count):
+            product(matrix, matrix).block_until_ready()
+
+    options = {"default product": {}, "runner's product": compiler_options(runs_once=False)}
+    return {name: functools.partial(repeat, lowered.compile(one)) for name, one in options.items()}
+
+
+def iteration_flops(algorithm: Algorithm, env: Any) -> float:
+    """`product_flops` of one run's iteration, as XLA compiles it for a CPU."""
+    with jax.default_device(cpu := jax.devices("cpu")[0]):
+        program = compile_program(jax.tree.structure(algorithm), StaticProblem(env), 1, cpu)
+        return product_flops(program.advance.as_text())
 
 
 def product_flops(compiled_text: str) -> float:

@@ -17,6 +17,7 @@ from jaxrl.experiments.benchmarks import (
     Options,
     format_rate,
     format_ratios,
+    limit,
     markdown_table,
     peers,
     update_costs,
@@ -39,7 +40,7 @@ def measure(options: Options) -> dict[str, Any]:
         raise ConfigError(f"This benchmark has only {TASKS[0]}, which all three libraries can run.")
     peers.refuse_tpu()
     engine = resolve_engine(options.physics)
-    commands: dict[str, tuple[str, ...]] = {"jaxrl": _OUR_WORKER}
+    commands: dict[str, tuple[str, ...]] = {"jaxrl": _OUR_WORKER, **limit.WORKERS}
     for name in _PEERS if options.peers else ():
         commands[name] = peers.peer_command(name, f"{name}_sac_worker.py", options.peer_python)
     # A round of the preset spans an episode, so as to pay for one reset.
@@ -57,6 +58,7 @@ def measure(options: Options) -> dict[str, Any]:
         for label, (sac, iterations) in sizes.items():
             sac = sac.replace(warmup_steps=1024, replay_size=_REPLAY_SIZE)
             settings = {
+                **limit.settings_for(sac, iterations, options.quick),
                 "task": TASKS[0],
                 "physics": engine,
                 "sac": {one.name: describe(one.value) for one in list_options(sac)},
@@ -96,4 +98,4 @@ def _column(comparison: dict[str, Any]) -> dict[str, str]:
     for name, rounds in seconds.items():
         ratios = [theirs / own for theirs, own in zip(rounds, ours, strict=True)]
         column[f"Rate against {name} (range over rounds)"] = format_ratios(ratios, digits=2)
-    return column
+    return column | limit.cells(comparison)

@@ -1,9 +1,7 @@
 """What one update of each off-policy method costs, beside the machine's matrix-product rate."""
 
-import functools
 import statistics
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,15 +12,11 @@ from jaxrl.control import MFPO, PAVE, SAC, TD3
 from jaxrl.control.off_policy import OffPolicy
 from jaxrl.environment import Box, Environment, TimeStep
 from jaxrl.experiments.benchmarks import markdown_table
-from jaxrl.experiments.benchmarks.products import product_flops
+from jaxrl.experiments.benchmarks.products import iteration_flops, product_jobs, product_size
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.networks import MLP
-from jaxrl.problem import StaticProblem
-from jaxrl.runner.compiler import compiler_options
-from jaxrl.runner.program import Program
 
 _ROUNDS, _SECONDS_A_ROUND = 9, 1.0
-_PRODUCT_SIZE = {"cpu": 2048, "gpu": 8192}
 
 
 class Drift(Environment):
@@ -41,14 +35,14 @@ class Drift(Environment):
 
 def measure(quick: bool) -> dict[str, Any]:
     """Times steps of one action, one write to a full replay and one update, all taking turns."""
-    env, size = Drift(), 64 if quick else _PRODUCT_SIZE[jax.default_backend()]
-    jobs, methods = _product_jobs(size), []
+    env, size = Drift(), product_size(quick)
+    jobs, methods = product_jobs(size), []
     for label, (algorithm, host) in _methods(quick).items():
         print(f"Compiling {label}", file=sys.stderr)
         rounds = Rounds(algorithm, env)
         _fill_replay(rounds)
         jobs[label] = rounds.train
-        flops = product_flops(_on_cpu(rounds, algorithm, env).advance.as_text())
+        flops = iteration_flops(algorithm, env)
         methods.append(
             {"label": label, "host": host, "flops": flops, "options": describe(algorithm)}
         )
@@ -125,22 +119,3 @@ def _fill_replay(rounds: Rounds) -> None:
     size = jnp.full_like(replay.size, replay.rows.reward.shape[1])
     full = replay.replace(rows=jax.tree.map(noise, replay.rows), size=size)
     rounds.trainer.carry = carry.replace(state=carry.state.replace(replay=full))
-
-
-def _on_cpu(rounds: Rounds, algorithm: OffPolicy, env: Environment) -> Any:
-    if jax.default_backend() == "cpu":
-        return rounds.program
-    with jax.default_device(jax.devices("cpu")[0]):
-        return Program(jax.tree.structure(algorithm), StaticProblem(env), 1)
-
-
-def _product_jobs(size: int) -> dict[str, Callable[[int], Any]]:
-    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
-    lowered = jax.jit(jnp.matmul).lower(matrix, matrix)
-
-    def repeat(product: Any, count: int) -> None:
-        for _ in range(count):
-            product(matrix, matrix).block_until_ready()
-
-    options = {"default product": {}, "runner's product": compiler_options(runs_once=False)}
-    return {name: functools.partial(repeat, lowered.compile(one)) for name, one in options.items()}

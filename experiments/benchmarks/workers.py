@@ -23,9 +23,16 @@ REPLY = "reply "
 
 
 class Worker:
-    """One such process, started with no compilation cache."""
+    """One such process. It has a compilation cache only if it is given a folder for one."""
 
-    def __init__(self, command: Sequence[str], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, command: Sequence[str], settings: dict[str, Any], cache_home: str | None = None
+    ) -> None:
+        caching = {
+            "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache_home)),
+            "JAX_COMPILATION_CACHE_DIR": "",
+            **({"XDG_CACHE_HOME": cache_home} if cache_home else {}),
+        }
         self._command = " ".join(command)
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._directory = tempfile.TemporaryDirectory()  # MuJoCo leaves log files where it runs.
@@ -38,7 +45,7 @@ class Worker:
                 stderr=self._errors,
                 text=True,
                 cwd=self._directory.name,
-                env={**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"},
+                env={**os.environ, **caching},
             )
         except OSError as error:
             raise JaxrlError(f"Could not start {command[0]}: {error.strerror}.") from error
@@ -103,13 +110,13 @@ def peak_memory() -> dict[str, int | None]:
     }
 
 
-def serve(do_round: Callable[[], Any], **first_reply: Any) -> None:
-    """A worker's main loop."""
+def serve(do_round: Callable[[], Any], times_itself: bool = False, **first_reply: Any) -> None:
+    """A worker's main loop. A round that `times_itself` returns its seconds."""
     reply(**first_reply)
     for _ in sys.stdin:
         began = time.perf_counter()
-        do_round()
-        reply(seconds=time.perf_counter() - began)
+        outcome = do_round()
+        reply(seconds=outcome if times_itself else time.perf_counter() - began)
 
 
 def reply(**values: Any) -> None:

@@ -48,8 +48,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         peer_python=values.peer_python,
         quick=values.quick,
     )
-    results = {"machine": hardware.describe_machine(), **benchmark.measure(options)}
+    machine = hardware.describe_machine() | {"processor": hardware.processor()}
+    results = {"machine": machine, **benchmark.measure(options)}
     try:
+        print(f"On {machine['cpu_cores']} cores of {machine['processor']}:\n")
         print(benchmark.tables(results))
     finally:  # Neither a failure to show the measurements nor one to store them loses both.
         if values.out:

@@ -13,6 +13,7 @@ from jaxrl.experiments.benchmarks import (
     llm_speed,
     mean_field_speed,
     ppo_speed,
+    release_speed,
     sac_speed,
 )
 from jaxrl.experiments.benchmarks.products import product_flops
@@ -22,15 +23,19 @@ from tests.helpers import cpu_only, read_json
 
 def test_rates_and_ratios_come_from_paired_rounds():
     task = {
-        "settings": {"task": "A", "iterations": 10, "ppo": {"num_envs": 20, "unroll_length": 5}},
-        "jaxrl": {"round_seconds": [1, 2, 4], "first_update_seconds": 5},
+        "settings": {"task": "A", "iterations": 10, "ppo": {"num_envs": 20, "unroll_length": 5}}
+        | {"num_envs": 20, "round_steps": 50, "product_size": 10},
+        "jaxrl": {"round_seconds": [1, 2, 4], "first_update_seconds": 5, "score": 4000},
         "engine": {"round_seconds": [0.5, 0.5, 1]},
+        "products": {"round_seconds": [0.05, 0.15, 0.2]},
         "brax": {"round_seconds": [3, 10, 8], "first_update_seconds": 60},
     }
     sweep = {"seeds": 8, "runs_at_once": 4, "steps_per_second": 12345, "host_bytes": 2 * 10**9}
     text = ppo_speed.tables({"tasks": [task], "sweeps": [{**sweep, "device_bytes": None}]})
-    for cells in ("second | 500 |", "| 125 |", "| 25% |", "3.0× (2.0 to 5.0)", "12.0× sooner"):
+    for cells in ("second | 500 |", "| 125 |", "3.0× (2.0 to 5.0)", "12.0× sooner"):
         assert cells in text
+    # The networks are two of the large products, so the limits are 0.6, 0.8 and 1.4 seconds.
+    assert "Limit, steps a second | 1,250 |" in text and "| 40% (25% + 10%) |" in text
     assert "| 8 | 4 | 12,300 | 2 GB |" in text
 
 
@@ -38,8 +43,10 @@ def test_sac_is_set_against_each_peer_and_each_update_against_its_host_and_the_p
     sac = {"num_envs": 4, "unroll_length": 1, "num_updates": 2, "batch_size": 8}
     comparison = {
         "label": "A",
-        "settings": {"iterations": 50, "sac": {**sac, "actor.hidden_sizes": [3]}},
-        "jaxrl": {"round_seconds": [1, 2, 4]},
+        "settings": {"iterations": 50, "sac": {**sac, "actor.hidden_sizes": [3]}}
+        | {"num_envs": 4, "round_steps": 50, "product_size": 1},
+        "jaxrl": {"round_seconds": [1, 2, 4], "score": 2},
+        **{name: {"round_seconds": [0.1] * 3} for name in ("engine", "products")},
         "sbx": {"round_seconds": [3, 10, 8]},
     }
     methods = [
@@ -54,6 +61,19 @@ def test_sac_is_set_against_each_peer_and_each_update_against_its_host_and_the_p
     ):
         assert cells in text
     assert "| Guest | 300 | 2.00× Host | 3 | 50% (12% to 75%) |" in text
+
+
+def test_times_are_shares_of_the_releases_and_rates_are_multiples():
+    start = {"algo": "a", "release": [20, 40, 30], "cold": [10, 30, 24], "repeated": [5, 6, 6]}
+    sweep = {
+        "settings": {"algo": "a", "seeds": [0, 1], "iterations": 5},
+        "jaxrl": {"round_seconds": [1, 2, 4], "score": 30},
+        "release": {"round_seconds": [3, 10, 8]},
+    }
+    many = {"cores": 4, "seeds": 8, "batches": 4, "width": 2, "host_bytes": 10**9}
+    text = release_speed.tables({"starts": [start], "sweeps": [sweep], "many_cores": many})
+    assert "| 30.0 | 24.0 | 6.0 | 0.75× (0.50 to 0.80) | 0.20× (0.15 to 0.25) | 0.25× (" in text
+    assert "| 2 | 38 | 150 | 3.00× (2.00 to 5.00) |" in text
 
 
 def test_gorls_rate_is_of_its_whole_schedule_and_of_each_part():
@@ -174,7 +194,17 @@ def test_the_speed_benchmark_runs(physics, tmp_path):
     results = read_json(tmp_path / "out.json")
     (task,) = results["tasks"]
     assert 0 < task["engine"]["round_seconds"][0] < task["jaxrl"]["first_update_seconds"]
-    assert [sweep["runs_at_once"] for sweep in results["sweeps"]] == [1, 2]
+    assert [sweep["seeds"] for sweep in results["sweeps"]] == [1, 2]
+    assert task["jaxrl"]["score"] > 4 * 4096 * 3 * 2 * 2 * 64 * 64  # The epochs' widest layers.
+
+
+@cpu_only
+@pytest.mark.slow
+def test_the_benchmark_against_the_release_runs(tmp_path):
+    flags = ["--quick", "--nopeers", "--env=CartPole-v1", f"--out={tmp_path / 'a'}"]
+    assert cli.run(["bench", "release", *flags]) == 0
+    results = read_json(tmp_path / "a")
+    assert results["many_cores"]["batches"] == 4 and results["sweeps"][0]["jaxrl"]["score"] == 4096
 
 
 @pytest.mark.slow

@@ -1,0 +1,96 @@
+"""The least time that a round of training could take: its physics, and then its matrix products.
+
+As a program, this is the worker that times those two. The C engine has every core for it.
+"""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from mujoco.batch import Batch
+
+from jaxrl import envs, hardware
+from jaxrl.experiments.benchmarks import format_rate, products
+from jaxrl.experiments.benchmarks.rounds import time_in_turns
+from jaxrl.experiments.benchmarks.workers import serve
+
+WORKERS = dict.fromkeys(("engine", "products"), (sys.executable, "-m", __name__))
+
+
+def settings_for(algorithm: Any, iterations: int, quick: bool) -> dict[str, Any]:
+    """What the workers need to know, beside the task and its engine."""
+    return {
+        "num_envs": algorithm.num_envs,
+        "round_steps": iterations * algorithm.unroll_length,
+        "product_size": products.product_size(quick),
+    }
+
+
+def cells(comparison: dict[str, Any]) -> dict[str, str]:
+    """Our side's `score` is the FLOPs of a round."""
+    settings, ours = comparison["settings"], comparison["jaxrl"]
+    seconds = np.array(ours["round_seconds"])
+    physics = np.array(comparison["engine"]["round_seconds"])
+    rates = 2 * settings["product_size"] ** 3 / np.array(comparison["products"]["round_seconds"])
+    networks, steps = ours["score"] / rates, settings["num_envs"] * settings["round_steps"]
+
+    def share(part: np.ndarray) -> str:
+        return f"{statistics.median(part / seconds):.0%}"
+
+    return {
+        "Limit, steps a second": format_rate(steps / statistics.median(physics + networks)),
+        "Share of the limit (engine + networks)": (
+            f"{share(physics + networks)} ({share(physics)} + {share(networks)})"
+        ),
+    }
+
+
+def engine_round(env: Any, num_envs: int, steps: int) -> Callable[[], Any]:
+    """Steps under random actions, and resets at the time limit, with no policy and no reward."""
+    keys = jax.random.split(jax.random.key(0), num_envs)
+    shape = (steps, num_envs, env.action_space.size)
+    actions = np.random.default_rng(0).uniform(env.action_space.low, env.action_space.high, shape)
+    reset, resets = jax.jit(jax.vmap(env.reset)), round(steps / env.episode_length)
+    state = reset(keys)[0]
+    if env.physics != "c":
+
+        def step(state: Any, action: Any) -> tuple[Any, None]:
+            return jax.vmap(env.step)(keys, state, action)[0], None
+
+        play, on_device = jax.jit(lambda *x: jax.lax.scan(step, *x)), jax.device_put(actions)
+        return lambda: jax.block_until_ready(
+            ([reset(keys) for _ in range(resets)], play(state, on_device))
+        )
+    batch = Batch(env.model, num_envs, hardware.cpu_count())
+    batch.qpos, batch.qvel = state.fields["qpos"], state.fields["qvel"]
+    controls = batch.bind("ctrl")
+
+    def step_round() -> None:
+        for _ in range(resets):
+            fields = reset(keys)[0].fields
+            batch.qpos, batch.qvel = fields["qpos"], fields["qvel"]
+        for action in actions:
+            controls[:] = action
+            batch.step(nstep=env.task.substeps)
+
+    return step_round
+
+
+def main(settings: dict[str, Any]) -> None:
+    """A round of `products` is one product, by the better of XLA's two libraries."""
+    if settings["role"] == "engine":
+        env = envs.make(settings["task"], physics=settings["physics"])
+        do_round = engine_round(env, settings["num_envs"], settings["round_steps"])
+        do_round()
+        serve(do_round)
+        return
+    jobs = products.product_jobs(settings["product_size"])
+    serve(lambda: min(map(min, time_in_turns(jobs, 1, 0.0).values())), times_itself=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
