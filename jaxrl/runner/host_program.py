@@ -33,6 +33,7 @@ class HostProgram:
         books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), carry.replace(state=None))
         self.carry = books.replace(state=state)
         self.has_snapshots, self.calls_python, self.device = True, True, None
+        self.external_bytes, self.external_limit = 0, None
 
     def wait_until_compiled(self) -> None:
         """Its parts compile as they are first called."""

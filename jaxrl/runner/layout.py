@@ -59,7 +59,13 @@ class Batch:
     @functools.cached_property
     def needed_bytes(self) -> int:
         """The state and the working buffers. It compiles the program."""
-        return self.state_bytes() + self.program().working_bytes()
+        return self.state_bytes() + self.program().working_bytes() + self.program().external_bytes
+
+    @property
+    def external_width(self) -> int:
+        """How many of these runs fit in the memory that XLA leaves to a library such as Warp."""
+        needed, limit = self.program().external_bytes, self.program().external_limit
+        return self.width if limit is None or needed <= limit else self.width * limit // needed
 
     def inputs(self) -> tuple[Any, np.ndarray]:
         """The stacked algorithms and seeds."""
@@ -109,7 +115,7 @@ class Planner:
         """Whether a batch that was planned earlier is within today's limits."""
         if batch.width > (self.runs_at_once or batch.width) or batch.state_bytes() > self._limit:
             return False
-        return batch.needed_bytes <= self._limit
+        return batch.needed_bytes <= self._limit and batch.external_width == batch.width
 
     def fit_together(self, batches: Sequence[Batch]) -> bool:
         """Whether these may train at the same time. Only a CPU's lanes share their memory."""
@@ -146,6 +152,11 @@ class Planner:
             limit, needed = self._limit if width == 1 else room, width * run_bytes
             if needed <= limit:
                 needed = batches[0].needed_bytes
+            if needed <= limit and (widest := batches[0].external_width) < width:
+                if width == 1 or self.runs_at_once:
+                    raise _too_large_beside_xla(batches[0])
+                widest = max(1, widest)
+                continue
             if needed <= limit:
                 self._announce_split(batches, needed)
                 return batches
@@ -194,6 +205,15 @@ class Planner:
             f"{runs} at least {format_bytes(needed)} of memory, and the limit (max_memory_gb) is "
             f"{format_bytes(self._limit)}. {advice}"
         )
+
+
+def _too_large_beside_xla(batch: Batch) -> ConfigError:
+    program, fewer = batch.program(), "environments" if batch.width == 1 else "runs_at_once"
+    return ConfigError(
+        f"The simulator needs {format_bytes(program.external_bytes)} outside XLA's share of the "
+        f"device, and {format_bytes(program.external_limit or 0)} is left. Use fewer {fewer}, or "
+        "set XLA_CLIENT_MEM_FRACTION lower."
+    )
 
 
 def format_bytes(size: int) -> str:

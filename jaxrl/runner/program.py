@@ -17,7 +17,7 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.policy import Policy
-from jaxrl.problem import StaticProblem
+from jaxrl.problem import ExternalMemory, StaticProblem
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
 from jaxrl.runner.compiler import compiler_options
@@ -76,6 +76,7 @@ class Program:
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
         self.device = device or hardware.devices()[0]
+        self._external: ExternalMemory | None = getattr(problem.problem, "external_memory", None)
         carry = abstract_carry(structure, problem)
         place = jax.sharding.make_single_device_sharding(self.device)
         algorithms, seeds, self.carry = jax.tree.map(
@@ -132,6 +133,19 @@ class Program:
     def wait_until_compiled(self) -> None:
         """So that compiling is not timed as training."""
         wait([self._init, self._advance, self._evaluate])
+        if self._external:
+            self._external.prepare((self.init, self.advance, self.evaluate), self.device)
+
+    @functools.cached_property
+    def external_bytes(self) -> int:
+        """The memory that a library such as Warp takes for these programs, unseen by XLA."""
+        parts = (self.init, self.advance, self.evaluate)
+        return self._external.needed(parts, self.device) if self._external else 0
+
+    @property
+    def external_limit(self) -> int | None:
+        """The most that it can take, where XLA keeps a share of the device to itself."""
+        return self._external.available(self.device) if self._external else None
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
         """Those of some members."""
