@@ -12,7 +12,7 @@ def pooled_contacts(model: mujoco.MjModel, pairs: np.ndarray, max_contacts: int,
     """The size of the one buffer that holds the contacts of `count` worlds.
 
     When it is full, contacts of any world are dropped. So beside the usual room it has enough for
-    some worlds in which all the `pairs` of geoms touch, as they seem to in one that has diverged.
+    some worlds in which all the `pairs` of geoms touch.
     """
     if model.opt.disableflags & _NO_CONTACTS:
         return 0

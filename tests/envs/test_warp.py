@@ -19,6 +19,9 @@ from jaxrl import envs
 from jaxrl.envs.physics import warp_calls, warp_room
 from jaxrl.envs.physics.engine import make_engine, resolve_engine
 from jaxrl.envs.physics.state import DERIVED_FIELDS, STATE_FIELDS, default_fields
+from jaxrl.runner.batch_trainer import BatchTrainer
+from jaxrl.runner.program import compile_program
+from tests.control.test_ppo import SMALL
 from tests.envs.states import batch_step, visited
 
 slow = pytest.mark.slow
@@ -316,3 +319,29 @@ def test_frames_are_like_the_ray_casters_whatever_was_drawn_before():
         np.testing.assert_array_equal(draw(turned, state.discs), frames)
     errors = abs(frames[:, None] - np.array(draw_in_jax(turned, state.discs))).mean((2, 3, 4))
     assert errors.argmin(axis=1).tolist() == [0, 1, 2] and errors.diagonal().max() < 15
+
+
+@slow
+def test_training_builds_every_graph_before_it_starts_and_prints_none(monkeypatch, capfd, tmp_path):
+    """The second call continues the run, with its programs from the disk."""
+    captures, at_start = [], []
+
+    def capture(usual=wp.ScopedCapture):
+        captures.append(usual())
+        return captures[-1]
+
+    def trainer(*arguments):
+        at_start.append(len(captures))
+        return BatchTrainer(*arguments)
+
+    monkeypatch.setattr(wp, "ScopedCapture", capture)
+    monkeypatch.setattr("jaxrl.runner.loop.BatchTrainer", trainer)
+    env = table()
+    for iterations in (1, 2):
+        result = jaxrl.train(SMALL, env, iterations=iterations, workdir=tmp_path)
+        assert 0 < at_start[-1] == len(captures) and result.runs[0].status == "ok"
+        compile_program.cache_clear()
+        jax.clear_caches()
+        env.external_memory.prepare([], jax.devices("cpu")[0])
+    assert at_start[1] > at_start[0] and "Module" not in "".join(capfd.readouterr())
+    assert wp.config.log_level == wp.LOG_WARNING
