@@ -283,10 +283,7 @@ def _with_next_start(env: Environment, slot: Slot) -> Slot:
 
 def _draw_if_any(needs_start: jax.Array, env: Environment, slot: Slot) -> Slot:
     ran_out = any_in_batch(needs_start & ~slot.has_next_start)
-    with jax.named_scope("draw_starts"):
-        drawn: Slot = jax.lax.cond(
-            ran_out, functools.partial(_with_next_start, env), lambda slot: slot, slot
-        )
+    drawn: Slot = jax.lax.cond(ran_out, functools.partial(_with_next_start, env), lambda x: x, slot)
     return drawn
 
 

@@ -80,7 +80,9 @@ def roll_out(key, env, steps, rollouts=3, num_envs=6, policy=POLICY):
 )
 def test_rollouts_are_the_same_even_if_slots_run_out_of_starts(env, steps, monkeypatch):
     keys = jax.random.split(jax.random.key(0), 2)
-    results = on_both(monkeypatch, lambda: jax.vmap(lambda key: roll_out(key, env, steps))(keys))
+    results = on_both(
+        monkeypatch, lambda: jax.jit(jax.vmap(lambda key: roll_out(key, env, steps)))(keys)
+    )
     assert_trees_equal(*results)
     assert results[0][1].ended.sum() > 20
 
@@ -92,7 +94,7 @@ def test_a_rollout_with_a_costly_reset_has_the_same_gradient(monkeypatch):
 
     keys = jax.random.split(jax.random.key(0), 2)
     gradients = on_both(
-        monkeypatch, lambda: jax.vmap(jax.grad(total), (None, 0))(jnp.ones(1), keys)
+        monkeypatch, lambda: jax.jit(jax.vmap(jax.grad(total), (None, 0)))(jnp.ones(1), keys)
     )
     assert_trees_equal(*gradients)
     assert (gradients[0] > 0).all()
@@ -185,21 +187,24 @@ def made_anew(task, **options):
 def test_mjx_finds_the_same_solution_in_a_loop_of_known_length(monkeypatch):
     loops = []
 
-    def fall():
-        env, key = made_anew("HopperStand", physics="mjx"), jax.random.key(0)
+    def push():
+        env, key = (
+            made_anew("CartpoleSwingup", physics="mjx", solver_iterations=4),
+            jax.random.key(0),
+        )
 
         def step(state, _):
-            state, outcome = env.step(key, state, jnp.full(env.action_space.size, 0.3))
+            state, outcome = env.step(key, state, jnp.ones(1))
             return state, outcome.observation
 
         start = jax.jit(env.reset)(key)[0]
         loops.append(str(jax.make_jaxpr(step)(start, None)).count("while["))
-        return jax.lax.scan(step, start, length=20)[1]
+        return jax.lax.scan(step, start, length=100)[1]
 
-    results = on_both(monkeypatch, fall)
+    results = on_both(monkeypatch, push)
     assert loops[0] == 0 < loops[1]
     assert_trees_close(*results, atol=1e-3)
-    assert results[0][:, -2:].max() > 0  # Its touch sensors, so the solver had work to do.
+    assert 1.8 < results[0][:, 0].max() < 2  # The solver held the cart at the end of its rail.
 
 
 @pytest.mark.slow(optimized=False)
