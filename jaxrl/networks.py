@@ -44,7 +44,6 @@ class MLP(Network):
     def init(self, key: jax.Array, inputs: Any) -> Params:
         return _Layers(self.hidden_sizes, self.activation).init(key, inputs).get("params", {})
 
-    @jax.jit  # An update applies it many times, and they share one trace.
     def apply(self, params: Params, inputs: Any) -> jax.Array:
         layers = _Layers(self.hidden_sizes, self.activation)
         return jnp.asarray(layers.apply({"params": params}, inputs))
@@ -83,7 +82,6 @@ class LayerNormMLP(Network):
             for key, fan_in, size in zip(keys, sizes, self.hidden_sizes, strict=False)
         ]
 
-    @jax.jit
     def apply(self, params: Params, inputs: Any) -> jax.Array:
         parts = [jnp.ravel(part) for part in jax.tree.leaves(inputs)]
         for layer in params:
@@ -120,6 +118,7 @@ def init_with_output(
     return {"body": body, "output": output}
 
 
+@jax.jit  # An update applies a network many times, and they share one trace.
 def apply_with_output(network: Network, params: Params, inputs: Any) -> jax.Array:
     """The outputs, for one example, of weights made by `init_with_output`."""
     features, kernel = network.apply(params["body"], inputs), params["output"]["kernel"]

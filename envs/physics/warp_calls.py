@@ -13,7 +13,6 @@ import functools
 import math
 import re
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +20,8 @@ import jax
 import numpy as np
 import warp as wp
 from warp._src.jax import xla_ffi
+
+from jaxrl.envs.physics import xla_handlers
 
 _TARGET = "jaxrl_warp"
 _CALL_IN_A_PROGRAM = re.compile(r"jaxrl_warp_call = (\d+)")
@@ -52,7 +53,8 @@ def call(
 
     Calls with the same `allocate` and as many worlds share a workspace on each device.
     """
-    _register()
+    for platform in ("cpu", "CUDA"):
+        xla_handlers.register(_TARGET, platform, functools.partial(_run, platform == "CUDA"))
     sizes = [
         tuple((name, math.prod(x.shape) * x.dtype.itemsize) for name, x in arrays.items())
         for arrays in (inputs, outputs)
@@ -248,37 +250,9 @@ def _peak(
         return int(device.runtime.core.wp_alloc_tracker_get_peak_bytes())
 
 
-def _handle(on_gpu: bool, pointer: Any) -> Any:
-    frame = pointer.contents
-    extension = frame.extension_start
-    if extension and extension.contents.type == xla_ffi.XLA_FFI_Extension_Type.Metadata:
-        query = ctypes.cast(extension, ctypes.POINTER(xla_ffi.XLA_FFI_Metadata_Extension))
-        version = query.contents.metadata.contents.api_version
-        version.major_version, version.minor_version = 0, 1
-        return None
-    try:
-        index = xla_ffi.decode_attrs(frame.attrs)["jaxrl_warp_call"]
-        buffers = [*_addresses(frame.args.args, frame.args.size)]
-        buffers += _addresses(frame.rets.rets, frame.rets.size)
-        ordinal = xla_ffi.get_device_ordinal_from_callframe(frame) if on_gpu else _CPU
-        stream = xla_ffi.get_stream_from_callframe(frame) if on_gpu else None
-        _lane(ordinal).run(_calls[index], stream, buffers)
-    except BaseException:  # ctypes would swallow it, and XLA go on with unwritten outputs.
-        code = xla_ffi.XLA_FFI_Error_Code.INTERNAL
-        return xla_ffi.create_ffi_error(frame.api, code, traceback.format_exc())
-    return None
-
-
-def _addresses(buffers: Any, count: int) -> list[int]:
-    typed = ctypes.cast(buffers, ctypes.POINTER(ctypes.POINTER(xla_ffi.XLA_FFI_Buffer)))
-    return [typed[index].contents.data for index in range(count)]
-
-
-@functools.cache
-def _register() -> list[Any]:
-    """Returns the handlers, which the cache keeps alive."""
-    as_handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(xla_ffi.XLA_FFI_CallFrame))
-    handlers = [as_handler(functools.partial(_handle, on_gpu)) for on_gpu in (False, True)]
-    for platform, handler in zip(("cpu", "CUDA"), handlers, strict=True):
-        jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform=platform)
-    return handlers
+def _run(on_gpu: bool, leading_fields: Any, buffers: list[int]) -> None:
+    frame = xla_ffi.XLA_FFI_CallFrame.from_address(ctypes.addressof(leading_fields))
+    index = xla_ffi.decode_attrs(frame.attrs)["jaxrl_warp_call"]
+    ordinal = xla_ffi.get_device_ordinal_from_callframe(frame) if on_gpu else _CPU
+    stream = xla_ffi.get_stream_from_callframe(frame) if on_gpu else None
+    _lane(ordinal).run(_calls[index], stream, buffers)

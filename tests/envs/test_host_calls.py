@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from jaxrl.envs.physics import host_calls
+from jaxrl.envs.physics import host_calls, xla_handlers
 from jaxrl.envs.physics.c_engine import CEngine
 from tests.helpers import cpu_only, run_python
 
@@ -80,8 +80,8 @@ def test_a_ctrl_c_that_is_pending_when_the_call_begins_is_an_error_and_no_crash(
         def failure(self, error):
             return 7 if isinstance(error, KeyboardInterrupt) else 1
 
-    callback = host_calls._Callback(host_calls._Uninterruptible(Handler()))
-    frame = ctypes.pointer(host_calls._Frame())
+    callback = xla_handlers._Callback(xla_handlers._Uninterruptible(Handler()))
+    frame = ctypes.pointer(xla_handlers._Frame())
     # `map` makes both calls from C, as XLA would, so Python sees the signal only in the second.
     calls = [getattr(ctypes.CDLL(None), "raise"), callback], [signal.SIGINT.value, frame]
     assert list(map(operator.call, *calls)) == [0, 7]
