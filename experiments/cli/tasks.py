@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl import envs, user_code
+from jaxrl import envs, migrations, user_code
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import Config, list_options
 from jaxrl.envs import adapters
@@ -75,7 +75,7 @@ class RunTasks:
     def __init__(self, result: jaxrl.Result, values: flags.FlagValues) -> None:
         if values.algo:
             user_code.load(values.algo, "algorithm")
-        self._recorded = recorded = result.config["env"]
+        self._recorded = recorded = migrations.completed_task(result.config["env"])
         self._task = find_task(values.env) if values.env else _built_in_name(recorded)
         self._options = _recorded_options(self._task, recorded)
         self._options |= {"physics": values.physics} if values.physics else {}

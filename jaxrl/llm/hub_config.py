@@ -6,6 +6,7 @@ from jaxrl import files
 from jaxrl.config import describe
 from jaxrl.errors import ConfigError
 from jaxrl.llm.architecture import Architecture, RotaryScaling
+from jaxrl.migrations import earlier_values
 
 OWN_TYPE = "jaxrl"
 """The `model_type` of what transformers has no class for."""
@@ -111,8 +112,10 @@ def _read_own(config: dict[str, Any]) -> Architecture:
         raise ConfigError("options is missing.")
     if isinstance(scaling := options.get("rotary_scaling"), dict):
         named = {name: x for name, x in scaling.items() if name != "type"}
-        options = options | {"rotary_scaling": RotaryScaling(**named)}
-    return Architecture(**options)
+        options = options | {
+            "rotary_scaling": RotaryScaling(**earlier_values(RotaryScaling) | named)
+        }
+    return Architecture(**earlier_values(Architecture) | options)
 
 
 def _read_scaling(rotary: dict[str, Any]) -> RotaryScaling | None:

@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from absl import flags
 
 import jaxrl
-from jaxrl import envs, migrations
+from jaxrl import envs, llm, migrations
 from jaxrl.config import Config, describe, option
 from jaxrl.experiments import cli
-from jaxrl.record import static
+from jaxrl.experiments.cli import tasks
+from jaxrl.llm import hub_config
+from jaxrl.record import EARLIER, static
 from jaxrl.runner.directory import RunDirectory
 from tests.helpers import read_json, snapshot
+from tests.promises.stored import archives, unpack
 from tests.toys import Constant, Nothing, Walk
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
@@ -231,3 +235,22 @@ def test_a_new_field_with_no_value_for_old_files_is_named(tmp_path):
     version("Stepper", Constant, squashes=(bool, static()))
     with pytest.raises(jaxrl.StorageError, match="squashes"):
         jaxrl.load_policy(tmp_path / "old.npz")
+
+
+def test_eval_and_play_rebuild_an_older_task_as_it_was(tmp_path, monkeypatch):
+    unpack(archives()["format_1/omd"], tmp_path)
+    result = jaxrl.load_result(tmp_path / "run")
+    del result.config["env"]["options"]["horizon"]
+    field = envs.RockPaperScissors.__dataclass_fields__["horizon"]
+    monkeypatch.setattr(field, "metadata", {**field.metadata, EARLIER: 7})
+    tasks.define_flags_for_a_run(values := flags.FlagValues())
+    values(["eval"])
+    assert tasks.RunTasks(result, values).of(result.runs[0]).horizon == 7
+
+
+def test_an_exported_model_gains_options(monkeypatch):
+    config = hub_config.write_architecture(llm.Architecture(causal=False))
+    del config["options"]["qk_norm"]
+    field = llm.Architecture.__dataclass_fields__["qk_norm"]
+    monkeypatch.setattr(field, "metadata", {**field.metadata, EARLIER: True})
+    assert hub_config.read_architecture(config).qk_norm

@@ -31,6 +31,7 @@ NEVER_STORED = {
     "Behaviour",
     "BudgetExplorer",
     "_Explorer",
+    "_UniformPolicy",
 }
 """The abstract policies, and those that only collect."""
 # Rounding may change. A continuation that lost any of its state is off by far more.
