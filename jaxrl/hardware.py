@@ -44,6 +44,12 @@ def targeting(target: str) -> Iterator[None]:
         jax.clear_caches()
 
 
+def computed_once(x: jax.Array) -> jax.Array:
+    """Keeps XLA from repeating the work for `x` in each kernel that reads it, on a CPU."""
+    result: jax.Array = jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+    return result
+
+
 def cpu_count() -> int:
     """The cores that this process may use: under a scheduler or in a container, not all."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

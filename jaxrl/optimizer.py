@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl import trees
+from jaxrl import hardware, trees
 from jaxrl.networks import Params
 
 # All weights are updated as one vector: a few large kernels run and compile faster than many small.
@@ -86,4 +86,5 @@ def _apply_if(
     (weights, unravel), (direction, new_state) = ravel_pytree(params), step
     new_weights = weights - (learning_rate * direction).astype(weights.dtype)
     weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
-    return unravel(weights), state
+    # Otherwise each kernel that reads a weight would update it again, and round in its own way.
+    return unravel(hardware.computed_once(weights)), state

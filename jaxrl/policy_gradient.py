@@ -6,6 +6,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxrl import extrema
+
 
 def generalized_advantages(
     *,
@@ -55,8 +57,8 @@ def clipped_surrogate_loss(
     chex.assert_equal_shape([log_ratios, advantages])
     advantages = jax.lax.stop_gradient(advantages)
     # Clipping before the exponential keeps a huge ratio on the clipped side from giving 0 * inf.
-    upper = jnp.minimum(log_ratios, jnp.log1p(clip_epsilon))
-    lower = jnp.maximum(log_ratios, jnp.log1p(-jnp.minimum(clip_epsilon, 1.0)))
+    upper = extrema.lower(log_ratios, jnp.log1p(clip_epsilon))
+    lower = extrema.higher(log_ratios, jnp.log1p(-jnp.minimum(clip_epsilon, 1.0)))
     return -jnp.exp(jnp.where(advantages >= 0, upper, lower)) * advantages
 
 

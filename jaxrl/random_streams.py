@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from jaxrl import hardware
+from jaxrl.hardware import computed_once
 
 MAX_SEED = 2**32 - 1
 
@@ -45,14 +45,8 @@ def fast_key(words: jax.Array) -> jax.Array:
 def normal(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
     """The numbers of `jax.random.normal`, in kernels that a CPU vectorises: three times as fast."""
     above_minus_one = np.nextafter(np.array(-1, dtype), np.array(0, dtype))
-    uniform = _computed_once(jax.random.uniform(key, shape, dtype, above_minus_one, 1))
-    return _computed_once(math.sqrt(2) * jax.lax.erf_inv(uniform))
-
-
-def _computed_once(x: jax.Array) -> jax.Array:
-    """On a CPU, XLA would copy the generator into every reader, and then vectorise none of them."""
-    result: jax.Array = jax.lax.optimization_barrier(x) if hardware.platform() == "cpu" else x
-    return result
+    uniform = computed_once(jax.random.uniform(key, shape, dtype, above_minus_one, 1))
+    return computed_once(math.sqrt(2) * jax.lax.erf_inv(uniform))
 
 
 def _philox(words: jax.Array) -> jax.Array:
@@ -60,16 +54,16 @@ def _philox(words: jax.Array) -> jax.Array:
 
 
 def _words(key: jax.Array) -> jax.Array:
-    return _computed_once(jax.random.key_data(key))
+    return computed_once(jax.random.key_data(key))
 
 
-# It gives Philox's own numbers.
+# Philox's own numbers. XLA would copy the generator into every reader, and vectorise none of them.
 _PHILOX_DRAWN_ONCE = define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: _words(jax.random.key(seed, impl="philox4x32")),
     split=lambda words, shape: _words(jax.random.split(_philox(words), shape)),
     fold_in=lambda words, data: _words(jax.random.fold_in(_philox(words), data)),
-    random_bits=lambda words, width, shape: _computed_once(
+    random_bits=lambda words, width, shape: computed_once(
         jax.random.bits(_philox(words), shape, f"uint{width}")
     ),
     name="jaxrl_philox",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import optimizer, trees
+from jaxrl import extrema, optimizer, trees
 from jaxrl.config import option
 from jaxrl.control.critic_geometry import geometry_metrics
 from jaxrl.control.critics import ActionValues, Critics
@@ -61,7 +61,7 @@ class DoubleQ(OffPolicy):
 
 def lower_value(critics: ActionValues, inputs: Any, actions: jax.Array) -> jax.Array:
     """min_k Q_k, for a batch."""
-    return critics.batch_outputs(inputs, actions)[..., 0].min(axis=0)
+    return extrema.lower(*critics.batch_outputs(inputs, actions)[..., 0])
 
 
 def critic_loss(

@@ -14,6 +14,7 @@ from jaxrl.config import option
 from jaxrl.environment import Box, Environment, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import Played
+from jaxrl.extrema import is_largest
 from jaxrl.metrics import Metrics
 from jaxrl.networks import MLP, Network, Params, init_with_output
 from jaxrl.normalizer import ObservationNormalizer, select_keys
@@ -204,8 +205,7 @@ def td_targets(networks: CVaRNetworks, step: Transition) -> jax.Array:
     """z⁻ - (r + z)⁻ + γ Q̄(s', a*, (r + z) / γ) at every budget, with a* chosen by the online Q."""
     online, grid = networks.online, networks.online.grid
     inputs = online.normalizer(step.next_observation)
-    proposed = online.q_values(inputs)
-    is_best = proposed == proposed.max(axis=0)
+    is_best = is_largest(online.q_values(inputs))
     valued = online.replace(params=networks.target_params).q_values(inputs)
     values = online.capped(jnp.where(is_best, valued, -jnp.inf).max(axis=0))
     following = grid.interpolate(values, grid.advance(grid.positions, step.reward))

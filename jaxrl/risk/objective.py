@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
+from jaxrl.extrema import is_largest
 
 
 def checked_alpha(alpha: Any) -> Any:
@@ -68,4 +69,4 @@ def cvar_by_budget(start_values: Any, budgets: Any, alpha: Any) -> Any:
 
 def greedy_action(values: jax.Array, neutral_values: jax.Array) -> jax.Array:
     """The best action. Among equals, as when the budget is safe, the one with the best mean."""
-    return jnp.argmax(jnp.where(values == values.max(), neutral_values, -np.inf))
+    return jnp.argmax(jnp.where(is_largest(values), neutral_values, -np.inf))

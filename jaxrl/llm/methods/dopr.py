@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl import trees
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
+from jaxrl.extrema import is_largest
 from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
@@ -146,7 +147,7 @@ def _choose(
     key: jax.Array, dopr: DoPR, history: PromptHistory, probes: Rows, step: jax.Array
 ) -> jax.Array:
     scores = dopr.scores(history, probes, step)
-    return jnp.where(scores == scores.max(), jax.random.uniform(key, scores.shape), -1).argmax()
+    return jnp.where(is_largest(scores), jax.random.uniform(key, scores.shape), -1).argmax()
 
 
 @jax.jit
