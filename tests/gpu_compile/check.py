@@ -29,11 +29,13 @@ from tests.gpu_compile.waits import find_waits
 CARD = "NVIDIA H100 80GB HBM3"
 # What JAX takes of the card by default. Language models size their batches by it.
 _CARD_BYTES = int(0.75 * 80 * 2**30)
+_SCRATCH = tempfile.TemporaryDirectory()
 # No kernel runs, and polishing them changes neither buffers nor control flow.
 _QUICK_KERNELS = {
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_gpu_autotune_level": 0,
+    "xla_gpu_kernel_cache_file": f"{_SCRATCH.name}/kernels",
 }
 _PACKAGES = ("jax", "mujoco-mjx", "warp-lang")
 
@@ -67,7 +69,9 @@ def measure(case, device):
     if not batch.is_compiled:
         return result
     algorithm.check(problem)
-    program = Program(batch.structure, batch.problem, batch.width, device)
+    options = _QUICK_KERNELS | case.compiler_options
+    with mock.patch("jaxrl.runner.program.compiler_options", lambda **_: options):
+        program = Program(batch.structure, batch.problem, batch.width, device)
     training = find_waits(program.advance.as_text(), in_one_turn=True)
     evaluation = find_waits(program.evaluate.as_text())
     steps = _sequential_steps(algorithm, problem)
@@ -106,16 +110,10 @@ def _sequential_steps(algorithm, problem):
 
 @contextlib.contextmanager
 def tracing_as(platform):
-    """With the card's memory, and none of the CPU's compiler options."""
-
-    def options(**_):
-        return _QUICK_KERNELS | {"xla_gpu_kernel_cache_file": f"{folder}/kernels"}
-
+    """With the card's memory, whatever the platform."""
     with (
-        tempfile.TemporaryDirectory() as folder,
         hardware.targeting(platform),
         mock.patch.object(hardware, "device_memory", lambda: _CARD_BYTES),
-        mock.patch("jaxrl.runner.program.compiler_options", options),
     ):
         yield
     factory._shared.cache_clear()

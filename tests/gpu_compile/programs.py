@@ -20,6 +20,13 @@ class Case:
     def name(self):
         return "-".join(filter(None, (self.algorithm, self.task, self.physics)))
 
+    @property
+    def compiler_options(self):
+        """XLA takes many minutes to choose tiles for the normalisations of some networks."""
+        is_text = ALGORITHMS[self.algorithm].family == "text"
+        is_slow = is_text or self.algorithm in ("ppo_delta", "mfpo", "rfo")
+        return {"xla_disable_hlo_passes": "triton-softmax-rewriter"} if is_slow else {}
+
 
 def _usual_cases(name):
     """On a task that compiles quickly."""
@@ -34,7 +41,10 @@ def _usual_cases(name):
     return [Case(name, "CraterWalk" if entry.family == "tabular" else "ClassicBeachBar")]
 
 
-_TEXT_TASKS = {"dco": "Facts"}
+_TEXT_TASKS = {
+    "dco": "Facts",
+    **dict.fromkeys(("unlearning", "gradient_ascent", "leak_attack"), "People"),
+}
 
 # One line adds a program. Every registered algorithm has one already.
 CASES = [
@@ -61,6 +71,11 @@ EXCEPTIONS = {
         "(llm|diffusion)/sampler.py|llm/token_distribution.py",
         "A language model's sampler stops once every reply has ended, and skips `top_p` when it is "
         "1. One needless pass of a large model would cost more than many waits.",
+    ),
+    "jobs": (
+        "gas/scheduler.py:_settle|launch_jobs",
+        "GAS simulates its workers event by event, and the sampled durations decide how many jobs "
+        "come before an update. Each job samples a whole group of replies.",
     ),
 }
 

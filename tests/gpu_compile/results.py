@@ -5,7 +5,7 @@ from tests.gpu_compile.programs import CASES, EXCEPTIONS, exception_for
 from tests.helpers import ROOT
 
 STORED = ROOT / "experiments/results/gpu_compile.json"
-# The plan leaves out seeds, options and scores. The fifth of the card that it spares holds them.
+# The plan leaves out seeds, options, scores and constants, which are usually small.
 UNPLANNED_BYTES = 1_000_000
 
 

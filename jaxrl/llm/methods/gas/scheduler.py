@@ -80,7 +80,8 @@ class Asynchronous(Scheduler):
 
         board, never = queue.board.at_version(workshop.iteration), jnp.float32(jnp.inf)
         clock = settle(_Clock(key=key, sampler=queue.sampler, board=board, update_ends=never))
-        clock, groups = repeat_while(lambda now: now[0].goes_on(), launch, (clock, queue.groups))
+        with jax.named_scope("launch_jobs"):
+            clock, groups = repeat_while(lambda x: x[0].goes_on(), launch, (clock, queue.groups))
         return Queue(sampler=clock.sampler, board=clock.board, groups=groups)
 
 
