@@ -8,7 +8,7 @@ import runpy
 import numpy as np
 import pytest
 
-from jaxrl import envs
+from jaxrl import envs, migrations
 from jaxrl.config import describe, list_options
 from jaxrl.control import PixelSAC, RecurrentPPO
 from jaxrl.control.off_policy import OffPolicy
@@ -25,6 +25,7 @@ from jaxrl.experiments.benchmarks import (
     pamd_speed,
     ppo_scores,
     ppo_speed,
+    release_speed,
     sac_speed,
 )
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
@@ -32,6 +33,7 @@ from jaxrl.experiments.reproductions import REPRODUCTIONS, delta_rule
 from tests.helpers import ROOT, read_json
 
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
+RELEASE_SPEED = read_json(ROOT / "experiments/results/release_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
 CVAR_SPEED = read_json(ROOT / "experiments/results/cvar_speed_cpu.json")
@@ -64,12 +66,16 @@ def examples(name):
 def assert_made_by(stored, algorithm, steps):
     if checksum := stored["algorithm"].get("model_checksum"):
         algorithm = algorithm.replace(model_checksum=checksum)
-    assert stored["algorithm"] == {"name": algorithm.label, **describe(algorithm)}
+    assert migrations.completed(stored["algorithm"]) == {
+        "name": algorithm.label,
+        **describe(algorithm),
+    }
     assert stored["steps"] == steps
 
 
 def test_the_tables_are_those_of_the_stored_results():
     assert ppo_speed.tables(SPEED) in page("docs/benchmarks.md")
+    assert release_speed.tables(RELEASE_SPEED) in page("docs/benchmarks.md")
     assert gorl_speed.tables(GORL_SPEED) in page("docs/benchmarks.md")
     assert mean_field_speed.tables(GAME_SPEED) in page("docs/benchmarks.md")
     assert cvar_speed.tables(CVAR_SPEED) in page("docs/benchmarks.md")
@@ -110,7 +116,7 @@ def test_the_readmes_ratios_are_those_of_the_stored_results():
     ratios = re.findall(r"[\d.]+×", page("README.md"))
     tables = ppo_speed.tables(SPEED) + sac_speed.tables(SAC_SPEED)
     tables += mean_field_speed.tables(GAME_SPEED) + cvar_speed.tables(CVAR_SPEED)
-    tables += llm_speed.tables(LLM_SPEED)
+    tables += llm_speed.tables(LLM_SPEED) + release_speed.tables(RELEASE_SPEED)
     assert ratios and all(f"| {ratio}" in tables for ratio in ratios)
 
 

@@ -17,7 +17,8 @@ TASKS = (
     *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
     *("ReacherEasy", "Reacher-v5", "Hopper-v5"),
 )
-_SEEDS = range(4)
+# The first is the job that the manual begins with.
+_SEEDS, _USUAL_SEEDS = {"CheetahRun": range(8)}, range(4)
 _PICTURED = ("CheetahRun", "CartpoleSwingup", "ReacherEasy", "Hopper-v5")
 
 
@@ -48,7 +49,8 @@ def _train(task: str, options: Options) -> dict[str, Any]:
     tuned = preset("ppo", task)
     steps = 1 if options.quick else tuned.steps
     env = envs.make(task, physics=options.physics)
-    result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=_SEEDS, eval_every=-(-steps // 5))
+    chosen = _SEEDS.get(task, _USUAL_SEEDS)
+    result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=chosen, eval_every=-(-steps // 5))
     seeds = []
     for run in result.runs:
         at_steps, returns = result.curve("eval/return", run.run)

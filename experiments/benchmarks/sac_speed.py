@@ -57,6 +57,8 @@ def measure(options: Options) -> dict[str, Any]:
         mujoco.mj_saveModel(env.model, model_file)
         for label, (sac, iterations) in sizes.items():
             sac = sac.replace(warmup_steps=1024, replay_size=_REPLAY_SIZE)
+            # The peers update after every step.
+            sac = sac.replace(unroll_length=1, num_updates=sac.num_updates // sac.unroll_length)
             settings = {
                 **limit.settings_for(sac, iterations, options.quick),
                 "task": TASKS[0],

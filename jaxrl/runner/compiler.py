@@ -20,10 +20,14 @@ _FOR_ONE_CALL: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
 }
+# This pass can take many minutes to choose tiles for a network's normalisation layers.
+_GPU_OPTIONS_WITH_NORMALIZATION = {"xla_disable_hlo_passes": "triton-softmax-rewriter"}
 
 
-def compiler_options(*, runs_once: bool) -> dict[str, Any]:
-    """The options for the platform."""
+def compiler_options(lowered: Any = None, *, runs_once: bool) -> dict[str, Any]:
+    """The options for a program on the platform."""
+    if hardware.platform() == "gpu" and lowered and "rsqrt" in lowered.as_text():
+        return _GPU_OPTIONS_WITH_NORMALIZATION
     if hardware.platform() != "cpu":
         return {}
     return accepted(_FOR_ONE_CALL | _CPU_OPTIONS if runs_once else _CPU_OPTIONS)

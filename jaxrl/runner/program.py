@@ -97,7 +97,7 @@ class Program:
             # An unused argument would be dropped, and its device with it.
             compiled = jax.jit(function, out_shardings=place, **options)
             lowered = compiled.lower(algorithms, seeds, *arguments)
-            return pool.submit(lowered.compile, compiler_options(runs_once=runs_once))
+            return pool.submit(lowered.compile, compiler_options(lowered, runs_once=runs_once))
 
         self._advance = start(advance, self.carry, _COUNTER, _COUNTER, donate_argnums=2)
         self._init = start(_for_each_run(init, width), runs_once=True)
@@ -154,8 +154,13 @@ class Program:
 
     def working_bytes(self) -> int:
         """The memory that the programs need besides the state."""
-        analyses = (part.memory_analysis() for part in (self.init, self.advance, self.evaluate))
-        return max(int(getattr(analysis, "temp_size_in_bytes", 0)) for analysis in analyses)
+        state = trees.size_in_bytes(self.carry)
+        # JAX passes a large constant as a further argument.
+        return max(
+            int(getattr(sizes, "temp_size_in_bytes", 0))
+            + max(int(getattr(sizes, "argument_size_in_bytes", 0)) - state, 0)
+            for sizes in (x.memory_analysis() for x in (self.init, self.advance, self.evaluate))
+        )
 
 
 compile_program = functools.lru_cache(maxsize=64)(Program)

@@ -59,7 +59,8 @@ def train(
       workdir: Where logs, checkpoints and policies go. The same call continues what it finds
         there, and a larger budget or more seeds extend it. Without one, nothing is written.
       eval_every: The period of evaluating and logging, in the budget's unit. By default a
-        twentieth of the budget. It does not affect training.
+        twentieth of the budget, and an accelerator evaluates less often. It does not affect
+        training.
       runs_at_once: The most runs in a batch, which has one accelerator or one core to itself. By
         default, chosen for the hardware.
       max_memory_gb: A limit on training state and working buffers. By default 80% of the device.

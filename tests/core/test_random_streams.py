@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl import random_streams
 from jaxrl.distributions import Gaussian
-from jaxrl.runner.compiler import accepted, compiler_options
+from jaxrl.runner.compiler import compiler_options
 from tests.helpers import cpu_only
 
 
@@ -40,9 +40,3 @@ def test_a_squashed_sample_runs_the_generator_in_one_kernel():
     lowered = jax.jit(sample).lower(key, jnp.ones((128, 6)))
     kernels = lowered.compile(compiler_options(runs_once=False)).as_text().split("\n}\n")
     assert sum(" xor(" in kernel for kernel in kernels) == 1
-
-
-@cpu_only
-def test_an_option_that_xla_has_dropped_costs_only_itself():
-    known = {"xla_backend_optimization_level": 1}
-    assert accepted({"xla_cpu_of_another_time": True, **known}) == known

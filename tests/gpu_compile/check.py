@@ -19,6 +19,7 @@ from jax.experimental import topologies
 from jaxrl import envs, hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
+from jaxrl.runner.compiler import compiler_options
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import Program
 from jaxrl.runner.sweep import Sweep
@@ -69,8 +70,7 @@ def measure(case, device):
     if not batch.is_compiled:
         return result
     algorithm.check(problem)
-    options = _QUICK_KERNELS | case.compiler_options
-    with mock.patch("jaxrl.runner.program.compiler_options", lambda **_: options):
+    with mock.patch("jaxrl.runner.program.compiler_options", _with_quick_kernels):
         program = Program(batch.structure, batch.problem, batch.width, device)
     training = find_waits(program.advance.as_text(), in_one_turn=True)
     evaluation = find_waits(program.evaluate.as_text())
@@ -83,6 +83,11 @@ def measure(case, device):
         "evaluation": {"steps": steps[1], "waits": list(map(dataclasses.asdict, evaluation))},
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
     }
+
+
+def _with_quick_kernels(*arguments, **options):
+    own = compiler_options(*arguments, **options) if hardware.platform() == "gpu" else {}
+    return own | _QUICK_KERNELS
 
 
 def _device_bytes(program, batch):

@@ -20,13 +20,6 @@ class Case:
     def name(self):
         return "-".join(filter(None, (self.algorithm, self.task, self.physics)))
 
-    @property
-    def compiler_options(self):
-        """XLA takes many minutes to choose tiles for the normalisations of some networks."""
-        is_text = ALGORITHMS[self.algorithm].family == "text"
-        is_slow = is_text or self.algorithm in ("ppo_delta", "mfpo", "rfo")
-        return {"xla_disable_hlo_passes": "triton-softmax-rewriter"} if is_slow else {}
-
 
 def _usual_cases(name):
     """On a task that compiles quickly."""

@@ -8,7 +8,6 @@ from tests.gpu_compile.programs import CASES, EXCEPTIONS, exception_for
 from tests.helpers import ROOT, read_json
 
 STORED = read_json(results.STORED)["programs"]
-FAILING = {"cvar_q-CraterWalk": pytest.mark.xfail(reason="The plan omits constants.", strict=True)}
 
 
 def test_every_algorithm_has_a_result():
@@ -16,7 +15,7 @@ def test_every_algorithm_has_a_result():
     assert list(STORED) == [case.name for case in CASES if case.name in STORED]
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=FAILING.get(x, ())) for x in STORED])
+@pytest.mark.parametrize("name", STORED)
 def test_a_result_passes(name):
     assert results.faults(STORED[name]) == []
 
