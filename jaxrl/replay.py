@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.errors import ConfigError
+from jaxrl.hardware import computed_once
 from jaxrl.record import Record
 
 # Half the range of an index, so that adding a rollout to the cursor cannot overflow.
@@ -48,10 +49,13 @@ class Replay(Record):
         """Stores the valid rows of a batch, which must not be longer than the buffer."""
         capacity, added = self.capacity, valid.sum(dtype=jnp.int32)
         places = jnp.where(valid, self.places_for(valid), capacity)
+
+        def write(old: jax.Array, new: jax.Array) -> jax.Array:
+            # Otherwise sampling may repeat the write, and so need a copy of the old buffer.
+            return computed_once(old.at[places].set(new, mode="drop"))
+
         return self.replace(
-            rows=jax.tree.map(
-                lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows
-            ),
+            rows=jax.tree.map(write, self.rows, rows),
             size=jnp.minimum(self.size + added, capacity),
             cursor=(self.cursor + added) % capacity,
         )

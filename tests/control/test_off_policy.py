@@ -154,9 +154,13 @@ def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(caplog):
 
 
 @pytest.mark.slow(optimized=False)
-def test_the_runners_programs_hold_no_second_copy_of_replay():
-    td3, problem = TD3.replace(replay_size=1_000_000, eval_diagnostics=False), StaticProblem(Aim())
-    program = Program(jax.tree.structure(td3), problem, width=2)
+@pytest.mark.parametrize(
+    ("width", "changes"),
+    [(2, {}), (1, {}), (1, {"num_envs": 1, "batch_size": 8, "critic_regularizer": jaxrl.PAVE()})],
+)
+def test_the_runners_programs_hold_no_second_copy_of_replay(width, changes):
+    td3 = TD3.replace(replay_size=1_000_000, eval_diagnostics=False, **changes)
+    program = Program(jax.tree.structure(td3), StaticProblem(Aim()), width)
     smallest = min(map(trees.size_in_bytes, jax.tree.leaves(program.carry.state.replay.rows)))
     memory = program.advance.memory_analysis()
     assert memory.temp_size_in_bytes < smallest / 10
