@@ -33,6 +33,7 @@ from jaxrl.experiments.reproductions import REPRODUCTIONS, delta_rule
 from tests.helpers import ROOT, read_json
 
 SPEED = read_json(ROOT / "experiments/results/ppo_cpu.json")
+SWEEP = read_json(ROOT / "experiments/results/ppo_sweep_cpu.json")
 RELEASE_SPEED = read_json(ROOT / "experiments/results/release_cpu.json")
 SCORES = read_json(ROOT / "experiments/results/ppo_scores_cpu.json")
 GORL_SPEED = read_json(ROOT / "experiments/results/gorl_speed_cpu.json")
@@ -83,7 +84,7 @@ def test_the_tables_are_those_of_the_stored_results():
     assert delta_rule_speed.tables(DELTA_SPEED) in page("docs/benchmarks.md")
     assert llm_speed.tables(LLM_SPEED) in page("docs/benchmarks.md")
     assert many_seeds.tables(SEEDS) in page("docs/scale.md") and SEEDS["host_bytes"] < 2e9
-    assert ppo_scores.tables(SCORES) in page("docs/ppo.md")
+    assert all(ppo_scores.tables(x) in page("docs/ppo.md") for x in (SCORES, SWEEP))
     assert all(
         part in page("docs/benchmarks.md") for part in sac_speed.tables(SAC_SPEED).split("\n\n")
     )
@@ -122,7 +123,7 @@ def test_the_readmes_ratios_are_those_of_the_stored_results():
 
 def test_the_stored_scores_are_of_todays_presets():
     assert tuple(task["env"]["name"] for task in SCORES["tasks"]) == ppo_scores.TASKS
-    for task in SCORES["tasks"]:
+    for task in SCORES["tasks"] + SWEEP["tasks"]:
         found = preset("ppo", task["env"]["name"], hardware="cpu")
         assert_made_by(task, found.algorithm, found.steps)
     for arm in OFF_POLICY_SCORES["arms"]:

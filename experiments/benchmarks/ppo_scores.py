@@ -17,14 +17,13 @@ TASKS = (
     *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
     *("ReacherEasy", "Reacher-v5", "Hopper-v5"),
 )
-# The first is the job that the manual begins with.
-_SEEDS, _USUAL_SEEDS = {"CheetahRun": range(8)}, range(4)
+_SEEDS = range(4)
 _PICTURED = ("CheetahRun", "CartpoleSwingup", "ReacherEasy", "Hopper-v5")
 
 
 def measure(options: Options) -> dict[str, Any]:
     """Trains each task's preset for its own budget."""
-    return {"tasks": [_train(task, options) for task in options.tasks]}
+    return {"tasks": [train(task, options, _SEEDS) for task in options.tasks]}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -44,12 +43,12 @@ def figure(results: dict[str, Any]) -> Figure:
     return made
 
 
-def _train(task: str, options: Options) -> dict[str, Any]:
+def train(task: str, options: Options, chosen: range) -> dict[str, Any]:
+    """The settings and the curves of these seeds."""
     print(task, file=sys.stderr)
     tuned = preset("ppo", task)
     steps = 1 if options.quick else tuned.steps
     env = envs.make(task, physics=options.physics)
-    chosen = _SEEDS.get(task, _USUAL_SEEDS)
     result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=chosen, eval_every=-(-steps // 5))
     seeds = []
     for run in result.runs:
