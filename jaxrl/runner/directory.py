@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,9 +10,9 @@ from typing import Any, Self
 
 import filelock
 
-from jaxrl import files, migrations
+from jaxrl import files
 from jaxrl.errors import ConfigError, StorageError
-from jaxrl.problem import TASK_PREFIX
+from jaxrl.runner import continuing
 from jaxrl.runner.checkpoints import Checkpoints
 from jaxrl.runner.progress import Row
 from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE, Run
@@ -22,11 +21,8 @@ _OUR_NAMES = (
     *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE),
     *("checkpoints", "policies", "models/run_0", "snapshots/run_0.npz", "tensorboard"),
 )
-_FIXED_SECTIONS = ("algorithm", "env", "sweep")
 # A network disk remembers for a while that a file was missing.
 _SECONDS_FOR_A_FILE_TO_SHOW = 60
-_ABSENT = object()
-_logger = logging.getLogger("jaxrl")
 
 
 class RunDirectory:
@@ -73,9 +69,9 @@ class RunDirectory:
                     "something unknown. Use another workdir."
                 )
             return None
-        required = (*_FIXED_SECTIONS, "seeds", "batches", "machines")
+        required = (*continuing.FIXED_SECTIONS, "seeds", "batches", "machines")
         stored = files.read_document(self.path / CONFIG_FILE, *required)
-        changes = list(_changed_settings(stored, config))
+        changes = list(continuing.changed_settings(stored, config))
         planned = list(stored["batches"])
         keeps_seeds = config["seeds"][: len(stored["seeds"])] == stored["seeds"]
         self._drop_unstarted(stored)
@@ -89,17 +85,16 @@ class RunDirectory:
                 f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
                 "Repeat the earlier settings to continue it, or use another workdir."
             )
-        if config["machines"][-1] != stored["machines"][-1]:
-            moves = _differences(("machine",), stored["machines"][-1], config["machines"][-1])
-            changes = list(map(str, moves))
-            _logger.warning("Results may now differ from an unbroken run's: %s", "; ".join(changes))
+        continuing.announce_moves(stored, config)
         return stored
 
     def check_shared(self, own: dict[str, Any], planned: dict[str, Any]) -> None:
         """Refuses a process whose settings or disk are not those of the first, which `planned`."""
         sections = sorted(own.keys() - {"machines"})
         if changes := [
-            str(x) for name in sections for x in _differences((name,), planned[name], own[name])
+            str(x)
+            for name in sections
+            for x in continuing.differences((name,), planned[name], own[name])
         ]:
             raise ConfigError("The processes have different settings:\n  " + "\n  ".join(changes))
         for _ in range(_SECONDS_FOR_A_FILE_TO_SHOW):
@@ -169,64 +164,6 @@ def _append(path: Path, rows: Sequence[Row]) -> None:
 
 def _as_lines(rows: Sequence[Row]) -> bytes:
     return "".join(f"{json.dumps(row, allow_nan=False)}\n" for row in rows).encode()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Difference:
-    path: tuple[str | int, ...]
-    old: Any
-    new: Any
-
-    def __str__(self) -> str:
-        absent = "absent" if None in (self.old, self.new) else "null"
-        old, new = (absent if x is _ABSENT else json.dumps(x) for x in (self.old, self.new))
-        return f"{'.'.join(map(str, self.path))}: {old} -> {new}"
-
-
-def _differences(path: tuple[str | int, ...], old: Any, new: Any) -> Iterator[_Difference]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            yield from _differences((*path, key), old.get(key, _ABSENT), new.get(key, _ABSENT))
-    elif _is_list_of_configs(old) and _is_list_of_configs(new) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from _differences((*path, index), *pair)
-    elif old != new:
-        yield _Difference(path, old, new)
-
-
-def _is_list_of_configs(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
-
-
-def _changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
-    """An option that the stored run lacks counts as the value that gives its old behaviour."""
-    for section in _FIXED_SECTIONS:
-        complete = migrations.completed_task if section == "env" else migrations.completed
-        if stored[section] == config[section]:
-            continue
-        for change in _differences((section,), complete(stored[section]), config[section]):
-            is_newer = change.old is not _ABSENT and _lacks(stored, change.path)
-            yield f"{change} ({_advice(change)})" if is_newer else str(change)
-
-
-def _lacks(stored: Any, path: tuple[str | int, ...]) -> bool:
-    for key in path:
-        if isinstance(stored, dict) and key not in stored:
-            return True
-        stored = stored[key]
-    return False
-
-
-def _advice(change: _Difference) -> str:
-    section, *names = map(str, change.path)
-    value = json.dumps(change.old, separators=(",", ":"))
-    if section == "algorithm":
-        remedy = f"set {'.'.join(names)}={value}"
-    elif section == "env":  # After the entry that holds the options, if the task has one.
-        remedy = f"set {TASK_PREFIX}{'.'.join(names[1:] or names)}={value}"
-    else:
-        remedy = f"give that value of {names[0]} {'.'.join(names[2:])}={value}"
-    return f"the run is older than this option, so {remedy}"
 
 
 def _abridged(seeds: list[int]) -> str:
