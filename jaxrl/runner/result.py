@@ -30,6 +30,7 @@ class Run:
       final: The metrics of its last weights, if it finished.
       nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
       error: Why it diverged, if it did.
+      warnings: What was found wrong with this run, over every command that trained it.
     """
 
     run: int
@@ -40,6 +41,7 @@ class Run:
     final: dict[str, float]
     nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
     error: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 class Snapshots(Record):
@@ -59,6 +61,8 @@ class Result:
     workdir: Path | None
     samples: list[Row] = dataclasses.field(default_factory=list, repr=False)
     """Some of a language model's replies at each evaluation."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """Those that concern the whole sweep, such as its task or its budget. Each run has its own."""
     _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
     _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -155,6 +159,7 @@ def load_result(workdir: PathLike) -> Result:
         metrics=_read_rows(workdir / METRICS_FILE),
         samples=_read_rows(workdir / SAMPLES_FILE) if (workdir / SAMPLES_FILE).exists() else [],
         timing=summary["timing"],
+        warnings=summary.get("warnings", []),
         workdir=workdir,
     )
 
