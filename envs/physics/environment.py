@@ -57,6 +57,7 @@ class MujocoEnv(Environment):
         self._wanted_solver = model.opt.solver
         self.task, self.name, self.physics = task, task.name, physics
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
+        self.score_range = task.score_range
         self._defaults = default_fields(model)
         readable = self._defaults | {FACTORS: dynamics.lowest}
         wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}

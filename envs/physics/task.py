@@ -10,6 +10,7 @@ import mujoco
 
 from jaxrl.config import checked
 from jaxrl.envs.physics.state import Physics
+from jaxrl.errors import ConfigError
 from jaxrl.files import PathLike
 
 Start = Callable[[jax.Array, mujoco.MjModel], Mapping[str, Any]]
@@ -58,6 +59,7 @@ class MujocoTask:
       settle_steps: Physics steps with zero controls before an episode begins.
       episode_length: Actions after which an episode is truncated.
       max_contacts: The contacts that Warp makes room for in each simulation.
+      score_range: The lowest and highest return of an episode, if known. Reports normalise by it.
     """
 
     name: str
@@ -71,9 +73,15 @@ class MujocoTask:
     episode_length: int = 1000
     max_contacts: int = 48
     chance_reward: Callable[[jax.Array, Physics], Any] | None = None
+    score_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         minima = {"substeps": 1, "settle_steps": 0, "episode_length": 1, "max_contacts": 0}
         for name, minimum in minima.items():
             object.__setattr__(self, name, checked(name, getattr(self, name), int, minimum=minimum))
         checked("name", self.name, str)
+        if self.score_range is not None:
+            ends = checked("score_range", self.score_range, tuple[float, ...])
+            if len(ends) != 2 or ends[0] >= ends[1]:
+                raise ConfigError(f"score_range={ends} must be a low score and a higher one.")
+            object.__setattr__(self, "score_range", ends)

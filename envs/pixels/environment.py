@@ -66,6 +66,7 @@ class PixelEnv(Environment):
         self.action_space, self.frame_stack = inner.action_space, pixels.frame_stack
         self.episode_length = -(-inner.episode_length // pixels.action_repeat)
         self.task, self.model, self.physics = inner.task, inner.model, inner.physics
+        self.score_range = inner.score_range
         self._raster = Raster(pixels.size, pixels.samples)
         self.renderer, self._renderer = _make_renderer(inner, pixels, self._raster)
         self.external_memory = getattr(self._renderer, "external_memory", inner.external_memory)
