@@ -1,0 +1,57 @@
+"""The lowest and the highest score that a run can have, where that is known."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+Range = tuple[float, float]
+
+# A problem states the range of its own score, which says nothing of a loss or a discounted return.
+_OF_THE_PROBLEM = ("eval/return", "eval/reward")
+_SHARES = ("eval/preference_accuracy", "eval/rankc", "eval/worst_leak")
+_CONTROL_SUITE = (
+    *("AcrobotSwingup", "CartpoleBalance", "CartpoleSwingup", "CheetahRun", "FingerSpin"),
+    *("FingerTurnHard", "FishSwim", "HopperHop", "HopperStand", "HumanoidRun", "HumanoidStand"),
+    *("PendulumSwingup", "ReacherEasy", "WalkerRun", "WalkerStand", "WalkerWalk"),
+)
+# By name and episode length, and not in a task's definition, which users copy to change its reward.
+_BUILT_IN: dict[tuple[str, int], Range] = {
+    **{(name, 1000): (0.0, 1000.0) for name in _CONTROL_SUITE},
+    ("CartPole-v1", 500): (0.0, 500.0),
+    ("CueRecall", 64): (0.0, 1.0),
+    # These are the episode's length times the extremes of one reward, rounded outward.
+    ("Pendulum-v1", 200): (-3255.0, 0.0),
+    ("FourGoals", 30): (-47.5, 0.0),
+    ("Detour", 30): (-79.0, 30.0),
+    ("TwoHills", 30): (0.0, 30.01),
+}
+
+
+def built_in_range(name: str, episode_length: int) -> Range | None:
+    """That of the return of a built-in control task."""
+    return _BUILT_IN.get((name, episode_length))
+
+
+def stated_range(config: Mapping[str, Any], metric: str) -> Range | None:
+    """That of a metric, for the sweep that `config.json` describes."""
+    if metric in _SHARES:
+        return 0.0, 1.0
+    if metric not in _OF_THE_PROBLEM:
+        return None
+    if stated := config.get("score_range"):
+        return float(stated[0]), float(stated[1])
+    return None if "score_range" in config else _range_by_name(config["env"])
+
+
+def worst_of(ends: Range | None, minimized: bool) -> float:
+    """Without a range, any finite score might be better than one that a stable method earned."""
+    low, high = ends or (-math.inf, math.inf)
+    return high if minimized else low
+
+
+def _range_by_name(task: Mapping[str, Any]) -> Range | None:
+    repeat, length = task.get("pixels", {}).get("action_repeat", 1), task.get("episode_length")
+    for (name, own_length), ends in _BUILT_IN.items():
+        if name == task["name"] and length == math.ceil(own_length / repeat):
+            return ends
+    return None
