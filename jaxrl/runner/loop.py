@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxrl import hardware
+from jaxrl import hardware, warning_log
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.clock import SharedClock
 from jaxrl.runner.console import Console
@@ -29,9 +29,15 @@ class Loop:
     """Trains this process's batches, and follows those of the others through their checkpoints."""
 
     def __init__(
-        self, ledger: Ledger, planner: Planner, console: Console, team: Team, began: float
+        self,
+        ledger: Ledger,
+        planner: Planner,
+        console: Console,
+        team: Team,
+        began: float,
+        warnings: warning_log.Warnings | None = None,
     ) -> None:
-        self._planner = planner
+        self._planner, self._warnings = planner, {} if warnings is None else warnings
         self._ledger, self._console, self._team, self._began = ledger, console, team, began
         self._clock, self._stop = SharedClock(), threading.Event()
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
