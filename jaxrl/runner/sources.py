@@ -1,0 +1,47 @@
+"""The outside files that a sweep's options name, such as checkpoints. Their content is what counts.
+
+A source is JSON data: the dotted `option` that names it, that `name`, and the checksums of its
+`files`. One on the hub also has the `revision` that was asked for, and the `commit` that it meant.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+Sources = list[dict[str, Any]]
+
+
+def describe(algorithms: Iterable[Any]) -> Sources:
+    """Those of a sweep's configurations, each once."""
+    distinct = {id(algorithm): algorithm for algorithm in algorithms}.values()
+    found = (source for algorithm in distinct for source in algorithm.sources())
+    return list({repr(source): source for source in found}.values())
+
+
+def changes(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
+    """Which files are not those that a stored run used."""
+    for old, new in _pairs(stored, config):
+        was, now = old["files"], new["files"]
+        if changed := sorted(name for name in was | now if was.get(name) != now.get(name)):
+            yield f"{new['option']}: {new['name']} has another {', '.join(changed)}"
+
+
+def moves(stored: dict[str, Any], config: dict[str, Any]) -> set[tuple[str, ...]]:
+    """The paths of the options that may differ, since they lead to the same content."""
+    options = [new["option"] for old, new in _pairs(stored, config) if old["files"] == new["files"]]
+    if "sources" not in stored:  # The checksum of its weights is all that such a run recorded.
+        for option in (source["option"] for source in config.get("sources", ())):
+            old, new = (_value(x["algorithm"], f"{option}_checksum") for x in (stored, config))
+            options += [option] * (old is not None and old == new)
+    paths = [("algorithm", *option.split(".")) for option in options]
+    return {*paths, *((*path[:-1], "revision") for path in paths)}
+
+
+def _pairs(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    pairs = zip(stored.get("sources", ()), config.get("sources", ()), strict=False)
+    return (pair for pair in pairs if pair[0]["option"] == pair[1]["option"])
+
+
+def _value(options: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        options = options.get(name) if isinstance(options, dict) else None
+    return options
