@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import trees
+from jaxrl.behaviour.traces import Traceable
 from jaxrl.config import Config, checked, describe, option
 from jaxrl.errors import ConfigError, discrete_actions, no_picture
 from jaxrl.problem import Problem, public_data
@@ -70,10 +71,12 @@ class Environment(abc.ABC):
     Attributes:
       action_space: A `Box` or a `Discrete`.
       episode_length: Training and evaluation truncate an episode after this many steps.
+      score_range: The lowest and the highest return, if they are known. Reports scale by them.
     """
 
     action_space: Box | Discrete
     episode_length: int
+    score_range: tuple[float, float] | None = None
 
     @abc.abstractmethod
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
@@ -119,6 +122,19 @@ class Environment(abc.ABC):
             "episode_length": self.episode_length,
             "action_space": describe(self.action_space),
         }
+
+    def _behaviour_trace(self) -> Traceable:
+        def results(key: jax.Array, state: Any, action: jax.Array) -> dict[str, Any]:
+            after, outcome = self.step(key, state, action)
+            return {"reset": self.reset(key), "state": after, **vars(outcome)}
+
+        state = jax.eval_shape(lambda key: trees.strongly_typed(self.reset(key)[0]), abstract_key())
+        action = jax.eval_shape(lambda: _no_action(self.action_space))
+        return results, (abstract_key(), state, action)
+
+
+def _no_action(space: Box | Discrete) -> jax.Array:
+    return jnp.zeros(space.size) if isinstance(space, Box) else jnp.zeros((), int)
 
 
 class _Rematerialized(Environment):
@@ -183,8 +199,7 @@ def check_environment(env: Any) -> Any:
         start = env.reset(key)
         if not (isinstance(start, tuple) and len(start) == 2):
             raise ConfigError(f"{env.name}.reset must return (state, observation).")
-        action = jnp.zeros(space.size) if isinstance(space, Box) else jnp.zeros((), int)
-        after = env.step(key, trees.strongly_typed(start[0]), action)
+        after = env.step(key, trees.strongly_typed(start[0]), _no_action(space))
         if not (isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], TimeStep)):
             raise ConfigError(f"{env.name}.step must return (state, jaxrl.TimeStep).")
         return start, after

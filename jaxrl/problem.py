@@ -9,6 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import numpy as np
 
+from jaxrl.behaviour import edits, fingerprints
+from jaxrl.behaviour.hashing import digest
 from jaxrl.config import Config, describe, override
 from jaxrl.errors import ConfigError, unknown_name
 
@@ -16,6 +18,8 @@ from jaxrl.errors import ConfigError, unknown_name
 SHARED_IDENTITY = "_shared_identity"
 # The attribute for the arguments of the function that made an environment.
 MADE_WITH = "made_with"
+# The attribute for the lowest and the highest score. It serves reports, and changes no problem.
+SCORE_RANGE = "score_range"
 # In a sweep or a flag, it marks an option as the problem's.
 TASK_PREFIX = "env."
 
@@ -66,21 +70,23 @@ def public_data(owner: Any) -> dict[str, Any]:
     return {
         name: describe(value)
         for name, value in inspect.getmembers_static(owner)
-        if isinstance(value, data) and not name.startswith("_")
+        if isinstance(value, data) and not name.startswith("_") and name != SCORE_RANGE
     }
 
 
 class StaticProblem:
     """Makes any problem a static argument of `jit`.
 
-    Compiled code is reused for the same object, as long as its description has not changed.
+    Compiled code is reused for the same object, until its description or the user's code changes.
     """
 
     def __init__(self, problem: Any) -> None:
-        self.problem = problem
+        self.problem, found = problem, fingerprints.look_at(problem)
         self._identity = (
             id(getattr(problem, SHARED_IDENTITY, problem)),
             json.dumps(problem.describe()),
+            digest(found.code, found.values),
+            edits.count(),
         )
 
     def __hash__(self) -> int:

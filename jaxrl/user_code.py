@@ -2,10 +2,11 @@
 
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from jaxrl.errors import ConfigError, unknown_name
@@ -36,10 +37,26 @@ def load(address: str, noun: str) -> Any:
     return getattr(module, name)
 
 
+def loaded(text: str) -> Any:
+    """What is at an address, or None if this is none. It imports no module."""
+    place, _, name = text.rpartition(":")
+    if place.endswith(".py") and Path(place).expanduser().is_file():
+        return load(text, "function")
+    return getattr(sys.modules.get(place), name, None)
+
+
+class _SourceLoader(importlib.machinery.SourceFileLoader):
+    """Cached bytecode would hide an edit that keeps a file's size and its second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
 @functools.cache
 def _import_file(path: Path, content: bytes) -> ModuleType:
     """Once for each content. As when it is run as a script, it can import its neighbours."""
-    spec = importlib.util.spec_from_file_location(f"jaxrl_user_{path.stem}", path)
+    name = f"jaxrl_user_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path, loader=_SourceLoader(name, str(path)))
     assert spec and spec.loader
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     _search_last(path.parent)

@@ -1,44 +1,16 @@
 """Whether a command continues a stored run, and if not, what has changed."""
 
-import dataclasses
 import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from jaxrl import migrations
+from jaxrl.differences import ABSENT, Difference, differences
 from jaxrl.problem import TASK_PREFIX
 
 FIXED_SECTIONS = ("algorithm", "env", "sweep")
-_ABSENT = object()
 _logger = logging.getLogger("jaxrl")
-
-
-@dataclasses.dataclass(frozen=True)
-class Difference:
-    path: tuple[str | int, ...]
-    old: Any
-    new: Any
-
-    def __str__(self) -> str:
-        absent = "absent" if None in (self.old, self.new) else "null"
-        old, new = (absent if x is _ABSENT else json.dumps(x) for x in (self.old, self.new))
-        return f"{'.'.join(map(str, self.path))}: {old} -> {new}"
-
-
-def differences(path: tuple[str | int, ...], old: Any, new: Any) -> Iterator[Difference]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            yield from differences((*path, key), old.get(key, _ABSENT), new.get(key, _ABSENT))
-    elif _is_list_of_configs(old) and _is_list_of_configs(new) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences((*path, index), *pair)
-    elif old != new:
-        yield Difference(path, old, new)
-
-
-def _is_list_of_configs(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
 
 def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
@@ -48,7 +20,7 @@ def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator
         if stored[section] == config[section]:
             continue
         for change in differences((section,), complete(stored[section]), config[section]):
-            is_newer = change.old is not _ABSENT and _lacks(stored, change.path)
+            is_newer = change.old is not ABSENT and _lacks(stored, change.path)
             yield f"{change} ({_advice(change)})" if is_newer else str(change)
 
 

@@ -1,0 +1,78 @@
+"""What a run's fingerprint needs of a MuJoCo task, whichever engine and camera it has."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from jaxrl.behaviour.hashing import Table, digest, digest_of_array
+from jaxrl.behaviour.traces import Traceable
+from jaxrl.environment import abstract_key
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
+from jaxrl.envs.physics.state import Fields, Physics, default_fields
+from jaxrl.envs.physics.task import MujocoTask
+
+_FUNCTIONS = ("reward", "chance_reward", "observe", "start", "terminated")
+# Where its files were and what its elements are called, and the sizes that follow from those.
+_LABELS = ("name", "nname", "path", "npath", "signature", "nbuffer")
+# Below this, a compiled number is the rounding error of a zero.
+_NEGLIGIBLE = 1e-12
+
+
+def parts(task: MujocoTask, model: mujoco.MjModel) -> dict[str, Any]:
+    """Its functions and its model."""
+    table = Table(functools.partial(model_digests, model), tool="mujoco-core")
+    return {"model": table, **{name: getattr(task, name) for name in _FUNCTIONS}}
+
+
+def traceable(task: MujocoTask, model: mujoco.MjModel) -> Traceable:
+    """Its functions, of any state."""
+
+    def results(key: jax.Array, before: Fields, action: jax.Array, after: Fields) -> dict[str, Any]:
+        old, new = Physics(model, before), Physics(model, after)
+        return {
+            "start": {name: _as_array(x) for name, x in task.start(key, model).items()},
+            "observation": task.observe(new),
+            "reward": (
+                task.reward(old, action, new),
+                task.chance_reward and task.chance_reward(key, new),
+            ),
+            "terminated": task.terminated(new),
+        }
+
+    examples = default_fields(model) | {FACTORS: Dynamics().lowest}
+    fields = {name: jax.ShapeDtypeStruct(np.shape(x), jnp.float32) for name, x in examples.items()}
+    return results, (abstract_key(), fields, jax.ShapeDtypeStruct((model.nu,), jnp.float32), fields)
+
+
+def model_digests(model: mujoco.MjModel) -> dict[str, str]:
+    """One for each array and option that is not empty."""
+    return {name: _digest(value) for name, value in _contents(model, "") if np.size(value)}
+
+
+def _as_array(value: Any) -> jax.Array:
+    return jnp.asarray(list(value.encode()) if isinstance(value, str) else value, float)
+
+
+def _contents(struct: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, member in vars(type(struct)).items():
+        if not isinstance(member, property) or name.startswith(("_", *_LABELS)):
+            continue
+        value = getattr(struct, name)
+        if type(value).__module__.startswith("mujoco") and not hasattr(value, "value"):
+            yield from _contents(value, f"{prefix}{name}.")
+        elif not name.endswith("pathadr") and (prefix or not isinstance(value, int)):
+            yield prefix + name, value  # The model's own integers are sizes, which arrays show.
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, bytes):
+        return digest(value)
+    array = np.asarray(value)
+    if array.dtype.kind == "f":
+        array = np.where(abs(array) < _NEGLIGIBLE, 0, array)
+    return digest_of_array(array)

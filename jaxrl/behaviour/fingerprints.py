@@ -1,0 +1,108 @@
+"""What a run records of the behaviour of its task and of the user's own algorithm."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxrl import hardware, user_code
+from jaxrl.behaviour import edits
+from jaxrl.behaviour.hashing import digest
+from jaxrl.behaviour.introspection import package_of
+from jaxrl.behaviour.reach import Reach, reach
+from jaxrl.behaviour.traces import trace_digests
+from jaxrl.config import Config
+
+Fingerprint = dict[str, Any]
+
+# The method by which a problem gives the JAX functions that define it, as a `Traceable`.
+TRACE = "_behaviour_trace"
+_ADDRESS = re.compile(r".+\.py(?=:\w+$)")
+_DATA_FILES = ("path", "held_out_path")
+_HOW_IT_IS_RUN = ("physics", "pixels", "episode_length", "frame_stack", "renderer")
+
+
+def of_task(problem: Any) -> Fingerprint:
+    """That of a problem that has passed its checks, as JSON data."""
+    found, machine = look_at(problem), hardware.describe_machine()
+    described = without_addresses(problem.describe())
+    record = _of_python(found) | {
+        "task": digest(sorted((k, x) for k, x in described.items() if k not in _HOW_IT_IS_RUN)),
+        "wraps": {name: inner.describe() for name, inner in found.wrapped.items()},
+        "tables": {
+            name: {"tool": machine["versions"].get(x.tool), "digests": _joined(x.digests())}
+            for name, x in found.tables.items()
+        },
+    }
+    if hasattr(type(problem), TRACE):
+        function, arguments = getattr(problem, TRACE)()
+        record["traces"], record["calls_python"] = trace_digests(function, *arguments)
+        libraries = sorted((found.libraries | machine["versions"]).items())
+        record["tracer"] = digest(libraries, machine["platform"], machine["x64"])
+        # It also shows what no name does, such as the state of a library's object.
+        edits.notice([(problem, f"trace {machine['x64']}", record["traces"])])
+    return {name: value for name, value in record.items() if value}
+
+
+def of_algorithms(algorithms: Iterable[Config]) -> Fingerprint:
+    """That of the user's own code in some algorithms. It is empty for ours."""
+    roots: dict[str, Any] = {}
+    for algorithm in algorithms:
+        for name, part in _own_parts(type(algorithm).__name__, algorithm):
+            is_taken = name in roots and type(roots[name]) is type(part) and not callable(part)
+            if not is_taken and all(part is not x for x in roots.values()):
+                roots[name if name not in roots else f"{name} #{len(roots)}"] = part
+    edits.notice((found := reach(roots)).bindings)
+    return {name: value for name, value in _of_python(found).items() if value}
+
+
+def look_at(problem: Any) -> Reach:
+    """The user's own Python in a problem. If it has been edited, JAX forgets its traces."""
+    edits.notice((found := reach({"": problem})).bindings)
+    return found
+
+
+def without_addresses(settings: Any) -> Any:
+    """Settings, less the places of files whose content a fingerprint covers."""
+    if isinstance(settings, str):
+        return _ADDRESS.sub("FILE.py", settings)
+    if isinstance(settings, list):
+        return [without_addresses(item) for item in settings]
+    if not isinstance(settings, Mapping):
+        return settings
+    result = {name: without_addresses(item) for name, item in settings.items()}
+    if result.get("family") == "text" and isinstance(options := result.get("options"), dict):
+        options |= {name: "FILE" for name in _DATA_FILES if options.get(name)}
+    return result
+
+
+def split(digests: str) -> dict[str, str]:
+    """Those of a table's columns."""
+    return dict(item.rpartition("=")[::2] for item in digests.split("\t") if item)
+
+
+def _joined(digests: Mapping[str, str]) -> str:
+    """One line of `config.json`, and not hundreds."""
+    return "\t".join(f"{' '.join(name.split())}={value[:8]}" for name, value in digests.items())
+
+
+def _of_python(found: Reach) -> Fingerprint:
+    python = f"{sys.version_info.major}.{sys.version_info.minor}" if found.code else None
+    code = {name: " ".join(digests) for name, digests in found.code.items()}
+    return {"python": python, "code": code, "values": found.values}
+
+
+def _own_parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The user's configs, and the functions that options hold or name."""
+    if isinstance(value, Config):
+        if package_of(value) != "jaxrl":
+            yield type(value).__name__, value
+        for key in getattr(value, "__dataclass_fields__", ()):
+            yield from _own_parts(key, getattr(value, key))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _own_parts(name, item)
+    elif callable(value):
+        yield name, value
+    elif isinstance(value, str) and (found := user_code.loaded(value)):
+        yield name, found
