@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxrl import control, extend, kernels, llm, mean_field, risk
+from jaxrl import control, extend, kernels, llm, mappings, mean_field, risk
 from jaxrl.control import (
     CAPS,
     DBC,
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from jaxrl import envs, experiments, testing
 
 __version__ = "0.1.0"
+
+mappings.guard()
 
 __all__ = [
     "CAPS",

@@ -2,14 +2,17 @@
 
 import contextlib
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+from jaxrl import warning_log
 from jaxrl.files import PathLike, cache_home
 
 MAX_BYTES = 2 * 10**9
@@ -17,6 +20,8 @@ MAX_BYTES = 2 * 10**9
 _PROGRAMS = f"*-{'[0-9a-f]' * 64}-cache"
 # JAX's own second would leave out most of a language trainer's many small programs.
 _SHORTEST_COMPILATION_SECONDS = 0.25
+# The last of a disk is for results, which cannot be made again as quickly.
+_BYTES_TO_LEAVE_FREE = 10**9
 
 
 @contextlib.contextmanager
@@ -32,7 +37,8 @@ def keeping_programs(directory: PathLike | None = None) -> Iterator[None]:
     elif not directory and (
         settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]
     ):
-        yield
+        with _configured():
+            yield
     else:
         path = Path(directory).expanduser() if directory else cache_home() / "compiled"
         with _configured(**_settings_for(path)):
@@ -60,7 +66,9 @@ def _settings_for(path: Path) -> dict[str, Any]:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        logging.getLogger("jaxrl").warning("No compilation cache in %s: %s.", path, error.strerror)
+        logging.getLogger("jaxrl").warning(
+            "No compilation cache in %s: %s.", path, error.strerror, extra=warning_log.NOT_STORED
+        )
         return {"jax_enable_compilation_cache": False}
     return {
         "jax_compilation_cache_dir": str(path),
@@ -68,16 +76,54 @@ def _settings_for(path: Path) -> dict[str, Any]:
     }
 
 
+class _CarefulCache:
+    """JAX leaves half a program after a full disk or a kill, and then warns of it for ever."""
+
+    def __init__(self, cache: Any, folder: Path) -> None:
+        self._cache, self._path = cache, folder
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            if (content := self._cache.get(key)) is not None:
+                jax_cache.decompress_executable(content)
+        except Exception:  # Each compression library has its own errors.
+            self._discard(key)
+            return None
+        return None if content is None else bytes(content)
+
+    def put(self, key: str, value: bytes) -> None:
+        try:
+            if shutil.disk_usage(self._path).free - len(value) >= _BYTES_TO_LEAVE_FREE:
+                self._cache.put(key, value)
+        except OSError:
+            self._discard(key)
+
+    def _discard(self, key: str) -> None:
+        for suffix in ("cache", "atime"):
+            with contextlib.suppress(OSError):
+                (self._path / f"{key}-{suffix}").unlink()
+
+
+_open_plainly = jax_cache.get_file_cache
+
+
+def _open_carefully(path: str) -> Any:
+    if "://" in str(path) or (opened := _open_plainly(path)) is None:
+        return _open_plainly(path)
+    return _CarefulCache(opened[0], Path(path)), opened[1]
+
+
 @contextlib.contextmanager
 def _configured(**settings: Any) -> Iterator[None]:
-    def apply(values: dict[str, Any]) -> None:
+    def apply(values: dict[str, Any], open_cache: Any) -> None:
         for name, value in values.items():
             jax.config.update(name, value)
+        jax_cache.get_file_cache = open_cache  # JAX has no setting for the kind of cache.
         reset_cache()  # JAX reads these settings once.
 
-    earlier = {name: jax.config.values[name] for name in settings}
-    apply(settings)
+    earlier = {name: jax.config.values[name] for name in settings}, jax_cache.get_file_cache
+    apply(settings, _open_carefully)
     try:
         yield
     finally:
-        apply(earlier)
+        apply(*earlier)

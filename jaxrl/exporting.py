@@ -11,6 +11,7 @@ from jaxrl import files, trees
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import check_policy_fits
 from jaxrl.policy import Policy
+from jaxrl.runner.directory import check_output
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -22,6 +23,7 @@ def export_policy(policy: Policy, problem: Any, out: files.PathLike) -> Path:
     `observation -> action`. With one it is `(observation, reward, is_first, carry) ->
     (action, carry)`, where `carry` is a list of arrays, and is ignored where `is_first`.
     """
+    check_output(path := Path(out).expanduser())
     observation = policy._example_observation(problem) or check_policy_fits(policy, problem)
     first, structure = jax.tree.flatten(trees.strongly_typed(policy.initial_carry()))
 
@@ -42,5 +44,5 @@ def export_policy(policy: Policy, problem: Any, out: files.PathLike) -> Path:
         content = exported.serialize()
     except (ValueError, NotImplementedError) as error:
         raise ConfigError(f"JAX cannot export this policy: {error}") from error
-    files.write_atomically(path := Path(out).expanduser(), bytes(content))
+    files.write_atomically(path, bytes(content))
     return path

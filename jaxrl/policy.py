@@ -58,7 +58,7 @@ class Policy(Record, abc.ABC):
         return None
 
     def _export(self, folder: Path) -> None:
-        """Writes the finished policy for other libraries, if they have a format for it."""
+        """Writes a new folder for other libraries, if they have a format for this policy."""
         return
 
     def __call__(self, observation: Any, key: jax.Array | None = None) -> jax.Array:

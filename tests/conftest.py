@@ -1,8 +1,6 @@
 import contextlib
-import gc
 import os
 import signal
-from pathlib import Path
 
 import jax
 import pytest
@@ -25,18 +23,6 @@ _FOLDERS_OF_SMALL_PROGRAMS = (
 )
 # XLA's older code generator takes half as long over a small kernel.
 _QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
-# Linux allows a process 65,530, and each compiled kernel keeps a few.
-_MOST_MAPPINGS = 50_000
-
-
-def pytest_runtest_teardown(item, nextitem):
-    """Frees old programs, since XLA crashes when the process runs out of memory mappings."""
-    ends_a_file = nextitem and nextitem.path != item.path
-    mappings = Path("/proc/self/maps")
-    is_due = (ends_a_file or item.get_closest_marker("slow")) and mappings.exists()
-    if is_due and mappings.read_bytes().count(b"\n") > _MOST_MAPPINGS:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")

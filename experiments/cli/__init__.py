@@ -15,6 +15,7 @@ from absl import flags
 import jaxrl
 from jaxrl.disk_cache import keeping_programs
 from jaxrl.errors import ConfigError, JaxrlError, unknown_name
+from jaxrl.files import DISK_IS_FULL
 
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
 COMMANDS = {
@@ -55,10 +56,25 @@ def run(arguments: Sequence[str]) -> int:
         hint = " The same command continues." if arguments[:1] in (["train"], ["reproduce"]) else ""
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:  # As under `| head`. Keeps the last flush from failing again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
+        _discard_output()
+        return _FAILED
+    except OSError as error:  # From standard output, or from a library's own files.
+        if error.errno not in DISK_IS_FULL:
+            raise
+        target = error.filename or "the output or a temporary file"
+        print(f"jaxrl: Could not write {target}: {error.strerror}.", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
         return _FAILED
     return 0
+
+
+def _discard_output() -> None:
+    """Keeps the last flush from failing again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

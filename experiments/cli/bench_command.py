@@ -11,6 +11,7 @@ from absl import flags
 from jaxrl import envs, files, hardware
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.experiments.benchmarks import BENCHMARKS, Options
+from jaxrl.runner.directory import check_output
 
 USAGE = f"{{{','.join(BENCHMARKS)}}} [flags]"
 
@@ -48,11 +49,14 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         peer_python=values.peer_python,
         quick=values.quick,
     )
+    if out := values.out and Path(values.out).expanduser():
+        check_output(out)
+        files.check_writable(out)
     machine = hardware.describe_machine() | {"processor": hardware.processor()}
     results = {"machine": machine, **benchmark.measure(options)}
     try:
         print(f"On {machine['cpu_cores']} cores of {machine['processor']}:\n")
         print(benchmark.tables(results))
     finally:  # Neither a failure to show the measurements nor one to store them loses both.
-        if values.out:
-            files.write_document(Path(values.out).expanduser(), results)
+        if out:
+            files.write_document(out, results)

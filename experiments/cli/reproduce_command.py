@@ -62,6 +62,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             files.write_document(workdir / _CLAIM, {**identity, **spent})
         results = {**identity, "machine": hardware.describe_machine(), **spent, **measured}
         files.write_document(workdir / _RESULTS, results)
+        # The results rebuild these, which must not stay beside results that they do not show.
+        for name in (_TABLE, _FIGURE):
+            with files.writing(workdir / name):
+                (workdir / name).unlink(missing_ok=True)
         tables = reproduction.tables(results)
         files.write_atomically(workdir / _TABLE, f"{tables}\n".encode())
         picture = io.BytesIO()

@@ -204,6 +204,8 @@ def _staged(folder: Path) -> Iterator[Path]:
         try:
             (scratch / "model").mkdir()  # Unlike `scratch`, it has the usual permissions.
             yield scratch / "model"
+            for path in (scratch / "model").iterdir():
+                files.flush(path)
             (scratch / "model").replace(folder)
         except extra("safetensors").SafetensorError as error:
             raise OSError(str(error)) from error

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl import warning_log
 from jaxrl.metrics import is_faulty, to_numbers
 from jaxrl.policy import Policy
 from jaxrl.runner.host_program import HostProgram
@@ -142,20 +143,26 @@ class BatchTrainer:
     def _fail(self, member: Member, iteration: int, error: str) -> None:
         step = iteration * self._steps_per_iteration
         self.progress.failures.append({"run": member.run, "step": step, "error": error})
-        _logger.warning("%s diverged at step %d: %s", _name(member), step, error)
+        _show(f"{_name(member)} diverged at step {step}: {error}")
 
     def _warn(self, member: Member, numbers: dict[str, Any]) -> None:
-        """Each warning is given once for a configuration, not for each seed in the batch."""
+        """Each warning is stored for every run, and shown once for a configuration."""
         for option, message in member.algorithm.warnings(numbers).items():
+            self.progress.warn(member.run, option, message)
             if (topic := f"{option} {member.overrides}") not in self._warned:
                 self._warned.add(topic)
-                _logger.warning("%s: %s", _name(member), message)
+                _show(f"{_name(member)}: {message}")
 
 
 # In place, because a replay buffer may take most of the memory.
 @functools.partial(jax.jit, donate_argnums=0)
 def _copy_member(tree: Any, source: int, target: int) -> Any:
     return jax.tree.map(lambda x: x.at[target].set(x[source]), tree)
+
+
+def _show(message: str) -> None:
+    """What the progress holds is not stored a second time."""
+    _logger.warning("%s", message, extra=warning_log.NOT_STORED)
 
 
 def _name(member: Member) -> str:

@@ -1,21 +1,25 @@
-"""The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`."""
+"""The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`.
 
-import dataclasses
+The latter holds the checksums of all other files, and one of those holds that of the progress.
+"""
+
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import files, trees
+from jaxrl import files, trees, warning_log
 from jaxrl.errors import StorageError
+from jaxrl.runner import seals
 from jaxrl.runner.program import Carry
 from jaxrl.runner.progress import Progress
 
-_KEPT = 2
+_INDEX, _SEAL = "progress.json", "progress.crc32"
 _logger = logging.getLogger("jaxrl")
 
 
@@ -25,49 +29,57 @@ class Checkpoints:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
 
+    @classmethod
+    def of_batch(cls, workdir: Path, index: int) -> Self:
+        """Those of a batch in a run directory."""
+        return cls(workdir / "checkpoints" / f"batch_{index}")
+
     def iterations(self) -> list[int]:
         """The checkpoints on disk, whole or not, oldest first."""
         return sorted(int(path.name) for path in self.directory.glob("*") if path.name.isdecimal())
 
-    def latest_progress(self) -> Progress | None:
-        """The progress of the newest whole checkpoint."""
+    def latest_progress(
+        self, contradicts_log: Callable[[Progress], bool] = lambda progress: False
+    ) -> Progress | None:
+        """The progress of the newest whole checkpoint.
+
+        That of version 0.1.0 has no checksum, and only the log of metrics can show a change in it.
+        """
         for iteration in reversed(self.iterations()):
             path = self.directory / str(iteration)
-            if document := _verified_document(path):
-                return Progress(**document["progress"])
-            _logger.warning("The checkpoint %s is damaged. Going back to before it.", path)
+            # This raises if the file is there but unreadable, which is no reason to discard it.
+            found = None if files.checksum(path / _INDEX) is None else _read_index(path)
+            if found is None or any(files.checksum(path / x) != crc for x, crc in found[1].items()):
+                fault = "is damaged"
+            elif _SEAL not in found[1] and contradicts_log(found[0]):
+                fault = "disagrees with metrics.jsonl (if that is the damaged one, delete it)"
+            else:
+                return found[0]
+            message = "The checkpoint %s %s. Going back to before it."
+            _logger.warning(message, path, fault, extra=warning_log.NOT_STORED)
         return None
 
     def progress_at(self, iteration: int) -> Progress | None:
-        """That of a checkpoint that another process has saved, if it can be seen from here."""
-        try:
-            path = self.directory / str(iteration) / "progress.json"
-            return Progress(**files.read_document(path, "progress")["progress"])
-        except StorageError:
-            return None
+        """That of one checkpoint, if it is intact and can be seen from here. No array is read."""
+        found = _read_index(self.directory / str(iteration))
+        return None if found is None else found[0]
 
-    def save(self, carry: Carry, progress: Progress) -> None:
-        """Adds a checkpoint, and only then drops the old ones."""
+    def save(self, carry: Carry, progress: Progress, last_whole: int) -> None:
+        """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`."""
         path = self.directory / str(progress.iteration)
         partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
         with files.writing(path):
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 _save_arrays(partial / "state", carry)
-                stored = [file for file in sorted(partial.rglob("*")) if file.is_file()]
-                checksums = {
-                    file.relative_to(partial).as_posix(): files.checksum(file) for file in stored
-                }
-                document = {"progress": dataclasses.asdict(progress), "checksums": checksums}
-                files.write_document(partial / "progress.json", document)
-                shutil.rmtree(path, ignore_errors=True)
-                partial.rename(path)
+                _write_index(partial, progress)
+                files.replace_folder(partial, path)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            # Any later ones were found damaged.
-            kept = [found for found in self.iterations() if found <= progress.iteration][-_KEPT:]
-            for iteration in set(self.iterations()).difference(kept):
-                shutil.rmtree(self.directory / str(iteration))
+            for iteration in self.iterations():
+                is_spare = last_whole == progress.iteration > iteration  # It was saved anew.
+                if iteration not in (last_whole, progress.iteration) and not is_spare:
+                    shutil.rmtree(self.directory / str(iteration))
 
     def restore(self, iteration: int, abstract: Carry) -> Carry:
         """The saved arrays on the devices that `abstract` names, whichever wrote them."""
@@ -81,20 +93,30 @@ class Checkpoints:
         return carry
 
 
-def _verified_document(path: Path) -> dict[str, Any] | None:
-    """A checkpoint's `progress.json`, unless any file is missing or changed."""
-    index = path / "progress.json"
-    # This raises if the file is there but unreadable, which is no reason to discard a checkpoint.
-    if files.checksum(index) is None:
-        return None
+def _write_index(path: Path, progress: Progress) -> None:
+    data = vars(progress)
+    (path / _SEAL).write_text(f"{seals.checksum(data)}\n")
+    stored = [file for file in sorted(path.rglob("*")) if file.is_file()]
+    # The arrays are flushed already.
+    for file in (x for x in stored if x.parent in (path, path / "state")):
+        files.flush(file)
+    checksums = {file.relative_to(path).as_posix(): files.checksum(file) for file in stored}
+    files.write_document(path / _INDEX, {"progress": data, "checksums": checksums})
+
+
+def _read_index(path: Path) -> tuple[Progress, dict[str, int]] | None:
+    """A checkpoint's progress and the checksums of its files, unless they have been changed."""
     try:
-        document = files.read_document(index, "progress", "checksums")
-    except StorageError:
+        document = files.read_document(path / _INDEX, "progress", "checksums")
+        data, checksums = document["progress"], dict(document["checksums"])
+        progress = Progress(**data)
+        # Version 0.1.0 wrote neither a seal nor warnings.
+        is_sealed = _SEAL in checksums or "warnings" in data or (path / _SEAL).exists()
+        if is_sealed and int(files.read_text(path / _SEAL)) != seals.checksum(data):
+            return None
+    except (StorageError, TypeError, ValueError):
         return None
-    is_whole = all(
-        files.checksum(path / name) == crc for name, crc in document["checksums"].items()
-    )
-    return document if is_whole else None
+    return (progress, checksums) if checksums and str(progress.iteration) == path.name else None
 
 
 def _stored_names(carry: Carry) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a sweep shows while it runs. It goes to standard error."""
 
+import contextlib
 import statistics
 import sys
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ class Console:
         self._bar: Any = None
 
     def announce(self, message: str) -> None:
-        """Prints a line."""
+        """Prints a line. Training goes on if it cannot, as when a log file's disk is full."""
         if self._enabled:
-            tqdm.write(message, file=sys.stderr)
+            with contextlib.suppress(OSError):
+                tqdm.write(message, file=sys.stderr)
 
     def start(self, done: int, total: int) -> None:
         """Shows the bar, which counts the steps of all runs."""
@@ -32,7 +34,7 @@ class Console:
         if self._bar is not None:
             self._bar.update(steps)
 
-    def show(self, rows: Sequence[Row], metric: str) -> None:
+    def show(self, rows: Sequence[Row], metric: str, diverged: int) -> None:
         """Shows the mean of a metric over the rows of one logging point."""
         scores = [row[metric] for row in rows if row.get(metric) is not None]
         if self._bar is None or not scores:
@@ -40,6 +42,7 @@ class Console:
         first, last = rows[0]["run"], rows[-1]["run"]
         runs = f"run {first}" if first == last else f"runs {first}-{last}"
         text = f"{runs}: {metric} {statistics.fmean(scores):.5g}"
+        text += f", without {diverged} that diverged" * bool(diverged)
         if self._bar.disable:
             self.announce(f"step {rows[0]['step']:,}, {text}")
         else:

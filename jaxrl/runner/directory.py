@@ -1,7 +1,7 @@
 """A run directory, held by one command at a time."""
 
 import contextlib
-import dataclasses
+import functools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,23 @@ import filelock
 
 from jaxrl import files
 from jaxrl.errors import ConfigError, StorageError
-from jaxrl.runner import continuing
+from jaxrl.runner import continuing, manifest, seals
 from jaxrl.runner.checkpoints import Checkpoints
-from jaxrl.runner.progress import Row
-from jaxrl.runner.result import CONFIG_FILE, METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE, Run
+from jaxrl.runner.products import DIVERGED_FOLDER, Products
+from jaxrl.runner.progress import Progress, Row
+from jaxrl.runner.result import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    SAMPLES_FILE,
+    SUMMARY_FILE,
+    Run,
+    read_summary,
+)
 
 _OUR_NAMES = (
     *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE),
-    *("checkpoints", "policies", "models/run_0", "snapshots/run_0.npz", "tensorboard"),
+    *("checkpoints", "policies", "models/run_*", "snapshots/run_*", "tensorboard"),
+    f"{DIVERGED_FOLDER}/*/run_*",
 )
 # A network disk remembers for a while that a file was missing.
 _SECONDS_FOR_A_FILE_TO_SHOW = 60
@@ -29,7 +38,7 @@ class RunDirectory:
     """Checkpoints are the truth; the metrics and the summary can be rebuilt from them."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.products = path, Products(path)
 
     @classmethod
     @contextlib.contextmanager
@@ -57,20 +66,25 @@ class RunDirectory:
         finally:
             lock.release()
 
+    def stored_config(self) -> dict[str, Any] | None:
+        """What `config.json` holds, if there is one."""
+        if not (self.path / CONFIG_FILE).exists():
+            return None
+        required = (*continuing.FIXED_SECTIONS, "seeds", "batches", "machines")
+        return seals.read(self.path / CONFIG_FILE, *required)
+
     def earlier_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
         """The stored config, if there is one. Refuses one that `config` does not continue.
 
         Its `batches` are those that have started, and `unstarted` the rest of a sweep under way.
         """
-        if not (self.path / CONFIG_FILE).exists():
-            if taken := [name for name in _OUR_NAMES if (self.path / name).exists()]:
+        if (stored := self.stored_config()) is None:
+            if taken := next((x for name in _OUR_NAMES for x in self.path.glob(name)), None):
                 raise StorageError(
-                    f"{self.path} has {taken[0]} but no {CONFIG_FILE}, so training would overwrite "
-                    "something unknown. Use another workdir."
+                    f"{self.path} has {taken.relative_to(self.path)} but no {CONFIG_FILE}, so "
+                    "training would overwrite something unknown. Use another workdir."
                 )
             return None
-        required = (*continuing.FIXED_SECTIONS, "seeds", "batches", "machines")
-        stored = files.read_document(self.path / CONFIG_FILE, *required)
         changes = list(continuing.changed_settings(stored, config))
         planned = list(stored["batches"])
         keeps_seeds = config["seeds"][: len(stored["seeds"])] == stored["seeds"]
@@ -112,7 +126,7 @@ class RunDirectory:
         batches, trained = stored["batches"], self.trained_runs()
         runs_per_seed = sum(len(batch["runs"]) for batch in batches) // len(stored["seeds"])
         while batches and not (
-            self.checkpoints(len(batches) - 1).iterations() or batches[-1]["runs"][0] in trained
+            self.checkpoints(len(batches) - 1).iterations() or trained & set(batches[-1]["runs"])
         ):
             batches.pop()
         last_run = max((batch["runs"][-1] for batch in batches), default=-1)
@@ -120,24 +134,44 @@ class RunDirectory:
 
     def checkpoints(self, batch_index: int) -> Checkpoints:
         """The checkpoints of one batch."""
-        return Checkpoints(self.path / "checkpoints" / f"batch_{batch_index}")
+        return Checkpoints.of_batch(self.path, batch_index)
+
+    def reported_runs(self) -> dict[int, Run]:
+        """Those of the summary, or none if it is missing or damaged."""
+        try:
+            return {run.run: run for run in read_summary(self.path)[0]}
+        except StorageError:
+            return {}
 
     def trained_runs(self) -> set[int]:
-        """The runs of which the summary reports any training."""
+        """The runs that have left results of any training."""
         try:
-            runs = files.read_document(self.path / SUMMARY_FILE, "runs")["runs"]
+            runs, summary = read_summary(self.path)
         except StorageError:
-            return set()
-        return {run["run"] for run in runs if run["steps"]}
+            return self.products.runs() | {run for run, iteration in self._logged if iteration}
+        # Version 0.1.0 wrote policies ahead of the first checkpoint, so there they prove nothing.
+        saved = self.products.runs() if "manifest" in summary else set()
+        return saved | {run.run for run in runs if run.steps}
+
+    def contradicts(self, progress: Progress) -> bool:
+        """Whether the log had other numbers for any of these rows when the command began."""
+        return any(self._logged.get((x["run"], x["iteration"]), x) != x for x in progress.rows)
+
+    @functools.cached_property
+    def _logged(self) -> dict[tuple[int, int], Row]:
+        try:
+            rows = manifest.read_rows(self.path / METRICS_FILE, skip_damaged=True)
+        except StorageError:
+            return {}
+        return {(row["run"], row["iteration"]): row for row in rows}
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Replaces `config.json`."""
-        files.write_document(self.path / CONFIG_FILE, config)
+        seals.write(self.path / CONFIG_FILE, config)
 
-    def write_summary(self, runs: Sequence[Run], timing: dict[str, Any]) -> None:
+    def write_summary(self, runs: Sequence[Run], **sections: Any) -> None:
         """Replaces `summary.json`."""
-        summary = {"runs": [dataclasses.asdict(run) for run in runs], "timing": timing}
-        files.write_document(self.path / SUMMARY_FILE, summary)
+        seals.write(self.path / SUMMARY_FILE, {"runs": list(map(vars, runs)), **sections})
 
     def write_metrics(self, rows: Sequence[Row]) -> None:
         """Replaces `metrics.jsonl`."""
@@ -145,7 +179,7 @@ class RunDirectory:
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
         """Adds to `metrics.jsonl`."""
-        _append(self.path / METRICS_FILE, rows)
+        files.append(self.path / METRICS_FILE, _as_lines(rows))
 
     def write_samples(self, rows: Sequence[Row]) -> None:
         """Replaces `samples.jsonl`, which only a run that has samples gets."""
@@ -154,12 +188,16 @@ class RunDirectory:
 
     def append_samples(self, rows: Sequence[Row]) -> None:
         """Adds to `samples.jsonl`."""
-        _append(self.path / SAMPLES_FILE, rows)
+        files.append(self.path / SAMPLES_FILE, _as_lines(rows))
 
 
-def _append(path: Path, rows: Sequence[Row]) -> None:
-    with files.writing(path), path.open("ab") as file:
-        file.write(_as_lines(rows))
+def check_output(path: Path) -> None:
+    """Refuses to put anything else in the place of a file that a run directory depends on."""
+    for folder in path.resolve().parents if path.exists() else ():
+        if (folder / CONFIG_FILE).exists() and (folder / METRICS_FILE).exists():
+            ours = (x for name in (CONFIG_FILE, *_OUR_NAMES) for x in folder.glob(name))
+            if any(map(path.resolve().is_relative_to, ours)):
+                raise StorageError(f"{path} belongs to the run in {folder}. Name another file.")
 
 
 def _as_lines(rows: Sequence[Row]) -> bytes:

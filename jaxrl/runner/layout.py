@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import hardware, trees
+from jaxrl import hardware, mappings, trees, warning_log
 from jaxrl.errors import ConfigError
 from jaxrl.problem import StaticProblem
 from jaxrl.runner.host_program import HostProgram
@@ -19,6 +19,8 @@ from jaxrl.runner.sweep import Member
 
 # Wider batches outgrow a CPU's caches, and each of their runs gets slower.
 _RUNS_PER_CORE = 4
+
+mappings.also_release(compile_program.cache_clear)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,6 +111,7 @@ class Planner:
                 "runs_at_once=%d does not apply to %d runs that began together.",
                 self.runs_at_once,
                 len(batch.members),
+                extra=warning_log.NOT_STORED,
             )
 
     def allows(self, batch: Batch) -> bool:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import archive, files
+from jaxrl import files, warning_log
 from jaxrl.errors import ConfigError, StorageError
 from jaxrl.policy import Policy
+from jaxrl.runner import manifest
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import Carry
 from jaxrl.runner.progress import Progress, Row
-from jaxrl.runner.result import Result, Run, Snapshots, model_path, policy_path, snapshots_path
+from jaxrl.runner.result import Result, Run
 from jaxrl.runner.summary import summarize_batch, summarize_timing
 from jaxrl.runner.sweep import Budget, Schedule
 from jaxrl.runner.tensorboard import TensorBoardLog
@@ -33,7 +34,10 @@ class Job:
     schedule: Schedule
     progress: Progress
     runs: list[Run] = dataclasses.field(default_factory=list)
-    """As of the last save."""
+    """As of the last save, like the fields below."""
+    saved_iteration: int = 0
+    stored: manifest.Manifest = dataclasses.field(default_factory=dict)
+    sweep_warnings: warning_log.Warnings = dataclasses.field(default_factory=dict)
 
     @property
     def is_finished(self) -> bool:
@@ -45,10 +49,13 @@ class Job:
         return iterations * self.steps_per_iteration * len(self.batch.members)
 
     def summarize(self) -> None:
-        """Brings `runs` up to date."""
+        """Notes that `progress` is what has been saved."""
         self.runs = summarize_batch(
             self.batch, self.progress, self.iterations, self.steps_per_iteration
         )
+        self.saved_iteration = self.progress.iteration
+        self.stored = manifest.of_batch(self.progress, (run.run for run in self.runs))
+        self.sweep_warnings = dict(self.progress.sweep_warnings)
 
 
 class Ledger:
@@ -64,6 +71,8 @@ class Ledger:
         self._snapshots: dict[int, dict[str, np.ndarray]] = {}
         self._logs: list[RunDirectory | TensorBoardLog] = []
         self._trained_runs = directory.trained_runs() if directory else set()
+        self._reported = directory.reported_runs() if directory else {}
+        self._task_warnings: dict[Any, warning_log.Warnings] = {}
 
     def add(self, batch: Batch) -> Job:
         """Takes on the next batch, from its checkpoint if it has one."""
@@ -76,12 +85,18 @@ class Ledger:
             schedule=self._budget.schedule(batch.members[0].algorithm, batch.problem.problem),
             progress=self._saved_progress(index, batch) or Progress(),
         )
-        if (done := job.progress.iteration) > job.iterations:
+        # The summary is ahead if the last checkpoint is damaged, and its results must not be lost.
+        reported = (self._reported[x.run].steps for x in batch.members if x.run in self._reported)
+        if (
+            done := max([job.progress.iteration, *(x // steps for x in reported)])
+        ) > job.iterations:
             raise ConfigError(
                 f"Run {batch.members[0].run} has already taken "
                 f"{done * steps:,} steps ({done:,} iterations), more than "
                 "this budget. Raise the budget, or use another workdir."
             )
+        if batch.problem not in self._task_warnings:
+            self._task_warnings[batch.problem] = warning_log.of(batch.problem.problem)
         job.summarize()
         self.jobs.append(job)
         return job
@@ -91,8 +106,11 @@ class Ledger:
         if self.directory:
             self.directory.write_config(config)
             self._logs.append(self.directory)
-            if tensorboard:
-                self._logs.append(TensorBoardLog(self.directory.path / "tensorboard"))
+            copy = TensorBoardLog(self.directory.path / "tensorboard")
+            if tensorboard or copy.is_in_use():
+                self._logs.append(copy)
+            for job in self.jobs:
+                self.directory.products.set_aside(job.progress.failed_runs)
         self.rewrite_logs()
 
     def rewrite_logs(self) -> None:
@@ -113,7 +131,7 @@ class Ledger:
 
     def pending(self) -> list[Job]:
         """The jobs that have something left to do."""
-        return [job for job in self.jobs if not job.is_finished or self._lacks_policies(job)]
+        return [job for job in self.jobs if not job.is_finished or self._lacks_products(job)]
 
     def follow(self, job: Job, iteration: int, rows: int) -> bool:
         """Catches up with a checkpoint of another process, and returns whether it could."""
@@ -127,17 +145,23 @@ class Ledger:
             return False
         known, job.progress = job.progress, saved
         self.append(saved.rows[len(known.rows) :], saved.samples[len(known.samples) :])
-        job.summarize()
+        with self._lock:
+            job.summarize()
         self._write_summary()
         return True
 
-    def _lacks_policies(self, job: Job) -> bool:
-        """Whether a policy file is missing, or is not the one of the batch's checkpoint."""
-        directory = self.directory
-        return directory is not None and any(
-            files.checksum(policy_path(directory.path, int(run))) != checksum
-            for run, checksum in job.progress.policy_checksums.items()
+    def _lacks_products(self, job: Job) -> bool:
+        """Whether any of its files is missing, or is not the one of the batch's checkpoint."""
+        return self.directory is not None and (
+            self.directory.products.lacks_files(job.progress)
+            or any(self._lacks_model(job, int(run)) for run in job.progress.policy_checksums)
         )
+
+    def _lacks_model(self, job: Job, run: int) -> bool:
+        if self.directory is None or not job.is_finished:
+            return False
+        was_finished = run in self._reported and self._reported[run].status == "ok"
+        return self.directory.products.lacks_model(job.progress, run, was_finished)
 
     def restore(self, job: Job, abstract: Carry) -> Carry | None:
         """The saved state of a batch, if it has one."""
@@ -146,27 +170,32 @@ class Ledger:
         return self.directory.checkpoints(job.index).restore(job.progress.iteration, abstract)
 
     def save(self, job: Job, trainer: BatchTrainer) -> None:
-        """Policies go first, so that a last checkpoint means that nothing is left to do."""
-        self.export(job, trainer)
-        if self.directory:
-            self.directory.checkpoints(job.index).save(trainer.carry, job.progress)
-        job.summarize()
-        self._write_summary()
+        """Adds a checkpoint. If that fails, all files stay as they were at the one before."""
+        self._keep(job, trainer, checkpoint=True)
 
     def export(self, job: Job, trainer: BatchTrainer) -> None:
-        """Keeps a batch's current policies, and the snapshots of their evaluation."""
+        """Rebuilds a finished batch's policies, snapshots and models."""
+        self._keep(job, trainer, checkpoint=False)
+
+    def _keep(self, job: Job, trainer: BatchTrainer, *, checkpoint: bool) -> None:
+        policies, snapshots, progress = trainer.policies(), trainer.snapshots(), job.progress
         if self.directory is None:
-            self._policies |= trainer.policies()
-            self._snapshots |= trainer.snapshots()
-            return
-        for run, arrays in trainer.snapshots().items():
-            archive.save(snapshots_path(self.directory.path, run), Snapshots(arrays=arrays))
-        trainer.progress.policy_checksums.clear()
-        for run, policy in trainer.policies().items():
-            policy.save(path := policy_path(self.directory.path, run))
-            trainer.progress.policy_checksums[str(run)] = files.checksum(path)
-            if job.is_finished:
-                policy._export(model_path(self.directory.path, run))
+            self._policies |= policies
+            self._snapshots |= snapshots
+        else:
+            products, checkpoints = self.directory.products, self.directory.checkpoints(job.index)
+            with products.replacing(progress, policies, snapshots):
+                if checkpoint:
+                    checkpoints.save(trainer.carry, progress, job.saved_iteration)
+            products.set_aside(progress.failed_runs)
+            steps = progress.iteration * job.steps_per_iteration
+            for run, policy in policies.items():
+                if job.is_finished and (checkpoint or self._lacks_model(job, run)):
+                    origin = {"run": run, "step": steps, "iteration": progress.iteration}
+                    products.export_model(run, policy, origin)
+        with self._lock:  # Another thread's summary must not see half of this.
+            job.summarize()
+        self._write_summary()
 
     def result(self, config: dict[str, Any]) -> Result:
         """The sweep as it stands."""
@@ -178,6 +207,8 @@ class Ledger:
             samples=self._samples(),
             timing=timing,
             workdir=self.directory.path if self.directory else None,
+            warnings=self._warnings(),
+            _manifest=self._manifest(),
             _policies=self._policies,
             _snapshots=self._snapshots,
         )
@@ -186,8 +217,11 @@ class Ledger:
         if self.directory is None:
             return None
         checkpoints = self.directory.checkpoints(index)
-        progress = checkpoints.latest_progress()
-        if progress is None and batch.members[0].run in self._trained_runs:
+        progress = checkpoints.latest_progress(self.directory.contradicts)
+        runs = {(member.run, member.seed) for member in batch.members}
+        if progress and {(row["run"], row["seed"]) for row in progress.rows} != runs:
+            raise StorageError(f"{checkpoints.directory} holds the checkpoints of other runs.")
+        if progress is None and any(run in self._trained_runs for run, _ in runs):
             raise StorageError(
                 f"{checkpoints.directory} has no whole checkpoint, so this run cannot continue, "
                 "and starting again would overwrite its results. Use another workdir."
@@ -205,7 +239,19 @@ class Ledger:
         progresses = [job.progress for job in self.jobs]
         return runs, summarize_timing(progresses, steps=sum(run.steps for run in runs))
 
+    def _warnings(self) -> list[str]:
+        texts = warning_log.Warnings()
+        for found in (*self._task_warnings.values(), *(job.sweep_warnings for job in self.jobs)):
+            texts |= found | texts
+        return list(dict.fromkeys(texts.values()))
+
+    def _manifest(self) -> manifest.Manifest:
+        return {run: entry for job in self.jobs for run, entry in job.stored.items()}
+
     def _write_summary(self) -> None:
         if self.directory and self._logs:
             with self._lock:
-                self.directory.write_summary(*self._summary())
+                runs, timing = self._summary()
+                self.directory.write_summary(
+                    runs, timing=timing, warnings=self._warnings(), manifest=self._manifest()
+                )

@@ -109,7 +109,7 @@ class Loop:
 
     def _run_job(self, job: Job, program: Program | HostProgram, started: float) -> None:
         progress, clock = job.progress, self._clock
-        with clock.training(), hardware.sharing_cores():
+        with clock.training(), hardware.sharing_cores(), warning_log.collecting() as heard:
             program.wait_until_compiled()
             compiled = clock()
             carry = self._ledger.restore(job, program.carry)
@@ -122,12 +122,14 @@ class Loop:
             progress.compile_seconds += compiled - started
             origin = compiled - progress.training_seconds - progress.other_seconds
             try:
-                self._train(job, trainer, origin)
+                self._train(job, trainer, origin, heard)
             finally:
                 if isinstance(program, HostProgram):
                     job.batch.members[0].algorithm.release()
 
-    def _train(self, job: Job, trainer: BatchTrainer, origin: float) -> None:
+    def _train(
+        self, job: Job, trainer: BatchTrainer, origin: float, heard: warning_log.Warnings
+    ) -> None:
         """Until the job ends or is stopped. Without a break it would have begun at `origin`."""
         saved_at = time.perf_counter()
         with deferred_interrupts(self._stop):
@@ -141,6 +143,7 @@ class Loop:
                 if stopping or self._is_time_to_save(logged, time.perf_counter() - saved_at):
                     seconds = self._clock() - origin
                     job.progress.other_seconds = seconds - job.progress.training_seconds
+                    self._note_warnings(job, heard)
                     self._save(job, trainer)
                     saved_at = time.perf_counter()
                 if stopping:
@@ -167,7 +170,17 @@ class Loop:
         job.progress.samples += samples
         self._ledger.append(rows, samples)
         shown = job.batch.members[0].algorithm.score_metric if evaluates else "train/return"
-        self._console.show(rows, shown)
+        self._console.show(rows, shown, diverged=len(job.progress.failures))
+
+    def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
+        """What a run that is stepped from Python logs is its own. The rest is the sweep's."""
+        shared = job.progress.sweep_warnings
+        shared |= self._warnings.copy() | shared
+        for topic, text in heard.items():
+            if job.batch.is_compiled:
+                shared.setdefault(topic, text)
+            elif topic not in shared:
+                job.progress.warn(job.batch.members[0].run, topic, text)
 
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         # Saving holds Python's lock, which the other batches need too.

@@ -17,6 +17,13 @@ class Progress:
     """The `run`, `step` and `error` of each run that diverged."""
     samples: list[Row] = dataclasses.field(default_factory=list)
     policy_checksums: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    snapshot_checksums: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    has_models: bool = False
+    """Whether finished runs are exported for other libraries."""
+    warnings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    """By run, and then by topic."""
+    sweep_warnings: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Those of the commands that trained this batch, by topic."""
     first_update_seconds: float | None = None
     compile_seconds: float = 0.0
     training_seconds: float = 0.0
@@ -32,6 +39,10 @@ class Progress:
     def failed_runs(self) -> set[int]:
         """The runs that diverged."""
         return {failure["run"] for failure in self.failures}
+
+    def warn(self, run: int, topic: str, text: str) -> None:
+        """Notes a run's warning, unless it has one on this topic."""
+        self.warnings.setdefault(str(run), {}).setdefault(topic, text)
 
     def is_finished(self, iterations: int, runs: int) -> bool:
         """Whether a batch of so many runs has nothing left to do."""

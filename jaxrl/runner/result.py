@@ -1,7 +1,8 @@
 """The outcome of a sweep, in memory or read back from its directory."""
 
 import dataclasses
-import json
+import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +14,13 @@ from jaxrl.errors import ConfigError, StorageError, unknown_name
 from jaxrl.files import PathLike
 from jaxrl.policy import Policy, load_policy
 from jaxrl.record import Record
+from jaxrl.runner import manifest, seals
 from jaxrl.runner.progress import ROW_LABELS, Row
 
-CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.json", "metrics.jsonl", "summary.json"
-SAMPLES_FILE = "samples.jsonl"
+CONFIG_FILE, SUMMARY_FILE = seals.CONFIG_FILE, seals.SUMMARY_FILE
+METRICS_FILE, SAMPLES_FILE = manifest.LOGS["metrics"], manifest.LOGS["samples"]
+# A command that starts replaces the files one after another, so for a moment they may disagree.
+_PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,9 +66,12 @@ class Result:
     samples: list[Row] = dataclasses.field(default_factory=list, repr=False)
     """Some of a language model's replies at each evaluation."""
     warnings: list[str] = dataclasses.field(default_factory=list)
-    """Those that concern the whole sweep, such as its task or its budget. Each run has its own."""
+    """Those that concern the whole sweep, such as those of its task. Each run has its own."""
     _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
     _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _manifest: manifest.Manifest = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     def policy(self, run: int = 0) -> Policy:
         """The last policy of a run."""
@@ -73,7 +80,7 @@ class Result:
             raise ConfigError(f"Run {run} has no policy. It diverged: {found.error}")
         if self.workdir is None:
             return self._policies[run]
-        return load_policy(policy_path(self.workdir, run))
+        return load_policy(self._verified(policy_path(self.workdir, run), found, "policy"))
 
     def curve(self, metric: str = "eval/return", run: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a run logged a metric, and its values there."""
@@ -108,11 +115,25 @@ class Result:
         if found.status == "diverged":
             raise ConfigError(f"Run {run} has no snapshot. It diverged: {found.error}")
         arrays = self._snapshots.get(run, {})
-        if self.workdir and (path := snapshots_path(self.workdir, run)).exists():
-            arrays = getattr(archive.load(path), "arrays", {})
+        if self.workdir:
+            path = self._verified(snapshots_path(self.workdir, run), found, "snapshots")
+            arrays = getattr(archive.load(path), "arrays", {}) if path.exists() else {}
         if name not in arrays:
             raise unknown_name("snapshot", name, arrays)
         return np.asarray(arrays[name])
+
+    def _verified(self, path: Path, run: Run, kind: str) -> Path:
+        """The file of a finished run must be the one that its scores belong to."""
+        recorded = self._manifest.get(str(run.run), {}).get(kind)
+        if run.status == "ok" and recorded is not None and files.checksum(path) != recorded:
+            if not path.exists():
+                raise StorageError(f"{path} is missing. {manifest.REMEDY}")
+            raise StorageError(
+                f"{path} is not what run {run.run} left after {run.steps:,} steps. If the run has "
+                f"been extended, load its result again. If not, the file is damaged. "
+                f"{manifest.REMEDY}"
+            )
+        return path
 
     def _check_logged(self, metric: str) -> None:
         known = {name for row in self.metrics for name in row}.difference(ROW_LABELS)
@@ -146,37 +167,57 @@ def load_result(workdir: PathLike) -> Result:
     if not (workdir / CONFIG_FILE).is_file():
         reason = f"it has no {CONFIG_FILE}" if workdir.exists() else "it does not exist"
         raise StorageError(f"{workdir} is not a run directory: {reason}.")
-    config = files.read_document(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
-    summary = files.read_document(workdir / SUMMARY_FILE, "runs", "timing")
+    for pause in _PAUSES_BEFORE_READING_AGAIN:
+        try:
+            return _read_result(workdir)
+        except StorageError:
+            time.sleep(pause)
+    return _read_result(workdir)
+
+
+def read_summary(workdir: Path) -> tuple[list[Run], dict[str, Any]]:
+    """The runs in `summary.json`, and all of it."""
+    summary = seals.read(workdir / SUMMARY_FILE, "runs", "timing")
     known = {field.name for field in dataclasses.fields(Run)}
     try:
         runs = [Run(**{name: run[name] for name in known & run.keys()}) for run in summary["runs"]]
     except (TypeError, AttributeError) as error:
         raise StorageError(f"{workdir / SUMMARY_FILE} is damaged: {error}.") from error
+    return runs, summary
+
+
+def _read_result(workdir: Path) -> Result:
+    """The summary is read before the logs, which are never behind it."""
+    config = seals.read(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
+    runs, summary = read_summary(workdir)
+    _check_same_sweep(workdir, config, runs)
+    batches = config.get("batches", [])
+    recorded = summary.get("manifest") or manifest.of_checkpoints(workdir, batches, runs)
+    has_samples = (workdir / SAMPLES_FILE).exists()
+    logs = {
+        "metrics": manifest.read_rows(workdir / METRICS_FILE),
+        "samples": manifest.read_rows(workdir / SAMPLES_FILE) if has_samples else [],
+    }
+    manifest.check_logs(workdir, logs, runs, recorded)
+    manifest.check_batches(workdir, logs["metrics"], runs, batches)
     return Result(
         runs=runs,
         config=config,
-        metrics=_read_rows(workdir / METRICS_FILE),
-        samples=_read_rows(workdir / SAMPLES_FILE) if (workdir / SAMPLES_FILE).exists() else [],
+        metrics=logs["metrics"],
+        samples=logs["samples"],
         timing=summary["timing"],
-        warnings=summary.get("warnings", []),
         workdir=workdir,
+        warnings=summary.get("warnings", []),
+        _manifest=recorded,
     )
 
 
-def _read_rows(path: Path) -> list[Row]:
-    lines = files.read_text(path).split("\n")
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            row = json.loads(line)
-        except ValueError:
-            row = None
-        if isinstance(row, dict) and {"run", "step"} <= row.keys():
-            rows.append(row)
-        elif line.strip() and number < len(lines):  # A last line may still be being written.
-            raise StorageError(
-                f"Line {number} of {path} is not a row of metrics. Repeating the training command "
-                "rebuilds the file."
-            )
-    return rows
+def _check_same_sweep(workdir: Path, config: dict[str, Any], runs: list[Run]) -> None:
+    """A command that adds seeds writes one file before the other, so only shared runs count."""
+    each = math.prod(map(len, config["sweep"].values()))
+    planned = enumerate(seed for seed in config["seeds"] for _ in range(each))
+    if any((run.run, run.seed) != one for run, one in zip(runs, planned, strict=False)):
+        raise StorageError(
+            f"{workdir / SUMMARY_FILE} does not list the runs that {CONFIG_FILE} does. "
+            f"{manifest.REMEDY}"
+        )

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from jaxrl.runner.layout import Batch
-from jaxrl.runner.progress import ROW_LABELS, Progress
+from jaxrl.runner.progress import ROW_LABELS, Progress, Row
 from jaxrl.runner.result import Run
 
 _FAULT_PREFIX = "nonfinite/"
@@ -27,6 +27,12 @@ def summarize_batch(
     for member in batch.members:
         failure = failures.get(member.run, {})
         final = last_rows[member.run] if finished and not failure else {}
+        own_faults = dict(faults[member.run])
+        warnings = [
+            member.algorithm.budget_warning(iterations),
+            *progress.warnings.get(str(member.run), {}).values(),
+            None if failure else _fault_warning(own_faults, final),
+        ]
         runs.append(
             Run(
                 run=member.run,
@@ -35,11 +41,18 @@ def summarize_batch(
                 status="diverged" if failure else "ok" if finished else "unfinished",
                 steps=failure.get("step", progress.iteration * steps_per_iteration),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
-                nonfinite=dict(faults[member.run]),
+                nonfinite=own_faults,
                 error=failure.get("error"),
+                warnings=list(dict.fromkeys(filter(None, warnings))),
             )
         )
     return runs
+
+
+def _fault_warning(faults: dict[str, int], final: Row) -> str | None:
+    counts = faults | {"episodes of the last evaluation": final.get("eval/nonfinite_episodes")}
+    kinds = ", ".join(name for name, count in counts.items() if count)
+    return f"NaN or infinite values came up in: {kinds}." if kinds else None
 
 
 def summarize_timing(progresses: Sequence[Progress], steps: int) -> dict[str, float | None]:

@@ -1,7 +1,6 @@
 """A trained language model, as the runner exports it."""
 
 import functools
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import files
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.llm.architecture import Architecture
@@ -89,12 +87,7 @@ class LanguagePolicy(Policy):
         raise ConfigError("A language model is exported for transformers, in models/run_N.")
 
     def _export(self, folder: Path) -> None:
-        partial = folder.with_name(folder.name + files.PARTIAL_SUFFIX)
-        shutil.rmtree(partial, ignore_errors=True)
-        save_model(partial, self.model, self.tokenizer)
-        with files.writing(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
+        save_model(folder, self.model, self.tokenizer)
 
 
 def evaluate(
