@@ -1,5 +1,6 @@
 """`envs.make`: from a name, or from whatever a user has, to something to train on."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -8,6 +9,7 @@ from typing import Any, Literal, overload
 
 import jax
 
+from jaxrl import warning_log
 from jaxrl.config import Config, checked, override
 from jaxrl.environment import Environment
 from jaxrl.envs import adapters, registry
@@ -20,8 +22,11 @@ from jaxrl.envs.pixels.environment import PixelEnv, Pixels
 from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.llm import TextTask
 from jaxrl.mean_field import MeanFieldGame
-from jaxrl.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options
+from jaxrl.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options, wrapped_problems
 from jaxrl.risk.mdp import TabularMDP
+
+# While a user's function makes a task, the engine that any task within it gets for `auto`.
+_outer_physics = contextvars.ContextVar("physics", default="auto")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +65,7 @@ def make(task: registry.TabularName, **options: Any) -> TabularMDP: ...
 def make(task: registry.TextName, **options: Any) -> TextTask: ...
 @overload
 def make(task: Any, **options: Any) -> Environment: ...
+@warning_log.remembered
 def make(
     task: Any,
     *,
@@ -76,13 +82,15 @@ def make(
         `playground/BallInCup`; an environment of those libraries; a `MujocoTask`; or a function or
         class that returns any of these, or a problem of your own.
       physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
-        Tasks in plain JAX have no engine, and ignore it.
+        It reaches the tasks that a function makes and wraps. Those in plain JAX ignore it.
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
       solver_iterations: A limit in place of the model's own. This changes the task too.
       pixels: Makes a MuJoCo task's observations the frames of a camera.
       **options: The task's own. A MuJoCo task takes factors on `mass`, `friction` and `damping`,
         each a number or a range that every episode draws from. A sweep can change any of them.
     """
+    if physics == "auto":
+        physics = _outer_physics.get()
     simulation = _Simulation(
         engine=resolve_engine(physics),
         solver=checked("solver", solver, Literal["newton", "cg", "pgs"] | None),
@@ -91,7 +99,7 @@ def make(
     )
     if jax.process_count() > 1 and task not in registry.names("all"):
         default_to_a_local_device()  # Before a library builds its model.
-    made, left = call_factory(task, options)
+    made, left = call_factory(task, options, physics)
     problem = _build(made, physics, simulation, left)
     if isinstance(problem, Environment) and (taken := options.keys() - left.keys()):
         # They may live on only in closures, which no description can see.
@@ -103,18 +111,26 @@ def make(
     return problem
 
 
-def call_factory(task: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def call_factory(
+    task: Any, options: dict[str, Any], physics: str = "auto"
+) -> tuple[Any, dict[str, Any]]:
     """What a function or class returns, and the options that it did not take."""
     if not callable(task) or (isinstance(task, Problem) and not isinstance(task, type)):
         return task, options
     parameters = inspect.signature(task).parameters
     takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
     own = {name: x for name, x in options.items() if takes_any or name in parameters}
+    if "physics" in parameters and physics != "auto":
+        own["physics"] = physics
     try:
         inspect.signature(task).bind(**own)
     except TypeError as error:
         raise ConfigError(f"Could not call {getattr(task, '__name__', task)}: {error}.") from error
-    return task(**own), {name: x for name, x in options.items() if name not in own}
+    token = _outer_physics.set(physics)
+    try:
+        return task(**own), {name: x for name, x in options.items() if name not in own}
+    finally:
+        _outer_physics.reset(token)
 
 
 def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, Any]) -> Any:
@@ -127,8 +143,12 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
         return adapters.make(library, task, physics, options)
     if isinstance(task, Problem):
         simulation.refuse(name := f"The finished task {task.describe()['name']}")
-        if physics not in ("auto", own := getattr(task, "physics", physics)):
-            raise ConfigError(f"{name} has physics={own}. Give its MujocoTask to choose another.")
+        for part in (task, *wrapped_problems(task)) if physics != "auto" else ():
+            if isinstance(own := getattr(part, "physics", None), str) and own != physics:
+                raise ConfigError(
+                    f"{name} has physics={own}. To choose another, give its MujocoTask, or a "
+                    "function that makes it and leaves physics out."
+                )
         return with_options(task, options) if options else task
     if task not in registry.names("all"):
         raise unknown_name("task", task, registry.names("all"))
@@ -142,7 +162,7 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
     return registry.build_unsimulated(task, options)
 
 
-@functools.cache
+@warning_log.cached(None)
 def _shared(name: str, simulation: _Simulation) -> Environment:
     """Cached, so that all copies share their engine and their compiled programs."""
     task = registry.simulated_task(name)

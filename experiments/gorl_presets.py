@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
+from jaxrl.config import planned
 from jaxrl.control import PPO, SAC, ActionDecoder, GoRL
 from jaxrl.experiments import off_policy_presets, ppo_presets
 from jaxrl.networks import MLP
@@ -51,8 +52,10 @@ def staged(learner: PPO | SAC, steps: int, on_accelerator: bool) -> tuple[GoRL, 
     budget = parts * refit_steps
     decoder = ActionDecoder(batch_size=8192) if on_accelerator else _SMALL_DECODER
     epochs = max(decoder.num_epochs, _LEAST_DRAWN_PAIRS // refit_steps)
+    starts = tuple(int(share * budget) for share in _STARTS[learner.name])
     options: dict[str, Any] = {
         "decoder": decoder.replace(num_epochs=epochs),
-        "stage_starts": tuple(int(share * budget) for share in _STARTS[learner.name]),
+        "stage_starts": planned(starts, steps=budget),
+        "refit_steps": planned(refit_steps, steps=budget, grows=False),
     }
-    return GoRL(learner=learner, refit_steps=refit_steps, **options), budget
+    return GoRL(learner=learner, **options), budget

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.config import planned
 from jaxrl.mean_field import (
     IPPO,
     MOMD,
@@ -55,5 +56,7 @@ def for_game(name: str, game: str, on_accelerator: bool) -> tuple[GameAlgorithm,
 def with_schedules(learner: NetworkLearner, iterations: int) -> NetworkLearner:
     """The rate falls over the whole run, and M-OMD's random actions over its first half."""
     if isinstance(learner, MOMD):
-        learner = learner.replace(exploration_iterations=iterations / 2)
-    return learner.replace(decay_iterations=iterations)
+        learner = learner.replace(
+            exploration_iterations=planned(iterations / 2, iterations=iterations)
+        )
+    return learner.replace(decay_iterations=planned(iterations, iterations=iterations))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.config import planned
 from jaxrl.control import PPO, RecurrentPPO
 from jaxrl.control.memory import Memory
 from jaxrl.experiments.accelerator_budgets import least_steps
@@ -79,7 +80,7 @@ def for_task(task: str, on_accelerator: bool) -> tuple[PPO, int]:
     steps, options = _TASKS[task]
     if on_accelerator:
         steps, options = _on_accelerator(task, options | _ACCELERATOR)
-    return PPO(decay_steps=steps, **options), steps
+    return PPO(decay_steps=planned(steps, steps=steps), **options), steps
 
 
 def recurrent(memory: Memory, task: str, on_accelerator: bool) -> tuple[RecurrentPPO, int]:
@@ -87,7 +88,7 @@ def recurrent(memory: Memory, task: str, on_accelerator: bool) -> tuple[Recurren
     steps, options = _TASKS[task]
     if on_accelerator:
         steps, options = _on_accelerator(task, options | _RECURRENT_ON_ACCELERATOR)
-    return RecurrentPPO(memory=memory, decay_steps=steps, **options), steps
+    return RecurrentPPO(memory=memory, decay_steps=planned(steps, steps=steps), **options), steps
 
 
 def _on_accelerator(task: str, options: dict[str, Any]) -> tuple[int, dict[str, Any]]:

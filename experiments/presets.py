@@ -35,7 +35,10 @@ _HARDWARE = ("auto", "cpu", "accelerator")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preset:
-    """Settings, and the budget in environment steps that they were chosen for."""
+    """Settings, and the budget in environment steps that they were chosen for.
+
+    Under another budget, `train` stretches the algorithm's schedules to fit.
+    """
 
     algorithm: Algorithm
     steps: int
@@ -142,12 +145,18 @@ def default_algorithm(name: str) -> Algorithm:
 
 
 def preset(
-    algorithm: str, task: Any, *, hardware: str = "auto", model: str | None = None
+    algorithm: str,
+    task: Any,
+    *,
+    hardware: str = "auto",
+    model: str | None = None,
+    revision: str | None = None,
 ) -> Preset:
     """What `jaxrl train` starts from. `hardware` is `cpu`, `accelerator` or `auto`.
 
     `task` is anything that `envs.make` takes. One that is not built in gets untuned settings.
-    `model` is a language model's checkpoint, whose size decides the settings.
+    `model` is a language model's checkpoint, at `revision` if it is on the hub. Its size decides
+    the settings.
     """
     entry, name = _entry(algorithm), _preset_name(task)
     if name != OTHER_TASK and name not in envs.names(entry.family):
@@ -160,7 +169,9 @@ def preset(
     if model is not None:
         if not isinstance(tuned, LanguageTrainer):
             raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
-        tuned, budget, evaluations = text_presets.from_checkpoint(tuned, model, not on_cpu)
+        tuned, budget, evaluations = text_presets.from_checkpoint(
+            tuned, model, not on_cpu, revision
+        )
         return Preset(algorithm=entry.finish(tuned), steps=budget, evaluations=evaluations)
     if entry.family == "mean_field":
         game = envs.make(task)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.config import planned
 from jaxrl.control import RFO, SHAC
 from jaxrl.experiments.off_policy_presets import check_continuous
 from jaxrl.networks import MLP, LayerNormMLP
@@ -68,4 +69,4 @@ def _settings(name: str, task: str, on_accelerator: bool) -> tuple[dict[str, Any
     options = _CPU | changes | _OWN.get((name, task), {})
     if on_accelerator:
         steps, options = _STEPS_ON_ACCELERATOR, {"eval_episodes": 128}
-    return options | {"decay_steps": steps}, steps
+    return options | {"decay_steps": planned(steps, steps=steps)}, steps

@@ -1,7 +1,8 @@
 """The protocol that the runner asks of every algorithm."""
 
 import abc
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -20,6 +21,8 @@ class Algorithm(Config, abc.ABC):
     minimizes_score: ClassVar[bool] = False
     differentiates_problem: ClassVar[bool] = False
     """Whether it needs the simulator's gradients."""
+    derived_options: ClassVar[tuple[str, ...]] = ()
+    """Those that it works out itself if they are None. A continued run keeps what it recorded."""
 
     @property
     def label(self) -> str:
@@ -33,6 +36,16 @@ class Algorithm(Config, abc.ABC):
     def pinned(self) -> Self:
         """The same options, with any that name outside files tied to what those hold now."""
         return self
+
+    def sources(self) -> list[dict[str, Any]]:
+        """What the options that name outside files lead to now. See `runner/sources.py`."""
+        return []
+
+    def following(
+        self, recorded: Sequence[Mapping[str, Any]]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Within it, a name on the hub means the commit that a stored run's `sources` recorded."""
+        return contextlib.nullcontext()
 
     def is_compiled(self, problem: Any) -> bool:
         """If not, the runner calls `step` from Python, for one run at a time.
@@ -102,3 +115,7 @@ class Algorithm(Config, abc.ABC):
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         """What a run's logged metrics show to be wrong with its options, by option."""
         return {}
+
+    def failure(self, logged: Mapping[str, float]) -> str | None:
+        """Why a run with these final metrics is no result, if it is none."""
+        return None

@@ -19,6 +19,7 @@ from jaxrl.record import EARLIER, Record, type_name
 
 _LARGEST = {float: float(np.finfo(np.float32).max), int: int(np.iinfo(np.int32).max)}
 _LARGEST_LISTED_ARRAY = 16
+_PLANS = "_plans"
 
 
 def option(
@@ -40,6 +41,26 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """The value of an option that was chosen for one budget, and that follows a run's own.
+
+    A config holds the plain value. `train` scales it, unless the user has set the option.
+    """
+
+    value: Any
+    budget: float
+    unit: Literal["steps", "iterations"]
+    grows: bool
+
+
+def planned(
+    value: Any, *, steps: float | None = None, iterations: float = 0, grows: bool = True
+) -> Any:
+    """Marks a default or a preset's value as fitting a budget of so many steps or iterations."""
+    return Planned(value, steps or iterations, "steps" if steps else "iterations", grows)
+
+
 class Config(Record):
     """A record of options. `float` fields are leaves, nested configs are subtrees.
 
@@ -59,9 +80,17 @@ class Config(Record):
         for field in _fields(self):
             annotation = _annotations(type(self))[field.name]
             limits = field.metadata.get("limits", {})
-            value = checked(field.name, getattr(self, field.name), annotation, **limits)
+            given = getattr(self, field.name)
+            value = checked(field.name, plain(given), annotation, **limits)
             object.__setattr__(self, field.name, value)
+            if isinstance(given, Planned):
+                vars(self).setdefault(_PLANS, {})[field.name] = dataclasses.replace(
+                    given, value=value
+                )
         self.validate()
+
+    def replace(self, **changes: Any) -> Self:
+        return super().replace(**plans_of(self) | changes)
 
     def validate(self) -> None:
         """Override to raise `ConfigError` for options that contradict each other."""
@@ -73,6 +102,16 @@ class Config(Record):
 
 
 ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+def plans_of(config: Config) -> dict[str, Planned]:
+    """Its options that follow the budget."""
+    return dict(vars(config).get(_PLANS, {}))
+
+
+def plain(value: Any) -> Any:
+    """A value without any mark of `planned`."""
+    return value.value if isinstance(value, Planned) else value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.config import Config, describe
+from jaxrl.config import Config, describe, plain
 from jaxrl.problem import public_data
 from jaxrl.record import EARLIER, RECORD_TYPES
+
+LEGACY_PHYSICS = "legacy_physics"
 
 
 def earlier_values(cls: Any) -> dict[str, Any]:
@@ -19,7 +21,7 @@ def earlier_values(cls: Any) -> dict[str, Any]:
         if declared := [x.metadata[EARLIER] for x in versions if x and EARLIER in x.metadata]:
             values[field.name] = declared[0]
         elif field.default is not dataclasses.MISSING:
-            values[field.name] = field.default
+            values[field.name] = plain(field.default)
         elif field.default_factory is not dataclasses.MISSING:
             values[field.name] = field.default_factory()
     return values
@@ -35,9 +37,14 @@ def completed(stored: Any) -> Any:
     return _with_options(inner, _config_class(stored.get("type")))
 
 
-def completed_task(stored: dict[str, Any]) -> dict[str, Any]:
-    """The same for a task's description, which keeps options without the name of their class."""
+def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The same for a task's description, which keeps options without the name of their class.
+
+    Only `current`, the task's description today, shows whether a fix to its physics concerns it.
+    """
     task = {name: completed(item) for name, item in stored.items()}
+    if LEGACY_PHYSICS in current:
+        task.setdefault(LEGACY_PHYSICS, True)
     if stored.get("family") == "mean_field":
         return _completed_game(task)
     for section, kind in {

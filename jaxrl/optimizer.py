@@ -29,10 +29,7 @@ def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
 
 
 def remaining_share(algorithm: Any, iteration: jax.Array) -> jax.Array:
-    """The share of the first rate left by an algorithm's `decay_steps` and `final_rate_fraction`.
-
-    It depends on the steps taken, not on the budget, so a run can be extended.
-    """
+    """The share of the first rate that is left, by `decay_steps` and `final_rate_fraction`."""
     steps = jnp.asarray(iteration, jnp.float32) * algorithm.steps_per_iteration
     return linear_decay(steps, algorithm.decay_steps, algorithm.final_rate_fraction)
 

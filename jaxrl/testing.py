@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import trees
+from jaxrl import schedules, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import find_option, list_options, override
 from jaxrl.environment import Environment, TimeStep
@@ -156,7 +156,8 @@ class Conformance:
     def _train(cls, algorithm: Algorithm | None = None, **changes: Any) -> Result:
         sweep = {"learning_rate": [0.0, _RATE]}
         options: dict[str, Any] = {"seeds": range(4), "sweep": sweep, "runs_at_once": _WIDTH}
-        return train(algorithm or cls.algorithm, cls._task(), progress=False, **options | changes)
+        algorithm = schedules.fixed(algorithm or cls.algorithm)  # The cases compare budgets.
+        return train(algorithm, cls._task(), progress=False, **options | changes)
 
     @classmethod
     def _shared(cls) -> "_SharedSweep":

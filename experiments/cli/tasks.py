@@ -1,6 +1,7 @@
 """From `--env`, `--algo` and their `--set` flags, or from a run directory, to a problem."""
 
 import functools
+import json
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,11 @@ from absl import flags
 import jaxrl
 from jaxrl import envs, migrations, user_code
 from jaxrl.algorithm import Algorithm
+from jaxrl.behaviour import comparison, fingerprints
+from jaxrl.behaviour.comparison import SECTION
+from jaxrl.behaviour.fingerprints import without_addresses
 from jaxrl.config import Config, list_options
+from jaxrl.differences import differences
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
 from jaxrl.envs.physics.dynamics import Dynamics
@@ -72,15 +77,18 @@ def define_flags_for_a_run(values: flags.FlagValues) -> None:
 class RunTasks:
     """The task of each run of a sweep, as those flags change it."""
 
-    def __init__(self, result: jaxrl.Result, values: flags.FlagValues) -> None:
+    def __init__(
+        self, result: jaxrl.Result, values: flags.FlagValues, *, is_scored: bool = True
+    ) -> None:
         if values.algo:
             user_code.load(values.algo, "algorithm")
-        self._recorded = recorded = migrations.completed_task(result.config["env"])
+        self._config, recorded = result.config, migrations.completed_task(result.config["env"])
         self._task = find_task(values.env) if values.env else _built_in_name(recorded)
-        self._options = _recorded_options(self._task, recorded)
+        self._options = _recorded_options(self._task, recorded, result.config.get(SECTION))
         self._options |= {"physics": values.physics} if values.physics else {}
         self._changes = self._parse_changes(values.set or [])
         self._is_compared = bool(values.env) or not self._changes
+        self._must_match = is_scored and not (values.env or values.physics or values.reward)
         self._changes |= {"reward_function": values.reward} if values.reward else {}
         self._made: dict[str, Any] = {}
 
@@ -103,11 +111,23 @@ class RunTasks:
             )
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
-            current = task.describe()
-            changed = [name for name, x in self._recorded.items() if current.get(name) != x]
-            if changed and self._is_compared and not swept:
-                _logger.warning("The task's %s is not what the run trained on.", ", ".join(changed))
+            if self._is_compared and (changes := self._differences(task, bool(swept))):
+                text = "The task is not what the run trained on: " + "; ".join(changes) + "."
+                if self._must_match:
+                    raise ConfigError(f"{text} To score on it anyway, add --env={self._task}.")
+                _logger.warning(text)
         return self._made[repr(options)]
+
+    def _differences(self, task: Any, is_swept: bool) -> list[str]:
+        current = without_addresses(json.loads(json.dumps(task.describe()), parse_constant=str))
+        recorded = without_addresses(migrations.completed_task(self._config["env"], current))
+        found = differences(("env",), recorded, {name: current.get(name) for name in recorded})
+        if not is_swept and (settings := list(map(str, found))):
+            return settings
+        if SECTION not in self._config:
+            return []
+        now = {SECTION: {"tasks": [fingerprints.of_task(task)]}}
+        return comparison.changes(self._config, now, only="task")
 
     def _parse_changes(self, assignments: Sequence[str]) -> dict[str, Any]:
         types, is_open = option_types(self._task, self._options.get("pixels"))
@@ -117,7 +137,9 @@ class RunTasks:
         return changes
 
 
-def _recorded_options(task: Any, recorded: dict[str, Any]) -> dict[str, Any]:
+def _recorded_options(
+    task: Any, recorded: dict[str, Any], behaviour: dict[str, Any] | None
+) -> dict[str, Any]:
     """Those of a run's that apply to this task."""
     arguments = {name: _as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
     made, left = call_factory(task, arguments)
@@ -128,6 +150,13 @@ def _recorded_options(task: Any, recorded: dict[str, Any]) -> dict[str, Any]:
         options |= {"pixels": envs.Pixels(**recorded["pixels"])} if "pixels" in recorded else {}
         if is_same or getattr(made, "name", None) == recorded["name"]:
             options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
+            # A run without a fingerprint is older than the fixes to its physics.
+            if recorded.get(migrations.LEGACY_PHYSICS, behaviour is None):
+                options[migrations.LEGACY_PHYSICS] = True
+    elif behaviour and made is not task:
+        wrapped = behaviour["tasks"][0].get("wraps", {}).values()
+        if len(engines := {x["physics"] for x in wrapped if "physics" in x}) == 1:
+            options["physics"] = engines.pop()
     return options | (recorded.get("options", {}) if is_same else {})
 
 
@@ -158,5 +187,5 @@ def one_policy(arguments: Sequence[str], values: flags.FlagValues, usage: str) -
     if len(arguments) != 1:
         raise ConfigError(f"Name one run directory. Usage: jaxrl {usage}")
     result = jaxrl.load_result(arguments[0])
-    tasks = RunTasks(result, values)
+    tasks = RunTasks(result, values, is_scored=False)
     return result.policy(values.run), tasks.of(result.runs[values.run])

@@ -54,6 +54,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("eval_every", None, "Logging period, in the budget's unit. [a twentieth of it]")
     string("runs_at_once", None, "The most runs on one device together. [chosen for the device]")
     string("max_memory_gb", None, "Limit on state and working buffers. [80% of the device]")
+    boolean("assume_unchanged", False, "Continue although code or data was edited, and record it.")
     boolean("tensorboard", False, "Also log to WORKDIR/tensorboard.")
     boolean("progress", True, "Show progress; --noprogress turns it off.")
     cluster.define_flags(values)
@@ -123,6 +124,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         tensorboard=values.tensorboard,
         progress=values.progress,
         distributed=distributed,
+        assume_unchanged=values.assume_unchanged,
     )
     if jax.process_index() == 0:
         _print_scores(result)
@@ -130,7 +132,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def _starting_point(algo: str, task: Any, values: flags.FlagValues) -> Preset:
     if not user_code.is_address(algo):
-        return preset(algo, task, hardware=values.preset, model=values.model)
+        given = dict(assignment.partition("=")[::2] for assignment in values.set or [])
+        revision = parse_value("revision", given.get("revision", "none"), str | None)
+        return preset(algo, task, hardware=values.preset, model=values.model, revision=revision)
     algorithm = tasks.load_algorithm(algo)
     changes = {} if values.model is None else {"model": values.model}
     return Preset(algorithm=override(algorithm, changes), steps=0)
@@ -152,7 +156,7 @@ def _print_scores(result: jaxrl.Result) -> None:
     from jaxrl.reporting import groups, tables  # Late, so that errors need not wait for SciPy.
 
     print(f"Final {result.config['score_metric']}, with 95% intervals over seeds:")
-    print(tables.as_text([tables.SCORE_COLUMNS, *map(tables.group_row, groups.group_runs(result))]))
+    print(tables.scores_as_text(groups.group_runs(result)))
     if rate := result.timing["steps_per_second"]:
         print(
             f"{rate:,.0f} steps a second, after {result.timing['compile_seconds']:.0f} s compiling."

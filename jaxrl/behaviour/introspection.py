@@ -86,6 +86,6 @@ def enclosed_values(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def is_a_namespace(value: Any) -> bool:
-    """Whether an object only holds settings, so that it matters even if its class is a library's."""
+    """Whether an object only holds settings, which matter even if its class is a library's."""
     is_record = dataclasses.is_dataclass(type(value))
     return is_record or type(value).__name__ in _NAMESPACES

@@ -55,7 +55,7 @@ class Reach:
       values: A number as it is, and anything else as a digest, since text may be a secret.
       wrapped: The problems of ours that the user's own hold.
       libraries: The versions of the packages that the code calls.
-      bindings: Each name with its owner and what it stands for, which only this process can compare.
+      bindings: Each name with its owner and its meaning, which only this process can compare.
     """
 
     code: dict[str, tuple[str, str]] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxrl import collector, host_waits, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.collector import Transition
-from jaxrl.config import option
+from jaxrl.config import option, planned
 from jaxrl.control import latent_learners
 from jaxrl.control.decoders import ActionDecoder, DecodedPair, FrozenDecoder, init_decoder, refit
 from jaxrl.control.latent_learners import LatentPolicy
@@ -53,10 +53,15 @@ class GoRL(Algorithm):
     learner: PPO | SAC = option(PPO(), "The method that trains the encoder.")
     decoder: ActionDecoder = option(ActionDecoder(), "The generator of actions.")
     stage_starts: tuple[int, ...] = option(
-        (1_000_000, 2_000_000, 2_500_000), "The steps at which later stages begin.", minimum=1
+        planned((1_000_000, 2_000_000, 2_500_000), steps=3e6),
+        "The steps at which later stages begin.",
+        minimum=1,
     )
     refit_steps: int = option(
-        32_768, "Steps that a stage collects for its refit.", minimum=1, maximum=_MAX_REFIT_STEPS
+        planned(32_768, steps=3e6, grows=False),
+        "Steps that a stage collects for its refit.",
+        minimum=1,
+        maximum=_MAX_REFIT_STEPS,
     )
     latent_penalty: float = option(
         1e-3, "Weight of mean μ² + mean σ² in PPO's loss. SAC has none.", minimum=0

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl import optimizer
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import option
+from jaxrl.config import option, planned
 from jaxrl.errors import ConfigError
 from jaxrl.mean_field import kernel, networks, noise
 from jaxrl.mean_field.game import MeanFieldGame
@@ -73,7 +73,9 @@ class NetworkLearner(GameAlgorithm):
     enumerate_noise: bool = option(True, "Use all paths if there are no more than `num_envs`.")
     learning_rate: float = option(3e-3, "Adam's step size at the start.", minimum=0)
     decay_iterations: float = option(
-        200.0, "Iterations over which the rate falls linearly; 0 keeps it.", minimum=0
+        planned(200.0, iterations=200),
+        "Iterations over which the rate falls linearly; 0 keeps it.",
+        minimum=0,
     )
     final_rate_fraction: float = option(
         0.1, "Share of the rate that remains after `decay_iterations`.", minimum=0, maximum=1

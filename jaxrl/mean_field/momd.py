@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl import collector, host_waits, optimizer, trees
 from jaxrl.collector import Slot, Transition
-from jaxrl.config import option
+from jaxrl.config import option, planned
 from jaxrl.errors import ConfigError
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
@@ -50,7 +50,9 @@ class MOMD(ModelFreeLearner):
     )
     reward_scale: float = option(1.0, "Multiplies the rewards that Q learns from.", above=0)
     exploration_iterations: float = option(
-        100.0, "Iterations over which the share of random actions falls from 1.", minimum=0
+        planned(100.0, iterations=200),
+        "Iterations over which the share of random actions falls from 1.",
+        minimum=0,
     )
     final_epsilon: float = option(0.1, "That share afterwards.", minimum=0, maximum=1)
 

@@ -3,25 +3,124 @@
 import json
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxrl import migrations
+from jaxrl.algorithm import Algorithm
+from jaxrl.behaviour import comparison
+from jaxrl.behaviour.fingerprints import without_addresses
+from jaxrl.config import plans_of
 from jaxrl.differences import ABSENT, Difference, differences
+from jaxrl.errors import ConfigError
 from jaxrl.problem import TASK_PREFIX
+from jaxrl.record import type_name
+from jaxrl.runner import sources
+from jaxrl.runner.sweep import Budget
 
 FIXED_SECTIONS = ("algorithm", "env", "sweep")
+_PRECISION = {"matmul_precision": "JAX_DEFAULT_MATMUL_PRECISION", "x64": "JAX_ENABLE_X64"}
+_MOST_CHANGES_SHOWN = 12
 _logger = logging.getLogger("jaxrl")
+
+
+def as_recorded(algorithm: Algorithm, stored: dict[str, Any] | None) -> Algorithm:
+    """Gives the options that were left open the fixed values that a stored run has for them."""
+    if stored is None or stored["algorithm"].get("type") != type_name(type(algorithm)):
+        return algorithm
+    recorded = migrations.completed(stored["algorithm"])
+    fitted = (stored.get("schedule") or {}).get("options", ())
+    kept = [name for name in algorithm.derived_options if getattr(algorithm, name) is None]
+    kept += [name for name in plans_of(algorithm) if name not in fitted]
+    return algorithm.replace(**{name: recorded[name] for name in kept}) if kept else algorithm
+
+
+def budget_of_schedules(
+    algorithm: Algorithm, problem: Any, budget: Budget, stored: dict[str, Any] | None
+) -> Budget:
+    """A fresh run's own, and the first budget of a run that is extended."""
+    if not (plans_of(algorithm) and stored and (schedule := stored.get("schedule"))):
+        return budget
+    first = Budget(steps=schedule["steps"], iterations=schedule["iterations"], eval_every=None)
+    steps = algorithm.steps_on(problem)
+    if budget.total_iterations(steps) < first.total_iterations(steps):
+        recorded = (f"{name}={stored['algorithm'].get(name)}" for name in plans_of(algorithm))
+        unit = "steps" if first.steps else "iterations"
+        raise ConfigError(
+            f"This run's schedule was made for {schedule[unit]:,} {unit}, more than this budget. "
+            f"Raise the budget, or use another workdir. To stop part of the way, set "
+            f"{', '.join(recorded)}."
+        )
+    return first
 
 
 def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
     """An option that the stored run lacks counts as the value that gives its old behaviour."""
+    moved = sources.moves(stored, config)
     for section in FIXED_SECTIONS:
-        complete = migrations.completed_task if section == "env" else migrations.completed
         if stored[section] == config[section]:
             continue
-        for change in differences((section,), complete(stored[section]), config[section]):
+        if section == "env":
+            old = migrations.completed_task(stored[section], config[section])
+        else:
+            old = migrations.completed(stored[section])
+        pair = old, config[section]
+        if comparison.SECTION in stored:  # What is in a file is compared, and not where it is.
+            pair = without_addresses(old), without_addresses(config[section])
+        for change in differences((section,), *pair):
             is_newer = change.old is not ABSENT and _lacks(stored, change.path)
-            yield f"{change} ({_advice(change)})" if is_newer else str(change)
+            if change.path not in moved:
+                yield f"{change} ({_advice(change)})" if is_newer else str(change)
+    yield from sources.changes(stored, config)
+
+
+def check_behaviour(
+    path: Path, stored: dict[str, Any], config: dict[str, Any], assume_unchanged: bool
+) -> None:
+    """Refuses to continue a run whose task or algorithm does something else now."""
+    changes = comparison.changes(stored, config)
+    if comparison.SECTION not in stored:
+        changes += [
+            f"{name} has other physics than in version 0.1.0, unless made with legacy_physics=True"
+            for task in config[comparison.SECTION]["tasks"]
+            for name, wrapped in task.get("wraps", {}).items()
+            if wrapped.get(migrations.LEGACY_PHYSICS) is False
+        ]
+    if not changes:
+        return
+    if (hidden := len(changes) - _MOST_CHANGES_SHOWN) > 1:
+        changes[_MOST_CHANGES_SHOWN:] = [f"and {hidden} more"]
+    if not assume_unchanged:
+        raise ConfigError(
+            f"{path} holds a run of other code or data:\n  " + "\n  ".join(changes) + "\n"
+            "Undo that to continue it, or use another workdir. If no result can depend on it, say "
+            "so with assume_unchanged, which reports then show."
+        )
+    _logger.warning("Training went on after changes said to have no effect: %s", "; ".join(changes))
+
+
+def check_precision(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
+    """Refuses to continue a run in another precision."""
+    old, new = stored["machines"][-1], config["machines"][-1]
+    # A CPU multiplies in full precision by default, which other devices must be asked for.
+    full = {x["matmul_precision"] for x in (old, new) if x["platform"] != "cpu"} == {"highest"}
+    is_kept = full and old["platform"] != new["platform"]
+    for name, variable in _PRECISION.items():
+        if old[name] != new[name] and not (is_kept and name == "matmul_precision"):
+            remedy = "Unset" if old[name] in ("default", False) else "Set"
+            value = f"={str(old[name]).lower()}" if remedy == "Set" else ""
+            raise ConfigError(
+                f"{path} holds a run in another precision: "
+                f"{Difference((name,), old[name], new[name])}. {remedy} {variable}{value} to "
+                "continue it, or use another workdir."
+            )
+
+
+def announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
+    """Another device or version rounds differently, which changes no problem."""
+    moves = differences(("machine",), stored["machines"][-1], config["machines"][-1])
+    if listed := "; ".join(str(move) for move in moves if move.path[1] not in _PRECISION):
+        _logger.warning("Results may now differ from an unbroken run's: %s", listed)
 
 
 def _lacks(stored: Any, path: tuple[str | int, ...]) -> bool:
@@ -42,11 +141,3 @@ def _advice(change: Difference) -> str:
     else:
         remedy = f"give that value of {names[0]} {'.'.join(names[2:])}={value}"
     return f"the run is older than this option, so {remedy}"
-
-
-def announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
-    """Another device or version rounds differently, which changes no problem."""
-    if moves := list(differences(("machine",), stored["machines"][-1], config["machines"][-1])):
-        _logger.warning(
-            "Results may now differ from an unbroken run's: %s", "; ".join(map(str, moves))
-        )

@@ -17,7 +17,7 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.errors import ConfigError
 from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.policy import Policy
-from jaxrl.problem import ExternalMemory, StaticProblem
+from jaxrl.problem import StaticProblem, external_memory_of
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
 from jaxrl.runner.compiler import compiler_options
@@ -76,7 +76,7 @@ class Program:
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
         self.device = device or hardware.devices()[0]
-        self._external: ExternalMemory | None = getattr(problem.problem, "external_memory", None)
+        self._external = external_memory_of(problem.problem)
         carry = abstract_carry(structure, problem)
         place = jax.sharding.make_single_device_sharding(self.device)
         algorithms, seeds, self.carry = jax.tree.map(

@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from jaxrl import hardware
+import jax
+
+from jaxrl import hardware, schedules
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import checked, describe, find_option, override
+from jaxrl.config import checked, describe, find_option, override, plans_of
 from jaxrl.errors import ConfigError
 from jaxrl.problem import TASK_PREFIX, StaticProblem, with_options
 from jaxrl.random_streams import MAX_SEED
@@ -78,6 +80,24 @@ class Sweep:
         }
         return cls(seeds=seeds, grid=recorded, members=members)
 
+    def variants(self) -> list[Member]:
+        """One run for each program that is compiled."""
+        first = self.members[: len(self.members) // len(self.seeds)]
+        return list({(jax.tree.structure(x.algorithm), x.problem): x for x in first}.values())
+
+    def fitted(self, budget: "Budget") -> Self:
+        """With every schedule fitted to a budget."""
+        first = self.members[: len(self.members) // len(self.seeds)]
+        fits = itertools.cycle([budget.fit(x.algorithm, x.problem.problem) for x in first])
+        members = [dataclasses.replace(x, algorithm=next(fits)) for x in self.members]
+        return dataclasses.replace(self, members=members)
+
+    def refreshed(self) -> Self:
+        """Apart from all that was compiled before an edit of the user's code."""
+        fresh = {x.problem: StaticProblem(x.problem.problem) for x in self.variants()}
+        members = [dataclasses.replace(x, problem=fresh[x.problem]) for x in self.members]
+        return dataclasses.replace(self, members=members)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
@@ -117,6 +137,14 @@ class Budget:
                 f"The budget is {total:,} iterations; the limit is {_MAX_ITERATIONS:,}."
             )
         return total
+
+    def fit(self, algorithm: Algorithm, problem: Any) -> Algorithm:
+        """With the options that follow the budget set for this one."""
+        if not plans_of(algorithm):
+            return algorithm
+        steps = algorithm.steps_on(problem)
+        total = self.total_iterations(steps)
+        return schedules.fitted(algorithm, steps=self.steps or total * steps, iterations=total)
 
     def schedule(self, algorithm: Algorithm, problem: Any) -> Schedule:
         """When to log and evaluate. `eval_every` counts in the budget's own unit.

@@ -2,22 +2,23 @@
 
 import contextlib
 import itertools
-import json
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-import jax
-
-from jaxrl import hardware
+from jaxrl import hardware, warning_log
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import checked, describe
+from jaxrl.behaviour import comparison, edits
+from jaxrl.config import checked
 from jaxrl.disk_cache import keeping_programs
 from jaxrl.errors import ConfigError, DivergedError
 from jaxrl.files import PathLike
 from jaxrl.problem import Problem
+from jaxrl.runner import continuing
 from jaxrl.runner.console import Console
+from jaxrl.runner.description import describe_sweep
 from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch, Planner
 from jaxrl.runner.ledger import Ledger
@@ -45,6 +46,7 @@ def train(
     tensorboard: bool = False,
     progress: bool = True,
     distributed: bool = False,
+    assume_unchanged: bool = False,
 ) -> Result:
     """Trains every seed with every combination of the swept options.
 
@@ -68,6 +70,8 @@ def train(
       progress: Whether to show progress on standard error.
       distributed: Whether to share the sweep among the processes of `jax.distributed`. Each makes
         the same call, with a `workdir` on a shared disk, and gets the whole result.
+      assume_unchanged: Whether to continue a run although its code or data has been edited, as when
+        a reward has gained a log message. The run then stores a warning that names the edits.
 
     Raises:
       ConfigError: An argument cannot work, or does not continue the run in `workdir`.
@@ -76,10 +80,13 @@ def train(
     """
     began, team = time.perf_counter(), Team(checked("distributed", distributed, bool))
     with team.sharing_failures(), keeping_programs(), contextlib.ExitStack() as locks:
+        warnings = locks.enter_context(warning_log.collecting(from_workers=True))
         _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
+        checked("assume_unchanged", assume_unchanged, bool)
         budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
-        plan = Sweep.create(algorithm, problem, seeds, sweep or {})
-        _check_variants(plan, budget)
+        stored = _stored_config(workdir)
+        locks.enter_context(algorithm.following(stored.get("sources", []) if stored else []))
+        plan, config = _plan(algorithm, problem, seeds, sweep or {}, budget, stored)
         console, lanes = Console(progress and team.leads), hardware.lanes()
         lane_counts = team.gather("lanes", len(lanes))
         planner = Planner(
@@ -89,21 +96,23 @@ def train(
             max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
             announce=console.announce,
         )
-        config = _describe_sweep(algorithm.pinned(), problem, plan, budget)
 
         def lock() -> Any:
             if workdir is not None:
                 return locks.enter_context(RunDirectory.locked(workdir, team.index))
 
         if team.leads:
-            ledger = _open_ledger(lock(), planner, plan, budget, config, tensorboard)
+            directory = lock()
+            earlier = directory and _continued(directory, config, assume_unchanged)
+            ledger = _fill_ledger(Ledger(directory, budget), planner, plan, config, earlier)
+            ledger.open(config, tensorboard)
             owners = _deal([job.index for job in ledger.pending()], lane_counts)
             team.gather("plan", [config, owners])
         else:
             own, (config, owners) = config, team.gather("plan")[0]
             ledger = _join_ledger(lock(), plan, budget, own, config)
         team.gather("ready")
-        Loop(ledger, planner, console, team, began).run(dict(owners), lanes)
+        Loop(ledger, planner, console, team, began, warnings).run(dict(owners), lanes)
         team.gather("finished")
     return _reviewed(ledger.result(config))
 
@@ -123,45 +132,58 @@ def _check_arguments(
         raise ConfigError("distributed=True needs a workdir, on a disk that all processes share.")
 
 
-def _check_variants(plan: Sweep, budget: Budget) -> None:
-    variants = {(jax.tree.structure(one.algorithm), one.problem): one for one in plan.members}
-    for member in variants.values():
-        algorithm, problem = member.algorithm, member.problem.problem
-        algorithm.check(problem)
-        if warning := algorithm.budget_warning(
-            budget.total_iterations(algorithm.steps_on(problem))
-        ):
-            _logger.warning(warning)
+def _stored_config(workdir: PathLike | None) -> dict[str, Any] | None:
+    """That of a run that has started. Whether it continues is decided later, under the lock."""
+    directory = RunDirectory(Path(workdir).expanduser()) if workdir else None
+    return (
+        directory.stored_config()
+        if directory and any(directory.path.glob("checkpoints/*/[0-9]*"))
+        else None
+    )
 
 
-def _describe_sweep(
-    algorithm: Algorithm, problem: Problem, plan: Sweep, budget: Budget
-) -> dict[str, Any]:
-    config = {
-        "algorithm": {"name": algorithm.label, **describe(algorithm)},
-        "env": problem.describe(),
-        "seeds": plan.seeds,
-        "sweep": plan.grid,
-        "score_metric": algorithm.score_metric,
-        "minimizes_score": algorithm.minimizes_score,
-        "steps": budget.steps,
-        "iterations": budget.iterations,
-        "machines": [hardware.describe_machine()],
-    }
-    # As it will read back, for comparing with a stored one.
-    return dict(json.loads(json.dumps(config), parse_constant=str))
+def _plan(
+    algorithm: Algorithm,
+    problem: Problem,
+    seeds: Iterable[int],
+    grid: Mapping[str, Iterable[Any]],
+    budget: Budget,
+    stored: dict[str, Any] | None,
+) -> tuple[Sweep, dict[str, Any]]:
+    """The checked runs, and their config."""
+    edited, algorithm = edits.count(), continuing.as_recorded(algorithm, stored)
+    plan = Sweep.create(algorithm, problem, seeds, grid)
+    for member in plan.variants():
+        member.algorithm.check(member.problem.problem)
+    first = plan.members[0].problem.problem
+    plan = plan.fitted(schedule := continuing.budget_of_schedules(algorithm, first, budget, stored))
+    config = describe_sweep(algorithm, problem, plan, budget, schedule)
+    for member in plan.variants():
+        iterations = budget.total_iterations(member.algorithm.steps_on(member.problem.problem))
+        if warning := member.algorithm.budget_warning(iterations):
+            _logger.warning(warning, extra=warning_log.NOT_STORED)
+    return plan if edits.count() == edited else plan.refreshed(), config
 
 
-def _open_ledger(
-    directory: RunDirectory | None,
+def _continued(
+    directory: RunDirectory, config: dict[str, Any], assume_unchanged: bool
+) -> dict[str, Any] | None:
+    """The stored config, if there is one. Refuses one that `config` does not continue."""
+    earlier = directory.earlier_config(config)
+    if earlier and earlier["batches"]:
+        continuing.check_precision(directory.path, earlier, config)
+        continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
+    return earlier
+
+
+def _fill_ledger(
+    ledger: Ledger,
     planner: Planner,
     plan: Sweep,
-    budget: Budget,
     config: dict[str, Any],
-    tensorboard: bool,
+    earlier: dict[str, Any] | None,
 ) -> Ledger:
     """Keeps the recorded batches, plans the others, and completes `config`."""
-    ledger, earlier = Ledger(directory, budget), directory and directory.earlier_config(config)
     for batch in _recorded_batches(plan, earlier["batches"]) if earlier else ():
         if not ledger.add(batch).is_finished:
             planner.check_recorded(batch)
@@ -178,7 +200,6 @@ def _open_ledger(
     if earlier:
         unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
         config["machines"] = earlier["machines"] + unseen
-    ledger.open(config, tensorboard)
     return ledger
 
 
@@ -189,7 +210,10 @@ def _join_ledger(
     own: dict[str, Any],
     planned: dict[str, Any],
 ) -> Ledger:
-    directory.check_shared(own, planned)
+    # Code may hold values that are the process's own and have no effect, such as its rank.
+    directory.check_shared({x: own[x] for x in own if x != comparison.SECTION}, planned)
+    if changes := comparison.changes(planned, own):
+        raise ConfigError("The processes have different code or data:\n  " + "\n  ".join(changes))
     ledger = Ledger(directory, budget)
     for batch in _recorded_batches(plan, planned["batches"]):
         ledger.add(batch)
@@ -224,5 +248,6 @@ def _reviewed(result: Result) -> Result:
         and (any(run.nonfinite.values()) or run.final.get("eval/nonfinite_episodes"))
     ]
     if touched:
-        _logger.warning("Runs %s met NaN or infinite values; see their nonfinite counts.", touched)
+        text = "Runs %s met NaN or infinite values; see their nonfinite counts."
+        _logger.warning(text, touched, extra=warning_log.NOT_STORED)
     return result

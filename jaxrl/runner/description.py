@@ -1,0 +1,45 @@
+"""What `config.json` says of a sweep."""
+
+import json
+from typing import Any
+
+from jaxrl import hardware
+from jaxrl.algorithm import Algorithm
+from jaxrl.behaviour import comparison, edits, fingerprints
+from jaxrl.config import describe, plans_of
+from jaxrl.problem import SCORE_RANGE, Problem
+from jaxrl.runner import sources
+from jaxrl.runner.sweep import Budget, Sweep
+
+
+def describe_sweep(
+    algorithm: Algorithm, problem: Problem, plan: Sweep, budget: Budget, schedule: Budget
+) -> dict[str, Any]:
+    """`schedule` is the budget to which the options that follow one are fitted."""
+    variants = plan.variants()
+    problems = [x.problem for x in dict.fromkeys(member.problem for member in variants)]
+    ranges = {json.dumps(describe(getattr(x, SCORE_RANGE, None))) for x in problems}
+    fitted = {"steps": schedule.steps, "iterations": schedule.iterations}
+    options = list(plans_of(algorithm))
+    algorithm = schedule.fit(algorithm, problems[0]).pinned()
+    config = {
+        "algorithm": {"name": algorithm.label, **describe(algorithm)},
+        "env": problem.describe(),
+        "seeds": plan.seeds,
+        "sweep": plan.grid,
+        "score_metric": algorithm.score_metric,
+        "minimizes_score": algorithm.minimizes_score,
+        "score_range": json.loads(ranges.pop()) if len(ranges) == 1 else None,
+        "steps": budget.steps,
+        "iterations": budget.iterations,
+        "schedule": fitted | {"options": options} if options else None,
+        "machines": [hardware.describe_machine()],
+        "sources": sources.describe(member.algorithm for member in variants),
+        comparison.SECTION: {
+            "algorithm": fingerprints.of_algorithms(member.algorithm for member in variants),
+            "tasks": [fingerprints.of_task(x) for x in problems],
+        },
+    }
+    edits.notice((sources, one["name"], one["files"]) for one in config["sources"])
+    # As it will read back, for comparing with a stored one.
+    return dict(json.loads(json.dumps(config), parse_constant=str))
