@@ -65,7 +65,7 @@ class BatchTrainer:
         rows = []
         for index, member in self._alive():
             own_scores, own_books = member_of((scores, books), index)
-            numbers = to_numbers(own_scores)
+            numbers, error = to_numbers(own_scores), None
             # A budget too short to exhaust the patience must not hide a run that never worked.
             patience = min(PATIENCE, iteration) if is_last else PATIENCE
             causes = [name for name, streak in own_books.streaks.items() if streak >= patience]
@@ -74,10 +74,14 @@ class BatchTrainer:
                 broken = [name for name, tally in own_scores.items() if is_faulty(tally)]
             if causes or broken:
                 error = f"NaN or infinite values persist ({', '.join(causes or broken)})."
+            elif is_last:
+                error = member.algorithm.failure(numbers | to_numbers(own_books.tallies))
+            if error:
                 self._fail(member, int(own_books.diverged_at) or iteration, error)
                 numbers = {}
             if iteration:
                 numbers |= to_numbers(own_books.tallies)
+            if iteration and not error:
                 self._warn(member, numbers)
             rows.append(
                 {

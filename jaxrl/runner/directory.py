@@ -73,8 +73,15 @@ class RunDirectory:
         required = (*continuing.FIXED_SECTIONS, "seeds", "batches", "machines")
         return seals.read(self.path / CONFIG_FILE, *required)
 
+    def has_started(self) -> bool:
+        """Whether any batch has saved anything. Until then the stored settings bind nobody."""
+        if (stored := self.stored_config()) is None:
+            return False
+        self._drop_unstarted(stored)
+        return bool(stored["batches"])
+
     def earlier_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
-        """The stored config, if there is one. Refuses one that `config` does not continue.
+        """The stored config, if any run has started. Refuses one that `config` does not continue.
 
         Its `batches` are those that have started, and `unstarted` the rest of a sweep under way.
         """
@@ -85,12 +92,13 @@ class RunDirectory:
                     "training would overwrite something unknown. Use another workdir."
                 )
             return None
-        changes = list(continuing.changed_settings(stored, config))
         planned = list(stored["batches"])
         keeps_seeds = config["seeds"][: len(stored["seeds"])] == stored["seeds"]
         self._drop_unstarted(stored)
-        is_under_way = keeps_seeds and stored["batches"]
-        stored["unstarted"] = planned[len(stored["batches"]) :] if is_under_way else []
+        if not stored["batches"]:
+            return None
+        stored["unstarted"] = planned[len(stored["batches"]) :] if keeps_seeds else []
+        changes = list(continuing.changed_settings(stored, config))
         if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
             was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
             changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
