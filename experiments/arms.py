@@ -78,15 +78,12 @@ def describe_arm(arm: Arm, result: jaxrl.Result, metric: str = "eval/return") ->
         "task": arm.task,
         "label": arm.label,
         **{name: result.config[name] for name in ("env", "algorithm", "steps")},
+        **{name: result.config[name] for name in result.config.keys() & {"score_range"}},
+        "metric": metric,
         "cpu_cores": result.config["machines"][-1]["cpu_cores"],
         "seconds": sum(result.timing[name] or 0 for name in ("compile_seconds", "run_seconds")),
         "seeds": seeds,
     }
-
-
-def final_values(described: dict[str, Any], metric: str) -> list[float]:
-    """One final metric of a described arm, for each seed that finished."""
-    return [seed["final"][metric] for seed in described["seeds"] if metric in seed["final"]]
 
 
 def _announce(arms: Sequence[Arm], arm: Arm) -> None:

@@ -25,6 +25,7 @@ from jaxrl.smoothness import MAX_SCORED_STEPS, action_change, smoothness_score
 MAX_EPISODES = 1_000_000
 _EPISODES_AT_ONCE = 1024
 _RECORDED_STEPS_AT_ONCE = 2**20
+_OUTCOMES = ("returns", "lengths", "nonfinite", "discounted_returns")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Evaluation:
     returns: np.ndarray
     lengths: np.ndarray
     nonfinite: np.ndarray
-    """Whether a NaN or a diverged simulation ended the episode. Its return stops there."""
+    """Whether a NaN or a diverged simulation ended the episode. Its return is then the worst."""
     smoothness: np.ndarray | None = None
     """`jaxrl.control.smoothness_score`, for continuous actions and at most 65,536 steps."""
     action_change: np.ndarray | None = None
@@ -95,7 +96,11 @@ def evaluate(
         _score(keys[first : first + at_once], static_env, policy, deterministic, gamma)
         for first in range(0, episodes, at_once)
     ]
-    return Evaluation(**jax.tree.map(lambda *values: np.concatenate(values), *parts))
+    scores = jax.tree.map(lambda *values: np.concatenate(values), *parts)
+    played = Played(trace=(), **{x: scores.pop(x) for x in _OUTCOMES if x in scores})
+    if played.nonfinite.any():
+        played = jax.tree.map(np.array, _with_failures_at_worst(played, env, gamma))
+    return Evaluation(**scores, **{name: getattr(played, name) for name in _OUTCOMES})
 
 
 def check_policy_fits(policy: Policy, env: Environment) -> Any:
@@ -140,7 +145,8 @@ def play(
     gamma: Any = None,
 ) -> Played:
     """Plays one episode for each key, keeping what `record` picks from every step."""
-    return jax.vmap(functools.partial(_play_one, env, policy, deterministic, record, gamma))(keys)
+    play_one = functools.partial(_play_one, env, policy, deterministic, record, gamma)
+    return _with_failures_at_worst(jax.vmap(play_one)(keys), env, gamma)
 
 
 def chatter(actions: jax.Array, valid_steps: jax.Array) -> dict[str, jax.Array]:
@@ -177,13 +183,38 @@ def _score(
     def record(transition: Transition) -> Any:
         return transition.action.ravel() if is_scored else ()
 
-    played = play(
-        keys, env.problem, policy, deterministic=deterministic, record=record, gamma=gamma
-    )
+    play_one = functools.partial(_play_one, env.problem, policy, deterministic, record, gamma)
+    played = jax.vmap(play_one)(keys)
     scores = {"returns": played.returns, "lengths": played.lengths, "nonfinite": played.nonfinite}
     if gamma is not None:
         scores["discounted_returns"] = played.discounted_returns
     return scores | chatter(played.trace, played.valid_steps) if is_scored else scores
+
+
+def _with_failures_at_worst(played: Played, env: Environment, gamma: Any) -> Played:
+    """Where steps cost, the return so far would reward an episode for breaking the simulation.
+
+    So it gets the lowest return of the task's range. Without one, its remaining steps cost what
+    those of the costliest episode did, and it is no better than the worst whole episode.
+    """
+    ends, taken, limit = env.score_range, played.valid_steps, int(env.episode_length)
+    reward = jnp.min(played.returns / jnp.maximum(taken, 1), initial=0)
+    if ends:
+        reward = jnp.minimum(reward, ends[0] / limit)
+
+    def charged(returns: jax.Array, steps_left: jax.Array) -> jax.Array:
+        worst_whole = jnp.min(returns, where=~played.nonfinite, initial=jnp.inf)
+        completed = jnp.minimum(returns + reward * steps_left, worst_whole)
+        return jnp.where(played.nonfinite, completed, returns)
+
+    if gamma is not None:
+        gamma = jnp.float32(gamma)
+        rest = (gamma ** taken.astype(jnp.float32) - gamma**limit) / (1 - gamma)
+        discounted = charged(played.discounted_returns, jnp.where(gamma < 1, rest, limit - taken))
+        played = played.replace(discounted_returns=discounted)
+    if ends:
+        return played.replace(returns=jnp.where(played.nonfinite, ends[0], played.returns))
+    return played.replace(returns=charged(played.returns, limit - taken))
 
 
 class _Progress(Record):

@@ -22,8 +22,19 @@ _BUILT_IN: dict[tuple[str, int], Range] = {
     # These are the episode's length times the extremes of one reward, rounded outward.
     ("Pendulum-v1", 200): (-3255.0, 0.0),
     ("FourGoals", 30): (-47.5, 0.0),
-    ("Detour", 30): (-79.0, 30.0),
+    ("Detour", 30): (-81.0, 30.0),
     ("TwoHills", 30): (0.0, 30.01),
+}
+_TEXT_TASKS: dict[str, Range] = {
+    **dict.fromkeys(
+        (
+            *("Arithmetic", "Sorting", "Countdown", "Sudoku", "RunningSum", "Medley"),
+            *("ReasoningGym", "Wordsmith", "Guesses", "People", "Routes", "Facts", "Data"),
+        ),
+        (0.0, 1.0),
+    ),
+    "Drafts": (0.0, 5.0),
+    **dict.fromkeys(("KeyDoor", "Sokoban"), (0.0, 10.0)),
 }
 
 
@@ -50,8 +61,17 @@ def worst_of(ends: Range | None, minimized: bool) -> float:
 
 
 def _range_by_name(task: Mapping[str, Any]) -> Range | None:
+    """For a sweep that recorded none."""
+    if task.get("family") == "text":
+        return _text_range(task["name"], task.get("options"))
     repeat, length = task.get("pixels", {}).get("action_repeat", 1), task.get("episode_length")
     for (name, own_length), ends in _BUILT_IN.items():
         if name == task["name"] and length == math.ceil(own_length / repeat):
             return ends
     return None
+
+
+def _text_range(name: str, options: Mapping[str, Any] | None) -> Range | None:
+    if options is None or options.get("reward_function") or options.get("environment"):
+        return None  # The reward is the user's.
+    return (0.0, 1.0) if options.get("solver_noise") is not None else _TEXT_TASKS.get(name)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 from jaxrl.record import Record
+from jaxrl.score_ranges import built_in_range
 
 
 class ClassicState(Record):
@@ -25,6 +26,7 @@ class Pendulum(Environment):
     action_space = Box(low=(-2.0,), high=(2.0,))
     episode_length = 200
     name = "Pendulum-v1"
+    score_range = built_in_range(name, episode_length)
 
     @property
     def step_seconds(self) -> float | None:
@@ -66,6 +68,7 @@ class CartPole(Environment):
     action_space = Discrete(size=2)
     episode_length = 500
     name = "CartPole-v1"
+    score_range = built_in_range(name, episode_length)
 
     @property
     def step_seconds(self) -> float | None:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jaxrl.environment import Discrete, Environment, TimeStep
 from jaxrl.record import Record
+from jaxrl.score_ranges import built_in_range
 
 _SYMBOLS = 4
 
@@ -25,6 +26,7 @@ class CueRecall(Environment):
     name = "CueRecall"
     action_space = Discrete(size=_SYMBOLS)
     episode_length = 64
+    score_range = built_in_range(name, episode_length)
 
     def reset(self, key: jax.Array) -> tuple[CueState, jax.Array]:
         state = CueState(cue=jax.random.randint(key, (), 0, _SYMBOLS))

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl.environment import Box, Environment, TimeStep
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 from jaxrl.record import Record
+from jaxrl.score_ranges import built_in_range
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])
 NEAR_HILL, FAR_HILL = np.array([-0.2, 0.0]), np.array([1.0, 0.0])
@@ -59,6 +60,7 @@ class FourGoals(_PointTask):
     """Pay for the distance to the nearest of four goals. Does a policy keep them all?"""
 
     name = "FourGoals"
+    score_range = built_in_range(name, _PointTask.episode_length)
     _landmarks = tuple((goal, 0.1, ACCENT) for goal in GOALS)
 
     def reward(self, position: jax.Array) -> jax.Array:
@@ -69,6 +71,7 @@ class Detour(_PointTask):
     """Reach a goal behind a costly disc. Left and right are equally good, and their mean is bad."""
 
     name = "Detour"
+    score_range = built_in_range(name, _PointTask.episode_length)
     _stride = 0.1
     _landmarks = (_OBSTACLE, _OBSTACLE_RADIUS, FAINT), (_DETOUR_GOAL, 0.1, ACCENT)
 
@@ -81,6 +84,7 @@ class TwoHills(_PointTask):
     """A low hill of reward lies near the start, and a high one far away. Does a policy find it?"""
 
     name = "TwoHills"
+    score_range = built_in_range(name, _PointTask.episode_length)
     _landmarks = (NEAR_HILL, 0.3, FAINT), (FAR_HILL, 0.2, ACCENT)
 
     def reward(self, position: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from jaxrl.experiments.arm_scores import counted_seeds
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number
 
@@ -60,13 +61,13 @@ def format_ratios(ratios: Sequence[float], digits: int) -> str:
 
 def score_cells(sweep: dict[str, Any]) -> list[str]:
     """The cells under `SCORE_COLUMNS`, for a sweep with each seed's `status` and `returns`."""
-    scores = [seed["returns"][-1] for seed in sweep["seeds"] if seed["status"] == "ok"]
-    diverged = ["diverged"] * (len(sweep["seeds"]) - len(scores))
+    scores = [seed["returns"][-1] for seed in counted_seeds(sweep)]
+    diverged = sum(seed["status"] != "ok" for seed in sweep["seeds"])
     return [
         sweep["env"]["name"],
         f"{sweep['steps']:,}",
-        format_number(statistics.fmean(seed["returns"][0] for seed in sweep["seeds"])),
+        format_number(statistics.fmean(seed["returns"][0] for seed in counted_seeds(sweep))),
         format_estimate(mean(scores)),
-        format_number(statistics.median(scores)) if scores else "-",
-        ", ".join([*(f"{score:.0f}" for score in scores), *diverged]),
+        format_number(statistics.median(scores)),
+        ", ".join(f"{score:.0f}" for score in scores) + f" ({diverged} diverged)" * bool(diverged),
     ]

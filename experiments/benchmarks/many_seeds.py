@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.experiments.arm_scores import worst_value
 from jaxrl.experiments.benchmarks import Options, format_rate, markdown_table
 from jaxrl.experiments.benchmarks.workers import peak_memory
 from jaxrl.experiments.presets import preset
@@ -43,10 +44,11 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """One row."""
-    returns = [x for x in results["returns"] if x is not None]
-    low, median = np.percentile(returns, [5, 50])
+    returns, worst = results["returns"], worst_value(results, "eval/return")
+    scores = [worst if x is None else x for x in returns]
+    low, median = np.percentile(scores, [5, 50], method="lower")
     cells = {
-        "Seeds finished": f"{len(returns):,} of {len(results['returns']):,}",
+        "Seeds finished": f"{len(returns) - returns.count(None):,} of {len(returns):,}",
         "Steps each": f"{results['steps']:,}",
         "In a batch": str(results["width"]),
         "Minutes": f"{results['seconds'] / 60:.1f}",

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,17 +14,23 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
+from jaxrl.evaluation import MAX_EPISODES
 from jaxrl.experiments.cli import compilation_cache, tasks
+from jaxrl.llm.methods import tms
 from jaxrl.llm.packs import PackedTask
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.mean_field.scoring import MAX_PATHS
 from jaxrl.record import type_name
 from jaxrl.reporting import groups, tables
+from jaxrl.reporting.seeds import FAILED_EPISODES
+from jaxrl.reporting.settings import format_overrides
 from jaxrl.risk import CVaRPolicy
-from jaxrl.risk.learner import CVaRLearner, risk_metrics
+from jaxrl.risk.learner import CVaRLearner, least_episodes, risk_metrics
+from jaxrl.score_ranges import stated_range, worst_of
 
 USAGE = "WORKDIR [--episodes=100] [flags]"
 
+_EPISODES = 100
 _logger = logging.getLogger("jaxrl")
 
 
@@ -31,7 +38,9 @@ def define_flags(values: flags.FlagValues) -> None:
     """Adds the command's flags."""
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
-    integer("episodes", 100, "Episodes for each run; of a game, noise paths, unless all are used.")
+    integer(
+        "episodes", _EPISODES, "Episodes for each run; of a game, noise paths, unless all are used."
+    )
     integer("seed", 0, "Seeds the episodes, which are the same for every run.")
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
     flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
@@ -50,63 +59,95 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if result.config["algorithm"]["name"] == llm.LeakAttack.name:
         raise ConfigError("An attack saves only its generator. `jaxrl report` shows its leaks.")
     run_tasks = tasks.RunTasks(result, values)
-    rescored = [_rescore(result, run, run_tasks.of(run), values) for run in result.runs]
-    env = run_tasks.of(result.runs[0])
-    has_score = any(result.config["score_metric"] in run.final for run in rescored)
-    if has_score and not values.json:
-        actions = "deterministic" if values.deterministic else "sampled"
-        score = (
-            f"Return of the final weights over {values.episodes} episodes with {actions} actions"
-        )
-        if isinstance(env, MeanFieldGame):
-            score = "Exploitability of the final policies"
-        elif isinstance(env, llm.TextTask):
-            score = f"{result.config['score_metric']} on up to {values.episodes} held-out examples"
-        elif result.config["score_metric"] == CVaRLearner.score_metric:
-            share = "each run's alpha" if values.alpha is None else f"alpha={values.alpha:g}"
-            score = f"CVaR of the discounted return at {share} over {values.episodes} episodes"
-        print(f"\n{score}, with 95% intervals over seeds:")
-        found = groups.group_runs(dataclasses.replace(result, runs=rescored))
-        print(tables.as_text([tables.SCORE_COLUMNS, *map(tables.group_row, found)]))
+    env, episodes = run_tasks.of(result.runs[0]), _episodes(result, values)
+    # The range is that of the tasks that are played, which flags may have changed.
+    ranges = {getattr(run_tasks.of(run), "score_range", None) for run in result.runs}
+    own = {"env": env.describe(), "score_range": ranges.pop() if len(ranges) == 1 else None}
+    played = dataclasses.replace(result, config=result.config | own, metrics=[])
+    rescored = [_rescore(played, run, run_tasks.of(run), episodes, values) for run in result.runs]
+    found = groups.group_runs(dataclasses.replace(played, runs=rescored))
+    if not values.json and not any(group.having("unscored") for group in found):
+        print(f"\n{_heading(result, env, episodes, values)}, with 95% intervals over seeds:")
+        print(tables.scores_as_text(found))
 
 
-def _rescore(result: jaxrl.Result, run: jaxrl.Run, env: Any, values: flags.FlagValues) -> jaxrl.Run:
-    label = f"run {run.run}, seed {run.seed} {groups.format_overrides(run.overrides)}".strip()
-    if run.status != "ok":
-        _logger.warning("%s: %s, so not scored", label, run.status)
+def _episodes(result: jaxrl.Result, values: flags.FlagValues) -> int:
+    """The worst of a few episodes is better than a CVaR, so by default the tail holds enough."""
+    if values["episodes"].present or result.config["score_metric"] != CVaRLearner.score_metric:
+        return int(values.episodes)
+    alphas = [(result.config["algorithm"] | run.overrides)["alpha"] for run in result.runs]
+    alpha = checked("alpha", min(alphas) if values.alpha is None else values.alpha, float, above=0)
+    return min(max(_EPISODES, least_episodes(alpha)), MAX_EPISODES)
+
+
+def _heading(result: jaxrl.Result, env: Any, episodes: int, values: flags.FlagValues) -> str:
+    if isinstance(env, MeanFieldGame):
+        return "Exploitability of the final policies"
+    if isinstance(env, llm.TextTask):
+        return f"{result.config['score_metric']} on up to {episodes} held-out examples"
+    if result.config["score_metric"] == CVaRLearner.score_metric:
+        share = "each run's alpha" if values.alpha is None else f"alpha={values.alpha:g}"
+        return f"CVaR of the discounted return at {share} over {episodes} episodes"
+    actions = "deterministic" if values.deterministic else "sampled"
+    return f"Return of the final weights over {episodes} episodes with {actions} actions"
+
+
+def _rescore(
+    result: jaxrl.Result, run: jaxrl.Run, env: Any, episodes: int, values: flags.FlagValues
+) -> jaxrl.Run:
+    label = f"run {run.run}, seed {run.seed} {format_overrides(run.overrides)}".strip()
+    scores, details = dict[str, Any](), dict[str, Any]()
+    if run.status == "unfinished":
+        _logger.warning("%s: unfinished, so not scored", label)
         return run
+    if run.status == "ok":
+        scores, details = _score(result, run, env, episodes, values)
+        # As at the end of training, a score of episodes that were mostly cut short is no score.
+        if details and 2 * scores.get(FAILED_EPISODES, 0) > episodes:
+            run = dataclasses.replace(run, status="diverged")
+    if run.status == "diverged":
+        config, metric = result.config, result.config["score_metric"]
+        scores[metric] = worst_of(
+            stated_range(config, metric), config.get("minimizes_score", False)
+        )
+        label += ", diverged"
+    if values.json:
+        line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "status": run.status}
+        numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}
+        print(json.dumps({**line, **numbers, **details}))
+    else:
+        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in scores.items()))
+    return dataclasses.replace(run, final=scores if run.status == "ok" else {})
+
+
+def _score(
+    result: jaxrl.Result, run: jaxrl.Run, env: Any, episodes: int, values: flags.FlagValues
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """A run's metrics, and the lists by episode that a control task has."""
     policy = result.policy(run.run)
     if values.alpha is not None:
         policy = policy.with_alpha(values.alpha)
     if isinstance(env, MeanFieldGame):
-        scores, details = _score_in_game(policy, env, values), dict[str, Any]()
-    elif isinstance(policy, llm.LanguagePolicy):
-        options = result.config["algorithm"] | run.overrides
-        scores, details = _score_text(policy, env, options, values), dict[str, Any]()
-    else:
-        scores, details = _play(policy, env, values, label)
-    if values.json:
-        line = {"run": run.run, "seed": run.seed, "overrides": run.overrides}
-        print(json.dumps({**line, **scores, **details}))
-    else:
-        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in scores.items()))
-    return dataclasses.replace(run, final=scores)
+        return _score_in_game(policy, env, values), {}
+    if isinstance(policy, llm.LanguagePolicy):
+        return _score_text(policy, env, result.config["algorithm"] | run.overrides, values), {}
+    return _play(policy, env, episodes, values)
 
 
 def _play(
-    policy: jaxrl.Policy, env: jaxrl.Environment, values: flags.FlagValues, label: str
+    policy: jaxrl.Policy, env: jaxrl.Environment, episodes: int, values: flags.FlagValues
 ) -> tuple[dict[str, float], dict[str, Any]]:
     played = jaxrl.evaluate(
-        policy, env, episodes=values.episodes, seed=values.seed, deterministic=values.deterministic
+        policy, env, episodes=episodes, seed=values.seed, deterministic=values.deterministic
     )
-    if cut_short := int(played.nonfinite.sum()):
-        _logger.warning("%s: NaN or infinite values ended %d episodes", label, cut_short)
     chatter = {
         f"eval/{name}": float(scores.mean())
         for name in ("smoothness", "action_change")
         if (scores := getattr(played, name)) is not None
     }
     scores = {"eval/return": float(played.returns.mean()), **chatter}
+    if failed := int(played.nonfinite.sum()):
+        scores[FAILED_EPISODES] = failed
     details = {"returns": played.returns.tolist()}
     if isinstance(policy, CVaRPolicy) and (discounted := played.discounted_returns) is not None:
         scores = {k: float(x) for k, x in risk_metrics(policy, discounted).items()} | scores
@@ -134,6 +175,8 @@ def _score_text(
         return llm.measure_consistency(
             policy, task, examples=count, **{x: options[x] for x in names}
         )
+    if options["name"] == tms.TMS.name:
+        task = tms.roles(task)[0]
     unmasking = None
     if "decoding" in options:
         chosen = {

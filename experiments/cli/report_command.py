@@ -16,7 +16,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "bounds",
         None,
-        "[TASK=]LOW,HIGH: the scores that count as 0 and 1 across tasks. Repeatable.",
+        "[TASK=]LOW,HIGH: the range of scores, for normalising and diverged seeds. Repeatable.",
         flag_values=values,
     )
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxrl.experiments.arm_scores import seed_values
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import presentation
 from jaxrl.experiments.reproductions.presentation import Described
@@ -52,7 +54,7 @@ def figure(results: dict[str, Any]) -> Figure:
             functools.partial(_draw_trade_off, crater[0], exact),
         ]
     if ice := groups.get(ICE):
-        policies = {arm["label"]: _played(arm, _ICE_ALPHA) for arm in ice}
+        policies = {presentation.label_cell(arm): _played(arm, _ICE_ALPHA) for arm in ice}
         painters += [
             functools.partial(_draw_ice_curves, ice),
             functools.partial(_draw_returns, f"{ICE}: the final policies", policies),
@@ -73,12 +75,18 @@ def _played(source: Described, alpha: float) -> list[dict[str, Any]]:
     return [x for seed in source["seeds"] for x in seed.get("played", ()) if x["alpha"] == alpha]
 
 
+def _scores(source: Described, policy_alpha: float, pick: Callable[[Any], float]) -> list[float]:
+    """For each seed. A diverged one has played nothing, and no discounted return is the lowest."""
+    diverged = sum(seed.get("status") == "diverged" for seed in source["seeds"])
+    return [*map(pick, _played(source, policy_alpha)), *[-math.inf] * diverged]
+
+
 def _cvar(source: Described, policy_alpha: float, alpha: float) -> Estimate:
-    return mean([one["cvars"][f"{alpha:g}"] for one in _played(source, policy_alpha)])
+    return mean(_scores(source, policy_alpha, lambda one: one["cvars"][f"{alpha:g}"]))
 
 
 def _mean(source: Described, policy_alpha: float) -> Estimate:
-    return mean([one["mean"] for one in _played(source, policy_alpha)])
+    return mean(_scores(source, policy_alpha, lambda one: one["mean"]))
 
 
 def _interval(bounds: list[float]) -> str:
@@ -122,11 +130,11 @@ def _ice_table(arms: list[Described]) -> str:
     ]
     for arm in arms:
         for alpha in (_ICE_ALPHA, 1) if arm["algorithm"]["grid_size"] > 1 else (1,):
-            scores = [one["cvars"][f"{_ICE_ALPHA:g}"] for one in _played(arm, alpha)]
+            scores = _scores(arm, alpha, lambda one: one["cvars"][f"{_ICE_ALPHA:g}"])
             extremes = [format_number(pick(scores)) if scores else "-" for pick in (min, max)]
             cells = format_estimate(mean(scores)), *extremes, format_estimate(_mean(arm, alpha))
             rows.append([presentation.label_cell(arm), f"{alpha:g}", *cells])
-    untrained = format_estimate(mean([x["cvar"][0] for x in presentation.finished_seeds(arms[0])]))
+    untrained = format_estimate(mean(seed_values(arms[0], lambda seed: seed["cvar"][0])))
     return markdown_table([*rows, ["Untrained", f"{_ICE_ALPHA:g}", untrained, "", "", ""]])
 
 
@@ -181,6 +189,6 @@ def _draw_trade_off(arm: Described, exact: Described, axes: Axes) -> None:
 def _draw_ice_curves(arms: list[Described], axes: Axes) -> None:
     for index, arm in enumerate(arms):
         if curve := presentation.mean_curve(arm, "cvar"):
-            draw_curve(axes, index, curve, band_opacity=0.15, label=arm["label"])
+            draw_curve(axes, index, curve, band_opacity=0.15, label=presentation.label_cell(arm))
     axes.set(title=f"{ICE}: learning", ylabel=f"CVaR at α = {_ICE_ALPHA:g}")
     style_step_axis(axes)

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from jaxrl import files
 from jaxrl.config import describe
 from jaxrl.errors import StorageError
-from jaxrl.experiments.arms import Arm, describe_arm, final_values
+from jaxrl.experiments.arm_scores import final_values
+from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.reproductions import (

@@ -13,6 +13,7 @@ from jaxrl.algorithm import Algorithm
 from jaxrl.config import override
 from jaxrl.control import PPO, ActionDecoder, GoRL
 from jaxrl.experiments import gorl_presets, ppo_presets
+from jaxrl.experiments.arm_scores import seed_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
@@ -164,16 +165,18 @@ def _row(arm: Described, refits: list[tuple[int, int]]) -> dict[str, str]:
     curve = presentation.mean_curve(arm, "returns")
     row = {"Arm": presentation.label_cell(arm), "Untrained": presentation.untrained_cell(arm)}
     for number, span in enumerate(refits, start=1):
-        sides = (format_number(curve[step].value) for step in span) if curve else ["-"]
+        sides = (format_number(curve[step].value) if step in curve else "-" for step in span)
         row[f"Refit {number}"] = " → ".join(sides)
     row["Final"] = presentation.metric_cell(arm, "eval/return")
     if arm["task"] == _SYMMETRIC_TASK:
-        halves = [
-            np.reshape(x["sideways_counts"], (2, -1)) for x in presentation.finished_seeds(arm)
-        ]
-        shares = [one.sum(axis=1).min() / one.sum() for one in halves]
+        shares = seed_values(arm, _share_of_the_rarer_side, worst=0)
         row["First steps to the rarer side"] = format_estimate(mean(shares))
     return row
+
+
+def _share_of_the_rarer_side(seed: dict[str, Any]) -> float:
+    halves = np.reshape(seed["sideways_counts"], (2, -1)).sum(axis=1)
+    return float(halves.min() / halves.sum())
 
 
 def _draw_histograms(axes: Axes, arm: Described, color: str) -> None:

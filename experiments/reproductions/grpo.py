@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.experiments.arm_scores import seed_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
@@ -68,10 +69,9 @@ def measure(options: Options) -> dict[str, Any]:
 def tables(results: dict[str, Any]) -> str:
     """The scores before and after, and the same prompts' replies."""
     (arm,) = results["arms"]
-    seeds = presentation.finished_seeds(arm)
 
     def scores(label: str, index: int) -> list[str]:
-        cells = (mean([100 * seed[name][index] for seed in seeds]) for name in _SERIES)
+        cells = (mean(_percentages(arm, name, index)) for name in _SERIES)
         return [label, *map(format_estimate, cells)]
 
     header = ["Held-out replies, %", *_SERIES.values()]
@@ -110,6 +110,13 @@ def _describe(arm: Arm, result: jaxrl.Result) -> dict[str, Any]:
     for name, index in {"first_samples": 0, "last_samples": -1}.items():
         described[name] = [row for row in samples if row["step"] == samples[index]["step"]]
     return described
+
+
+def _percentages(arm: dict[str, Any], name: str, index: int) -> list[float]:
+    """After training, a diverged seed has no right reply, and every one is cut off."""
+    if index == 0:
+        return [100 * seed[name][0] for seed in arm["seeds"] if seed[name]]
+    return seed_values(arm, lambda seed: 100 * seed[name][index], 100 * (name == "eval/truncated"))
 
 
 def _code(text: str) -> str:

@@ -17,6 +17,7 @@ from jaxrl import envs, evaluation
 from jaxrl.config import override
 from jaxrl.control import MFPO, SAC, TD3
 from jaxrl.envs.tasks.points import GOALS
+from jaxrl.experiments.arm_scores import seed_values, worst_value
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.off_policy_presets import value_support
@@ -198,15 +199,17 @@ def _action_timer(policy: Policy, env: jaxrl.Environment) -> Any:
 
 def _row(arm: Described) -> dict[str, str]:
     seeds, timings = presentation.finished_seeds(arm), arm.get("action_seconds")
+    sampled = seed_values(arm, lambda x: x["sampled_return"], worst_value(arm, "eval/return"))
     row = {
         "Arm": presentation.label_cell(arm),
         "Untrained": presentation.untrained_cell(arm),
         "Evaluation return": presentation.metric_cell(arm, "eval/return"),
-        "Return of plain samples": format_estimate(mean([one["sampled_return"] for one in seeds])),
+        "Return of plain samples": format_estimate(mean(sampled)),
     }
     if arm["task"] == _GOALS_TASK:
         shares = np.reshape([seed["goal_shares"] for seed in seeds], (-1, len(GOALS)))
-        row["Episodes that end at a goal"] = format_estimate(mean(shares.sum(axis=1)))
+        arrivals = seed_values(arm, lambda seed: sum(seed["goal_shares"]), worst=0)
+        row["Episodes that end at a goal"] = format_estimate(mean(arrivals))
         row["Goals covered, by seed"] = ", ".join(map(str, (shares >= _COVERING_SHARE).sum(axis=1)))
     row["µs a plain sample"] = f"{1e6 * statistics.median(timings):.1f}" if timings else "-"
     return row

@@ -13,7 +13,8 @@ from jaxrl.convolutions import ConvNet
 from jaxrl.envs import Pixels
 from jaxrl.errors import StorageError
 from jaxrl.experiments import pixel_presets
-from jaxrl.experiments.arms import Arm, describe_arm, final_values
+from jaxrl.experiments.arm_scores import final_values
+from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.pixel_presets import ALGORITHMS
 from jaxrl.experiments.reproductions import Options, pamd_diagnostic, presentation, train_chosen

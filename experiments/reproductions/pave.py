@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl.config import override
 from jaxrl.control import SAC, TD3
 from jaxrl.experiments import smoothing_presets
+from jaxrl.experiments.arm_scores import final_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
@@ -160,9 +162,4 @@ def _host_label(arm: Described) -> str:
 
 def _paired_difference(arm: Described, host: Described, metric: str) -> str:
     """Arms with one seed share their first weights and their evaluation episodes."""
-    differences = [
-        ours["final"][metric] - theirs["final"][metric]
-        for ours, theirs in zip(arm["seeds"], host["seeds"], strict=True)
-        if ours["status"] == theirs["status"] == "ok"
-    ]
-    return format_estimate(mean(differences))
+    return format_estimate(mean(np.subtract(final_values(arm, metric), final_values(host, metric))))

@@ -1,11 +1,12 @@
 """The cells and panels that reproductions share. They take arms as `describe_arm` stores them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 
-from jaxrl.experiments.arms import final_values
+from jaxrl.experiments.arm_scores import counted_seeds, final_values
 from jaxrl.reporting.figures import draw_curve, line_style, style_step_axis, tidy
 from jaxrl.reporting.statistics import Estimate, mean
 from jaxrl.reporting.tables import format_estimate, format_number
@@ -19,7 +20,7 @@ def by_task(arms: Sequence[Described]) -> dict[str, list[Described]]:
 
 
 def finished_seeds(arm: Described) -> list[dict[str, Any]]:
-    """The seeds that did not diverge."""
+    """The seeds that did not diverge, to show one by one. A mean over them would flatter."""
     return [seed for seed in arm["seeds"] if seed["status"] == "ok"]
 
 
@@ -36,7 +37,7 @@ def metric_cell(arm: Described, metric: str) -> str:
 
 def untrained_cell(arm: Described) -> str:
     """The mean return before any update."""
-    return format_number(mean([one["returns"][0] for one in arm["seeds"] if one["returns"]]).value)
+    return format_number(mean([one["returns"][0] for one in counted_seeds(arm)]).value)
 
 
 def heading(arms: Sequence[Described]) -> str:
@@ -46,17 +47,20 @@ def heading(arms: Sequence[Described]) -> str:
 
 
 def mean_curve(arm: Described, series: str) -> dict[float, Estimate]:
-    """By step, the mean of a series over the seeds that finished and have it."""
-    seeds = [seed for seed in finished_seeds(arm) if series in seed]
-    points = [mean(x) for x in zip(*(seed[series] for seed in seeds), strict=True)]
-    return dict(zip(seeds[0]["steps"], points, strict=True)) if seeds else {}
+    """By step, the mean of a series over all seeds. It is NaN if a diverged one lacks it."""
+    seeds = counted_seeds(arm)
+    if not (having := [seed for seed in seeds if series in seed]):
+        return {}
+    blank = [math.nan] * len(having[0][series])
+    points = [mean(x) for x in zip(*(seed.get(series, blank) for seed in seeds), strict=True)]
+    return dict(zip(having[0]["steps"], points, strict=True))
 
 
 def draw_returns(axes: Axes, arms: Sequence[Described]) -> None:
     """Each arm's mean learning curve, with its interval as a band."""
     for index, arm in enumerate(arms):
         if curve := mean_curve(arm, "returns"):
-            draw_curve(axes, index, curve, band_opacity=0.12, label=arm["label"])
+            draw_curve(axes, index, curve, band_opacity=0.12, label=label_cell(arm))
     axes.set_ylabel("return")
     if axes.lines:
         axes.legend(fontsize="small", frameon=False)
@@ -70,6 +74,6 @@ def draw_finals(axes: Axes, arms: Sequence[Described], metric: str) -> None:
         estimate = mean(values)
         axes.plot(values, [index + 0.22] * len(values), ".", color=color, alpha=0.5)
         axes.errorbar(estimate.value, index, xerr=estimate.margin, fmt="o", color=color, capsize=3)
-    axes.set_yticks(range(len(arms)), [arm["label"] for arm in arms])
+    axes.set_yticks(range(len(arms)), list(map(label_cell, arms)))
     axes.set_ylim(len(arms) - 0.4, -0.6)
     tidy(axes)

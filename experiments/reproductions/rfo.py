@@ -13,7 +13,8 @@ from jaxrl import envs, evaluation
 from jaxrl.algorithm import Algorithm
 from jaxrl.environment import Box
 from jaxrl.envs.tasks.points import FAR_HILL
-from jaxrl.experiments.arms import Arm, describe_arm, final_values
+from jaxrl.experiments.arm_scores import final_values
+from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
@@ -169,7 +170,7 @@ def _draw_against_time(axes: Axes, group: list[Described]) -> None:
         if curve := presentation.mean_curve(arm, "returns"):
             rate = arm["training_steps_per_second"]
             timed = {steps / rate: point for steps, point in curve.items()}
-            draw_curve(axes, index, timed, band_opacity=0.12, label=arm["label"])
+            draw_curve(axes, index, timed, band_opacity=0.12, label=presentation.label_cell(arm))
     axes.set(xlabel="seconds of training for each seed", ylabel="return")
     tidy(axes)
 

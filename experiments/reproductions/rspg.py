@@ -1,5 +1,6 @@
 """`jaxrl reproduce rspg`: five learners against time, and whether memory anticipates a closure."""
 
+import functools
 import math
 import statistics
 from typing import Any
@@ -11,7 +12,8 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import envs, mean_field
-from jaxrl.experiments.arms import Arm, describe_arm, final_values
+from jaxrl.experiments.arm_scores import final_values, seed_values
+from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.mean_field_presets import for_game, with_schedules
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
@@ -171,7 +173,7 @@ def _seconds(arm: Described, steps: float) -> float:
 
 
 def _row(arm: Described, uniform_score: float) -> dict[str, str]:
-    seeds, scores = presentation.finished_seeds(arm), final_values(arm, _SCORE)
+    scores = final_values(arm, _SCORE)
     row = {
         "Learner": presentation.label_cell(arm),
         "Seeds": str(len(arm["seeds"])),
@@ -181,8 +183,8 @@ def _row(arm: Described, uniform_score: float) -> dict[str, str]:
         "Median": format_number(statistics.median(scores)) if scores else "-",
     }
     for share in _SHARES_OF_UNIFORM:
-        times = [_seconds(arm, _steps_to(share * uniform_score, seed)) for seed in seeds]
-        median = statistics.median(times or [math.inf])
+        steps = seed_values(arm, functools.partial(_steps_to, share * uniform_score), math.inf)
+        median = _seconds(arm, statistics.median(steps))
         row[f"Seconds to {share:.0%}"] = (
             format_number(median) if median < math.inf else "not reached"
         )
@@ -209,7 +211,7 @@ def _draw_against_time(axes: Axes, group: list[Described]) -> None:
     for index, arm in enumerate(group):
         curve = presentation.mean_curve(arm, "exploitabilities")
         if timed := {_seconds(arm, steps): point for steps, point in curve.items() if steps}:
-            draw_curve(axes, index, timed, band_opacity=0.1, label=arm["label"])
+            draw_curve(axes, index, timed, band_opacity=0.1, label=presentation.label_cell(arm))
             values += [point.value for point in timed.values()]
     axes.set(xlabel="seconds of training for each seed", ylabel="exploitability", xscale="log")
     scale_logarithmically(axes, values)

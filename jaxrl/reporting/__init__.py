@@ -1,5 +1,6 @@
 """From run directories to pages, figures and spreadsheets."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.files import PathLike
 from jaxrl.runner.result import Result, load_result
+
+_logger = logging.getLogger("jaxrl")
 
 
 def report(
@@ -24,8 +27,8 @@ def report(
       out: `NAME.html` is one self-contained page, and `NAME.pdf` has a figure on each page.
         `NAME.csv` has each run's final scores, with `NAME_curves.csv` and, if there is such a
         comparison, `NAME_across_tasks.csv` beside it.
-      bounds: The scores that count as 0 and 1 across tasks: one pair, or one for each task by name.
-        By default, the worst and the best of a task's scores before and after training.
+      bounds: The lowest and the highest score, which normalise a task and give diverged seeds their
+        score: one pair, or one for each task by name. By default, the range that a task states.
     """
     is_many = isinstance(results, Iterable) and not isinstance(results, str)
     sources: list[Any] = list(results) if is_many else [results]  # type: ignore[arg-type]
@@ -36,9 +39,12 @@ def report(
         raise ConfigError(f"out={str(out)!r} must end in .html, .pdf or .csv.")
     scales = _checked_bounds(bounds)
     loaded = [one if isinstance(one, Result) else load_result(one) for one in sources]
-    distinct = {result.workdir or id(result): result for result in loaded}
-    for target, content in _render(list(distinct.values()), path, scales).items():
-        files.write_atomically(target, content)
+    for target, content in _render(loaded, path, scales).items():
+        if content:
+            files.write_atomically(target, content)
+        else:
+            with files.writing(target):
+                target.unlink()
     return path
 
 
@@ -47,26 +53,33 @@ def _checked_bounds(bounds: Any) -> dict[str, Any]:
     scales = {task: checked("bounds", x, tuple[float, ...]) for task, x in by_task.items()}
     for pair in scales.values():
         if len(pair) != 2 or pair[0] == pair[1]:
-            raise ConfigError(f"bounds={pair} must be two different scores: for 0 and for 1.")
-    return scales
+            raise ConfigError(f"bounds={pair} must be two different scores: a low and a high one.")
+    # The algorithm says which end is the better one.
+    return {task: tuple(sorted(pair)) for task, pair in scales.items()}
 
 
-def _render(results: list[Result], path: Path, bounds: dict[str, Any]) -> dict[Path, bytes]:
+def _render(results: list[Result], path: Path, bounds: dict[str, Any]) -> dict[Path, bytes | None]:
+    """Each file's content, or None for what an earlier report left and this one lacks."""
     # Late, because SciPy and Matplotlib take seconds to import.
-    from jaxrl.reporting import comparison, groups, page, pdf, spreadsheets
+    from jaxrl.reporting import comparison, notes, page, pdf, pooling, spreadsheets
 
-    found = groups.groups_of(results)
-    compared = comparison.compare(found, bounds)
+    sources = pooling.by_source(results)
+    groups = pooling.groups_of(sources, bounds)
+    compared = comparison.compare(groups)
+    unscaled = sorted({task for one in compared for task in one.tasks_without_range})
+    remarks = [*pooling.separations(groups), *notes.on_ranges(unscaled)]
+    for remark in remarks:
+        _logger.warning("%s", remark)
     if path.suffix.lower() == ".pdf":
-        return {path: pdf.render_pdf(found, compared)}
+        remarks += [*notes.on_counting(groups), *notes.stored_warnings(groups)]
+        return {path: pdf.render_pdf(groups, compared, remarks)}
     if path.suffix.lower() != ".csv":
-        return {path: page.render_page(results, found, compared).encode(errors="replace")}
-
-    def rows_by(make_rows: Any) -> Any:
-        named = zip(groups.source_names(results), results, strict=True)
-        return ({"source": name} | row for name, one in named for row in make_rows(one))
-
-    sheets = {"": rows_by(spreadsheets.final_rows), "_curves": rows_by(spreadsheets.metric_rows)}
-    if compared:
-        sheets["_across_tasks"] = spreadsheets.comparison_rows(compared)
-    return {path.with_stem(path.stem + x): spreadsheets.as_csv(y) for x, y in sheets.items()}
+        return {path: page.render_page(sources, groups, compared).encode(errors="replace")}
+    contents: dict[Path, bytes | None] = {}
+    for suffix, rows in spreadsheets.sheets(groups, compared).items():
+        target = path.with_stem(path.stem + suffix)
+        if rows or suffix != "_across_tasks":
+            contents[target] = spreadsheets.as_csv(rows)
+        elif spreadsheets.holds_a_comparison(target):
+            contents[target] = None
+    return contents

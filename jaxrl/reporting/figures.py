@@ -8,11 +8,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from jaxrl.reporting.groups import Group
+from jaxrl.reporting.notes import faults
 from jaxrl.reporting.statistics import Estimate
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
@@ -34,8 +36,9 @@ def draw_curve(
     """Estimates by step as a line in the style of `index`, with their intervals as a band."""
     steps, (color, dash) = list(curve), line_style(index)
     values = np.array([point.value for point in curve.values()])
+    values = np.where(np.isfinite(values), values, np.nan)
     margins = np.array([point.margin for point in curve.values()])
-    marker = "." if len(steps) == 1 else ""
+    marker = "." if np.isfinite(values).sum() == 1 else ""
     axes.plot(steps, values, color=color, linestyle=dash, marker=marker, label=label)
     axes.fill_between(
         steps, values - margins, values + margins, color=color, alpha=band_opacity, lw=0
@@ -75,17 +78,24 @@ def shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
 
 
-def add_legend(figure: Figure, labels: Sequence[str]) -> None:
+def captioned(label: str, groups: Sequence[Group], separator: str = " ") -> str:
+    """A shortened label, with all that went wrong in the runs behind it."""
+    found = faults(groups, of_all=True)
+    return f"{shortened(label)}{separator}({found})" if found else shortened(label)
+
+
+def add_legend(figure: Figure, texts: Sequence[str]) -> None:
     """Below the panel, for lines in the order of `line_style`. The figure grows to hold it."""
-    texts, inches_a_line = list(map(shortened, labels)), matplotlib.rcParams["font.size"] / 50
-    entry = inches_a_line * (0.42 * max(map(len, texts)) + 3)
+    inches_a_line = matplotlib.rcParams["font.size"] / 50
+    entry = inches_a_line * (0.42 * max(len(x) for text in texts for x in text.split("\n")) + 3)
     columns = min(max(int(figure.get_figwidth() / entry), 1), len(texts))
     styles = map(line_style, range(len(texts)))
     lines = [Line2D([], [], color=color, linestyle=dash) for color, dash in styles]
     legend = figure.legend(lines, texts, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.set_figheight(figure.get_figheight() + inches_a_line * math.ceil(len(texts) / columns))
+    rows = math.ceil(len(texts) / columns) + sum(text.count("\n") for text in texts)
+    figure.set_figheight(figure.get_figheight() + inches_a_line * rows)
 
 
 def labelled_curves(
@@ -95,7 +105,7 @@ def labelled_curves(
     figure = curves_figure(groups := groups[:MAX_CURVES], metric, size)
     figure.axes[0].set_title(shortened(title), parse_math=False)
     figure.axes[0].set_ylabel(metric.removeprefix("eval/").replace("_", " "), parse_math=False)
-    add_legend(figure, [group.label for group in groups])
+    add_legend(figure, [captioned(group.label, [group], "\n") for group in groups])
     return figure
 
 
@@ -106,23 +116,42 @@ def curves_figure(groups: Sequence[Group], metric: str, size: tuple[float, float
     curves = [group.curve(metric, against) for group in groups]
     for index, curve in enumerate(curves):
         draw_curve(axes, index, curve, band_opacity=0.15)
+        _draw_remaining_seeds(axes, index, *groups[index].table(metric, against))
     style_step_axis(axes)
     if against == "iteration":
         axes.set_xlabel("iterations")
-    elif groups[0].result.config["env"].get("family") == "text":
+    elif groups[0].family == "text":
         axes.set_xlabel("examples or replies")
     if metric == "eval/exploitability":
-        scale_logarithmically(axes, [x.value for curve in curves for x in curve.values()])
+        drawn = [x.value for curve in curves for x in curve.values()]
+        apart = [y for lines in _seed_lines(axes) for line in lines for y in line[:, 1]]
+        scale_logarithmically(axes, drawn + apart)
     return figure
+
+
+def _draw_remaining_seeds(axes: Axes, index: int, places: list[int], values: np.ndarray) -> None:
+    """One by one, where some seed has no finite value: their mean would leave out its failure."""
+    has_no_mean = ~np.isfinite(values).all(axis=0)
+    if has_no_mean.any():
+        shown = np.convolve(has_no_mean, np.ones(3))[1:-1] > 0  # With the points next to those.
+        masks = np.isfinite(values) & shown
+        lines = [np.c_[places, np.where(x, y, np.nan)] for x, y in zip(masks, values, strict=True)]
+        axes.add_collection(LineCollection(lines, color=line_style(index)[0], lw=0.5, alpha=0.5))
+        axes.autoscale_view()
+
+
+def _seed_lines(axes: Axes) -> list[Any]:
+    return [x.get_segments() for x in axes.collections if isinstance(x, LineCollection)]
 
 
 def x_axis(groups: Sequence[Group]) -> str:
     """In a game, some methods count steps of the population and others those of one agent."""
-    return "iteration" if groups[0].is_of_a_game else "step"
+    return "iteration" if groups[0].family == "mean_field" else "step"
 
 
 def scale_logarithmically(axes: Axes, values: Sequence[float]) -> None:
     """If all values are positive. The limits follow them, since a band may reach below zero."""
+    values = [x for x in values if math.isfinite(x)]
     if values and min(values) > 0:
         axes.set(yscale="log", ylim=(min(values) / 2, max(values) * 2))
 

@@ -1,123 +1,147 @@
-"""Sorts runs into groups that differ only in their seed."""
+"""The seeds of one experiment, and what they score together."""
 
 import collections
 import dataclasses
+import functools
 import json
-import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl.reporting.seeds import Seed, seeds_of
+from jaxrl.reporting.settings import Settings, format_overrides
 from jaxrl.reporting.statistics import Estimate, mean
-from jaxrl.runner.progress import ROW_LABELS, Row
+from jaxrl.runner.progress import ROW_LABELS
 from jaxrl.runner.result import Result, Run
+from jaxrl.score_ranges import Range, stated_range, worst_of
+
+# As a share of a range. A sum of rewards in float32 may overstep it by so much.
+_ROUNDING = 1e-4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Group:
-    """The seeds of one configuration in one sweep."""
+    """Runs that differ only in their seed. None of its numbers depends on another group."""
 
     label: str
-    result: Result
-    runs: list[Run]
-    rows: list[Row]
-    """Of the runs that did not diverge."""
+    task: str
+    """With what tells it from other tasks of its name."""
+    settings: Settings
+    seeds: list[Seed]
+    sources: tuple[str, ...] = ()
+    bounds: Range | None = None
+    """The user's, in place of the task's range."""
+
+    @property
+    def runs(self) -> list[Run]:
+        """One for each seed."""
+        return [seed.run for seed in self.seeds]
 
     @property
     def score_metric(self) -> str:
         """The metric that ranks configurations."""
-        return str(self.result.config["score_metric"])
+        return str(self.settings.config["score_metric"])
 
     @property
-    def is_of_a_game(self) -> bool:
-        """Whether it trained on a mean-field game."""
-        return bool(self.result.config["env"].get("family") == "mean_field")
+    def minimizes(self) -> bool:
+        """Whether a lower score is better."""
+        return bool(self.settings.config.get("minimizes_score"))
 
     @property
-    def scores(self) -> list[float]:
-        """The final score of each finished seed."""
-        return [run.final[self.score_metric] for run in self.runs if run.status == "ok"]
+    def family(self) -> str | None:
+        """That of its task, unless it is a control task."""
+        return self.settings.config["env"].get("family")
 
     @property
     def metrics(self) -> set[str]:
         """The names of what was logged."""
-        return {name for row in self.rows for name in row}.difference(ROW_LABELS)
+        return {name for seed in self.seeds for row in seed.rows for name in row} - {*ROW_LABELS}
+
+    def having(self, *statuses: str) -> list[Seed]:
+        """Its seeds of these statuses."""
+        return [seed for seed in self.seeds if seed.status in statuses]
+
+    @functools.cached_property
+    def stated_range(self) -> Range | None:
+        """The task's, unless these runs' own scores disprove it."""
+        stated = (stated_range(seed.result.config, self.score_metric) for seed in self.seeds)
+        if not (ends := next(filter(None, stated), None)):
+            return None
+        rows = [row for seed in self.seeds for row in (*seed.rows, seed.run.final)]
+        scores = np.array([row.get(self.score_metric) for row in rows], float)
+        scores, slack = scores[np.isfinite(scores)], _ROUNDING * (ends[1] - ends[0])
+        return None if ((scores < ends[0] - slack) | (scores > ends[1] + slack)).any() else ends
+
+    @property
+    def scale(self) -> Range | None:
+        """The scores that count as 0 and as 1 across tasks."""
+        ends = self.bounds or self.stated_range
+        return ends and (ends[::-1] if self.minimizes else ends)
+
+    @functools.cached_property
+    def worst(self) -> float:
+        """What a diverged seed counts as."""
+        return self._worst_beside(seed.score for seed in self.having("ok"))
+
+    @property
+    def scores(self) -> list[float]:
+        """The final score of each seed that has ended, the diverged ones included."""
+        return [x.score if x.status == "ok" else self.worst for x in self.having("ok", "diverged")]
+
+    def table(self, metric: str, against: str = "step") -> tuple[list[int], np.ndarray]:
+        """The steps or iterations of a metric, and its values by seed and step.
+
+        From where a seed diverged, its score is the worst and its other metrics are NaN. Once any
+        seed has finished, those that have not are left out, as they are of the final scores.
+        """
+        has_finished = self.having("ok", "unscored")
+        seeds = self.having("ok", "unscored", "diverged") if has_finished else self.seeds
+        seeds = [seed for seed in seeds if seed.rows]
+        is_score = metric == self.score_metric
+        rows = (x for y in seeds for x in y.rows if metric in x or (is_score and y.is_lost_at(x)))
+        if not (places := sorted({row[against] for row in rows})):
+            return [], np.zeros((0, 0))
+        found = [seed.values(metric, against, places) for seed in seeds]
+        values, lost = map(np.array, zip(*found, strict=True))
+        if is_score:
+            values = np.where(lost, [self._worst_beside(x[~np.isnan(x)]) for x in values.T], values)
+        return places, values
 
     def curve(self, metric: str, against: str = "step") -> dict[int, Estimate]:
-        """The mean over seeds at each logged step, or iteration.
+        """The mean over seeds, wherever every one of them has a value."""
+        places, values = self.table(metric, against)
+        columns = zip(places, values.T, strict=True)
+        return {place: mean(x) for place, x in columns if not np.isnan(x).any()}
 
-        Seeds that were added to a sweep may have logged at other steps than the first ones. Each
-        is interpolated between its own points, so that all points rest on the same seeds.
-        """
-        by_run = collections.defaultdict(list)
-        for row in self.rows:
-            if row.get(metric) is not None:
-                by_run[row["run"]].append((row[against], row[metric]))
-        steps = sorted({step for points in by_run.values() for step, _ in points})
-        table = np.array(
-            [
-                np.interp(
-                    steps, [x for x, _ in points], [y for _, y in points], left=np.nan, right=np.nan
-                )
-                for points in by_run.values()
-            ]
-        )
-        return {step: mean(x[~np.isnan(x)]) for step, x in zip(steps, table.T, strict=True)}
+    def _worst_beside(self, scores: Iterable[float]) -> float:
+        """The user's bounds need not hold every score."""
+        ranges: list[Any] = [x for x in (self.stated_range, self.bounds) if x] or [None]
+        ends = [worst_of(x, self.minimizes) for x in ranges]
+        return float((max if self.minimizes else min)([*ends, *scores]))
 
 
 def group_runs(result: Result, source: str = "") -> list[Group]:
     """One group for each configuration of a sweep."""
-    rows = collections.defaultdict(list)
-    for row in result.metrics:
-        rows[row["run"]].append(row)
-    by_label = collections.defaultdict(list)
-    for run in result.runs:
-        parts = [result.config["algorithm"]["name"], format_overrides(run.overrides)]
-        by_label[" ".join(filter(None, [source and f"{source}:", *parts]))].append(run)
+    by_overrides = collections.defaultdict(list)
+    for seed in seeds_of(result, source):
+        by_overrides[json.dumps(seed.run.overrides)].append(seed)
     return [
         Group(
-            label=label,
-            result=result,
-            runs=runs,
-            rows=[row for run in runs if run.status != "diverged" for row in rows[run.run]],
+            label=f"{result.config['algorithm']['name']} {format_overrides(overrides)}".strip(),
+            task=result.config["env"]["name"],
+            settings=Settings.of(result.config, overrides),
+            seeds=seeds,
+            sources=(source,),
         )
-        for label, runs in by_label.items()
-    ]
-
-
-def groups_of(results: Sequence[Result]) -> list[Group]:
-    """Those of several sweeps, whose labels name their sweep if a task has more than one."""
-    sweeps = collections.Counter(result.config["env"]["name"] for result in results)
-    return [
-        group
-        for name, result in zip(source_names(results), results, strict=True)
-        for group in group_runs(result, name if sweeps[result.config["env"]["name"]] > 1 else "")
+        for seeds in by_overrides.values()
+        for overrides in [seeds[0].run.overrides]
     ]
 
 
 def by_task(groups: Sequence[Group]) -> dict[tuple[str, str], list[Group]]:
-    """By the task's name and the score."""
+    """By the task's name and the score, in alphabetical order."""
     found = collections.defaultdict(list)
     for group in groups:
-        found[group.result.config["env"]["name"], group.score_metric].append(group)
-    return found
-
-
-def source_names(results: Sequence[Result]) -> list[str]:
-    """Short names that tell sweeps apart, without the directories that they share."""
-    parents = [result.workdir.parent for result in results if result.workdir]
-    shared = Path(os.path.commonpath(parents)) if parents else Path()
-    return [
-        result.workdir.relative_to(shared).as_posix() if result.workdir else f"result {index + 1}"
-        for index, result in enumerate(results)
-    ]
-
-
-def format_overrides(overrides: dict[str, Any]) -> str:
-    """Swept values as `name=value`."""
-    return " ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for name, value in overrides.items()
-    )
+        found[group.settings.task_name, group.score_metric].append(group)
+    return dict(sorted(found.items()))

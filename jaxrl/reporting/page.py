@@ -2,16 +2,26 @@
 
 import base64
 import json
+import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
-from jaxrl.reporting.comparison import Comparison
+from jaxrl.reporting import notes
+from jaxrl.reporting.comparison import Comparison, left_out
 from jaxrl.reporting.comparison_figures import comparison_figures
 from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style, x_axis
-from jaxrl.reporting.groups import Group, by_task, source_names
+from jaxrl.reporting.groups import Group, by_task
+from jaxrl.reporting.pooling import separations, split_by
 from jaxrl.reporting.population import first_population, population_figure
-from jaxrl.reporting.tables import SCORE_COLUMNS, format_estimate, format_number, group_row
+from jaxrl.reporting.settings import differing
+from jaxrl.reporting.tables import (
+    SCORE_COLUMNS,
+    format_estimate,
+    format_number,
+    group_row,
+    seeds_cell,
+)
 from jaxrl.runner.result import Result
 
 _HEAD = """<!DOCTYPE html>
@@ -37,17 +47,18 @@ seeds.</p>"""
 
 
 def render_page(
-    results: Sequence[Result], groups: Sequence[Group], comparison: Comparison | None
+    sources: Mapping[str, Result], groups: Sequence[Group], comparisons: Sequence[Comparison]
 ) -> str:
-    """The comparison across tasks, one section for each task, then each sweep's settings."""
-    parts, names = (
-        [_HEAD, *(_comparison_section(comparison) if comparison else ())],
-        source_names(results),
-    )
+    """The comparisons across tasks, one section for each task, then each sweep's settings."""
+    parts = [_HEAD, *(part for one in comparisons for part in _comparison_section(one))]
+    unmatched = left_out(groups, comparisons)
+    if unmatched and len({group.task for group in groups}) > 1:
+        names = "; ".join(f"{group.label} ({group.task})" for group in unmatched)
+        parts.append(_note(f"Not compared across tasks, for want of a match on another: {names}."))
     for (task_name, metric), own in by_task(groups).items():
         parts += _task_section(task_name, metric, own)
     parts.append("<h2>Settings</h2>")
-    for name, result in zip(names, results, strict=True):
+    for name, result in sources.items():
         config = {key: value for key, value in result.config.items() if key != "batches"}
         text = json.dumps({**config, "timing": result.timing}, indent=2, ensure_ascii=False)
         parts.append(_details(name, f"<pre>{escape(text)}</pre>"))
@@ -55,28 +66,39 @@ def render_page(
 
 
 def _comparison_section(comparison: Comparison) -> Iterator[str]:
-    yield f"<h2>Across {len(comparison.bounds)} tasks</h2>"
-    yield (
-        '<p class="note">Every task weighs the same, on the scale below. A diverged seed counts '
-        "as the lowest score. Intervals are 95%, over seeds, and hold for these tasks only.</p>"
+    yield f"<h2>Across {len(comparison.tasks)} tasks</h2>"
+    yield _note(
+        "Every task weighs the same. A diverged seed has the worst score, and loses to any that "
+        "finished. Intervals are 95%, over seeds, and hold for these tasks only."
     )
-    if comparison.left_out:
-        names = escape("; ".join(comparison.left_out))
-        yield f'<p class="note">Left out, since they are not shared by all: {names}.</p>'
-    means = comparison.interquartile_means()
-    runs = {method: str(sum(map(len, tasks))) for method, tasks in comparison.scores.items()}
-    rows = [[escape(method), runs[method], format_estimate(x)] for method, x in means.items()]
-    yield _table(("Method", "Runs", "IQM"), rows, "scores")
+    yield from map(_note, notes.on_ranges(comparison.tasks_without_range))
+    means, ranks = comparison.interquartile_means(), comparison.mean_ranks()
+    groups = {method: comparison.groups(method) for method in comparison.methods}
+    rows = [
+        [
+            escape(x),
+            seeds_cell(y),
+            format_estimate(means[x]) if x in means else "-",
+            f"{ranks[x]:.2f}",
+        ]
+        for x, y in groups.items()
+    ]
+    yield _table(("Method", "Runs", "IQM", "Mean rank"), rows, "scores")
+    names = {x: notes.with_faults(x, y, of_all=True) for x, y in groups.items()}
     if rows := [
-        [escape(f"{a} over {b}"), f"{x.value:.2f}", f"{x.low:.2f} to {x.high:.2f}"]
+        [escape(f"{names[a]} over {names[b]}"), f"{x.value:.2f}", f"{x.low:.2f} to {x.high:.2f}"]
         for (a, b), x in comparison.improvements().items()
     ]:
         yield _table(("Improvement", "Probability", "Interval"), rows, "scores")
+    for method, own in groups.items():
+        if varying := differing([group.settings.method for group in own]):
+            yield _note(f"From task to task, {method} differs in {', '.join(varying)}.")
     with warnings.catch_warnings():  # The tables show the names that a figure's font cannot.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figures = comparison_figures(comparison, 7).items()
         yield from [_picture(as_svg(figure), caption, caption) for caption, figure in figures]
-    rows = [[escape(task), *map(format_number, ends)] for task, ends in comparison.bounds.items()]
+    scales = dict.fromkeys(comparison.tasks, (math.nan, math.nan)) | comparison.scales
+    rows = [[escape(task), *map(format_number, ends)] for task, ends in scales.items()]
     yield _table(("Task", "Counts as 0", "Counts as 1"), rows, "scores")
 
 
@@ -89,12 +111,14 @@ def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
         color, dash = line_style(index)
         row[0] = f'<span class="key" style="border-top: 3px {dash} {color}"></span>{row[0]}'
     yield _table(SCORE_COLUMNS, rows, "scores")
-    yield from (f'<p class="note">{note}</p>' for note in _notes(groups))
+    yield from map(_note, _notes(groups))
+    if stored := notes.stored_warnings(groups):
+        yield f"<h3>Warnings</h3><ul>{''.join(f'<li>{escape(x)}</li>' for x in stored)}</ul>"
     if failures := list(_failure_rows(groups)):
         yield "<h3>Failed and unfinished seeds</h3>"
         columns = ("Configuration", "Run", "Seed", "Status", "Step", "Cause")
         yield _table(columns, (map(escape, row) for row in failures), "failures")
-    if groups[0].is_of_a_game:
+    if groups[0].family == "mean_field":
         yield from _populations(drawn)
     yield from _samples(drawn)
     others = sorted({name for group in drawn for name in group.metrics} - {metric})
@@ -105,29 +129,28 @@ def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
 
 
 def _notes(groups: list[Group]) -> Iterator[str]:
-    runs = [run for group in groups for run in group.runs]
     if any(len(group.scores) == 1 for group in groups):
         yield "One seed gives no interval: the spread between seeds takes at least two."
-    if any(run.status == "diverged" for run in runs):
-        yield "Diverged seeds are left out of curves and scores, which flatters those figures."
-    if any(run.status == "unfinished" for run in runs):
-        yield "Unfinished seeds are in the curves as far as they got, but not in the scores."
-    if dropped := sum(sum(run.nonfinite.values()) for run in runs if run.status != "diverged"):
-        yield f"{dropped:,} transitions or updates were dropped for NaN or infinite values."
-    if cut := sum(run.final.get("eval/nonfinite_episodes", 0) for run in runs):
-        yield f"{cut:,} of the final evaluation episodes were cut short by NaN or infinite values."
-    if len({json.dumps(group.result.config["env"], sort_keys=True) for group in groups}) > 1:
-        yield "These sweeps differ in their task's settings or physics engine; see Settings."
+    yield from notes.on_counting(groups)
+    if any(group.having("diverged", "unfinished") for group in groups):
+        yield "Where a curve lacks a seed's value, it has no mean. Thin lines are the other seeds."
+    yield from separations(groups)
+    for alike in split_by(groups, lambda group: [group.task, group.settings.method_name]):
+        if names := differing([group.settings.method for group in alike]):
+            yield f"{'; '.join(group.label for group in alike)} differ in {', '.join(names)}."
     if len(groups) > MAX_CURVES:
         yield f"Only the first {MAX_CURVES} configurations are drawn."
 
 
 def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
     for group in groups:
-        for run in group.runs:
-            if run.status != "ok":
-                numbers = str(run.run), str(run.seed)
-                yield [group.label, *numbers, run.status, f"{run.steps:,}", run.error or ""]
+        for seed in group.having("diverged", "unfinished"):
+            numbers = str(seed.run.run), str(seed.run.seed)
+            yield [group.label, *numbers, seed.status, f"{seed.run.steps:,}", seed.cause]
+
+
+def _note(text: str) -> str:
+    return f'<p class="note">{escape(text)}</p>'
 
 
 def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
@@ -143,17 +166,18 @@ def _populations(groups: list[Group]) -> Iterator[str]:
             svg = as_svg(population_figure(population))
             yield _picture(svg, f"{group.label}, seed {seed}", "Shares by time and state")
         else:
-            yield f'<p class="note">{escape(group.label)} has no readable population.</p>'
+            yield _note(f"{group.label} has no readable population.")
 
 
 def _samples(groups: list[Group]) -> Iterator[str]:
     """The first and the latest replies of each configuration's first run."""
     for group in groups:
-        if own := [row for row in group.result.samples if row["run"] == group.runs[0].run]:
+        seed = group.seeds[0]
+        if own := [row for row in seed.result.samples if row["run"] == seed.run.run]:
             shown = [row for row in own if row["step"] in (own[0]["step"], own[-1]["step"])]
             columns = ("step", "prompt", "completion", "reward")
             cells = ((escape(_as_text(row.get(name))) for name in columns) for row in shown)
-            yield f"<h3>Held-out replies of {escape(group.label)}, seed {group.runs[0].seed}</h3>"
+            yield f"<h3>Held-out replies of {escape(group.label)}, seed {seed.run.seed}</h3>"
             yield _table([name.capitalize() for name in columns], cells, "samples")
 
 

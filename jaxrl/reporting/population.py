@@ -13,9 +13,9 @@ _SNAPSHOT = "eval/population"
 
 def first_population(group: Group) -> tuple[int, np.ndarray] | None:
     """The first seed that has a population, and that population."""
-    for run in group.runs:
+    for seed in group.seeds:
         try:
-            return run.seed, group.result.snapshot(_SNAPSHOT, run.run)
+            return seed.run.seed, seed.result.snapshot(_SNAPSHOT, seed.run.run)
         except JaxrlError:
             continue
     return None

@@ -5,40 +5,112 @@ import io
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxrl.reporting.comparison import Comparison
+from jaxrl.reporting.groups import Group, group_runs
+from jaxrl.reporting.seeds import Seed
 from jaxrl.runner.progress import Row
-from jaxrl.runner.result import Result, Run
+from jaxrl.runner.result import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_START_OF_A_COMPARISON = "statistic,method,".encode("utf-8-sig")
 
 
-def final_rows(result: Result) -> Iterator[Row]:
+def final_rows(result: Result) -> list[Row]:
     """One for each run."""
-    for run in result.runs:
-        yield _labels(result, run) | {"status": run.status, "steps": run.steps, **run.final}
+    return _by_run(pair for group in group_runs(result) for pair in _final_rows(group))
 
 
-def metric_rows(result: Result) -> Iterator[Row]:
+def metric_rows(result: Result) -> list[Row]:
     """One for each run and logging point."""
-    labels = {run.run: _labels(result, run) | {"status": run.status} for run in result.runs}
-    for row in sorted(result.metrics, key=lambda row: row["run"]):
-        yield labels.get(row["run"], {}) | row
+    return _by_run(pair for group in group_runs(result) for pair in _metric_rows(group))
 
 
-def comparison_rows(comparison: Comparison) -> Iterator[Row]:
+def sheets(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> dict[str, list[Row]]:
+    """By the suffix of their file's name. A seed that several sweeps hold has one sweep's rows."""
+    found = {
+        suffix: [
+            {"source": seed.source} | row | {"configuration": group.label}
+            for group in groups
+            for seed, row in make_rows(group)
+        ]
+        for suffix, make_rows in {"": _final_rows, "_curves": _metric_rows}.items()
+    }
+    return found | {"_across_tasks": [row for x in comparisons for row in _comparison_rows(x)]}
+
+
+def holds_a_comparison(path: Path) -> bool:
+    """Whether a file begins as a report's table across tasks does."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_START_OF_A_COMPARISON)) == _START_OF_A_COMPARISON
+    except OSError:
+        return False
+
+
+def _by_run(pairs: Iterable[tuple[Seed, Row]]) -> list[Row]:
+    return sorted((row for _, row in pairs), key=lambda row: row["run"])
+
+
+def _final_rows(group: Group) -> Iterator[tuple[Seed, Row]]:
+    """An empty cell would drop out of the reader's own mean, so a diverged run has the worst."""
+    for seed in group.seeds:
+        row = _labels(seed) | {"steps": seed.run.steps, **seed.run.final}
+        if seed.status == "diverged":
+            row[group.score_metric] = group.worst
+        if warnings := [*seed.result.warnings, *seed.run.warnings]:
+            row["warnings"] = "\n".join(warnings)
+        yield seed, row
+
+
+def _metric_rows(group: Group) -> Iterator[tuple[Seed, Row]]:
+    """A diverged run has the worst score at every later step at which the others have one."""
+    metric = group.score_metric
+    scored = {row["step"]: row for x in group.seeds for row in x.rows if metric in row}
+    for seed in group.seeds:
+        rows = {row["step"]: row for row in seed.rows}
+        if seed.status == "diverged":
+            for step in scored.keys() - rows.keys():
+                if seed.is_lost_at(other := scored[step]):
+                    rows[step] = {x: other[x] for x in other if x in ("step", "iteration")}
+        for step in sorted(rows):
+            is_lost = seed.is_lost_at(rows[step]) or rows[step].get(metric, 0) is None
+            yield seed, _labels(seed) | rows[step] | ({metric: group.worst} if is_lost else {})
+
+
+def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
     """Every number in the figures across tasks, and each task's scale."""
+
+    def row(statistic: str, method: str, **cells: Any) -> Row:
+        groups = comparison.groups(method)
+        counts = {
+            "runs": sum(len(group.scores) for group in groups),
+            **{x: _count(groups, x) for x in ("diverged", "unfinished")},
+        }
+        tasks = "; ".join(comparison.tasks)
+        return {"statistic": statistic, "method": method, **cells, **counts, "tasks": tasks}
+
+    # So that a method has one `iqm`, whichever others are in the report.
+    subset = {x: "" if comparison.is_all_of(x) else "_of_subset" for x in comparison.methods}
     for method, mean in comparison.interquartile_means().items():
         ends = {"low": mean.value - mean.margin, "high": mean.value + mean.margin}
-        yield {"statistic": "iqm", "method": method, "value": mean.value, **ends}
+        yield row(f"iqm{subset[method]}", method, value=mean.value, **ends)
     for (method, other), chance in comparison.improvements().items():
-        yield {"statistic": "improvement", "method": method, "over": other, **vars(chance)}
+        theirs = _count(comparison.groups(other), "diverged")
+        yield row("improvement", method, over=other, **vars(chance)) | {"over_diverged": theirs}
+    for method, rank in comparison.mean_ranks().items():
+        yield row(f"rank{subset[method]}", method, value=rank)
     for method in comparison.scores:
         for threshold, share in comparison.profile(method).items():
-            yield {"statistic": "profile", "method": method, "threshold": threshold, **vars(share)}
-    for task, (worst, best) in comparison.bounds.items():
+            yield row(f"profile{subset[method]}", method, threshold=threshold, **vars(share))
+    for task, (worst, best) in comparison.scales.items():
         yield {"statistic": "bounds", "task": task, "low": worst, "high": best}
+
+
+def _count(groups: Sequence[Group], status: str) -> int:
+    return sum(len(group.having(status)) for group in groups)
 
 
 def as_csv(rows: Iterable[Row]) -> bytes:
@@ -50,13 +122,15 @@ def as_csv(rows: Iterable[Row]) -> bytes:
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
-def _labels(result: Result, run: Run) -> Row:
+def _labels(seed: Seed) -> Row:
     """A swept list is text, so that rows can be grouped by it."""
-    names = {"task": result.config["env"]["name"], "algorithm": result.config["algorithm"]["name"]}
+    config, run = seed.result.config, seed.run
+    names = {"task": config["env"]["name"], "algorithm": config["algorithm"]["name"]}
     swept = {
         k: json.dumps(x) if isinstance(x, list | dict) else x for k, x in run.overrides.items()
     }
-    return {**names, **swept, "run": run.run, "seed": run.seed}
+    status = "diverged" if seed.status == "diverged" else run.status
+    return {**names, **swept, "run": run.run, "seed": run.seed, "status": status}
 
 
 def _cell(value: Any) -> Any:

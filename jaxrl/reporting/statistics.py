@@ -13,7 +13,7 @@ _ROUNDING = 1e-12
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """A value and the half-width of its interval, which is NaN for fewer than two scores."""
+    """A value and the half-width of its interval, which takes two scores and a finite value."""
 
     value: float
     margin: float
@@ -42,8 +42,8 @@ def _trimmed_mean(scores: ArrayLike, share: float) -> Estimate:
     ordered = np.sort(np.asarray(scores, float))
     cut = int(share * len(ordered))
     kept = ordered[cut : len(ordered) - cut]
-    if len(kept) < 2:
-        return Estimate(value=float(kept[0]) if len(kept) else np.nan, margin=np.nan)
+    if len(kept) < 2 or not np.isfinite(kept).all():
+        return Estimate(value=float(kept.mean()) if len(kept) else np.nan, margin=np.nan)
     winsorized = ordered.clip(kept[0], kept[-1])
     squares = np.sum(np.square(winsorized - winsorized.mean()))
     standard_error = np.sqrt(squares / (len(kept) * (len(kept) - 1)))
@@ -93,13 +93,14 @@ def probability_of_improvement(
     The interval is Newcombe's (2006, method 5). A bootstrap's has no width where a few seeds all
     happen to win.
     """
-    gaps = [np.subtract.outer(a, b) for a, b in zip(first, second, strict=True)]
-    value = float(np.mean([np.heaviside(one, 0.5).mean() for one in gaps]))
-    m, n = np.array([one.shape for one in gaps]).T
+    pairs = zip(first, second, strict=True)
+    wins = [np.greater.outer(a, b) + 0.5 * np.equal.outer(a, b) for a, b in pairs]
+    value = float(np.mean([one.mean() for one in wins]))
+    m, n = np.array([one.shape for one in wins]).T
 
     def variance(p: float) -> float:
         shared = ((m + n) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))
-        return float(p * (1 - p) * np.mean((1 + shared) / (m * n)) / len(gaps))
+        return float(p * (1 - p) * np.mean((1 + shared) / (m * n)) / len(wins))
 
     return _score_interval(value, variance)
 

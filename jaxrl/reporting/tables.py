@@ -3,29 +3,35 @@
 import math
 from collections.abc import Sequence
 
+from jaxrl.reporting import notes
 from jaxrl.reporting.groups import Group
 from jaxrl.reporting.statistics import Estimate, interquartile_mean, mean
 
 SCORE_COLUMNS = ("Configuration", "Seeds", "Steps", "Mean", "IQM", "Worst", "Best")
 
 
-def score_row(
-    label: str, scores: Sequence[float], seeds: int, steps: int, minimized: bool
-) -> list[str]:
+def group_row(group: Group) -> list[str]:
     """The cells under `SCORE_COLUMNS`."""
-    count = str(seeds) if len(scores) == seeds else f"{len(scores)} of {seeds}"
+    scores, steps = group.scores, max(run.steps for run in group.runs)
     estimates = [format_estimate(mean(scores)), format_estimate(interquartile_mean(scores))]
     extremes = [format_number(pick(scores, default=math.nan)) for pick in (min, max)]
-    if minimized:
+    if group.minimizes:
         extremes.reverse()
-    return [label, count, f"{steps:,}", *estimates, *extremes]
+    return [group.label, seeds_cell([group]), f"{steps:,}", *estimates, *extremes]
 
 
-def group_row(group: Group) -> list[str]:
-    """The row of a group's final scores."""
-    steps = max(run.steps for run in group.runs)
-    minimized = bool(group.result.config.get("minimizes_score"))
-    return score_row(group.label, group.scores, len(group.runs), steps, minimized)
+def seeds_cell(groups: Sequence[Group]) -> str:
+    """How many runs the numbers beside it count, and what went wrong with any."""
+    counted, total = sum(len(x.scores) for x in groups), sum(len(x.seeds) for x in groups)
+    count = str(total) if counted == total else f"{counted} of {total}"
+    return notes.with_faults(count, groups)
+
+
+def scores_as_text(groups: Sequence[Group]) -> str:
+    """The table for a terminal, with how it counts failed seeds, and the stored warnings."""
+    table = as_text([SCORE_COLUMNS, *map(group_row, groups)])
+    warnings = (f"Warning: {text}" for text in notes.stored_warnings(groups))
+    return "\n".join([table, *notes.on_counting(groups), *warnings])
 
 
 def format_estimate(estimate: Estimate) -> str:

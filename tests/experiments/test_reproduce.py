@@ -10,6 +10,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.experiments import arms, cli
+from jaxrl.experiments.benchmarks import score_cells
 from jaxrl.experiments.reproductions import (
     REPRODUCTIONS,
     SCALES,
@@ -24,7 +25,7 @@ from jaxrl.experiments.reproductions import (
     rfo,
     rspg,
 )
-from jaxrl.experiments.reproductions.text import tsrl
+from jaxrl.experiments.reproductions.text import summaries, tsrl
 from jaxrl.experiments.reproductions.text.study import Readiness, course
 from tests.helpers import read_json, snapshot, start_python
 
@@ -219,16 +220,28 @@ def stored_arm(label, smoothness):
         else {"status": "diverged", "steps": [0], "returns": [-9], "final": {}}
         for x in smoothness
     ]
-    return {"task": "A", "label": label, "steps": 1, "seeds": seeds}
+    task = {"task": "A", "env": {"name": "A"}, "score_range": [-20, 50]}
+    return {**task, "label": label, "steps": 1, "seeds": seeds}
 
 
-def test_differences_are_paired_by_seed_and_diverged_seeds_are_shown():
-    listed = [("TD3", [1, 50, 9]), ("TD3 + PAVE", [0.5, None, 8.5]), ("TD3 + CAPS", [None] * 3)]
+def test_differences_are_paired_by_seed_and_diverged_seeds_count_at_the_worst():
+    listed = [("TD3", [1, 50, 9]), ("TD3 + PAVE", [0.5, None, -1.5]), ("TD3 + CAPS", [None] * 3)]
+    listed.append(("TD3 + both", [0.5, 49.5, 8.5]))
     results = {"arms": [stored_arm(*arm) for arm in listed]}
     table = pave.tables(results)
-    assert "| TD3 + PAVE (1 of 3 diverged) | -9 | 4.5 ± 50.8 | 4.5 ± 50.8 | -0.5 ± 0 |" in table
-    assert "| TD3 + CAPS (3 of 3 diverged) | -9 | - | - | - | - |" in table
-    assert len(pave.figure(results).axes[0].lines) == 2
+    assert "| TD3 + PAVE (1 of 3 diverged) | -9 | -7 ± 28.1 | - | - | - |" in table
+    assert "| TD3 + CAPS (3 of 3 diverged) | -9 | -20.0 ± 0 | - | - | - |" in table
+    assert "| TD3 + both | -9 | 19.5 ± 65.3 | 19.5 ± 65.3 | -0.5 ± 0 |" in table
+    curves = pave.figure(results).axes[0].lines
+    assert [line.get_ydata()[-1] for line in curves] == [20, -7, -20, 19.5]
+
+
+def test_a_study_and_a_benchmark_count_a_diverged_seed_at_the_worst():
+    arm = stored_arm("A", [4, None, 10])
+    assert summaries.cell(arm, summaries.last("returns", 1)).startswith("-2 ±")
+    assert summaries.cell(arm, lambda seed: seed["final"]["eval/flip_rate"]) == "-"
+    assert score_cells(arm)[3:] == ["-2 ± 39.4", "4", "4, -20, 10 (1 diverged)"]
+    assert score_cells(arm | {"score_range": None})[3:5] == ["-inf", "4"]
 
 
 def test_the_four_goals_pay_alike_and_episodes_count_for_the_goal_that_they_end_at():

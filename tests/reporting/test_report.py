@@ -44,7 +44,7 @@ def test_the_page_has_the_scores_and_the_failed_seeds_and_stands_alone(sweep, tm
     scores = [run.final["eval/return"] for run in sweep.runs[1::2]]
     margin = stats.sem(scores) * stats.t.ppf(0.975, 4)
     _, failed, healthy, _, *failures = page.rows
-    assert failed[:4] == ["walk break_at=2.0", "0 of 5", "70", "-"]
+    assert failed[:4] == ["walk break_at=2.0", "5 (5 diverged)", "70", "-inf"]
     assert healthy[1:4] == ["5", "100", f"{np.mean(scores):.1f} ± {margin:.1f}"]
     assert healthy[4].startswith(f"{np.mean(sorted(scores)[1:4]):.1f} ±")
     assert [row[2:5] for row in failures] == [[str(seed), "diverged", "70"] for seed in range(5)]
@@ -58,7 +58,7 @@ def test_a_curve_is_the_mean_over_seeds_with_a_t_interval(sweep):
     points = healthy.curve("eval/return").values()
     np.testing.assert_allclose([point.value for point in points], curves.mean(0))
     np.testing.assert_allclose([point.margin for point in points], 2.776445 * stats.sem(curves))
-    assert not failed.curve("eval/return")
+    assert [step for step, x in failed.curve("eval/return").items() if x.value == -np.inf] == [70]
 
 
 def test_seeds_that_logged_at_other_steps_still_make_one_curve(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxrl.experiments.arm_scores import counted_seeds
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions.presentation import Described, finished_seeds, label_cell
 from jaxrl.reporting.figures import draw_curve, style_step_axis
@@ -57,9 +58,18 @@ def at(series: str, cost: str, spent: float, factor: float = 100) -> Pick:
 
 
 def cell(arm: Described, pick: Pick) -> str:
-    """The mean over seeds, with its 95% interval."""
-    values = [pick(seed) for seed in finished_seeds(arm)]
+    """The mean over seeds, with its 95% interval. There is none of what a diverged seed lacks."""
+    values = [_picked(seed, pick) for seed in counted_seeds(arm)]
     return format_number(values[0]) if len(set(values)) == 1 else format_estimate(mean(values))
+
+
+def _picked(seed: Seed, pick: Pick) -> float:
+    try:
+        return pick(seed)
+    except KeyError:
+        if seed.get("status") == "ok":
+            raise
+        return math.nan
 
 
 def table(
@@ -107,12 +117,13 @@ def draw(
 ) -> None:
     """Each arm's mean curve against its mean cost."""
     for index, arm in enumerate(arms):
-        if seeds := finished_seeds(arm):
+        curve, seeds = {}, counted_seeds(arm)
+        if all(series in seed and cost in seed for seed in seeds):
             # A metric of training has no value before it begins.
             spent = np.mean([seed[cost] for seed in seeds], 0)[-len(seeds[0][series]) :]
             points = map(mean, zip(*(seed[series] for seed in seeds), strict=True))
             curve = dict(zip(spent, points, strict=True))
-            draw_curve(axes, index, curve, band_opacity=0.1, label=arm["label"])
+        draw_curve(axes, index, curve, band_opacity=0.1, label=label_cell(arm))
     style_step_axis(axes)
     axes.set(**{"xlabel": "replies drawn", **labels})
     if axes.lines:

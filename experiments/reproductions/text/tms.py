@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from jaxrl import envs, llm
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions import Options
-from jaxrl.experiments.reproductions.presentation import finished_seeds
+from jaxrl.experiments.reproductions.presentation import finished_seeds, label_cell
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 
@@ -113,8 +113,9 @@ def figure(results: dict[str, Any]) -> Figure:
             if is_sft
             else points
         )
-        mean_point: Any = np.reshape(points, (len(seeds), 2, -1)).mean(0) if seeds else ([], [])
-        axes.plot(*mean_point, ".-" if is_sft else "o", label=arm["label"])
+        is_whole = len(seeds) == len(arm["seeds"])  # The mean of the others would flatter.
+        mean_point: Any = np.reshape(points, (len(seeds), 2, -1)).mean(0) if is_whole else ([], [])
+        axes.plot(*mean_point, ".-" if is_sft else "o", label=label_cell(arm))
     axes.set(xlabel="chores retained", ylabel="valid held-out paths")
     axes.legend(fontsize="xx-small", frameon=False)
     return made

@@ -1,0 +1,80 @@
+"""What a reader must know beside the numbers, in words that suit every medium."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxrl.reporting.groups import Group
+from jaxrl.reporting.seeds import FAILED_EPISODES
+
+# Counts in a final evaluation, of all seeds together, that its score should not be read without.
+_COUNTS = {
+    FAILED_EPISODES: "failed episodes",
+    "eval/skipped": "skipped examples",
+    "eval/trained_on": "examples also trained on",
+}
+
+
+def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
+    """Such as `2 diverged`, or `2 of 5 diverged`. Empty if nothing went wrong."""
+    among = f" of {sum(len(group.seeds) for group in groups)}" if of_all else ""
+    found = [
+        f"{count}{among} {status}"
+        for status in ("diverged", "unfinished")
+        if (count := sum(len(group.having(status)) for group in groups))
+    ]
+    finals = [seed.run.final for group in groups for seed in group.having("ok")]
+    for metric, words in _COUNTS.items():
+        if count := int(sum(final.get(metric) or 0 for final in finals)):
+            found.append(f"{words}: {count:,}")
+    return ", ".join(found)
+
+
+def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False) -> str:
+    """A text, with the `faults` in brackets."""
+    return f"{text} ({found})" if (found := faults(groups, of_all=of_all)) else text
+
+
+def on_counting(groups: Sequence[Group]) -> Iterator[str]:
+    """How failed and unfinished seeds enter the scores."""
+    failed = {(x.task, x.worst) for x in groups if x.having("diverged")}
+    for task, worst in sorted(failed):
+        if math.isfinite(worst):
+            yield f"A diverged seed counts as {worst:g}, the worst score of {task}."
+        else:
+            yield (
+                f"A diverged seed counts as {worst:g}, since {task} has no known worst score. For "
+                "a mean, give one: jaxrl report --bounds=LOW,HIGH."
+            )
+    if any(group.having("unfinished") for group in groups):
+        yield "Unfinished seeds have no final score. Repeat the training command to finish them."
+    alive = [seed for group in groups for seed in group.seeds if seed.status != "diverged"]
+    if dropped := sum(sum(seed.run.nonfinite.values()) for seed in alive):
+        yield f"{dropped:,} transitions or updates were dropped for NaN or infinite values."
+
+
+def on_ranges(tasks: Sequence[str]) -> Iterator[str]:
+    """Asks for those of these tasks."""
+    if tasks:
+        yield (
+            f"The IQM and the performance profile need each task's range of scores, which is not "
+            f"known for {'; '.join(tasks)}. Give it with --bounds=TASK=LOW,HIGH, or with `bounds=` "
+            "in Python."
+        )
+
+
+def stored_warnings(groups: Sequence[Group]) -> list[str]:
+    """What training warned of, once for each sweep or configuration."""
+    of_sweeps, of_runs = dict[tuple[str, str], None](), collections.defaultdict(list)
+    for group in groups:
+        for seed in group.seeds:
+            of_sweeps |= dict.fromkeys((seed.source, text) for text in seed.result.warnings)
+            for text in seed.run.warnings:
+                of_runs[group.label, text].append(str(seed.run.seed))
+    return [
+        *(f"{source}: {text}" if source else text for source, text in of_sweeps),
+        *(
+            f"{label}, seed{'s' * (len(seeds) > 1)} {', '.join(seeds)}: {text}"
+            for (label, text), seeds in of_runs.items()
+        ),
+    ]

@@ -1,0 +1,173 @@
+"""Sorts several sweeps into tasks and experiments, alike in whatever order they are named."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxrl.errors import unknown_name
+from jaxrl.problem import TASK_PREFIX
+from jaxrl.reporting.groups import Group, by_task, group_runs
+from jaxrl.reporting.seeds import Seed
+from jaxrl.reporting.settings import differing, format_overrides
+from jaxrl.runner.result import Result
+from jaxrl.score_ranges import Range
+
+ANY_TASK = ""
+_LONGEST_VARIANT = 40
+T = TypeVar("T")
+
+
+def by_source(results: Iterable[Result]) -> dict[str, Result]:
+    """Each sweep once, by a short name without the directories that they share."""
+    distinct = {_identity(result): result for result in results}
+    ordered = [distinct[key] for key in sorted(distinct)]
+    parents = [result.workdir.parent for result in ordered if result.workdir]
+    shared = Path(os.path.commonpath(parents)) if parents else Path()
+    names = [
+        result.workdir.relative_to(shared).as_posix() if result.workdir else f"result {index + 1}"
+        for index, result in enumerate(ordered)
+    ]
+    return dict(zip(made_unique(names), ordered, strict=True))
+
+
+def groups_of(sources: Mapping[str, Result], bounds: Mapping[str, Range]) -> list[Group]:
+    """One for each experiment. Labels name their sweeps, if a task has more than one."""
+    found = [group for name, result in sources.items() for group in group_runs(result, name)]
+    sweeps = collections.Counter(result.config["env"]["name"] for result in sources.values())
+    groups = []
+    for task, variant, own in _tasks(found):
+        name = own[0].settings.task_name
+        given = bounds.get(task) or bounds.get(name) or bounds.get(ANY_TASK)
+        for alike in split_by(own, _method_of):
+            for parts in partition(alike, _reason_to_keep_apart):
+                group = dataclasses.replace(_pooled(parts), task=task, bounds=given)
+                label = _label(group, variant, names_source=sweeps[name] > 1)
+                groups.append(dataclasses.replace(group, label=label))
+    known = {name for group in groups for name in (group.task, group.settings.task_name)}
+    for name in sorted(bounds.keys() - known - {ANY_TASK}):
+        raise unknown_name("task in the bounds", name, sorted(known))
+    places = {name: place for place, name in enumerate(sources)}
+    return sorted(groups, key=lambda group: (places[group.sources[0]], group.runs[0].run))
+
+
+def separations(groups: Sequence[Group]) -> Iterator[str]:
+    """Why groups are not of one task or one experiment, where their names do not show it."""
+    for namesakes in by_task(groups).values():
+        tasks = [own[0] for own in split_by(namesakes, lambda group: group.task)]
+        numbered = [group for group in tasks if " version=" in group.task]
+        for first, second in itertools.combinations(numbered, 2):
+            names = differing([first.settings.task, second.settings.task])
+            if changes := names or first.settings.task_changes(second.settings):
+                yield f"{first.task} and {second.task} differ: {'; '.join(changes)}."
+    for alike in split_by(groups, lambda group: [group.task, _method_of(group)]):
+        for first, second in itertools.combinations(alike, 2):
+            if reason := _reason_to_keep_apart(first, second):
+                yield f"{first.label} and {second.label} are not pooled: {reason}."
+
+
+def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    """Those whose keys are equal as JSON."""
+    found = collections.defaultdict(list)
+    for item in items:
+        found[json.dumps(key(item), sort_keys=True)].append(item)
+    return list(found.values())
+
+
+def partition(items: Sequence[T], differ: Callable[[T, T], Any]) -> list[list[T]]:
+    """Those that differ from the same others.
+
+    A run without a fingerprint is not known to differ from either of two that differ from each
+    other. Putting it with the first one would let order matter, so it joins neither.
+    """
+    others: list[list[int]] = [[] for _ in items]
+    for (i, first), (j, second) in itertools.combinations(enumerate(items), 2):
+        if differ(first, second):
+            others[i].append(j)
+            others[j].append(i)
+    return [[items[i] for i in part] for part in split_by(range(len(items)), others.__getitem__)]
+
+
+def made_unique(names: Sequence[str]) -> list[str]:
+    """Numbers the names that occur more than once."""
+    counts, numbers = collections.Counter(names), collections.defaultdict[str, int](int)
+    unique = []
+    for name in names:
+        numbers[name] += 1
+        unique.append(f"{name} #{numbers[name]}" if counts[name] > 1 else name)
+    return unique
+
+
+def _identity(result: Result) -> tuple[str, ...]:
+    content = [result.config, result.runs, result.metrics, result.warnings]
+    names = (result.config[part]["name"] for part in ("env", "algorithm"))
+    return str(result.workdir or ""), *names, json.dumps(content, sort_keys=True, default=repr)
+
+
+def _method_of(group: Group) -> Any:
+    return group.settings.method_name, group.settings.method
+
+
+def _tasks(groups: Sequence[Group]) -> Iterator[tuple[str, dict[str, Any], list[Group]]]:
+    """Each task's unique name, the settings that tell it from its namesakes, and its groups."""
+    for namesakes in split_by(groups, lambda group: group.settings.task_name):
+        by_metric = split_by(namesakes, lambda group: group.score_metric)
+        for own in by_metric:
+            metric = {"metric": own[0].score_metric} if len(by_metric) > 1 else {}
+            for variant, version in _variants(own):
+                name = f"{own[0].settings.task_name} {format_overrides(variant | metric)}"
+                yield name.strip(), variant, version
+
+
+def _variants(groups: Sequence[Group]) -> list[tuple[dict[str, Any], list[Group]]]:
+    """They are numbered where their settings are equal, or too long for a legend."""
+    telling, found = differing([group.settings.task for group in groups]), []
+    for alike in split_by(groups, lambda group: group.settings.task):
+        task, sweeps = alike[0].settings.task, split_by(alike, lambda group: group.sources)
+        versions = partition(sweeps, lambda a, b: a[0].settings.task_changes(b[0].settings))
+        for number, version in enumerate(versions, start=1):
+            variant = {name: task[name] for name in telling if name in task}
+            variant |= {"version": number} if len(versions) > 1 else {}
+            found.append((variant, [group for sweep in version for group in sweep]))
+    is_one_sweep = len({group.sources for group in groups}) == 1
+    if is_one_sweep or all(len(format_overrides(x)) <= _LONGEST_VARIANT for x, _ in found):
+        return found
+    return [({"version": number}, own) for number, (_, own) in enumerate(found, start=1)]
+
+
+def _reason_to_keep_apart(first: Group, second: Group) -> str:
+    """For equal settings. A shared seed shows a change that no fingerprint has seen."""
+    if changes := first.settings.run_changes(second.settings):
+        return "; ".join(changes)
+    theirs = {seed.run.seed: seed for seed in second.seeds}
+    for seed in first.seeds:
+        if seed.run.seed in theirs and seed.contradicts(theirs[seed.run.seed]):
+            return f"seed {seed.run.seed} ended differently in the two"
+    return ""
+
+
+def _pooled(parts: Sequence[Group]) -> Group:
+    """Of a seed's copies, the one that got furthest counts, and of those the worst."""
+
+    def precedence(seed: Seed) -> tuple[bool, int, float]:
+        score = seed.score if seed.status == "ok" else 0
+        return seed.status == "unfinished", -seed.run.steps, -score if parts[0].minimizes else score
+
+    copies = split_by((seed for part in parts for seed in part.seeds), lambda seed: seed.run.seed)
+    return dataclasses.replace(
+        parts[0],
+        seeds=sorted((min(x, key=precedence) for x in copies), key=lambda seed: seed.run.seed),
+        sources=tuple(dict.fromkeys(name for part in parts for name in part.sources)),
+    )
+
+
+def _label(group: Group, variant: dict[str, Any], *, names_source: bool) -> str:
+    first, *others = group.sources
+    source = ", ".join(group.sources) if len(others) < 2 else f"{first} and {len(others)} more"
+    shown = {name.removeprefix(TASK_PREFIX) for name in group.settings.overrides}
+    rest = format_overrides({name: x for name, x in variant.items() if name not in shown})
+    return f"{f'{source}: ' * names_source}{group.label}{f' on {rest}' * bool(rest)}"

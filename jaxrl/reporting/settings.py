@@ -1,0 +1,169 @@
+"""What a run's `config.json` says of its task and of its method, in a form that compares."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxrl import migrations
+from jaxrl.behaviour.comparison import SECTION, changes
+from jaxrl.behaviour.fingerprints import without_addresses
+from jaxrl.problem import MADE_WITH, TASK_PREFIX
+from jaxrl.score_ranges import stated_range
+
+# How a task is simulated or filmed belongs to the method. What distracts from it does not.
+_OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")
+_OF_THE_SCENE = "background_discs"
+_SECTIONS_OF_OPTIONS = ("dynamics", "options", MADE_WITH, "pixels")
+# These options of an algorithm say what its score means.
+_OF_THE_SCORE = {"eval/cvar": ("alpha", "gamma")}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Those of one configuration of a sweep. A task's option looks alike, set or swept."""
+
+    config: dict[str, Any]
+    overrides: dict[str, Any]
+    task: dict[str, Any]
+    method: dict[str, Any]
+    """The algorithm's options, the budget, the engine, the camera and the precision."""
+
+    @classmethod
+    def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Settings":
+        """Options that are newer than the run have the values that it behaved as."""
+        task, simulation = _split_task(_described_task(config), overrides)
+        options = _flattened(without_addresses(migrations.completed(config["algorithm"])))
+        for name, value in _swept(overrides, of_task=False).items():
+            options = {x: y for x, y in options.items() if not f"{x}.".startswith(f"{name}.")}
+            options |= _flattened({name: migrations.completed(value)})
+        metric = config["score_metric"]
+        task |= {"metric": metric, "minimized": bool(config.get("minimizes_score"))}
+        task |= {x: options[x] for x in _OF_THE_SCORE.get(metric, ()) if x in options}
+        budget = {x: config[x] for x in ("steps", "iterations") if config.get(x) is not None}
+        method = options | budget | simulation | {"precision": _precision(config)}
+        return cls(config=config, overrides=overrides, task=task, method=method)
+
+    @property
+    def task_name(self) -> str:
+        """Without its options."""
+        return str(self.config["env"]["name"])
+
+    @property
+    def method_name(self) -> str:
+        """The algorithm, with the values that a sweep gave it."""
+        swept = format_overrides(dict(sorted(_swept(self.overrides, of_task=False).items())))
+        return f"{self.config['algorithm']['name']} {swept}".strip()
+
+    def task_changes(self, other: "Settings") -> list[str]:
+        """What makes them two tasks, although their `task` settings are equal."""
+        first, second = _described_task(self.config), _described_task(other.config)
+        found = self._moved_files(other, "env")
+        if not _last_equally_long(first, second) and "episode_length" not in self.task:
+            found.append("the length of an episode")
+        ranges = {stated_range(x.config, self.task["metric"]) for x in (self, other)} - {None}
+        if len(ranges) > 1:
+            found.append("the range of its score")
+        # Another engine, camera or option changes the fingerprints of the same task.
+        if first | {"model": None} == second | {"model": None}:
+            if first.get("model") != second.get("model"):
+                found.append("its model")
+            found += changes(self.config, other.config, only="task")
+        return found
+
+    def code_changes(self, other: "Settings") -> list[str]:
+        """What differs in the user's own code for the algorithm, whatever the tasks."""
+        first, second = (x.config.get(SECTION) for x in (self, other))
+        if not (first and second):
+            return []
+        return changes({SECTION: first | {"tasks": []}}, {SECTION: second | {"tasks": []}})
+
+    def run_changes(self, other: "Settings") -> list[str]:
+        """What makes them two experiments, although all their settings are equal."""
+        return changes(self.config, other.config) + self._moved_files(other, "algorithm")
+
+    def _moved_files(self, other: "Settings", section: str) -> list[str]:
+        """Only fingerprints can show that a file in another place is the same file."""
+        if self.config.get(SECTION) and other.config.get(SECTION):
+            return []
+        first, second = (_addresses(x.config[section]) for x in (self, other))
+        return [name for name in differing([first, second]) if name in first and name in second]
+
+
+def format_overrides(overrides: Mapping[str, Any]) -> str:
+    """Swept values as `name=value`."""
+    return " ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for name, value in overrides.items()
+    )
+
+
+def differing(settings: list[dict[str, Any]]) -> list[str]:
+    """The names whose values are not the same in all."""
+    names = sorted({name for one in settings for name in one})
+    return [x for x in names if any(one.get(x) != settings[0].get(x) for one in settings)]
+
+
+def _described_task(config: dict[str, Any]) -> dict[str, Any]:
+    return dict(without_addresses(migrations.completed_task(config["env"])))
+
+
+def _addresses(settings: dict[str, Any]) -> dict[str, Any]:
+    blanked = _flattened(without_addresses(settings))
+    return {name: x for name, x in _flattened(settings).items() if blanked.get(name) != x}
+
+
+def _split_task(env: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    """The settings that make it another task, and those that belong to the method."""
+    camera = env.get("pixels", {}).keys() - {_OF_THE_SCENE}
+    if "physics" in env and "model" in env:  # Both depend on the method, too: see `task_changes`.
+        env = {name: x for name, x in env.items() if name not in ("model", "episode_length")}
+    env = dict(env)
+    for section in _SECTIONS_OF_OPTIONS:
+        if isinstance(env.get(section), dict):
+            env |= env.pop(section)
+    env |= {x.removeprefix(TASK_PREFIX): y for x, y in _swept(overrides, of_task=True).items()}
+    env = {name: _plain(x) for name, x in env.items() if (name, x) != (_OF_THE_SCENE, 0)}
+    of_method = {x: env.pop(x) for x in (*_OF_THE_SIMULATION, *sorted(camera)) if x in env}
+    return _flattened(env), _flattened(of_method)
+
+
+def _last_equally_long(*tasks: dict[str, Any]) -> bool:
+    """In the task's own steps, of which a camera's last action may repeat fewer."""
+    repeats = [task.get("pixels", {}).get("action_repeat", 1) for task in tasks]
+    ends = [task.get("episode_length", 0) * x for task, x in zip(tasks, repeats, strict=True)]
+    return bool(min(ends) > max(end - x for end, x in zip(ends, repeats, strict=True)))
+
+
+def _precision(config: dict[str, Any]) -> str:
+    """JAX's default for products is another on each kind of device."""
+    found = {
+        f"{'x64' if x.get('x64') else 'x32'}/{x.get('matmul_precision')}/{x.get('platform')}"
+        for x in config.get("machines", ())
+    }
+    return "+".join(sorted(found))
+
+
+def _plain(value: Any) -> Any:
+    """One spelling of 2, 2.0 and [2.0]."""
+    if isinstance(value, list):
+        return _plain(value[0]) if len(value) == 1 else list(map(_plain, value))
+    is_whole = isinstance(value, float) and math.isfinite(value) and value.is_integer()
+    return int(value) if is_whole else value
+
+
+def _swept(overrides: dict[str, Any], *, of_task: bool) -> dict[str, Any]:
+    return {name: x for name, x in overrides.items() if name.startswith(TASK_PREFIX) == of_task}
+
+
+def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_leaves(tree, ""))
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,52 @@
+"""What `jaxrl eval` makes of runs and episodes that failed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import jaxrl
+from jaxrl.experiments import cli
+
+TASK = """
+import dataclasses
+import jax.numpy as jnp
+from tests.toys import Clock, Constant, Walk
+
+class Ranged(Clock):
+    score_range = (-1, 5)
+
+class Still(Walk):
+    def evaluate(self, key, problem, state):
+        return {"eval/return": jnp.zeros(())}
+
+    def policy(self, state):
+        return Constant(action=jnp.zeros(1))
+"""
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text(TASK)
+    own = "--env=own.py:Ranged --algo=own.py:Still --compilation_cache=none"
+
+    def command(line):
+        capsys.readouterr()
+        assert cli.run(f"{line} {own}".split()) == 0
+        return capsys.readouterr().out
+
+    command("train --workdir=run --steps=100 --sweep=break_at=2,1e9")
+    assert [run.status for run in jaxrl.load_result("run").runs] == ["diverged", "ok"]
+    return lambda flags: command(f"eval run --episodes=4 {flags}")
+
+
+def test_a_diverged_run_and_one_whose_episodes_break_have_the_worst_score(evaluate):
+    def scores(flags=""):
+        lines = map(json.loads, evaluate(f"--json {flags}").splitlines())
+        return [(line["status"], line["eval/return"]) for line in lines]
+
+    assert scores() == [("diverged", -1), ("ok", 5)]
+    assert scores("--set=env.poison_at=3") == [("diverged", -1)] * 2
+    (row,) = (x for x in evaluate("").splitlines() if x.startswith("walk break_at=2"))
+    assert row.split()[2:7] == ["1", "(1", "diverged)", "70", "-1"]
