@@ -18,6 +18,8 @@ _OUTER_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 _WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG", "RESUME")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_CLASS_NOTES = ("__doc__", "__firstlineno__", "__static_attributes__")
 _MUTATING_METHODS = frozenset(
     (
         *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop"),
@@ -36,8 +38,8 @@ class Reading:
       constants: Its literals. `instructions` refers to them by their place here.
       references: Each global or enclosed name, with what is looked up on it straight away.
       attributes: Every name that it looks up on anything.
-      assigned: The outer names and attributes that it binds.
-      altered: Those that it may change in place.
+      assigned: What it binds: an outer `name`, an `.attribute` or a `[key`.
+      altered: Those that it may change in place, and any `(local` or argument.
       imports: The modules that it imports when it runs, each with its level.
     """
 
@@ -66,37 +68,31 @@ def read(code: types.CodeType) -> Reading:
     """Comments, docstrings, line numbers and the names of local variables do not show in it."""
     instructions: list[Any] = []
     constants: list[Any] = []
-    vocabulary, references, attributes, assigned, altered, imports = (set[Any]() for _ in range(6))
+    operators, references, attributes, assigned, altered, imports = (set[Any]() for _ in range(6))
     for part in _with_inner(code):
-        listed = [x for x in dis.get_instructions(part) if x.opname not in _WITHOUT_EFFECT]
+        listed = _instructions(part)
         instructions += _normalized(part, listed, constants)
-        stores = {_start(x) for x in listed if x.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")}
         for index, one in enumerate(listed):
+            # A variable that only its own inner functions enclose is a local one.
             is_outer = "DEREF" not in one.opname or one.argval in code.co_freevars
-            if one.opname in _OUTER_LOADS and is_outer:
+            if one.opname in _OUTER_LOADS and is_outer and one.argval != "__class__":
                 references.add((one.argval, _steps(listed, index)))
             elif one.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
                 attributes.add(one.argval)
-            elif one.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR") and is_outer:
+            elif one.opname in ("STORE_GLOBAL", "STORE_DEREF") and is_outer:
                 assigned.add(one.argval)
+            elif one.opname == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"):
+                assigned.add(f".{one.argval}")
             elif one.opname == "IMPORT_NAME":
                 imports.add((one.argval, listed[index - 2].argval))
-            elif one.opname == "BINARY_OP":
-                vocabulary.add(one.argrepr)
-            elif one.opname == "COMPARE_OP":
-                vocabulary.add(one.argval)
-            elif one.opname == "UNARY_NEGATIVE":
-                vocabulary.add("negative")
-            is_argument = one.opname == "LOAD_FAST" and (one.arg or 0) < part.co_argcount
-            if is_argument or one.opname in (*_OUTER_LOADS, *_ATTRIBUTE_LOADS):
-                steps = _steps(listed, index)
-                following = next((name for kind, name in steps if kind == "."), None)
-                if following in _MUTATING_METHODS or _start(one) in stores:
-                    altered.add(one.argval)
-    vocabulary |= attributes | {name for name, _ in references}
+            elif one.opname in ("BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE"):
+                operators.add(one.argval if one.opname == "COMPARE_OP" else one.argrepr or "minus")
+        for name, is_assigned in _changed_in_place(listed, code.co_freevars):
+            (assigned if is_assigned else altered).add(name)
+    vocabulary = operators | attributes | {name for name, _ in references}
     return Reading(
         instructions=tuple(instructions),
-        vocabulary=frozenset(vocabulary - {"[]", "super", "__class__", "AssertionError"}),
+        vocabulary=frozenset(vocabulary - {"[]", "super", "AssertionError"}),
         constants=tuple(constants),
         references=frozenset(references),
         attributes=frozenset(attributes),
@@ -125,6 +121,41 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _with_inner(constant)
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    listed = [x for x in dis.get_instructions(code) if x.opname not in _WITHOUT_EFFECT]
+    notes = {
+        i for i, x in enumerate(listed) if x.opname == "STORE_NAME" and x.argval in _CLASS_NOTES
+    }
+    return [x for i, x in enumerate(listed) if not notes & {i, i + 1}]
+
+
+def _changed_in_place(
+    listed: Sequence[dis.Instruction], enclosed: Sequence[str]
+) -> Iterator[tuple[str, bool]]:
+    """Each container that is, and with True each constant key that is given a new value."""
+    stores = {_start(x) for x in listed if x.opname in _ITEM_STORES}
+    for index, one in enumerate(listed):
+        is_cell = one.opname == "LOAD_DEREF" and one.argval not in enclosed
+        is_local = is_cell or one.opname.startswith("LOAD_FAST")
+        if not (is_local or one.opname in _OUTER_LOADS):
+            continue
+        # From 3.13 on, one instruction may load two locals.
+        *others, name = one.argval if isinstance(one.argval, tuple) else (one.argval,)
+        steps = _steps(listed, index)
+        names = [f"({name}" if is_local else name, *(f"{kind}{key}" for kind, key in steps)]
+        if names[-1][0] == "." and names[-1][1:] in _MUTATING_METHODS:
+            yield names[-2], False
+        elif _start(one) in stores:
+            yield from ((f"({other}", False) for other in others)
+            end = index + 1 + sum(1 + (kind == "[") for kind, _ in steps)
+            key, after = listed[end : end + 2]
+            is_constant = isinstance(key.argval, str) and key.opname in _CONSTANT_LOADS
+            if is_constant and after.opname in ("COPY", *_ITEM_STORES) and names[-1][0] != "(":
+                yield f"[{key.argval}", True
+            else:
+                yield names[-1], False
 
 
 def _normalized(

@@ -73,6 +73,8 @@ def reach(roots: Mapping[str, Any]) -> Reach:
         walk = _Walk(roots, known, plain)
         if walk.usage == known:
             return walk.found
+        if any(name[0] == "[" for name in walk.usage.assigned | walk.usage.altered):
+            plain.clear()  # A dict may have an entry that is state.
         known = walk.usage
 
 
@@ -99,8 +101,9 @@ class _Usage:
             altered=self.altered | code.altered,
         )
 
-    def is_state(self, name: str, value: Any) -> bool:
-        return name in self.assigned or (name in self.altered and isinstance(value, _CONTAINERS))
+    def is_state(self, keys: Sequence[str], value: Any) -> bool:
+        changed = self.assigned | self.altered if isinstance(value, _CONTAINERS) else self.assigned
+        return not changed.isdisjoint(keys)
 
 
 class _Walk:
@@ -161,7 +164,8 @@ class _Walk:
             self._irregular += 1
             self._object(name, value)
         if isinstance(value, Mapping):
-            keys = sorted(((self.content(name, key), key) for key in value), key=lambda x: x[0])
+            kept = [key for key in value if not self._known.is_state([f"[{key}"], value[key])]
+            keys = sorted(((self.content(name, key), key) for key in kept), key=lambda x: x[0])
             items = [(at, self.content(f"{name}[{at[:4]}]", value[key])) for at, key in keys]
         elif isinstance(value, set | frozenset):
             items = sorted((self.content(name, x), "") for x in value)
@@ -194,9 +198,9 @@ class _Walk:
             return self._object(name, value)
         return ""
 
-    def _file(self, name: str, value: Any, owner: Any = None, key: str = "") -> None:
-        """Records what `owner` calls `key`, unless that is state that the code changes."""
-        if value is ABSENT or self._known.is_state(key, value):
+    def _file(self, name: str, value: Any, owner: Any = None, *keys: str) -> None:
+        """Records a value, unless the code changes it under one of `keys`."""
+        if value is ABSENT or self._known.is_state(keys, value):
             return
         if isinstance(value, Table):
             self.found.tables[name] = value
@@ -218,7 +222,7 @@ class _Walk:
         literals = sorted({self.content(name, x) for x in code.literals})
         _add(self.found.code, name, (exact, digest(sorted(code.vocabulary), literals)))
         for key, default in bytecode.defaults(function).items():
-            self._file(f"{key} of {name}", default, key=key)
+            self._file(f"{key} of {name}", default, None, f"({key}")
         enclosed = dict(introspection.enclosed_values(function))
         for key, steps in sorted(code.references, key=repr):
             if key in enclosed:
@@ -229,17 +233,17 @@ class _Walk:
                 )
         if code.vocabulary & {"environ", "getenv"}:
             for key in sorted(filter(str.isidentifier, code.texts)):
-                self._file(f"${key}", os.environ.get(key), sys.modules["os"], f"${key}")
+                self._file(f"${key}", os.environ.get(key), os)
         for module, level in sorted(code.imports):
             self._import(module, level, function.__globals__.get("__package__"))
         self._reads_files = outer
 
     def _follow(self, name: str, value: Any, steps: Sequence[bytecode.Step], owner: Any) -> None:
         """Only as far as the code reads: `FLAGS.goal` does not depend on `FLAGS.steps`."""
-        key = name
+        keys = [name]
         for kind, step in steps:
             is_module = isinstance(value, types.ModuleType)
-            if self._known.is_state(key, value) or (is_module and not self._authors.owns(value)):
+            if self._known.is_state(keys, value) or (is_module and not self._authors.owns(value)):
                 break
             if kind == "[" and isinstance(value, dict) and step in value:
                 inner, label = value[step], f"{name}[{step!r}]"
@@ -249,8 +253,8 @@ class _Walk:
                 break
             if inner is ABSENT or (not is_module and hasattr(type(inner), "__get__")):
                 break  # A method may read any of its object's attributes.
-            name, key, value = label, str(step), inner
-        self._file(name, value, owner, key)
+            name, keys, value = label, [f"{kind}{step}", *[step] * is_module], inner
+        self._file(name, value, owner, *keys)
 
     def _import(self, module: str, level: int, package: str | None) -> None:
         """A module of the user's that a function imports may not have been imported yet."""
@@ -283,7 +287,7 @@ class _Walk:
                 label = (
                     f"{owner.__name__}.{key}" if owner is not value and is_root else prefix + key
                 )
-                self._file(label, member, owner, key)
+                self._file(label, member, owner, f".{key}", *[key] * is_module)
         return ""
 
     def _wanted(self, value: Any, kind: type, is_own: bool, is_root: bool) -> set[str]:

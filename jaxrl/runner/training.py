@@ -137,7 +137,7 @@ def _stored_config(workdir: PathLike | None) -> dict[str, Any] | None:
     directory = RunDirectory(Path(workdir).expanduser()) if workdir else None
     return (
         directory.stored_config()
-        if directory and any(directory.path.glob("checkpoints/*/[0-9]*"))
+        if directory and directory.has_started()
         else None
     )
 
@@ -170,7 +170,7 @@ def _continued(
 ) -> dict[str, Any] | None:
     """The stored config, if there is one. Refuses one that `config` does not continue."""
     earlier = directory.earlier_config(config)
-    if earlier and earlier["batches"]:
+    if earlier:
         continuing.check_precision(directory.path, earlier, config)
         continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
     return earlier
