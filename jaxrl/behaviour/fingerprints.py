@@ -44,7 +44,7 @@ def of_task(problem: Any) -> Fingerprint:
     return {name: value for name, value in record.items() if value}
 
 
-def of_algorithms(algorithms: Iterable[Config]) -> Fingerprint:
+def of_algorithms(algorithms: Iterable[Config], problem: Any) -> Fingerprint:
     """That of the user's own code in some algorithms. It is empty for ours."""
     roots: dict[str, Any] = {}
     for algorithm in algorithms:
@@ -52,7 +52,7 @@ def of_algorithms(algorithms: Iterable[Config]) -> Fingerprint:
             is_taken = name in roots and type(roots[name]) is type(part) and not callable(part)
             if not is_taken and all(part is not x for x in roots.values()):
                 roots[name if name not in roots else f"{name} #{len(roots)}"] = part
-    edits.notice((found := reach(roots)).bindings)
+    edits.notice((found := reach(roots, problem)).bindings)
     return {name: value for name, value in _of_python(found).items() if value}
 
 

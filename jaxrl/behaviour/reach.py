@@ -66,11 +66,15 @@ class Reach:
     bindings: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
 
 
-def reach(roots: Mapping[str, Any]) -> Reach:
-    """From some named objects. It calls none of the user's functions."""
+def reach(roots: Mapping[str, Any], argument: Any = None) -> Reach:
+    """From some named objects. It calls none of the user's functions.
+
+    Of `argument`, which they are called with, it adds what they use beyond our own interface.
+    """
     known, plain = _Usage(), dict[int, tuple[Any, str]]()
     while True:  # A pass may find code that uses, or changes, what an earlier one passed over.
         walk = _Walk(roots, known, plain)
+        walk.add_argument(argument)
         if walk.usage == known:
             return walk.found
         if any(name[0] == "[" for name in walk.usage.assigned | walk.usage.altered):
@@ -144,6 +148,13 @@ class _Walk:
         self._depth -= 1
         (self._plain if irregular == self._irregular else self._seen)[id(value)] = value, found
         return found
+
+    def add_argument(self, value: Any) -> None:
+        if self._authors.owns(kind := type(value)):
+            ours = [dir(base) for base in kind.__mro__ if not self._authors.owns(base)]
+            for key in sorted(self._known.attributes.difference(_WITHOUT_BEARING, *ours)):
+                for member, owner in self._members(value, kind, key):
+                    self._file(f"{kind.__name__}.{key}", member, owner, f".{key}")
 
     def _data(self, name: str, value: Any) -> str | None:
         if isinstance(value, np.ndarray) and value.dtype == object:
@@ -323,7 +334,9 @@ class _Walk:
                 yield own, value
                 inherited = [(x, base) for x, base in inherited if hasattr(type(x), "__get__")]
         for member, base in inherited:
-            if self._authors.owns(base) and not inspect.ismemberdescriptor(member):
+            inner = introspection.unwrapped(member)
+            is_added = isinstance(inner, types.FunctionType) and not self._authors.owns(inner)
+            if self._authors.owns(base) and not (is_added or inspect.ismemberdescriptor(member)):
                 yield member, base
 
 

@@ -36,7 +36,7 @@ def describe_sweep(
         "machines": [hardware.describe_machine()],
         "sources": sources.describe(member.algorithm for member in variants),
         comparison.SECTION: {
-            "algorithm": fingerprints.of_algorithms(member.algorithm for member in variants),
+            "algorithm": fingerprints.of_algorithms([x.algorithm for x in variants], problems[0]),
             "tasks": [fingerprints.of_task(x) for x in problems],
         },
     }

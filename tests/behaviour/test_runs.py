@@ -131,6 +131,19 @@ def test_a_notebook_trains_and_evaluates_the_code_as_it_is_now():
     assert scores() == (-0.125, -0.5)
 
 
+def test_a_method_that_only_the_users_algorithm_calls_counts():
+    text = TASK.replace(
+        "    def reset(", "    def best(self):\n        return BEST\n\n    def reset("
+    )
+    notebook = cell("BEST = 0.5" + text.replace("full(1, ACTION)", "full(1, problem.best())"))
+    algorithm, task = notebook.Fixed(), notebook.Target()
+    assert score(algorithm, task, workdir="run") == 0
+    notebook.BEST = 1.0
+    with pytest.raises(jaxrl.ConfigError, match=r"BEST: 0\.5 -> 1\.0"):
+        score(algorithm, task, workdir="run")
+    assert score(algorithm, task) == -0.5
+
+
 def test_training_follows_a_change_that_only_the_trace_shows():
     text = TASK.replace("@jax.jit", "import io\nTEXT = io.StringIO('x')\n")
     notebook = cell(text.replace("GOAL - ", "len(TEXT.getvalue()) - "))
