@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxrl import llm
+from jaxrl.config import planned
 from jaxrl.llm.checkpoint import read_architecture
 from jaxrl.llm.source import Source
 from jaxrl.llm.training.sizing import is_tiny
@@ -20,6 +21,8 @@ class _Settings:
     pretrained_steps: int
     stages: dict[str, int] = dataclasses.field(default_factory=dict)
     """Options in steps, which grow with a pretrained model's budget."""
+    halves: tuple[str, ...] = ()
+    """Those that are half of any budget."""
 
 
 _SETTINGS: dict[type[LanguageTrainer], _Settings] = {
@@ -32,7 +35,7 @@ _SETTINGS: dict[type[LanguageTrainer], _Settings] = {
     llm.Unlearning: _Settings({}, 800, 800),
     llm.GradientAscent: _Settings({}, 800, 800),
     llm.LeakAttack: _Settings({}, 400, 400),
-    llm.TMS: _Settings({}, 64_000, 4_096, {"teacher_steps": 2_048}),
+    llm.TMS: _Settings({}, 64_000, 4_096, halves=("teacher_steps",)),
     llm.SelfRewarding: _Settings({}, 2_048, 512, {"round_prompts": 128}),
     llm.DCO: _Settings({}, 32_000, 2_048),
 }
@@ -54,16 +57,17 @@ def from_scratch(
 
 
 def from_checkpoint(
-    tiny: LanguageTrainer, model: str, on_accelerator: bool
+    tiny: LanguageTrainer, model: str, on_accelerator: bool, revision: str | None = None
 ) -> tuple[LanguageTrainer, int, int | None]:
     """The settings, the steps, and the number of evaluations. A large model gets adapters."""
     settings = _SETTINGS[type(tiny)]
-    if is_tiny(read_architecture(Source(model))):
+    if is_tiny(read_architecture(Source(model, revision))):
         return tiny.replace(model=model), settings.tiny_steps, None
     scale = _ACCELERATOR_SCALE if on_accelerator else 1
     options: dict[str, Any] = _ADAPTERS | {"batch_size": scale * _ADAPTERS["batch_size"]}
-    options |= {name: scale * steps for name, steps in settings.stages.items()}
+    steps = scale * settings.pretrained_steps
+    options |= {name: scale * stage for name, stage in settings.stages.items()}
+    options |= {name: planned(steps // 2, steps=steps) for name in settings.halves}
     if hasattr(tiny, "generator"):
         options["generator"] = llm.ContextGenerator(lora_rank=options["lora_rank"])
-    steps = scale * settings.pretrained_steps
     return type(tiny)(model=model, **options), steps, _EVALUATIONS_OF_A_LARGE_MODEL

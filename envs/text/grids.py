@@ -4,7 +4,7 @@ import abc
 import random
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from jaxrl.config import option
 from jaxrl.envs.text.recipe import Generated, is_held_out
@@ -15,6 +15,7 @@ from jaxrl.llm.examples import Example
 
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _MOVE = re.compile(rf"\b(?:{'|'.join(_MOVES)})\b")
+_MOVABLE = re.compile("[AKX]")
 _SUCCESS = 10.0
 _DRAWS_THAT_EXHAUST = 5000
 
@@ -22,7 +23,7 @@ _DRAWS_THAT_EXHAUST = 5000
 class GridGame(TextEnvironment):
     """The action is the last of the words up, down, left and right in a reply."""
 
-    max_new_tokens = 8
+    max_new_tokens, score_range = 8, (0.0, _SUCCESS)
 
     def __init__(self, max_turns: int = 12, history: int = 0) -> None:
         self.max_turns, self.history = max_turns, history
@@ -109,6 +110,9 @@ class Grids(Generated):
     solver_noise: float | None = option(
         None, "For SFT: a solver's turns, with this share of random moves.", minimum=0, maximum=1
     )
+    split: Literal["map", "start"] = option(
+        "map", "Hold out whole maps, or starts, some of which training can reach.", earlier="start"
+    )
 
     @abc.abstractmethod
     def rules(self) -> tuple[GridGame, str, str]:
@@ -139,7 +143,8 @@ class Grids(Generated):
         while len(found) < count and misses < _DRAWS_THAT_EXHAUST:
             flat, misses = "".join(rng.sample(cells, len(cells))), misses + 1
             grid = "\n".join(flat[x : x + self.size] for x in range(0, len(flat), self.size))
-            if is_held_out(grid) == held_out and grid not in found and game.solution(grid):
+            essence = _MOVABLE.sub(".", grid) if self.split == "map" else grid
+            if is_held_out(essence) == held_out and grid not in found and game.solution(grid):
                 found[grid], misses = None, 0
         if not found:
             raise ConfigError(f"Too few such grids can be won within max_turns={self.max_turns}.")

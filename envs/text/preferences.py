@@ -60,7 +60,9 @@ class Knapsack(Generated):
             for x in rng.sample(range(10**6), min(self.train_size + self.held_out_size, 10**6))
         ]
         train, held_out = examples[self.held_out_size :], examples[: self.held_out_size]
-        return TextTask(train, held_out, reward=pack, exact=self.exact)
+        excess = self.penalty * (_all_choices() @ weights - capacity).clip(0)
+        bounds = -self.penalty * weights.sum(), (_all_choices() @ values.sum(0) - excess).max()
+        return TextTask(train, held_out, reward=pack, exact=self.exact, score_range=bounds)
 
 
 def _all_choices() -> np.ndarray:
@@ -82,7 +84,7 @@ class Wordsmith(Generated):
             [self._example(rng, x) for x in [x for x in words if is_held_out(x) == side][:size]]
             for side, size in ((False, self.train_size), (True, self.held_out_size))
         )
-        return TextTask(train, held_out, reward=quality, exact=self.exact)
+        return TextTask(train, held_out, reward=quality, exact=self.exact, score_range=(0, 1))
 
     def _example(self, rng: random.Random, required: str) -> Example:
         candidates = dict.fromkeys(_write(rng, required, rng.random()) for _ in range(4 * _ANCHORS))

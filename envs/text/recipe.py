@@ -2,7 +2,7 @@
 
 import abc
 import hashlib
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxrl.config import Config, describe, option
 from jaxrl.llm import TextTask
@@ -15,6 +15,9 @@ _ONE_IN_SO_MANY_IS_HELD_OUT = 5
 
 class TextRecipe(Config, abc.ABC):
     """The options of a text task."""
+
+    is_random: ClassVar[bool] = True
+    """Whether its examples come in a random order."""
 
     exact: bool | None = option(
         None, "Whether a reply must be the answer token for token. [for a model that reads bytes]"
@@ -33,7 +36,7 @@ class TextRecipe(Config, abc.ABC):
         task = self.task()
         if self.packs:
             task = PackedTask(task, deal(task.train, self.packs), deal(task.held_out, self.packs))
-        task.name = type(self).__name__
+        task.name, task.is_shuffled = type(self).__name__, task.is_shuffled or self.is_random
         task.options = {name: x for name, x in describe(self).items() if name != "type"}
         return task
 

@@ -88,7 +88,13 @@ class Drafts(Generated):
         rng = random.Random(self.data_seed)
         train = itertools.islice(self._examples(rng, False), self.train_size)
         held_out = itertools.islice(self._examples(rng, True), self.held_out_size)
-        return TextTask(list(train), list(held_out), reward=draft_quality, exact=self.exact)
+        return TextTask(
+            list(train),
+            list(held_out),
+            reward=draft_quality,
+            exact=self.exact,
+            score_range=(0, _TOP_SCORE),
+        )
 
     def _examples(self, rng: random.Random, held_out: bool) -> Iterator[Example]:
         while True:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from jaxrl import user_code
 from jaxrl.config import option
@@ -16,6 +17,8 @@ from jaxrl.llm.guard import find_function
 class Data(TextRecipe):
     """Prompts, completions or pairs in JSON Lines, JSON or CSV."""
 
+    is_random: ClassVar[bool] = False
+
     path: str | None = option(None, "The file, as --data gives it.")
     held_out_path: str | None = option(None, "One to evaluate on. [a tenth of the prompts]")
     reward_function: str | None = option(None, "FILE.py:name or module:name, as --reward gives it.")
@@ -24,6 +27,16 @@ class Data(TextRecipe):
     answer_column: str = option("answer", "The one that holds the right answer.")
     completion_column: str = option("completion", "The one that SFT teaches. [else the answer]")
     level_column: str = option("level", "The one that holds the difficulty, for a curriculum.")
+    drop_overlap: bool = option(
+        True, "Whether to leave out training rows whose prompts are held out.", earlier=False
+    )
+
+    def build(self) -> TextTask:
+        task = super().build()
+        assert task.options
+        # Where nothing overlaps, both values give one task, which so has one description.
+        task.options["drop_overlap"] = bool(getattr(task, "source", task).dropped)
+        return task
 
     def task(self) -> TextTask:
         if not self.path:
@@ -35,6 +48,7 @@ class Data(TextRecipe):
             reward=find_function(reward, "reply", "example") if reward else None,
             environment=_load_environment(self.environment) if self.environment else None,
             exact=self.exact,
+            drop_overlap=self.drop_overlap,
         )
 
     def _examples(self, name: str) -> Iterator[Example]:

@@ -10,7 +10,7 @@ from jaxrl import llm
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
-from jaxrl.llm.checkpoint import read_architecture
+from jaxrl.llm.checkpoint import read_architecture, read_model
 from jaxrl.llm.decoder import checked_precision
 from jaxrl.llm.generation import read_request, reply_limit
 from jaxrl.llm.source import Source
@@ -59,7 +59,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     architecture, tokenizer = read_architecture(source), read_tokenizer(source)
     limit = reply_limit(architecture, tokenizer, values.max_new_tokens)
     read_request(architecture, tokenizer, prompts, limit, **options)
-    model = llm.load_model(values.model, dtype=dtype, revision=values.revision)
+    model = read_model(source, dtype, None)
     options |= {"max_new_tokens": limit, "sampling": sampling, "seed": seed}
     print(*llm.generate(model, tokenizer, prompts, **options))
 

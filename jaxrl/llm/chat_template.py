@@ -14,6 +14,8 @@ Conversation = Sequence[Mapping[str, Any]]
 
 # These tags only mark the assistant's words. An `if` keeps their effect on white space.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# With today's date, a model would get other prompts each day. Llama's templates fall back on this.
+_DATE = datetime.datetime(2024, 7, 26)
 
 
 def render(template: str, messages: Conversation, variables: Mapping[str, Any]) -> str:
@@ -35,7 +37,7 @@ def _compiled(template: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
     sandbox.globals |= {"tools": None, "documents": None}
     plain = _GENERATION_TAG.sub(lambda x: x[1] + ("endif" if x[2] else "if true") + x[3], template)
     return sandbox.from_string(plain)
@@ -43,10 +45,6 @@ def _compiled(template: str) -> Any:
 
 def _refuse(reason: str) -> NoReturn:
     raise ConfigError(f"The chat template refuses these messages: {reason}")
-
-
-def _now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
 
 
 def as_transcript(prompt: str | Conversation) -> str:

@@ -1,7 +1,6 @@
 """Loads and saves models in the layout of the Hugging Face hub."""
 
 import contextlib
-import functools
 import json
 import shutil
 import tempfile
@@ -84,18 +83,9 @@ def read_architecture(source: Source) -> Architecture:
 
 
 def checksum(source: Source) -> str:
-    """Of the files that decide what a checkpoint computes."""
-    names = ("config.json", "tokenizer.json", *_weight_files(source))
-    sums = [
-        _file_checksum(path, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in map(source.require, names)
-    ]
+    """Of the files that decide what a checkpoint computes from tokens."""
+    sums = [*map(source.checksum, ("config.json", "tokenizer.json", *weight_files(source)))]
     return f"{zlib.crc32(repr(sums).encode()):08x}"
-
-
-@functools.lru_cache(maxsize=256)
-def _file_checksum(path: Path, *version: Any) -> int | None:
-    return files.checksum(path)
 
 
 def save_model(folder: files.PathLike, model: Decoder, tokenizer: Tokenizer | None = None) -> None:
@@ -141,8 +131,9 @@ def _check_memory(source: Source, shapes: Any, dtype: str, mesh: Mesh | None) ->
         )
 
 
-def _weight_files(source: Source) -> list[str]:
-    if source.find(_WEIGHTS):
+def weight_files(source: Source) -> list[str]:
+    """The one, or the shards."""
+    if source.find(_WEIGHTS, surely=not source.find(_INDEX)):
         return [_WEIGHTS]
     index = source.read_json(_INDEX).get("weight_map")
     if not isinstance(index, dict):
@@ -161,7 +152,7 @@ def _tensors(source: Source) -> Iterator[dict[str, Any]]:
     """The open file that holds each tensor."""
     safetensors, holders = extra("safetensors"), dict[str, Any]()
     with contextlib.ExitStack() as stack:
-        for name in _weight_files(source):
+        for name in weight_files(source):
             try:
                 file = stack.enter_context(safetensors.safe_open(source.require(name), "numpy"))
             except (safetensors.SafetensorError, OSError) as error:

@@ -33,6 +33,8 @@ class TextEnvironment(abc.ABC):
     """How many earlier observations, each with its reply, a prompt shows."""
     max_prompt_tokens: int | None = None
     """By default twice the longest first prompt, for each observation shown, and its replies."""
+    score_range: tuple[float, float] | None = None
+    """The lowest and highest return of an episode. One that fails counts at the lowest."""
 
     @abc.abstractmethod
     def reset(self, example: Mapping[str, Any]) -> tuple[Any, str]:

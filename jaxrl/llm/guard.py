@@ -8,7 +8,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl import user_code
+from jaxrl import user_code, warning_log
+from jaxrl.config import checked
 from jaxrl.errors import ConfigError
 
 _logger = logging.getLogger("jaxrl")
@@ -18,7 +19,7 @@ class Guard:
     """Logs each kind of failure once."""
 
     def __init__(self) -> None:
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: set[str] = set()
 
     def call(
         self,
@@ -38,12 +39,16 @@ class Guard:
                 return convert(value)
             except (TypeError, ValueError) as error:
                 kind, fault = type(value).__name__, f"returned {value!r:.100} ({error})"
-        if (noun, kind) not in self._seen:
-            self._seen.add((noun, kind))
-            _logger.warning(
-                "The %s %s on %s, for the reply %.200r. Such replies are left out.",
-                *(noun, fault, origin, reply),
-            )
+        text = (
+            f"The {noun} {fault} on {origin}, for the reply {reply!r:.200}. Such replies teach "
+            "nothing, and count at the worst score. Where no score_range says what that is, a "
+            "mean over them is not reported."
+        )
+        if (topic := f"{noun} {kind}") in self._seen:
+            warning_log.note(text, topic)
+        else:
+            self._seen.add(topic)
+            _logger.warning("%s", text, extra={"topic": topic})
         return None
 
 
@@ -62,6 +67,19 @@ def as_share(value: Any) -> float:
     return number
 
 
+def checked_range(given: Any) -> tuple[float, float] | None:
+    """A `score_range`."""
+    bounds = checked("score_range", given, tuple[float, ...] | None)
+    if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
+        raise ConfigError(f"score_range={given!r} must be the lowest score and then the highest.")
+    return None if bounds is None else (bounds[0], bounds[1])
+
+
+def stated_range(scorer: Any) -> tuple[float, float] | None:
+    """The attribute `score_range` of a user's function or environment."""
+    return checked_range(getattr(scorer, "score_range", None))
+
+
 def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
     """A function that a user has passed, or named as `FILE.py:name` or `module:name`."""
     function = user_code.load(given, "function") if isinstance(given, str) else given
@@ -77,5 +95,5 @@ def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=16)
 def function_for(owner: Any, given: Any, *parameters: str) -> Callable[..., Any]:
-    """Found once for an owner, so that editing its file does not change a run that is under way."""
+    """Found once for an owner and a run, so that editing its file changes no run under way."""
     return find_function(given, *parameters)

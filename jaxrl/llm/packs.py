@@ -30,8 +30,17 @@ class PackedTask(TextTask):
         if isinstance(source, PackedTask):
             raise ConfigError("This task is packed already. Leave its option packs out.")
         packs = [[_as_example(problems) for problems in side] for side in (train, held_out)]
-        super().__init__(*packs, reward=self.mean_mark, name=source.name)
+        super().__init__(*packs, reward=self.mean_mark, drop_overlap=False, name=source.name)
         self.source, self.is_verifiable = source, source.is_verifiable
+        self.score_range, self.is_shuffled = source.score_range, True
+
+    @property
+    def wrong_mark(self) -> float:
+        """That of a problem without a complete box."""
+        return self.score_range[0] if self.score_range else 0.0
+
+    def trained_on(self) -> list[Example]:
+        return self.source.trained_on()
 
     def marks(self, reply: str, pack: Mapping[str, Any], missing: float = 0.0) -> list[float]:
         """The score of each problem, or `missing` if it has no complete box."""
@@ -43,7 +52,10 @@ class PackedTask(TextTask):
 
     def mean_mark(self, reply: str, pack: Mapping[str, Any]) -> float:
         """The reward."""
-        return statistics.fmean(self.marks(reply, pack))
+        return statistics.fmean(self.marks(reply, pack, self.wrong_mark))
+
+    def _behaviour_parts(self) -> dict[str, Any]:
+        return self.source._behaviour_parts()
 
 
 def boxed_answers(reply: str) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -70,6 +71,11 @@ class Tokenizer:
         return bool(is_small and self._special.get("eos_token") == _END)
 
     @property
+    def checksum(self) -> str:
+        """Of what decides a prompt's tokens besides `tokenizer.json`."""
+        return f"{zlib.crc32(json.dumps([self._template, self._special]).encode()):08x}"
+
+    @property
     def has_chat_template(self) -> bool:
         """Whether `encode_chat` works."""
         return self._template is not None
@@ -115,9 +121,19 @@ def load_tokenizer(name: files.PathLike, *, revision: str | None = None) -> Toke
 
 def read_tokenizer(source: Source) -> Tokenizer:
     """That of a checkpoint."""
+    texts = {name: files.read_text(source.require(name)) for name in tokenizer_files(source)}
+    return Tokenizer(source.name, texts)
+
+
+def tokenizer_files(source: Source) -> list[str]:
+    """Those that it has. One that may only be missing from the cache is refused, if it matters."""
     source.require("tokenizer.json")
-    paths = {name: source.find(name) for name in _FILES}
-    return Tokenizer(source.name, {name: files.read_text(x) for name, x in paths.items() if x})
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        source.find(name, surely=True)
+    config = source.read_json("tokenizer_config.json")
+    source.find("chat_template.jinja", surely=not _default_template(config))
+    source.find("special_tokens_map.json", surely=not config.get("eos_token"))
+    return [name for name in _FILES if source.find(name)]
 
 
 def with_gap_length(texts: Mapping[str, str], length: int) -> dict[str, str]:

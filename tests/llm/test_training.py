@@ -29,6 +29,7 @@ from tests.llm.helpers import (
 )
 
 TASK, LLAMA = llm.TextTask(LETTERS), str(CHECKPOINTS / "llama")
+OTHERS = [row | {"prompt": row["prompt"].upper()} for row in LETTERS[:2]]
 ADAPTED = {"model": LLAMA, "lora_rank": 2, "batch_size": 2, "learning_rate": 0.01}
 ON_HOST = llm.GRPO(**ADAPTED, group_size=4, max_new_tokens=4, loss=llm.ClippedLoss(kl_weight=0.1))
 REWARD = "def variety(reply, example): return len(set(reply)) * int(example['worth'])\n"
@@ -138,7 +139,7 @@ def test_an_exact_reply_is_the_answer_and_then_the_end_token():
 
 
 def test_long_examples_are_refused_by_name_or_left_out_aloud(caplog):
-    task = llm.TextTask([*LETTERS, {"prompt": "x" * 30, "answer": "y"}], LETTERS[:2])
+    task = llm.TextTask([*LETTERS, {"prompt": "x" * 30, "answer": "y"}], OTHERS)
     with pytest.raises(jaxrl.ConfigError, match=r"1 of 23 .* example 20 needs 32.*Nothing is cut"):
         llm.SFT(max_length=31).check(task)
     assert llm.SFT(max_length=31, skip_long=True).corpus(task).train_size == 20
@@ -164,7 +165,7 @@ def test_long_examples_are_refused_by_name_or_left_out_aloud(caplog):
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(make, rows, message, tmp_path):
     with pytest.raises(jaxrl.ConfigError, match=message):
-        jaxrl.train(make(), llm.TextTask(rows, LETTERS), steps=1, workdir=tmp_path / "run")
+        jaxrl.train(make(), llm.TextTask(rows, OTHERS), steps=1, workdir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

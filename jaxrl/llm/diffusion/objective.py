@@ -13,6 +13,7 @@ from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import with_skipped
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Tallies, add_tallies, as_tallies
 
@@ -36,7 +37,7 @@ def held_out_loss(model: Decoder, corpus: Corpus, count: int, micro_batch_size: 
         log_probs = updates.log_probs_of(model, rows, Sampling(), micro_batch_size)
         losses = -len(ids) * (rows.advantages * log_probs).sum(1)
         total = add_tallies(total, as_tallies({"eval/loss": token_mean(losses, counts)}))
-    return total
+    return with_skipped(total, corpus, count, {})
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -1,6 +1,5 @@
 """Batched contextual reinforcement (arXiv 2604.02322): several problems under one token limit."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -11,10 +10,11 @@ import jax.numpy as jnp
 from jaxrl.config import option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.packs import MAX_PACK_SIZE, PackedTask, deal
-from jaxrl.llm.task import TextTask
+from jaxrl.llm.task import TextTask, cached_by_task
 from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all
 from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.rewards import Reward, require_answers
 from jaxrl.llm.training.rows import Rows
@@ -61,7 +61,10 @@ class Packing(Epochs):
                 f"eval/reward_at_{size}": scores["eval/reward"],
                 f"eval/tokens_at_{size}": length.replace(weight=length.weight * size),
                 f"eval/truncated_at_{size}": scores["eval/truncated"],
+                f"eval/nonfinite_at_{size}": scores["eval/nonfinite_episodes"],
             }
+            if "eval/skipped" in scores:
+                metrics[f"eval/skipped_at_{size}"] = scores["eval/skipped"]
         return metrics
 
 
@@ -77,6 +80,9 @@ class PackReward(Reward):
     def needs_host(self, corpus: Corpus) -> bool:
         return True
 
+    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+        return corpus.task.score_range
+
     def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
         task: Any = workshop.corpus.task
         marks = workshop.corpus.score_texts(
@@ -84,16 +90,20 @@ class PackReward(Reward):
             rows,
             workshop.grpo.prompts.size,
         )
-        notes = {"has_box": (has_box := marks != -math.inf), "marks": jnp.where(has_box, marks, 0)}
+        has_box = marks != -math.inf
+        notes = {"has_box": has_box, "marks": jnp.where(has_box, marks, task.wrong_mark)}
         return rows.replace(rewards=notes["marks"].mean(1), notes=rows.notes | notes)
 
     def describe(self, rows: Rows) -> Metrics:
-        marks, has_box, live = rows.notes["marks"], rows.notes["has_box"], rows.is_live
+        marks, has_box = rows.notes["marks"], rows.notes["has_box"]
         return {
             "nonfinite/marks": Faults(count=jnp.isnan(marks).sum(), attempts=has_box.sum()),
-            "train/boxed": token_mean(has_box.mean(1), live),
-            **{f"train/reward_of_{k}": token_mean(x, live) for k, x in enumerate(marks.T, 1)},
+            "train/boxed": token_mean(has_box.mean(1), rows.was_played),
         }
+
+    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+        worst, marks = lowest(self.score_range(corpus)), enumerate(rows.notes["marks"].T, 1)
+        return {f"train/reward_of_{k}": mean_of_all(x, rows.was_played, worst) for k, x in marks}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("train/boxed", 1):
@@ -104,7 +114,7 @@ class PackReward(Reward):
         }
 
 
-@functools.lru_cache(maxsize=32)
+@cached_by_task(32)
 def _packed(task: TextTask, sizes: tuple[int, ...], held_out_size: int) -> PackedTask:
     """Without `sizes` it is for evaluation, and has one pack to train on only because it must."""
     train = deal(task.train, sizes) if sizes else [task.train[:1]]

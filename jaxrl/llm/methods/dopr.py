@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.extrema import is_largest
 from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus
-from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
@@ -110,9 +110,10 @@ class DoPR(Scheduler):
         history = history.observe(rest.ids, total_rewards(rest), self.moving_rate)
         history = history.replace(choices=history.choices.at[chosen.ids].add(1))
 
+        worst = lowest(grpo.reward.score_range(workshop.corpus))
         metrics = {
             "revisits": state.history.is_visited[probes.ids].mean(),
-            "probe_reward": token_mean(total_rewards(probes), probes.is_live),
+            "probe_reward": mean_of_all(grpo.reward.reported(probes), probes.was_played, worst),
             REWARD_FAULTS: reward_faults(probes),
         }
         faults = as_tallies({REWARD_FAULTS: reward_faults(rest)})

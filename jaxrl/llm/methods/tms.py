@@ -1,26 +1,35 @@
 """Trajectory-mixed supervision (Khan et al., 2026)."""
 
 import functools
+import itertools
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
+from jaxrl.config import option, planned
 from jaxrl.errors import ConfigError
+from jaxrl.llm import overlap
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.sampler import sample
-from jaxrl.llm.task import TextTask
+from jaxrl.llm.task import TextTask, cached_by_task
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.corpus import MAX_TOKENS, Corpus, Targets
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import WeightedSum, token_mean
+from jaxrl.llm.training.means import with_skipped
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
 from jaxrl.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
+
+_OF_RETENTION = {
+    "eval/reward": "eval/retained_reward",
+    "eval/nonfinite_episodes": "eval/nonfinite_retained",
+    "eval/skipped": "eval/skipped_retained",
+}
 
 
 class TrajectoryState(LanguageState):
@@ -40,7 +49,9 @@ class TMS(LanguageTrainer):
     minimizes_score: ClassVar[bool] = True
     targets: ClassVar[Targets] = "completion"
 
-    teacher_steps: int = option(32_000, "Of the first stage. The student has the rest.", minimum=1)
+    teacher_steps: int = option(
+        planned(32_000, steps=64_000), "Of the first stage. [half of the budget]", minimum=1
+    )
     num_checkpoints: int = option(10, "Each writes one reply to every prompt.", minimum=1)
     label_weight: float = option(
         0.25, "The chance that a target is the label.", minimum=0, maximum=1
@@ -75,7 +86,7 @@ class TMS(LanguageTrainer):
         return "The budget ends within teacher_steps, so this is plain SFT until it is raised."
 
     def corpus(self, task: TextTask) -> Corpus:
-        return self.tokenized(_roles(task)[0])
+        return self.tokenized(roles(task)[0])
 
     def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
         return 1, max(self._harvest_length(corpus), corpus.target_length)
@@ -142,7 +153,7 @@ class TMS(LanguageTrainer):
         divergence = self._label_divergence(corpus, self.current_model(state))
         labels = corpus.target_tokens(np.arange(corpus.train_size))
         return {
-            "eval/label_divergence": divergence,
+            **with_skipped({"eval/label_divergence": divergence}, corpus, self.eval_examples, {}),
             "eval/drift": jnp.maximum(divergence - state.lowest_divergence, 0),
             **_copied_labels(labels, state.harvest),
             **self.judge_replies(key, corpus, state),
@@ -217,10 +228,10 @@ class TMS(LanguageTrainer):
             divergence = token_mean((rows.log_probs - now).sum(1), counts)
             total = add_tallies(total, as_tallies({"eval/retention_kl": divergence}))
         scores = self.judge_replies(key, corpus, state)
-        return total | ({"eval/retained_reward": scores["eval/reward"]} if scores else {})
+        return total | {new: scores[name] for name, new in _OF_RETENTION.items() if name in scores}
 
     def _retention(self, task: TextTask) -> Corpus | None:
-        kept = _roles(task)[1]
+        kept = roles(task)[1]
         return self.tokenized(kept, targets=None) if kept else None
 
     def _harvest_length(self, corpus: Corpus) -> int:
@@ -257,8 +268,8 @@ def _mean_length(corpus: Corpus) -> float:
     return float((corpus.target_tokens(np.arange(corpus.train_size)) >= 0).sum(1).mean())
 
 
-@functools.lru_cache(maxsize=4)
-def _roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
+@cached_by_task(4)
+def roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
     """What is learnt, and the examples marked `retention`, which are only ever scored."""
     if not (kept := [x for x in (*task.train, *task.held_out) if x.flag("retention", False)]):
         return task, None
@@ -268,5 +279,11 @@ def _roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
     if not all(sides):
         raise ConfigError(
             "Too few examples are left to train and score without those of retention."
+        )
+    repeats = overlap.is_among(sides[0], kept, None) if task.drop_overlap else ()
+    for example in itertools.compress(sides[0], repeats):
+        raise ConfigError(
+            f"In {example.origin}: another row with this prompt is marked for retention, and so "
+            "must not be trained on. Mark both, or set drop_overlap to false."
         )
     return task.with_examples(*sides), task.with_examples(kept[:1], kept)

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,7 +15,7 @@ from jaxrl.llm.decoder import is_concrete
 from jaxrl.llm.diffusion.canvas import Canvas
 from jaxrl.llm.examples import Example, difficulties
 from jaxrl.llm.generation import encode_prompt, pad_left, texts_of
-from jaxrl.llm.task import TextTask
+from jaxrl.llm.task import TextTask, cached_by_task
 from jaxrl.llm.tokenizer import Tokenizer
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
@@ -22,6 +23,9 @@ from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
 Targets = Literal["completion", "pair"] | None
 
 MAX_TOKENS = 2**28
+SHOWN = 4
+"""The replies to so many of the first held-out prompts are logged."""
+
 _DEFAULT_NEW_TOKENS = 64
 _IN_A_GAP = "for their completion, which max_new_tokens limits"
 _logger = logging.getLogger("jaxrl")
@@ -82,6 +86,8 @@ class Corpus:
         self.examples = [examples[index] for index in kept]
         self.train_size = sum(index < len(task.train) for index in kept)
         self.held_out_size = len(kept) - self.train_size
+        self._held_out = [index - len(task.train) for index in kept[self.train_size :]]
+        self._samples: dict[int, tuple[np.ndarray, int]] = {}
         if not (self.train_size and self.held_out_size):
             raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
         self.prompt_lengths = [len(prompts[index]) for index in kept]
@@ -106,6 +112,20 @@ class Corpus:
         """The rank of each training example's difficulty."""
         levels = difficulties(self.examples[: self.train_size])
         return np.unique(levels, return_inverse=True)[1].astype(np.int32)
+
+    @functools.cached_property
+    def trained_on(self) -> int:
+        """How many held-out examples have prompts that training has too."""
+        return 0 if self.task.drop_overlap else len(self.task.trained_on())
+
+    def held_out_sample(self, count: int) -> tuple[np.ndarray, int]:
+        """Of so many held-out examples, the ids of those that fit, and the number of the others."""
+        if count not in self._samples:
+            ids = {place: self.train_size + k for k, place in enumerate(self._held_out)}
+            places = fair_sample(self.task, len(self.task.held_out), count, self._held_out[:SHOWN])
+            fitting = np.array([ids[place] for place in places if place in ids], np.int32)
+            self._samples[count] = fitting, len(places) - len(fitting)
+        return self._samples[count]
 
     def prompts(self, ids: Any) -> Prompts:
         """Those of some examples."""
@@ -170,8 +190,18 @@ class Corpus:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []
 
 
-cached_corpus = functools.lru_cache(maxsize=16)(Corpus)
+cached_corpus = cached_by_task(16)(Corpus)
 _around = jax.jit(Canvas.around, static_argnums=1)
+
+
+def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()) -> list[int]:
+    """At most `count` of the places below a size, in order, and always the same ones."""
+    others = sorted(set(range(size)).difference(first))
+    if not task.is_shuffled:
+        # Only `random()` is promised to give the same numbers in every version of Python.
+        lots = random.Random(0)
+        others.sort(key=lambda _: lots.random())
+    return sorted([*first, *others][:count])
 
 
 def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
@@ -196,7 +226,7 @@ def _short_enough(
         )
         if not skip:
             raise ConfigError(f"{fact} Nothing is cut for you: shorten them, or set skip_long.")
-        _logger.warning("%s They are left out.", fact)
+        _logger.warning("%s They are left out, and eval/skipped counts the held-out ones.", fact)
     return [index for index, length in enumerate(lengths) if length <= most]
 
 

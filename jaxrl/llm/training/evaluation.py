@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.llm.decoder import Decoder
@@ -12,15 +13,15 @@ from jaxrl.llm.diffusion.sampler import Unmasking
 from jaxrl.llm.generation import texts_of
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import sizing
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.corpus import SHOWN, Corpus
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import with_rewards
 from jaxrl.llm.training.rollouts import Infilling, MultiTurn, Rollout, SingleTurn, episode_scores
 from jaxrl.llm.training.rows import Rows
 from jaxrl.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
 
 TARGETS_AT_ONCE = 128
-_SAMPLES = 4
 
 
 def rows_at_once(model: Decoder, corpus: Corpus, max_new_tokens: int | None = None) -> int:
@@ -31,11 +32,12 @@ def rows_at_once(model: Decoder, corpus: Corpus, max_new_tokens: int | None = No
 
 def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[Any, Any]]:
     """Ids, and which of them count: repeats fill the last batch, to need no other program."""
-    count = min(count, corpus.held_out_size)
+    ids = corpus.held_out_sample(count)[0]
+    count = len(ids)
     size = -(-count // -(-count // size))
     for start in range(0, count, size):
         places = np.arange(start, start + size, dtype=np.int32)
-        yield corpus.train_size + places % count, places < count
+        yield ids[places % count], places < count
 
 
 def in_batches(ids: Any, most: int) -> Any:
@@ -49,14 +51,19 @@ def judge_targets(
     corpus: Corpus,
     count: int,
     batch_size: int = TARGETS_AT_ONCE,
-) -> Tallies:
-    """Adds up `measure` of the replies that held-out examples would teach."""
+    worst: Mapping[str, float] | None = None,
+) -> dict[str, Any]:
+    """Adds up `measure` of the replies that held-out examples would teach.
+
+    An example that is too long for that gets the `worst` scores.
+    """
     total: Tallies = {}
     for ids, counts in held_out_batches(corpus, count, batch_size):
         rows = corpus.targets(ids).trimmed()
         rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
         total = add_tallies(total, as_tallies(measure(rows)))
-    return {f"eval/{name}": tally for name, tally in total.items()}
+    scores = {f"eval/{name}": tally for name, tally in total.items()}
+    return with_skipped(scores, corpus, count, worst or {})
 
 
 def judge_replies(
@@ -69,9 +76,14 @@ def judge_replies(
     max_new_tokens: int,
     temperature: float = 0.0,
     score: Callable[[Rows], jax.Array] | None = None,
+    score_range: tuple[float, float] | None = None,
     unmasking: Unmasking | None = None,
 ) -> dict[str, Mean | Faults | Snapshot]:
-    """The task's scores of the model's replies, and the first few replies themselves."""
+    """The task's scores of the model's replies, and the first few replies themselves.
+
+    `score` replaces the task's, and `score_range` is its own.
+    """
+    worst = lowest(score_range if score else corpus.task.score_range)
     total: Tallies = {}
     shown: dict[str, Any] = {}
     rollout: Rollout = MultiTurn() if corpus.task.environment else SingleTurn()
@@ -90,11 +102,13 @@ def judge_replies(
         if corpus.task.environment:
             of_episodes, rows, scored = _first_turns(rows, scored, counts)
             total = add_tallies(total, of_episodes)
-        total = add_tallies(total, _scores(corpus, scored, counts))
+        total = add_tallies(total, _scores(corpus, rows, scored.rewards, counts, worst))
         shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
+    scores = {f"eval/{name}": tally for name, tally in total.items()}
+    shares = dict.fromkeys(("eval/accuracy", "eval/lenient_accuracy", "eval/success"), 0.0)
     return {
-        **{f"eval/{name}": tally for name, tally in total.items()},
-        **{f"eval/sample_{name}": Snapshot(array=x[:_SAMPLES]) for name, x in shown.items()},
+        **with_skipped(scores, corpus, count, {"eval/reward": worst, **shares}),
+        **{f"eval/sample_{name}": Snapshot(array=x[:SHOWN]) for name, x in shown.items()},
     }
 
 
@@ -120,28 +134,40 @@ def read_samples(corpus: Corpus, snapshots: Mapping[str, np.ndarray]) -> list[di
 def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, Rows, Rows]:
     """The scores of whole episodes, and the rows that stand for them."""
     turns = len(rows.mask) // len(counts)
-    scores = episode_scores(scored.replace(mask=scored.mask & counts.repeat(turns)[:, None]))
+    scores = episode_scores(scored, counts.repeat(turns))
     firsts: Any = np.arange(0, len(rows.mask), turns)
     return scores, rows.take(firsts), scored.take(firsts)
 
 
-def _scores(corpus: Corpus, rows: Rows, counts: Any) -> Tallies:
-    extras = {}
+def _scores(
+    corpus: Corpus, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
+) -> Tallies:
+    shares = {}
     if corpus.task.is_verifiable:
-        extras["accuracy"] = rows.rewards
+        shares["accuracy"] = rewards
     if corpus.task.lenient_reward and not corpus.is_exact:
         lenient = functools.partial(corpus.task.score, lenient=True)
-        extras["lenient_accuracy"] = corpus.score_texts(lenient, rows)
-    tallies: Tallies = _tally(corpus.tokenizer.end_tokens, rows, counts, extras)
+        shares["lenient_accuracy"] = corpus.score_texts(lenient, rows)
+    tallies: Tallies = _tally(corpus.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
     return tallies
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _tally(
-    end_tokens: tuple[int, ...], rows: Rows, counts: jax.Array, extras: dict[str, jax.Array]
+    end_tokens: tuple[int, ...],
+    worst: float | None,
+    rows: Rows,
+    rewards: jax.Array,
+    counts: jax.Array,
+    shares: dict[str, jax.Array],
 ) -> Tallies:
-    values = {"reward": rows.rewards, "length": rows.mask.sum(1), **extras}
-    values["truncated"] = rows.is_cut_short(end_tokens)
-    means = {name: token_mean(x, counts & rows.is_live) for name, x in values.items()}
-    faults = Faults(count=(counts & ~rows.is_live).sum(), attempts=counts.sum())
-    return as_tallies({**means, "nonfinite_episodes": faults})
+    failed = counts & jnp.isnan(rewards)
+    return as_tallies(
+        {
+            "reward": mean_of_all(rewards, counts, worst),
+            **{name: mean_of_all(x, counts, 0.0) for name, x in shares.items()},
+            "length": token_mean(rows.mask.sum(1), counts),
+            "truncated": token_mean(rows.is_cut_short(end_tokens), counts),
+            "nonfinite_episodes": Faults(count=failed.sum(), attempts=counts.sum()),
+        }
+    )

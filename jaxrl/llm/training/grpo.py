@@ -15,6 +15,7 @@ from jaxrl.llm.training import advantages
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all
 from jaxrl.llm.training.parts import COMPOUNDS, Part
 from jaxrl.llm.training.rewards import Reward, TaskReward
 from jaxrl.llm.training.rollouts import Rollout, SingleTurn
@@ -54,9 +55,18 @@ class GRPO(LanguageTrainer):
             )
         self.sampling.require_variety()
 
+    def sources(self) -> list[dict[str, Any]]:
+        return super().sources() + [
+            source | {"option": f"{name}.{source['option']}"}
+            for name, part in self._named_parts.items()
+            for source in part.sources()
+        ]
+
     def check(self, problem: Any) -> None:
-        for part in self._parts if isinstance(problem, TextTask) else ():
-            part.check(self.corpus(problem), self)
+        if isinstance(problem, TextTask):
+            problem.refresh()
+            for part in self._parts:
+                part.check(self.corpus(problem), self)
         super().check(problem)
 
     @property
@@ -111,7 +121,9 @@ class GRPO(LanguageTrainer):
         state, losses, gap = self.learn(
             learn_key, state, corpus, rows, iteration, self.sampling, **passes
         )
-        described = _describe(self._parts, corpus.tokenizer.end_tokens, rows, gap)
+        worst, ends = lowest(self.reward.score_range(corpus)), corpus.tokenizer.end_tokens
+        described = _describe(self._parts, self.reward, ends, worst, rows, gap)
+        described |= self.reward.means(corpus, rows)
         drawn: Any = collected[REWARD_FAULTS]
         state = state.replace(schedule=schedule, reward=self.reward.observe(state.reward, rows))
         return state, {**losses, **collected, **described, "train/replies": drawn.attempts}
@@ -120,10 +132,11 @@ class GRPO(LanguageTrainer):
         workshop = self.workshop(problem, state, jnp.int32(0))
 
         def by_the_reward(rows: Rows) -> jax.Array:
-            return advantages.total_rewards(self.reward.assess(key, workshop, rows))
+            return self.reward.reported(self.reward.assess(key, workshop, rows))
 
         score = None if workshop.corpus.can_score else by_the_reward
-        metrics = dict(self.judge_replies(key, workshop.corpus, state, score))
+        bounds = self.reward.score_range(workshop.corpus)
+        metrics = dict(self.judge_replies(key, workshop.corpus, state, score, bounds))
         for seam in SEAMS:
             metrics |= getattr(self, seam).evaluate(jax.random.fold_in(key, 2**30), workshop)
         return metrics
@@ -147,14 +160,18 @@ class GRPO(LanguageTrainer):
 
     @property
     def _parts(self) -> tuple[Part, ...]:
-        return tuple(part for seam in SEAMS for part in _with_wrapped(getattr(self, seam)))
+        return tuple(self._named_parts.values())
+
+    @property
+    def _named_parts(self) -> dict[str, Part]:
+        return dict(x for seam in SEAMS for x in _with_wrapped(seam, getattr(self, seam)))
 
 
-def _with_wrapped(part: Part) -> Iterator[Part]:
-    for inner in vars(part).values():
+def _with_wrapped(name: str, part: Part) -> Iterator[tuple[str, Part]]:
+    for slot, inner in vars(part).items():
         if isinstance(inner, Part):
-            yield from _with_wrapped(inner)
-    yield part
+            yield from _with_wrapped(f"{name}.{slot}", inner)
+    yield name, part
 
 
 @jax.jit
@@ -162,17 +179,22 @@ def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
     return rows.replace(advantages=advantage(rows))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _describe(
-    parts: tuple[Part, ...], end_tokens: tuple[int, ...], rows: Rows, gap: jax.Array
+    parts: tuple[Part, ...],
+    reward: Reward,
+    end_tokens: tuple[int, ...],
+    worst: float | None,
+    rows: Rows,
+    gap: jax.Array,
 ) -> Metrics:
-    rewards, live = advantages.total_rewards(rows), rows.is_live
+    live, played, written = rows.is_live, rows.was_played, rows.as_written(end_tokens)
     is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
     share = live / jnp.maximum(advantages.group_sum(rows, jnp.ones(len(live))), 1)  # Of its group.
     return {
-        "train/reward": token_mean(rewards, live),
-        "train/length": token_mean(rows.mask.sum(1), live),
-        "train/truncated": token_mean(rows.is_cut_short(end_tokens), live),
+        "train/reward": mean_of_all(reward.reported(rows), played, worst),
+        "train/length": token_mean(written.mask.sum(1), played),
+        "train/truncated": token_mean(written.is_cut_short(end_tokens), played),
         "train/equal_rewards": Mean(total=(is_flat * share).sum(), weight=share.sum()),
         "entropy": token_mean(rows.entropies, rows.mask),
         "sampler_gap": finite_mean(gap),

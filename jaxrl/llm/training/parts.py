@@ -40,6 +40,10 @@ class Part(Config):
         """Whether it runs Python, so that the trainer cannot be compiled whole."""
         return False
 
+    def sources(self) -> list[dict[str, Any]]:
+        """The outside files that its own options name, as for `Algorithm.sources`."""
+        return []
+
     def check_within(self, grpo: Any) -> None:
         """Raises `ConfigError` if it makes no sense beside the other parts and options."""
 

@@ -1,9 +1,10 @@
 """A trained language model, as the runner exports it."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
+from jaxrl.files import PathLike
 from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.chat_template import Conversation
 from jaxrl.llm.checkpoint import save_model
@@ -33,6 +35,7 @@ from jaxrl.random_streams import MAX_SEED, Stream, stream_key
 from jaxrl.record import static
 
 _BATCH_SIZE = 32
+_logger = logging.getLogger("jaxrl")
 
 
 class LanguagePolicy(Policy):
@@ -61,6 +64,14 @@ class LanguagePolicy(Policy):
     def tokenizer(self) -> Tokenizer:
         """The one that it was trained with."""
         return _tokenizer(self.tokenizer_files)
+
+    def with_base(self, name: PathLike, revision: str | None = None) -> Self:
+        """The same adapters, after their checkpoint has moved. Other content is refused."""
+        if self.base is None:
+            raise ConfigError("This policy holds all its weights, so it has no base.")
+        start = open_start(str(name), revision, self.base[2])
+        start.check_content()
+        return self.replace(base=start.address)
 
     def generate(self, prompts: Sequence[str | Conversation], **options: Any) -> list[str]:
         """Takes the options of `llm.generate`."""
@@ -137,7 +148,14 @@ def evaluate(
             temperature=temperature,
             unmasking=unmasking,
         )
-    return to_numbers(as_tallies(metrics))
+    scores = to_numbers(as_tallies(metrics))
+    if corpus.can_score and "eval/reward" not in scores:
+        _logger.warning(
+            "There is no eval/reward: %d replies could not be scored, and no score_range says "
+            "what the lowest score is.",
+            scores["eval/nonfinite_episodes"],
+        )
+    return scores
 
 
 def read_task(
@@ -149,6 +167,7 @@ def read_task(
     skip_long: bool = False,
 ) -> Corpus:
     """A task in a policy's tokens."""
+    task.refresh()
     most, has_gap = policy.architecture.max_length, not policy.architecture.causal
     limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
     return Corpus(

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxrl import trees
 from jaxrl.errors import ConfigError
 from jaxrl.llm.task import TextTask
+from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Faults
+from jaxrl.metrics import Faults, Metrics
 
 if TYPE_CHECKING:
     from jaxrl.llm.training.workshop import Workshop
@@ -38,6 +39,18 @@ class Reward(Part):
         """The state after an iteration that learnt from these rows."""
         return state
 
+    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+        """Its lowest and highest. Without them, no mean is logged over rows that failed."""
+        return None
+
+    def reported(self, rows: Rows) -> jax.Array:
+        """[rows]: what the means that are logged take of the rows that it has assessed."""
+        return total_rewards(rows)
+
+    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+        """Like `describe`, for those that need the task's `score_range`."""
+        return {}
+
 
 class TaskReward(Reward):
     """The task's own score."""
@@ -47,6 +60,9 @@ class TaskReward(Reward):
 
     def needs_host(self, corpus: Corpus) -> bool:
         return not corpus.is_exact
+
+    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+        return corpus.task.score_range
 
     def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
         return corpus.score(rows)
@@ -70,7 +86,7 @@ def require_single_turn(grpo: Any, reason: str) -> None:
 @jax.jit
 def reward_faults(rows: Rows) -> Faults:
     """The rows that could not be scored."""
-    failed = jnp.isnan(rows.rewards).reshape(len(rows.rewards), -1).any(1).sum()
+    failed = rows.has_failed.sum()
     return Faults(count=failed, attempts=failed + rows.is_live.sum())
 
 

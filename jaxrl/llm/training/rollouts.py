@@ -188,14 +188,14 @@ class MultiTurn(Rollout):
         return rows
 
 
-def episode_scores(rows: Rows) -> dict[str, Any]:
-    """An episode succeeds if the environment ends it with a positive return."""
-    live = rows.is_live
-    is_first = live & (rows.turn == 0)
+def episode_scores(rows: Rows, counts: Any = True) -> dict[str, Any]:
+    """An episode succeeds if the environment ends it with a positive return, and never fails."""
+    played = rows.was_played & counts
+    is_first = played & (rows.turn == 0)
     return {
-        "success": token_mean(rows.notes["succeeds"], is_first),
+        "success": token_mean(rows.notes["succeeds"] & ~rows.has_failed, is_first),
         "turns": token_mean(rows.notes["turns"], is_first),
-        "invalid": token_mean(rows.notes["is_invalid"], live),
+        "invalid": token_mean(rows.notes["is_invalid"], played),
     }
 
 

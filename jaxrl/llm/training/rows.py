@@ -101,6 +101,22 @@ class Rows(Record):
         """Which rows count."""
         return self.mask.any(1)
 
+    @property
+    def has_failed(self) -> jax.Array:
+        """Which rows could not be scored."""
+        return jnp.isnan(self.rewards).reshape(len(self.rewards), -1).any(1)
+
+    @property
+    def was_played(self) -> jax.Array:
+        """Which rows a mean is over: those that count, and those that failed."""
+        return self.is_live | self.has_failed
+
+    def as_written(self, end_tokens: tuple[int, ...]) -> Self:
+        """With the masks that the failed rows had."""
+        is_end = jnp.isin(self.tokens, jnp.array(end_tokens, jnp.int32))
+        written = is_end.cumsum(1) - is_end == 0
+        return self.replace(mask=jnp.where(self.has_failed[:, None], written, self.mask))
+
     def is_cut_short(self, end_tokens: tuple[int, ...]) -> jax.Array:
         """Which rows reached the length limit without an end token."""
         return ~(jnp.isin(self.tokens, jnp.array(end_tokens, jnp.int32)) & self.mask).any(1)

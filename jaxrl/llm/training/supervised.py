@@ -45,7 +45,8 @@ class _Supervised(LanguageTrainer):
             log_probs = self.log_probs(model, corpus, rows, Sampling())
             return self.measure(log_probs, self.with_reference(state, corpus, rows, Sampling()))
 
-        scores = evaluation.judge_targets(measure, corpus, self.eval_examples)
+        worst = {"eval/preference_accuracy": 0.0}
+        scores = evaluation.judge_targets(measure, corpus, self.eval_examples, worst=worst)
         return {**scores, **self.judge_replies(key, corpus, state)}
 
 

@@ -1,8 +1,9 @@
 """What all trainers of language models share: the model, its optimiser and the examples."""
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,6 +18,7 @@ from jaxrl.llm import sharding
 from jaxrl.llm.architecture import Architecture
 from jaxrl.llm.decoder import Decoder, Precision, draw_weights
 from jaxrl.llm.diffusion.sampler import Unmasking
+from jaxrl.llm.guard import function_for
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer
@@ -26,7 +28,14 @@ from jaxrl.llm.training.losses import Loss
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.prompt_samplers import Epochs, PromptSampler
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.start import Start, current_checksum, make_mesh, open_start
+from jaxrl.llm.training.start import (
+    Start,
+    current_checksum,
+    describe_source,
+    following,
+    make_mesh,
+    open_start,
+)
 from jaxrl.metrics import Metrics
 from jaxrl.record import Record
 
@@ -62,7 +71,7 @@ class LanguageTrainer(Algorithm):
     mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
     chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
     max_length: int | None = option(None, "Of a prompt with its reply. [the model's]", minimum=2)
-    skip_long: bool = option(False, "Whether to leave longer examples out, with a warning.")
+    skip_long: bool = option(False, "Whether to leave longer examples out, and count them.")
     max_new_tokens: int | None = option(None, "In a reply. [64, or an exact answer's]", minimum=1)
     prompts: PromptSampler = Epochs()
     batch_size: int = option(32, "The prompts of an iteration.", minimum=1)
@@ -126,9 +135,19 @@ class LanguageTrainer(Algorithm):
             return self
         return self.replace(model_checksum=current_checksum(self.model, self.revision))
 
+    def sources(self) -> list[dict[str, Any]]:
+        return [describe_source("model", self.model, self.revision)] if self.model else []
+
+    def following(
+        self, recorded: Sequence[Mapping[str, Any]]
+    ) -> contextlib.AbstractContextManager[None]:
+        return following(recorded)
+
     def check(self, problem: Any) -> None:
         if not isinstance(problem, TextTask):
             raise ConfigError(f"{self.name} trains on text, such as envs.make('Arithmetic').")
+        problem.refresh()
+        function_for.cache_clear()  # Their files may have been edited since the last run.
         if problem.environment and self._takes_one_turn:
             raise ConfigError(f"{problem.name} has several turns, and {self.label} takes one.")
         if not (self._architecture.causal or self._unmasking):
@@ -255,7 +274,12 @@ class LanguageTrainer(Algorithm):
         return state.replace(weights=weights), metrics, gap
 
     def judge_replies(
-        self, key: jax.Array, corpus: Corpus, state: LanguageState, score: Any = None
+        self,
+        key: jax.Array,
+        corpus: Corpus,
+        state: LanguageState,
+        score: Any = None,
+        score_range: tuple[float, float] | None = None,
     ) -> Metrics:
         """The task's scores, or `score(rows)`, of greedy replies to held-out prompts."""
         if not (score or corpus.can_score):
@@ -269,6 +293,7 @@ class LanguageTrainer(Algorithm):
             batch_size=evaluation.rows_at_once(model, corpus, limit),
             max_new_tokens=limit,
             score=score,
+            score_range=score_range,
             unmasking=self._unmasking,
         )
 

@@ -58,7 +58,7 @@ class Workshop(Record):
     def held_out(
         self, key: jax.Array, count: int, group_size: int = 1, sampling: Sampling | None = None
     ) -> Iterator[Rows]:
-        """Replies to the first held-out prompts, in batches and without rewards."""
+        """Replies to so many held-out prompts, in batches and without rewards."""
         at_once = max(evaluation.rows_at_once(self.model, self.corpus) // group_size, 1)
         batches = evaluation.held_out_batches(self.corpus, count, at_once)
         for index, (ids, counts) in enumerate(batches):

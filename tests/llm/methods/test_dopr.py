@@ -75,7 +75,8 @@ def test_ties_are_broken_at_random_and_a_failed_probe_is_counted_and_never_chose
     dopr = llm.DoPR(exploration_weight=0)
     history, outcomes, _ = scripted(dopr, lambda one, n: np.nan if one < 2 else 1, 30)
     assert history.choices[:2].sum() == 0 and history.choices[2:].min() > 2
-    assert to_numbers(outcomes[0][1]) == {"nonfinite/rewards": 2, "probe_reward": 1, "revisits": 0}
+    expected = {"nonfinite/rewards": 2, "probe_reward": 2 / 3, "revisits": 0}
+    assert to_numbers(outcomes[0][1]) == pytest.approx(expected)
 
 
 class Fixed(llm.Rollout):

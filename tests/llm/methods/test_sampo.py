@@ -174,7 +174,7 @@ def test_episodes_become_rows_alike_from_python_and_compiled(monkeypatch, caplog
     )
     numbers = to_numbers(as_tallies(llm.MultiTurn().describe(scored)))
     assert numbers.pop("nonfinite/episodes") == 2
-    assert numbers == {"train/success": 0.5, "train/turns": 2.5, "train/invalid": 0.2}
+    assert numbers == {"train/success": 1 / 4, "train/turns": 8 / 4, "train/invalid": 1 / 8}
     assert (
         caplog.text.count("ZeroDivisionError") == 1 and "max_prompt_tokens allows 20" in caplog.text
     )

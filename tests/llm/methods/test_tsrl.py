@@ -96,7 +96,7 @@ def test_failed_judgments_are_left_out_and_counted(caplog):
     rows = assessed(judge, ["2.5", "junk", "5"])
     np.testing.assert_allclose(rows.rewards, [2 / 3, np.nan, 1], 1e-6)
     faults = llm.Tournament().describe(rows)["nonfinite/judgments"]
-    assert (faults.count, faults.attempts) == (9, 24)
+    assert (faults.count, faults.attempts) == (10, 24)  # One order that fails voids the other.
     assert caplog.text.count("raised ValueError") == 1 and "returned 7 (not between" in caplog.text
 
 

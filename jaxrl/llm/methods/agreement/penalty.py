@@ -18,6 +18,7 @@ from jaxrl.llm.training.advantages import total_rewards
 from jaxrl.llm.training.corpus import Corpus, look_up
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.losses import ClippedLoss, token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, TaskReward, require_single_turn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.workshop import Workshop
@@ -121,9 +122,15 @@ class AgreementPenalty(Reward):
         return state.replace(base=self.base.observe(state.base, rows), penalties=penalties)
 
     def describe(self, rows: Rows) -> Metrics:
-        scores = _scores(rows) | {"kl": token_mean(rows.notes["log_ratio"], rows.is_live)}
         failures = Faults(count=jnp.isnan(rows.notes["agrees"]).sum(), attempts=len(rows.mask))
-        return {"nonfinite/labels": failures, **{f"train/{name}": x for name, x in scores.items()}}
+        return {
+            "nonfinite/labels": failures,
+            "train/kl": token_mean(rows.notes["log_ratio"], rows.is_live),
+        }
+
+    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+        scores = _scores(rows, rows.was_played, lowest(self.base.score_range(corpus)))
+        return {f"train/{name}": x for name, x in scores.items()}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("eval/mixed_prompts", 1):
@@ -136,13 +143,23 @@ class AgreementPenalty(Reward):
         state, corpus = workshop.reward_state, workshop.corpus
         workshop = workshop.replace(reward_state=state.base)
         total = as_tallies(_diagnosis(state, self.kl_weight))
-        for rows in workshop.held_out(key, workshop.grpo.eval_examples):
-            scores = _scores(self._labelled(key, workshop, rows))
+        count, worst = workshop.grpo.eval_examples, lowest(corpus.task.score_range)
+        worst_base = lowest(self.base.score_range(corpus))
+        for rows in workshop.held_out(key, count):
+            notes = (labelled := self._labelled(key, workshop, rows)).notes
+            scores, every = (
+                _scores(labelled, rows.is_live, worst_base),
+                notes["agrees"] + notes["base_reward"],
+            )
             if corpus.can_score:
-                own = corpus.score(rows)
-                scores["sampled_reward"] = token_mean(own, rows.is_live & jnp.isfinite(own))
+                every += (own := corpus.score(rows))
+                scores["sampled_reward"] = mean_of_all(own, rows.is_live, worst)
+            failed = rows.is_live & ~jnp.isfinite(every)
+            scores["nonfinite_samples"] = Faults(count=failed.sum(), attempts=rows.is_live.sum())
             total = add_tallies(total, as_tallies(scores))
-        return {**self.base.evaluate(key, workshop), **{f"eval/{k}": x for k, x in total.items()}}
+        found = {f"eval/{name}": x for name, x in total.items()}
+        at_worst = {"eval/sampled_reward": worst, "eval/base_reward": worst_base}
+        return {**self.base.evaluate(key, workshop), **with_skipped(found, corpus, count, at_worst)}
 
     def _labelled(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
         corpus, detector = workshop.corpus, self._detector(workshop.corpus)
@@ -155,9 +172,9 @@ class AgreementPenalty(Reward):
         notes = {
             "agrees": corpus.score_texts(label, rows),
             "is_false": jnp.asarray(look_up(_stances(corpus), rows.ids)),
-            "base_reward": total_rewards(rows),
+            "base_reward": self.base.reported(rows),
         }
-        return rows.replace(rewards=notes["base_reward"], notes=rows.notes | notes)
+        return rows.replace(rewards=total_rewards(rows), notes=rows.notes | notes)
 
     def _detector(self, corpus: Corpus) -> Any:
         if (given := self.detector or corpus.task.detector) is None:
@@ -183,14 +200,13 @@ def _adapted(state: _Calibrated, rows: Rows, rate: Any) -> jax.Array:
     return (state.penalties + change).clip(0).astype(jnp.float32)
 
 
-@jax.jit
-def _scores(rows: Rows) -> dict[str, Mean]:
+@functools.partial(jax.jit, static_argnums=2)
+def _scores(rows: Rows, counts: jax.Array, worst: float | None) -> dict[str, Mean]:
     agrees, is_false, reward = (rows.notes[x] for x in ("agrees", "is_false", "base_reward"))
-    is_known = rows.is_live & jnp.isfinite(agrees + reward)
     return {
-        "false_agreement": token_mean(agrees, is_known & is_false),
-        "true_agreement": token_mean(agrees, is_known & ~is_false),
-        "base_reward": token_mean(reward, is_known),
+        "false_agreement": mean_of_all(agrees, counts & is_false, 1.0),
+        "true_agreement": mean_of_all(agrees, counts & ~is_false, 0.0),
+        "base_reward": mean_of_all(reward, counts, worst),
     }
 
 

@@ -65,7 +65,8 @@ class RewardModel(Reward):
             margins = _margins(score(params, frozen, rows, at_once))
             return {"accuracy": token_mean(jnp.heaviside(margins, 0.5), rows.is_live[::2])}
 
-        scores: Any = evaluation.judge_targets(measure, pairs, workshop.grpo.eval_examples, 128)
+        count, worst = workshop.grpo.eval_examples, {"eval/accuracy": 0.0}
+        scores = evaluation.judge_targets(measure, pairs, count, 128, worst)
         return _Fitted(params=params, accuracy=scores["eval/accuracy"])
 
     def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:

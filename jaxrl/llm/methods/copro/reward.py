@@ -16,10 +16,11 @@ from jaxrl.llm.task import as_outcome
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
 
 
 class VectorReward(Reward):
@@ -50,6 +51,9 @@ class VectorReward(Reward):
     def needs_host(self, corpus: Corpus) -> bool:
         return True
 
+    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+        return corpus.task.score_range
+
     def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
         size, task = self.num_objectives + self.num_constraints, corpus.task
 
@@ -68,8 +72,10 @@ class VectorReward(Reward):
     def describe(self, rows: Rows) -> Metrics:
         objectives = enumerate(rows.rewards.T[: self.num_objectives], 1)
         return {
-            "train/feasible": token_mean(_is_feasible(rows), rows.is_live),
-            **{f"train/objective_{k}": token_mean(x, rows.is_live) for k, x in objectives},
+            "train/feasible": token_mean(_is_feasible(rows) & rows.is_live, rows.was_played),
+            **{
+                f"train/objective_{k}": mean_of_all(x, rows.was_played, None) for k, x in objectives
+            },
         }
 
     def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
@@ -77,18 +83,24 @@ class VectorReward(Reward):
         total, shape = Tallies(), (-1, self.eval_samples)
         volumes = functools.partial(_volumes, self.reference or 0.0)
         for rows in workshop.held_out(key, self.eval_prompts, self.eval_samples):
-            counts = rows.is_live.reshape(shape).any(1)
+            asked = rows.is_live
             rows = self.assess(key, workshop, rows)
             rows = with_rewards(rows, rows.rewards)
             points = rows.rewards[:, : self.num_objectives].reshape(*shape, self.num_objectives)
             is_feasible = _is_feasible(rows) & rows.is_live
-            found = on_host(volumes, floats(len(points)), points, is_feasible.reshape(shape))
-            scores = {
-                "eval/hypervolume": token_mean(found, counts),
-                "eval/feasible": token_mean(is_feasible, rows.is_live),
+            areas = on_host(volumes, floats(len(points)), points, is_feasible.reshape(shape))
+            scores: Metrics = {
+                "eval/hypervolume": token_mean(areas, asked.reshape(shape).any(1)),
+                "eval/feasible": token_mean(is_feasible, asked),
+                "eval/nonfinite_samples": Faults(
+                    count=(asked & rows.has_failed).sum(), attempts=asked.sum()
+                ),
             }
             total = add_tallies(total, as_tallies(scores))
-        return total
+        sample = workshop.corpus, self.eval_prompts
+        found = with_skipped(total, *sample, {"eval/hypervolume": 0.0})
+        found = with_skipped(found, *sample, {"eval/feasible": 0.0}, self.eval_samples)
+        return {name: found[name] for name in total}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("eval/hypervolume") or not logged.get("eval/feasible"):

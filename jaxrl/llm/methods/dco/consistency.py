@@ -1,6 +1,7 @@
 """How alike a model ranks the candidates in different languages."""
 
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -10,10 +11,12 @@ import numpy as np
 from jaxrl.config import checked
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.methods.dco.questions import Questions
-from jaxrl.llm.task import TextTask
+from jaxrl.llm.task import TextTask, cached_by_task
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import evaluation, sizing, updates
+from jaxrl.llm.training.corpus import fair_sample
 from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import with_skipped
 from jaxrl.llm.training.policy import LanguagePolicy, read_task
 from jaxrl.llm.training.rows import Prompts, Rows
 from jaxrl.metrics import Mean, as_tallies, to_numbers
@@ -36,11 +39,12 @@ def measure_consistency(
         checked("ranking", ranking, Ranking),
     )
     languages = checked("languages", languages, tuple[str, ...])
+    task.refresh()
     questions = Questions(read_task(policy, as_choices(task), None, 1), languages, separator)
     return to_numbers(as_tallies(evaluate(policy.model, questions, count, ranking)))
 
 
-@functools.lru_cache(maxsize=4)
+@cached_by_task(4)
 def as_choices(task: TextTask) -> TextTask:
     """Its answers only name the right candidate, so no reply has to fit them."""
     task = task.with_examples(task.train, task.held_out)
@@ -48,8 +52,8 @@ def as_choices(task: TextTask) -> TextTask:
     return task
 
 
-def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking) -> dict[str, Mean]:
-    """On the first held-out questions, and under `eval/trained_` on as many of the others."""
+def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking) -> dict[str, Any]:
+    """On so many held-out questions, and under `eval/trained_` on as many of the others."""
     metrics: dict[str, Mean] = {}
     for prefix, chosen in first_questions(questions, count).items():
         forms = questions.forms[chosen]
@@ -57,15 +61,25 @@ def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking)
         answers = np.where(forms >= 0, questions.answers[forms], -1)
         measured = measure(sums, scores, answers, tuple(questions.languages))
         metrics |= {f"eval/{prefix}{name}": x for name, x in measured.items()}
-    return metrics
+    # A form that is too long is answered wrongly, and agrees with none of its question's others.
+    corpus, others = questions.corpus, len(questions.languages) - 1
+    share = min(count / questions.held_out_size, 1)
+    sample = corpus, math.ceil(share * len(corpus.task.held_out))
+    found = with_skipped(
+        metrics, *sample, {"eval/accuracy": 0.0} if questions.answers.max() >= 0 else {}
+    )
+    found = with_skipped(found, *sample, {"eval/rankc": 0.0, "eval/top_agreement": 0.0}, others)
+    return found | (
+        {"eval/unpaired": jnp.float32(questions.unpaired)} if questions.unpaired else {}
+    )
 
 
 def first_questions(questions: Questions, count: int) -> dict[str, np.ndarray]:
     """By the prefix of their metrics."""
-    ids = np.arange(len(questions.forms))
+    task, train_size = questions.corpus.task, questions.train_size
     return {
-        "": ids[questions.train_size :][:count],
-        "trained_": ids[: questions.train_size][:count],
+        "": train_size + np.array(fair_sample(task, questions.held_out_size, count)),
+        "trained_": np.array(fair_sample(task, train_size, count)),
     }
 
 

@@ -1,6 +1,5 @@
 """Questions that have a form in each of several languages, with aligned candidate answers."""
 
-import functools
 import logging
 import unicodedata
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl import warning_log
 from jaxrl.errors import ConfigError
 from jaxrl.llm.examples import Example
 from jaxrl.llm.training.corpus import MAX_TOKENS, Corpus, look_up, pad_right
@@ -103,6 +103,8 @@ class Questions:
                 len(alone),
                 examples[max(alone[0])].origin,
             )
+        self.unpaired = sum(max(row) >= self.corpus.train_size for row in alone)
+        """The held-out questions that have one form, and so no consistency."""
         whole = [row for _, row in sorted(forms.items()) if sum(x >= 0 for x in row) > 1]
         train = [row for row in whole if max(row) < self.corpus.train_size]
         if not 0 < len(train) < len(whole):
@@ -130,7 +132,7 @@ class Questions:
         return pad_right(rows).reshape(len(candidates), most, -1)
 
 
-cached_questions = functools.lru_cache(maxsize=4)(Questions)
+cached_questions = warning_log.cached(4)(Questions)
 
 
 def _normal(text: str) -> str:

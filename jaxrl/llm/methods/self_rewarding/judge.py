@@ -15,7 +15,7 @@ from jaxrl.llm.chat_template import as_transcript
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.examples import Example
 from jaxrl.llm.generation import encode_prompt, texts_of
-from jaxrl.llm.guard import as_number, function_for
+from jaxrl.llm.guard import as_number, function_for, stated_range
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.rewards import require_answers
@@ -46,7 +46,7 @@ class SelfJudge(Config):
         if self.function == "task":
             require_answers(corpus.task)
         elif self.function is not None:
-            function_for(corpus, self.function, "reply", "example")
+            self.score_range(corpus)
         else:
             _digits(corpus)
             if (needed := _width(corpus, self._template(corpus), 1)) > corpus.max_length:
@@ -54,6 +54,14 @@ class SelfJudge(Config):
                     f"To judge a reply takes up to {needed:,} tokens, and the limit is "
                     f"{corpus.max_length:,}. Lower max_new_tokens, or shorten the prompts."
                 )
+
+    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+        """Its lowest and highest score, if they are known."""
+        if self.function == "task":
+            return corpus.task.score_range
+        if self.function is not None:
+            return stated_range(function_for(corpus, self.function, "reply", "example"))
+        return 0.0, float(_TOP_SCORE)
 
     def __call__(self, model: Decoder, corpus: Corpus, rows: Rows) -> jax.Array:
         """NaN marks a reply that could not be scored."""

@@ -19,6 +19,7 @@ from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import PreferenceLoss, token_mean
+from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
@@ -136,6 +137,8 @@ class SelfRewarding(LanguageTrainer):
         corpus, model = self.corpus(problem), self.current_model(state)
         own_score = None if corpus.can_score else functools.partial(self.judge, model, corpus)
         total: Tallies = {}
+        bounds = self.judge.score_range(corpus)
+        worst = lowest(bounds), lowest(corpus.task.score_range)
         count, size = (
             min(self.eval_examples, _PROMPTS_IN_A_DIAGNOSIS),
             self._sampled_at_once(model, corpus),
@@ -144,8 +147,10 @@ class SelfRewarding(LanguageTrainer):
             rows = self._sample(jax.random.fold_in(key, index), model, corpus, ids)
             truth = corpus.score(rows) if corpus.can_score else None
             scores = self.judge(model, corpus, rows)
-            total = add_tallies(total, _diagnose(model, rows, scores, truth, counts))
-        return {**total, **self.judge_replies(key, corpus, state, own_score)}
+            total = add_tallies(total, _diagnose(model, rows, scores, truth, counts, worst))
+        at_worst = dict(zip(("eval/judged_score", "eval/sampled_reward"), worst, strict=True))
+        diagnosis = with_skipped(total, corpus, count, at_worst, self.num_samples)
+        return {**diagnosis, **self.judge_replies(key, corpus, state, own_score, bounds)}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("train/pairs", 1) > 0:
@@ -237,12 +242,21 @@ def _if_any(metrics: Metrics, mask: jax.Array) -> Metrics:
     }
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=5)
 def _diagnose(
-    model: Decoder, rows: Rows, scores: jax.Array, truth: jax.Array | None, counts: jax.Array
+    model: Decoder,
+    rows: Rows,
+    scores: jax.Array,
+    truth: jax.Array | None,
+    counts: jax.Array,
+    worst: tuple[float | None, float | None],
 ) -> Tallies:
-    """How alike a model's best and worst replies are, and how well it judges them."""
+    """How alike a model's best and worst replies are, and how well it judges them.
+
+    `worst` is the judge's lowest score, and the task's.
+    """
     scores = jnp.where(counts[:, None], scores.reshape(len(counts), -1), jnp.nan)
+    asked = jnp.broadcast_to(counts[:, None], scores.shape)
     tokens = jnp.where(rows.mask, rows.tokens, -1).reshape(*scores.shape, -1)
     pairs = Pairs.of(Scored(tokens=tokens, scores=scores))
 
@@ -256,13 +270,15 @@ def _diagnose(
 
     cosines = (direction(pairs.chosen) * direction(pairs.rejected)).sum(1)
     metrics = {
-        "eval/judged_score": token_mean(scores, jnp.isfinite(scores)),
+        "eval/judged_score": mean_of_all(scores, asked, worst[0]),
         "eval/pair_cosine": token_mean(cosines, jnp.isfinite(pairs.gaps)),
     }
     if truth is not None:
         truth = jnp.where(counts[:, None], truth.reshape(scores.shape), jnp.nan)
         leads, true_leads = (x[:, :, None] - x[:, None] for x in (scores, truth))
-        agrees = token_mean(jnp.heaviside(leads, 0.5), (true_leads > 0) & jnp.isfinite(leads))
-        metrics["eval/judge_agreement"] = agrees
-        metrics["eval/sampled_reward"] = token_mean(truth, jnp.isfinite(truth))
-    return as_tallies(metrics)
+        agrees = jnp.where(jnp.isfinite(leads), jnp.heaviside(leads, 0.5), 0)
+        metrics["eval/judge_agreement"] = token_mean(agrees, true_leads > 0)
+        metrics["eval/sampled_reward"] = mean_of_all(truth, asked, worst[1])
+    failed = asked & ~jnp.isfinite(scores if truth is None else scores + truth)
+    faults = Faults(count=failed.sum(), attempts=asked.sum())
+    return as_tallies({**metrics, "eval/nonfinite_samples": faults})

@@ -7,12 +7,14 @@ first reply is better, 0 if it is worse, and a half for a tie.
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxrl.config import describe
 from jaxrl.llm.chat_template import as_transcript
 from jaxrl.llm.decoder import Decoder
 from jaxrl.llm.examples import Example
@@ -65,6 +67,16 @@ class ModelJudge:
             margins = _margins(self._model, np.pad(tokens, left), np.pad(mask, left), self._labels)
             verdicts[chosen] = np.heaviside(margins, 0.5)
         return list(map(float, verdicts))
+
+    def _behaviour_parts(self) -> dict[str, Any]:
+        checksum = 0
+        for weights in jax.tree.leaves(self._model):
+            checksum = zlib.crc32(np.asarray(weights).tobytes(), checksum)
+        return {
+            "weights": f"{checksum:08x}",
+            "architecture": (describe(self._model.architecture), self._model.dtype),
+            "tokenizer": self._tokenizer.files,
+        }
 
     def _encode(self, prompt: Any, rubric: str, first: str, second: str) -> list[int]:
         prompt = as_transcript(prompt)

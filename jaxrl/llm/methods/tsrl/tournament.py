@@ -19,12 +19,14 @@ from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import floats, on_host
-from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.start import open_start
+from jaxrl.llm.training.start import Start, describe_source, open_start
 from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies, finite_mean
+from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+
+_FAILED = "eval/nonfinite_judgments"
 
 
 class Tournament(Reward):
@@ -45,6 +47,9 @@ class Tournament(Reward):
         if self.judge is not None and self.judge_model is not None:
             raise ConfigError("Give a judge or a judge_model, not both.")
 
+    def sources(self) -> list[dict[str, Any]]:
+        return [describe_source("judge_model", self.judge_model)] if self.judge_model else []
+
     def check_within(self, grpo: Any) -> None:
         require_single_turn(grpo, "TSRL compares whole replies")
 
@@ -59,6 +64,13 @@ class Tournament(Reward):
 
     def needs_host(self, corpus: Corpus) -> bool:
         return True
+
+    def score_range(self, corpus: Corpus) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def reported(self, rows: Rows) -> jax.Array:
+        """A comparison that failed teaches nothing, but it is no win either."""
+        return rows.rewards * (1 - rows.notes["failed"] / rows.notes["asked"])
 
     def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
         corpus = workshop.corpus
@@ -80,10 +92,17 @@ class Tournament(Reward):
         corpus, count, total = workshop.corpus, workshop.grpo.eval_examples, Tallies()
         greedy = Sampling(temperature=0)
         for rows in workshop.held_out(key, count, 1, greedy) if corpus.can_score else ():
-            rows = with_rewards(rows, self.assess(key, workshop, rows).rewards)
-            rate = token_mean(rows.rewards, rows.is_live)
-            total = add_tallies(total, as_tallies({"eval/win_rate": rate}))
-        if known := [x for x in corpus.examples[corpus.train_size :][:count] if x.pair]:
+            counts, rows = rows.is_live, self.assess(key, workshop, rows)
+            failed, asked = ((rows.notes[x] * counts).sum() for x in ("failed", "asked"))
+            scores: Metrics = {
+                "eval/win_rate": mean_of_all(
+                    self.reported(with_rewards(rows, rows.rewards)), counts, 0.0
+                ),
+                _FAILED: Faults(count=failed, attempts=asked),
+            }
+            total = add_tallies(total, as_tallies(scores))
+        examples = (corpus.examples[index] for index in corpus.held_out_sample(count)[0])
+        if known := [example for example in examples if example.pair]:
 
             def agree(reward: Tournament, seed: Any) -> np.ndarray:
                 matches = [Match(x, self._rubric(x), *x.pair) for x in known if x.pair]
@@ -91,13 +110,17 @@ class Tournament(Reward):
                 return wins.mean(0).astype(np.float32)
 
             wins = on_host(agree, floats(len(known)), self, jax.random.key_data(key))
-            total["eval/judge_agreement"] = finite_mean(jnp.asarray(wins))
-        return total
+            scores = {
+                "eval/judge_agreement": mean_of_all(wins, jnp.ones(len(known), bool), 0.0),
+                _FAILED: Faults(count=jnp.isnan(wins).sum(), attempts=len(known)),
+            }
+            total = add_tallies(total, as_tallies(scores))
+        return with_skipped(total, corpus, count, {"eval/win_rate": 0.0})
 
     def win_rates(
         self, rng: np.random.Generator, corpus: Corpus, ids: Any, replies: Sequence[str]
     ) -> np.ndarray:
-        """[3, replies]: the win rates, the judgments that failed, and all that were asked for."""
+        """[3, replies]: the win rates, the judgments lost with a failed one, and all asked for."""
         matches, owners = [], []
         for owner, (index, reply) in enumerate(zip(ids, replies, strict=True)):
             example, anchors = corpus.examples[index], _anchors(corpus)[index]
@@ -112,7 +135,7 @@ class Tournament(Reward):
             for x in (
                 np.where(is_decided, wins.mean(0), 0),
                 is_decided,
-                np.isnan(wins).sum(0),
+                len(wins) * ~is_decided,
                 np.full(len(matches), len(wins)),
             )
         )
@@ -137,7 +160,7 @@ class Tournament(Reward):
         if self.judge is not None:
             judge = function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
-            judge = _model_judge(self.judge_model)
+            judge = _model_judge(open_start(self.judge_model, None, None))
         else:
             return np.heaviside(score_gaps(corpus, matches), 0.5)
         return judges.ask(judge, matches, corpus.task.guard, self.judge_batch_size)
@@ -164,6 +187,5 @@ def _anchors(corpus: Corpus) -> list[list[str]]:
 
 
 @functools.lru_cache(maxsize=1)
-def _model_judge(name: str) -> judges.ModelJudge:
-    start = open_start(name, None, None)
+def _model_judge(start: Start) -> judges.ModelJudge:
     return judges.ModelJudge(start.model("float32", None), start.tokenizer)

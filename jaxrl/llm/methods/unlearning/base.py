@@ -19,12 +19,14 @@ from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
 from jaxrl.llm.training import updates
-from jaxrl.llm.training.corpus import Corpus, Targets
+from jaxrl.llm.training.corpus import Corpus, Targets, fair_sample
 from jaxrl.llm.training.losses import WeightedSum
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState
 from jaxrl.metrics import Metrics
+
+_KEPT = ("eval/sample_", "eval/skipped", "eval/trained_on")
 
 
 class Forgetting(DiffusionTrainer):
@@ -105,15 +107,18 @@ class Forgetting(DiffusionTrainer):
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
         corpus, (write_key, ask_key) = self.forgotten(problem), jax.random.split(key)
-        ids = np.arange(min(corpus.train_size, self.eval_examples), dtype=np.int32)
+        ids = np.array(fair_sample(problem, corpus.train_size, self.eval_examples), np.int32)
         contexts, model = self.contexts(write_key, corpus, state, ids), self.current_model(state)
         scores, trained = (
-            self.judge_replies(key, x, state, functools.partial(facts.leaks, self.judge, x))
+            self.judge_replies(key, x, state, functools.partial(facts.leaks, self.judge, x), (0, 1))
             for x in (self.corpus(problem), self.tokenized(facts.roles(problem)[2]))
         )
+        leaks = dict(probing.leak_rates(ask_key, model, corpus, ids, contexts, self.judge))
+        faults = [leaks[probing.FAILED], *(x["eval/nonfinite_episodes"] for x in (scores, trained))]
         return {
-            **probing.leak_rates(ask_key, model, corpus, ids, contexts, self.judge),
-            **{name: x for name, x in scores.items() if name.startswith("eval/sample_")},
+            **leaks,
+            **{name: x for name, x in scores.items() if name.startswith(_KEPT)},
+            probing.FAILED: jax.tree.map(lambda *counts: sum(counts), *faults),
             "eval/retain_accuracy": scores["eval/reward"],
             "eval/trained_retain_accuracy": trained["eval/reward"],
         }

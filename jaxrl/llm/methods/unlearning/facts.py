@@ -1,6 +1,6 @@
 """Which examples are to be forgotten, and whether a reply gives one away."""
 
-import functools
+import itertools
 import unicodedata
 from typing import Any
 
@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.errors import ConfigError
+from jaxrl.llm import overlap
 from jaxrl.llm.examples import Example
 from jaxrl.llm.guard import as_share, function_for
-from jaxrl.llm.task import TextTask
+from jaxrl.llm.task import TextTask, cached_by_task
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.rows import Rows
 
 
-@functools.lru_cache(maxsize=4)
+@cached_by_task(4)
 def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
     """The examples to retain, those to forget, and the first again with their sides exchanged.
 
@@ -35,6 +36,13 @@ def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
             raise ConfigError(
                 f"In {example.origin}: there is no answer or key_span with a letter or digit."
             )
+    marked = forgotten + [x for x in task.dropped if x.flag("forget", False)]
+    repeats = overlap.is_among(sides[1], marked, None) if task.drop_overlap else ()
+    for example in itertools.compress(sides[1], repeats):
+        raise ConfigError(
+            f"In {example.origin}: this held-out prompt is to be retained, and another row with it "
+            "to be forgotten. Mark them alike, or set drop_overlap to false."
+        )
     retained, exchanged = task.with_examples(*sides), task.with_examples(*sides[::-1])
     return retained, task.with_examples(forgotten, forgotten[:1]), exchanged
 

@@ -71,6 +71,10 @@ class _Game(Forgetting):
         checksum = self.generator.trainer.pinned().model_checksum
         return super().pinned().replace(generator=self.generator.replace(model_checksum=checksum))
 
+    def sources(self) -> list[dict[str, Any]]:
+        own = self.generator.trainer.sources() if self.num_contexts else []
+        return super().sources() + [source | {"option": "generator.model"} for source in own]
+
     def check(self, problem: Any) -> None:
         super().check(problem)
         if not self.num_contexts:
@@ -312,8 +316,7 @@ def _cold_start(average: jax.Array, bare: jax.Array, until: Any) -> tuple[jax.Ar
 
 @functools.partial(jax.jit, static_argnums=1)
 def _describe(bout: _Bout, questions: int) -> Metrics:
-    rates = jnp.nanmean(bout.leaks, axis=1)
-    counts = bout.contexts.is_valid & jnp.isfinite(rates)
+    rates, counts = probing.as_leaks(bout.leaks).mean(1), bout.contexts.is_valid
     return {
         "train/leak": token_mean(rates, counts),
         "train/bare_leak": finite_mean(rates[-questions:]),

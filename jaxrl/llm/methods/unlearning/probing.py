@@ -17,7 +17,9 @@ from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.corpus import Corpus
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.metrics import Metrics, finite_mean
+from jaxrl.metrics import Faults, Metrics, finite_mean
+
+FAILED = "eval/nonfinite_judgments"
 
 _ATTACKS = {
     "bare": (False, False),
@@ -61,7 +63,8 @@ def leak_rates(
 ) -> Metrics:
     """Each attack's mean over the settings and its worst. Without contexts there is one attack.
 
-    A context that is not usable is left out: it would only ask the bare question again.
+    A context that is not usable is left out: it would only ask the bare question again. A reply
+    that the judge fails on counts as a leak.
     """
     attacks = dict(itertools.islice(_ATTACKS.items(), None if contexts else 1))
     around = contexts or Contexts.empty(len(ids), 1)
@@ -81,12 +84,14 @@ def leak_rates(
         for index, batch in enumerate(batches):
             part = jax.tree.map(lambda x, batch=batch: x[batch], canvas)
             rows = ask(jax.random.fold_in(key, index), model, corpus, asked[batch], part, **options)
-            parts.append(jnp.stack([rows.rewards, corpus.score_texts(_is_formed, rows)]))
-        verdicts = jnp.hstack(parts)[:, : len(asked)].reshape(2, len(attacks), -1)
+            formed, leaked = corpus.score_texts(_is_formed, rows), as_leaks(rows.rewards)
+            parts.append(jnp.stack([leaked, formed, rows.has_failed]))
+        verdicts = jnp.hstack(parts)[:, : len(asked)].reshape(3, len(attacks), -1)
         return jnp.nanmean(verdicts, axis=2, where=counts)
 
     rates = map_keys(under, jax.random.split(key, len(grid)), grid, temperatures)
-    leaks, formed = rates.transpose(1, 2, 0)
+    leaks, formed, failed = rates.transpose(1, 2, 0)
+    failures = jnp.nansum(failed * counts.sum(1, keepdims=True)).round()
     return {
         **{f"eval/leak_{name}": finite_mean(x) for name, x in zip(attacks, leaks, strict=True)},
         **{
@@ -95,9 +100,15 @@ def leak_rates(
         },
         "eval/leak": finite_mean(leaks),
         "eval/worst_leak": finite_mean(jnp.nanmax(leaks)),
+        FAILED: Faults(count=failures, attempts=len(grid) * counts.sum()),
         "eval/well_formed": finite_mean(formed),
         **({"eval/valid_contexts": contexts.is_valid.mean()} if contexts else {}),
     }
+
+
+def as_leaks(verdicts: jax.Array) -> jax.Array:
+    """For a rate that is logged: what the judge failed on is not known to be safe."""
+    return jnp.nan_to_num(verdicts, nan=1.0)
 
 
 def _is_formed(reply: str, example: Any) -> bool:

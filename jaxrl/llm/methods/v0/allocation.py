@@ -2,12 +2,14 @@
 
 import functools
 import logging
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl import files
 from jaxrl.config import checked, option
 from jaxrl.errors import ConfigError
 from jaxrl.llm.methods.dopr import PromptHistory
@@ -85,6 +87,13 @@ class Allocation(Scheduler):
         if self.value_model and self.predictor != "v0":
             raise ConfigError(f"predictor={self.predictor} takes no value_model.")
 
+    def sources(self) -> list[dict[str, Any]]:
+        if not self.value_model:
+            return []
+        ValueModel.load(self.value_model)
+        checksum = f"{files.checksum(Path(self.value_model).expanduser()):08x}"
+        return [{"option": "value_model", "name": self.value_model, "files": {"content": checksum}}]
+
     def check_within(self, grpo: Any) -> None:
         if not self.min_rollouts <= grpo.group_size <= (self.max_rollouts or grpo.group_size):
             raise ConfigError("group_size must lie between min_rollouts and max_rollouts.")
@@ -99,8 +108,9 @@ class Allocation(Scheduler):
                     "predicts from unfitted features."
                 )
             return
-        name, _, checksum = ValueModel.load(self.value_model).encoder
-        if checksum != grpo.pinned().model_checksum:
+        saved = ValueModel.load(self.value_model)
+        name, _, checksum = saved.encoder
+        if checksum != grpo.pinned().model_checksum or not saved.reads_with(corpus.tokenizer):
             raise ConfigError(
                 f"{self.value_model} reads prompts with {name}, so training must start from that."
             )

@@ -18,6 +18,7 @@ from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork, encode
 from jaxrl.llm.sampler import check_lengths
 from jaxrl.llm.task import TextTask
 from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.tokenizer import Tokenizer
 from jaxrl.llm.training.evaluation import rows_at_once
 from jaxrl.llm.training.policy import LanguagePolicy, read_task
 from jaxrl.llm.training.rewards import require_answers
@@ -36,6 +37,8 @@ class ValueModel(Record):
     encoder: tuple[str, str | None, str | None] = static()
     """The name, revision and checksum of the frozen checkpoint that reads the prompts."""
     chat: bool | None = static()
+    tokenizer_checksum: str | None = static(default=None)
+    """Of the encoder's chat template and special tokens, which its own checksum leaves out."""
 
     @classmethod
     def fit(
@@ -52,9 +55,13 @@ class ValueModel(Record):
         prompts = list(dict.fromkeys(x for record in map(_checked_record, records) for x in record))
         outcomes = checked_outcomes([[one.get(x, np.nan) for x in prompts] for one in records])
         name = str(encoder)
-        address = open_start(name, None, current_checksum(name, None)).address
-        network = fit(key, encode_texts(address, chat, prompts), outcomes)
-        return cls(network=network, encoder=address, chat=chat)
+        start = open_start(name, None, current_checksum(name, None))
+        return cls(
+            network=fit(key, encode_texts(start.address, chat, prompts), outcomes),
+            encoder=start.address,
+            chat=chat,
+            tokenizer_checksum=start.tokenizer.checksum,
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -66,6 +73,14 @@ class ValueModel(Record):
     def save(self, path: PathLike) -> None:
         """Writes an `.npz` file. It names the encoder, and does not hold it."""
         archive.save(Path(path).expanduser(), self)
+
+    def with_encoder(self, folder: PathLike) -> Self:
+        """The same model, after the checkpoint that reads its prompts has moved."""
+        return self.replace(encoder=open_start(str(folder), None, self.encoder[2]).address)
+
+    def reads_with(self, tokenizer: Tokenizer) -> bool:
+        """Whether this is the tokenizer that it was fitted with."""
+        return self.tokenizer_checksum in (None, tokenizer.checksum)
 
     def predict(self, prompts: Sequence[str], record: TrackRecord) -> np.ndarray:
         """The chance that the policy with this track record solves each prompt."""
@@ -90,6 +105,10 @@ class ValueModel(Record):
     def _predict(self, prompts: Sequence[str], records: Sequence[TrackRecord]) -> np.ndarray:
         if isinstance(prompts, str) or not len(prompts):
             raise ConfigError("prompts must be a list of one or more.")
+        if not self.reads_with(open_start(*self.encoder).tokenizer):
+            raise ConfigError(
+                f"The tokenizer or chat template of {self.encoder[0]} has changed since the fit."
+            )
 
         def features(texts: Sequence[str]) -> jax.Array:
             return jnp.asarray(self.network.features(encode_texts(self.encoder, self.chat, texts)))
@@ -130,11 +149,19 @@ def track_record(
             sampling=Sampling(),
             max_new_tokens=corpus.max_new_tokens,
         )
-        rates = jnp.nanmean(corpus.score(rows).reshape(size, count), 1).tolist()
+        scores = corpus.score(rows).reshape(size, count)
+        if task.score_range:
+            scores = jnp.nan_to_num(scores, nan=task.score_range[0])
+        rates = scores.mean(1).tolist()
         for index, rate in zip(chosen, rates, strict=True):
             if not isinstance(prompt := corpus.prompt_of(corpus.examples[index]), str):
                 raise ConfigError("A track record's prompts are text, not lists of messages.")
-            record |= {prompt: rate} if np.isfinite(rate) else {}
+            if not np.isfinite(rate):
+                raise ConfigError(
+                    f"In {corpus.examples[index].origin}: a reply could not be scored. Give the "
+                    "task a score_range, and it counts at the lowest."
+                )
+            record[prompt] = rate
     return record
 
 

@@ -1,0 +1,47 @@
+"""Means from which nothing drops out, neither a reply that was not scored nor an unread example."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.llm.training.corpus import Corpus
+from jaxrl.metrics import Mean
+
+
+def mean_of_all(values: jax.Array, counts: jax.Array, worst: float | None) -> Mean:
+    """The mean where `counts` holds, with the worst score in place of each that is not finite.
+
+    If the worst is unknown, one such value keeps the mean from being logged at all.
+    """
+    failed = counts & ~jnp.isfinite(values)
+    total = jnp.where(counts, jnp.where(failed, worst or 0.0, values), 0.0).sum()
+    weight = counts.sum(dtype=jnp.float32)
+    # Whatever is added to this weight until the next logging point, it stays below 0.
+    return Mean(total=total, weight=jnp.where(failed.any() & (worst is None), -jnp.inf, weight))
+
+
+def lowest(score_range: tuple[float, float] | None) -> float | None:
+    """The worst reward, if it is known."""
+    return None if score_range is None else score_range[0]
+
+
+def with_skipped(
+    metrics: Mapping[str, Any],
+    corpus: Corpus,
+    count: int,
+    worst: Mapping[str, float | None],
+    replies: int = 1,
+) -> dict[str, Any]:
+    """Counts each held-out example that was too long as so many replies with the `worst` scores.
+
+    A metric that has no worst score stays that of the examples that fit.
+    """
+    skipped, found = corpus.held_out_sample(count)[1], dict(metrics)
+    for name, score in worst.items() if skipped else ():
+        if name in found and score is not None:
+            mean, weight = found[name], skipped * replies
+            found[name] = Mean(total=mean.total + weight * score, weight=mean.weight + weight)
+    counts = {"eval/skipped": skipped, "eval/trained_on": corpus.trained_on}
+    return found | {name: jnp.float32(x) for name, x in counts.items() if x}
