@@ -137,7 +137,8 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
     if isinstance(task, MujocoTask):
         if task.name in registry.RESERVED_NAMES:
             raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
-        return simulation.with_options(options).of(task)
+        # Left as `auto`, it is the fastest engine that can simulate this model.
+        return dataclasses.replace(simulation, engine=physics).with_options(options).of(task)
     if library := adapters.library_of(task):
         simulation.refuse(f"A task of {library}")
         return adapters.make(library, task, physics, options)

@@ -59,7 +59,7 @@ def external_memory_of(problem: Any) -> ExternalMemory | None:
 def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
     """A problem with some of its options changed, by its own `with_options` or as a dataclass."""
     if hasattr(problem, "with_options"):
-        if problem.with_options().describe() != problem.describe():
+        if _settings(problem.with_options()) != _settings(problem):
             raise ConfigError("This task was changed after it was made, which a sweep would lose.")
         return problem.with_options(**changes)
     if isinstance(problem, Config):
@@ -73,6 +73,16 @@ def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
     for name in changes.keys() - set(known):
         raise unknown_name(f"{type(problem).__name__} option", name, known)
     return dataclasses.replace(problem, **changes)
+
+
+def _settings(problem: Any) -> tuple[Any, ...]:
+    found = fingerprints.look_at(problem)
+    return (
+        problem.describe(),
+        found.code,
+        found.values,
+        [x.describe() for x in found.wrapped.values()],
+    )
 
 
 def public_data(owner: Any) -> dict[str, Any]:

@@ -84,11 +84,12 @@ class RunTasks:
             user_code.load(values.algo, "algorithm")
         self._config, recorded = result.config, migrations.completed_task(result.config["env"])
         self._task = find_task(values.env) if values.env else _built_in_name(recorded)
-        self._options = _recorded_options(self._task, recorded, result.config.get(SECTION))
+        is_kept = not (values.physics or values.set)
+        self._options = _recorded_options(self._task, recorded, result.config.get(SECTION), is_kept)
         self._options |= {"physics": values.physics} if values.physics else {}
         self._changes = self._parse_changes(values.set or [])
         self._is_compared = bool(values.env) or not self._changes
-        self._must_match = is_scored and not (values.env or values.physics or values.reward)
+        self._must_match = is_scored and not (values.env or values.physics)
         self._changes |= {"reward_function": values.reward} if values.reward else {}
         self._made: dict[str, Any] = {}
 
@@ -138,9 +139,9 @@ class RunTasks:
 
 
 def _recorded_options(
-    task: Any, recorded: dict[str, Any], behaviour: dict[str, Any] | None
+    task: Any, recorded: dict[str, Any], behaviour: dict[str, Any] | None, is_kept: bool
 ) -> dict[str, Any]:
-    """Those of a run's that apply to this task."""
+    """Those of a run's that apply to this task. `is_kept` says that no flag changes it."""
     arguments = {name: _as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
     made, left = call_factory(task, arguments)
     options = {name: x for name, x in arguments.items() if name not in left}
@@ -150,14 +151,22 @@ def _recorded_options(
         options |= {"pixels": envs.Pixels(**recorded["pixels"])} if "pixels" in recorded else {}
         if is_same or getattr(made, "name", None) == recorded["name"]:
             options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
-            # A run without a fingerprint is older than the fixes to its physics.
-            if recorded.get(migrations.LEGACY_PHYSICS, behaviour is None):
-                options[migrations.LEGACY_PHYSICS] = True
     elif behaviour and made is not task:
         wrapped = behaviour["tasks"][0].get("wraps", {}).values()
         if len(engines := {x["physics"] for x in wrapped if "physics" in x}) == 1:
             options["physics"] = engines.pop()
+    # A run without a fingerprint is older than the fixes to its physics.
+    is_legacy = recorded.get(migrations.LEGACY_PHYSICS, behaviour is None)
+    if is_legacy and is_kept and _is_its_model(made, recorded):
+        options[migrations.LEGACY_PHYSICS] = True
     return options | (recorded.get("options", {}) if is_same else {})
+
+
+def _is_its_model(made: Any, recorded: dict[str, Any]) -> bool:
+    """Whether this is the run's own task, and one that jaxrl simulates or adapts from MJX."""
+    if isinstance(made, str | envs.MujocoTask):
+        return bool(recorded.get("model")) and getattr(made, "name", made) == recorded["name"]
+    return bool(recorded.get("model") and adapters.library_of(made))
 
 
 def _as_tuples(value: Any) -> Any:

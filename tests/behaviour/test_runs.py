@@ -10,7 +10,7 @@ from jaxrl import envs
 from jaxrl.experiments import cli
 from jaxrl.problem import external_memory_of
 from tests.behaviour.notebook import WRAPPER, cell
-from tests.helpers import read_json, snapshot
+from tests.helpers import snapshot
 
 # Its score is the reward of the action `self.action`, so every test has a closed form.
 TASK = """
@@ -164,6 +164,25 @@ def test_the_engine_reaches_a_wrapped_task_or_is_refused():
             envs.make(finished, physics="mjx")
 
 
+def test_a_sweep_does_not_lose_what_was_changed_after_a_task_was_made():
+    notebook = cell(TASK + WRAPPER)
+    task = envs.make(notebook.make)
+    task._inner = envs.make("CartpoleSwingup")
+    with pytest.raises(jaxrl.ConfigError, match="changed after it was made"):
+        score(notebook.Fixed(), task, sweep={"env.mass": [1, 2]})
+
+
+def test_scoring_says_when_the_task_is_not_the_runs_own(tmp_path, caplog):
+    (file := tmp_path / "tasks.py").write_text(TASK)
+    assert command("tasks.py", "--iterations=1") == 0
+    line = ["eval", "run", "--env=tasks.py:Target", "--episodes=1", "--compilation_cache=none"]
+    assert cli.run(line) == 0
+    assert not caplog.text
+    file.write_text(TASK.replace("0.5,", "-0.5,"))
+    assert cli.run(line) == 0
+    assert "not what the run trained on: GOAL: 0.5 -> -0.5" in caplog.text
+
+
 def test_a_wrapped_tasks_memory_is_planned_for():
     wrapper = cell(WRAPPER).make()
     wrapper._inner.external_memory = memory = object()
@@ -217,4 +236,6 @@ def test_a_data_file_may_move_but_no_column_and_no_reward_may_change(tmp_path, c
     assert train("a.csv", "b.py") == 2
     assert "SCALE: 2 -> 3" in capsys.readouterr().err
     assert train("moved.csv", "moved.py") == 0
-    assert read_json(tmp_path / "run/config.json")["env"]["options"]["path"] == "moved.csv"
+    (tmp_path / "moved.csv").write_text(files["b.csv"])
+    assert cli.run(["eval", "run", "--reward=moved.py:reward", "--compilation_cache=none"]) == 2
+    assert "the held-out data has changed in: weight" in capsys.readouterr().err
