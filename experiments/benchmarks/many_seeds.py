@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import jaxrl
-from jaxrl import envs
+from jaxrl import envs, schedules
 from jaxrl.experiments.arm_scores import worst_value
 from jaxrl.experiments.benchmarks import Options, format_rate, markdown_table
 from jaxrl.experiments.benchmarks.workers import peak_memory
@@ -23,7 +23,7 @@ def measure(options: Options) -> dict[str, Any]:
     task, began = options.tasks[0], time.perf_counter()
     with tempfile.TemporaryDirectory() as workdir:
         result = jaxrl.train(
-            preset("ppo", task, hardware="cpu").algorithm,
+            schedules.fixed(preset("ppo", task, hardware="cpu").algorithm),
             envs.make(task, physics=options.physics),
             steps=steps,
             seeds=range(seeds),

@@ -31,6 +31,7 @@ from jaxrl.score_ranges import stated_range, worst_of
 USAGE = "WORKDIR [--episodes=100] [flags]"
 
 _EPISODES = 100
+_MEANS = {"eval/return", "eval/reward"}
 _logger = logging.getLogger("jaxrl")
 
 
@@ -102,8 +103,9 @@ def _rescore(
         return run
     if run.status == "ok":
         scores, details = _score(result, run, env, episodes, values)
-        # As at the end of training, a score of episodes that were mostly cut short is no score.
-        if details and 2 * scores.get(FAILED_EPISODES, 0) > episodes:
+        # As at the end of training: most episodes were cut short, or failures left no mean.
+        failed = scores.get(FAILED_EPISODES, 0)
+        if (details and 2 * failed > episodes) or (failed and not scores.keys() & _MEANS):
             run = dataclasses.replace(run, status="diverged")
     if run.status == "diverged":
         config, metric = result.config, result.config["score_metric"]

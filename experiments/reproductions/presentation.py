@@ -26,8 +26,13 @@ def finished_seeds(arm: Described) -> list[dict[str, Any]]:
 
 def label_cell(arm: Described) -> str:
     """The arm's name, and how many of its seeds diverged, if any."""
+    return with_divergences(arm["label"], arm)
+
+
+def with_divergences(text: str, arm: Described) -> str:
+    """A cell's text, and how many of the arm's seeds diverged, if any."""
     failed = len(arm["seeds"]) - len(finished_seeds(arm))
-    return arm["label"] + (f" ({failed} of {len(arm['seeds'])} diverged)" if failed else "")
+    return text + (f" ({failed} of {len(arm['seeds'])} diverged)" if failed else "")
 
 
 def metric_cell(arm: Described, metric: str) -> str:

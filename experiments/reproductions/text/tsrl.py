@@ -12,6 +12,7 @@ from jaxrl import llm
 from jaxrl.config import option
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
+from jaxrl.experiments.reproductions.presentation import with_divergences
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.methods.tsrl.judges import Match
@@ -94,7 +95,8 @@ arms, tasks, measure = STUDY.arms, STUDY.tasks, STUDY.measure
 def tables(results: dict[str, Any]) -> str:
     """The hidden quality of sampled replies to held-out prompts."""
     found = results["arms"]
-    cells = {arm["label"]: summaries.cell(arm, summaries.last("eval/quality")) for arm in found}
+    quality = summaries.last("eval/quality")
+    cells = {arm["label"]: with_divergences(summaries.cell(arm, quality), arm) for arm in found}
     titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
     rows = [
         ["Hidden quality, %", *titles],
