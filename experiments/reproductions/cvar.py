@@ -27,7 +27,7 @@ _ICE_ALPHAS = (0.1, 1.0)
 _GRID_SIZES = (101, 301, 1001, 3001, 10_001, 30_001)
 _EPISODES = {CRATER: 10_000, ICE: 4096}
 _BIN_WIDTHS = {CRATER: 0.5, ICE: 1.0}
-_SEEDS = 10
+_SEEDS, _GRID = 10, 5001
 # About the paper's 75,000 episodes, which last 65 steps under uniform actions.
 _PAPER_STEPS = 4_915_200
 _SMOKE_EPISODES, _SMOKE_GRID = 20, 11
@@ -41,6 +41,7 @@ def tasks(scale: str) -> tuple[str, ...]:
 def arms(scale: str) -> list[Arm]:
     """Every sweep of a scale. The neural learners differ only in their grids."""
     tabular, tabular_steps = risk_presets.tabular(CRATER, False)
+    tabular = tabular.replace(grid_size=_GRID)
     neural, neural_steps = risk_presets.neural(ICE, scale == "paper")
     seeds, evaluations = _SEEDS, 20
     if scale == "paper":

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxrl.reporting.groups import Group
-from jaxrl.reporting.seeds import FAILED_EPISODES
+from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE
 
 # Counts in a final evaluation, of all seeds together, that its score should not be read without.
 _COUNTS = {
@@ -20,8 +20,8 @@ def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
     among = f" of {sum(len(group.seeds) for group in groups)}" if of_all else ""
     found = [
         f"{count}{among} {status}"
-        for status in ("diverged", "unfinished")
-        if (count := sum(len(group.having(status)) for group in groups))
+        for status in ("diverged", NO_SCORE, "unfinished")
+        if (count := sum(seed.outcome == status for group in groups for seed in group.seeds))
     ]
     finals = [seed.run.final for group in groups for seed in group.having("ok")]
     for metric, words in _COUNTS.items():
@@ -40,11 +40,11 @@ def on_counting(groups: Sequence[Group]) -> Iterator[str]:
     failed = {(x.task, x.worst) for x in groups if x.having("diverged")}
     for task, worst in sorted(failed):
         if math.isfinite(worst):
-            yield f"A diverged seed counts as {worst:g}, the worst score of {task}."
+            yield f"A failed seed counts as {worst:g}, the worst score of {task}."
         else:
             yield (
-                f"A diverged seed counts as {worst:g}, since {task} has no known worst score. For "
-                "a mean, give one: jaxrl report --bounds=LOW,HIGH."
+                f"A failed seed counts as {worst:g}, since {task} has no known worst score. For "
+                "a mean, state the task's score_range, or use jaxrl report --bounds=LOW,HIGH."
             )
     if any(group.having("unfinished") for group in groups):
         yield "Unfinished seeds have no final score. Repeat the training command to finish them."

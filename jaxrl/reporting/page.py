@@ -146,7 +146,7 @@ def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
     for group in groups:
         for seed in group.having("diverged", "unfinished"):
             numbers = str(seed.run.run), str(seed.run.seed)
-            yield [group.label, *numbers, seed.status, f"{seed.run.steps:,}", seed.cause]
+            yield [group.label, *numbers, seed.outcome, f"{seed.run.steps:,}", seed.cause]
 
 
 def _note(text: str) -> str:

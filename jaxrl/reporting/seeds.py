@@ -13,6 +13,7 @@ from jaxrl.runner.result import Result, Run
 
 # Two runs of one seed that differ by less have only rounded differently.
 _RELATIVE_ROUNDING = 1e-4
+NO_SCORE = "without a score"
 FAILED_EPISODES = "eval/nonfinite_episodes"
 
 
@@ -25,7 +26,7 @@ class Seed:
     run: Run
     rows: list[Row]
     status: Literal["ok", "diverged", "unfinished", "unscored"]
-    """A run that lost its score has diverged. In a sweep that has none, it is unscored."""
+    """A run that lost its score counts as diverged. In a sweep that has none, it is unscored."""
 
     @property
     def score(self) -> float:
@@ -34,10 +35,14 @@ class Seed:
         return float(self.run.final[metric]) if self.status == "ok" else math.nan
 
     @property
+    def outcome(self) -> str:
+        """Its status, in words for a reader."""
+        return NO_SCORE if (self.status, self.run.status) == ("diverged", "ok") else self.status
+
+    @property
     def cause(self) -> str:
         """Why it diverged, if it did."""
-        lost_its_score = self.status == "diverged" and self.run.status == "ok"
-        return "Its final score is not a number." if lost_its_score else self.run.error or ""
+        return "Its evaluation failed." if self.outcome == NO_SCORE else self.run.error or ""
 
     def contradicts(self, other: "Seed") -> bool:
         """Whether two runs of one seed ended differently, which a repetition would not."""

@@ -48,10 +48,10 @@ def test_a_method_that_always_diverges_loses_to_one_that_ends_worse_than_it_bega
 @pytest.mark.parametrize(
     "final", [{"eval/return": None}, {"eval/return": math.nan}, {}, {"eval/nonfinite_episodes": 3}]
 )
-def test_a_finished_run_that_lost_its_score_has_diverged(final):
+def test_a_finished_run_that_lost_its_score_counts_as_diverged(final):
     one = result("x", "a", [4, 8], score_range=(0, 10))
     one.runs[1] = dataclasses.replace(one.runs[1], final=final)
-    assert row(one)[:2] == ["2 (1 diverged)", "2"]
+    assert row(one)[:2] == ["2 (1 without a score)", "2"]
     assert one.to_frame(final=True)["eval/return"].tolist() == [4, 0]
     assert group_runs(one)[0].curve("eval/return")[9].value == 2
 
