@@ -1,8 +1,9 @@
 """Environments of Playground, brax and gymnax. A library is imported only if it is named."""
 
 import importlib
-from typing import Any
+from typing import Any, cast
 
+from jaxrl.config import checked
 from jaxrl.environment import Environment
 from jaxrl.errors import ConfigError
 
@@ -22,16 +23,20 @@ def library_of(task: Any) -> str | None:
 
 
 def make(library: str, task: Any, physics: str, options: dict[str, Any]) -> Environment:
-    """`options` are the library's own, and `episode_length`."""
+    """`options` are the library's own, `episode_length`, and on MJX `legacy_physics`."""
     if library != "gymnax" and physics not in ("auto", "mjx"):
         raise ConfigError(f"A task of {library} runs on MJX in JAX, not with physics={physics}.")
     try:
         module = importlib.import_module(f"{__name__}.{_MODULES[library]}")
     except ModuleNotFoundError as error:
         raise ConfigError(f"This task needs {error.name}: pip install {library}") from error
-    if not isinstance(task, str):
-        env: Environment = module.adapt(task, dict(options))
-        return env
-    env = module.load(task.partition("/")[2], dict(options))
-    vars(env).update(name=task, options=options)
-    return env
+    options = dict(options)
+    legacy = library != "gymnax" and options.pop("legacy_physics", False)
+    if isinstance(task, str):
+        env = module.load(task.partition("/")[2], dict(options))
+        vars(env).update(name=task, options=options)
+    else:
+        env = module.adapt(task, options)
+    if library != "gymnax":
+        env.choose_physics(legacy=checked("legacy_physics", legacy, bool))
+    return cast(Environment, env)

@@ -27,6 +27,9 @@ class GymnaxAdapter(Environment):
         self.action_space = _action_space(self._space)
         self.params = dataclasses.asdict(params)
 
+    def _behaviour_parts(self) -> dict[str, Any]:
+        return {"env": self._env}
+
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         observation, state = trees.strongly_typed(self._env.reset(key, self._params))
         return state, observation

@@ -1,5 +1,6 @@
 """What brax and Playground share: a `State` with `obs`, `reward` and `done`, and wrappers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,14 @@ import mujoco
 import numpy as np
 
 from jaxrl import trees
+from jaxrl.behaviour.hashing import Table
 from jaxrl.config import checked
 from jaxrl.environment import Box, Environment, TimeStep
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
-from jaxrl.envs.physics import models
+from jaxrl.envs.physics import agreement, definition, mjx_contacts, models
+from jaxrl.envs.physics.mjx_patches import Patches, patched
+from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.film import Studio
 from jaxrl.errors import ConfigError
 from jaxrl.record import Record
@@ -51,8 +55,28 @@ class MjxAdapter(Environment):
         self.episode_length = -(-self._limit // action_repeat)
         self.action_space = Box(low=(-1.0,) * env.action_size, high=(1.0,) * env.action_size)
         self.model = model and models.fingerprint(model)
+        self._mj_model = model
+        self._patches: Patches = {}
         # Compiled, so that MJX is traced once however many programs use it.
         self._reset, self._step = jax.jit(self._inner_reset), jax.jit(self._inner_step)
+
+    def choose_physics(self, *, legacy: bool) -> None:
+        """Before the first step: unless `legacy`, MJX loses no contact and no ray of this task."""
+        if self._mj_model is None:
+            return
+        unseen = agreement.blind_rangefinders(self._mj_model)
+        if unseen and not legacy:
+            raise ConfigError(f"On MJX, the rays of {self.name} would pass through a {unseen[0]}.")
+        patches = mjx_contacts.with_room(self._mj_model, MujocoTask.max_contacts)
+        self._patches = {} if legacy else patches
+        if unseen or patches:
+            self.legacy_physics = legacy
+
+    def _behaviour_parts(self) -> dict[str, Any]:
+        if self._mj_model is None:
+            return {"env": self._env}
+        digests = functools.partial(definition.model_digests, self._mj_model)
+        return {"env": self._env, "model": Table(digests, tool="mujoco-core")}
 
     def reset(self, key: jax.Array) -> tuple[AdaptedState, Any]:
         inner = self._reset(key)
@@ -77,7 +101,7 @@ class MjxAdapter(Environment):
         return self._studio.picture(vars(self._data_of(state.inner)), size, camera)
 
     def _inner_reset(self, key: jax.Array) -> Any:
-        with jax.default_matmul_precision("highest"):
+        with patched(self._patches), jax.default_matmul_precision("highest"):
             inner = self._env.reset(jax.random.key_data(key))
         floats = {name: jnp.asarray(getattr(inner, name), float) for name in ("reward", "done")}
         return trees.strongly_typed(inner.replace(**floats))
@@ -86,11 +110,14 @@ class MjxAdapter(Environment):
         self, key: jax.Array, state: AdaptedState, action: jax.Array
     ) -> tuple[AdaptedState, TimeStep]:
         # Tasks change their `info` in place, and return Python numbers in place of arrays.
-        with jax.default_matmul_precision("highest"):
+        with patched(self._patches), jax.default_matmul_precision("highest"):
             inner = self._env.step(jax.tree.map(lambda x: x, state.inner), action)
         reward, done = jnp.asarray(inner.reward, float), jnp.asarray(inner.done, bool)
         inner = cast_like(inner, state.inner, self.name)
         steps = state.steps + 1
+        if self._patches:  # One that ran out of room must fail, whatever its reward reads.
+            failed = ~jnp.isfinite(self._data_of(inner).qvel).all()
+            reward, done = jnp.where(failed, jnp.nan, reward), done | failed
         return AdaptedState(inner=inner, steps=steps), TimeStep(
             observation=(), reward=reward, terminated=done, truncated=steps >= self._limit
         )

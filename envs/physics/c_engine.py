@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import weakref
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxrl.batching import unbatched
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
 from jaxrl.envs.physics.host_calls import Fill, call_on_host
+from jaxrl.envs.physics.models import checksum
 from jaxrl.envs.physics.simulators import SimulatorPool
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
 
@@ -35,7 +35,7 @@ class CEngine:
         self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
     ) -> None:
         self.model = model
-        self._identity = f"{_digest(model)} {sorted(fields)} {random_factors}"
+        self._identity = f"{checksum(model)} {sorted(fields)} {random_factors}"
         if self._identity not in _hosts:
             _hosts[self._identity] = _Host(copy.copy(model), fields, random_factors)
         self._host = _hosts[self._identity]
@@ -144,9 +144,3 @@ class _Host:
             pool = SimulatorPool(model, self._inputs, list(self.shapes), self._random_factors)
             self._pools[cold] = pool
         return pool
-
-
-def _digest(model: mujoco.MjModel) -> str:
-    """A hash of every byte of the model."""
-    mujoco.mj_saveModel(model, buffer=(saved := np.zeros(mujoco.mj_sizeModel(model), np.uint8)))
-    return hashlib.sha256(saved.tobytes()).hexdigest()

@@ -9,8 +9,10 @@ import mujoco
 from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import Fields
 from jaxrl.errors import unknown_name
+from jaxrl.warning_log import NOT_STORED
 
 ENGINE_NAMES = ("auto", "c", "mjx", "warp")
+_FASTEST_FIRST = ("warp", "mjx", "c")  # On an accelerator.
 
 
 class Engine(Protocol):
@@ -44,9 +46,17 @@ def resolve_engine(name: str, *, gradients: bool = False) -> str:
     if gradients or "cuda" not in device.client.platform_version.lower():
         return "mjx"
     if reason := warp_support.obstacle(device):
-        logging.getLogger("jaxrl").warning("Warp %s, so the slower mjx is used.", reason)
+        logging.getLogger("jaxrl").warning(
+            "Warp %s, so the slower mjx is used.", reason, extra=NOT_STORED
+        )
         return "mjx"
     return "warp"
+
+
+def candidates(name: str) -> tuple[str, ...]:
+    """The engines to try for a task, of which the first that can do it is used."""
+    first = resolve_engine(name)
+    return _FASTEST_FIRST[_FASTEST_FIRST.index(first) :] if name == "auto" else (first,)
 
 
 def make_engine(
@@ -55,6 +65,8 @@ def make_engine(
     fields: tuple[str, ...],
     max_contacts: int,
     random_factors: tuple[str, ...] = (),
+    *,
+    legacy: bool = False,
 ) -> Engine:
     """An engine that returns the given fields. Imports are late because MJX's takes seconds."""
     if name == "c":
@@ -64,8 +76,8 @@ def make_engine(
     if name == "mjx":
         from jaxrl.envs.physics.mjx_engine import MjxEngine
 
-        return MjxEngine(model, fields, random_factors)
+        return MjxEngine(model, fields, max_contacts, random_factors, legacy=legacy)
     warp_support.require("The warp engine", "Use physics=mjx.")
     from jaxrl.envs.physics.warp_engine import WarpEngine
 
-    return WarpEngine(model, fields, max_contacts, random_factors)
+    return WarpEngine(model, fields, max_contacts, random_factors, legacy=legacy)

@@ -1,6 +1,8 @@
 """A MuJoCo task joined to an engine."""
 
 import functools
+import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,19 +12,24 @@ import mujoco
 import numpy as np
 
 from jaxrl import trees
-from jaxrl.environment import Box, Environment, TimeStep, abstract_key, check_reversible
-from jaxrl.envs.physics import models
+from jaxrl.behaviour.traces import Traceable
+from jaxrl.environment import Box, Environment, TimeStep, check_reversible
+from jaxrl.envs.physics import agreement, definition, models
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
-from jaxrl.envs.physics.engine import make_engine
+from jaxrl.envs.physics.engine import Engine, candidates, make_engine
+from jaxrl.envs.physics.starts import Starts
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.film import Studio
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.errors import ConfigError
 from jaxrl.record import Record
+from jaxrl.score_ranges import built_in_range
+from jaxrl.warning_log import NOT_STORED
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4
 _DYNAMICS_STREAM = 2**31 + 1
+_logger = logging.getLogger("jaxrl")
 
 
 class MujocoState(Record):
@@ -45,39 +52,69 @@ class MujocoEnv(Environment):
         solver_iterations: int | None = None,
         dynamics: Dynamics | None = None,
     ) -> None:
-        if solver == "pgs" and physics != "c":
-            raise ConfigError(f"The {physics} engine has no PGS solver. Use physics=c.")
+        """`physics` may be `auto`, for the fastest engine that can do the task."""
         model = models.load_model(task.model)
         models.check_supported(model)
         models.set_solver(model, solver, solver_iterations)
         self._dynamics = dynamics = dynamics or Dynamics()
+        self._differs_from_legacy = dynamics.differs_from_legacy(model)
+        self._newton_will_do = solver is None and agreement.newton_will_do(model)
         dynamics.apply_fixed(model)
         changes = {"solver": solver, "solver_iterations": solver_iterations}
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
-        self._wanted_solver = model.opt.solver
-        self.task, self.name, self.physics = task, task.name, physics
+        self.task, self.name, self._defined_model = task, task.name, model
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
-        self.score_range = task.score_range
+        self.score_range = task.score_range or built_in_range(task.name, task.episode_length)
         self._defaults = default_fields(model)
         readable = self._defaults | {FACTORS: dynamics.lowest}
         wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}
         self._fields = tuple(sorted(name for name in wanted if self._defaults[name].size))
-        self._engine = make_engine(
-            physics, model, self._fields, task.max_contacts, dynamics.random_names
-        )
+        self._starts = Starts(task, model, self._fields, legacy=dynamics.legacy_physics)
+        self.physics, self._engine = self._first_able(candidates(physics))
+        # MJX would show a start's quaternions normalised, and the other engines do not.
+        shows_start = self.physics == "mjx" and not task.settle_steps
+        rescales = shows_start and self._starts.has_loose_quaternions()
+        self._restores_qpos = rescales and not dynamics.legacy_physics
+        self._differs_from_legacy |= rescales or self._starts.differ_from_legacy
+        self._differs_from_legacy |= getattr(self._engine, "differs_from_legacy", False)
         self.model = self._engine.model
         self.external_memory = getattr(self._engine, "external_memory", None)
         self._fingerprint = models.fingerprint(self.model)
+        self._checksum = models.checksum(self.model)
         # Compiled, so that the engine is traced once however many programs use it.
         self._simulate = jax.jit(self._run_engine, static_argnames="substeps")
-        jax.eval_shape(self._start_state, abstract_key())
+
+    def _first_able(self, names: tuple[str, ...]) -> tuple[str, Engine]:
+        for name, slower in itertools.pairwise(names):
+            try:
+                return name, self._make_engine(name)
+            except ConfigError as error:
+                _logger.warning("%s Trying the slower %s.", error, slower, extra=NOT_STORED)
+        return names[-1], self._make_engine(names[-1])
+
+    def _make_engine(self, name: str) -> Engine:
+        model, dynamics = self._defined_model, self._dynamics
+        if self._solver_changes.get("solver") == "pgs" and name != "c":
+            raise ConfigError(f"The {name} engine has no PGS solver. Use physics=c.")
+        checked = models.without_pgs(model) if self._newton_will_do else model
+        unlike = agreement.disagreements(name, checked, self._fields)
+        if unlike and not dynamics.legacy_physics:
+            raise ConfigError(
+                f"The {name} engine would not simulate {self.name} as MuJoCo's C engine does, "
+                f"because of {'; '.join(unlike)}. physics=c can."
+            )
+        options = self._fields, self.task.max_contacts, dynamics.random_groups
+        engine = make_engine(name, model, *options, legacy=dynamics.legacy_physics)
+        self._differs_from_legacy |= bool(unlike)
+        return engine
 
     def describe(self) -> dict[str, Any]:
-        if models.fingerprint(self.model) != self._fingerprint:
+        if models.checksum(self.model) != self._checksum:
             raise ConfigError(
                 f"The model of {self.name} was edited, which its engine cannot follow. Undo that, "
                 "edit a copy, and make a new task of it."
             )
+        legacy = {"legacy_physics": self._dynamics.legacy_physics}
         return {
             **super().describe(),
             "model": self._fingerprint,
@@ -87,18 +124,20 @@ class MujocoEnv(Environment):
             "solver": mujoco.mjtSolver(self.model.opt.solver).name.removeprefix("mjSOL_"),
             **({"solver_changes": self._solver_changes} if self._solver_changes else {}),
             **({"dynamics": self._dynamics.changes} if self._dynamics.changes else {}),
+            **(legacy if self._differs_from_legacy else {}),
         }
+
+    def _behaviour_parts(self) -> dict[str, Any]:
+        return definition.parts(self.task, self._defined_model)
+
+    def _behaviour_trace(self) -> Traceable:
+        return definition.traceable(self.task, self.model)
 
     def for_gradients(self) -> Environment:
         if self.physics == "warp":
             raise ConfigError(
                 f"The warp engine gives no gradients of {self.name}. Use physics=mjx, which runs "
                 "on the same devices."
-            )
-        if self.model.opt.solver != self._wanted_solver:
-            raise ConfigError(
-                f"{self.name} uses the PGS solver, which MJX lacks, so its gradients would be "
-                "those of other physics. Set solver=newton to accept that, or use physics=c."
             )
 
         def read_task(fields: Fields, action: jax.Array) -> Any:
@@ -115,9 +154,11 @@ class MujocoEnv(Environment):
         return self.reset_if(key, jnp.array(True))
 
     def reset_if(self, key: jax.Array, needed: jax.Array) -> tuple[MujocoState, Any]:
-        no_control = jnp.zeros(self.action_space.size)
-        fields = self._simulate(self._start_state(key), no_control, needed, self.task.settle_steps)
-        fields["time"] = jnp.zeros_like(fields["time"])
+        start = self._start_state(key)
+        fields = self._simulate(start, start["ctrl"], needed, self.task.settle_steps)
+        fields["time"] = start["time"]
+        if self._restores_qpos:
+            fields["qpos"] = start["qpos"]
         state = MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32))
         return state, self.task.observe(self.view(state))
 
@@ -173,22 +214,8 @@ class MujocoEnv(Environment):
         return fields
 
     def _start_state(self, key: jax.Array) -> Fields:
-        chosen = self.task.start(key, self.model)
-        if not isinstance(chosen, Mapping):
-            raise ConfigError(
-                f'`start` of {self.name} must return a dict, such as {{"qpos": ...}}.'
-            )
-        state = {name: jnp.asarray(self._defaults[name], float) for name in STATE_FIELDS}
-        for name, value in chosen.items():
-            if name not in state:
-                raise unknown_name("start field", name, state)
-            if jnp.shape(value := jnp.asarray(value, float)) != state[name].shape:
-                raise ConfigError(
-                    f"`start` of {self.name} gave {name} the shape {value.shape}, "
-                    f"but the model's is {state[name].shape}."
-                )
-            state[name] = value
-        if self._dynamics.random_names:  # The task keeps its key, and so its starts.
+        state = self._starts.draw(key)
+        if self._dynamics.random_groups:  # The task keeps its key, and so its starts.
             state[FACTORS] = self._dynamics.draw(jax.random.fold_in(key, _DYNAMICS_STREAM))
         return state
 

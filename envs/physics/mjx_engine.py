@@ -1,31 +1,43 @@
 """MJX in JAX."""
 
-import copy
 import functools
-import logging
 from typing import Any
 
 import jax
 import mujoco
 from mujoco import mjx
 
+from jaxrl.envs.physics import mjx_contacts, mjx_corrections
 from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
 from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.mjx_gradients import differentiable
+from jaxrl.envs.physics.mjx_patches import patched
+from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import Fields, without_idle_gradients
 from jaxrl.errors import ConfigError
-
-_logger = logging.getLogger("jaxrl")
 
 
 class MjxEngine:
     """Pure JAX, for any device."""
 
     def __init__(
-        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
+        self,
+        model: mujoco.MjModel,
+        fields: tuple[str, ...],
+        max_contacts: int,
+        random_factors: tuple[str, ...] = (),
+        *,
+        legacy: bool = False,
     ) -> None:
-        self.model, self._fields = with_supported_solver(model), fields
-        self._device_model, self._random_factors = _put_model(self.model), random_factors
+        self.model, self._fields = without_pgs(model), fields
+        self._host_model = model = mjx_corrections.without_unused_parts(self.model, fields)
+        self._device_model = mjx_corrections.with_a_material(_put_model(model))
+        self._random_factors = random_factors
+        patches = {
+            **mjx_contacts.with_room(model, max_contacts),
+            **mjx_corrections.corrections(model),
+        }
+        self._patches, self.differs_from_legacy = {} if legacy else patches, bool(patches)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -36,10 +48,10 @@ class MjxEngine:
         return without_idle_gradients(advance({**state, "ctrl": control}), state)
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
-        blank = mjx.make_data(self.model, impl="jax")
         model, inputs = _scaled(self._device_model, self.model, self._random_factors, inputs)
         # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
-        with jax.default_matmul_precision("highest"):
+        with patched(self._patches), jax.default_matmul_precision("highest"):
+            blank = mjx.make_data(self._host_model, impl="jax")
             data = _advance(model, blank.replace(**inputs), substeps)
             if "cfrc_ext" in self._fields:
                 data = mjx.rne_postconstraint(model, data)
@@ -69,20 +81,14 @@ def _read(data: Any, fields: tuple[str, ...]) -> Fields:
     return {name: getattr(data if name in public else data._impl, name) for name in fields}
 
 
-def with_supported_solver(model: mujoco.MjModel) -> mujoco.MjModel:
-    """The model, or a copy with a solver that MJX and Warp have."""
-    if model.opt.solver != mujoco.mjtSolver.mjSOL_PGS:
-        return model
-    _logger.warning("MJX has no PGS solver, so this task runs with Newton. physics=c keeps PGS.")
-    model = copy.copy(model)
-    model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
-    return model
-
-
 def _put_model(model: mujoco.MjModel) -> Any:
     if jax.process_count() > 1:
         default_to_a_local_device()
     try:
-        return mjx.put_model(model, impl="jax")
+        device_model = mjx.put_model(model, impl="jax")
+        jax.eval_shape(lambda: mjx.make_data(model, impl="jax"))  # It has refusals of its own.
+        return device_model
     except NotImplementedError as error:
-        raise ConfigError(f"MJX cannot run this model: {error}. physics=c can.") from error
+        raise ConfigError(
+            f"MJX cannot run this model: {str(error).rstrip('.')}. physics=c can."
+        ) from error

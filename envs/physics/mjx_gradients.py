@@ -1,8 +1,7 @@
 """Derivatives of MJX that are right at rest, and reversible with any number of iterations."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from mujoco.mjx._src import solver
 
 from jaxrl import trees
 from jaxrl.envs.physics import mjx_solver
+from jaxrl.envs.physics.mjx_patches import patched
 from jaxrl.envs.physics.state import Fields
 
 Simulation = Callable[[Fields], Fields]
@@ -60,14 +60,8 @@ def differentiable(simulate: Simulation, *, reversible: bool) -> Simulation:
     return wrapped
 
 
-@contextlib.contextmanager
-def _solving_with(solve: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """MJX's integrators offer no other way to reach the solver that they call."""
-    solver.solve = solve
-    try:
-        yield
-    finally:
-        solver.solve = _PLAIN_SOLVE
+def _solving_with(solve: Callable[[Any, Any], Any]) -> Any:
+    return patched({(solver, "solve"): solve})
 
 
 def _solve_for_forward_mode(model: Any, data: Any) -> Any:

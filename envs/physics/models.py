@@ -71,6 +71,15 @@ def set_solver(model: mujoco.MjModel, solver: str | None, iterations: int | None
         model.opt.iterations = iterations
 
 
+def without_pgs(model: mujoco.MjModel) -> mujoco.MjModel:
+    """The model, or a copy with a solver that MJX and Warp have."""
+    if model.opt.solver != mujoco.mjtSolver.mjSOL_PGS:
+        return model
+    model = copy.copy(model)
+    model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    return model
+
+
 def check_supported(model: mujoco.MjModel) -> None:
     """Refuses a model whose state jaxrl would silently drop."""
     features = [feature for size, feature in _UNSUPPORTED_SIZES.items() if getattr(model, size)]
@@ -85,7 +94,8 @@ def action_space(model: mujoco.MjModel) -> Box:
         raise ConfigError("The model has no actuators, so there is nothing to control.")
     for index, (low, high) in enumerate(model.actuator_ctrlrange):
         if low >= high:
-            name = model.actuator(index).name or index
+            actuator = int(np.repeat(range(model.nactuator), model.actuator_ctrlnum)[index])
+            name = model.actuator(actuator).name or actuator
             raise ConfigError(f'Actuator {name!r} has no bounds. Give it, say, ctrlrange="-1 1".')
     low, high = model.actuator_ctrlrange.T
     return Box(low=tuple(low), high=tuple(high))
@@ -103,6 +113,12 @@ def fingerprint(model: mujoco.MjModel) -> str:
         if abs(value) > 1e-9
     )
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def checksum(model: mujoco.MjModel) -> str:
+    """A hash of every byte of the model."""
+    mujoco.mj_saveModel(model, buffer=(saved := np.zeros(mujoco.mj_sizeModel(model), np.uint8)))
+    return hashlib.sha256(saved.data).hexdigest()
 
 
 def _stop_log_file() -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import mujoco
@@ -112,7 +113,7 @@ class ContactForceSimulator(Simulator):
             warnings = data.warning.number
             for index in waiting:
                 for name, values in scaled:
-                    getattr(model, name)[...] = values[index]
+                    operator.attrgetter(name)(model)[...] = values[index]
                 mujoco.mj_setState(model, data, states[index], _WHOLE_STATE)
                 try:
                     if substeps:

@@ -52,13 +52,15 @@ class MujocoTask:
       reward: `(before, action, after) -> scalar`.
       chance_reward: `(key, after) -> scalar`, added to the reward: a hazard, for example.
       observe: `physics -> array or pytree`. By default `qpos` and `qvel`.
-      start: `(key, model) -> {"qpos": ..., "qvel": ...}`, and `act`, `mocap_pos` or `mocap_quat` if
-        wanted. What it leaves out has the model's default. By default, noise of 0.01 on both.
+      start: `(key, model) -> {"qpos": ..., "qvel": ...}`, and `ctrl`, `act`, `mocap_pos`,
+        `mocap_quat` or `time` if wanted. A start at a keyframe's pose takes the rest from that
+        keyframe, and servos hold any other. By default, noise of 0.01 on the model's own pose.
       terminated: `physics -> bool`, after each step. By default, never.
       substeps: Physics steps for each action.
-      settle_steps: Physics steps with zero controls before an episode begins.
+      settle_steps: Physics steps with the start's controls before an episode begins.
       episode_length: Actions after which an episode is truncated.
-      max_contacts: The contacts that Warp makes room for in each simulation.
+      max_contacts: The contacts that Warp makes room for in each simulation, as does MJX if the
+        model has a `max_contact_points`. A simulation that needs more fails, and is counted.
       score_range: The lowest and highest return of an episode, if known. Reports normalise by it.
     """
 

@@ -1,5 +1,6 @@
 """MuJoCo on Warp's kernels, for NVIDIA GPUs. They also run on a CPU, slowly."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from mujoco.mjx.third_party import mujoco_warp as mjw
 from jaxrl.batching import unbatched
 from jaxrl.envs.physics import warp_calls, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
-from jaxrl.envs.physics.mjx_engine import with_supported_solver
+from jaxrl.envs.physics.models import without_pgs
+from jaxrl.envs.physics.pairs import pairs_by_shapes
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.errors import ConfigError
 
@@ -35,10 +37,17 @@ class WarpEngine:
         fields: tuple[str, ...],
         max_contacts: int,
         random_factors: tuple[str, ...] = (),
+        *,
+        legacy: bool = False,
     ) -> None:
-        self.model, self._fields = with_supported_solver(model), fields
+        self.model, self._fields = without_pgs(model), fields
         self._max_contacts, self._random_factors = max_contacts, random_factors
-        known = vars(checked_model(self.model))
+        self._host_model = copy.copy(self.model)
+        self.differs_from_legacy = ("box", "box") in pairs_by_shapes(model)
+        if self.differs_from_legacy and not legacy:
+            # In Warp this flag only gives two boxes the C engine's collider.
+            self._host_model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_NATIVECCD
+        known = vars(checked_model(self._host_model))
         scaled = scaled_fields(self.model, random_factors, Dynamics().lowest)
         self._scaled_names = [name for name, _ in scaled if name in known]
         defaults = default_fields(self.model)
@@ -70,14 +79,15 @@ class WarpEngine:
         return fields | {"qvel": jnp.where(results["failed"][:, None], jnp.nan, fields["qvel"])}
 
     def _allocate(self, count: int) -> warp_calls.Workspace:
-        model = mjw.put_model(self.model, batch_sizes=dict.fromkeys(self._scaled_names, count))
+        sizes = dict.fromkeys(self._scaled_names, count)
+        model = mjw.put_model(self._host_model, batch_sizes=sizes)
         model.opt.tolerance.fill_(self.model.opt.tolerance)  # Warp would loosen it.
         model.opt.run_rne_postconstraint = "cfrc_ext" in self._fields
         # It would print whenever a solver uses all its iterations, as these tasks intend.
         model.opt.warn_overflow = 0
         pairs = model.nxn_geom_pair_filtered.numpy()
         data = mjw.make_data(
-            self.model,
+            self._host_model,
             nworld=count,
             naconmax=warp_room.pooled_contacts(self.model, pairs, self._max_contacts, count),
             njmax=warp_room.constraint_rows(self.model, self._max_contacts),
@@ -123,7 +133,7 @@ def checked_model(model: mujoco.MjModel) -> Any:
     try:
         with warp_calls.on_the_host():
             return mjw.put_model(model)
-    except NotImplementedError as error:
+    except (NotImplementedError, ValueError) as error:
         raise ConfigError(f"Warp cannot run this model: {error} physics=c can.") from error
 
 

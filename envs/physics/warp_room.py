@@ -3,8 +3,9 @@
 import mujoco
 import numpy as np
 
+from jaxrl.envs.physics.pairs import NO_CONTACTS
+
 _GEOM = mujoco.mjtGeom
-_NO_CONTACTS = mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
 _SPARE_WORLDS = 16
 
 
@@ -14,7 +15,7 @@ def pooled_contacts(model: mujoco.MjModel, pairs: np.ndarray, max_contacts: int,
     When it is full, contacts of any world are dropped. So beside the usual room it has enough for
     some worlds in which all the `pairs` of geoms touch.
     """
-    if model.opt.disableflags & _NO_CONTACTS:
+    if model.opt.disableflags & NO_CONTACTS:
         return 0
     worst = sum(_most_contacts(model, {*model.geom_type[pair].tolist()}) for pair in pairs)
     worst += model.nflex * (model.ngeom + model.nflex) * mujoco.mjMAXCONPAIR
@@ -27,7 +28,9 @@ def constraint_rows(model: mujoco.MjModel, max_contacts: int) -> int:
     rows_per_contact = max(1, 2 * (dimensions - 1))
     limits = model.jnt_limited.sum() + model.tendon_limited.sum()
     frictions = (model.dof_frictionloss > 0).sum() + (model.tendon_frictionloss > 0).sum()
-    return int(max_contacts * rows_per_contact + limits + frictions + 6 * model.neq)
+    # Both ends of a narrow range can be active.
+    rows = 2 * limits if (model.jnt_margin.any() or model.tendon_margin.any()) else limits
+    return int(max_contacts * rows_per_contact + rows + frictions + model.ncap + 6 * model.neq)
 
 
 def _most_contacts(model: mujoco.MjModel, kinds: set[int]) -> int:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.batching import one_by_one_on_cpu
+from jaxrl.behaviour.traces import Traceable
 from jaxrl.config import Config, describe, option
 from jaxrl.environment import Environment, TimeStep
 from jaxrl.envs.action_repeat import repeat_action
@@ -79,6 +80,12 @@ class PixelEnv(Environment):
         own = {"episode_length": self.episode_length, "pixels": options}
         own |= {MADE_WITH: describe(vars(self)[MADE_WITH])} if MADE_WITH in vars(self) else {}
         return self._inner.describe() | own
+
+    def _behaviour_parts(self) -> dict[str, Any]:
+        return self._inner._behaviour_parts()
+
+    def _behaviour_trace(self) -> Traceable:
+        return self._inner._behaviour_trace()
 
     def for_gradients(self) -> Environment:
         raise ConfigError(f"The frames of {self.name} are bytes, and have no gradient. Use states.")

@@ -143,6 +143,21 @@ def test_mistakes_are_named(task, options, message):
 
 
 @slow(optimized=False)
+def test_a_playground_task_keeps_the_contacts_past_its_models_cap():
+    def after_lying_down(**options):
+        env = envs.make("playground/WalkerWalk", **options)
+        assert env.describe()["legacy_physics"] == bool(options) and not env.options
+        state = env.reset(KEY)[0]
+        data = state.inner.data.replace(
+            qpos=jnp.zeros(9).at[:3].set(np.array([-1.27, 0, np.pi / 2]))
+        )
+        state = state.replace(inner=state.inner.replace(data=data))
+        return (env.step(KEY, state, jnp.zeros(6))[0].inner.data._impl.contact.dist < 0).sum()
+
+    assert after_lying_down(legacy_physics=True) == 4 < after_lying_down()
+
+
+@slow(optimized=False)
 def test_a_wrapped_playground_task_steps_as_playground_does():
     theirs = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
     env, action = envs.make(wrapper.wrap_for_brax_training(theirs, 7)), jnp.array([0.7])

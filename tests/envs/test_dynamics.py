@@ -130,3 +130,89 @@ def test_a_sweep_refuses_a_task_that_it_could_not_make_again():
         jaxrl.train(Push(), env, iterations=1, sweep={"env.mass": [1, 2]})
     with pytest.raises(jaxrl.ConfigError, match="would be equal"):
         jaxrl.train(Push(), envs.make(PUCK), iterations=1, sweep={"env.mass": [(1, 2), [1, 2]]})
+
+
+def workshop(mass=1.0, friction=1.0, damping=1.0, physics="c", flags=""):
+    """Every place where these live that the engine has, with the factors written into the XML."""
+    m, f, d = mass, friction, damping
+    on_c_and_warp = f"""<motor joint="b" damping="{0.3 * d} {0.1 * d}" armature="{0.2 * m}"/>
+        <pid joint="b" input="pos" kp="5" kv="{0.4 * d}"/>"""
+    model = mujoco.MjModel.from_xml_string(f"""<mujoco>
+    <option timestep=".005" o_friction="{f} {f} {0.01 * f}"><flag {flags}/></option>
+    <default><geom density="{1000 * m}" friction="{0.5 * f} {0.01 * f}"/>
+      <general ctrlrange="0 1"/></default>
+    <worldbody><geom name="floor" type="plane" size="9 9 1"/><site name="o" pos="0 0 2"/>
+      <body pos="0 0 1" gravcomp=".5"><geom size=".1" pos=".2 0 0"/><site name="a" pos=".3 0 .2"/>
+        <joint name="a" axis="0 1 0" damping="{0.5 * d}" frictionloss="{f}" armature="{0.1 * m}"/>
+        <body pos=".4 0 0"><joint name="b" axis="0 1 0"/><geom size=".1" pos=".2 0 0"/>
+          <site name="b" pos=".2 0 0"/></body></body>
+      <body pos="2 0 .099"><freejoint/><geom size=".1" condim="4"/></body>
+      <body pos="4 0 .099"><freejoint/><geom name="paired" size=".1"/></body></worldbody>
+    <contact><pair geom1="floor" geom2="paired" friction="{0.3 * f} {0.3 * f}"/></contact>
+    <tendon><fixed damping="{0.4 * d}" frictionloss="{0.5 * f}" armature="{0.1 * m}">
+        <joint joint="a" coef="1"/><joint joint="b" coef="-1"/></fixed>
+      <spatial stiffness="20" springlength=".1"><site site="o"/><site site="a" capstan="{0.3 * f}"/>
+        <site site="b"/></spatial></tendon>
+    <actuator><position joint="a" kp="9" kv="{2 * d}"/><damper joint="b" kv="{d}"/>
+      <velocity joint="b" kv="1"/><muscle joint="a" lengthrange="-1 1"/>
+      {on_c_and_warp if physics != "mjx" else ""}</actuator></mujoco>""")
+    speeds = np.random.default_rng(0).normal(size=model.nv)
+    return envs.MujocoTask(
+        name="Workshop",
+        model=model,
+        reward=lambda before, action, after: 0.0,
+        observe=lambda physics: physics.qvel,
+        start=lambda key, model: {"qvel": speeds, "act": np.full(model.na, 0.3)},
+        substeps=5,
+    )
+
+
+def speeds_and_factors(env):
+    def run(key):
+        state, outcome = env.step(key, env.reset(key)[0], jnp.full(env.action_space.size, 0.7))
+        return outcome.observation, env.view(state).factors
+
+    return jax.device_get(jax.jit(jax.vmap(run))(KEYS[:3]))
+
+
+FIXED = {"mass": 2, "friction": 0.3, "damping": 0}
+
+
+@pytest.mark.parametrize(
+    ("physics", "options", "flags"),
+    [
+        *(("c", x, flags) for x in (FIXED, RANGES) for flags in ("", 'override="enable"')),
+        *(
+            pytest.param(physics, x, "", marks=pytest.mark.slow(optimized=False))
+            for physics in ("mjx", "warp")
+            for x in (FIXED, RANGES)
+        ),
+    ],
+)
+def test_a_factor_reaches_every_place_where_its_quantity_lives(physics, options, flags):
+    env = envs.make(workshop(physics=physics, flags=flags), physics=physics, **options)
+    for speeds, factors in zip(*speeds_and_factors(env), strict=True):
+        task = workshop(*factors.tolist(), physics, flags)
+        data = mujoco.MjData(task.model)
+        data.qvel, data.act, data.ctrl = task.start(None, task.model)["qvel"], 0.3, 0.7
+        mujoco.mj_step(task.model, data, task.substeps)
+        np.testing.assert_allclose(speeds, data.qvel, atol=1e-5 if physics == "c" else 1e-3)
+
+
+def test_legacy_physics_leaves_servos_and_dry_friction_and_is_recorded_only_where_it_matters():
+    old = envs.make(workshop(), legacy_physics=True, **FIXED)
+    assert (old.model.actuator_biasprm[0, 2], old.model.dof_frictionloss[0]) == (-2, 1)
+    assert not old.model.dof_damping.any() and old.describe()["legacy_physics"] is True
+    assert envs.make(workshop(), damping=(0, 1)).describe()["legacy_physics"] is False
+    for same in (envs.make(workshop(), mass=2), envs.make("Hopper-v5", **FIXED)):
+        assert "legacy_physics" not in same.describe()
+
+
+def test_a_factor_that_would_miss_part_of_an_actuator_is_refused():
+    model = mujoco.MjModel.from_xml_string(
+        """<mujoco><worldbody><body><joint name="a"/><geom size="1"/></body></worldbody><actuator>
+        <dcmotor joint="a" motorconst="1" resistance="1" lugre="1 1 1 2 1" ctrlrange="-1 1"/>
+        </actuator></mujoco>"""
+    )
+    with pytest.raises(jaxrl.ConfigError, match="friction cannot be scaled inside a dcmotor"):
+        envs.make(dataclasses.replace(PUCK, model=model), friction=2)

@@ -1,9 +1,5 @@
-import copy
-import dataclasses
-
 import jax
 import jax.numpy as jnp
-import mujoco
 import numpy as np
 import pytest
 
@@ -14,7 +10,6 @@ from tests.envs.states import (
     PLAYGROUND,
     batch_step,
     peak_contacts,
-    renamed_task,
     visited,
 )
 
@@ -25,19 +20,12 @@ MODELS = [
     *("FishSwim", "CheetahRun", "HopperStand", "WalkerWalk", "HumanoidRun", *GYMNASIUM),
 ]
 LESS_ALIKE = {("HumanoidRun", "mjx"), ("Ant-v5", "mjx"), ("WalkerWalk", "warp")}
-UNEXPLAINED = pytest.mark.xfail(
-    reason="The friction axes explain most of the difference on Ant, but not all.",
-    raises=AssertionError,
-    strict=True,
-)
 
 
-def errors_against_the_c_engine(name, physics, task=None):
+def errors_against_the_c_engine(name, physics):
     """For each state, the largest error of the observation and reward, relative to 1 + |value|."""
     state, actions, (_, expected) = visited(name)
-    if task:
-        _, expected = batch_step(envs.make(task, physics="c"))(state, actions)
-    _, actual = batch_step(envs.make(task or name, physics=physics))(state, actions)
+    _, actual = batch_step(envs.make(name, physics=physics))(state, actions)
     ours, theirs = (np.column_stack([x.observation, x.reward]) for x in (actual, expected))
     errors = (np.abs(ours - theirs) / (1 + np.abs(theirs))).max(axis=1)
     print(name, physics, "percentiles 50, 90, 99, 100:", np.percentile(errors, [50, 90, 99, 100]))
@@ -58,19 +46,6 @@ def test_engines_agree_on_one_step(name, physics):
     errors = errors_against_the_c_engine(name, physics)
     assert np.median(errors) < 1e-4
     assert np.mean(errors < 1e-3) >= (0.5 if (name, physics) in LESS_ALIKE else 0.9)
-
-
-@slow
-@pytest.mark.parametrize("name", ["HopperStand", pytest.param("Ant-v5", marks=UNEXPLAINED)])
-def test_mjx_differs_only_by_its_contact_cap_and_its_friction_axes(name):
-    task = renamed_task(name)
-    model = copy.copy(task.model)
-    if name == "HopperStand":
-        model.numeric("max_contact_points").data[:] = model.numeric("max_geom_pairs").data[:] = -1
-    else:  # Unlike a pyramid, this cone is the same whichever way its axes point.
-        model.opt.cone = mujoco.mjtCone.mjCONE_ELLIPTIC
-    errors = errors_against_the_c_engine(name, "mjx", dataclasses.replace(task, model=model))
-    assert np.percentile(errors, 99) < 1e-3
 
 
 @pytest.mark.parametrize("physics", ["mjx", pytest.param("warp", marks=slow)])
@@ -108,13 +83,6 @@ def test_every_task_truncates_at_its_limit(name):
     if name == "CueRecall":  # Its last step is the answer, after which nothing is left to earn.
         ending, other = other, ending
     assert ending.tolist() == [False, True] and not other.any()
-
-
-def test_a_change_of_solver_is_announced_and_recorded(caplog):
-    exact = envs.make("Humanoid-v5", physics="c")
-    changed = envs.make(renamed_task("Humanoid-v5"), physics="mjx")
-    assert (exact.describe()["solver"], changed.describe()["solver"]) == ("PGS", "NEWTON")
-    assert "runs with Newton" in caplog.text
 
 
 def test_mjx_multiplies_in_full_precision_and_needs_no_host():

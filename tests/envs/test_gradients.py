@@ -325,12 +325,10 @@ def test_what_cannot_be_differentiated_is_refused_with_its_remedy():
 
 
 @slow
-def test_warp_and_a_solver_that_mjx_would_replace_are_refused_with_their_remedies():
+def test_warp_is_refused_with_its_remedy():
     with pytest.raises(jaxrl.ConfigError, match=r"no gradients.*physics=mjx"):
         jaxrl.train(jaxrl.RFO(), envs.make("CartpoleBalance", physics="warp"), steps=1)
-    with pytest.raises(jaxrl.ConfigError, match=r"PGS.*solver=newton"):
-        jaxrl.train(jaxrl.RFO(), envs.make("Humanoid-v5", physics="mjx"), steps=1)
-    jaxrl.RFO().check(envs.make("Humanoid-v5", physics="mjx", solver="newton"))
+    jaxrl.RFO().check(envs.make("Humanoid-v5", physics="mjx"))
 
 
 def test_auto_passes_over_warp_for_gradients(monkeypatch):

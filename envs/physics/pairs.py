@@ -1,0 +1,39 @@
+"""Which geoms of a model can touch, and how they can lie."""
+
+from collections.abc import Iterator
+
+import mujoco
+import numpy as np
+
+NO_CONTACTS = mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
+_POSES = 4
+
+
+def pairs_by_shapes(model: mujoco.MjModel) -> dict[tuple[str, str], list[tuple[int, int, int]]]:
+    """Each pair is two geoms and its `<pair>` or -1. Shapes have MJCF's names, in its order."""
+    from mujoco.mjx._src import collision_driver  # Late, because it takes seconds.
+
+    found: dict[tuple[str, str], list[tuple[int, int, int]]] = {}
+    if not model.opt.disableflags & NO_CONTACTS:
+        for first, second, pair in collision_driver.geom_pairs(model):
+            shapes = shape_name(model.geom_type[first]), shape_name(model.geom_type[second])
+            found.setdefault(shapes, []).append((int(first), int(second), int(pair)))
+    return found
+
+
+def shape_name(kind: int) -> str:
+    """As in MJCF."""
+    return str(mujoco.mjtGeom(kind).name).removeprefix("mjGEOM_").lower()
+
+
+def sampled_axes(model: mujoco.MjModel) -> np.ndarray:
+    """[geom, pose, 3]: each geom's z axis in a few random poses."""
+
+    def axes() -> Iterator[np.ndarray]:
+        data, rng = mujoco.MjData(model), np.random.default_rng(0)
+        for _ in range(_POSES):
+            mujoco.mj_integratePos(model, data.qpos, rng.normal(size=model.nv), 1.0)
+            mujoco.mj_kinematics(model, data)
+            yield data.geom_xmat[:, 2::3].copy()
+
+    return np.stack(list(axes()), axis=1)
