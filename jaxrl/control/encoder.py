@@ -1,7 +1,6 @@
 """From frames to latents, and the policy that acts on them."""
 
 import json
-import logging
 from typing import Any, Self
 
 import flax.linen as nn
@@ -16,6 +15,9 @@ from jaxrl.networks import MLP, Network, Params
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.policy import Decision, Policy
 from jaxrl.record import Record, static
+
+# Scoring on another background, or on none, is a common test of what an encoder has learnt.
+_SCENERY = ("background_discs", "blank")
 
 
 class Projection(Network):
@@ -96,12 +98,18 @@ class PixelPolicy(Policy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
 
+    def for_any_camera(self) -> Self:
+        """The same policy, to be scored on purpose on frames unlike those that it trained on."""
+        return self.replace(camera="{}")
+
     def _check_task(self, env: Any) -> None:
-        # Only a warning, since scoring on another background is a common test.
         known, given = json.loads(self.camera), json.loads(camera_of(env))
-        if changes := [f"{x}={known[x]}" for x in known if given.get(x, known[x]) != known[x]]:
-            logging.getLogger("jaxrl").warning(
-                "The policy was trained with %s, and these frames differ.", ", ".join(changes)
+        changed = [x for x in known if x not in _SCENERY and given.get(x, known[x]) != known[x]]
+        if changed:
+            then, now = (", ".join(f"{x}={one[x]!r}" for x in changed) for one in (known, given))
+            raise ConfigError(
+                f"The policy was trained with Pixels({then}), and {env.name} has {now}. Film it "
+                "as in training, or score policy.for_any_camera() to test the difference."
             )
 
     def encode(self, observation: Any) -> jax.Array:

@@ -179,7 +179,7 @@ def test_the_papers_encoder_has_its_shape_and_starts_with_orthogonal_centres():
     assert np.count_nonzero(kernel) == 9 * 32
 
 
-def test_a_stored_policy_warns_of_another_camera(tmp_path, caplog):
+def test_a_stored_policy_refuses_another_camera_but_not_another_background(tmp_path):
     def film(**options):
         pixels = envs.Pixels(size=4, frame_stack=2, grayscale=True, **options)
         return envs.make("CartpoleSwingup", physics="c", pixels=pixels)
@@ -188,10 +188,10 @@ def test_a_stored_policy_warns_of_another_camera(tmp_path, caplog):
     policy = sac.policy(jax.eval_shape(lambda: sac.init(KEY, film(action_repeat=8))))
     jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), policy).save(tmp_path / "policy.npz")
     loaded = jaxrl.load_policy(tmp_path / "policy.npz")
-    loaded._check_task(film(action_repeat=8))
-    assert not caplog.text
-    loaded._check_task(film())
-    assert "trained with action_repeat=8, and" in caplog.text
+    loaded._check_task(film(action_repeat=8, background_discs=2))
+    with pytest.raises(jaxrl.ConfigError, match=r"Pixels\(action_repeat=8\), and .* has .*=4"):
+        jaxrl.evaluate(loaded, film())
+    loaded.for_any_camera()._check_task(film())
 
 
 def test_bad_options_and_tasks_are_refused_by_name():
