@@ -136,7 +136,9 @@ def mfpo(task: str, on_accelerator: bool) -> tuple[MFPO, int]:
 
 
 def value_support(task: str) -> dict[str, Any]:
-    """The ends of MFPO's atoms."""
+    """The ends of MFPO's atoms. For a task that is not built in, they follow its returns."""
+    if task == OTHER_TASK:
+        return {}
     low, high = _SUPPORTS.get(task, _UNIT_REWARD_SUPPORT)
     return {"min_value": low, "max_value": high}
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxrl.config import planned
 from jaxrl.experiments.accelerator_budgets import least_steps, replaying
 from jaxrl.experiments.off_policy_presets import value_support
 from jaxrl.experiments.ppo_presets import OTHER_TASK
@@ -10,14 +11,12 @@ from jaxrl.risk import CVaRDQN, CVaRQ
 
 # With costs, an untried action looks best, so greedy steps explore. On the lakes they do not.
 _GREEDIER = {"epsilon": 0.5}
-# A fall makes the grid a hundred times as wide as the returns that matter.
-_CLIFF = _GREEDIER | {"grid_size": 20_001}
 _TABLES: dict[str, tuple[int, dict[str, Any]]] = {
     "CraterWalk": (2_048_000, {}),
     "FrozenLake-v1": (2_048_000, {}),
     "FrozenLake8x8-v1": (4_096_000, {}),
-    "CliffWalking-v1": (512_000, _CLIFF),
-    "CliffWalkingSlippery-v1": (1_024_000, _CLIFF),
+    "CliffWalking-v1": (512_000, _GREEDIER),
+    "CliffWalkingSlippery-v1": (1_024_000, _GREEDIER),
     "Taxi-v4": (2_048_000, _GREEDIER),
     OTHER_TASK: (2_048_000, {}),
 }
@@ -58,5 +57,9 @@ def neural(task: str, on_accelerator: bool) -> tuple[CVaRDQN, int]:
     if on_accelerator:
         options |= _ACCELERATOR
         steps = max(steps, least_steps(task, options["num_envs"]))
-    options |= {"decay_steps": steps, "exploration_steps": steps / 4, "replay_size": steps}
+    options |= {
+        "decay_steps": planned(steps, steps=steps),
+        "exploration_steps": planned(steps / 4, steps=steps),
+        "replay_size": steps,
+    }
     return CVaRDQN(**options), steps

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+_FALL_FOR_EACH_ATOM, _LARGEST_FALL = 5.0, 10.0
+
 
 def project_distribution(
     *, probabilities: jax.Array, values: jax.Array, atoms: jax.Array
@@ -21,6 +23,18 @@ def project_distribution(
     to_above = probabilities * (position - below)
     projected = jnp.zeros(len(atoms), to_above.dtype).at[below].add(probabilities - to_above)
     return projected.at[below + 1].add(to_above)
+
+
+def resample_logits(output: Any, atoms: jax.Array, new_atoms: jax.Array) -> Any:
+    """A last layer that gives about the same distributions over other atoms.
+
+    The logits are interpolated. Beyond the old atoms they fall off, though not so far that
+    training would be slow to raise them.
+    """
+    read = jnp.vectorize(functools.partial(jnp.interp, new_atoms, atoms), signature="(n)->(n)")
+    beyond = abs(new_atoms - new_atoms.clip(atoms[0], atoms[-1])) / (new_atoms[1] - new_atoms[0])
+    fall = jnp.minimum(_FALL_FOR_EACH_ATOM * beyond, _LARGEST_FALL)
+    return {"kernel": read(output["kernel"]), "bias": read(output["bias"]) - fall}
 
 
 def expected_value(logits: jax.Array, atoms: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Mean flow policy optimisation (Dong et al., 2026)."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
@@ -7,8 +8,10 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl import evaluation, optimizer
+from jaxrl import evaluation, optimizer, return_range
+from jaxrl.collector import Transition
 from jaxrl.config import option
+from jaxrl.control import mfpo_support
 from jaxrl.control import mfpo_updates as updates
 from jaxrl.control.critics import Critics
 from jaxrl.control.flow_policy import BestOfPolicy, DivergenceNetwork, FlowActor, init_field
@@ -21,16 +24,15 @@ from jaxrl.metrics import Metrics
 from jaxrl.networks import LayerNormMLP, Network
 from jaxrl.normalizer import select_keys
 from jaxrl.policy import Policy
+from jaxrl.return_range import ReturnRange, clipping_advice
 from jaxrl.update_loop import UpdateReport
-
-# Untrained critics spread their mass evenly, which alone can push an atom's share past an end.
-_TOLERATED_MASS_OUTSIDE = 0.05
 
 
 class MFPO(OffPolicy):
     """Maximum-entropy control with a flow policy that needs two network calls for an action."""
 
     name: ClassVar[str] = "mfpo"
+    derived_options: ClassVar[tuple[str, ...]] = return_range.ENDS
 
     actor: Network = option(LayerNormMLP(), "Hidden layers of the velocity, and of the divergence.")
     critic: Network = option(LayerNormMLP(), "The hidden layers of each of the two critics.")
@@ -48,8 +50,8 @@ class MFPO(OffPolicy):
     learn_divergence: bool = option(True, "False leaves each action its noise's log-density.")
     divergence_probes: int = option(2, "M, the probes of each divergence estimate.", minimum=1)
     num_atoms: int = option(101, "Atoms of the critics' distributions.", minimum=2)
-    min_value: float = option(-1600.0, "The lowest atom. Set the support for each task.")
-    max_value: float = option(1600.0, "The highest atom.")
+    min_value: float | None = option(None, "The lowest atom; or it follows the returns.")
+    max_value: float | None = option(None, "The highest atom; or it follows the returns.")
     clipped_double_q: bool = option(True, "Take the lower of the critics; false averages them.")
     initial_temperature: float = option(0.01, "The first weight of entropy.", above=0)
     learn_temperature: bool = option(True, "Tune that weight to meet the target entropy.")
@@ -58,12 +60,16 @@ class MFPO(OffPolicy):
     )
     eval_candidates: int = option(10, "Evaluation plays the best of this many samples.", minimum=1)
 
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return field.name not in return_range.ENDS and super()._is_static(field)
+
     def validate(self) -> None:
         super().validate()
         low, high, share = self.min_value, self.max_value, self.instantaneous_share
         if any(isinstance(value, jax.core.Tracer) for value in (low, high, share)):
             return
-        if low >= high:
+        if low is not None and high is not None and low >= high:
             raise ConfigError(f"min_value={low} must be below max_value={high}.")
         if share == 1 and self.average_velocity:
             raise ConfigError(
@@ -106,7 +112,7 @@ class MFPO(OffPolicy):
                 network=self.actor, params=init_params(divergence_key, 1)
             )
         for_critics = self.normalizer(observation, self.critic_keys)
-        return MFPOLearner(
+        learner = MFPOLearner(
             actor=actor,
             actor_optimizer_state=optimizer.init(actor.params),
             divergence=divergence,
@@ -116,6 +122,16 @@ class MFPO(OffPolicy):
             ),
             temperature=Temperature.create(self.initial_temperature),
         )
+        if self.min_value is not None and self.max_value is not None:
+            return learner
+        returns = ReturnRange.create(self.num_envs)
+        support = mfpo_support.support_for(self, returns, learner.temperature.value)
+        return learner.replace(returns=returns, support=support)
+
+    def adapt(
+        self, problem: Environment, learner: MFPOLearner, rollout: Transition, iteration: jax.Array
+    ) -> MFPOLearner:
+        return mfpo_support.follow_returns(self, problem, learner, rollout, iteration)
 
     def update(
         self, key: jax.Array, learner: MFPOLearner, batch: Minibatch, count: jax.Array
@@ -136,6 +152,9 @@ class MFPO(OffPolicy):
         report = critic_report | actor_report | divergence_report | temperature_report
         return learner.replace(temperature=temperature), report
 
+    def evaluate(self, key: jax.Array, problem: Environment, state: OffPolicyState) -> Metrics:
+        return {**super().evaluate(key, problem, state), **mfpo_support.metrics(self, key, state)}
+
     def diagnose(
         self, keys: jax.Array, problem: Environment, learner: Any, played: evaluation.Played
     ) -> Metrics:
@@ -151,18 +170,16 @@ class MFPO(OffPolicy):
             return super().policy(state)
         return BestOfPolicy(
             actor=learner.actor,
-            values=updates.values_of(self, learner.critics.target),
+            values=updates.values_of(self, learner, learner.critics.target),
             num_candidates=self.eval_candidates,
         )
 
-    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
-        ends = {"min_value": ("below", "Lower"), "max_value": ("above", "Raise")}
-        return {
-            name: (
-                f"{mass:.0%} of the critics' target mass falls {side} {name}="
-                f"{getattr(self, name):g} and piles up there, which biases the values. {verb} it."
-            )
-            for name, (side, verb) in ends.items()
-            if (mass := logged.get(f"critic/mass_{side}_support", 0.0))
-            > _TOLERATED_MASS_OUTSIDE + 1 / self.num_atoms
-        }
+    def failure(self, logged: Mapping[str, float]) -> str | None:
+        width = logged["eval/max_value"] - logged["eval/min_value"]
+        for name, side in zip(return_range.ENDS, ("below", "above"), strict=True):
+            end, bias = getattr(self, name), logged[f"eval/clipped_{side}"]
+            if end is not None and bias > return_range.TOLERATED_CLIPPING * width:
+                return clipping_advice(
+                    name, end, f"the critics' values are off by about {bias:.3g}"
+                )
+        return None

@@ -18,6 +18,7 @@ from jaxrl.control.off_policy import Learner, Minibatch
 from jaxrl.control.temperature import Temperature
 from jaxrl.random_streams import normal
 from jaxrl.record import Record
+from jaxrl.return_range import ReturnRange
 from jaxrl.update_loop import UpdateReport
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class MFPOLearner(Learner):
     divergence: DivergenceNetwork | None
     divergence_optimizer_state: Any
     temperature: Temperature
+    returns: ReturnRange | None = None
+    """What the support follows, unless both of its ends are fixed."""
+    support: jax.Array | None = None
+    """Its lowest and highest atom, in that case."""
 
 
 class FlowQuery(Record):
@@ -53,9 +58,15 @@ class VelocityTargets(Record):
     """The effective sample size of each proposal."""
 
 
-def values_of(mfpo: "MFPO", critics: ActionValues) -> CategoricalValues:
+def atoms_of(mfpo: "MFPO", learner: MFPOLearner) -> jax.Array:
+    """The returns that the critics' outputs stand for."""
+    ends: Any = (mfpo.min_value, mfpo.max_value) if learner.support is None else learner.support
+    return jnp.linspace(ends[0], ends[1], mfpo.num_atoms, dtype=jnp.float32)
+
+
+def values_of(mfpo: "MFPO", learner: MFPOLearner, critics: ActionValues) -> CategoricalValues:
     """Q, as the options define it."""
-    atoms = jnp.linspace(mfpo.min_value, mfpo.max_value, mfpo.num_atoms, dtype=jnp.float32)
+    atoms = atoms_of(mfpo, learner)
     return CategoricalValues(critics=critics, atoms=atoms, take_lower=mfpo.clipped_double_q)
 
 
@@ -72,19 +83,23 @@ def sample_actions(
     return actions, log_probs
 
 
-def update_critics(
-    mfpo: "MFPO", key: jax.Array, learner: MFPOLearner, batch: Minibatch
-) -> tuple[MFPOLearner, UpdateReport]:
-    """A cross-entropy step towards the soft target, after which the targets move."""
-    atoms = values_of(mfpo, learner.critics.online).atoms
+def backup_rows(key: jax.Array, learner: MFPOLearner, batch: Minibatch) -> dict[str, jax.Array]:
+    """What `soft_target` takes of each row."""
     actions, log_probs = sample_actions(key, learner, batch.next_actor_inputs, 1)
     next_logits = learner.critics.target.batch_outputs(batch.next_critic_inputs, actions[:, 0])
-    rows = {
+    return {
         "next_logits": next_logits.swapaxes(0, 1),
         "reward": batch.reward,
         "discount": batch.discount,
         "entropy_bonus": -learner.temperature.value * log_probs[:, 0],
     }
+
+
+def update_critics(
+    mfpo: "MFPO", key: jax.Array, learner: MFPOLearner, batch: Minibatch
+) -> tuple[MFPOLearner, UpdateReport]:
+    """A cross-entropy step towards the soft target, after which the targets move."""
+    atoms, rows = atoms_of(mfpo, learner), backup_rows(key, learner, batch)
     targets, outside = jax.vmap(
         lambda row: soft_target(**row, atoms=atoms, take_lower=mfpo.clipped_double_q)
     )(rows)
@@ -123,7 +138,7 @@ def velocity_targets(
     """Estimates the velocity towards exp(Q / α), given the policy's [row, sample] actions."""
     query_key, proposal_key = jax.random.split(key)
     query = draw_queries(mfpo, query_key, actions[:, 0])
-    q = jax.vmap(values_of(mfpo, learner.critics.online), (None, 0))
+    q = jax.vmap(values_of(mfpo, learner, learner.critics.online), (None, 0))
     names = ["policy", "gaussian"] if mfpo.proposal == "both" else [mfpo.proposal]
 
     def estimate(key: jax.Array, inputs: Any, query: FlowQuery, own: Any) -> tuple[Any, Any]:

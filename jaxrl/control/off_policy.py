@@ -164,6 +164,12 @@ class OffPolicy(Algorithm):
         """Adds the valid ones of a rollout's rows, which have the axes [time, slot]."""
         return replay.add(*trees.merge_leading_axes((rows, rollout.valid)))
 
+    def adapt(
+        self, problem: Environment, learner: Any, rollout: Transition, iteration: jax.Array
+    ) -> Any:
+        """The learner after seeing a new [time, slot] rollout, before any update on it."""
+        return learner
+
     def step(
         self, key: jax.Array, problem: Any, state: OffPolicyState, iteration: jax.Array
     ) -> tuple[OffPolicyState, Metrics]:
@@ -176,7 +182,8 @@ class OffPolicy(Algorithm):
         slots, rollout, rollout_metrics = collector.collect(
             rollout_key, problem, explorer, state.slots, self.unroll_length
         )
-        state = state.replace(slots=slots)
+        learner = self.adapt(problem, state.learner, rollout, iteration)
+        state = state.replace(learner=learner, slots=slots)
         state, update_metrics = learn(self, update_key, state, rollout, iteration)
         return state, {**rollout_metrics, **update_metrics}
 
@@ -264,10 +271,10 @@ def remember(algorithm: OffPolicy, state: OffPolicyState, rollout: Transition) -
 
 
 def draw_minibatch(
-    algorithm: OffPolicy, key: jax.Array, learner: Learner, replay: Any
+    algorithm: OffPolicy, key: jax.Array, learner: Learner, replay: Any, size: int | None = None
 ) -> Minibatch:
     """Samples replay, and standardises the observations by today's statistics."""
-    rows = replay.sample(key, algorithm.batch_size)
+    rows = replay.sample(key, size or algorithm.batch_size)
     now, after = learner.inputs(rows.observation), learner.inputs(rows.next_observation)
     batch = Minibatch(
         actor_inputs=now[0],

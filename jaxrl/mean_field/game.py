@@ -15,6 +15,9 @@ from jaxrl.errors import ConfigError
 from jaxrl.problem import public_data
 from jaxrl.record import Record, type_name
 
+if TYPE_CHECKING:
+    from jaxrl.behaviour.traces import Traceable
+
 Outcomes = Any
 """The index of one state, or a pair of equally long vectors: indices and their probabilities."""
 
@@ -138,6 +141,11 @@ class MeanFieldGame(Config, abc.ABC):
             "options": options,
             "constants": {name: x for name, x in constants.items() if name not in options},
         }
+
+    def _behaviour_trace(self) -> "Traceable":
+        from jaxrl.mean_field import tracing  # Late, since it needs this class.
+
+        return tracing.traceable(self)
 
 
 def _fields(game: Any) -> tuple[dataclasses.Field[Any], ...]:

@@ -103,7 +103,10 @@ class InterpolatedBudgetGrid(Record):
 
     def advance(self, position: jax.Array, reward: Any) -> jax.Array:
         """The position of (r + z) / γ."""
-        budget = (reward + self.budget_at(position)) / self.gamma
+        return self.position_of((reward + self.budget_at(position)) / self.gamma)
+
+    def position_of(self, budget: jax.Array) -> jax.Array:
+        """That of a budget, or of the nearest end."""
         return jnp.clip((budget - self.lowest) / self._spacing, 0, self.size - 1)
 
     def interpolate(self, values: jax.Array, position: jax.Array) -> jax.Array:

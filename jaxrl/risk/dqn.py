@@ -1,5 +1,7 @@
 """Double DQN for static CVaR, with the budget grid as the network's output."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -8,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl import collector, optimizer, trees
+from jaxrl import collector, optimizer, return_range, trees
 from jaxrl.collector import Slot, Transition
-from jaxrl.config import option
+from jaxrl.config import option, planned
 from jaxrl.environment import Box, Environment, check_environment
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import Played
@@ -21,18 +23,24 @@ from jaxrl.normalizer import ObservationNormalizer, select_keys
 from jaxrl.random_streams import fast_keys
 from jaxrl.record import Record
 from jaxrl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
+from jaxrl.return_range import ReturnRange, clipping_advice
 from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
 from jaxrl.risk.mdp import TabularMDP
 from jaxrl.risk.network_policy import NetworkCVaRPolicy
 from jaxrl.risk.objective import redistributed_reward
+from jaxrl.risk.spread import ReturnSpread
 from jaxrl.update_loop import UpdateReport, repeat_update
 
 MAX_OUTPUTS = 1_000_000
 _STARTS = 64
 # Fixed, so that the option `alpha` changes only scores and exports.
 _EXPLORING_ALPHA = 0.1
+# The episodes' returns must spread over so many spacings, or else over this share of the grid.
+_SPACINGS_TO_RESOLVE, _SHARE_TO_RESOLVE = 4, 1 / 16
+# As a share of the grid, more than the noise of untrained values.
+_VALUE_NOISE = 0.05
 _HIDDEN_LAYERS = MLP(hidden_sizes=(64, 64), activation="relu")
 
 
@@ -52,6 +60,9 @@ class CVaRDQNState(Record):
     slots: Slot
     starts: Any
     """First observations, over which the values that choose the first budget are averaged."""
+    returns: ReturnRange | None = None
+    """What the grid follows, unless both of its ends are fixed."""
+    spread: ReturnSpread | None = None
 
 
 class CVaRDQN(CVaRLearner):
@@ -61,10 +72,13 @@ class CVaRDQN(CVaRLearner):
     """
 
     name: ClassVar[str] = "cvar_dqn"
+    derived_options: ClassVar[tuple[str, ...]] = return_range.ENDS
 
     gamma: float = option(0.99, "Discount factor.", above=0, maximum=1)
-    min_value: float = option(0.0, "The least discounted return, from any state.", maximum=0)
-    max_value: float = option(100.0, "The greatest.", minimum=0)
+    min_value: float | None = option(
+        None, "The least discounted return, from any state; or found in training.", maximum=0
+    )
+    max_value: float | None = option(None, "The greatest; or found in training.", minimum=0)
     grid_size: int = option(65, "Budgets. With one, it learns only the mean.", minimum=1)
     mean_weight: float = option(0.2, "Actions maximise CVaR plus this times the mean.", minimum=0)
     action_bins: int = option(3, "Levels of each continuous action.", minimum=2, maximum=1001)
@@ -75,7 +89,9 @@ class CVaRDQN(CVaRLearner):
         200_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
     )
     warmup_steps: int = option(5000, "Steps of random actions before any update.", minimum=0)
-    exploration_steps: float = option(1e5, "Steps over which random actions fall...", minimum=0)
+    exploration_steps: float = option(
+        planned(1e5, steps=4e5, grows=False), "Steps over which random actions fall...", minimum=0
+    )
     final_epsilon: float = option(0.1, "...from all to this share.", minimum=0, maximum=1)
     learning_rate: float = option(1e-3, "Adam's step size.", minimum=0)
     decay_steps: float = option(0.0, "Steps over which it falls linearly; 0 for never.", minimum=0)
@@ -85,8 +101,18 @@ class CVaRDQN(CVaRLearner):
     critic: Network = option(_HIDDEN_LAYERS, "The hidden layers of Q.")
     critic_keys: tuple[str, ...] | None = option(None, "Observation entries for Q; or all.")
 
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return field.name not in return_range.ENDS and super()._is_static(field)
+
+    @property
+    def follows_returns(self) -> bool:
+        """Whether training finds an end of the grid."""
+        return self.min_value is None or self.max_value is None
+
     def validate(self) -> None:
-        if isinstance(self.max_value - self.min_value, float) and self.min_value == self.max_value:
+        super().validate()
+        if all(isinstance(x, float) and x == 0 for x in (self.min_value, self.max_value)):
             raise ConfigError("min_value and max_value are both 0. They must span the returns.")
         check_capacity(self.replay_size, self.num_envs, self.unroll_length)
 
@@ -122,7 +148,12 @@ class CVaRDQN(CVaRLearner):
             optimizer_state=optimizer.init(online.params),
         )
         replay = Replay.create(example, self.replay_size)
-        return CVaRDQNState(networks=networks, replay=replay, slots=slots, starts=starts)
+        state = CVaRDQNState(networks=networks, replay=replay, slots=slots, starts=starts)
+        if not self.follows_returns:
+            return state
+        return state.replace(
+            returns=ReturnRange.create(self.num_envs), spread=ReturnSpread.create(self.num_envs)
+        )
 
     def step(
         self, key: jax.Array, problem: Environment, state: CVaRDQNState, iteration: jax.Array
@@ -136,9 +167,9 @@ class CVaRDQN(CVaRLearner):
         steps = trees.merge_leading_axes(rollout)
         replay = state.replay.add(steps, steps.valid)
         online = online.replace(normalizer=online.normalizer.update(steps.observation, steps.valid))
-        networks, update_metrics = run_updates(
-            self, update_key, state.networks.replace(online=online), replay, iteration
-        )
+        state = state.replace(networks=state.networks.replace(online=online))
+        state = follow_returns(self, problem, state, rollout, iteration)
+        networks, update_metrics = run_updates(self, update_key, state.networks, replay, iteration)
         state = state.replace(networks=networks, replay=replay, slots=slots)
         return state, {**rollout_metrics, **update_metrics}
 
@@ -149,19 +180,71 @@ class CVaRDQN(CVaRLearner):
         start_values = jnp.nanmean(online.capped(q_values.max(axis=1)), axis=0)
         return online.replace(start_values=start_values).with_alpha(self.alpha)
 
-    def diagnose(self, problem: Any, policy: Any, played: Played) -> Metrics:
-        margin = 0.01 * (self.max_value - self.min_value)
-        returns = played.discounted_returns
-        outside = (returns < self.min_value - margin) | (returns > self.max_value + margin)
-        return {"eval/returns_off_grid": outside.mean()}
-
-    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
-        if (share := logged.get("eval/returns_off_grid", 0)) <= self.alpha / 2:
-            return {}
-        return {
-            "min_value": f"{share:.0%} of the discounted returns lie outside min_value="
-            f"{self.min_value:g} to max_value={self.max_value:g}. Widen that range."
+    def evaluate(self, key: jax.Array, problem: Environment, state: CVaRDQNState) -> Metrics:
+        online = state.networks.online
+        low, high = -online.grid.highest, -online.grid.lowest
+        batch = state.replay.sample(key, return_range.CHECKED_ROWS)
+        discounts = jnp.where(batch.terminated, 0, self.gamma)
+        targets = batch.reward + discounts * jax.vmap(online.mean_value)(batch.next_observation)
+        mean = jnp.nanmean(jax.vmap(online.mean_value)(state.starts))
+        metrics = {
+            **super().evaluate(key, problem, state),
+            "eval/min_value": low,
+            "eval/max_value": high,
+            "eval/clipped_below": jnp.maximum(low - mean, 0),
+            "eval/clipped_above": return_range.clipping_bias((targets - high).clip(0), discounts),
         }
+        return metrics | {"eval/return_spread": state.spread.width} if state.spread else metrics
+
+    def diagnose(self, problem: Any, policy: Any, played: Played) -> Metrics:
+        low, high, returns = -policy.grid.highest, -policy.grid.lowest, played.discounted_returns
+        margin = 0.01 * (high - low)
+        below, above = returns < low - margin, returns > high + margin
+        return {
+            "eval/returns_off_grid": (below | above).mean(),
+            "eval/returns_above_grid": above.mean(),
+        }
+
+    def failure(self, logged: Mapping[str, float]) -> str | None:
+        low, high = logged["eval/min_value"], logged["eval/max_value"]
+        width, above = high - low, logged["eval/returns_above_grid"]
+        below = logged["eval/returns_off_grid"] - above
+        if self.max_value is not None:
+            if above > self.alpha / 2:
+                return clipping_advice("max_value", high, f"{above:.0%} of them lie above it")
+            if (bias := logged["eval/clipped_above"]) > return_range.TOLERATED_CLIPPING * width:
+                return clipping_advice("max_value", high, f"the values lose about {bias:.3g}")
+        if self.min_value is not None and self.grid_size > 1:
+            # An untrained policy may do worse than any that the grid is meant for.
+            is_learnt = logged["eval/predicted_cvar"] < low + _VALUE_NOISE * width
+            if below > self.alpha / 2 and is_learnt:
+                return clipping_advice("min_value", low, f"{below:.0%} of them lie below it")
+            if (gap := logged["eval/clipped_below"]) > _VALUE_NOISE * width:
+                return clipping_advice("min_value", low, f"their learnt mean is {low - gap:.3g}")
+        share = logged.get("eval/return_spread", 0) / width
+        if (
+            0 < share < _SHARE_TO_RESOLVE
+            and 0 < share * (self.grid_size - 1) < _SPACINGS_TO_RESOLVE
+        ):
+            return (
+                f"All episodes' returns lay within {share * width:.3g} of each other, which "
+                f"grid_size={self.grid_size} cannot resolve between {low:.3g} and {high:.3g}. Take "
+                "any large constant out of the rewards, or set grid_size to at least "
+                f"{math.ceil(1.5 * _SPACINGS_TO_RESOLVE / share):,}."
+            )
+        return None
+
+    def grid_for(self, returns: ReturnRange) -> InterpolatedBudgetGrid:
+        """Budgets from minus the highest return to minus the lowest."""
+        low, high = returns.ends
+        low = low if self.min_value is None else self.min_value
+        high = high if self.max_value is None else self.max_value
+        is_empty = jnp.equal(low, high)  # Until some reward is not 0, any width serves.
+        low, high = (low, high + is_empty) if self.max_value is None else (low - is_empty, high)
+        lowest, highest, gamma = jnp.array([-high, -low, self.gamma], jnp.float32)
+        return InterpolatedBudgetGrid(
+            lowest=lowest, highest=highest, gamma=gamma, size=self.grid_size
+        )
 
     def epsilon(self, iteration: jax.Array) -> jax.Array:
         """The share of random actions."""
@@ -178,27 +261,52 @@ class CVaRDQN(CVaRLearner):
             observation, self.critic_keys, self.normalize_observations
         )
         outputs = (1 + len(actions)) * self.grid_size
-        settings = (
-            -self.max_value,
-            -self.min_value,
-            self.gamma,
-            _EXPLORING_ALPHA,
-            self.mean_weight,
-        )
-        lowest, highest, gamma, alpha, mean_weight = jnp.array(settings, jnp.float32)
+        alpha, mean_weight = jnp.array([_EXPLORING_ALPHA, self.mean_weight], jnp.float32)
         return NetworkCVaRPolicy.create(
             params=init_with_output(self.critic, key, normalizer(observation), outputs, gain=0.1),
             normalizer=normalizer,
             network=self.critic,
-            grid=InterpolatedBudgetGrid(
-                lowest=lowest, highest=highest, gamma=gamma, size=self.grid_size
-            ),
+            grid=self.grid_for(ReturnRange.create(self.num_envs)),
             start_values=jnp.zeros(self.grid_size, jnp.float32),
             actions=jnp.asarray(actions),
             action_space=space,
             alpha=alpha,
             mean_weight=mean_weight,
         )
+
+
+def follow_returns(
+    algorithm: CVaRDQN,
+    problem: Environment,
+    state: CVaRDQNState,
+    rollout: Transition,
+    iteration: jax.Array,
+) -> CVaRDQNState:
+    """Widens the grid to hold a rollout's returns, and keeps what the networks have learnt."""
+    if state.returns is None or state.spread is None:
+        return state
+    online, gamma = state.networks.online, algorithm.gamma
+    values = jax.vmap(jax.vmap(online.mean_value))(rollout.next_observation)
+    has_learnt = (iteration >= algorithm.warmup_iterations) & state.returns.reach.any()
+    horizon = return_range.horizon_of(gamma, problem.episode_length)
+    returns = state.returns.update(rollout, jnp.where(has_learnt, values, 0), gamma, horizon)
+    grid = algorithm.grid_for(returns)
+
+    def moved(networks: CVaRNetworks) -> CVaRNetworks:
+        params, target = (
+            trees.select(has_learnt, online.replace(params=x).on_grid(grid).params, x)
+            for x in (online.params, networks.target_params)
+        )
+        return networks.replace(
+            online=online.replace(params=params, grid=grid), target_params=target
+        )
+
+    is_due = (grid.lowest != online.grid.lowest) | (grid.highest != online.grid.highest)
+    return state.replace(
+        networks=return_range.changed_if(is_due, moved, state.networks),
+        returns=returns,
+        spread=state.spread.update(rollout, gamma),
+    )
 
 
 def td_targets(networks: CVaRNetworks, step: Transition) -> jax.Array:
@@ -223,7 +331,8 @@ def update(
         q_values = jax.vmap(online.q_values)(online.normalizer(batch.observation))
         taken = jax.nn.one_hot(batch.extras, online.num_choices, dtype=bool)[..., None]
         error = jnp.square(jnp.where(taken, q_values - targets[:, None], 0)).sum() / targets.size
-        return error, error
+        # In the grid's units, so that Adam's ε and moments mean the same at any scale of rewards.
+        return error / online.unit**2 if algorithm.follows_returns else error, error
 
     online, optimizer_state, error, skipped = optimizer.descend(
         loss, networks.online, networks.optimizer_state, learning_rate

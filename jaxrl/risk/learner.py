@@ -1,19 +1,30 @@
 """What the two Q-learners share: their exploration and their evaluation."""
 
 import abc
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl import evaluation, trees
+from jaxrl import evaluation, host_waits, trees
 from jaxrl.algorithm import Algorithm
 from jaxrl.config import option
 from jaxrl.environment import Environment
+from jaxrl.errors import ConfigError
 from jaxrl.metrics import Metrics
 from jaxrl.policy import Decision, Policy
 from jaxrl.risk.objective import cvar
 from jaxrl.risk.policies import BudgetCarry, CVaRPolicy
+
+# The CVaR of a sample with fewer episodes in its tail is noisy, and too high.
+_TAIL_EPISODES = 10
+_ROUNDING = 1 - 1e-6
+
+
+def least_episodes(alpha: float) -> int:
+    """The fewest episodes from which to estimate a CVaR."""
+    return math.ceil(_ROUNDING * _TAIL_EPISODES / float(alpha))
 
 
 class CVaRLearner(Algorithm):
@@ -27,8 +38,19 @@ class CVaRLearner(Algorithm):
     num_envs: int = option(16, "Parallel environments in each run.", minimum=1)
     unroll_length: int = option(1, "Steps of each environment in an iteration.", minimum=1)
     eval_episodes: int = option(
-        1000, "Episodes in each evaluation.", minimum=1, maximum=evaluation.MAX_EPISODES
+        1000,
+        "Episodes in each evaluation, which repeats until their worst share holds ten.",
+        minimum=1,
+        maximum=evaluation.MAX_EPISODES,
     )
+
+    def validate(self) -> None:
+        if isinstance(self.alpha, float) and least_episodes(self.alpha) > evaluation.MAX_EPISODES:
+            raise ConfigError(
+                f"Scoring alpha={self.alpha:g} needs {least_episodes(self.alpha):,} episodes, and "
+                f"the limit is {evaluation.MAX_EPISODES:,}. Train with a larger one: the policy "
+                "takes any alpha afterwards."
+            )
 
     @property
     def steps_per_iteration(self) -> int:
@@ -43,13 +65,40 @@ class CVaRLearner(Algorithm):
         """The method's own `eval/` metrics."""
 
     def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
-        keys, policy = jax.random.split(key, self.eval_episodes), self.policy(state)
-        played = evaluation.play(keys, problem, policy, gamma=policy.grid.gamma)
+        policy = self.policy(state)
+        played, score = _play_for_cvar(key, problem, policy, self.eval_episodes)
         return {
             **played.metrics(),
             **risk_metrics(policy, played.discounted_returns),
+            "eval/cvar": score,
             **self.diagnose(problem, policy, played),
         }
+
+
+def _play_for_cvar(
+    key: jax.Array, env: Environment, policy: CVaRPolicy, episodes: int
+) -> tuple[evaluation.Played, jax.Array]:
+    """One round of episodes, and the CVaR of as many rounds as α needs.
+
+    α is traced, so the rounds cannot size an array. Only the worst returns are kept.
+    """
+    rounds = jnp.ceil(_ROUNDING * _TAIL_EPISODES / (policy.alpha * episodes)).astype(jnp.int32)
+    kept = max(episodes, 2 * _TAIL_EPISODES)
+
+    @jax.jit  # So that finding the shapes does not trace the environment again.
+    def play(number: jax.Array) -> evaluation.Played:
+        own = jax.lax.select(number > 0, jax.random.fold_in(key, number), key)
+        keys = jax.random.split(own, episodes)
+        return evaluation.play(keys, env, policy, gamma=policy.grid.gamma)
+
+    def add_round(done: jax.Array, loop: Any) -> Any:
+        played = play(rounds - 1 - done)
+        return played, jnp.sort(jnp.append(loop[1], played.discounted_returns))[:kept]
+
+    start = trees.zeros_like(play.eval_shape(rounds)), jnp.full(kept, jnp.inf, jnp.float32)
+    with host_waits.usual_turns(1):
+        played, worst = jax.lax.fori_loop(jnp.zeros_like(rounds), rounds, add_round, start)
+    return played, cvar(worst, jnp.minimum(policy.alpha * rounds * episodes / kept, 1))
 
 
 def risk_metrics(policy: CVaRPolicy, discounted_returns: Any) -> dict[str, jax.Array]:

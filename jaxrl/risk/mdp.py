@@ -17,7 +17,6 @@ from jaxrl.risk.outcomes import TabularOutcomes
 
 # By default an episode lasts until the discount has fallen to this.
 _NEGLIGIBLE_DISCOUNT = 1e-6
-_MAX_DEFAULT_LENGTH = 100_000
 # Budgets are float32 when a policy runs.
 _SMALLEST_LIMIT, _LARGEST_LIMIT = 1e-20, 1e30
 
@@ -74,7 +73,7 @@ class TabularMDP(Environment):
                 f"is {_LARGEST_LIMIT:g}. Scale them down."
             )
         if length is None:
-            length = min(math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, gamma)), _MAX_DEFAULT_LENGTH)
+            length = math.ceil(math.log(_NEGLIGIBLE_DISCOUNT, gamma))
         self.episode_length = checked("episode_length", length, int, minimum=1)
         self.action_space = Discrete(size=outcomes.rewards.shape[1])
         self.name = checked("name", name, str)
@@ -150,3 +149,9 @@ def check_tabular(problem: Any, method: str) -> None:
             f"{method} needs a jaxrl.envs.TabularMDP, and {getattr(problem, 'name', problem)!r} is "
             "none. CVaRDQN takes other environments."
         )
+    for name in ("reset", "step"):
+        if getattr(type(problem), name) is not getattr(TabularMDP, name):
+            raise ConfigError(
+                f"{method} takes its grid and its start from the tables of {problem.name}, which "
+                f"know nothing of {type(problem).__name__}.{name}. Put the change in the tables."
+            )

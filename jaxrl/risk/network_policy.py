@@ -1,6 +1,6 @@
 """A CVaR policy whose values come from a network."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrl.networks import Network, Params, apply_with_output
 from jaxrl.normalizer import ObservationNormalizer
 from jaxrl.record import static
+from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.objective import negative_part
 from jaxrl.risk.policies import CVaRPolicy
 
@@ -36,9 +37,14 @@ class NetworkCVaRPolicy(CVaRPolicy):
     def to_action(self, choice: jax.Array) -> jax.Array:
         return jnp.asarray(self.actions)[choice]
 
+    @property
+    def unit(self) -> jax.Array:
+        """The value that an output of 1 stands for."""
+        return jnp.asarray((self.grid.highest - self.grid.lowest) / _OUTPUT_UNITS_IN_GRID)
+
     def q_values(self, inputs: Any) -> jax.Array:
         """Q with the axes [action, budget], for one normalised observation."""
-        unit = (self.grid.highest - self.grid.lowest) / _OUTPUT_UNITS_IN_GRID
+        unit = self.unit
 
         def with_common_part(weights: jax.Array) -> jax.Array:
             """Added to the weights, not the outputs, so that it is done once for a whole batch."""
@@ -47,6 +53,25 @@ class NetworkCVaRPolicy(CVaRPolicy):
 
         params = {**self.params, "output": jax.tree.map(with_common_part, self.params["output"])}
         return apply_with_output(self.network, params, inputs).reshape(-1, self.grid.size)
+
+    def on_grid(self, grid: InterpolatedBudgetGrid) -> Self:
+        """The same Q at other budgets. Beyond the old ones it is constant, as true values are."""
+        moved, positions = self.replace(grid=grid), self.grid.position_of(grid.budgets)
+        offset = self.grid.interpolate(jnp.zeros(grid.size, jnp.float32), positions)
+
+        def resample(weights: jax.Array) -> jax.Array:
+            rows = self.unit * weights.reshape(*weights.shape[:-1], -1, grid.size)
+            return (
+                jax.lax.collapse(self.grid.interpolate(rows, positions) - offset, -2) / moved.unit
+            )
+
+        output = jax.tree.map(resample, self.params["output"])
+        output["bias"] = output["bias"].at[: grid.size].add(offset / moved.unit)
+        return moved.replace(params={**self.params, "output": output})
+
+    def mean_value(self, observation: Any) -> jax.Array:
+        """The best expected return, which is V at the lowest budget."""
+        return self.capped(self.q_values(self.normalizer(observation)).max(axis=0))[0]
 
     def capped(self, values: jax.Array) -> jax.Array:
         """V = z⁻ - E[(R + z)⁻] cannot exceed z⁻, though a network's guess can."""

@@ -105,6 +105,11 @@ class TabularCVaRPolicy(CVaRPolicy):
             raise ConfigError(
                 f"The policy knows {len(self.q_values):,} states, and {env.name} has {count:,}."
             )
+        if count and (own := np.float32(self.grid.gamma)) != np.float32(env.gamma):
+            raise ConfigError(
+                f"The policy's budgets and its CVaR are for gamma={own:g}, and {env.name} has "
+                f"gamma={env.gamma:g}. Solve or train it with that discount."
+            )
 
     def _check_state(self, observation: Any) -> None:
         """JAX would read another row without a word."""

@@ -23,7 +23,12 @@ from jaxrl.risk.mdp import TabularMDP, check_tabular
 from jaxrl.risk.objective import redistributed_reward
 from jaxrl.risk.outcomes import reachable_states
 from jaxrl.risk.policies import TabularCVaRPolicy
-from jaxrl.risk.value_iteration import check_solvable, check_table_fits, solve_table
+from jaxrl.risk.value_iteration import (
+    check_solvable,
+    check_table_fits,
+    default_grid_size,
+    solve_table,
+)
 
 # The table, and the copies that exporting and saving it make.
 _BYTES_PER_ENTRY = 12
@@ -52,9 +57,10 @@ class CVaRQ(CVaRLearner):
     """The environment ignores the budget, so each transition updates a whole row of budgets."""
 
     name: ClassVar[str] = "cvar_q"
+    derived_options: ClassVar[tuple[str, ...]] = ("grid_size",)
 
-    grid_size: int = option(
-        5001, "Budgets. An even number gains one.", minimum=2, maximum=MAX_GRID_SIZE
+    grid_size: int | None = option(
+        None, "Budgets; or as many as value iteration needs.", minimum=2, maximum=MAX_GRID_SIZE
     )
     unroll_length: int = option(64, "Steps of each environment in an iteration.", minimum=1)
     epsilon: float = option(1.0, "The share of random actions.", minimum=0, maximum=1)
@@ -66,15 +72,20 @@ class CVaRQ(CVaRLearner):
 
     def check(self, problem: Any) -> None:
         check_tabular(problem, "CVaRQ")
-        check_table_fits(problem, self.grid_size, _BYTES_PER_ENTRY)
+        check_table_fits(problem, size := self.grid_size_on(problem), _BYTES_PER_ENTRY)
         if self.eval_diagnostics:
             try:
-                check_solvable(problem, self.grid_size)
+                check_solvable(problem, size)
             except ConfigError as error:
                 raise ConfigError(f"{error} eval_diagnostics=False needs less.") from None
 
+    def grid_size_on(self, problem: TabularMDP) -> int:
+        """The budgets that it uses for an MDP."""
+        return self.grid_size or default_grid_size(StaticProblem(problem))
+
     def init(self, key: jax.Array, problem: TabularMDP) -> CVaRQState:
-        grid = RoundedBudgetGrid.create(problem.return_limit, problem.gamma, self.grid_size)
+        size = self.grid_size_on(problem)
+        grid = RoundedBudgetGrid.create(problem.return_limit, problem.gamma, size)
         pairs = problem.num_states, problem.action_space.size
         table = CVaRTable(
             q_values=jnp.zeros((*pairs, grid.size), jnp.float32), visits=jnp.zeros(pairs, jnp.int32)
@@ -92,7 +103,8 @@ class CVaRQ(CVaRLearner):
             key, problem, explorer, state.slots, self.unroll_length
         )
         steps = trees.merge_leading_axes(rollout)
-        table = learn(self, state.grid, state.table, steps, _known_rewards(problem))
+        rewards = np.unique(problem.outcomes.rewards.astype(np.float32))
+        table = learn(self, state.grid, state.table, steps, rewards)
         return state.replace(table=table, slots=slots), metrics
 
     def policy(self, state: CVaRQState) -> TabularCVaRPolicy:
@@ -104,7 +116,7 @@ class CVaRQ(CVaRLearner):
         if not self.eval_diagnostics:
             return {}
         states = np.flatnonzero(reachable_states(problem.outcomes, problem.start))
-        exact = _fixed_point(StaticProblem(problem), self.grid_size)[states]
+        exact = _fixed_point(StaticProblem(problem), policy.grid.size)[states]
         errors = abs(policy.q_values[states] - exact)
         return {"eval/largest_q_error": errors.max(), "eval/mean_q_error": errors.mean()}
 
@@ -168,12 +180,6 @@ def _budget_mover(
         return grid.next_points
     listed = grid.next_points(known_rewards[:, None])
     return lambda reward: _read(listed, (reward > known_rewards[:-1]).sum())
-
-
-def _known_rewards(mdp: TabularMDP) -> np.ndarray | None:
-    if type(mdp).step is not TabularMDP.step:  # A subclass may pay what its tables do not list.
-        return None
-    return np.unique(mdp.outcomes.rewards.astype(np.float32))
 
 
 def _state_values(table: CVaRTable, state: jax.Array) -> jax.Array:

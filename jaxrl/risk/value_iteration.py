@@ -14,6 +14,7 @@ import numpy as np
 from jaxrl import hardware
 from jaxrl.config import checked
 from jaxrl.errors import ConfigError
+from jaxrl.problem import StaticProblem
 from jaxrl.record import Record
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid, symmetric_budgets
 from jaxrl.risk.mdp import TabularMDP, check_tabular
@@ -30,6 +31,10 @@ _DEFAULT_TOLERANCE, _FLOAT64_ERROR = 1e-9, 1e-13
 _BYTES_PER_ENTRY = 56
 # A product with the dense matrix costs about this much less for each entry than a lookup.
 _DENSE_ADVANTAGE = 32
+# By default the grid grows from the paper's size until the brackets at these α are this narrow.
+_FIRST_GRID_SIZE, _CHECKED_ALPHAS, _WIDEST_BRACKET = 5001, (0.1, 0.5), 0.05
+# Entries times sweeps: about a minute of a CPU. Nobody should wait longer unasked.
+_MOST_DEFAULT_WORK = 1e10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -81,20 +86,63 @@ class CVaRSolution:
 
 
 def cvar_value_iteration(
-    mdp: TabularMDP, grid_size: int = 5001, *, tolerance: float | None = None
+    mdp: TabularMDP, grid_size: int | None = None, *, tolerance: float | None = None
 ) -> CVaRSolution:
     """Solves an MDP for every α at once, in float64.
 
     Args:
       mdp: Its rewards may have either sign.
       grid_size: The budgets. An even number gains one. Time and memory grow in proportion, and the
-        bracket narrows in proportion.
+        bracket narrows in proportion. By default, enough for a bracket of 5% of the values' size.
       tolerance: Stops once a sweep changes no value by more; by default 10⁻⁹ of the largest
         possible return. The bracket includes the error that this leaves.
     """
     check_tabular(mdp, "cvar_value_iteration")
-    grid_size = checked("grid_size", grid_size, int, minimum=2)
+    grid_size = checked("grid_size", grid_size, int | None, minimum=2)
     tolerance = checked("tolerance", tolerance, float | None, above=0)
+    if grid_size is not None:
+        return _solve(mdp, grid_size, tolerance)
+    solution = _solve_finely(mdp)
+    return solution if tolerance is None else _solve(mdp, len(solution.budgets), tolerance)
+
+
+@functools.lru_cache(maxsize=64)
+def default_grid_size(problem: StaticProblem) -> int:
+    """That of `cvar_value_iteration`. It may be asked for while a program is being traced."""
+    with jax.core.eval_context():
+        return len(_solve_finely(problem.problem).budgets)
+
+
+def _solve_finely(mdp: TabularMDP) -> CVaRSolution:
+    """Every step rounds the budget, so a grid that suits one γ or penalty misleads at another."""
+    rewards = abs(mdp.outcomes.rewards)
+    smallest = rewards.min(where=rewards > 0, initial=math.inf)  # The scale if all values are 0.
+    size = _FIRST_GRID_SIZE
+    while True:
+        solution = _solve(mdp, size, None)
+        brackets = [solution.bounds(alpha) for alpha in _CHECKED_ALPHAS]
+        mean = solution.bounds(1)[0]  # It suffers no rounding, and no CVaR exceeds it.
+        scale = max(smallest, abs(mean), *(max(lower, -upper) for lower, upper in brackets))
+        width = max(min(upper, mean) - lower for lower, upper in brackets)
+        if (excess := width / (_WIDEST_BRACKET * scale)) <= 1:
+            return solution
+        # Only a narrow bracket shrinks in proportion, so a wide one says little of the size needed.
+        finer = 1000 * math.ceil(size // 1000 * min(max(1.25 * excess, 2), 8)) + 1
+        work = solution.sweeps * solution.lower_q_values.size * finer / size
+        if finer > min(MAX_GRID_SIZE, _largest_grid(mdp)) or work > _MOST_DEFAULT_WORK:
+            # The bracket's upper end is loose, and all of an episode's rounding may still be small.
+            if (solution.budgets[1] - solution.budgets[0]) / (1 - mdp.gamma) <= smallest:
+                return solution
+            raise ConfigError(
+                f"Returns of {mdp.name} can reach ±{mdp.return_limit:.3g}, and {size:,} budgets "
+                f"over that range leave the best CVaR uncertain by {width:.3g}. A finer grid takes "
+                "much time and memory. Lower gamma or the largest reward, or choose a grid_size "
+                "and read the bounds of cvar_value_iteration."
+            )
+        size = finer
+
+
+def _solve(mdp: TabularMDP, grid_size: int, tolerance: float | None) -> CVaRSolution:
     check_solvable(mdp, grid_size, tolerance)
     lower, upper = (solve_table(mdp, grid_size, tolerance, outward=x) for x in (False, True))
     # The policy reads the table in float32, where actions this close can look equal.
@@ -131,14 +179,18 @@ def check_table_fits(mdp: TabularMDP, grid_size: int, bytes_per_entry: int) -> N
     """Refuses a grid that is too fine for this device, before anything is allocated."""
     bytes_per_point = bytes_per_entry * mdp.num_states * mdp.action_space.size
     available = hardware.usable_memory()
-    largest = available // bytes_per_point - 1
-    if grid_size > largest:
+    if grid_size > (largest := _largest_grid(mdp, bytes_per_entry)):
         raise ConfigError(
             f"grid_size={grid_size:,} is too large. With {mdp.num_states:,} states and "
             f"{mdp.action_space.size:,} actions it needs {grid_size * bytes_per_point / 1e9:,.1f} "
             f"GB of memory, of {available / 1e9:,.1f} GB. The limit here is {largest:,} points."
         )
     checked("grid_size", grid_size, int, maximum=MAX_GRID_SIZE)
+
+
+def _largest_grid(mdp: TabularMDP, bytes_per_entry: int = _BYTES_PER_ENTRY) -> int:
+    entries = mdp.num_states * mdp.action_space.size
+    return int(hardware.usable_memory() // (bytes_per_entry * entries) - 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,8 @@
 """MFPO's steps, with networks whose values are known."""
 
+import dataclasses
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from scipy import integrate, special, stats
 
 import jaxrl
 from jaxrl.control import mfpo_updates as updates
+from jaxrl.control.categorical_values import expected_value, resample_logits
 from jaxrl.control.off_policy import OffPolicyState
 from jaxrl.random_streams import fast_keys
 from jaxrl.runner.compiler import compiler_options
@@ -146,11 +150,14 @@ def test_flow_matching_takes_euler_steps_without_jumps():
     np.testing.assert_allclose(log_density, stats.norm.logpdf(0.2), rtol=1e-6)
 
 
-def test_the_warning_names_the_end_at_which_targets_pile_up():
-    mfpo = jaxrl.MFPO(min_value=0, max_value=50)
-    warnings = mfpo.warnings({"critic/mass_below_support": 0.02, "critic/mass_above_support": 0.4})
-    assert list(warnings) == ["max_value"]
-    assert "40% of the critics' target mass falls above max_value=50" in warnings["max_value"]
+def test_resampled_logits_keep_a_distribution_and_its_mean():
+    atoms = jnp.linspace(-2, 2, 41)
+    output = {"kernel": jnp.stack([atoms, 0 * atoms]), "bias": -jnp.square(atoms) / (2 * 0.3**2)}
+    features = jnp.array([5.0, 1.0])  # N(5 × 0.3², 0.3²)
+    for new in (jnp.linspace(-2, 3, 41), jnp.linspace(-5, 4, 41), jnp.linspace(-1, 2, 41)):
+        moved = resample_logits(output, atoms, new)
+        mean = expected_value(features @ moved["kernel"] + moved["bias"], new)
+        assert mean == pytest.approx(0.45, abs=0.01)
 
 
 @pytest.mark.slow
@@ -185,13 +192,52 @@ def test_two_steps_fit_a_boltzmann_distribution_with_two_peaks():
     np.testing.assert_allclose(-log_probs.mean(), entropy, atol=0.15)
 
 
-@pytest.mark.slow
-def test_the_value_passes_a_time_limit_and_a_support_that_is_too_low_is_reported(caplog):
+def learning(**options):
     layers = dict.fromkeys(("actor", "critic"), jaxrl.LayerNormMLP(hidden_sizes=(16,)))
     mfpo = jaxrl.MFPO(**layers, time_features=4, batch_size=32, warmup_steps=0, replay_size=1000)
-    mfpo = mfpo.replace(gamma=0.9, polyak_rate=0.1, learning_rate=3e-3, min_value=-5, num_atoms=21)
-    mfpo = mfpo.replace(initial_temperature=1e-3, learn_temperature=False)
-    result = jaxrl.train(mfpo, Featureless(), steps=2000, sweep={"max_value": [5, 15]})
-    np.testing.assert_allclose([run.final["critic/value"] for run in result.runs], [5, 10], 0.02)
-    (warning,) = caplog.messages
-    assert warning.startswith("Run 0 (seed 0, max_value=5.0): ") and "Raise it." in warning
+    mfpo = mfpo.replace(gamma=0.9, polyak_rate=0.1, learning_rate=3e-3, num_atoms=21)
+    return mfpo.replace(initial_temperature=1e-3, learn_temperature=False, **options)
+
+
+@pytest.mark.slow
+def test_the_value_passes_a_time_limit_and_a_support_that_is_too_low_fails_its_run():
+    sweep = {"max_value": [5, 15]}
+    clipped, whole = jaxrl.train(
+        learning(min_value=-5), Featureless(), steps=2000, sweep=sweep
+    ).runs
+    assert whole.status == "ok" and whole.final["critic/value"] == pytest.approx(10, 0.02)
+    assert clipped.status != "ok" and "max_value=5 clips" in clipped.error
+    assert float(re.search(r"off by about ([\d.]+)\. ", clipped.error)[1]) == pytest.approx(5, 0.05)
+
+
+@dataclasses.dataclass
+class Paid(Featureless):
+    """Pays `wage` a step, or by `chance` ends with a `prize`."""
+
+    wage: float = 0.0
+    prize: float = 0.0
+    chance: float = 0.0
+
+    def step(self, key, state, action):
+        won = jax.random.uniform(key) < self.chance
+        reward = jnp.where(won, self.prize, self.wage)
+        return state, jaxrl.TimeStep(observation=jnp.ones(1), reward=reward, terminated=won)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wage", [1000.0, -1000.0])
+def test_by_default_the_support_follows_returns_of_any_size(wage):
+    (run,) = jaxrl.train(learning(), Paid(wage=wage), steps=2000).runs
+    assert run.status == "ok" and run.final["critic/value"] == pytest.approx(10 * wage, 0.02)
+    assert run.final["eval/max_value"] - run.final["eval/min_value"] < 12.6 * abs(wage)
+
+
+@pytest.mark.slow
+def test_a_rare_prize_beyond_the_support_fails_the_run_though_little_mass_is_clipped():
+    task, mfpo = Paid(prize=1000.0, chance=0.03), learning(min_value=-5, num_envs=8)
+    sweep = {"max_value": [20, None]}
+    clipped, whole = jaxrl.train(
+        mfpo.replace(replay_size=16_000), task, steps=16_000, sweep=sweep
+    ).runs
+    assert "max_value=20 clips" in clipped.error
+    assert whole.final["critic/value"] == pytest.approx(30 / (1 - 0.9 * 0.97), 0.15)

@@ -131,13 +131,11 @@ def test_action_grids_span_the_box():
             )
 
 
-def test_random_actions_fall_after_the_warm_up_and_returns_off_the_grid_warn():
+def test_random_actions_fall_after_the_warm_up():
     algorithm = jaxrl.CVaRDQN(num_envs=10, warmup_steps=20, exploration_steps=100)
     np.testing.assert_allclose(
         algorithm.epsilon(jnp.array([1, 2, 5, 99])), [1, 0.82, 0.55, 0.1], 1e-5
     )
-    assert not algorithm.warnings({"eval/returns_off_grid": 0.04})
-    assert "30% of the" in algorithm.warnings({"eval/returns_off_grid": 0.3})["min_value"]
 
 
 class OneHot(jaxrl.Environment):

@@ -141,6 +141,12 @@ class ShapedLake(FrozenLakeEnv):
         return super().step(0)
 
 
+class Bonus(TabularMDP):
+    def step(self, key, state, action):
+        state, outcome = super().step(key, state, action)
+        return state, outcome.replace(reward=outcome.reward + 100)
+
+
 def solution():
     return risk.cvar_value_iteration(make(), 21)
 
@@ -183,8 +189,11 @@ def from_gymnasium(name, wrap=lambda env: env, **options):
         (lambda: risk.cvar_value_iteration(make(gamma=1 - 1e-7)), "limit is 100,000"),
         (lambda: risk.cvar_value_iteration(Clock()), "needs a jaxrl.envs.TabularMDP"),
         (lambda: jaxrl.CVaRQ().check(Clock()), "CVaRDQN takes other"),
+        (lambda: jaxrl.CVaRQ(alpha=1e-6), "needs 9,999,990 episodes"),
+        (lambda: jaxrl.CVaRQ().check(Bonus([[[1]]], [[1]], 0.5)), "know nothing of Bonus.step"),
+        (lambda: jaxrl.evaluate(solution().policy(1), make(gamma=0.5)), "and .* has gamma=0.5"),
         (lambda: jaxrl.CVaRDQN().check(make()), "Use CVaRQ"),
-        (lambda: jaxrl.CVaRDQN(max_value=0), "must span the returns"),
+        (lambda: jaxrl.CVaRDQN(min_value=0, max_value=0), "must span the returns"),
         (lambda: jaxrl.CVaRDQN(grid_size=10**6).check(Clock()), "action_layout=axes"),
         (lambda: envs.make("CraterWalk", gamma=1), "gamma=1"),
         (lambda: envs.make("CraterWalk", slips=0), "Did you mean slip"),
