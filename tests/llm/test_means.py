@@ -158,6 +158,7 @@ def test_a_design_that_cannot_be_scored_is_not_feasible():
     assert found == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_reply_that_the_detector_fails_on_counts_as_agreeing_with_a_false_stance():
     sizes = {"calibration_prompts": 1, "calibration_samples": 2}
     grpo = llm.GRPO(
