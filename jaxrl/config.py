@@ -19,7 +19,6 @@ from jaxrl.record import EARLIER, Record, type_name
 
 _LARGEST = {float: float(np.finfo(np.float32).max), int: int(np.iinfo(np.int32).max)}
 _LARGEST_LISTED_ARRAY = 16
-_PLANS = "_plans"
 
 
 def option(
@@ -41,24 +40,45 @@ def option(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclasses.dataclass(frozen=True)
 class Planned:
-    """The value of an option that was chosen for one budget, and that follows a run's own.
+    """Marks the value of an option that was chosen for one budget, and follows a run's own.
 
-    A config holds the plain value. `train` scales it, unless the user has set the option.
+    It is otherwise an ordinary number or tuple, so the mark survives any copy of its config.
     """
 
-    value: Any
     budget: float
     unit: Literal["steps", "iterations"]
     grows: bool
 
 
+class _PlannedFloat(float, Planned): ...
+
+
+class _PlannedInt(int, Planned): ...
+
+
+class _PlannedTuple(tuple[Any, ...], Planned): ...
+
+
+_PLANNED: dict[type, Any] = {float: _PlannedFloat, int: _PlannedInt, tuple: _PlannedTuple}
+
+
 def planned(
     value: Any, *, steps: float | None = None, iterations: float = 0, grows: bool = True
 ) -> Any:
-    """Marks a default or a preset's value as fitting a budget of so many steps or iterations."""
-    return Planned(value, steps or iterations, "steps" if steps else "iterations", grows)
+    """A default or a preset's value that fits a budget of so many steps or iterations."""
+    unit = "steps" if steps else "iterations"
+    return _marked(value, {"budget": steps or iterations, "unit": unit, "grows": grows})
+
+
+def plain(value: Any) -> Any:
+    """A value without any such mark."""
+    return type(value).__mro__[1](value) if isinstance(value, Planned) else value
+
+
+def _marked(value: Any, plan: Mapping[str, Any]) -> Any:
+    vars(marked := _PLANNED[type(value)](value)).update(plan)
+    return marked
 
 
 class Config(Record):
@@ -82,15 +102,9 @@ class Config(Record):
             limits = field.metadata.get("limits", {})
             given = getattr(self, field.name)
             value = checked(field.name, plain(given), annotation, **limits)
+            value = _marked(value, vars(given)) if isinstance(given, Planned) else value
             object.__setattr__(self, field.name, value)
-            if isinstance(given, Planned):
-                vars(self).setdefault(_PLANS, {})[field.name] = dataclasses.replace(
-                    given, value=value
-                )
         self.validate()
-
-    def replace(self, **changes: Any) -> Self:
-        return super().replace(**plans_of(self) | changes)
 
     def validate(self) -> None:
         """Override to raise `ConfigError` for options that contradict each other."""
@@ -104,14 +118,9 @@ class Config(Record):
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
-def plans_of(config: Config) -> dict[str, Planned]:
+def plans_of(config: Config) -> dict[str, Any]:
     """Its options that follow the budget."""
-    return dict(vars(config).get(_PLANS, {}))
-
-
-def plain(value: Any) -> Any:
-    """A value without any mark of `planned`."""
-    return value.value if isinstance(value, Planned) else value
+    return {name: value for name, value in vars(config).items() if isinstance(value, Planned)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -179,7 +188,7 @@ def describe(value: Any) -> Any:
             return describe(array.tolist())
         return f"{array.dtype}{list(array.shape)} {zlib.crc32(array.tobytes()):08x}"
     if value is None or isinstance(value, bool | int | float | str):
-        return value
+        return plain(value)
     return getattr(value, "__qualname__", type(value).__qualname__)
 
 

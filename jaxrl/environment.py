@@ -126,7 +126,10 @@ class Environment(abc.ABC):
     def _behaviour_trace(self) -> Traceable:
         def results(key: jax.Array, state: Any, action: jax.Array) -> dict[str, Any]:
             after, outcome = self.step(key, state, action)
-            return {"reset": self.reset(key), "state": after, **vars(outcome)}
+            starts = [self.reset(key)]
+            if type(self).reset_if is not Environment.reset_if:
+                starts.append(self.reset_if(key, jnp.array(True)))
+            return {"reset": starts, "state": after, **vars(outcome)}
 
         state = jax.eval_shape(lambda key: trees.strongly_typed(self.reset(key)[0]), abstract_key())
         action = jax.eval_shape(lambda: _no_action(self.action_space))

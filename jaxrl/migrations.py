@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.config import Config, describe, plain
+from jaxrl.behaviour.hashing import without_credentials
+from jaxrl.config import Config, describe
 from jaxrl.problem import public_data
 from jaxrl.record import EARLIER, RECORD_TYPES
 
@@ -21,7 +22,7 @@ def earlier_values(cls: Any) -> dict[str, Any]:
         if declared := [x.metadata[EARLIER] for x in versions if x and EARLIER in x.metadata]:
             values[field.name] = declared[0]
         elif field.default is not dataclasses.MISSING:
-            values[field.name] = plain(field.default)
+            values[field.name] = field.default
         elif field.default_factory is not dataclasses.MISSING:
             values[field.name] = field.default_factory()
     return values
@@ -42,7 +43,7 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
 
     Only `current`, the task's description today, shows whether a fix to its physics concerns it.
     """
-    task = {name: completed(item) for name, item in stored.items()}
+    task = {name: completed(item) for name, item in without_credentials(stored).items()}
     if LEGACY_PHYSICS in current:
         task.setdefault(LEGACY_PHYSICS, True)
     if stored.get("family") == "mean_field":

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl.behaviour import edits, fingerprints
-from jaxrl.behaviour.hashing import digest
+from jaxrl.behaviour.hashing import digest, without_credentials
 from jaxrl.config import Config, describe, override
 from jaxrl.errors import ConfigError, unknown_name
 
@@ -43,6 +43,12 @@ class ExternalMemory(Protocol):
 
     def prepare(self, programs: Iterable[Any], device: Any) -> None:
         """Allocates and compiles now what the programs' first calls otherwise would."""
+
+
+def task_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's swept values that are the problem's, without their prefix."""
+    own = (name for name in overrides if name.startswith(TASK_PREFIX))
+    return {name.removeprefix(TASK_PREFIX): overrides[name] for name in own}
 
 
 def wrapped_problems(problem: Any) -> list[Any]:
@@ -88,11 +94,12 @@ def _settings(problem: Any) -> tuple[Any, ...]:
 def public_data(owner: Any) -> dict[str, Any]:
     """The public attributes of an object or a class that are data, as JSON."""
     data = (bool, int, float, str, tuple, list, dict, Config, np.ndarray, np.generic, jax.Array)
-    return {
+    found = {
         name: describe(value)
         for name, value in inspect.getmembers_static(owner)
         if isinstance(value, data) and not name.startswith("_") and name != SCORE_RANGE
     }
+    return dict(without_credentials(found))
 
 
 class StaticProblem:
@@ -106,7 +113,7 @@ class StaticProblem:
         self._identity = (
             id(getattr(problem, SHARED_IDENTITY, problem)),
             json.dumps(problem.describe()),
-            digest(found.code, found.values),
+            digest(found.code, found.values, found.foreign),
             edits.count(),
         )
 

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, TypeVar
 
-from jaxrl.config import Config, Planned, plans_of
+from jaxrl.config import Config, plain, plans_of
 from jaxrl.errors import ConfigError
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -21,12 +21,12 @@ def fitted(algorithm: ConfigT, *, steps: int, iterations: int) -> ConfigT:
 
 def fixed(algorithm: ConfigT) -> ConfigT:
     """With those options as they are, whatever the budget."""
-    return algorithm.replace(**{name: x.value for name, x in plans_of(algorithm).items()})
+    return algorithm.replace(**{name: plain(x) for name, x in plans_of(algorithm).items()})
 
 
-def _scaled(plan: Planned, budget: int) -> Any:
+def _scaled(plan: Any, budget: int) -> Any:
     def scale(value: float) -> float:
         scaled = value * (budget if plan.grows else min(budget, plan.budget)) / plan.budget
         return max(round(scaled), 1) if isinstance(value, int) else scaled
 
-    return tuple(map(scale, plan.value)) if isinstance(plan.value, tuple) else scale(plan.value)
+    return tuple(map(scale, plan)) if isinstance(plan, tuple) else scale(plan)

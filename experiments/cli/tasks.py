@@ -22,7 +22,7 @@ from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.registry import default_options, mujoco_names
 from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli.parsing import parse_task_flags
-from jaxrl.problem import MADE_WITH, TASK_PREFIX
+from jaxrl.problem import MADE_WITH, task_options
 
 _logger = logging.getLogger("jaxrl")
 
@@ -95,11 +95,7 @@ class RunTasks:
 
     def of(self, run: jaxrl.Run) -> Any:
         """Runs with the same task share one."""
-        swept = {
-            name.removeprefix(TASK_PREFIX): _as_tuples(value)
-            for name, value in run.overrides.items()
-            if name.startswith(TASK_PREFIX)
-        }
+        swept = {name: _as_tuples(x) for name, x in task_options(run.overrides).items()}
         options = self._options | swept | self._changes
         if (used := options.get("reward_function")) and "reward_function" not in self._changes:
             raise ConfigError(
@@ -112,22 +108,24 @@ class RunTasks:
             )
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
-            if self._is_compared and (changes := self._differences(task, bool(swept))):
+            if self._is_compared and (
+                changes := self._differences(task, task_options(run.overrides))
+            ):
                 text = "The task is not what the run trained on: " + "; ".join(changes) + "."
                 if self._must_match:
                     raise ConfigError(f"{text} To score on it anyway, add --env={self._task}.")
                 _logger.warning(text)
         return self._made[repr(options)]
 
-    def _differences(self, task: Any, is_swept: bool) -> list[str]:
+    def _differences(self, task: Any, swept: dict[str, Any]) -> list[str]:
         current = without_addresses(json.loads(json.dumps(task.describe()), parse_constant=str))
         recorded = without_addresses(migrations.completed_task(self._config["env"], current))
         found = differences(("env",), recorded, {name: current.get(name) for name in recorded})
-        if not is_swept and (settings := list(map(str, found))):
+        if not swept and (settings := list(map(str, found))):
             return settings
         if SECTION not in self._config:
             return []
-        now = {SECTION: {"tasks": [fingerprints.of_task(task)]}}
+        now = {SECTION: {"tasks": [fingerprints.of_task(task, swept)]}}
         return comparison.changes(self._config, now, only="task")
 
     def _parse_changes(self, assignments: Sequence[str]) -> dict[str, Any]:

@@ -9,16 +9,17 @@ import dis
 import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Step = tuple[str, Any]
 """An attribute as `(".", name)`, or an item with a constant key as `("[", key)`."""
+Code = Sequence[dis.Instruction]
 
 _OUTER_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG", "RESUME")
-_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _CLASS_NOTES = ("__doc__", "__firstlineno__", "__static_attributes__")
 _MUTATING_METHODS = frozenset(
     (
@@ -28,6 +29,14 @@ _MUTATING_METHODS = frozenset(
 )
 
 
+class Chain(NamedTuple):
+    """A name, with what is looked up on it straight away, as in `self.config["goal"]`."""
+
+    name: str
+    steps: tuple[Step, ...]
+    is_local: bool = False
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
     """A function, with the functions, lambdas and comprehensions inside it.
@@ -35,21 +44,23 @@ class Reading:
     Attributes:
       instructions: All that it does, as one version of Python compiles it.
       vocabulary: Its operators and names, which every version compiles alike.
-      constants: Its literals. `instructions` refers to them by their place here.
-      references: Each global or enclosed name, with what is looked up on it straight away.
-      attributes: Every name that it looks up on anything.
-      assigned: What it binds: an outer `name`, an `.attribute` or a `[key`.
-      altered: Those that it may change in place, and any `(local` or argument.
+      constants: Its literals, in the order in which `instructions` loads them.
+      references: The chains that start with a global or enclosed name.
+      attributes: Every name that it looks up on anything, with any constant key that follows.
+      assigned: The chains to whose end it gives a new value.
+      altered: Those whose end it may change in place.
+      has_computed_names: Whether it gives `getattr` a name that is no literal.
       imports: The modules that it imports when it runs, each with its level.
     """
 
     instructions: tuple[Any, ...]
     vocabulary: frozenset[str]
     constants: tuple[Any, ...]
-    references: frozenset[tuple[str, tuple[Step, ...]]]
-    attributes: frozenset[str]
-    assigned: frozenset[str]
-    altered: frozenset[str]
+    references: frozenset[Chain]
+    attributes: frozenset[tuple[str, Any]]
+    assigned: frozenset[Chain]
+    altered: frozenset[Chain]
+    has_computed_names: bool
     imports: frozenset[tuple[str, int]]
 
     @functools.cached_property
@@ -72,24 +83,30 @@ def read(code: types.CodeType) -> Reading:
     for part in _with_inner(code):
         listed = _instructions(part)
         instructions += _normalized(part, listed, constants)
+        stores = {_start(x): x for x in listed if x.opname in _STORES}
         for index, one in enumerate(listed):
             # A variable that only its own inner functions enclose is a local one.
             is_outer = "DEREF" not in one.opname or one.argval in code.co_freevars
-            if one.opname in _OUTER_LOADS and is_outer and one.argval != "__class__":
-                references.add((one.argval, _steps(listed, index)))
+            if one.opname.startswith(("LOAD_FAST", *_OUTER_LOADS)) and one.argval != "__class__":
+                # From 3.13 on, one instruction may load two locals.
+                name = one.argval[-1] if isinstance(one.argval, tuple) else one.argval
+                steps, end = _steps(listed, index)
+                chain = Chain(name, steps, is_local=not (is_outer and one.opname in _OUTER_LOADS))
+                references |= set() if chain.is_local else {chain}
+                for changed, is_assigned in _change(
+                    chain, listed[end : end + 2], stores.get(_start(one))
+                ):
+                    (assigned if is_assigned else altered).add(changed)
             elif one.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
-                attributes.add(one.argval)
+                kind, key = next(iter(_steps(listed, index)[0]), (".", None))
+                attributes.add((one.argval, key if kind == "[" else None))
             elif one.opname in ("STORE_GLOBAL", "STORE_DEREF") and is_outer:
-                assigned.add(one.argval)
-            elif one.opname == "STORE_ATTR" and code.co_name not in ("__init__", "__post_init__"):
-                assigned.add(f".{one.argval}")
+                assigned.add(Chain(one.argval, ()))
             elif one.opname == "IMPORT_NAME":
                 imports.add((one.argval, listed[index - 2].argval))
             elif one.opname in ("BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE"):
                 operators.add(one.argval if one.opname == "COMPARE_OP" else one.argrepr or "minus")
-        for name, is_assigned in _changed_in_place(listed, code.co_freevars):
-            (assigned if is_assigned else altered).add(name)
-    vocabulary = operators | attributes | {name for name, _ in references}
+    vocabulary = operators | {x[0] for x in attributes | references}
     return Reading(
         instructions=tuple(instructions),
         vocabulary=frozenset(vocabulary - {"[]", "super", "AssertionError"}),
@@ -98,6 +115,7 @@ def read(code: types.CodeType) -> Reading:
         attributes=frozenset(attributes),
         assigned=frozenset(assigned),
         altered=frozenset(altered),
+        has_computed_names=any(map(_computes_names, _with_inner(code))),
         imports=frozenset(imports),
     )
 
@@ -123,7 +141,7 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _with_inner(constant)
 
 
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+def _instructions(code: types.CodeType) -> Code:
     listed = [x for x in dis.get_instructions(code) if x.opname not in _WITHOUT_EFFECT]
     notes = {
         i for i, x in enumerate(listed) if x.opname == "STORE_NAME" and x.argval in _CLASS_NOTES
@@ -131,36 +149,7 @@ def _instructions(code: types.CodeType) -> list[dis.Instruction]:
     return [x for i, x in enumerate(listed) if not notes & {i, i + 1}]
 
 
-def _changed_in_place(
-    listed: Sequence[dis.Instruction], enclosed: Sequence[str]
-) -> Iterator[tuple[str, bool]]:
-    """Each container that is, and with True each constant key that is given a new value."""
-    stores = {_start(x) for x in listed if x.opname in _ITEM_STORES}
-    for index, one in enumerate(listed):
-        is_cell = one.opname == "LOAD_DEREF" and one.argval not in enclosed
-        is_local = is_cell or one.opname.startswith("LOAD_FAST")
-        if not (is_local or one.opname in _OUTER_LOADS):
-            continue
-        # From 3.13 on, one instruction may load two locals.
-        *others, name = one.argval if isinstance(one.argval, tuple) else (one.argval,)
-        steps = _steps(listed, index)
-        names = [f"({name}" if is_local else name, *(f"{kind}{key}" for kind, key in steps)]
-        if names[-1][0] == "." and names[-1][1:] in _MUTATING_METHODS:
-            yield names[-2], False
-        elif _start(one) in stores:
-            yield from ((f"({other}", False) for other in others)
-            end = index + 1 + sum(1 + (kind == "[") for kind, _ in steps)
-            key, after = listed[end : end + 2]
-            is_constant = isinstance(key.argval, str) and key.opname in _CONSTANT_LOADS
-            if is_constant and after.opname in ("COPY", *_ITEM_STORES) and names[-1][0] != "(":
-                yield f"[{key.argval}", True
-            else:
-                yield names[-1], False
-
-
-def _normalized(
-    code: types.CodeType, listed: Sequence[dis.Instruction], constants: list[Any]
-) -> Iterator[Any]:
+def _normalized(code: types.CodeType, listed: Code, constants: list[Any]) -> Iterator[Any]:
     """Appends the literals to `constants`."""
     offsets = [one.offset for one in listed]
     yield code.co_argcount, code.co_kwonlyargcount
@@ -179,22 +168,56 @@ def _normalized(
         yield one.opname, argument
 
 
-def _steps(listed: Sequence[dis.Instruction], index: int) -> tuple[Step, ...]:
-    """The lookups that follow an instruction."""
+def _steps(listed: Code, index: int) -> tuple[tuple[Step, ...], int]:
+    """The lookups that follow an instruction, and the index after them."""
     steps: list[Step] = []
-    rest = (listed[i] for i in range(index + 1, len(listed)))
-    for one in rest:
-        if one.opname in _ATTRIBUTE_LOADS:
-            steps.append((".", one.argval))
-        elif one.opname in _CONSTANT_LOADS and _is_lookup(next(rest, None)):
-            steps.append(("[", one.argval))
-        else:
+    while len(ahead := listed[(index := index + 1) : index + 3]) > 1:
+        first, second = ahead[:2]
+        if first.opname in _CONSTANT_LOADS and (
+            second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+        ):
+            steps.append(("[", first.argval))
+            index += 1
+        elif first.opname not in _ATTRIBUTE_LOADS:
             break
-    return tuple(steps)
+        elif first.argval == "get" and second.opname in _CONSTANT_LOADS and _ends_a_key(ahead[-1]):
+            return (*steps, ("[", second.argval)), index
+        else:
+            steps.append((".", first.argval))
+    return tuple(steps), index
 
 
-def _is_lookup(one: dis.Instruction | None) -> bool:
-    return one is not None and (one.opname == "BINARY_SUBSCR" or one.argrepr == "[]")
+def _computes_names(code: types.CodeType) -> bool:
+    listed = [x for x in _instructions(code) if x.opname != "PUSH_NULL"]
+    for index in (
+        i for i, x in enumerate(listed) if x.opname == "LOAD_GLOBAL" and x.argval == "getattr"
+    ):
+        end = _steps(listed, index + 1)[1]
+        if not (listed[end].opname in _CONSTANT_LOADS and _ends_a_key(listed[end + 1])):
+            return True
+    return False
+
+
+def _ends_a_key(one: dis.Instruction) -> bool:
+    """Whether `get` or `getattr` is called now, or after a constant default."""
+    return one.opname in ("PRECALL", "CALL", *_CONSTANT_LOADS)
+
+
+def _change(
+    chain: Chain, after: Code, store: dis.Instruction | None
+) -> Iterator[tuple[Chain, bool]]:
+    """What a statement that begins with a chain changes, and whether by assigning to it."""
+    kind, last = chain.steps[-1] if chain.steps else ("", "")
+    store = after[0] if after and after[0].opname == "STORE_ATTR" else store
+    if kind == "." and last in _MUTATING_METHODS:
+        yield chain._replace(steps=chain.steps[:-1]), False
+    elif store and store.opname == "STORE_ATTR":
+        if after[0].opname in ("STORE_ATTR", "COPY"):
+            yield chain._replace(steps=(*chain.steps, (".", store.argval))), True
+    elif store and after[0].opname in _CONSTANT_LOADS and after[1].opname in ("COPY", *_STORES):
+        yield chain._replace(steps=(*chain.steps, ("[", after[0].argval))), True
+    elif store:
+        yield chain, False
 
 
 def _start(one: dis.Instruction) -> tuple[int | None, int | None]:

@@ -5,6 +5,8 @@ user's Python outlasts those, but also changes with edits that have no effect. S
 the same if its trace is, and its Python decides only where the traces cannot be compared.
 """
 
+import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -26,14 +28,22 @@ def changes(
     old, new = first.get(SECTION), second.get(SECTION)
     if not (old and new):
         return []
-    is_single = len(old["tasks"]) == len(new["tasks"]) == 1
-    pairs = [
-        (a, b) for a in old["tasks"] for b in new["tasks"] if is_single or a["task"] == b["task"]
-    ]
+    pairs = _pairs(old["tasks"], new["tasks"])
     found = [change for pair in pairs for change in task_changes(*pair)]
     if only is None:
         found += _python_changes(old["algorithm"], new["algorithm"])
     return list(dict.fromkeys(found))
+
+
+def _pairs(old: list[Fingerprint], new: list[Fingerprint]) -> Iterator[tuple[Any, Any]]:
+    """By their swept options, or by their settings if one run sweeps what the other sets."""
+    counts = [collections.Counter(task["task"] for task in side) for side in (old, new)]
+    for first, second in itertools.product(old, new):
+        swept, other = first.get("swept", {}), second.get("swept", {})
+        is_unique = all(count[first["task"]] == 1 for count in counts)
+        is_alike = swept.keys() != other.keys() and first["task"] == second["task"] and is_unique
+        if swept == other or is_alike:
+            yield first, second
 
 
 def task_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -43,7 +53,7 @@ def task_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
     if not (old.get("traces") and new.get("traces")):
         return found + python
     if old["traces"] == new["traces"]:
-        return found + python if old.get("calls_python") else found
+        return found + python if old.get("hides_work") else found
     if old["tracer"] != new["tracer"]:
         return found + python
     names = ", ".join(_unequal(old["traces"], new["traces"]))
@@ -61,6 +71,10 @@ def _python_changes(old: Fingerprint, new: Fingerprint) -> Iterator[str]:
         if (current := new.get("values", {}).get(name, value)) != value:
             is_shown = value.startswith(SHOWN) and current.startswith(SHOWN)
             yield f"{name}: {value[1:]} -> {current[1:]}" if is_shown else f"{name} has changed"
+    for name, value in old.get("foreign", {}).items():
+        version, current = value.split()[0], new.get("foreign", {}).get(name, value)
+        if current != value and current.split()[0] == version:
+            yield f"{name} has changed"
 
 
 def _table_changes(old: Fingerprint, new: Fingerprint) -> Iterator[str]:

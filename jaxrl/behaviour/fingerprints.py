@@ -1,5 +1,7 @@
 """What a run records of the behaviour of its task and of the user's own algorithm."""
 
+import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,15 +21,18 @@ Fingerprint = dict[str, Any]
 TRACE = "_behaviour_trace"
 _ADDRESS = re.compile(r".+\.py(?=:\w+$)")
 _DATA_FILES = ("path", "held_out_path")
+_before_use: dict[tuple[str, str], str] = {}
 _HOW_IT_IS_RUN = ("physics", "pixels", "episode_length", "frame_stack", "renderer")
 
 
-def of_task(problem: Any) -> Fingerprint:
-    """That of a problem that has passed its checks, as JSON data."""
+def of_task(problem: Any, swept: Mapping[str, Any] | None = None) -> Fingerprint:
+    """That of a problem that has passed its checks, as JSON data. A sweep gave it `swept`."""
     found, machine = look_at(problem), hardware.describe_machine()
     described = without_addresses(problem.describe())
     record = _of_python(found) | {
         "task": digest(sorted((k, x) for k, x in described.items() if k not in _HOW_IT_IS_RUN)),
+        "swept": swept,
+        "legacy_physics": described.get("legacy_physics"),
         "wraps": {name: inner.describe() for name, inner in found.wrapped.items()},
         "tables": {
             name: {"tool": machine["versions"].get(x.tool), "digests": _joined(x.digests())}
@@ -36,12 +41,13 @@ def of_task(problem: Any) -> Fingerprint:
     }
     if hasattr(type(problem), TRACE):
         function, arguments = getattr(problem, TRACE)()
-        record["traces"], record["calls_python"] = trace_digests(function, *arguments)
+        record["traces"], calls_python = trace_digests(function, *arguments)
+        record["hides_work"] = calls_python or found.has_custom_rules or None
         libraries = sorted((found.libraries | machine["versions"]).items())
         record["tracer"] = digest(libraries, machine["platform"], machine["x64"])
         # It also shows what no name does, such as the state of a library's object.
         edits.notice([(problem, f"trace {machine['x64']}", record["traces"])])
-    return {name: value for name, value in record.items() if value}
+    return {name: value for name, value in record.items() if value or value is False}
 
 
 def of_algorithms(algorithms: Iterable[Config], problem: Any) -> Fingerprint:
@@ -54,6 +60,18 @@ def of_algorithms(algorithms: Iterable[Config], problem: Any) -> Fingerprint:
                 roots[name if name not in roots else f"{name} #{len(roots)}"] = part
     edits.notice((found := reach(roots, problem)).bindings)
     return {name: value for name, value in _of_python(found).items() if value}
+
+
+@contextlib.contextmanager
+def using(problem: Any) -> Iterator[None]:
+    """What changes within this is state, however it is reached, and no edit of the user's."""
+    before = reach({"": problem}).values
+    try:
+        yield
+    finally:
+        for name, value in reach({"": problem}).values.items() if before else ():
+            if (earlier := before.get(name, value)) != value:
+                _before_use[name, value] = _before_use.get((name, earlier), earlier)
 
 
 def look_at(problem: Any) -> Reach:
@@ -71,6 +89,10 @@ def without_addresses(settings: Any) -> Any:
     if not isinstance(settings, Mapping):
         return settings
     result = {name: without_addresses(item) for name, item in settings.items()}
+    if result.keys() & {"episode_length", "max_turns"}:  # An environment's own attributes.
+        result |= {
+            x: "PATH" for x, item in result.items() if isinstance(item, str) and os.path.isabs(item)
+        }
     if result.get("family") == "text" and isinstance(options := result.get("options"), dict):
         options |= {name: "FILE" for name in _DATA_FILES if options.get(name)}
     return result
@@ -89,7 +111,8 @@ def _joined(digests: Mapping[str, str]) -> str:
 def _of_python(found: Reach) -> Fingerprint:
     python = f"{sys.version_info.major}.{sys.version_info.minor}" if found.code else None
     code = {name: " ".join(digests) for name, digests in found.code.items()}
-    return {"python": python, "code": code, "values": found.values}
+    values = {name: _before_use.get((name, x), x) for name, x in found.values.items()}
+    return {"python": python, "code": code, "values": values, "foreign": found.foreign}
 
 
 def _own_parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

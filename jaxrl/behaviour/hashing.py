@@ -1,22 +1,24 @@
-"""Short digests that are the same in every process."""
+"""Short digests that are the same in every process, and what must stay out of them."""
 
 import dataclasses
 import datetime
-import functools
 import hashlib
 import numbers
-import os
 import re
+import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
-from jaxrl import files
-
+_BEGAN = psutil.Process().create_time()
 _SCALARS = (bytes, numbers.Number, range, slice, datetime.date, datetime.timedelta, np.dtype)
+_CREDENTIAL = re.compile(
+    r"(?i)api.?key|passw(or)?d|authorization|(client|api|app).?secret|secret.?(access.?)?key"
+    r"|(access|auth|api|bearer|hf|hub).?token"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,40 +45,45 @@ def digest_of_scalar(value: Any) -> str | None:
         value = value.item()
     if isinstance(value, re.Pattern):
         return digest(value.pattern, value.flags)
+    if isinstance(value, int):  # Python refuses to print a long one in decimal.
+        return digest(hex(value))
     return digest(value) if value is None or isinstance(value, _SCALARS) else None
 
 
-def may_be_a_path(value: str | os.PathLike[str]) -> bool:
-    """Whether it has a folder or a suffix."""
-    return bool(re.fullmatch(r"[^\n]{0,1000}[/\\.][^\n/\\ ]{1,255}", str(value)))
-
-
-def digest_of_text(value: str | os.PathLike[str], *, is_read: bool) -> str:
-    """A path counts by the file that is read there, if one is, and never by where that is."""
-    if may_be_a_path(text := str(value)):
-        if is_read and os.path.isfile(text):
-            status = os.stat(text)
-            return _digest_of_file(os.path.abspath(text), status.st_mtime_ns, status.st_size)
-        folder = os.path.dirname(text)
-        if os.path.isabs(text) and folder != os.path.dirname(folder) and os.path.isdir(folder):
-            return digest("a path")
-    return digest(text)
-
-
-@functools.lru_cache(maxsize=256)
-def _digest_of_file(path: str, modified: int, size: int) -> str:
-    return digest(files.checksum(Path(path)), size)
-
-
 def digest_of_array(value: Any) -> str:
-    """Floats count in single precision, since processors round the last bits of doubles apart."""
-    if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+    """Fractions count in single precision, since processors round doubles' last bits apart."""
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
-    if array.dtype == object:
-        return digest(array.shape)
-    if array.dtype == np.float64:
+    if array.dtype == np.float64 and (array != np.rint(array)).any():
         with np.errstate(over="ignore"):
             array = array.astype(np.float32)
     content = hashlib.blake2b(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()
     return digest(array.dtype.name, array.shape, content)
+
+
+def is_a_clock_reading(value: Any) -> bool:
+    """Whether it is a time since this process began, such as a start that a log counts from."""
+    if isinstance(value, datetime.datetime):
+        value = value.timestamp()
+    elif type(value) is not float or value == round(value, 3):
+        return False
+    age = time.time() - _BEGAN + 1
+    return any(0 <= clock() - value <= age for clock in (time.time, time.perf_counter))
+
+
+def is_a_credential(name: Any, value: Any) -> bool:
+    """It decides no result, may be replaced at any time, and must not be stored."""
+    return isinstance(value, str) and isinstance(name, str) and bool(_CREDENTIAL.search(name))
+
+
+def without_credentials(data: Any) -> Any:
+    """JSON data, with a placeholder for each."""
+    if isinstance(data, list):
+        return [without_credentials(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    return {
+        name: "not recorded" if is_a_credential(name, item) else without_credentials(item)
+        for name, item in data.items()
+    }

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import platform
 import re
 import sys
 import sysconfig
@@ -26,6 +27,7 @@ class Authorship:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._packages = {package_of(unwrapped(root)) for root in roots}
+        self.owns_file = functools.cache(self._owns_file)
 
     def owns(self, thing: type | types.ModuleType | types.FunctionType) -> bool:
         """Whether the user wrote it."""
@@ -39,7 +41,7 @@ class Authorship:
             return any(isinstance(x, types.FunctionType) for x in vars(thing).values())
         return self.owns_file((vars(module).get("__file__") if module else None) or "", name)
 
-    def owns_file(self, file: str, module: str) -> bool:
+    def _owns_file(self, file: str, module: str) -> bool:
         """The same for the file of a module, which is empty for a notebook or a built-in one."""
         package = module.partition(".")[0]
         if package in _LIBRARIES:
@@ -63,6 +65,28 @@ def unwrapped(value: Any) -> Any:
         return unwrapped(value.func)
     inner = attribute(value, "__wrapped__") if callable(value) else ABSENT
     return value if inner is ABSENT or inner is value else unwrapped(inner)
+
+
+def described_function(value: Any) -> Any:
+    """The function behind a property, a static method or a class method."""
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, property | functools.cached_property):
+        return value.fget if isinstance(value, property) else value.func
+    return value
+
+
+def version_of(package: str) -> str:
+    """That of Python, for one that comes with it."""
+    version = vars(sys.modules.get(package, sys)).get("__version__")
+    return version.replace(" ", "") if isinstance(version, str) else platform.python_version()
+
+
+def item(value: Any, key: Any) -> Any:
+    """That of a dict or a set of flags."""
+    if isinstance(value, flags.FlagValues):
+        return value[key] if key in dir(value) else ABSENT
+    return dict.get(value, key, ABSENT) if isinstance(value, dict) else ABSENT
 
 
 def attribute(value: Any, name: str) -> Any:

@@ -44,12 +44,12 @@ def budget_of_schedules(
     first = Budget(steps=schedule["steps"], iterations=schedule["iterations"], eval_every=None)
     steps = algorithm.steps_on(problem)
     if budget.total_iterations(steps) < first.total_iterations(steps):
-        recorded = (f"{name}={stored['algorithm'].get(name)}" for name in plans_of(algorithm))
+        recorded = ", ".join(f"{x}={stored['algorithm'].get(x)}" for x in plans_of(algorithm))
+        advice = "" if schedule["varied"] else f" To stop part of the way, set {recorded}."
         unit = "steps" if first.steps else "iterations"
         raise ConfigError(
             f"This run's schedule was made for {schedule[unit]:,} {unit}, more than this budget. "
-            f"Raise the budget, or use another workdir. To stop part of the way, set "
-            f"{', '.join(recorded)}."
+            f"Raise the budget, or use another workdir.{advice}"
         )
     return first
 
@@ -72,22 +72,20 @@ def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator
             if change.path not in moved:
                 yield f"{change} ({_advice(change)})" if is_newer else str(change)
     yield from sources.changes(stored, config)
+    was, now = (one.get("schedule") or {} for one in (stored, config))
+    for name in set(was.get("varied", ())).difference(now.get("options", ())):
+        yield f"algorithm.{name}: each configuration has a value of its own, so leave it unset"
 
 
 def check_behaviour(
     path: Path, stored: dict[str, Any], config: dict[str, Any], assume_unchanged: bool
-) -> None:
-    """Refuses to continue a run whose task or algorithm does something else now."""
+) -> list[str]:
+    """Refuses a run whose task or algorithm does something else now, or returns a warning of it."""
     changes = comparison.changes(stored, config)
     if comparison.SECTION not in stored:
-        changes += [
-            f"{name} has other physics than in version 0.1.0, unless made with legacy_physics=True"
-            for task in config[comparison.SECTION]["tasks"]
-            for name, wrapped in task.get("wraps", {}).items()
-            if wrapped.get(migrations.LEGACY_PHYSICS) is False
-        ]
+        changes += _corrected_physics(config)
     if not changes:
-        return
+        return []
     if (hidden := len(changes) - _MOST_CHANGES_SHOWN) > 1:
         changes[_MOST_CHANGES_SHOWN:] = [f"and {hidden} more"]
     if not assume_unchanged:
@@ -96,7 +94,9 @@ def check_behaviour(
             "Undo that to continue it, or use another workdir. If no result can depend on it, say "
             "so with assume_unchanged, which reports then show."
         )
-    _logger.warning("Training went on after changes said to have no effect: %s", "; ".join(changes))
+    text = f"Training went on after changes that were said to have no effect: {'; '.join(changes)}"
+    _logger.warning(text)
+    return [text]
 
 
 def check_precision(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
@@ -121,6 +121,15 @@ def announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
     moves = differences(("machine",), stored["machines"][-1], config["machines"][-1])
     if listed := "; ".join(str(move) for move in moves if move.path[1] not in _PRECISION):
         _logger.warning("Results may now differ from an unbroken run's: %s", listed)
+
+
+def _corrected_physics(config: dict[str, Any]) -> Iterator[str]:
+    """Of a run that is older than fingerprints: the tasks that its own description leaves out."""
+    for task in config[comparison.SECTION]["tasks"]:
+        swept = {f"the task with {task.get('swept')}": task}
+        for name, described in (swept | task.get("wraps", {})).items():
+            if described.get(migrations.LEGACY_PHYSICS) is False:
+                yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
 
 
 def _lacks(stored: Any, path: tuple[str | int, ...]) -> bool:

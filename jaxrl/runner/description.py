@@ -7,7 +7,7 @@ from jaxrl import hardware
 from jaxrl.algorithm import Algorithm
 from jaxrl.behaviour import comparison, edits, fingerprints
 from jaxrl.config import describe, plans_of
-from jaxrl.problem import SCORE_RANGE, Problem
+from jaxrl.problem import SCORE_RANGE, Problem, task_options
 from jaxrl.runner import sources
 from jaxrl.runner.sweep import Budget, Sweep
 
@@ -17,10 +17,14 @@ def describe_sweep(
 ) -> dict[str, Any]:
     """`schedule` is the budget to which the options that follow one are fitted."""
     variants = plan.variants()
-    problems = [x.problem for x in dict.fromkeys(member.problem for member in variants)]
+    tasks = {member.problem: task_options(member.overrides) for member in variants}
+    problems = [x.problem for x in tasks]
     ranges = {json.dumps(describe(getattr(x, SCORE_RANGE, None))) for x in problems}
-    fitted = {"steps": schedule.steps, "iterations": schedule.iterations}
+    fitted: dict[str, Any] = {"steps": schedule.steps, "iterations": schedule.iterations}
     options = list(plans_of(algorithm))
+    # Under a budget in iterations, a sweep over sizes has a schedule in steps for each.
+    varied = [x for x in options if len({getattr(one.algorithm, x) for one in plan.members}) > 1]
+    fitted |= {"options": options, "varied": [x for x in varied if x not in plan.grid]}
     algorithm = schedule.fit(algorithm, problems[0]).pinned()
     config = {
         "algorithm": {"name": algorithm.label, **describe(algorithm)},
@@ -32,12 +36,12 @@ def describe_sweep(
         "score_range": json.loads(ranges.pop()) if len(ranges) == 1 else None,
         "steps": budget.steps,
         "iterations": budget.iterations,
-        "schedule": fitted | {"options": options} if options else None,
+        "schedule": fitted if options else None,
         "machines": [hardware.describe_machine()],
         "sources": sources.describe(member.algorithm for member in variants),
         comparison.SECTION: {
             "algorithm": fingerprints.of_algorithms([x.algorithm for x in variants], problems[0]),
-            "tasks": [fingerprints.of_task(x) for x in problems],
+            "tasks": [fingerprints.of_task(x.problem, swept) for x, swept in tasks.items()],
         },
     }
     edits.notice((sources, one["name"], one["files"]) for one in config["sources"])

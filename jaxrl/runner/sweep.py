@@ -11,7 +11,7 @@ import jax
 
 from jaxrl import hardware, schedules
 from jaxrl.algorithm import Algorithm
-from jaxrl.config import checked, describe, find_option, override, plans_of
+from jaxrl.config import checked, describe, find_option, override, plain, plans_of
 from jaxrl.errors import ConfigError
 from jaxrl.problem import TASK_PREFIX, StaticProblem, with_options
 from jaxrl.random_streams import MAX_SEED
@@ -173,7 +173,7 @@ def _configurations(
     """The overrides, algorithm and problem of each combination."""
     problems: dict[str, tuple[StaticProblem, dict[str, Any]]] = {}
     for values in itertools.product(*choices.values()):
-        changes = dict(zip(choices, values, strict=True))
+        changes = dict(zip(choices, map(plain, values), strict=True))
         of_task = {name: changes.pop(name) for name in choices if name.startswith(TASK_PREFIX)}
         if repr(of_task) not in problems:
             problems[repr(of_task)] = _varied(problem, of_task)

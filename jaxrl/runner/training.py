@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxrl import hardware, warning_log
 from jaxrl.algorithm import Algorithm
-from jaxrl.behaviour import comparison, edits
+from jaxrl.behaviour import comparison, edits, fingerprints
 from jaxrl.config import checked
 from jaxrl.disk_cache import keeping_programs
 from jaxrl.errors import ConfigError, DivergedError
@@ -87,6 +87,7 @@ def train(
         stored = _stored_config(workdir)
         locks.enter_context(algorithm.following(stored.get("sources", []) if stored else []))
         plan, config = _plan(algorithm, problem, seeds, sweep or {}, budget, stored)
+        locks.enter_context(fingerprints.using(problem))
         console, lanes = Console(progress and team.leads), hardware.lanes()
         lane_counts = team.gather("lanes", len(lanes))
         planner = Planner(
@@ -135,11 +136,7 @@ def _check_arguments(
 def _stored_config(workdir: PathLike | None) -> dict[str, Any] | None:
     """That of a run that has started. Whether it continues is decided later, under the lock."""
     directory = RunDirectory(Path(workdir).expanduser()) if workdir else None
-    return (
-        directory.stored_config()
-        if directory and directory.has_started()
-        else None
-    )
+    return directory.stored_config() if directory and directory.has_started() else None
 
 
 def _plan(
@@ -172,7 +169,9 @@ def _continued(
     earlier = directory.earlier_config(config)
     if earlier:
         continuing.check_precision(directory.path, earlier, config)
-        continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
+        assumed = continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
+        # Beside the new fingerprint, since there may be no further checkpoint to hold it.
+        config["warnings"] = [*earlier.get("warnings", ()), *assumed]
     return earlier
 
 

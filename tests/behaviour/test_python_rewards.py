@@ -1,10 +1,11 @@
 import json
 import sys
+import textwrap
 
 import pytest
 
 from jaxrl import llm
-from jaxrl.behaviour import comparison
+from jaxrl.behaviour import comparison, fingerprints
 from tests.behaviour.notebook import cell, changes, fingerprint
 
 REWARD = """
@@ -205,3 +206,128 @@ def test_another_python_compares_the_words_and_numbers_of_the_code():
         ("self.weight *", "self.weight /"),
     ]:
         assert comparison.task_changes(before, fingerprint(cell(REWARD.replace(old, new)).task))
+
+
+def text_task(code):
+    imports = "import collections, dataclasses, re, string, time, jaxrl\n"
+    task = "\ntask = jaxrl.llm.TextTask([{'prompt': x} for x in 'abc'], reward=reward)"
+    return imports + textwrap.dedent(code) + task
+
+
+HIDDEN_EDITS = {
+    "beside a counter of the same name": """
+        WEIGHTS, COUNTS = {"right": 2}, {"right": 0}
+        def reward(reply, example):
+            COUNTS["right"] += 1
+            return WEIGHTS["right"]""",
+    "in an attribute that is copied to a result": """
+        class Reward:
+            weight = 2
+            def __call__(self, reply, example):
+                result = Reward()
+                result.weight = self.weight
+                return result.weight
+        reward = Reward()""",
+    "in a method that jaxrl's classes have too": """
+        class Verifier:
+            def check(self, reply):
+                return 2
+        VERIFIER = Verifier()
+        reward = lambda reply, example: VERIFIER.check(reply)""",
+    "in a method with a computed name": """
+        class Reward:
+            def score_sum(self):
+                return 2
+            def __call__(self, reply, example):
+                return getattr(self, f"score_{reply}")()
+        reward = Reward()""",
+    "in a record that is read whole": """
+        @dataclasses.dataclass
+        class Weights:
+            style: int = 2
+        WEIGHTS = Weights()
+        reward = lambda reply, example: sum(dataclasses.asdict(WEIGHTS).values())""",
+    "in a library's object": """
+        FORM = string.Template("$reply 2")
+        reward = lambda reply, example: len(FORM.substitute(reply=reply))""",
+    "in a library's closure": """
+        import optax
+        WEIGHT = optax.constant_schedule(2)
+        reward = lambda reply, example: WEIGHT(0)""",
+    "in a pattern's method": """
+        FIND = re.compile("2").search
+        reward = lambda reply, example: bool(FIND(reply))""",
+    "in the default of a dict": """
+        WEIGHTS = collections.defaultdict(lambda: 2)
+        reward = lambda reply, example: WEIGHTS[reply]""",
+}
+
+
+@pytest.mark.parametrize("code", HIDDEN_EDITS.values(), ids=HIDDEN_EDITS)
+def test_an_edit_is_found(code):
+    assert changes(text_task(code), "2", "3")
+    assert not changes(text_task(code), "2", "2")
+
+
+def test_values_that_change_places_are_an_edit():
+    code = """
+        @dataclasses.dataclass
+        class Rule:
+            word: str
+            weight: int
+        RULES, FIRST = [Rule("yes", 1), Rule("no", -1)], {"a": 1, "ab": 2}
+        def reward(reply, example):
+            matches = (x for word, x in FIRST.items() if word in reply)
+            return sum(x.weight for x in RULES if x.word in reply) + next(matches)"""
+    assert changes(text_task(code), '1), Rule("no", -1', '-1), Rule("no", 1') == [
+        "RULES has changed"
+    ]
+    assert changes(text_task(code), '"a": 1, "ab": 2', '"ab": 2, "a": 1') == ["FIRST has changed"]
+
+
+def test_clocks_logs_keys_and_unread_settings_are_no_change(tmp_path):
+    code = """
+        START, API_KEY, LOG = time.time(), "one", "logs/one.txt"
+        class Reward:
+            def __init__(self):
+                self.config = {"bonus": 1, "steps": "one"}
+            def __call__(self, reply, example):
+                with open(LOG, "a") as file:
+                    file.write(f"{time.time() - START} {API_KEY[:2]}")
+                return self.config["bonus"] + self.config.get("bonus", 0)
+        reward = Reward()"""
+    assert changes(text_task(code), "one", "two") == []
+    assert changes(text_task(code), '"bonus": 1', '"bonus": 2') == [
+        "reward.config['bonus']: 1 -> 2"
+    ]
+
+
+def test_a_key_is_not_recorded_with_an_environments_attributes():
+    task = cell(TURNS.replace("    def reset", "    api_key = 'sk-1234'\n\n    def reset")).task
+    assert "sk-1234" not in json.dumps([task.describe(), fingerprint(task)])
+
+
+def test_what_changes_during_a_run_is_no_edit():
+    code = """
+        SEEN = []
+        def note(log, reply):
+            log += [reply]
+        def reward(reply, example):
+            note(SEEN, reply)
+            return 1"""
+    notebook = cell(text_task(code))
+    before = fingerprint(notebook.task)
+    for _ in range(2):
+        with fingerprints.using(notebook.task):
+            notebook.task.score("a reply", notebook.task.train[0])
+    assert (notebook.SEEN, fingerprint(notebook.task)) == (2 * ["a reply"], before)
+
+
+def test_objects_and_functions_in_a_column_count():
+    code = (
+        "import dataclasses\nfrom jaxrl import llm\n@dataclasses.dataclass\nclass Goal:\n    x: int"
+    )
+    code += "\nrows = [{'prompt': x, 'goal': Goal(2), 'check': lambda r: r == 5} for x in 'abc']"
+    code += "\ntask = llm.TextTask(rows, reward=lambda reply, example: 0)"
+    assert changes(code, "Goal(2)", "Goal(3)")[0] == "the training data has changed in: goal"
+    assert changes(code, "== 5", "== 6")[0] == "the training data has changed in: check"

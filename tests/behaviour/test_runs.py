@@ -97,7 +97,7 @@ def test_an_edit_that_is_said_to_have_no_effect_stays_on_record():
     notebook = cell(TASK)
     score(notebook.Fixed(), notebook.Target(), workdir="run")
     notebook.GOAL = 1.0
-    score(notebook.Fixed(), notebook.Target(), 3, workdir="run", assume_unchanged=True)
+    score(notebook.Fixed(), notebook.Target(), workdir="run", assume_unchanged=True)
     score(notebook.Fixed(), notebook.Target(), 4, workdir="run")
     (warning,) = jaxrl.load_result("run").warnings
     assert "GOAL: 0.5 -> 1.0" in warning
@@ -239,3 +239,14 @@ def test_a_data_file_may_move_but_no_column_and_no_reward_may_change(tmp_path, c
     (tmp_path / "moved.csv").write_text(files["b.csv"])
     assert cli.run(["eval", "run", "--reward=moved.py:reward", "--compilation_cache=none"]) == 2
     assert "the held-out data has changed in: weight" in capsys.readouterr().err
+
+
+def test_a_sweep_over_a_tasks_options_continues_and_notices_an_edit():
+    text = TASK.replace("class Target", "import dataclasses\n@dataclasses.dataclass\nclass Target")
+    notebook = cell(text.replace("episode_length = 1", "episode_length: int = 1"))
+    options = {"sweep": {"env.episode_length": [1, 2]}, "workdir": "run"}
+    for iterations in (1, 2):
+        assert score(notebook.Fixed(), notebook.Target(), iterations, **options) == 0.25
+    notebook.GOAL = 1.0
+    with pytest.raises(jaxrl.ConfigError, match=r"GOAL: 0\.5 -> 1\.0"):
+        score(notebook.Fixed(), notebook.Target(), **options)

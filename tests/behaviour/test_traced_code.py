@@ -186,3 +186,9 @@ print(json.dumps([of_task(x) for x in (task, game, text, make(), *made)]))
         printed.append(json.loads(run_python(script, env={"PYTHONHASHSEED": str(len(name))})))
     assert printed[0] == printed[1]
     assert printed[0][0]["values"]["GOAL"] == "=0.5"
+
+
+def test_a_derivative_of_the_users_own_counts_although_the_trace_is_equal():
+    rule = "\ndistance.defjvp(lambda x, dx: (distance(*x), 3.0 * dx[0][0]))\nclass Line"
+    text = LINE.replace("@jax.jit", "@jax.custom_jvp").replace("\nclass Line", rule)
+    assert changes(text, "3.0 *", "4.0 *") == ["the code of distance.jvp has changed"]

@@ -1,5 +1,8 @@
 """A fresh run's schedules fit its own budget, and an extended one keeps them."""
 
+import copy
+import dataclasses
+
 import jax
 import pytest
 
@@ -108,3 +111,16 @@ def test_the_command_fits_ppos_rate_to_its_steps(tmp_path):
     for steps in (64, 128):
         assert cli.run(f"{line} --steps={steps}".split()) == 0
         assert read_json(tmp_path / "config.json")["algorithm"]["decay_steps"] == 64
+
+
+def test_a_copy_of_an_algorithm_still_follows_the_budget():
+    copies = dataclasses.replace(Decaying(), size=3), copy.deepcopy(Decaying())
+    for algorithm in (*copies, Decaying(**vars(Decaying()))):
+        assert shares(algorithm, steps=20) == [[1, 0.5]]
+
+
+def test_one_value_cannot_replace_the_schedules_of_a_sweep(tmp_path):
+    options = {"iterations": 2, "sweep": {"num_envs": [10, 20]}, "workdir": tmp_path}
+    shares(Decaying(), **options)
+    with pytest.raises(jaxrl.ConfigError, match="each configuration has a value of its own"):
+        shares(Decaying(decay_steps=20), **options)
