@@ -58,7 +58,9 @@ def digest_of_array(value: Any) -> str:
     if array.dtype == np.float64 and (array != np.rint(array)).any():
         with np.errstate(over="ignore"):
             array = array.astype(np.float32)
-    content = hashlib.blake2b(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()
+    content = hashlib.blake2b(
+        np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    ).hexdigest()
     return digest(array.dtype.name, array.shape, content)
 
 

@@ -55,7 +55,7 @@ class _Hasher:
 
         def read(atom: Any) -> str:
             if isinstance(atom, core.Literal):
-                return digest_of_array(np.asarray(atom.val, atom.aval.dtype))
+                return digest_of_array(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
             return known.get(atom, "")
 
         for equation in jaxpr.eqns:

@@ -35,8 +35,9 @@ def traceable(game: MeanFieldGame) -> Traceable:
             "state_features": game.state_features(state),
         }
 
-    index, key = jax.ShapeDtypeStruct((), jnp.int32), abstract_key()
+    index: Any = jax.ShapeDtypeStruct((), jnp.int32)
+    key = abstract_key()
     noise = jax.eval_shape(lambda key: jax.tree.map(lambda x: x[0], one_path(key)), key)
-    shares = jax.ShapeDtypeStruct((game.num_states,), jnp.float32)
+    shares: Any = jax.ShapeDtypeStruct((game.num_states,), jnp.float32)
     time = Aggregate(time=index, distribution=shares, noise=noise, summary=())
     return results, (key, index, index, time, time)

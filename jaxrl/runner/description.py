@@ -26,7 +26,7 @@ def describe_sweep(
     varied = [x for x in options if len({getattr(one.algorithm, x) for one in plan.members}) > 1]
     fitted |= {"options": options, "varied": [x for x in varied if x not in plan.grid]}
     algorithm = schedule.fit(algorithm, problems[0]).pinned()
-    config = {
+    config: dict[str, Any] = {
         "algorithm": {"name": algorithm.label, **describe(algorithm)},
         "env": problem.describe(),
         "seeds": plan.seeds,
