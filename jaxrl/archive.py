@@ -17,6 +17,8 @@ from jaxrl.migrations import earlier_values
 from jaxrl.record import RECORD_TYPES, Record, type_name
 
 _HEADER = "header"
+# A flipped bit may also claim an unknown compression, or a password.
+_SIGNS_OF_DAMAGE = (ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile)
 
 
 def save(path: Path, record: Record) -> None:
@@ -36,7 +38,7 @@ def load(path: Path) -> Any:
             return _decode(header["root"], arrays)
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise StorageError(f"{path} is damaged or was not written by jaxrl ({error}).") from error
 
 

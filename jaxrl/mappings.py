@@ -54,10 +54,10 @@ class _Guard:
                 self._lock.release()
 
     def _make_room(self) -> None:
-        if (began := time.monotonic()) < self._counts_again_at:
+        if time.monotonic() < self._counts_again_at:
             return
-        count = _count()
-        pause = (time.monotonic() - began) / _MAX_SHARE_OF_TIME_COUNTING
+        began, count = time.thread_time(), _count()
+        pause = (time.thread_time() - began) / _MAX_SHARE_OF_TIME_COUNTING
         if count > self._threshold:
             for clear in _caches:
                 clear()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import jaxrl
+from jaxrl.control.encoder import PixelPolicy
 from jaxrl.experiments.cli import tasks
 
 USAGE = "WORKDIR [--out=policy.mp4] [flags]"
@@ -32,6 +33,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     policy, env = tasks.one_policy(arguments, values, f"play {USAGE}")
     if values.alpha is not None:
         policy = policy.with_alpha(values.alpha)
+    if values.set and isinstance(policy, PixelPolicy):  # Only `--set` can change the camera.
+        policy = policy.for_any_camera()
     names = ("seed", "deterministic", "size", "camera", "max_seconds")
     video = jaxrl.play(policy, env, values.out, **{name: getattr(values, name) for name in names})
     print(f"Wrote {video.path}: {video.steps:,} steps, with a return of {video.total_reward:.5g}.")

@@ -72,6 +72,7 @@ class Ledger:
         self._logs: list[RunDirectory | TensorBoardLog] = []
         self._trained_runs = directory.trained_runs() if directory else set()
         self._reported = directory.reported_runs() if directory else {}
+        self._config: dict[str, Any] = {}
         self._task_warnings: dict[Any, warning_log.Warnings] = {}
 
     def add(self, batch: Batch) -> Job:
@@ -103,6 +104,7 @@ class Ledger:
 
     def open(self, config: dict[str, Any], tensorboard: bool) -> None:
         """Records the config, and takes the logs back to the checkpoints."""
+        self._config = config
         if self.directory:
             self.directory.write_config(config)
             self._logs.append(self.directory)
@@ -184,8 +186,10 @@ class Ledger:
             self._snapshots |= snapshots
         else:
             products, checkpoints = self.directory.products, self.directory.checkpoints(job.index)
+            recorded = progress.policy_checksums
             with products.replacing(progress, policies, snapshots):
-                if checkpoint:
+                # Another version of jaxrl may rebuild a policy with other bytes.
+                if checkpoint or progress.policy_checksums != recorded:
                     checkpoints.save(trainer.carry, progress, job.saved_iteration)
             products.set_aside(progress.failed_runs)
             steps = progress.iteration * job.steps_per_iteration
@@ -199,7 +203,7 @@ class Ledger:
 
     def result(self, config: dict[str, Any]) -> Result:
         """The sweep as it stands."""
-        runs, timing = self._summary()
+        self._config, (runs, timing) = config, self._summary()
         return Result(
             runs=runs,
             config={"format_version": files.FORMAT_VERSION, **config},
@@ -243,7 +247,7 @@ class Ledger:
         texts = warning_log.Warnings()
         for found in (*self._task_warnings.values(), *(job.sweep_warnings for job in self.jobs)):
             texts |= found | texts
-        return list(dict.fromkeys(texts.values()))
+        return list(dict.fromkeys([*texts.values(), *self._config.get("warnings", ())]))
 
     def _manifest(self) -> manifest.Manifest:
         return {run: entry for job in self.jobs for run, entry in job.stored.items()}

@@ -231,7 +231,6 @@ def test_a_full_disk_harms_nothing(tmp_path):
     last_line = process.communicate()[1].splitlines()[-1]
     assert "StorageError: Could not write" in last_line and "checkpoints" in last_line
     assert snapshot(workdir / "checkpoints") == before
-    # The policies were written ahead of the checkpoint that failed.
     shorter = train(workdir, 4, **big)
     assert shorter.policy().action.sum() == pytest.approx(
         shorter.runs[0].final["eval/return"], 1e-4
