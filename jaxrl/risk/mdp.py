@@ -149,9 +149,8 @@ def check_tabular(problem: Any, method: str) -> None:
             f"{method} needs a jaxrl.envs.TabularMDP, and {getattr(problem, 'name', problem)!r} is "
             "none. CVaRDQN takes other environments."
         )
-    for name in ("reset", "step"):
-        if getattr(type(problem), name) is not getattr(TabularMDP, name):
-            raise ConfigError(
-                f"{method} takes its grid and its start from the tables of {problem.name}, which "
-                f"know nothing of {type(problem).__name__}.{name}. Put the change in the tables."
-            )
+
+
+def follows_tables(mdp: TabularMDP) -> bool:
+    """A subclass with steps of its own may pay what its tables do not list."""
+    return type(mdp).step is TabularMDP.step and type(mdp).reset is TabularMDP.reset

@@ -1,7 +1,7 @@
 """Tabular Q-learning for static CVaR (Muni et al., 2026)."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -19,7 +19,7 @@ from jaxrl.problem import StaticProblem
 from jaxrl.record import Record
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
-from jaxrl.risk.mdp import TabularMDP, check_tabular
+from jaxrl.risk.mdp import TabularMDP, check_tabular, follows_tables
 from jaxrl.risk.objective import redistributed_reward
 from jaxrl.risk.outcomes import reachable_states
 from jaxrl.risk.policies import TabularCVaRPolicy
@@ -103,8 +103,7 @@ class CVaRQ(CVaRLearner):
             key, problem, explorer, state.slots, self.unroll_length
         )
         steps = trees.merge_leading_axes(rollout)
-        rewards = np.unique(problem.outcomes.rewards.astype(np.float32))
-        table = learn(self, state.grid, state.table, steps, rewards)
+        table = learn(self, state.grid, state.table, steps, _known_rewards(problem))
         return state.replace(table=table, slots=slots), metrics
 
     def policy(self, state: CVaRQState) -> TabularCVaRPolicy:
@@ -113,12 +112,24 @@ class CVaRQ(CVaRLearner):
         return self._greedy(state.table, state.grid, start_values)
 
     def diagnose(self, problem: TabularMDP, policy: TabularCVaRPolicy, played: Played) -> Metrics:
+        metrics = {}
+        if not follows_tables(problem):
+            outside = abs(played.discounted_returns) > 1.01 * problem.return_limit
+            metrics["eval/returns_off_grid"] = outside.mean()
         if not self.eval_diagnostics:
-            return {}
+            return metrics
         states = np.flatnonzero(reachable_states(problem.outcomes, problem.start))
         exact = _fixed_point(StaticProblem(problem), policy.grid.size)[states]
         errors = abs(policy.q_values[states] - exact)
-        return {"eval/largest_q_error": errors.max(), "eval/mean_q_error": errors.mean()}
+        return metrics | {"eval/largest_q_error": errors.max(), "eval/mean_q_error": errors.mean()}
+
+    def failure(self, logged: Mapping[str, float]) -> str | None:
+        if not (share := logged.get("eval/returns_off_grid")):
+            return None
+        return (
+            f"{share:.1%} of the returns lie beyond the grid, because the MDP's own step pays more "
+            "than its tables list. Put those rewards in the tables."
+        )
 
     def step_size(self, visits: jax.Array) -> jax.Array:
         """β for a state and action with so many earlier updates."""
@@ -180,6 +191,10 @@ def _budget_mover(
         return grid.next_points
     listed = grid.next_points(known_rewards[:, None])
     return lambda reward: _read(listed, (reward > known_rewards[:-1]).sum())
+
+
+def _known_rewards(mdp: TabularMDP) -> np.ndarray | None:
+    return np.unique(mdp.outcomes.rewards.astype(np.float32)) if follows_tables(mdp) else None
 
 
 def _state_values(table: CVaRTable, state: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.problem import StaticProblem
 from jaxrl.record import Record
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid, symmetric_budgets
-from jaxrl.risk.mdp import TabularMDP, check_tabular
+from jaxrl.risk.mdp import TabularMDP, check_tabular, follows_tables
 from jaxrl.risk.objective import checked_alpha, cvar_by_budget, redistributed_reward
 from jaxrl.risk.outcomes import TabularOutcomes
 from jaxrl.risk.policies import CVaRPolicy, TabularCVaRPolicy
@@ -98,6 +98,11 @@ def cvar_value_iteration(
         possible return. The bracket includes the error that this leaves.
     """
     check_tabular(mdp, "cvar_value_iteration")
+    if not follows_tables(mdp):
+        raise ConfigError(
+            f"Value iteration solves the tables, which know nothing of {type(mdp).__name__}'s own "
+            "reset or step. Put the change in the tables."
+        )
     grid_size = checked("grid_size", grid_size, int | None, minimum=2)
     tolerance = checked("tolerance", tolerance, float | None, above=0)
     if grid_size is not None:

@@ -190,7 +190,7 @@ def from_gymnasium(name, wrap=lambda env: env, **options):
         (lambda: risk.cvar_value_iteration(Clock()), "needs a jaxrl.envs.TabularMDP"),
         (lambda: jaxrl.CVaRQ().check(Clock()), "CVaRDQN takes other"),
         (lambda: jaxrl.CVaRQ(alpha=1e-6), "needs 9,999,990 episodes"),
-        (lambda: jaxrl.CVaRQ().check(Bonus([[[1]]], [[1]], 0.5)), "know nothing of Bonus.step"),
+        (lambda: risk.cvar_value_iteration(Bonus([[[1]]], [[1]], 0.5)), "nothing of Bonus's own"),
         (lambda: jaxrl.evaluate(solution().policy(1), make(gamma=0.5)), "and .* has gamma=0.5"),
         (lambda: jaxrl.CVaRDQN().check(make()), "Use CVaRQ"),
         (lambda: jaxrl.CVaRDQN(min_value=0, max_value=0), "must span the returns"),

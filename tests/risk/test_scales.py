@@ -10,8 +10,11 @@ from jaxrl import envs, risk
 from jaxrl.experiments import cli
 from jaxrl.risk import value_iteration
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
+from tests.control.test_mfpo import learning
+from tests.helpers import assert_trees_close, cpu_only
 from tests.risk.test_dqn import LINEAR, OneHot, random_networks
-from tests.toys import Featureless
+from tests.risk.test_problems import Bonus
+from tests.toys import Clock, Featureless
 
 GAMMA = 0.9
 DQN = jaxrl.CVaRDQN(
@@ -121,6 +124,12 @@ def test_q_learning_finds_the_cvar_of_scaled_and_shifted_rewards():
 
 
 @pytest.mark.slow
+def test_q_learning_fails_where_a_subclass_pays_beyond_its_tables():
+    with pytest.raises(jaxrl.DivergedError, match="of the returns lie beyond the grid"):
+        jaxrl.train(jaxrl.CVaRQ(grid_size=5), Bonus([[[1]]], [[1]], 0.5), iterations=1)
+
+
+@pytest.mark.slow
 def test_q_learning_takes_the_grid_that_value_iteration_needs():
     mdp = waiting()
     policy = jaxrl.train(jaxrl.CVaRQ(), mdp, iterations=1).policy()
@@ -177,3 +186,23 @@ def test_the_command_line_finds_the_cvar_of_a_users_task(tmp_path, capsys):
     assert run.final["eval/cvar"] == pytest.approx(best_cvar(0.1, 100, -300), rel=1e-4)
     assert cli.run([*command, "--set=min_value=-20", f"--workdir={tmp_path}/b"]) != 0
     assert "min_value=-20 clips" in capsys.readouterr().err
+
+
+@cpu_only
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        DQN.replace(warmup_steps=16, exploration_steps=400, eval_episodes=100),
+        learning(num_envs=16, eval_diagnostics=False),
+    ],
+    ids=lambda algorithm: algorithm.name,
+)
+def test_a_range_that_is_still_growing_continues_as_in_an_unbroken_run(algorithm, tmp_path):
+    def train(steps, name):
+        options = {"seeds": range(2), "runs_at_once": 2, "workdir": tmp_path / name}
+        return jaxrl.train(algorithm, Clock(episode_length=50), steps=steps, **options)
+
+    first, continued, unbroken = train(64, "a"), train(1600, "a"), train(1600, "b")
+    assert first.runs[1].final["eval/max_value"] < 5 < 9 < continued.runs[1].final["eval/max_value"]
+    assert_trees_close(continued.policy(1), unbroken.policy(1), atol=0)
