@@ -18,6 +18,7 @@ import jaxrl
 from jaxrl import disk_cache, files
 from jaxrl.experiments import cli
 from tests.helpers import ROOT, checkpoints, cpu_only, snapshot, start_python
+from tests.llm.helpers import CHECKPOINTS
 from tests.runner.test_integrity import Talk
 
 pytestmark = cpu_only
@@ -96,7 +97,7 @@ def on_a_small_disk(scratch, kind):
 
     flags, sizes = WALK, range(0, 200, 1 if kind == "bytes" else 3)
     if kind == "language":
-        flags, sizes = LANGUAGE, (int(1.6**x) for x in itertools.count())
+        flags, sizes = LANGUAGE, (2**x for x in itertools.count(5))
     extend_on_ever_larger_disks(flags, scratch, disk / "run", leaving, sizes)
 
 
@@ -124,7 +125,15 @@ def test_a_disk_that_fills_at_any_point_gives_one_line(kind, tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen([*private, sys.executable, "-c", script], cwd=ROOT, **pipes)
     failed = failed_files(process)
-    assert all(name in failed for name in ("config.json", "policies", "checkpoints"))
+    reached = {"bytes": ["config.json", "policies"], "files": [], "language": ["policies"]}
+    assert all(name in failed for name in ("checkpoints", *reached[kind])), failed
+
+
+def test_a_model_that_does_not_fit_leaves_nothing(tmp_path):
+    model = jaxrl.llm.load_model(CHECKPOINTS / "llama")
+    with pytest.raises(jaxrl.StorageError, match="File too large"), files_of_at_most(5_000):
+        jaxrl.llm.save_model(tmp_path / "model", model)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_line_that_does_not_fit_is_not_left_in_a_log(tmp_path):

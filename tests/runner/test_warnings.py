@@ -129,7 +129,7 @@ def test_two_sweeps_in_two_threads_keep_theirs_apart(monkeypatch):
             run(loop, *arguments)
 
     def work():
-        turn.acquire()
+        assert turn.acquire(timeout=60)
         results[threading.current_thread().name] = train(Walk(), None, 2).warnings
 
     monkeypatch.setattr(Loop, "run", warn_and_run)
