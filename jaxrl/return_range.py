@@ -48,7 +48,7 @@ class ReturnRange(Record):
     @property
     def ends(self) -> jax.Array:
         """The lowest and the highest return."""
-        return _SIDES * self.reach
+        return self.reach * _SIDES
 
     def update(self, rollout: Transition, next_values: jax.Array, gamma: Any, horizon: Any) -> Self:
         """Adds a [time, slot] rollout, with a critic's value of what follows each step.
