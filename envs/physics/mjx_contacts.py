@@ -36,7 +36,7 @@ def with_room(model: mujoco.MjModel, max_contacts: int) -> Patches:
             found, dimensions = _OWN_COLLISION(model, data), collision_driver.make_condim(model)
         if len(dimensions) == data._impl.ncon:
             return found
-        kept, is_full = [], False
+        kept, is_full = [], jnp.array(False)
         contact = found._impl.contact
         clearance = contact.dist - contact.includemargin
         for dimension in np.unique(dimensions):

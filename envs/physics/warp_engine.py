@@ -1,9 +1,8 @@
 """MuJoCo on Warp's kernels, for NVIDIA GPUs. They also run on a CPU, slowly."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,10 +13,9 @@ from jax.scipy.spatial.transform import Rotation
 from mujoco.mjx.third_party import mujoco_warp as mjw
 
 from jaxrl.batching import unbatched
-from jaxrl.envs.physics import warp_calls, warp_room
+from jaxrl.envs.physics import warp_calls, warp_corrections, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.models import without_pgs
-from jaxrl.envs.physics.pairs import pairs_by_shapes
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.errors import ConfigError
 
@@ -42,11 +40,11 @@ class WarpEngine:
     ) -> None:
         self.model, self._fields = without_pgs(model), fields
         self._max_contacts, self._random_factors = max_contacts, random_factors
-        self._host_model = copy.copy(self.model)
-        self.differs_from_legacy = ("box", "box") in pairs_by_shapes(model)
-        if self.differs_from_legacy and not legacy:
-            # In Warp this flag only gives two boxes the C engine's collider.
-            self._host_model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_NATIVECCD
+        boxes, start = warp_corrections.has_two_boxes(model), warp_corrections.start_matters(model)
+        self.differs_from_legacy, self._chooses_start = boxes or start, start and not legacy
+        self._host_model = self.model
+        if boxes and not legacy:
+            self._host_model = warp_corrections.with_the_c_box_collider(self.model)
         known = vars(checked_model(self._host_model))
         scaled = scaled_fields(self.model, random_factors, Dynamics().lowest)
         self._scaled_names = [name for name, _ in scaled if name in known]
@@ -115,14 +113,20 @@ class WarpEngine:
             watched = [data.overflow, data.qpos, data.qvel, data.qacc]
             wp.launch(_find_failures, dim=count, inputs=watched, outputs=[failed, any_failed])
 
+        def solving(function: Any) -> Callable[[], None]:
+            stage = functools.partial(function, model, data)
+            if self._chooses_start:
+                return functools.partial(warp_corrections.from_the_better_start, stage)
+            return stage
+
         return warp_calls.Workspace(
             inputs=inputs | {name: getattr(model, name) for name in self._scaled_names},
             outputs={name: getattr(data, name) for name in map(_in_warp, self._fields)}
             | {"failed": failed},
             stages={
                 "clear": clear,
-                "forward": functools.partial(mjw.forward, model, data),
-                "step": functools.partial(mjw.step, model, data),
+                "forward": solving(mjw.forward),
+                "step": solving(mjw.step),
                 "check": check,
             },
         )

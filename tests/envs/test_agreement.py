@@ -90,9 +90,9 @@ def off(flags):
 CASES = {
     "mechanisms": (MECHANISMS, MEDIUM, "", WITHOUT_FORCES),
     "sensors": (SENSORS, "", "", FIELDS),
-    "contacts": (CONTACTS, "", "", FIELDS),
+    "contacts": ([name for name in CONTACTS if name != "gap"], "", "", FIELDS),
     "first pairs": (list(PAIRS)[:18], "", "", FIELDS),
-    "other pairs": (list(PAIRS)[18:], "", "", FIELDS),
+    "other pairs": ([*list(PAIRS)[18:], "gap"], "", "", FIELDS),
     "implicitfast": (DRIVES, 'integrator="implicitfast"', "", ("qvel", "act")),
     "rk4 and elliptic": (
         [name for name in SAMPLE if name != "condim_1"],
@@ -153,13 +153,33 @@ def test_what_is_accepted_agrees_with_the_c_engine(physics, name):
 @pytest.mark.parametrize(
     ("parts", "option"),
     [
-        (["connect", "plane_box", "plane_cylinder", "pair"], ""),
+        (["connect", "plane_box", "plane_cylinder"], ""),
         (["spinning", "across_trees", "saturated_position"], 'integrator="implicitfast"'),
     ],
 )
 def test_without_our_corrections_mjx_does_not(parts, option):
     with pytest.raises(AssertionError, match=".*".join(sorted(parts))):
         assert_agreement("mjx", parts, model_of(parts, option), ("qvel",), legacy_physics=True)
+
+
+@slow
+def test_gradients_pass_through_our_corrections():
+    parts = ["connect", "plane_box", "plane_cylinder", "saturated_position"]
+    task = task_of(model_of(parts, 'integrator="implicitfast"'), ("qvel",))
+    states = jax.tree.map(lambda *x: np.hstack(x), *map(features.states_of, (*parts, "spare")))
+
+    def slopes(physics):
+        env = envs.make(task, physics=physics)
+        state = envs.make(task, physics="c").reset(key := jax.random.key(0))[0]
+
+        def speeds(qvel, qpos):
+            moved = state.replace(fields=state.fields | {"qpos": qpos, "qvel": qvel})
+            return env.step(key, moved, jnp.ones(2))[1].observation["qvel"].sum()
+
+        return jax.lax.map(lambda x: jax.grad(speeds)(*x), (states["qvel"], states["qpos"]))
+
+    errors = abs(slopes("mjx") - slopes("c")).max(axis=1)
+    assert np.isfinite(errors).all() and np.median(errors) < 1e-2
 
 
 @pytest.mark.parametrize("physics", REFUSED)

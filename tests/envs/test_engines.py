@@ -19,7 +19,6 @@ MODELS = [
     *("CartpoleSwingup", "PendulumSwingup", "AcrobotSwingup", "ReacherEasy", "FingerTurnHard"),
     *("FishSwim", "CheetahRun", "HopperStand", "WalkerWalk", "HumanoidRun", *GYMNASIUM),
 ]
-LESS_ALIKE = {("HumanoidRun", "mjx"), ("Ant-v5", "mjx"), ("WalkerWalk", "warp")}
 
 
 def errors_against_the_c_engine(name, physics):
@@ -45,7 +44,7 @@ def errors_against_the_c_engine(name, physics):
 def test_engines_agree_on_one_step(name, physics):
     errors = errors_against_the_c_engine(name, physics)
     assert np.median(errors) < 1e-4
-    assert np.mean(errors < 1e-3) >= (0.5 if (name, physics) in LESS_ALIKE else 0.9)
+    assert np.mean(errors < 1e-3) >= 0.9
 
 
 @pytest.mark.parametrize("physics", ["mjx", pytest.param("warp", marks=slow)])
