@@ -33,6 +33,17 @@ def compiler_options(lowered: Any = None, *, runs_once: bool) -> dict[str, Any]:
     return accepted(_FOR_ONE_CALL | _CPU_OPTIONS if runs_once else _CPU_OPTIONS)
 
 
+def compiled(lowered: Any, options: dict[str, Any]) -> Any:
+    """XLA makes one kernel of a very small loop, and cannot if that keeps a barrier."""
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        if "opt-barrier" not in str(error):
+            raise
+        passes = f"{options['xla_disable_hlo_passes']},small-while-loop-hoisting"
+        return lowered.compile(options | {"xla_disable_hlo_passes": passes})
+
+
 def accepted(options: dict[str, Any]) -> dict[str, Any]:
     """Those that this XLA knows. They only affect speed, so a lost one must not stop training."""
     if _compiles_with(*options.items()):

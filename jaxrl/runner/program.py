@@ -20,7 +20,7 @@ from jaxrl.policy import Policy
 from jaxrl.problem import StaticProblem, external_memory_of
 from jaxrl.random_streams import Stream, stream_key
 from jaxrl.record import Record
-from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.compiler import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.
 PATIENCE = 5
@@ -95,9 +95,9 @@ class Program:
 
         def start(function: Any, *arguments: Any, runs_once: bool = False, **options: Any) -> Any:
             # An unused argument would be dropped, and its device with it.
-            compiled = jax.jit(function, out_shardings=place, **options)
-            lowered = compiled.lower(algorithms, seeds, *arguments)
-            return pool.submit(lowered.compile, compiler_options(lowered, runs_once=runs_once))
+            jitted = jax.jit(function, out_shardings=place, **options)
+            lowered = jitted.lower(algorithms, seeds, *arguments)
+            return pool.submit(compiled, lowered, compiler_options(lowered, runs_once=runs_once))
 
         self._advance = start(advance, self.carry, _COUNTER, _COUNTER, donate_argnums=2)
         self._init = start(_for_each_run(init, width), runs_once=True)
