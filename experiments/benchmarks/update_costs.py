@@ -103,7 +103,7 @@ def _methods(quick: bool) -> dict[str, tuple[OffPolicy, str | None]]:
         "SAC + PAVE": (sac.replace(critic_regularizer=PAVE()), "SAC with SiLU"),
         "TD3 with SiLU": (td3, None),
         "TD3 + PAVE": (td3.replace(critic_regularizer=PAVE()), "TD3 with SiLU"),
-        "MFPO": (MFPO(**shared), "SAC"),
+        "MFPO": (MFPO(**shared, min_value=-1600, max_value=1600), "SAC"),
     }
 
 

@@ -13,6 +13,7 @@ from absl import flags
 import jaxrl
 from jaxrl import llm
 from jaxrl.config import checked
+from jaxrl.control.encoder import PixelPolicy
 from jaxrl.errors import ConfigError
 from jaxrl.evaluation import MAX_EPISODES
 from jaxrl.experiments.cli import compilation_cache, tasks
@@ -129,6 +130,8 @@ def _score(
     policy = result.policy(run.run)
     if values.alpha is not None:
         policy = policy.with_alpha(values.alpha)
+    if values.set and isinstance(policy, PixelPolicy):  # Only `--set` can change the camera.
+        policy = policy.for_any_camera()
     if isinstance(env, MeanFieldGame):
         return _score_in_game(policy, env, values), {}
     if isinstance(policy, llm.LanguagePolicy):

@@ -30,7 +30,7 @@ from jaxrl.random_streams import Stream, fast_keys, stream_key
 from jaxrl.reporting.figures import line_style
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
-from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.compiler import compiled, compiler_options
 
 _GOALS_TASK, _CPU_TASK, _PAPER_ABLATION_TASK = "FourGoals", "CartpoleSwingup", "HalfCheetah-v5"
 _PAPER_TASKS = (
@@ -134,7 +134,8 @@ def _small_arms(task: str, variants: Mapping[str, dict[str, Any]], seeds: int) -
 
 
 def _paper_arms(task: str) -> list[Arm]:
-    support = {} if task.endswith("-v5") else value_support(task)
+    authors: dict[str, Any] = {"min_value": -1600, "max_value": 1600}
+    support = authors if task.endswith("-v5") else value_support(task)
     mfpo = MFPO(**support, clipped_double_q=task != "HalfCheetah-v5")
     variants = _VARIANTS if task == _PAPER_ABLATION_TASK else _ITSELF
     algorithms = {label: mfpo.replace(**changes) for label, changes in variants.items()}
@@ -187,11 +188,13 @@ def _action_timer(policy: Policy, env: jaxrl.Environment) -> Any:
     def act_in_turn(policy: Policy, inputs: Any) -> Any:
         return jax.lax.map(lambda one: policy.act(one[0], (), one[1], jnp.zeros(())).action, inputs)
 
-    compiled = jax.jit(act_in_turn).lower(policy, inputs).compile(compiler_options(runs_once=False))
+    program = compiled(
+        jax.jit(act_in_turn).lower(policy, inputs), compiler_options(runs_once=False)
+    )
 
     def seconds() -> float:
         began = time.perf_counter()
-        compiled(policy, inputs).block_until_ready()
+        program(policy, inputs).block_until_ready()
         return (time.perf_counter() - began) / _TIMED_ACTIONS
 
     return seconds

@@ -171,7 +171,8 @@ def _continued(
         continuing.check_precision(directory.path, earlier, config)
         assumed = continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
         # Beside the new fingerprint, since there may be no further checkpoint to hold it.
-        config["warnings"] = [*earlier.get("warnings", ()), *assumed]
+        if texts := [*earlier.get("warnings", ()), *assumed]:
+            config["warnings"] = texts
     return earlier
 
 
