@@ -35,9 +35,9 @@ class Loop:
         console: Console,
         team: Team,
         began: float,
-        warnings: warning_log.Warnings | None = None,
+        warnings: warning_log.Warnings,
     ) -> None:
-        self._planner, self._warnings = planner, {} if warnings is None else warnings
+        self._planner, self._warnings = planner, warnings
         self._ledger, self._console, self._team, self._began = ledger, console, team, began
         self._clock, self._stop = SharedClock(), threading.Event()
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
