@@ -144,7 +144,7 @@ def _sensed_shapes(model: mujoco.MjModel) -> Iterator[tuple[str, str, str]]:
     for sensor in _sensors(model, "TOUCH"):
         shape = pairs.shape_name(model.site_type[model.sensor_objid[sensor]])
         yield "touch site", shape, f" (sensor {_name(model, 'sensor', sensor)})"
-    alphas = np.append(model.mat_rgba[:, 3], 0)[model.geom_matid]
+    alphas = np.concatenate([model.mat_rgba[:, 3], [0.0]])[model.geom_matid]
     is_visible = np.where(model.geom_matid < 0, model.geom_rgba[:, 3], alphas) > 0
     for sensor in _sensors(model, "RANGEFINDER"):
         on_site = model.sensor_objtype[sensor] == mujoco.mjtObj.mjOBJ_SITE

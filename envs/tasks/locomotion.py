@@ -21,7 +21,7 @@ def cheetah(name: str, *, speed: float) -> MujocoTask:
         observe=lambda physics: jnp.concatenate([physics.qpos[1:], physics.qvel]),
         reward=lambda before, action, after: ramp(_velocity(after)[X], 0, speed),
         settle_steps=200,
-        max_contacts=16,
+        max_contacts=10,
     )
 
 
@@ -44,7 +44,7 @@ def hopper(name: str, *, speed: float) -> MujocoTask:
         observe=observe,
         reward=reward,
         substeps=4,
-        max_contacts=14,
+        max_contacts=12,
     )
 
 
@@ -101,6 +101,7 @@ def humanoid(name: str, *, speed: float) -> MujocoTask:
         observe=observe,
         reward=reward,
         substeps=5,
+        max_contacts=24,
     )
 
 

@@ -21,7 +21,7 @@ from jaxrl.envs.tasks.control_suite import (
 from jaxrl.envs.tasks.shaping import bell, excess
 
 _SPIN_SPEED = 15.0
-_FINGER_CONTACTS = 8
+_FINGER_CONTACTS = 5
 
 
 def reacher(name: str, *, target_radius: float) -> MujocoTask:
