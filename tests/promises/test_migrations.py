@@ -141,6 +141,7 @@ def refusal(workdir, stored, now):
     config = {"algorithm": {}, "sweep": {}, "seeds": [0], "machines": [{}]}
     directory = RunDirectory(workdir)
     directory.write_config(config | {"env": stored, "batches": [{"runs": [0], "width": 1}]})
+    (workdir / "checkpoints/batch_0/1").mkdir(parents=True, exist_ok=True)  # So it has started.
     try:
         directory.earlier_config(config | {"env": json.loads(json.dumps(now.describe()))})
     except jaxrl.ConfigError as error:
