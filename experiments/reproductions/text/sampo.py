@@ -19,7 +19,6 @@ _GRPO = llm.GRPO(
     max_new_tokens=6,
     eval_examples=128,
 )
-_SPLIT = {"split": "start"}
 _FILTER = {"scheduler": llm.GroupFilter(warmup_iterations=0)}
 _STEPS = {"advantage": llm.StepAdvantage()}
 _CLIP = llm.SequenceClippedLoss(entropy_weight=0)  # As in the other arms.
@@ -34,7 +33,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
 }
 
 STUDY = Study(
-    start=course("KeyDoor", 200, {"solver_noise": 0.3, "train_size": 2048} | _SPLIT),
+    start=course("KeyDoor", 200, {"solver_noise": 0.3, "train_size": 2048}),
     compared=[
         Arm(
             task="KeyDoor",
@@ -43,7 +42,6 @@ STUDY = Study(
             steps=20 * 64,
             num_seeds=3 if changes else 8,  # Its seeds differ the most.
             evaluations=5,
-            task_options=_SPLIT,
         )
         for label, changes in _CHANGES.items()
     ],
