@@ -105,7 +105,8 @@ def public_data(owner: Any) -> dict[str, Any]:
 class StaticProblem:
     """Makes any problem a static argument of `jit`.
 
-    Compiled code is reused for the same object, until its description or the user's code changes.
+    Compiled code is reused for the same object, until its description, the user's code or JAX's
+    precision changes.
     """
 
     def __init__(self, problem: Any) -> None:
@@ -115,6 +116,8 @@ class StaticProblem:
             json.dumps(problem.describe()),
             digest(found.code, found.values, found.foreign),
             edits.count(),
+            jax.config.values["jax_default_matmul_precision"],
+            jax.config.values["jax_enable_x64"],
         )
 
     def __hash__(self) -> int:

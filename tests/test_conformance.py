@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import math
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -77,13 +78,19 @@ class Case:
         return isinstance(self.algorithm, GameAlgorithm)
 
 
+def poison_of(source):
+    """Read by a name that no fingerprint follows, so that it reaches a program that is compiled."""
+    read = operator.attrgetter("_always")
+    return jax.pure_callback(lambda: np.float32(read(source)), jnp.float32(0))
+
+
 class PoisonableReward(LowTokens):
     """Adds `_always` to every reward."""
 
     _always = 0.0
 
     def __call__(self, key, corpus, rows):
-        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        always = poison_of(self)
         return super().__call__(key, corpus, rows) + always
 
 
@@ -244,7 +251,7 @@ class PoisonableMDP(jaxrl.envs.TabularMDP):
 
     def step(self, key, state, action):
         inner, outcome = super().step(key, state["inner"], action)
-        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        always = poison_of(self)
         outcome = outcome.replace(reward=outcome.reward + state["reward_poison"] + always)
         return {"inner": inner, "reward_poison": 0.0}, outcome
 
@@ -255,7 +262,7 @@ class PoisonableGame(jaxrl.envs.LinearQuadratic):
     _always = 0.0
 
     def reward(self, state, action, now, after):
-        always = jax.pure_callback(lambda: np.float32(self._always), jnp.float32(0))
+        always = poison_of(self)
         return super().reward(state, action, now, after) + always
 
     def terminal_reward(self, *arguments):

@@ -65,10 +65,11 @@ class Settings:
         ranges = {stated_range(x.config, self.task["metric"]) for x in (self, other)} - {None}
         if len(ranges) > 1:
             found.append("the range of its score")
-        # Another engine, camera or option changes the fingerprints of the same task.
-        if first | {"model": None} == second | {"model": None}:
-            if first.get("model") != second.get("model"):
-                found.append("its model")
+        # Another engine or option changes the recorded model of the same task.
+        if first | {"model": None} == second | {"model": None} and first != second:
+            found.append("its model")
+        # Fingerprints are the same on every engine and camera, but not under another solver.
+        if all(first.get(x) == second.get(x) for x in ("solver_changes", "legacy_physics")):
             found += changes(self.config, other.config, only="task")
         return found
 

@@ -203,6 +203,15 @@ def test_a_wrapped_task_continues_only_on_its_own_engine_and_model():
     assert score(notebook.Fixed(), envs.make(notebook.make, physics="c"), 3, workdir="run") > 1
 
 
+def test_a_program_is_compiled_again_for_another_precision():
+    seen = 'jnp.full(1, float(jax.config.jax_default_matmul_precision == "highest"))'
+    notebook = cell(TASK.replace("jnp.full(1, ACTION)", seen))
+    algorithm, task = notebook.Fixed(), notebook.Target()
+    assert score(algorithm, task) == 0.5
+    with jax.default_matmul_precision("highest"):
+        assert score(algorithm, task) == -0.5
+
+
 def test_another_precision_is_refused_with_the_way_back(tmp_path):
     notebook = cell(TASK)
     with jax.default_matmul_precision("highest"):

@@ -166,3 +166,15 @@ def test_edited_code_is_another_task_or_another_method_and_a_moved_file_is_neith
     assert [group.task for group in other_stride] == ["Reach", "Reach"]
     assert len(compared([first, trained(tmp_path, seed=4, length=6)])) == 1
     assert not compared([first, trained(tmp_path, stride=2, seed=5, length=6)])
+
+
+@pytest.mark.parametrize(("goal", "tasks"), [("=0.5", 1), ("=-0.5", 2)])
+def test_a_task_that_was_edited_between_two_engines_is_two_tasks(goal, tasks, tmp_path):
+    results = [result("x", method, [0.5, 0.6]) for method in "ab"]
+    for one, physics, value in zip(results, ("c", "mjx"), ("=0.5", goal), strict=True):
+        one.config["env"] |= {"physics": physics, "model": physics}
+        task = {"task": physics, "values": {"GOAL": value}}
+        one.config["behaviour"] = {"algorithm": {}, "tasks": [task]}
+    assert len({group.task for group in grouped(results)}) == tasks
+    labels = [row["configuration"] for row in report_rows(results, tmp_path)[""]]
+    assert all(("version=" in label) == (tasks > 1) for label in labels)
