@@ -20,6 +20,7 @@ from jaxrl.config import find_option, list_options, override
 from jaxrl.environment import Environment, TimeStep
 from jaxrl.errors import ConfigError, DivergedError
 from jaxrl.metrics import to_numbers
+from jaxrl.random_streams import Stream, stream_key
 from jaxrl.runner import array_files
 from jaxrl.runner.checkpoints import Checkpoints
 from jaxrl.runner.layout import Batch
@@ -52,7 +53,7 @@ class Conformance:
 
     def test_chunks_a_restore_and_new_float_options_trace_once(self) -> None:
         traces = self._shared().traces
-        with _counting_traces(self.algorithm) as step, _folder() as workdir:
+        with _counting_traces() as step, _folder() as workdir:
             for iterations in (3, 5):
                 self._train(iterations=iterations, workdir=workdir)
             changed = override(self.algorithm, {"learning_rate": 0.5})
@@ -183,7 +184,7 @@ class _SharedSweep:
     def __init__(self, suite: type[Conformance]) -> None:
         self._folder = tempfile.TemporaryDirectory()
         self.workdir = Path(self._folder.name)
-        with _counting_traces(suite.algorithm) as step:
+        with _counting_traces() as step:
             self.result = suite._train(iterations=4, workdir=self.workdir)
         self.traces = step.call_count
 
@@ -228,9 +229,18 @@ def _poisonable(env: Environment) -> _Poisonable:
     return _wrapped.setdefault(id(env), _Poisonable(env))  # An environment need not be hashable.
 
 
-def _counting_traces(algorithm: Algorithm) -> Any:
-    kind = type(algorithm)
-    return mock.patch.object(kind, "step", autospec=True, side_effect=kind.step)
+@contextlib.contextmanager
+def _counting_traces() -> Iterator[mock.Mock]:
+    """By the key that each step gets. Patching the user's class would be an edit of its code."""
+    step = mock.Mock()
+
+    def key_of(seed: Any, stream: Stream, *counters: Any) -> jax.Array:
+        if stream is Stream.TRAIN:
+            step()
+        return stream_key(seed, stream, *counters)
+
+    with mock.patch("jaxrl.runner.program.stream_key", key_of):
+        yield step
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ def of_algorithms(algorithms: Iterable[Config], problem: Any) -> Fingerprint:
             is_taken = name in roots and type(roots[name]) is type(part) and not callable(part)
             if not is_taken and all(part is not x for x in roots.values()):
                 roots[name if name not in roots else f"{name} #{len(roots)}"] = part
-    edits.notice((found := reach(roots, problem)).bindings)
+    edits.notice((found := reach(roots, problem)).bindings.values())
     return {name: value for name, value in _of_python(found).items() if value}
 
 
@@ -76,7 +76,7 @@ def using(problem: Any) -> Iterator[None]:
 
 def look_at(problem: Any) -> Reach:
     """The user's own Python in a problem. If it has been edited, JAX forgets its traces."""
-    edits.notice((found := reach({"": problem})).bindings)
+    edits.notice((found := reach({"": problem})).bindings.values())
     return found
 
 

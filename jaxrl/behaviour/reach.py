@@ -15,7 +15,7 @@ import json
 import os
 import sys
 import types
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 import jax
@@ -57,7 +57,7 @@ class Reach:
     wrapped: dict[str, Any] = dataclasses.field(default_factory=dict)
     libraries: dict[str, str] = dataclasses.field(default_factory=dict)
     has_custom_rules: bool = False
-    bindings: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
+    bindings: dict[Any, tuple[Any, str, Any]] = dataclasses.field(default_factory=dict)
 
 
 def reach(roots: Mapping[str, Any], argument: Any = None) -> Reach:
@@ -86,6 +86,7 @@ class _Walk:
         self, roots: Mapping[str, Any], known: Usage, bulk: dict[int, tuple[Any, str]]
     ) -> None:
         self.found, self.usage, self._known = Reach(), copy.deepcopy(known), known
+        self._scope = repr([type(root).__name__ for root in roots.values()])
         self._roots = {id(root) for root in roots.values()}
         parts = [x for root in roots.values() for x in _parts(root).values()]
         self._authors = introspection.Authorship([*roots.values(), *parts])
@@ -233,7 +234,10 @@ class _Walk:
                 inner = introspection.unwrapped(value)
                 is_data = content and len(self.found.foreign) == foreign
                 code = inner.__code__ if isinstance(inner, types.FunctionType) else None
-                self.found.bindings.append((owner, name, (content, code, is_data or id(inner))))
+                # A container's digest depends on how the code that reached it uses its items.
+                label = name + self._scope * isinstance(value, Collection)
+                meaning = content, code, is_data or id(inner)
+                self.found.bindings.setdefault((id(owner), label), (owner, label, meaning))
 
     def _use(self, function: Any, instance: Any = ABSENT) -> None:
         inner = introspection.unwrapped(introspection.described_function(function))

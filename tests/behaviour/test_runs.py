@@ -7,6 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.behaviour import edits
 from jaxrl.experiments import cli
 from jaxrl.problem import external_memory_of
 from tests.behaviour.notebook import WRAPPER, cell
@@ -142,6 +143,19 @@ def test_a_method_that_only_the_users_algorithm_calls_counts():
     with pytest.raises(jaxrl.ConfigError, match=r"BEST: 0\.5 -> 1\.0"):
         score(algorithm, task, workdir="run")
     assert score(algorithm, task) == -0.5
+
+
+def test_nothing_is_compiled_again_without_an_edit():
+    shared = (
+        "import optax, types\nRATE = optax.sgd(0.1)\nPARTS = [types.SimpleNamespace(a=0, b=0)]\n"
+    )
+    text = TASK.replace("GOAL - ", "GOAL + PARTS[-len(RATE) + 1].a - ")
+    text = text.replace("1, ACTION)", "len(RATE) - 1, ACTION + PARTS[len(RATE) - 2].b)")
+    notebook = cell(shared + text.replace("return state, {}", "return state * bool(RATE), {}"))
+    algorithm, task = notebook.Fixed(), notebook.Target()
+    before = edits.count()
+    assert [score(algorithm, task) for _ in range(2)] == [0.25, 0.25]
+    assert edits.count() == before
 
 
 def test_training_follows_a_change_that_only_the_trace_shows():
