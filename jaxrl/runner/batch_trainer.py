@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,8 @@ from jaxrl.runner.sweep import Member
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
 _CHUNK_SECONDS = 1.0
+# Batches that draw their first weights at the same time can deadlock in XLA's pool of threads.
+_starting = threading.Lock()
 _logger = logging.getLogger("jaxrl")
 
 
@@ -39,7 +42,8 @@ class BatchTrainer:
         self.batch, self.progress, self._program, self._clock = batch, progress, program, clock
         inputs = self._without_failed(batch.inputs())
         self._inputs: tuple[Any, Any] = jax.device_put(inputs, program.device)
-        self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
+        with _starting:
+            self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None
         self._warned: set[str] = set()
