@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.environment import TimeStep
+from jaxrl.core import trees
+from jaxrl.core.environment import TimeStep
 
 Step = Callable[[jax.Array, Any, jax.Array], tuple[Any, TimeStep]]
 

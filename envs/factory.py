@@ -9,9 +9,11 @@ from typing import Any, Literal, overload
 
 import jax
 
-from jaxrl import warning_log
-from jaxrl.config import Config, checked, override
-from jaxrl.environment import Environment
+from jaxrl.core import warning_log
+from jaxrl.core.config import Config, checked, override
+from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options, wrapped_problems
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.physics.engine import resolve_engine
@@ -19,10 +21,8 @@ from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
-from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.llm import TextTask
 from jaxrl.mean_field import MeanFieldGame
-from jaxrl.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options, wrapped_problems
 from jaxrl.risk.mdp import TabularMDP
 
 # While a user's function makes a task, the engine that any task within it gets for `auto`.

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from jaxrl.config import Config
-from jaxrl.environment import Environment
+from jaxrl.core.config import Config
+from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.games.beach_bar import BeachBar
 from jaxrl.envs.games.classic import ClassicBeachBar, RockPaperScissors, SusceptibleInfected
 from jaxrl.envs.games.linear_quadratic import LinearQuadratic
@@ -16,16 +17,15 @@ from jaxrl.envs.tabular import RECIPES
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.cue_recall import CueRecall
 from jaxrl.envs.tasks.thin_ice import thin_ice
+from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.envs.text.grids import KeyDoor, Sokoban
 from jaxrl.envs.text.gym_tasks import ReasoningGym
 from jaxrl.envs.text.knowledge import Facts, People
 from jaxrl.envs.text.preferences import Guesses, Knapsack, Wordsmith
 from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Medley, RunningSum, Sorting
-from jaxrl.envs.text.recipe import TextRecipe
 from jaxrl.envs.text.skills import Drafts, Routes
 from jaxrl.envs.text.sudoku import Sudoku
 from jaxrl.envs.text.user_data import Data
-from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.mean_field import MeanFieldGame
 
 _PLAYGROUND_TASKS: dict[str, Callable[[str], MujocoTask]] = {
@@ -91,7 +91,7 @@ TabularName = Literal[
     "CliffWalkingSlippery-v1",
     "Taxi-v4",
 ]
-TEXT_RECIPES: dict[str, Callable[..., TextRecipe]] = {
+TEXT_RECIPES: dict[str, Callable[..., TextTaskFactory]] = {
     recipe.__name__: recipe
     for recipe in (
         *(Arithmetic, Countdown, Sorting, RunningSum, Medley),

@@ -1,5 +1,6 @@
 """Presets, benchmarks and the command line. Import this package as `jaxrl.experiments`."""
 
-from jaxrl.experiments.presets import Preset, preset
+import lazy_loader
 
-__all__ = ["Preset", "preset"]
+# `__init__.pyi` lists the public names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.score_ranges import stated_range, worst_of
+from jaxrl.core.score_ranges import stated_range, worst_of
 
 Described = dict[str, Any]
 Seed = dict[str, Any]

@@ -17,10 +17,11 @@ from typing import IO, Any
 import jax
 
 import jaxrl
-from jaxrl import archive, envs, hardware
-from jaxrl.algorithm import Algorithm
-from jaxrl.errors import DivergedError, JaxrlError
-from jaxrl.record import RECORD_TYPES, Record
+from jaxrl import envs
+from jaxrl.core import archive, hardware
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.errors import DivergedError, JaxrlError
+from jaxrl.core.record import Record
 from jaxrl.runner.interrupts import deferred_interrupts
 
 _BYTES_PER_PROCESS = 4 * 10**9
@@ -172,8 +173,7 @@ def _start(assignment: _Assignment, path: Path) -> _Child:
     }
     errors = tempfile.TemporaryFile()  # noqa: SIM115
     script = f"import sys, {__name__} as arms; arms.serve(*sys.argv[1:])"
-    modules = {kind.__module__ for kind in RECORD_TYPES.values()}
-    studies = sorted(x for x in modules if x.startswith(f"{__package__}.reproductions."))
+    studies = sorted(x for x in sys.modules if x.startswith(f"{__package__}.reproductions."))
     # In its own group, so that Ctrl-C reaches it once, through this process.
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", script, path, *studies],

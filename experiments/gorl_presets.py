@@ -3,10 +3,10 @@
 from fractions import Fraction
 from typing import Any
 
-from jaxrl.config import planned
 from jaxrl.control import PPO, SAC, ActionDecoder, GoRL
+from jaxrl.core.config import planned
 from jaxrl.experiments import off_policy_presets, ppo_presets
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 
 # Where the paper's later stages begin, as shares of the budget.
 _STARTS = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.config import planned
+from jaxrl.core.config import planned
 from jaxrl.mean_field import (
     IPPO,
     MOMD,

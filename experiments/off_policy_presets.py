@@ -3,10 +3,10 @@
 from typing import Any
 
 from jaxrl.control import MFPO, SAC, TD3
-from jaxrl.errors import discrete_actions
+from jaxrl.core.errors import discrete_actions
 from jaxrl.experiments.accelerator_budgets import least_steps, replaying
 from jaxrl.experiments.ppo_presets import OTHER_TASK
-from jaxrl.networks import MLP, LayerNormMLP
+from jaxrl.nn.networks import MLP, LayerNormMLP
 
 _SWING_UP = {"learning_rate": 3e-3, "polyak_rate": 0.03}
 _SHORT = {"num_envs": 8, "num_updates": 4, "warmup_steps": 1000, "replay_size": 100_000}

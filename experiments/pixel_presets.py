@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from jaxrl.config import override
 from jaxrl.control import DBC, PAMD, MICo, PixelSAC, SimSR
-from jaxrl.convolutions import ConvNet
+from jaxrl.core.config import override
 from jaxrl.envs import Pixels
 from jaxrl.envs.registry import check_has_camera, playground_names
 from jaxrl.experiments.accelerator_budgets import replaying
 from jaxrl.experiments.ppo_presets import OTHER_TASK
-from jaxrl.networks import MLP, LayerNormMLP
+from jaxrl.nn.convolutions import ConvNet
+from jaxrl.nn.networks import MLP, LayerNormMLP
 
 ALGORITHMS = {
     algorithm.label: algorithm

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxrl.config import planned
 from jaxrl.control import PPO, RecurrentPPO
-from jaxrl.control.memory import Memory
+from jaxrl.control.ppo.memory import Memory
+from jaxrl.core.config import planned
 from jaxrl.experiments.accelerator_budgets import least_steps
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 
 OTHER_TASK = "other"
 """In every table of presets, whatever is not built in."""

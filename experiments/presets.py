@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl import envs
-from jaxrl.algorithm import Algorithm
 from jaxrl.control import GRU, MFPO, PPO, RFO, SAC, SHAC, TD3, DeltaMemory, GoRL, RecurrentPPO
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core.hardware import platform
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
-from jaxrl.errors import ConfigError, unknown_name
 from jaxrl.experiments import (
     gorl_presets,
     mean_field_presets,
@@ -24,7 +25,6 @@ from jaxrl.experiments import (
 )
 from jaxrl.experiments.ppo_presets import OTHER_TASK
 from jaxrl.experiments.smoothing_presets import with_caps, with_pave
-from jaxrl.hardware import platform
 from jaxrl.llm import GRPO, SelfRewarding
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field import MeanFieldGame

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from jaxrl.config import planned
+from jaxrl.core.config import planned
 from jaxrl.experiments.accelerator_budgets import least_steps, replaying
 from jaxrl.experiments.off_policy_presets import value_support
 from jaxrl.experiments.ppo_presets import OTHER_TASK
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 from jaxrl.risk import CVaRDQN, CVaRQ
 
 # With costs, an untried action looks best, so greedy steps explore. On the lakes they do not.

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxrl.config import planned
 from jaxrl.control import RFO, SHAC
+from jaxrl.core.config import planned
 from jaxrl.experiments.off_policy_presets import check_continuous
-from jaxrl.networks import MLP, LayerNormMLP
+from jaxrl.nn.networks import MLP, LayerNormMLP
 
 # A step costs a CPU dozens of simulations, so it makes many updates from small windows.
 _CPU: dict[str, Any] = {

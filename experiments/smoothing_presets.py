@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxrl.config import override
 from jaxrl.control import CAPS, PAVE
+from jaxrl.core.config import override
 
 # (λ₁, λ₂, λ₃)
 _PAVE_WEIGHTS = {

@@ -3,9 +3,9 @@
 from typing import Any
 
 from jaxrl import llm
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.llm.training.components import COMPOUNDS
 from jaxrl.llm.training.grpo import SEAMS
-from jaxrl.llm.training.parts import COMPOUNDS
 
 _LEAVE_ONE_OUT = llm.GroupAdvantage(standardize=False, leave_one_out=True)
 _STALE_UPDATES, _REPEATED_UPDATES = 16, 4

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from jaxrl import llm
-from jaxrl.config import planned
-from jaxrl.llm.checkpoint import read_architecture
-from jaxrl.llm.source import Source
+from jaxrl.core.config import planned
+from jaxrl.llm.models.checkpoint import read_architecture
+from jaxrl.llm.models.source import Source
 from jaxrl.llm.training.sizing import is_tiny
 from jaxrl.llm.training.trainer import LanguageTrainer
 

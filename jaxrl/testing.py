@@ -14,20 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import schedules, trees
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import find_option, list_options, override
-from jaxrl.environment import Environment, TimeStep
-from jaxrl.errors import ConfigError, DivergedError
-from jaxrl.metrics import to_numbers
-from jaxrl.random_streams import Stream, stream_key
-from jaxrl.runner import array_files
-from jaxrl.runner.checkpoints import Checkpoints
+from jaxrl.core import schedules, trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import find_option, list_options, override
+from jaxrl.core.environment import Environment, TimeStep
+from jaxrl.core.errors import ConfigError, DivergedError
+from jaxrl.core.metrics import to_numbers
+from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import PATIENCE
 from jaxrl.runner.result import Result
 from jaxrl.runner.sweep import Sweep
 from jaxrl.runner.training import train
+from jaxrl.storage import array_files
+from jaxrl.storage.checkpoints import Checkpoints
 
 __all__ = ["Conformance"]
 

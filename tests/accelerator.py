@@ -39,7 +39,8 @@ def jobs_for(platform, peers):
         "kernels": f"tests/kernels/test_pallas.py -k '{kernel} and (are_flas or segments)'",
         "kernels_bfloat16": f"tests/kernels/test_pallas.py -k '{kernel} and (bfloat16_is or vmap)'",
         **{
-            f"engine_{x}": f"tests/envs/test_engines.py -k '{x} and (HopperStand or resets_agree)'"
+            f"engine_{x}": f"tests/envs/physics/test_engines.py "
+            f"-k '{x} and (HopperStand or resets_agree)'"
             for x in engines
         },
         **{
@@ -47,12 +48,12 @@ def jobs_for(platform, peers):
             for x in engines
         },
         "gradients": "tests/experiments/test_learning.py -k 'gradients_through and mjx'",
-        "dynamics": "tests/envs/test_dynamics.py -k 'mjx or warp'",
+        "dynamics": "tests/envs/physics/test_dynamics.py -k 'mjx or warp'",
         "runner": "tests/test_conformance.py::Test_ppo",
         "games": "tests/mean_field/test_reference.py",
         "risk": "tests/risk/test_value_iteration.py",
-        "pixels": "tests/pixels/test_pixel_env.py",
-        "language": "tests/llm/test_sampling.py tests/llm/test_checkpoints.py",
+        "pixels": "tests/envs/pixels/test_pixel_env.py",
+        "language": "tests/llm/generation/test_sampling.py tests/llm/models/test_checkpoints.py",
     }
     benchmarks = ["steps", "delta_rule", "cvar", "gorl", "pamd", "seeds"]
     benchmarks += ["ppo", "sac", "mean_field", "llm"] * (platform != "tpu")

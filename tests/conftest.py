@@ -1,25 +1,25 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import jax
 import pytest
 from jax._src import compiler as jax_compiler
 
-from jaxrl.files import cache_home
+from jaxrl.core.files import cache_home
 from jaxrl.runner import compiler
 
 _FOLDERS_OF_SMALL_PROGRAMS = (
     "control",
     "core",
-    "diffusion",
     "envs",
     "kernels",
     "llm",
     "mean_field",
-    "methods",
-    "pixels",
+    "nn",
     "risk",
+    "rl",
 )
 # XLA's older code generator takes half as long over a small kernel.
 _QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
@@ -68,12 +68,17 @@ def unoptimized_programs():
         yield
 
 
+def _has_small_programs(path):
+    folders = path.relative_to(Path(__file__).parent).parts
+    return folders[0] in _FOLDERS_OF_SMALL_PROGRAMS and "behaviour" not in folders
+
+
 @pytest.fixture(autouse=True)
 def _quick_compiler(request):
     """The quick tests of equations and tasks spend their time compiling, not running."""
     marks = filter(None, map(request.node.get_closest_marker, ("slow", "optimized")))
     needs_speed = any(mark.kwargs.get("optimized", True) for mark in marks)
-    if needs_speed or request.path.parent.name not in _FOLDERS_OF_SMALL_PROGRAMS:
+    if needs_speed or not _has_small_programs(request.path):
         yield
         return
     jax.config.update("jax_disable_most_optimizations", True)

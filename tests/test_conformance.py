@@ -12,19 +12,20 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import trees
-from jaxrl.algorithm import Algorithm
+from jaxrl.core import trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.metrics import to_numbers
 from jaxrl.experiments import text_methods
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field.learner import GameAlgorithm
 from jaxrl.mean_field.model_free import ModelFreeLearner
-from jaxrl.metrics import to_numbers
 from jaxrl.testing import _member, _weights
-from tests.control.test_gorl import DECODER
-from tests.control.test_ppo import SMALL
-from tests.control.test_recurrent_ppo import DELTA, RECURRENT
-from tests.control.test_short_horizon import TINY
+from tests.control.diffsim.test_short_horizon import TINY
+from tests.control.gorl.test_gorl import DECODER
+from tests.control.pixels import test_pixel_sac
+from tests.control.ppo.test_ppo import SMALL
+from tests.control.ppo.test_recurrent_ppo import DELTA, RECURRENT
 from tests.helpers import (
     assert_trees_equal,
     run_python,
@@ -33,7 +34,6 @@ from tests.llm.helpers import CHECKPOINTS, LETTERS, SMALL_MODEL, LowTokens
 from tests.llm.methods import cases
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
-from tests.pixels import test_pixel_sac
 from tests.toys import Aim, Spot
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")

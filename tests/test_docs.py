@@ -8,10 +8,11 @@ import runpy
 import numpy as np
 import pytest
 
-from jaxrl import envs, migrations
-from jaxrl.config import describe, list_options
+from jaxrl import envs
 from jaxrl.control import PixelSAC, RecurrentPPO
-from jaxrl.control.off_policy import OffPolicy
+from jaxrl.control.actor_critic.off_policy import OffPolicy
+from jaxrl.core import migrations
+from jaxrl.core.config import describe, list_options
 from jaxrl.envs.registry import default_options
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import (

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl import envs, hardware
+from jaxrl import envs
+from jaxrl.core import hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
 from jaxrl.experiments.presets import ALGORITHMS

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxrl
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import option
-from jaxrl.metrics import Faults
-from jaxrl.policy import Decision, Policy
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Faults
+from jaxrl.core.policy import Decision, Policy
 
 UNIT_BOX = jaxrl.Box(low=(-1.0,), high=(1.0,))
 

@@ -3,9 +3,9 @@
 import importlib
 from typing import Any, cast
 
-from jaxrl.config import checked
-from jaxrl.environment import Environment
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import checked
+from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError
 
 # Each module here has `load(name, options)` and `adapt(env, options)`.
 _MODULES = {"playground": "playground_tasks", "brax": "brax_tasks", "gymnax": "gymnax_tasks"}

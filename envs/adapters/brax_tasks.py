@@ -4,8 +4,8 @@ from typing import Any
 
 import brax.envs
 
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.adapters import mjx_tasks
-from jaxrl.errors import ConfigError, unknown_name
 
 
 def load(name: str, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:

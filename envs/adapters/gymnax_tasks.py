@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import environment, spaces
 
-from jaxrl import trees
-from jaxrl.config import checked
-from jaxrl.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.core import trees
+from jaxrl.core.config import checked
+from jaxrl.core.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.adapters.casting import cast_like
-from jaxrl.errors import ConfigError, unknown_name
 
 
 class GymnaxAdapter(Environment):

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl import trees
-from jaxrl.behaviour.hashing import Table
-from jaxrl.config import checked
-from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.core import trees
+from jaxrl.core.behaviour.hashing import Table
+from jaxrl.core.config import checked
+from jaxrl.core.environment import Box, Environment, TimeStep
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.physics import agreement, definition, mjx_contacts, models
 from jaxrl.envs.physics.mjx_patches import Patches, patched
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.pixels.film import Studio
-from jaxrl.errors import ConfigError
-from jaxrl.record import Record
+from jaxrl.envs.pixels.video_frames import Studio
 
 # They batch, count steps or restart episodes, all of which the collector does.
 _TRAINING_WRAPPERS = {

@@ -4,9 +4,9 @@ from typing import Any
 
 from mujoco_playground import registry
 
-from jaxrl import trees
+from jaxrl.core import trees
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.adapters import mjx_tasks
-from jaxrl.errors import ConfigError, unknown_name
 
 
 def load(name: str, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:

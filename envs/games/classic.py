@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked, option
+from jaxrl.core.config import checked, option
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.games.built_in import BuiltInGame, gamma_option, horizon_option
-from jaxrl.errors import ConfigError
 from jaxrl.mean_field.game import Aggregate, Outcomes
 
 _EMPTY_SHARE = 1e-20

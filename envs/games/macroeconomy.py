@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.games.built_in import BuiltInGame, gamma_option, horizon_option
-from jaxrl.errors import ConfigError
 from jaxrl.mean_field.game import Aggregate, Outcomes
 
 _SMALL_AMOUNT = 1e-6

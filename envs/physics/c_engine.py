@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.batching import unbatched
+from jaxrl.core.batching import unbatched
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
 from jaxrl.envs.physics.host_calls import Fill, call_on_host

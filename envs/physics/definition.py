@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.behaviour.hashing import Table, digest, digest_of_array
-from jaxrl.behaviour.traces import Traceable
-from jaxrl.environment import abstract_key
+from jaxrl.core.behaviour.hashing import Table, digest, digest_of_array
+from jaxrl.core.behaviour.traces import Traceable
+from jaxrl.core.environment import abstract_key
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.state import Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask

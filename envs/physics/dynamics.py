@@ -9,8 +9,8 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl.config import Config, option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import Config, option
+from jaxrl.core.errors import ConfigError
 
 FACTORS = "factors"
 """The field of a simulation's state that holds its three factors, if any is random."""

@@ -6,10 +6,10 @@ from typing import Protocol
 import jax
 import mujoco
 
+from jaxrl.core.errors import unknown_name
+from jaxrl.core.warning_log import NOT_STORED
 from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import Fields
-from jaxrl.errors import unknown_name
-from jaxrl.warning_log import NOT_STORED
 
 ENGINE_NAMES = ("auto", "c", "mjx", "warp")
 _FASTEST_FIRST = ("warp", "mjx", "c")  # On an accelerator.

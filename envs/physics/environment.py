@@ -11,20 +11,20 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl import trees
-from jaxrl.behaviour.traces import Traceable
-from jaxrl.environment import Box, Environment, TimeStep, check_reversible
+from jaxrl.core import trees
+from jaxrl.core.behaviour.traces import Traceable
+from jaxrl.core.environment import Box, Environment, TimeStep, check_reversible
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
+from jaxrl.core.score_ranges import built_in_range
+from jaxrl.core.warning_log import NOT_STORED
 from jaxrl.envs.physics import agreement, definition, models
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.engine import Engine, candidates, make_engine
 from jaxrl.envs.physics.starts import Starts
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.pixels.film import Studio
-from jaxrl.errors import ConfigError
-from jaxrl.record import Record
-from jaxrl.score_ranges import built_in_range
-from jaxrl.warning_log import NOT_STORED
+from jaxrl.envs.pixels.video_frames import Studio
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import hardware
+from jaxrl.core import hardware
 from jaxrl.envs.physics import xla_handlers
 
 Fill = Callable[..., None]

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from mujoco import mjx
 from mujoco.mjx._src import solver
 
-from jaxrl import trees
+from jaxrl.core import trees
 from jaxrl.envs.physics import mjx_solver
 from jaxrl.envs.physics.mjx_patches import patched
 from jaxrl.envs.physics.state import Fields

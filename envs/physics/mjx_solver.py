@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from mujoco.mjx._src import solver
 
-from jaxrl import host_waits, trees
+from jaxrl.core import host_waits, trees
 
 # Some simulation of a large batch uses all of so few, so MJX's own loop would not stop sooner.
 _MOST_COUNTED_ITERATIONS = 8

@@ -10,9 +10,9 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from jaxrl.environment import Box
-from jaxrl.errors import ConfigError
-from jaxrl.files import PathLike
+from jaxrl.core.environment import Box
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import PathLike
 
 # The engines keep no state between calls, and these features need more than we pass in.
 _UNSUPPORTED_SIZES = {

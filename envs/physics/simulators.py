@@ -10,8 +10,8 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch, SimulationError
 
+from jaxrl.core.hardware import cores_for_a_job
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
-from jaxrl.hardware import cores_for_a_job
 
 # After each of these MuJoCo carries on with a reset state, zeroed controls or dropped contacts.
 _FATAL_WARNINGS = [

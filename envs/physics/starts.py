@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.environment import abstract_key
+from jaxrl.core.environment import abstract_key
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.errors import ConfigError, unknown_name
 
 _IN_A_KEYFRAME = {"qvel": "key_qvel", "mocap_pos": "key_mpos", "mocap_quat": "key_mquat"}
 _OF_ACTUATORS = {"ctrl": "key_ctrl", "act": "key_act"}

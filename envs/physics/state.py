@@ -7,8 +7,8 @@ import jax
 import mujoco
 import numpy as np
 
+from jaxrl.core.errors import unknown_name
 from jaxrl.envs.physics.dynamics import FACTORS
-from jaxrl.errors import unknown_name
 
 Fields = dict[str, jax.Array]
 

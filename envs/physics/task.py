@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import mujoco
 
-from jaxrl.config import checked
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import PathLike
 from jaxrl.envs.physics.state import Physics
-from jaxrl.errors import ConfigError
-from jaxrl.files import PathLike
 
 Start = Callable[[jax.Array, mujoco.MjModel], Mapping[str, Any]]
 

@@ -12,12 +12,12 @@ import warp as wp
 from jax.scipy.spatial.transform import Rotation
 from mujoco.mjx.third_party import mujoco_warp as mjw
 
-from jaxrl.batching import unbatched
+from jaxrl.core.batching import unbatched
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_calls, warp_corrections, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
-from jaxrl.errors import ConfigError
 
 # Everything that Warp flags, such as dropped contacts, except an unconverged solver.
 _FATAL = int(mjw.OverflowType.ALL & ~(mjw.OverflowType.ITERATIONS | mjw.OverflowType.LS_ITERATIONS))

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.record import Record
 from jaxrl.envs.pixels.shapes import Vector
-from jaxrl.record import Record
 
 _RADIUS = 0.25
 _SPEED = 0.08

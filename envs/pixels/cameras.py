@@ -8,8 +8,8 @@ import mujoco
 import numpy as np
 from mujoco import mjtCamLight
 
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.physics.state import Fields
-from jaxrl.errors import ConfigError, unknown_name
 
 POSE_FIELDS = ("xpos", "xmat", "subtree_com")
 FREE_CAMERA = -1

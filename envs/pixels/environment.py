@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.batching import one_by_one_on_cpu
-from jaxrl.behaviour.traces import Traceable
-from jaxrl.config import Config, describe, option
-from jaxrl.environment import Environment, TimeStep
+from jaxrl.core.batching import one_by_one_on_cpu
+from jaxrl.core.behaviour.traces import Traceable
+from jaxrl.core.config import Config, describe, option
+from jaxrl.core.environment import Environment, TimeStep
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import MADE_WITH
+from jaxrl.core.record import Record
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
@@ -20,9 +23,6 @@ from jaxrl.envs.pixels.background import Discs
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
 from jaxrl.envs.pixels.shapes import Vector, dot
-from jaxrl.errors import ConfigError
-from jaxrl.problem import MADE_WITH
-from jaxrl.record import Record
 
 _LUMA = (0.299, 0.587, 0.114)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import hardware
+from jaxrl.core import hardware
 
 # Few enough to stay in a CPU's first cache, and for most parts to miss most strips.
 _RAYS_IN_A_STRIP = 700

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl import host_waits, trees
+from jaxrl.core import host_waits, trees
+from jaxrl.core.record import Record
 from jaxrl.envs.physics.engine import make_engine
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.envs.pixels import cameras, lighting, scene
 from jaxrl.envs.pixels.palette import Palette
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.shapes import PLANE, SHAPES, Vector, dot
-from jaxrl.record import Record
 
 
 class _Surface(Record):

@@ -7,8 +7,8 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.pixels.shapes import PLANE, SHAPES
-from jaxrl.errors import ConfigError
 
 VISIBLE_GROUPS = (0, 1, 2)
 TEXTURE_SIDE = 64

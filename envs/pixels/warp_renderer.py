@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import mujoco
 
-from jaxrl.batching import unbatched
+from jaxrl.core.batching import unbatched
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import Fields
 from jaxrl.envs.pixels import cameras, scene
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.shapes import PLANE, Vector
-from jaxrl.errors import ConfigError
 
 _POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 

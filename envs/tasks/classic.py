@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.core.environment import Box, Discrete, Environment, TimeStep
+from jaxrl.core.record import Record
+from jaxrl.core.score_ranges import built_in_range
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
-from jaxrl.record import Record
-from jaxrl.score_ranges import built_in_range
 
 
 class ClassicState(Record):

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.environment import Discrete, Environment, TimeStep
-from jaxrl.record import Record
-from jaxrl.score_ranges import built_in_range
+from jaxrl.core.environment import Discrete, Environment, TimeStep
+from jaxrl.core.record import Record
+from jaxrl.core.score_ranges import built_in_range
 
 _SYMBOLS = 4
 

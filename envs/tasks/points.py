@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.core.environment import Box, Environment, TimeStep
+from jaxrl.core.record import Record
+from jaxrl.core.score_ranges import built_in_range
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
-from jaxrl.record import Record
-from jaxrl.score_ranges import built_in_range
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])
 NEAR_HILL, FAR_HILL = np.array([-0.2, 0.0]), np.array([1.0, 0.0])

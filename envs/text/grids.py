@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxrl.config import option
-from jaxrl.envs.text.recipe import Generated, is_held_out
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextEnvironment, TextTask, Turn
-from jaxrl.llm.environment import followed_by
-from jaxrl.llm.examples import Example
+from jaxrl.llm.tasks.environment import followed_by
+from jaxrl.llm.tasks.examples import Example
 
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _MOVE = re.compile(rf"\b(?:{'|'.join(_MOVES)})\b")

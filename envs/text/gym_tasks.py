@@ -4,17 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.config import option
-from jaxrl.envs.text.recipe import TextRecipe
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextTask
-from jaxrl.llm.source import extra, parse_object
-from jaxrl.llm.task import MAX_EXAMPLES
+from jaxrl.llm.models.source import extra, parse_object
+from jaxrl.llm.tasks.task import MAX_EXAMPLES
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 
-class ReasoningGym(TextRecipe):
+class ReasoningGym(TextTaskFactory):
     """Its own scorers are not used, since some of them evaluate a reply as code."""
 
     dataset: str = option("chain_sum", "The name of one of its generators.")

@@ -6,11 +6,11 @@ import random
 import string
 from typing import Any, Literal
 
-from jaxrl.config import option
-from jaxrl.envs.text.recipe import TextRecipe, is_held_out, make_example
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.envs.text.factory import TextTaskFactory, is_held_out, make_example
 from jaxrl.llm import TextTask
-from jaxrl.llm.examples import Example
+from jaxrl.llm.tasks.examples import Example
 
 _ATTRIBUTES, _UNKNOWN, _BIOGRAPHIES = "1234", "?", 24
 _RELATIONS, _OBJECTS, _REPEATS = 3, 8, 10
@@ -21,7 +21,7 @@ _VOCABULARIES = {
 }
 
 
-class People(TextRecipe):
+class People(TextTaskFactory):
     """`AB3=` asks for the third attribute of the code AB, such as `xq`. No person is real."""
 
     num_people: int = option(32, "Each has four attributes.", minimum=8, maximum=676)
@@ -80,7 +80,7 @@ class People(TextRecipe):
         return _ask(f"{prefix}{shown}{attribute}=", person[attribute], suffix=suffix)
 
 
-class Facts(TextRecipe):
+class Facts(TextTaskFactory):
     """A subject and a relation have one of eight objects, in two languages that share no symbol."""
 
     num_subjects: int = option(200, "Each has three facts.", minimum=10, maximum=256)

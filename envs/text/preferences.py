@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.config import option
+from jaxrl.core.config import option
 from jaxrl.envs.text import replies
-from jaxrl.envs.text.recipe import Generated, is_held_out, make_example
+from jaxrl.envs.text.factory import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask
-from jaxrl.llm.examples import Example
 from jaxrl.llm.methods.tsrl.anchors import evenly_spaced
+from jaxrl.llm.tasks.examples import Example
 
 _ITEMS, _LETTERS, _LENGTH, _REQUIRED, _ANCHORS = 12, "abcdefghijklmnop", 12, 3, 8
 

@@ -7,12 +7,12 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
-from jaxrl.config import option
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.text import replies
-from jaxrl.envs.text.recipe import Generated, is_held_out
-from jaxrl.errors import ConfigError
+from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextTask
-from jaxrl.llm.examples import Example
+from jaxrl.llm.tasks.examples import Example
 
 _REPEATS_THAT_EXHAUST_A_LEVEL = 2000
 

@@ -6,11 +6,11 @@ import string
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxrl.config import option
-from jaxrl.envs.text.recipe import Generated, is_held_out, make_example
+from jaxrl.core.config import option
+from jaxrl.envs.text.factory import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask
-from jaxrl.llm.examples import Example
 from jaxrl.llm.methods.self_rewarding.judge import TERSE_TEMPLATE
+from jaxrl.llm.tasks.examples import Example
 
 _NODES, _DEGREE, _STOPS, _ROW = string.ascii_letters[:40], 8, 3, 4
 _CHORES = {"=": lambda x: x, "<": lambda x: x[::-1], ">": lambda x: "".join(sorted(x))}

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-from jaxrl import user_code
-from jaxrl.config import option
-from jaxrl.envs.text.data_files import field_name, read_rows
-from jaxrl.envs.text.recipe import TextRecipe
-from jaxrl.errors import ConfigError
+from jaxrl.core import user_code
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.data.tables import field_name, read_rows
+from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextEnvironment, TextTask
-from jaxrl.llm.examples import Example, read_example
-from jaxrl.llm.guard import find_function
+from jaxrl.llm.tasks.examples import Example, read_example
+from jaxrl.llm.tasks.guard import find_function
 
 
-class Data(TextRecipe):
+class Data(TextTaskFactory):
     """Prompts, completions or pairs in JSON Lines, JSON or CSV."""
 
     is_random: ClassVar[bool] = False

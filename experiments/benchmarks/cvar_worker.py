@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 import jaxrl
-from jaxrl import envs, hardware, trees
+from jaxrl import envs
+from jaxrl.core import hardware, trees
 from jaxrl.experiments.benchmarks import numpy_q_learning
 from jaxrl.experiments.benchmarks.rounds import Rounds
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve

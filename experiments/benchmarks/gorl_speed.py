@@ -8,13 +8,13 @@ from typing import Any
 import jax
 
 from jaxrl import envs
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import describe
 from jaxrl.control import ActionDecoder
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import describe
 from jaxrl.experiments import gorl_presets, ppo_presets
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.rounds import Rounds
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 
 TASKS = ("HopperStand",)
 

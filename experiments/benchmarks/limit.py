@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from mujoco.batch import Batch
 
-from jaxrl import envs, hardware
+from jaxrl import envs
+from jaxrl.core import hardware
 from jaxrl.experiments.benchmarks import format_rate, products
 from jaxrl.experiments.benchmarks.rounds import time_in_turns
 from jaxrl.experiments.benchmarks.workers import serve

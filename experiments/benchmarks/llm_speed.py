@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.errors import JaxrlError
+from jaxrl.core.errors import JaxrlError
 from jaxrl.experiments.benchmarks import Options, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
 from jaxrl.experiments.benchmarks.workers import take_turns

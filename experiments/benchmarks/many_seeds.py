@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import jaxrl
-from jaxrl import envs, schedules
+from jaxrl import envs
+from jaxrl.core import schedules
 from jaxrl.experiments.arm_scores import worst_value
 from jaxrl.experiments.benchmarks import Options, format_rate, markdown_table
 from jaxrl.experiments.benchmarks.workers import peak_memory

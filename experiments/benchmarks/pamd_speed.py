@@ -12,18 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import envs, trees
-from jaxrl.config import describe
+from jaxrl import envs
 from jaxrl.control import PixelSAC
-from jaxrl.control.off_policy import Minibatch
-from jaxrl.environment import check_environment
+from jaxrl.control.actor_critic.off_policy import Minibatch
+from jaxrl.core import trees
+from jaxrl.core.config import describe
+from jaxrl.core.environment import check_environment
+from jaxrl.core.errors import JaxrlError
+from jaxrl.core.random_streams import fast_keys
 from jaxrl.envs.registry import mujoco_names
-from jaxrl.errors import JaxrlError
 from jaxrl.experiments import pixel_presets
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.benchmarks.workers import Worker
-from jaxrl.random_streams import fast_keys
 from jaxrl.runner.compiler import compiler_options
 
 TASKS = ("CartpoleSwingup", "CheetahRun")

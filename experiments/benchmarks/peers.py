@@ -12,8 +12,8 @@ from pathlib import Path
 import jax
 import mujoco
 
-from jaxrl.errors import ConfigError, JaxrlError
-from jaxrl.files import cache_home
+from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core.files import cache_home
 
 RELEASE = "050213e"
 # brax's trainers fail on jax 0.10 and later.

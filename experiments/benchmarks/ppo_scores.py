@@ -7,7 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import jaxrl
-from jaxrl import envs, files
+from jaxrl import envs
+from jaxrl.core import files
 from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.reproductions.presentation import mean_curve

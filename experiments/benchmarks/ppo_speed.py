@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from jaxrl import envs
-from jaxrl.config import describe, list_options, override
 from jaxrl.control import PPO
+from jaxrl.core.config import describe, list_options, override
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.registry import playground_names
-from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import (
     Options,
     format_rate,

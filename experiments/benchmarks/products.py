@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import hardware
-from jaxrl.algorithm import Algorithm
-from jaxrl.problem import StaticProblem
+from jaxrl.core import hardware
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.compiler import compiler_options
 from jaxrl.runner.program import compile_program
 

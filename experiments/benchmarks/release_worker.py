@@ -6,7 +6,8 @@ import time
 from typing import Any
 
 import jaxrl
-from jaxrl import envs, hardware
+from jaxrl import envs
+from jaxrl.core import hardware
 from jaxrl.experiments import preset
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.algorithm import Algorithm
+from jaxrl.core.algorithm import Algorithm
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.layout import Batch
-from jaxrl.runner.progress import Progress
 from jaxrl.runner.sweep import Sweep
+from jaxrl.storage.progress import Progress
 
 
 class Rounds:

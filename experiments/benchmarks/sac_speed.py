@@ -9,10 +9,10 @@ from typing import Any
 import mujoco
 
 from jaxrl import envs
-from jaxrl.config import describe, list_options
 from jaxrl.control import SAC
+from jaxrl.core.config import describe, list_options
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import (
     Options,
     format_rate,

@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.config import override
+from jaxrl.core.config import override
 from jaxrl.experiments.benchmarks.products import iteration_flops
 from jaxrl.experiments.benchmarks.rounds import Rounds
 from jaxrl.experiments.benchmarks.workers import serve

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import describe
 from jaxrl.control import MFPO, PAVE, SAC, TD3
-from jaxrl.control.off_policy import OffPolicy
-from jaxrl.environment import Box, Environment, TimeStep
+from jaxrl.control.actor_critic.off_policy import OffPolicy
+from jaxrl.core.config import describe
+from jaxrl.core.environment import Box, Environment, TimeStep
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.benchmarks.products import iteration_flops, product_jobs, product_size
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 
 _ROUNDS, _SECONDS_A_ROUND = 9, 1.0
 

@@ -13,9 +13,9 @@ import jax
 from absl import flags
 
 import jaxrl
-from jaxrl.disk_cache import keeping_programs
-from jaxrl.errors import ConfigError, JaxrlError, unknown_name
-from jaxrl.files import DISK_IS_FULL
+from jaxrl.core.errors import ConfigError, JaxrlError, unknown_name
+from jaxrl.core.files import DISK_IS_FULL
+from jaxrl.runner.disk_cache import keeping_programs
 
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
 COMMANDS = {

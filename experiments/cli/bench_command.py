@@ -8,10 +8,11 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxrl import envs, files, hardware
-from jaxrl.errors import ConfigError, unknown_name
+from jaxrl import envs
+from jaxrl.core import files, hardware
+from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.experiments.benchmarks import BENCHMARKS, Options
-from jaxrl.runner.directory import check_output
+from jaxrl.storage.directory import check_output
 
 USAGE = f"{{{','.join(BENCHMARKS)}}} [flags]"
 

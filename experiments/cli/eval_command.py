@@ -12,22 +12,22 @@ from absl import flags
 
 import jaxrl
 from jaxrl import llm
-from jaxrl.config import checked
-from jaxrl.control.encoder import PixelPolicy
-from jaxrl.errors import ConfigError
-from jaxrl.evaluation import MAX_EPISODES
+from jaxrl.control.pixels.encoder import PixelPolicy
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import type_name
+from jaxrl.core.score_ranges import stated_range, worst_of
 from jaxrl.experiments.cli import compilation_cache, tasks
 from jaxrl.llm.methods import tms
-from jaxrl.llm.packs import PackedTask
+from jaxrl.llm.tasks.packs import PackedTask
 from jaxrl.mean_field import MeanFieldGame
 from jaxrl.mean_field.scoring import MAX_PATHS
-from jaxrl.record import type_name
 from jaxrl.reporting import groups, tables
 from jaxrl.reporting.seeds import FAILED_EPISODES
 from jaxrl.reporting.settings import format_overrides
 from jaxrl.risk import CVaRPolicy
 from jaxrl.risk.learner import CVaRLearner, least_episodes, risk_metrics
-from jaxrl.score_ranges import stated_range, worst_of
+from jaxrl.rl.evaluation import MAX_EPISODES
 
 USAGE = "WORKDIR [--episodes=100] [flags]"
 

@@ -7,14 +7,14 @@ from typing import Any
 from absl import flags
 
 from jaxrl import llm
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
 from jaxrl.experiments.cli import compilation_cache
-from jaxrl.llm.checkpoint import read_architecture, read_model
-from jaxrl.llm.decoder import checked_precision
-from jaxrl.llm.generation import read_request, reply_limit
-from jaxrl.llm.source import Source
-from jaxrl.llm.tokenizer import read_tokenizer
+from jaxrl.llm.generation.text import read_request, reply_limit
+from jaxrl.llm.models.checkpoint import read_architecture, read_model
+from jaxrl.llm.models.decoder import checked_precision
+from jaxrl.llm.models.source import Source
+from jaxrl.llm.models.tokenizer import read_tokenizer
 
 USAGE = "--model=NAME_OR_FOLDER --prompt=TEXT [flags]"
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from jaxrl import envs, user_code
-from jaxrl.config import Config, Option, describe, list_options
+from jaxrl import envs
+from jaxrl.core import user_code
+from jaxrl.core.config import Config, Option, describe, list_options
+from jaxrl.core.errors import ConfigError
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options
-from jaxrl.errors import ConfigError
 from jaxrl.experiments.benchmarks import BENCHMARKS
 from jaxrl.experiments.cli import tasks
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset

@@ -8,9 +8,9 @@ import typing
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from jaxrl.config import Config, find_option
-from jaxrl.errors import ConfigError, unknown_name
-from jaxrl.problem import TASK_PREFIX
+from jaxrl.core.config import Config, find_option
+from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core.problem import TASK_PREFIX
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^(\[]*[)\]])")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import jaxrl
-from jaxrl.control.encoder import PixelPolicy
+from jaxrl.control.pixels.encoder import PixelPolicy
 from jaxrl.experiments.cli import tasks
 
 USAGE = "WORKDIR [--out=policy.mp4] [flags]"

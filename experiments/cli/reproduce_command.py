@@ -9,12 +9,12 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxrl import files, hardware
+from jaxrl.core import files, hardware
+from jaxrl.core.errors import ConfigError, StorageError, unknown_name
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.errors import ConfigError, StorageError, unknown_name
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, Options
-from jaxrl.runner.directory import RunDirectory
+from jaxrl.storage.directory import RunDirectory
 
 USAGE = f"{{{','.join(REPRODUCTIONS)}}} --scale={'|'.join(SCALES)} --workdir=DIR [flags]"
 

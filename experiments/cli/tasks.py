@@ -9,20 +9,21 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl import envs, migrations, user_code
-from jaxrl.algorithm import Algorithm
-from jaxrl.behaviour import comparison, fingerprints
-from jaxrl.behaviour.comparison import SECTION
-from jaxrl.behaviour.fingerprints import without_addresses
-from jaxrl.config import Config, list_options
-from jaxrl.differences import differences
+from jaxrl import envs
+from jaxrl.core import migrations, user_code
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour import comparison, fingerprints
+from jaxrl.core.behaviour.comparison import SECTION
+from jaxrl.core.behaviour.fingerprints import without_addresses
+from jaxrl.core.config import Config, list_options
+from jaxrl.core.differences import differences
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import MADE_WITH, task_options
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.registry import default_options, mujoco_names
-from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli.parsing import parse_task_flags
-from jaxrl.problem import MADE_WITH, task_options
 
 _logger = logging.getLogger("jaxrl")
 

@@ -9,10 +9,13 @@ import jax
 from absl import flags
 
 import jaxrl
-from jaxrl import envs, user_code
-from jaxrl.config import checked, override
+from jaxrl import envs
+from jaxrl.core import user_code
+from jaxrl.core.config import checked, override
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import TASK_PREFIX
+from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.errors import ConfigError
 from jaxrl.experiments.cli import cluster, compilation_cache, tasks
 from jaxrl.experiments.cli.parsing import (
     parse_settings,
@@ -21,8 +24,6 @@ from jaxrl.experiments.cli.parsing import (
     parse_value,
 )
 from jaxrl.experiments.presets import Preset, preset
-from jaxrl.problem import TASK_PREFIX
-from jaxrl.random_streams import MAX_SEED
 from jaxrl.runner.sweep import MAX_RUNS
 
 USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"

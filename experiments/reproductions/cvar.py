@@ -17,7 +17,7 @@ from jaxrl.experiments.reproductions.cvar_presentation import (
     figure,
     tables,
 )
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 from jaxrl.risk import CVaRPolicy, cvar, cvar_value_iteration
 
 __all__ = ["arms", "figure", "measure", "tables", "tasks"]

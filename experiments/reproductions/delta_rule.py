@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl import files
-from jaxrl.config import describe
-from jaxrl.errors import StorageError
+from jaxrl.core import files
+from jaxrl.core.config import describe
+from jaxrl.core.errors import StorageError
 from jaxrl.experiments.arm_scores import final_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table

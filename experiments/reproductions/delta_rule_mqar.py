@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.config import Config
+from jaxrl.core.config import Config
+from jaxrl.core.record import Record
 from jaxrl.kernels import DeltaBlock, DeltaLayer
 from jaxrl.kernels.layers import Rule
-from jaxrl.record import Record
 
 _NUM_BLOCKS, _NUM_HEADS = 2, 2
 _GAP_POWER = -0.99

@@ -9,18 +9,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import override
 from jaxrl.control import PPO, ActionDecoder, GoRL
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import override
+from jaxrl.core.policy import Policy
+from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.experiments import gorl_presets, ppo_presets
 from jaxrl.experiments.arm_scores import seed_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
 from jaxrl.experiments.reproductions.presentation import Described
-from jaxrl.networks import MLP
-from jaxrl.policy import Policy
-from jaxrl.random_streams import Stream, stream_key
+from jaxrl.nn.networks import MLP
 from jaxrl.reporting.figures import line_style, tidy
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number

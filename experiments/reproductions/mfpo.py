@@ -13,9 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import jaxrl
-from jaxrl import envs, evaluation
-from jaxrl.config import override
+from jaxrl import envs
 from jaxrl.control import MFPO, SAC, TD3
+from jaxrl.core.config import override
+from jaxrl.core.policy import Policy
+from jaxrl.core.random_streams import Stream, fast_keys, stream_key
 from jaxrl.envs.tasks.points import GOALS
 from jaxrl.experiments.arm_scores import seed_values, worst_value
 from jaxrl.experiments.arms import Arm, describe_arm
@@ -24,12 +26,11 @@ from jaxrl.experiments.off_policy_presets import value_support
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
 from jaxrl.experiments.reproductions.presentation import Described
-from jaxrl.networks import MLP
-from jaxrl.policy import Policy
-from jaxrl.random_streams import Stream, fast_keys, stream_key
+from jaxrl.nn.networks import MLP
 from jaxrl.reporting.figures import line_style
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
+from jaxrl.rl import evaluation
 from jaxrl.runner.compiler import compiled, compiler_options
 
 _GOALS_TASK, _CPU_TASK, _PAPER_ABLATION_TASK = "FourGoals", "CartpoleSwingup", "HalfCheetah-v5"
@@ -151,7 +152,7 @@ def _sampler(env: jaxrl.Environment) -> Any:
     keys = jax.random.split(stream_key(0, Stream.TEST), 1000 if has_goals else 10)
 
     @jax.jit
-    def play(policy: Policy) -> evaluation.Played:
+    def play(policy: Policy) -> evaluation.EpisodeResult:
         return evaluation.play(
             keys,
             env,

@@ -6,12 +6,11 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl import files
-from jaxrl.config import describe, override
 from jaxrl.control import DBC, MLPDistance, PixelSAC
-from jaxrl.convolutions import ConvNet
+from jaxrl.core import files
+from jaxrl.core.config import describe, override
+from jaxrl.core.errors import StorageError
 from jaxrl.envs import Pixels
-from jaxrl.errors import StorageError
 from jaxrl.experiments import pixel_presets
 from jaxrl.experiments.arm_scores import final_values
 from jaxrl.experiments.arms import Arm, describe_arm
@@ -19,6 +18,7 @@ from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.pixel_presets import ALGORITHMS
 from jaxrl.experiments.reproductions import Options, pamd_diagnostic, presentation, train_chosen
 from jaxrl.experiments.reproductions.pamd_diagnostic import Diagnostic
+from jaxrl.nn.convolutions import ConvNet
 from jaxrl.reporting.figures import line_style, tidy
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number

@@ -12,14 +12,14 @@ import numpy as np
 import optax
 
 from jaxrl import envs
-from jaxrl.config import Config, describe
 from jaxrl.control import PAMD, MLPDistance
-from jaxrl.control.distances import Distance
-from jaxrl.control.encoder import Encoder, Projection
-from jaxrl.convolutions import ConvNet, as_channels
+from jaxrl.control.pixels.distances import Distance
+from jaxrl.control.pixels.encoder import Encoder, Projection
+from jaxrl.core.config import Config, describe
+from jaxrl.core.random_streams import fast_keys
+from jaxrl.core.record import Record
 from jaxrl.envs.pixels.environment import PixelEnv
-from jaxrl.random_streams import fast_keys
-from jaxrl.record import Record
+from jaxrl.nn.convolutions import ConvNet, as_channels
 from jaxrl.runner.compiler import compiler_options
 
 _LEARNING_RATE, _POLYAK_RATE = 1e-3, 0.005

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxrl.config import override
 from jaxrl.control import SAC, TD3
+from jaxrl.core.config import override
 from jaxrl.experiments import smoothing_presets
 from jaxrl.experiments.arm_scores import final_values
 from jaxrl.experiments.arms import Arm, describe_arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
 from jaxrl.experiments.reproductions.presentation import Described, metric_cell
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 

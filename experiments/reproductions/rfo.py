@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import jaxrl
-from jaxrl import envs, evaluation
-from jaxrl.algorithm import Algorithm
-from jaxrl.environment import Box
+from jaxrl import envs
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.environment import Box
+from jaxrl.core.policy import Decision, Policy
 from jaxrl.envs.tasks.points import FAR_HILL
 from jaxrl.experiments.arm_scores import final_values
 from jaxrl.experiments.arms import Arm, describe_arm
@@ -19,10 +20,10 @@ from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.reproductions import Options, presentation, train_chosen
 from jaxrl.experiments.reproductions.presentation import Described
-from jaxrl.networks import MLP
-from jaxrl.policy import Decision, Policy
+from jaxrl.nn.networks import MLP
 from jaxrl.reporting.figures import draw_curve, style_step_axis, tidy
 from jaxrl.reporting.tables import format_number
+from jaxrl.rl import evaluation
 
 DIFFERENTIATES = True
 

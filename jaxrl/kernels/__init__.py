@@ -1,6 +1,6 @@
 """Delta rules: sequence mixers with a state of fixed size, as functions and as flax layers."""
 
-from jaxrl.kernels.layers import DeltaBlock, DeltaCache, DeltaLayer
-from jaxrl.kernels.rules import delta_rule, preconditioned_delta_rule
+import lazy_loader
 
-__all__ = ["DeltaBlock", "DeltaCache", "DeltaLayer", "delta_rule", "preconditioned_delta_rule"]
+# `__init__.pyi` lists the public names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

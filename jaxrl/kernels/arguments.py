@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
 from jaxrl.kernels.preconditioner import Squash
 from jaxrl.kernels.sequences import Preconditioning, Sequences
 

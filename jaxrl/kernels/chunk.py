@@ -10,9 +10,9 @@ With F, Z and D from `Decay`, the incoming state S, and * for an elementwise pro
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.record import Record
 from jaxrl.kernels.backend import Backend, add_to_last_row, grid
 from jaxrl.kernels.decay import Decay, across_middle, halves
-from jaxrl.record import Record
 
 
 class Chunk(Record):

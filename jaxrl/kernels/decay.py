@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.record import Record
 from jaxrl.kernels.backend import Backend, grid
-from jaxrl.record import Record
 
 
 def halves(size: int) -> list[int]:

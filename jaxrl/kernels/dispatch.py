@@ -6,9 +6,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl import hardware
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core import hardware
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
 from jaxrl.kernels import chunkwise, recurrent
 from jaxrl.kernels.backend import Backend
 from jaxrl.kernels.sequences import Outcome, Sequences

@@ -7,13 +7,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
 from jaxrl.kernels import arguments
 from jaxrl.kernels.convolution import convolve
 from jaxrl.kernels.dispatch import Implementation
 from jaxrl.kernels.rules import delta_rule, preconditioned_delta_rule
-from jaxrl.record import Record
 
 Rule = Literal["dn", "gdn", "kda", "pdn", "pgdn", "pkda"]
 

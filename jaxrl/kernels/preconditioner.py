@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.record import Record, static
 from jaxrl.kernels.backend import Backend, Tiles, add_to_last_row
 from jaxrl.kernels.decay import Decay
-from jaxrl.record import Record, static
 
 
 class Squash(Record):

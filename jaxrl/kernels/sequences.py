@@ -2,8 +2,8 @@
 
 import jax
 
+from jaxrl.core.record import Record
 from jaxrl.kernels.preconditioner import Squash
-from jaxrl.record import Record
 
 
 class Preconditioning(Record):

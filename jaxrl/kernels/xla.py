@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxrl import hardware
+from jaxrl.core import hardware
 from jaxrl.kernels.backend import Backend, Step, Tiles
 
 

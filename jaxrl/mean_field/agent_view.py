@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import describe
-from jaxrl.environment import Discrete, Environment, TimeStep
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import describe
+from jaxrl.core.environment import Discrete, Environment, TimeStep
+from jaxrl.core.errors import ConfigError
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
 

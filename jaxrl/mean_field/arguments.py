@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.errors import ConfigError
+from jaxrl.core.errors import ConfigError
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.noise import as_arrays, only_path

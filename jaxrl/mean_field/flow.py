@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
+from jaxrl.core import trees
+from jaxrl.core.random_streams import fast_keys
+from jaxrl.core.record import Record
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
 from jaxrl.mean_field.policies import PopulationPolicy
-from jaxrl.random_streams import fast_keys
-from jaxrl.record import Record
 
 
 class Flow(Record):

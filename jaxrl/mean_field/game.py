@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import Config, describe
-from jaxrl.errors import ConfigError
-from jaxrl.problem import public_data
-from jaxrl.record import Record, type_name
+from jaxrl.core.config import Config, describe
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import public_data
+from jaxrl.core.record import Record, type_name
 
 if TYPE_CHECKING:
-    from jaxrl.behaviour.traces import Traceable
+    from jaxrl.core.behaviour.traces import Traceable
 
 Outcomes = Any
 """The index of one state, or a pair of equally long vectors: indices and their probabilities."""

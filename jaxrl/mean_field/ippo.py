@@ -5,29 +5,30 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import collector, optimizer
-from jaxrl.collector import Slot, Transition
-from jaxrl.config import option
-from jaxrl.distributions import Categorical
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Faults, Metrics, finite_mean, summed
+from jaxrl.core.policy import Decision
+from jaxrl.core.record import Record
+from jaxrl.core.trees import merge_leading_axes
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.learner import HEAD_DOC, MEMORY_DOC, Head
 from jaxrl.mean_field.model_free import Behaviour, ModelFreeLearner, first_layer
 from jaxrl.mean_field.policies import PopulationNetwork
-from jaxrl.metrics import Faults, Metrics, finite_mean, summed
-from jaxrl.networks import Params
-from jaxrl.normalizer import Moments
-from jaxrl.policy import Decision
-from jaxrl.policy_gradient import (
+from jaxrl.nn import optimizer
+from jaxrl.nn.distributions import Categorical
+from jaxrl.nn.networks import Params
+from jaxrl.nn.normalizer import Moments
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.policy_gradient import (
     clipped_surrogate_loss,
     generalized_advantages,
     masked_mean,
     standardize,
 )
-from jaxrl.record import Record
-from jaxrl.shuffling import check_minibatches, permutations
-from jaxrl.trees import merge_leading_axes
+from jaxrl.rl.shuffling import check_minibatches, permutations
 
 
 class IPPOState(Record):
@@ -88,9 +89,14 @@ class IPPO(ModelFreeLearner):
         )
 
     def learn(
-        self, key: jax.Array, view: IndexedView, slots: Slot, state: IPPOState, iteration: jax.Array
+        self,
+        key: jax.Array,
+        view: IndexedView,
+        slots: EnvSlot,
+        state: IPPOState,
+        iteration: jax.Array,
     ) -> tuple[IPPOState, Metrics]:
-        def improve(carry: tuple[IPPOState, Slot], key: jax.Array) -> tuple[Any, Metrics]:
+        def improve(carry: tuple[IPPOState, EnvSlot], key: jax.Array) -> tuple[Any, Metrics]:
             (state, slots), (rollout_key, shuffle_key) = carry, jax.random.split(key)
             slots, rollout, rollout_metrics = collector.collect(
                 rollout_key, view, behaviour(state.policy, view), slots, self.unroll_length

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl import optimizer
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import option, planned
-from jaxrl.errors import ConfigError
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option, planned
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean, Metrics, Snapshot
 from jaxrl.mean_field import kernel, networks, noise
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.policies import PopulationNetwork, PopulationPolicy
 from jaxrl.mean_field.scoring import MAX_PATHS, score
 from jaxrl.mean_field.validation import check_game, example_aggregate
-from jaxrl.metrics import Mean, Metrics, Snapshot
-from jaxrl.networks import Params
+from jaxrl.nn import optimizer
+from jaxrl.nn.networks import Params
 
 Head = Literal["auto", "categorical", "beta"]
 HEAD_DOC = "categorical, beta for ordered actions, or auto: beta if the actions are shares."

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from jaxrl import collector
-from jaxrl.batching import map_in_pieces
-from jaxrl.collector import Slot
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.batching import map_in_pieces
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.policy import Decision, Policy
+from jaxrl.core.record import static
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.flow import sampled_flow
@@ -18,10 +19,9 @@ from jaxrl.mean_field.game import Aggregate, MeanFieldGame
 from jaxrl.mean_field.learner import NetworkLearner
 from jaxrl.mean_field.policies import PopulationNetwork
 from jaxrl.mean_field.scoring import MAX_POPULATION
-from jaxrl.metrics import Metrics
-from jaxrl.networks import Params
-from jaxrl.policy import Decision, Policy
-from jaxrl.record import static
+from jaxrl.nn.networks import Params
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot
 
 
 class ModelFreeLearner(NetworkLearner):
@@ -39,7 +39,7 @@ class ModelFreeLearner(NetworkLearner):
 
     @abc.abstractmethod
     def learn(
-        self, key: jax.Array, view: IndexedView, slots: Slot, state: Any, iteration: jax.Array
+        self, key: jax.Array, view: IndexedView, slots: EnvSlot, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
         """Single-agent learning against the frozen population, from agents at their start."""
 

@@ -5,21 +5,23 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import collector, host_waits, optimizer, trees
-from jaxrl.collector import Slot, Transition
-from jaxrl.config import option, planned
-from jaxrl.errors import ConfigError
+from jaxrl.core import host_waits, trees
+from jaxrl.core.config import option, planned
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics, finite_mean, summed
+from jaxrl.core.policy import Decision
+from jaxrl.core.record import Record
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.model_free import Behaviour, ModelFreeLearner, first_layer
 from jaxrl.mean_field.policies import PopulationNetwork
-from jaxrl.metrics import Faults, Metrics, finite_mean, summed
-from jaxrl.networks import Params
-from jaxrl.policy import Decision
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
-from jaxrl.replay import Replay
+from jaxrl.nn import optimizer
+from jaxrl.nn.networks import Params
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.policy_gradient import masked_mean
+from jaxrl.rl.replay import Replay
 
 _MIN_PROBABILITY = 1e-6
 
@@ -86,11 +88,16 @@ class MOMD(ModelFreeLearner):
         )
 
     def learn(
-        self, key: jax.Array, view: IndexedView, slots: Slot, state: MOMDState, iteration: jax.Array
+        self,
+        key: jax.Array,
+        view: IndexedView,
+        slots: EnvSlot,
+        state: MOMDState,
+        iteration: jax.Array,
     ) -> tuple[MOMDState, Metrics]:
         last_policy, epsilon = state.policy, exploration_share(self, iteration)
 
-        def collect(key: jax.Array, policy: PopulationNetwork, slots: Slot) -> tuple[Any, ...]:
+        def collect(key: jax.Array, policy: PopulationNetwork, slots: EnvSlot) -> tuple[Any, ...]:
             explorer = epsilon_greedy(policy, view, epsilon)
             slots, rollout, metrics = collector.collect(
                 key, view, explorer, slots, self.unroll_length

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import gru
-from jaxrl.networks import Params
+from jaxrl.nn import gru
+from jaxrl.nn.networks import Params
 
 _OUTPUT_BIAS_STD = 0.01
 _CUT_STD = 0.8796256610342398  # Of a standard normal cut at ±2.

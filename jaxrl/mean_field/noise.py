@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.record import Record
 from jaxrl.mean_field.game import MeanFieldGame
-from jaxrl.record import Record
 
 MAX_ENUMERATED = 256
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.distributions import Categorical
-from jaxrl.errors import ConfigError
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.policy import Decision, Policy
+from jaxrl.core.record import static
 from jaxrl.mean_field import networks
-from jaxrl.networks import Params
-from jaxrl.policy import Decision, Policy
-from jaxrl.record import static
+from jaxrl.nn.distributions import Categorical
+from jaxrl.nn.networks import Params
 
 Tabulate = Callable[[Any, jax.Array], tuple[Any, jax.Array]]
 

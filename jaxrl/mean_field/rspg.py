@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import optimizer, trees
-from jaxrl.batching import map_in_pieces
-from jaxrl.config import option
+from jaxrl.core import trees
+from jaxrl.core.batching import map_in_pieces
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.record import Record
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.game import MeanFieldGame
@@ -15,9 +17,8 @@ from jaxrl.mean_field.learner import HEAD_DOC, MEMORY_DOC, Head, NetworkLearner
 from jaxrl.mean_field.noise import Paths
 from jaxrl.mean_field.policies import PopulationNetwork
 from jaxrl.mean_field.values import logit_gradient, policy_values
-from jaxrl.metrics import Faults, Metrics, finite_mean
-from jaxrl.networks import Params
-from jaxrl.record import Record
+from jaxrl.nn import optimizer
+from jaxrl.nn.networks import Params
 
 # Activations of about 64 MB: enough to fill an accelerator, whatever the size of the game.
 _EXAMPLES_ON_ACCELERATOR = 2**17

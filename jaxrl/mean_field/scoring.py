@@ -6,9 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.batching import map_in_pieces
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core.batching import map_in_pieces
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import StaticProblem
+from jaxrl.core.random_streams import MAX_SEED
+from jaxrl.core.record import Record
+from jaxrl.core.trees import Tree
 from jaxrl.mean_field.arguments import as_path, as_policy
 from jaxrl.mean_field.flow import Flow, exact_flow, sampled_flow
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
@@ -17,10 +21,6 @@ from jaxrl.mean_field.policies import PopulationPolicy
 from jaxrl.mean_field.soundness import refuse_unsound, sound_steps
 from jaxrl.mean_field.validation import check_interface
 from jaxrl.mean_field.values import best_response_values, policy_values
-from jaxrl.problem import StaticProblem
-from jaxrl.random_streams import MAX_SEED
-from jaxrl.record import Record
-from jaxrl.trees import Tree
 
 MAX_PATHS, MAX_POPULATION = 10_000, 10_000_000
 

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics
 from jaxrl.mean_field.flow import Flow, exact_flow
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.learner import GameAlgorithm
@@ -15,7 +16,6 @@ from jaxrl.mean_field.noise import has_one_path, only_path
 from jaxrl.mean_field.policies import PopulationTable
 from jaxrl.mean_field.validation import check_interface
 from jaxrl.mean_field.values import best_response_values, policy_values
-from jaxrl.metrics import Faults, Metrics
 
 # Action values this many roundings apart count as equal, so that symmetry does not hang on luck.
 _TIE_ROUNDINGS = 4

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.behaviour.reach import digest_of_value
-from jaxrl.behaviour.traces import Traceable
-from jaxrl.environment import abstract_key
+from jaxrl.core.behaviour.reach import digest_of_value
+from jaxrl.core.behaviour.traces import Traceable
+from jaxrl.core.environment import abstract_key
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
 from jaxrl.mean_field.noise import as_arrays

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import StaticProblem
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
@@ -24,7 +25,6 @@ from jaxrl.mean_field.soundness import (
     refuse_unsound,
     sound_steps,
 )
-from jaxrl.problem import StaticProblem
 
 MAX_TABLE_ENTRIES = 2**27
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.core.score_ranges import Range
 from jaxrl.reporting import statistics
 from jaxrl.reporting.groups import Group
 from jaxrl.reporting.pooling import made_unique, partition, split_by
 from jaxrl.reporting.settings import differing, format_overrides
 from jaxrl.reporting.statistics import Estimate, Probability
-from jaxrl.score_ranges import Range
 
 # A method's experiment on each of its tasks.
 Method = dict[str, Group]

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.core.score_ranges import Range, stated_range, worst_of
 from jaxrl.reporting.seeds import Seed, seeds_of
 from jaxrl.reporting.settings import Settings, format_overrides
 from jaxrl.reporting.statistics import Estimate, mean
-from jaxrl.runner.progress import ROW_LABELS
-from jaxrl.runner.result import Result, Run
-from jaxrl.score_ranges import Range, stated_range, worst_of
+from jaxrl.storage.progress import ROW_LABELS
+from jaxrl.storage.result import Run, SweepResult
 
 # As a share of a range. A sum of rewards in float32 may overstep it by so much.
 _ROUNDING = 1e-4
@@ -121,7 +121,7 @@ class Group:
         return float((max if self.minimizes else min)([*ends, *scores]))
 
 
-def group_runs(result: Result, source: str = "") -> list[Group]:
+def group_runs(result: SweepResult, source: str = "") -> list[Group]:
     """One group for each configuration of a sweep."""
     by_overrides = collections.defaultdict(list)
     for seed in seeds_of(result, source):

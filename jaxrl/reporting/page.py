@@ -22,7 +22,7 @@ from jaxrl.reporting.tables import (
     group_row,
     seeds_cell,
 )
-from jaxrl.runner.result import Result
+from jaxrl.storage.result import SweepResult
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><title>jaxrl report</title>
@@ -47,7 +47,7 @@ seeds.</p>"""
 
 
 def render_page(
-    sources: Mapping[str, Result], groups: Sequence[Group], comparisons: Sequence[Comparison]
+    sources: Mapping[str, SweepResult], groups: Sequence[Group], comparisons: Sequence[Comparison]
 ) -> str:
     """The comparisons across tasks, one section for each task, then each sweep's settings."""
     parts = [_HEAD, *(part for one in comparisons for part in _comparison_section(one))]

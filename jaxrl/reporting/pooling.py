@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxrl.errors import unknown_name
-from jaxrl.problem import TASK_PREFIX
+from jaxrl.core.errors import unknown_name
+from jaxrl.core.problem import TASK_PREFIX
+from jaxrl.core.score_ranges import Range
 from jaxrl.reporting.groups import Group, by_task, group_runs
 from jaxrl.reporting.seeds import Seed
 from jaxrl.reporting.settings import differing, format_overrides
-from jaxrl.runner.result import Result
-from jaxrl.score_ranges import Range
+from jaxrl.storage.result import SweepResult
 
 ANY_TASK = ""
 _LONGEST_VARIANT = 40
 T = TypeVar("T")
 
 
-def by_source(results: Iterable[Result]) -> dict[str, Result]:
+def by_source(results: Iterable[SweepResult]) -> dict[str, SweepResult]:
     """Each sweep once, by a short name without the directories that they share."""
     distinct = {_identity(result): result for result in results}
     ordered = [distinct[key] for key in sorted(distinct)]
@@ -35,7 +35,7 @@ def by_source(results: Iterable[Result]) -> dict[str, Result]:
     return dict(zip(made_unique(names), ordered, strict=True))
 
 
-def groups_of(sources: Mapping[str, Result], bounds: Mapping[str, Range]) -> list[Group]:
+def groups_of(sources: Mapping[str, SweepResult], bounds: Mapping[str, Range]) -> list[Group]:
     """One for each experiment. Labels name their sweeps, if a task has more than one."""
     found = [group for name, result in sources.items() for group in group_runs(result, name)]
     sweeps = collections.Counter(result.config["env"]["name"] for result in sources.values())
@@ -102,7 +102,7 @@ def made_unique(names: Sequence[str]) -> list[str]:
     return unique
 
 
-def _identity(result: Result) -> tuple[str, ...]:
+def _identity(result: SweepResult) -> tuple[str, ...]:
     content = [result.config, result.runs, result.metrics, result.warnings]
     names = (result.config[part]["name"] for part in ("env", "algorithm"))
     return str(result.workdir or ""), *names, json.dumps(content, sort_keys=True, default=repr)

@@ -5,7 +5,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxrl.errors import JaxrlError
+from jaxrl.core.errors import JaxrlError
 from jaxrl.reporting.groups import Group
 
 _SNAPSHOT = "eval/population"

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxrl.runner.progress import Row
-from jaxrl.runner.result import Result, Run
+from jaxrl.storage.progress import Row
+from jaxrl.storage.result import Run, SweepResult
 
 # Two runs of one seed that differ by less have only rounded differently.
 _RELATIVE_ROUNDING = 1e-4
@@ -22,7 +22,7 @@ class Seed:
     """A run, with its rows and the sweep that it is from."""
 
     source: str
-    result: Result
+    result: SweepResult
     run: Run
     rows: list[Row]
     status: Literal["ok", "diverged", "unfinished", "unscored"]
@@ -72,7 +72,7 @@ class Seed:
         return np.where(lost, np.nan, values), lost
 
 
-def seeds_of(result: Result, source: str) -> list[Seed]:
+def seeds_of(result: SweepResult, source: str) -> list[Seed]:
     """One for each run."""
     rows, metric = collections.defaultdict(list), result.config["score_metric"]
     for row in result.metrics:

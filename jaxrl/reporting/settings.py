@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl import migrations
-from jaxrl.behaviour.comparison import SECTION, changes
-from jaxrl.behaviour.fingerprints import without_addresses
-from jaxrl.problem import MADE_WITH, TASK_PREFIX
-from jaxrl.score_ranges import stated_range
+from jaxrl.core import migrations
+from jaxrl.core.behaviour.comparison import SECTION, changes
+from jaxrl.core.behaviour.fingerprints import without_addresses
+from jaxrl.core.problem import MADE_WITH, TASK_PREFIX
+from jaxrl.core.score_ranges import stated_range
 
 # How a task is simulated or filmed belongs to the method. What distracts from it does not.
 _OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")

@@ -11,19 +11,19 @@ from typing import Any
 from jaxrl.reporting.comparison import Comparison
 from jaxrl.reporting.groups import Group, group_runs
 from jaxrl.reporting.seeds import Seed
-from jaxrl.runner.progress import Row
-from jaxrl.runner.result import Result
+from jaxrl.storage.progress import Row
+from jaxrl.storage.result import SweepResult
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _START_OF_A_COMPARISON = "statistic,method,".encode("utf-8-sig")
 
 
-def final_rows(result: Result) -> list[Row]:
+def final_rows(result: SweepResult) -> list[Row]:
     """One for each run."""
     return _by_run(pair for group in group_runs(result) for pair in _final_rows(group))
 
 
-def metric_rows(result: Result) -> list[Row]:
+def metric_rows(result: SweepResult) -> list[Row]:
     """One for each run and logging point."""
     return _by_run(pair for group in group_runs(result) for pair in _metric_rows(group))
 

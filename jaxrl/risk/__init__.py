@@ -1,17 +1,6 @@
 """Risk-averse control: the best mean of the worst share α of whole episodes."""
 
-from jaxrl.risk.dqn import CVaRDQN
-from jaxrl.risk.objective import cvar, redistributed_reward
-from jaxrl.risk.policies import CVaRPolicy
-from jaxrl.risk.q_learning import CVaRQ
-from jaxrl.risk.value_iteration import CVaRSolution, cvar_value_iteration
+import lazy_loader
 
-__all__ = [
-    "CVaRDQN",
-    "CVaRPolicy",
-    "CVaRQ",
-    "CVaRSolution",
-    "cvar",
-    "cvar_value_iteration",
-    "redistributed_reward",
-]
+# `__init__.pyi` lists the public names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

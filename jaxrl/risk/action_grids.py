@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxrl.environment import Box
+from jaxrl.core.environment import Box
 
 ActionLayout = Literal["full", "axes"]
 

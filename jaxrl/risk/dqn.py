@@ -10,20 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl import collector, optimizer, return_range, trees
-from jaxrl.collector import Slot, Transition
-from jaxrl.config import option, planned
-from jaxrl.environment import Box, Environment, check_environment
-from jaxrl.errors import ConfigError
-from jaxrl.evaluation import Played
-from jaxrl.extrema import is_largest
-from jaxrl.metrics import Metrics
-from jaxrl.networks import MLP, Network, Params, init_with_output
-from jaxrl.normalizer import ObservationNormalizer, select_keys
-from jaxrl.random_streams import fast_keys
-from jaxrl.record import Record
-from jaxrl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
-from jaxrl.return_range import ReturnRange, clipping_advice
+from jaxrl.core import trees
+from jaxrl.core.config import option, planned
+from jaxrl.core.environment import Box, Environment, check_environment
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.extrema import is_largest
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.random_streams import fast_keys
+from jaxrl.core.record import Record
+from jaxrl.nn import optimizer
+from jaxrl.nn.networks import MLP, Network, Params, init_with_output
+from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
 from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
@@ -31,7 +28,12 @@ from jaxrl.risk.mdp import TabularMDP
 from jaxrl.risk.network_policy import NetworkCVaRPolicy
 from jaxrl.risk.objective import redistributed_reward
 from jaxrl.risk.spread import ReturnSpread
-from jaxrl.update_loop import UpdateReport, repeat_update
+from jaxrl.rl import collector, return_range
+from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.evaluation import EpisodeResult
+from jaxrl.rl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
+from jaxrl.rl.return_range import ReturnRange, clipping_advice
+from jaxrl.rl.update_loop import UpdateReport, repeat_update
 
 MAX_OUTPUTS = 1_000_000
 _STARTS = 64
@@ -57,7 +59,7 @@ class CVaRDQNState(Record):
 
     networks: CVaRNetworks
     replay: Replay
-    slots: Slot
+    slots: EnvSlot
     starts: Any
     """First observations, over which the values that choose the first budget are averaged."""
     returns: ReturnRange | None = None
@@ -196,7 +198,7 @@ class CVaRDQN(CVaRLearner):
         }
         return metrics | {"eval/return_spread": state.spread.width} if state.spread else metrics
 
-    def diagnose(self, problem: Any, policy: Any, played: Played) -> Metrics:
+    def diagnose(self, problem: Any, policy: Any, played: EpisodeResult) -> Metrics:
         low, high, returns = -policy.grid.highest, -policy.grid.lowest, played.discounted_returns
         margin = 0.01 * (high - low)
         below, above = returns < low - margin, returns > high + margin

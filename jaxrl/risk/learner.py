@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import evaluation, host_waits, trees
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import option
-from jaxrl.environment import Environment
-from jaxrl.errors import ConfigError
-from jaxrl.metrics import Metrics
-from jaxrl.policy import Decision, Policy
+from jaxrl.core import host_waits, trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.policy import Decision, Policy
 from jaxrl.risk.objective import cvar
 from jaxrl.risk.policies import BudgetCarry, CVaRPolicy
+from jaxrl.rl import evaluation
 
 # The CVaR of a sample with fewer episodes in its tail is noisy, and too high.
 _TAIL_EPISODES = 10
@@ -61,7 +62,7 @@ class CVaRLearner(Algorithm):
         """The greedy policy for `alpha`."""
 
     @abc.abstractmethod
-    def diagnose(self, problem: Any, policy: Any, played: evaluation.Played) -> Metrics:
+    def diagnose(self, problem: Any, policy: Any, played: evaluation.EpisodeResult) -> Metrics:
         """The method's own `eval/` metrics."""
 
     def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
@@ -77,7 +78,7 @@ class CVaRLearner(Algorithm):
 
 def _play_for_cvar(
     key: jax.Array, env: Environment, policy: CVaRPolicy, episodes: int
-) -> tuple[evaluation.Played, jax.Array]:
+) -> tuple[evaluation.EpisodeResult, jax.Array]:
     """One round of episodes, and the CVaR of as many rounds as α needs.
 
     α is traced, so the rounds cannot size an array. Only the worst returns are kept.
@@ -86,7 +87,7 @@ def _play_for_cvar(
     kept = max(episodes, 2 * _TAIL_EPISODES)
 
     @jax.jit  # So that finding the shapes does not trace the environment again.
-    def play(number: jax.Array) -> evaluation.Played:
+    def play(number: jax.Array) -> evaluation.EpisodeResult:
         own = jax.lax.select(number > 0, jax.random.fold_in(key, number), key)
         keys = jax.random.split(own, episodes)
         return evaluation.play(keys, env, policy, gamma=policy.grid.gamma)

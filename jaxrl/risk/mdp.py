@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.environment import Discrete, Environment, TimeStep
-from jaxrl.errors import ConfigError
-from jaxrl.risk import outcomes as tables
-from jaxrl.risk import toy_text
+from jaxrl.core.config import checked
+from jaxrl.core.environment import Discrete, Environment, TimeStep
+from jaxrl.core.errors import ConfigError
+from jaxrl.risk import outcomes as tables, toy_text
 from jaxrl.risk.outcomes import TabularOutcomes
 
 # By default an episode lasts until the discount has fallen to this.

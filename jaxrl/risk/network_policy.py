@@ -5,9 +5,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.networks import Network, Params, apply_with_output
-from jaxrl.normalizer import ObservationNormalizer
-from jaxrl.record import static
+from jaxrl.core.record import static
+from jaxrl.nn.networks import Network, Params, apply_with_output
+from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.objective import negative_part
 from jaxrl.risk.policies import CVaRPolicy

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
-from jaxrl.extrema import is_largest
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.extrema import is_largest
 
 
 def checked_alpha(alpha: Any) -> Any:

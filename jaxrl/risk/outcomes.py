@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
-from jaxrl.record import Record
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
 
 # Enough for rows that were normalised in float32.
 _SUM_TOLERANCE = 1e-5

@@ -8,15 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import collector, trees
-from jaxrl.collector import Slot, Transition
-from jaxrl.config import option
-from jaxrl.environment import Discrete
-from jaxrl.errors import ConfigError
-from jaxrl.evaluation import Played
-from jaxrl.metrics import Metrics
-from jaxrl.problem import StaticProblem
-from jaxrl.record import Record
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.environment import Discrete
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.problem import StaticProblem
+from jaxrl.core.record import Record
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
 from jaxrl.risk.mdp import TabularMDP, check_tabular, follows_tables
@@ -29,6 +27,9 @@ from jaxrl.risk.value_iteration import (
     default_grid_size,
     solve_table,
 )
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.evaluation import EpisodeResult
 
 # The table, and the copies that exporting and saving it make.
 _BYTES_PER_ENTRY = 12
@@ -50,7 +51,7 @@ class CVaRQState(Record):
     table: CVaRTable
     grid: RoundedBudgetGrid
     start: jax.Array
-    slots: Slot
+    slots: EnvSlot
 
 
 class CVaRQ(CVaRLearner):
@@ -111,7 +112,9 @@ class CVaRQ(CVaRLearner):
         start_values = jnp.dot(state.start, values, precision="highest")
         return self._greedy(state.table, state.grid, start_values)
 
-    def diagnose(self, problem: TabularMDP, policy: TabularCVaRPolicy, played: Played) -> Metrics:
+    def diagnose(
+        self, problem: TabularMDP, policy: TabularCVaRPolicy, played: EpisodeResult
+    ) -> Metrics:
         metrics = {}
         if not follows_tables(problem):
             outside = abs(played.discounted_returns) > 1.01 * problem.return_limit

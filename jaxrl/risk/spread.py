@@ -5,8 +5,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.collector import Transition
-from jaxrl.record import Record
+from jaxrl.core.record import Record
+from jaxrl.rl.collector import Transition
 
 
 class ReturnSpread(Record):

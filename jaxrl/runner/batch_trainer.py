@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import warning_log
-from jaxrl.metrics import is_faulty, to_numbers
-from jaxrl.policy import Policy
+from jaxrl.core import warning_log
+from jaxrl.core.metrics import is_faulty, to_numbers
+from jaxrl.core.policy import Policy
 from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import PATIENCE, Carry, Program, member_of
-from jaxrl.runner.progress import Progress, Row
 from jaxrl.runner.sweep import Member
+from jaxrl.storage.progress import Progress, Row
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
 _CHUNK_SECONDS = 1.0

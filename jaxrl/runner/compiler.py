@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl import hardware
+from jaxrl.core import hardware
 
 _CPU_OPTIONS: dict[str, Any] = {
     # A step is hundreds of small kernels, which these passes make slower to compile but no faster.

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxrl.runner.progress import Row
+from jaxrl.storage.progress import Row
 
 
 class Console:

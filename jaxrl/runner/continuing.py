@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl import migrations
-from jaxrl.algorithm import Algorithm
-from jaxrl.behaviour import comparison
-from jaxrl.behaviour.fingerprints import without_addresses
-from jaxrl.config import plans_of
-from jaxrl.differences import ABSENT, Difference, differences
-from jaxrl.errors import ConfigError
-from jaxrl.problem import TASK_PREFIX
-from jaxrl.record import type_name
+from jaxrl.core import migrations
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour import comparison
+from jaxrl.core.behaviour.fingerprints import without_addresses
+from jaxrl.core.config import plans_of
+from jaxrl.core.differences import ABSENT, Difference, differences
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import TASK_PREFIX
+from jaxrl.core.record import type_name
 from jaxrl.runner import sources
 from jaxrl.runner.sweep import Budget
 

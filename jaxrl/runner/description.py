@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from jaxrl import hardware
-from jaxrl.algorithm import Algorithm
-from jaxrl.behaviour import comparison, edits, fingerprints
-from jaxrl.config import describe, plans_of
-from jaxrl.problem import SCORE_RANGE, Problem, task_options
+from jaxrl.core import hardware
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour import comparison, edits, fingerprints
+from jaxrl.core.config import describe, plans_of
+from jaxrl.core.problem import SCORE_RANGE, Problem, task_options
 from jaxrl.runner import sources
 from jaxrl.runner.sweep import Budget, Sweep
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from jaxrl import trees
-from jaxrl.metrics import as_tallies
-from jaxrl.policy import Policy
-from jaxrl.problem import StaticProblem
-from jaxrl.random_streams import Stream, stream_key
+from jaxrl.core import trees
+from jaxrl.core.metrics import as_tallies
+from jaxrl.core.policy import Policy
+from jaxrl.core.problem import StaticProblem
+from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.program import (
     Carry,
     abstract_algorithm,

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl import hardware, mappings, trees, warning_log
-from jaxrl.errors import ConfigError
-from jaxrl.problem import StaticProblem
+from jaxrl.core import hardware, mappings, trees, warning_log
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.program import Program, abstract_carry, compile_program
 from jaxrl.runner.sweep import Member

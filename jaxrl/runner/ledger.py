@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl import files, warning_log
-from jaxrl.errors import ConfigError, StorageError
-from jaxrl.policy import Policy
-from jaxrl.runner import manifest
+from jaxrl.core import files, warning_log
+from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core.policy import Policy
 from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.layout import Batch
 from jaxrl.runner.program import Carry
-from jaxrl.runner.progress import Progress, Row
-from jaxrl.runner.result import Result, Run
+from jaxrl.runner.result import Result
 from jaxrl.runner.summary import summarize_batch, summarize_timing
 from jaxrl.runner.sweep import Budget, Schedule
 from jaxrl.runner.tensorboard import TensorBoardLog
+from jaxrl.storage import manifest
+from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.progress import Progress, Row
+from jaxrl.storage.result import Run
 
 
 @dataclasses.dataclass(kw_only=True)

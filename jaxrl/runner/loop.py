@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxrl import hardware, warning_log
+from jaxrl.core import hardware, warning_log
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.clock import SharedClock
 from jaxrl.runner.console import Console

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import hardware, trees
-from jaxrl.algorithm import Algorithm
-from jaxrl.errors import ConfigError
-from jaxrl.metrics import Snapshot, Tallies, as_tallies, is_faulty
-from jaxrl.policy import Policy
-from jaxrl.problem import StaticProblem, external_memory_of
-from jaxrl.random_streams import Stream, stream_key
-from jaxrl.record import Record
+from jaxrl.core import hardware, trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Snapshot, Tallies, as_tallies, is_faulty
+from jaxrl.core.policy import Policy
+from jaxrl.core.problem import StaticProblem, external_memory_of
+from jaxrl.core.random_streams import Stream, stream_key
+from jaxrl.core.record import Record
 from jaxrl.runner.compiler import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.

@@ -1,93 +1,14 @@
-"""The outcome of a sweep, in memory or read back from its directory."""
+"""What `jaxrl.train` returns: a sweep's runs, with the reports that a notebook wants."""
 
-import dataclasses
-import math
-import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
-from jaxrl import archive, files
-from jaxrl.errors import ConfigError, StorageError, unknown_name
-from jaxrl.files import PathLike
-from jaxrl.policy import Policy, load_policy
-from jaxrl.record import Record
-from jaxrl.runner import manifest, seals
-from jaxrl.runner.progress import ROW_LABELS, Row
-
-CONFIG_FILE, SUMMARY_FILE = seals.CONFIG_FILE, seals.SUMMARY_FILE
-METRICS_FILE, SAMPLES_FILE = manifest.LOGS["metrics"], manifest.LOGS["samples"]
-# A command that starts replaces the files one after another, so for a moment they may disagree.
-_PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import PathLike
+from jaxrl.storage.result import SweepResult, read_result
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Run:
-    """One seed of one configuration.
-
-    Attributes:
-      run: Its number in the sweep.
-      overrides: Its values of the swept options.
-      steps: The environment steps that it took.
-      final: The metrics of its last weights, if it finished.
-      nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
-      error: Why it diverged, if it did.
-      warnings: What was found wrong with this run, over every command that trained it.
-    """
-
-    run: int
-    seed: int
-    overrides: dict[str, Any]
-    status: Literal["ok", "diverged", "unfinished"]
-    steps: int
-    final: dict[str, float]
-    nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
-    error: str | None = None
-    warnings: list[str] = dataclasses.field(default_factory=list)
-
-
-class Snapshots(Record):
-    """The content of a run's file of snapshots."""
-
-    arrays: dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Result:
-    """What `jaxrl.train` returns. `config`, `metrics` and `timing` are as in the run's files."""
-
-    runs: list[Run]
-    config: dict[str, Any] = dataclasses.field(repr=False)
-    metrics: list[Row] = dataclasses.field(repr=False)
-    timing: dict[str, float | None]
-    workdir: Path | None
-    samples: list[Row] = dataclasses.field(default_factory=list, repr=False)
-    """Some of a language model's replies at each evaluation."""
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    """Those that concern the whole sweep, such as those of its task. Each run has its own."""
-    _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
-    _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
-    _manifest: manifest.Manifest = dataclasses.field(
-        default_factory=dict, repr=False, compare=False
-    )
-
-    def policy(self, run: int = 0) -> Policy:
-        """The last policy of a run."""
-        found = self._find(run)
-        if found.status == "diverged":
-            raise ConfigError(f"Run {run} has no policy. It diverged: {found.error}")
-        if self.workdir is None:
-            return self._policies[run]
-        return load_policy(self._verified(policy_path(self.workdir, run), found, "policy"))
-
-    def curve(self, metric: str = "eval/return", run: int = 0) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which a run logged a metric, and its values there."""
-        self._check_logged(metric)
-        run = self._find(run).run
-        rows = [row for row in self.metrics if row["run"] == run and metric in row]
-        return np.array([row["step"] for row in rows]), np.array([r[metric] for r in rows], float)
+class Result(SweepResult):
+    """The outcome of a sweep, in memory or read back from its directory."""
 
     def plot(self, metric: str | None = None) -> Any:
         """A Matplotlib figure of the score or another metric, with 95% intervals over seeds."""
@@ -109,115 +30,7 @@ class Result:
             (spreadsheets.final_rows if final else spreadsheets.metric_rows)(self)
         )
 
-    def snapshot(self, name: str, run: int = 0) -> np.ndarray:
-        """An array from the evaluation of a run's last policy, such as `eval/population`."""
-        found = self._find(run)
-        if found.status == "diverged":
-            raise ConfigError(f"Run {run} has no snapshot. It diverged: {found.error}")
-        arrays = self._snapshots.get(run, {})
-        if self.workdir:
-            path = self._verified(snapshots_path(self.workdir, run), found, "snapshots")
-            arrays = getattr(archive.load(path), "arrays", {}) if path.exists() else {}
-        if name not in arrays:
-            raise unknown_name("snapshot", name, arrays)
-        return np.asarray(arrays[name])
-
-    def _verified(self, path: Path, run: Run, kind: str) -> Path:
-        """The file of a finished run must be the one that its scores belong to."""
-        recorded = self._manifest.get(str(run.run), {}).get(kind)
-        if run.status == "ok" and recorded is not None and files.checksum(path) != recorded:
-            if not path.exists():
-                raise StorageError(f"{path} is missing. {manifest.REMEDY}")
-            raise StorageError(
-                f"{path} is not what run {run.run} left after {run.steps:,} steps. If the run has "
-                f"been extended, load its result again. If not, the file is damaged. "
-                f"{manifest.REMEDY}"
-            )
-        return path
-
-    def _check_logged(self, metric: str) -> None:
-        known = {name for row in self.metrics for name in row}.difference(ROW_LABELS)
-        if metric not in known:
-            raise unknown_name("metric", metric, sorted(known))
-
-    def _find(self, run: int) -> Run:
-        if run not in range(len(self.runs)):
-            raise ConfigError(f"There is no run {run!r}: they go from 0 to {len(self.runs) - 1}.")
-        return self.runs[run]
-
-
-def policy_path(workdir: Path, run: int) -> Path:
-    """Where a run's policy is exported."""
-    return workdir / "policies" / f"run_{run}.npz"
-
-
-def model_path(workdir: Path, run: int) -> Path:
-    """Where a finished language model is exported as a checkpoint."""
-    return workdir / "models" / f"run_{run}"
-
-
-def snapshots_path(workdir: Path, run: int) -> Path:
-    """Where the arrays of a run's last evaluation are kept."""
-    return workdir / "snapshots" / f"run_{run}.npz"
-
 
 def load_result(workdir: PathLike) -> Result:
     """Reads a run directory, which may be unfinished or in use."""
-    workdir = Path(workdir).expanduser().resolve()
-    if not (workdir / CONFIG_FILE).is_file():
-        reason = f"it has no {CONFIG_FILE}" if workdir.exists() else "it does not exist"
-        raise StorageError(f"{workdir} is not a run directory: {reason}.")
-    for pause in _PAUSES_BEFORE_READING_AGAIN:
-        try:
-            return _read_result(workdir)
-        except StorageError:
-            time.sleep(pause)
-    return _read_result(workdir)
-
-
-def read_summary(workdir: Path) -> tuple[list[Run], dict[str, Any]]:
-    """The runs in `summary.json`, and all of it."""
-    summary = seals.read(workdir / SUMMARY_FILE, "runs", "timing")
-    known = {field.name for field in dataclasses.fields(Run)}
-    try:
-        runs = [Run(**{name: run[name] for name in known & run.keys()}) for run in summary["runs"]]
-    except (TypeError, AttributeError) as error:
-        raise StorageError(f"{workdir / SUMMARY_FILE} is damaged: {error}.") from error
-    return runs, summary
-
-
-def _read_result(workdir: Path) -> Result:
-    """The summary is read before the logs, which are never behind it."""
-    config = seals.read(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
-    runs, summary = read_summary(workdir)
-    _check_same_sweep(workdir, config, runs)
-    batches = config.get("batches", [])
-    recorded = summary.get("manifest") or manifest.of_checkpoints(workdir, batches, runs)
-    has_samples = (workdir / SAMPLES_FILE).exists()
-    logs = {
-        "metrics": manifest.read_rows(workdir / METRICS_FILE),
-        "samples": manifest.read_rows(workdir / SAMPLES_FILE) if has_samples else [],
-    }
-    manifest.check_logs(workdir, logs, runs, recorded)
-    manifest.check_batches(workdir, logs["metrics"], runs, batches)
-    return Result(
-        runs=runs,
-        config=config,
-        metrics=logs["metrics"],
-        samples=logs["samples"],
-        timing=summary["timing"],
-        workdir=workdir,
-        warnings=summary.get("warnings", []),
-        _manifest=recorded,
-    )
-
-
-def _check_same_sweep(workdir: Path, config: dict[str, Any], runs: list[Run]) -> None:
-    """A command that adds seeds writes one file before the other, so only shared runs count."""
-    each = math.prod(map(len, config["sweep"].values()))
-    planned = enumerate(seed for seed in config["seeds"] for _ in range(each))
-    if any((run.run, run.seed) != one for run, one in zip(runs, planned, strict=False)):
-        raise StorageError(
-            f"{workdir / SUMMARY_FILE} does not list the runs that {CONFIG_FILE} does. "
-            f"{manifest.REMEDY}"
-        )
+    return Result(**vars(read_result(workdir)))

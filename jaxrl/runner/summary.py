@@ -4,8 +4,8 @@ import collections
 from collections.abc import Sequence
 
 from jaxrl.runner.layout import Batch
-from jaxrl.runner.progress import ROW_LABELS, Progress, Row
-from jaxrl.runner.result import Run
+from jaxrl.storage.progress import ROW_LABELS, Progress, Row
+from jaxrl.storage.result import Run
 
 _FAULT_PREFIX = "nonfinite/"
 

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import jax
 
-from jaxrl import hardware, schedules
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import checked, describe, find_option, override, plain, plans_of
-from jaxrl.errors import ConfigError
-from jaxrl.problem import TASK_PREFIX, StaticProblem, with_options
-from jaxrl.random_streams import MAX_SEED
+from jaxrl.core import hardware, schedules
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import checked, describe, find_option, override, plain, plans_of
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import TASK_PREFIX, StaticProblem, with_options
+from jaxrl.core.random_streams import MAX_SEED
 
 MAX_RUNS = 100_000
 _MAX_ITERATIONS = 2**31 - 1

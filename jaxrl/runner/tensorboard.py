@@ -4,10 +4,10 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxrl import files
-from jaxrl.errors import ConfigError
-from jaxrl.runner.manifest import by_run
-from jaxrl.runner.progress import ROW_LABELS, Row
+from jaxrl.core import files
+from jaxrl.core.errors import ConfigError
+from jaxrl.storage.manifest import by_run
+from jaxrl.storage.progress import ROW_LABELS, Row
 
 _FILE = "events.out.tfevents.jaxrl"
 

@@ -8,18 +8,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl import hardware, warning_log
-from jaxrl.algorithm import Algorithm
-from jaxrl.behaviour import comparison, edits, fingerprints
-from jaxrl.config import checked
-from jaxrl.disk_cache import keeping_programs
-from jaxrl.errors import ConfigError, DivergedError
-from jaxrl.files import PathLike
-from jaxrl.problem import Problem
+from jaxrl.core import hardware, warning_log
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour import comparison, edits, fingerprints
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError, DivergedError
+from jaxrl.core.files import PathLike
+from jaxrl.core.problem import Problem
 from jaxrl.runner import continuing
 from jaxrl.runner.console import Console
 from jaxrl.runner.description import describe_sweep
-from jaxrl.runner.directory import RunDirectory
+from jaxrl.runner.disk_cache import keeping_programs
 from jaxrl.runner.layout import Batch, Planner
 from jaxrl.runner.ledger import Ledger
 from jaxrl.runner.loop import Loop
@@ -27,6 +26,7 @@ from jaxrl.runner.result import Result
 from jaxrl.runner.sweep import Budget, Sweep
 from jaxrl.runner.team import Team
 from jaxrl.runner.tensorboard import TensorBoardLog
+from jaxrl.storage.directory import RunDirectory
 
 _logger = logging.getLogger("jaxrl")
 

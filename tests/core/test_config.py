@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.config import override
+from jaxrl.core.config import override
 
 
 @pytest.mark.parametrize(

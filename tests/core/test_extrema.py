@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import extrema
-from jaxrl.policy_gradient import clipped_surrogate_loss
+from jaxrl.core import extrema
+from jaxrl.rl.policy_gradient import clipped_surrogate_loss
 
 VALUES = np.array([-np.inf, -3e38, -1, 0, 2, 3e38, np.inf, np.nan], np.float32)
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import collector, envs, evaluation, hardware, host_waits
+from jaxrl import envs
+from jaxrl.core import hardware, host_waits
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
 from jaxrl.mean_field import MOMD
-from jaxrl.networks import MLP
+from jaxrl.nn.networks import MLP
 from jaxrl.risk import CVaRDQN
+from jaxrl.rl import collector, evaluation
 from tests.helpers import assert_trees_close, assert_trees_equal, cpu_only
 from tests.toys import Clock, Constant
 
@@ -137,7 +139,7 @@ def train(algorithm, problem, iterations):
         key = jax.random.fold_in(jax.random.key(1), iteration)
         return algorithm.step(key, problem, state, iteration)
 
-    state = jax.jit(lambda key: jaxrl.trees.strongly_typed(algorithm.init(key, problem)))
+    state = jax.jit(lambda key: jaxrl.core.trees.strongly_typed(algorithm.init(key, problem)))
     state, metrics = jax.lax.scan(iterate, state(jax.random.key(0)), jnp.arange(iterations))
     return jax.tree.leaves((algorithm.policy(state), metrics))
 

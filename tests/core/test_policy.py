@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.control.actor_critic import Actor
-from jaxrl.normalizer import ObservationNormalizer
+from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.rl.stochastic_actor import Actor
 from tests.helpers import assert_trees_equal
 from tests.toys import Clock, Constant
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import random_streams
-from jaxrl.distributions import Gaussian
+from jaxrl.core import random_streams
+from jaxrl.nn.distributions import Gaussian
 from jaxrl.runner.compiler import compiler_options
 from tests.helpers import cpu_only
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.problem import StaticProblem
+from jaxrl.core.problem import StaticProblem
 
 SLIDER = """<mujoco>
   <option timestep="0.1" gravity="0 0 0"/>

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import envs, evaluation, hardware
+from jaxrl import envs
+from jaxrl.core import hardware
 from jaxrl.experiments import preset
 from jaxrl.experiments.presets import ALGORITHMS
+from jaxrl.rl import evaluation
 from jaxrl.runner.sweep import Budget
 from tests.toys import Clock
 

@@ -16,7 +16,8 @@ from unittest import mock
 
 from jax.experimental import topologies
 
-from jaxrl import envs, hardware
+from jaxrl import envs
+from jaxrl.core import hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
 from jaxrl.runner.compiler import compiler_options

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxrl import collector, hardware, host_waits
+from jaxrl.core import hardware, host_waits
+from jaxrl.rl import collector
 from tests.core.test_host_waits import POLICY, Settling
 from tests.gpu_compile import results
 from tests.gpu_compile.waits import find_waits

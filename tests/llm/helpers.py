@@ -11,7 +11,7 @@ from jaxrl import llm
 from jaxrl.llm.training.losses import Totals
 from jaxrl.llm.training.rewards import with_rewards
 from jaxrl.llm.training.rows import Prompts
-from jaxrl.llm.training.workshop import Workshop
+from jaxrl.llm.training.step_context import StepContext
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 """Made by transformers, with its answers beside them: see `oracle.py`."""
@@ -109,7 +109,7 @@ def scripted_workshop(grpo, task, play, iteration=0):
 
 def bare_workshop(grpo, task, iteration=0):
     nothing = dict.fromkeys(("model", "start", "reward_state"))
-    return Workshop(grpo=grpo, corpus=grpo.corpus(task), iteration=iteration, **nothing)
+    return StepContext(grpo=grpo, corpus=grpo.corpus(task), iteration=iteration, **nothing)
 
 
 def rows_saying(corpus, replies, ids=None):

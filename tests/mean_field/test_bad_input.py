@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl import ConfigError, envs, mean_field
-from jaxrl.config import list_options
+from jaxrl.core.config import list_options
 from jaxrl.mean_field.validation import check_game
 from tests.mean_field.helpers import TINY_NETWORK, small
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import collector, envs, mean_field
+from jaxrl import envs, mean_field
 from jaxrl.mean_field import IPPO, MOMD, RecurrentIPPO, ippo, momd, networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.model_free import first_layer
 from jaxrl.mean_field.tabular import greedy
-from jaxrl.normalizer import Moments
+from jaxrl.nn.normalizer import Moments
+from jaxrl.rl import collector
 from tests.helpers import assert_trees_equal
 from tests.mean_field.helpers import TINY_NETWORK, at, small
 

@@ -6,7 +6,8 @@ import pytest
 import scipy.stats
 from jax.flatten_util import ravel_pytree
 
-from jaxrl import RSPG, SPG, batching, envs, mean_field
+from jaxrl import RSPG, SPG, envs, mean_field
+from jaxrl.core import batching
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.noise import evaluation_paths

@@ -12,7 +12,7 @@ from pathlib import Path
 from absl import flags
 
 from jaxrl import envs
-from jaxrl.config import describe, list_options
+from jaxrl.core.config import describe, list_options
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options

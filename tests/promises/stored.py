@@ -17,8 +17,8 @@ import numpy as np
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.core.record import Record, type_name
 from jaxrl.mean_field.policies import PopulationPolicy
-from jaxrl.record import Record, type_name
 from jaxrl.risk.policies import CVaRPolicy
 
 FOLDER = Path(__file__).parent

@@ -11,13 +11,14 @@ import pytest
 from absl import flags
 
 import jaxrl
-from jaxrl import envs, llm, migrations
-from jaxrl.config import Config, describe, option
+from jaxrl import envs, llm
+from jaxrl.core import migrations
+from jaxrl.core.config import Config, describe, option
+from jaxrl.core.record import EARLIER, static
 from jaxrl.experiments import cli
 from jaxrl.experiments.cli import tasks
-from jaxrl.llm import hub_config
-from jaxrl.record import EARLIER, static
-from jaxrl.runner.directory import RunDirectory
+from jaxrl.llm.models import hub_config
+from jaxrl.storage.directory import RunDirectory
 from tests.helpers import read_json, snapshot
 from tests.promises.stored import archives, unpack
 from tests.toys import Constant, Nothing, Walk

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.config import describe
+from jaxrl.core.config import describe
+from jaxrl.core.record import find_type, own_classes
 from jaxrl.experiments import cli
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
-from jaxrl.record import RECORD_TYPES
 from tests.promises import stored
 from tests.promises.commands import COMMANDS
 from tests.test_conformance import CASES
@@ -34,6 +34,8 @@ NEVER_STORED = {
     "_UniformPolicy",
 }
 """The abstract policies, and those that only collect."""
+RENAMED_STATES = {"jaxrl.Slot": "jaxrl.EnvSlot"}
+"""A checkpoint holds the names of a state's fields, and not that of its class."""
 # Rounding may change. A continuation that lost any of its state is off by far more.
 ACTING, CONTINUING = {"rtol": 1e-4, "atol": 1e-5}, {"rtol": 1e-3, "atol": 1e-4}
 
@@ -103,7 +105,7 @@ def stored_classes():
     for archive in ARCHIVES.values():
         found.update(stored.read(archive)["classes"])
         found.update(_types(stored.read(archive, "run/config.json")["algorithm"]))
-    return found
+    return {RENAMED_STATES.get(name, name) for name in found}
 
 
 def _types(described):
@@ -125,8 +127,9 @@ def test_every_class_of_algorithm_part_and_policy_has_a_stored_run(stored_classe
     needed = {x for name in ALGORITHMS for x in _types(describe(default_algorithm(name)))}
     needed |= {
         name
-        for name, kind in RECORD_TYPES.items()
-        if name.startswith("jaxrl.") and issubclass(kind, jaxrl.Policy)
+        for name, modules in own_classes().items()
+        if not modules[0].startswith("jaxrl.envs.")
+        if (kind := find_type(name)) and issubclass(kind, jaxrl.Policy)
         if kind.__name__ not in NEVER_STORED
     }
     assert needed - stored_classes == set(), _REMEDY

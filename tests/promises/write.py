@@ -18,9 +18,10 @@ import numpy as np
 from orbax.checkpoint._src.path import async_path
 
 import jaxrl
-from jaxrl import files, llm
+from jaxrl import llm
+from jaxrl.core import files
 from jaxrl.experiments import cli
-from jaxrl.runner.directory import RunDirectory
+from jaxrl.storage.directory import RunDirectory
 from tests.promises import stored
 from tests.promises.commands import COMMANDS, DATA_FILE, GENERATOR, ROWS, STOPS
 

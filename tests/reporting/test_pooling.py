@@ -7,7 +7,7 @@ import random
 import pytest
 
 import jaxrl
-from jaxrl import user_code
+from jaxrl.core import user_code
 from tests.reporting.results import compared, grouped, report_rows, result
 
 TASKS = ("x", "y", "z")

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import envs, evaluation
+from jaxrl import envs
+from jaxrl.core.score_ranges import built_in_range, stated_range
 from jaxrl.envs import registry
 from jaxrl.envs.tasks.classic import ClassicState
-from jaxrl.score_ranges import built_in_range, stated_range
+from jaxrl.rl import evaluation
 from tests.helpers import ROOT
 from tests.toys import Clock, Constant
 

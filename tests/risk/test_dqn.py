@@ -5,11 +5,11 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, risk
-from jaxrl.collector import Transition
 from jaxrl.experiments import preset
 from jaxrl.risk import dqn
 from jaxrl.risk.action_grids import action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
+from jaxrl.rl.collector import Transition
 from tests.risk import exact
 from tests.toys import Clock
 

@@ -8,7 +8,8 @@ import pytest
 from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import jaxrl
-from jaxrl import envs, hardware, risk
+from jaxrl import envs, risk
+from jaxrl.core import hardware
 from jaxrl.envs import TabularMDP
 from tests.risk import exact
 from tests.toys import Clock, Constant

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import collector, envs, risk
-from jaxrl.collector import Transition
+from jaxrl import envs, risk
 from jaxrl.experiments.benchmarks import numpy_q_learning
 from jaxrl.risk import q_learning
 from jaxrl.risk.budgets import RoundedBudgetGrid
+from jaxrl.rl import collector
+from jaxrl.rl.collector import Transition
 from tests.risk import exact
 from tests.risk.exact import REFERENCES
 

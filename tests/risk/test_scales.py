@@ -10,7 +10,7 @@ from jaxrl import envs, risk
 from jaxrl.experiments import cli
 from jaxrl.risk import value_iteration
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
-from tests.control.test_mfpo import learning
+from tests.control.mfpo.test_mfpo import learning
 from tests.helpers import assert_trees_close, cpu_only
 from tests.risk.test_dqn import LINEAR, OneHot, random_networks
 from tests.risk.test_problems import Bonus

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl import hardware, random_streams
+from jaxrl.core import hardware, random_streams
 from jaxrl.runner.compiler import accepted, compiled, compiler_options
 from tests.helpers import cpu_only
 

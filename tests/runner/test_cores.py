@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import hardware
+from jaxrl.core import hardware
 from jaxrl.runner import program
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.loop import Loop
@@ -91,7 +91,7 @@ def test_no_more_batches_train_at_once_than_fit_in_memory(cores, overlaps, capsy
     cores(64)
     walk = Walk(size=250_000)
     one = program.compile_program(
-        jax.tree.structure(walk), jaxrl.problem.StaticProblem(PROBLEM), 1, jax.devices()[0]
+        jax.tree.structure(walk), jaxrl.core.problem.StaticProblem(PROBLEM), 1, jax.devices()[0]
     )
     limit = 3.5 * (10**6 + one.working_bytes()) / 1e9
     result = jaxrl.train(walk, PROBLEM, iterations=1, seeds=range(8), max_memory_gb=limit)

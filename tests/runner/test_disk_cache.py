@@ -4,8 +4,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl import disk_cache
-from jaxrl.runner import program
+from jaxrl.runner import disk_cache, program
 from tests.helpers import cpu_only, read_json, start_python
 from tests.toys import Nothing, Walk
 
@@ -30,7 +29,7 @@ def test_a_program_from_the_cache_still_knows_its_memory_and_its_callbacks(folde
     def facts():
         with disk_cache.keeping_programs():
             structure = jax.tree.structure(Walk(scratch=50_000))
-            compiled = program.Program(structure, jaxrl.problem.StaticProblem(Nothing()), 1)
+            compiled = program.Program(structure, jaxrl.core.problem.StaticProblem(Nothing()), 1)
             return compiled.working_bytes(), compiled.calls_python
 
     cold, stored = facts(), set(folder.glob("jit__advance-*"))

@@ -33,7 +33,7 @@ def train(library, **arguments):
 
 @pytest.fixture(autouse=True)
 def _one_lane(monkeypatch):
-    monkeypatch.setattr(jaxrl.hardware, "cpu_count", lambda: 1)
+    monkeypatch.setattr(jaxrl.core.hardware, "cpu_count", lambda: 1)
 
 
 @pytest.mark.slow

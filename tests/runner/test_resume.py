@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.runner.checkpoints import Checkpoints
-from jaxrl.runner.directory import RunDirectory
 from jaxrl.runner.loop import Loop
+from jaxrl.storage.checkpoints import Checkpoints
+from jaxrl.storage.directory import RunDirectory
 from tests.helpers import (
     assert_trees_equal,
     checkpoints,

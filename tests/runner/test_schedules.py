@@ -7,11 +7,12 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl import optimizer, schedules
-from jaxrl.config import option, planned, plans_of
+from jaxrl.core import schedules
+from jaxrl.core.config import option, planned, plans_of
 from jaxrl.experiments import cli, preset
 from jaxrl.mean_field import MOMD, RSPG
-from jaxrl.runner.directory import RunDirectory
+from jaxrl.nn import optimizer
+from jaxrl.storage.directory import RunDirectory
 from tests.helpers import read_json
 from tests.toys import Nothing, Walk
 

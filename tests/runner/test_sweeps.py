@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxrl
 from jaxrl.runner.batch_trainer import BatchTrainer
 from jaxrl.runner.layout import Batch
-from jaxrl.runner.progress import Progress
 from jaxrl.runner.sweep import Sweep
-from tests.control.test_ppo import SMALL
+from jaxrl.storage.progress import Progress
+from tests.control.ppo.test_ppo import SMALL
 from tests.helpers import read_json
 from tests.toys import Clock, Nothing, Walk
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl import warning_log
+from jaxrl.core import warning_log
 from jaxrl.runner.loop import Loop
 from tests.helpers import read_json
 from tests.runner.test_devices import finish, start_pair
@@ -134,7 +134,7 @@ def test_two_sweeps_in_two_threads_keep_theirs_apart(monkeypatch):
 
     monkeypatch.setattr(Loop, "run", warn_and_run)
     threads = [threading.Thread(target=work, name=name) for name in "ab"]
-    with jaxrl.disk_cache.keeping_programs("none"):
+    with jaxrl.runner.disk_cache.keeping_programs("none"):
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
     assert results == {"a": ["a"], "b": ["b"]}

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl import llm
-from jaxrl.config import option
+from jaxrl.core.config import option
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
-from jaxrl.llm.training.workshop import Workshop
+from jaxrl.llm.training.step_context import StepContext
 
 _SIZES, _LOOSE, _SHARED = (1, 2, 3, 4), 24, 27
 
@@ -21,7 +21,7 @@ class LengthPenalty(llm.PackReward):
 
     price: float = option(1.0, "Of a reply that reaches the limit.", minimum=0)
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: llm.Rows) -> llm.Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: llm.Rows) -> llm.Rows:
         rows = super().assess(key, workshop, rows)
         share = rows.mask.sum(1) / workshop.corpus.max_new_tokens
         return rows.replace(rewards=rows.rewards - self.price * share)

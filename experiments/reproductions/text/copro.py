@@ -6,7 +6,7 @@ import jax
 from matplotlib.figure import Figure
 
 from jaxrl import llm
-from jaxrl.config import option
+from jaxrl.core.config import option
 from jaxrl.envs.text.preferences import Knapsack
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions import Options

@@ -7,13 +7,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.methods.dco import consistency
-from jaxrl.metrics import as_tallies, to_numbers
 from jaxrl.reporting.tables import format_number
 
 _STEPS = 96_000

@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl import llm
-from jaxrl.config import option
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Metrics
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.reproductions.presentation import with_divergences
@@ -17,9 +18,8 @@ from jaxrl.experiments.reproductions.text import summaries
 from jaxrl.experiments.reproductions.text.study import Study, course
 from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.methods.tsrl.tournament import score_gaps
-from jaxrl.llm.training.corpus import Corpus
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics
+from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.step_context import StepContext
 
 _NOISE, _POSITION_BIAS, _FLIPS = 0.15, 0.1, (0.0, 0.2, 0.4)
 _SAMPLES = 4
@@ -31,13 +31,13 @@ class NoisyTournament(llm.Tournament):
     flips: float = option(0.0, "The share of verdicts that are turned round.", minimum=0, maximum=1)
 
     def verdicts(
-        self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]
+        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
     ) -> np.ndarray:
         noise = np.subtract(*rng.normal(0, _NOISE, (2, len(matches))))
         prefers_first = score_gaps(corpus, matches) + noise + _POSITION_BIAS > 0
         return np.asarray(prefers_first ^ (rng.random(len(matches)) < self.flips), float)
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         """Of sampled replies. The likeliest letter at each place would only repeat itself."""
         batches = workshop.held_out(key, workshop.grpo.eval_examples, _SAMPLES)
         scores = [workshop.corpus.score(rows)[rows.is_live] for rows in batches]
@@ -50,7 +50,7 @@ class NoisyScore(NoisyTournament):
     calls: int = option(1, "The scores to average.", minimum=1)
 
     def win_rates(
-        self, rng: np.random.Generator, corpus: Corpus, ids: Any, replies: Sequence[str]
+        self, rng: np.random.Generator, corpus: TokenizedDataset, ids: Any, replies: Sequence[str]
     ) -> np.ndarray:
         qualities = [
             corpus.task.score(x, corpus.examples[i]) for i, x in zip(ids, replies, strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from jaxrl import llm
-from jaxrl.config import override
+from jaxrl.core.config import override
 from jaxrl.experiments.arms import Arm
 from jaxrl.experiments.reproductions import Options
 from jaxrl.experiments.reproductions.presentation import finished_seeds
@@ -19,7 +19,7 @@ from jaxrl.experiments.reproductions.text.study import (
     train,
     trained_models,
 )
-from jaxrl.runner.result import model_path
+from jaxrl.storage.result import model_path
 
 _GENERATOR, _ITS_RATE = llm.ContextGenerator(max_new_tokens=8, context_length=3), 3e-4
 _FULL = llm.Unlearning(generator=_GENERATOR.replace(learning_rate=_ITS_RATE))

@@ -7,19 +7,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.packs import MAX_PACK_SIZE, PackedTask, deal
-from jaxrl.llm.task import TextTask, cached_by_task
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.llm.tasks.packs import MAX_PACK_SIZE, PackedTask, deal
+from jaxrl.llm.tasks.task import TextTask, cached_by_task
 from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all
 from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.rewards import Reward, require_answers
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Metrics
+from jaxrl.llm.training.step_context import StepContext
 
 
 class Packing(Epochs):
@@ -36,12 +36,12 @@ class Packing(Epochs):
     def prepare(self, task: TextTask) -> TextTask:
         return _packed(task, (self.size,) * (self.passes if self.size > 1 else 1), 1)
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         require_answers(_source(corpus))
         for size in self.eval_sizes:
             _held_out_packs(grpo, corpus, size)
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         """Here each problem has as many tokens as a whole pack has in training."""
         grpo, metrics = workshop.grpo, dict[str, Any]()
         for size in self.eval_sizes:
@@ -77,13 +77,13 @@ class PackReward(Reward):
         if not isinstance(grpo.prompts, Packing):
             raise ConfigError("PackReward reads numbered answers, so it needs prompts=Packing().")
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
         return corpus.task.score_range
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         task: Any = workshop.corpus.task
         marks = workshop.corpus.score_texts(
             lambda reply, pack: task.marks(reply, pack.fields, -math.inf),
@@ -101,7 +101,7 @@ class PackReward(Reward):
             "train/boxed": token_mean(has_box.mean(1), rows.was_played),
         }
 
-    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+    def means(self, corpus: TokenizedDataset, rows: Rows) -> Metrics:
         worst, marks = lowest(self.score_range(corpus)), enumerate(rows.notes["marks"].T, 1)
         return {f"train/reward_of_{k}": mean_of_all(x, rows.was_played, worst) for k, x in marks}
 
@@ -121,11 +121,13 @@ def _packed(task: TextTask, sizes: tuple[int, ...], held_out_size: int) -> Packe
     return PackedTask(task, train, deal(task.held_out, (held_out_size,)))
 
 
-def _held_out_packs(grpo: Any, corpus: Corpus, size: int) -> Corpus:
-    packs: Corpus = grpo.tokenized(_packed(_source(corpus), (), size), max_new_tokens=1, reserved=0)
+def _held_out_packs(grpo: Any, corpus: TokenizedDataset, size: int) -> TokenizedDataset:
+    packs: TokenizedDataset = grpo.tokenized(
+        _packed(_source(corpus), (), size), max_new_tokens=1, reserved=0
+    )
     return packs
 
 
-def _source(corpus: Corpus) -> TextTask:
+def _source(corpus: TokenizedDataset) -> TextTask:
     assert isinstance(corpus.task, PackedTask)
     return corpus.task.source

@@ -6,20 +6,20 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.extrema import is_largest
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.extrema import is_largest
+from jaxrl.core.metrics import Metrics, add_tallies, as_tallies
+from jaxrl.core.record import Record
 from jaxrl.llm.training.advantages import total_rewards
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.means import lowest, mean_of_all
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics, add_tallies, as_tallies
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
+from jaxrl.rl.policy_gradient import masked_mean
 
 _EPSILON = 1e-6
 
@@ -82,7 +82,7 @@ class DoPR(Scheduler):
         if grpo.prompts.method == "curriculum":
             raise ConfigError("DoPR and the curriculum both choose prompts by their rewards.")
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if grpo.batch_size > corpus.train_size:
             raise ConfigError(
                 f"DoPR probes batch_size={grpo.batch_size} distinct prompts, and there are only "
@@ -92,12 +92,12 @@ class DoPR(Scheduler):
     def rollouts(self, batch_size: int, group_size: int) -> int:
         return batch_size + group_size - self.reuse_probe
 
-    def init(self, key: jax.Array, workshop: Workshop) -> _Probing:
+    def init(self, key: jax.Array, workshop: StepContext) -> _Probing:
         history = PromptHistory.create(workshop.corpus.train_size)
         return _Probing(sampler=super().init(key, workshop), history=history)
 
     def collect(
-        self, key: jax.Array, state: _Probing, workshop: Workshop
+        self, key: jax.Array, state: _Probing, workshop: StepContext
     ) -> tuple[_Probing, Rows, Metrics]:
         draw_key, probe_key, choice_key, group_key = jax.random.split(key, 4)
         grpo, sampler, step = workshop.grpo, workshop.grpo.prompts, workshop.iteration + 1

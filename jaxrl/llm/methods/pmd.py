@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean
 from jaxrl.llm.training.advantages import Advantage, total_rewards
 from jaxrl.llm.training.losses import Loss, Totals, token_mean
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Mean
 
 _TAU = "The strength of the pull towards the sampling policy, in units of reward."
 

@@ -6,19 +6,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Mean, Metrics
+from jaxrl.core.record import Record
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage, centered_rewards
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.losses import Loss, Totals, token_mean
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rollouts import MultiTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Mean, Metrics
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
 
 _LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
 _ROUNDING_OF_A_RATIO = 0.01
@@ -40,7 +40,9 @@ class GroupFilter(Scheduler):
     max_rounds: int = option(3, "After these, equal groups fill the batch.", minimum=1)
     warmup_iterations: int = option(15, "So many first iterations keep every group.", minimum=0)
 
-    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
+    def collect(
+        self, key: jax.Array, state: Any, workshop: StepContext
+    ) -> tuple[Any, Rows, Metrics]:
         sampler, size = workshop.grpo.prompts, workshop.grpo.batch_size
 
         def play(state: Any, rounds: jax.Array) -> _Filtering:
@@ -133,7 +135,7 @@ class SequenceClippedLoss(Loss):
     def needs_reference(self) -> bool:
         return self.kl_weight is not None
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if grpo.dtype != "float32" and min(self.clip_low, self.clip_high) < _ROUNDING_OF_A_RATIO:
             _logger.warning(
                 "In %s, rounding alone may carry a ratio out of so narrow a range. Watch "

@@ -8,22 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option, planned
-from jaxrl.errors import ConfigError
-from jaxrl.llm import overlap
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.sampler import sample
-from jaxrl.llm.task import TextTask, cached_by_task
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.core.config import option, planned
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.generation.sampler import sample
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.tasks import overlap
+from jaxrl.llm.tasks.task import TextTask, cached_by_task
 from jaxrl.llm.training import evaluation, updates
-from jaxrl.llm.training.corpus import MAX_TOKENS, Corpus, Targets
+from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import WeightedSum, token_mean
 from jaxrl.llm.training.means import with_skipped
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
 
 _OF_RETENTION = {
     "eval/reward": "eval/retained_reward",
@@ -85,10 +85,10 @@ class TMS(LanguageTrainer):
             return None
         return "The budget ends within teacher_steps, so this is plain SFT until it is raised."
 
-    def corpus(self, task: TextTask) -> Corpus:
+    def corpus(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(roles(task)[0])
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 1, max(self._harvest_length(corpus), corpus.target_length)
 
     def is_compiled(self, problem: TextTask) -> bool:
@@ -160,7 +160,7 @@ class TMS(LanguageTrainer):
             **self._retained(key, problem, state),
         }
 
-    def _label_divergence(self, corpus: Corpus, model: Decoder) -> jax.Array:
+    def _label_divergence(self, corpus: TokenizedDataset, model: Decoder) -> jax.Array:
         """PLD: the mean of -log π(label) over held-out examples."""
 
         def measure(rows: Rows) -> dict[str, Mean]:
@@ -184,7 +184,7 @@ class TMS(LanguageTrainer):
     def _is_checkpoint(self, count: Any) -> Any:
         return ((count - self._checkpoints) % self._teacher_iterations == 0).any()
 
-    def _harvest(self, key: jax.Array, corpus: Corpus, state: Any, iteration: Any) -> Any:
+    def _harvest(self, key: jax.Array, corpus: TokenizedDataset, state: Any, iteration: Any) -> Any:
         """A reply that reaches the limit gets no end token, which would teach stopping early."""
         model, length = self.current_model(state), self._harvest_length(corpus)
         times = 1 if self.authors == "trajectory" else self.num_checkpoints
@@ -207,7 +207,7 @@ class TMS(LanguageTrainer):
         fresh = self.init(jax.random.wrap_key_data(state.seed), problem)
         return fresh.replace(harvest=state.harvest)
 
-    def _note_divergence(self, corpus: Corpus, state: Any) -> Any:
+    def _note_divergence(self, corpus: TokenizedDataset, state: Any) -> Any:
         divergence = self._label_divergence(corpus, self.current_model(state))
         return state.replace(lowest_divergence=jnp.fmin(state.lowest_divergence, divergence))
 
@@ -230,11 +230,11 @@ class TMS(LanguageTrainer):
         scores = self.judge_replies(key, corpus, state)
         return total | {new: scores[name] for name, new in _OF_RETENTION.items() if name in scores}
 
-    def _retention(self, task: TextTask) -> Corpus | None:
+    def _retention(self, task: TextTask) -> TokenizedDataset | None:
         kept = roles(task)[1]
         return self.tokenized(kept, targets=None) if kept else None
 
-    def _harvest_length(self, corpus: Corpus) -> int:
+    def _harvest_length(self, corpus: TokenizedDataset) -> int:
         return self.harvest_length or 2 * corpus.target_length
 
 
@@ -264,7 +264,7 @@ def _equally_wide(*arrays: Any) -> list[jax.Array]:
 
 
 @functools.lru_cache(maxsize=4)
-def _mean_length(corpus: Corpus) -> float:
+def _mean_length(corpus: TokenizedDataset) -> float:
     return float((corpus.target_tokens(np.arange(corpus.train_size)) >= 0).sum(1).mean())
 
 

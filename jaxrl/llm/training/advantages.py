@@ -5,14 +5,14 @@ import abc
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.llm.training.parts import Part
+from jaxrl.core.config import option
+from jaxrl.llm.training.components import Component
 from jaxrl.llm.training.rows import Rows
 
 _EPSILON = 1e-6
 
 
-class Advantage(Part, abc.ABC):
+class Advantage(Component, abc.ABC):
     """Turns rewards into what the loss weighs rows by."""
 
     @abc.abstractmethod

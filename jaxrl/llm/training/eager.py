@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.llm.decoder import is_concrete
+from jaxrl.llm.models.decoder import is_concrete
 
 State = TypeVar("State")
 

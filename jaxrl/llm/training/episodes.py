@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.llm.environment import Turn, followed_by
-from jaxrl.llm.generation import encode_prompt, texts_of
-from jaxrl.llm.guard import as_number
-from jaxrl.llm.training.corpus import Corpus
-from jaxrl.record import Record
+from jaxrl.core.record import Record
+from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.tasks.environment import Turn, followed_by
+from jaxrl.llm.tasks.guard import as_number
+from jaxrl.llm.training.dataset import TokenizedDataset
 
 
 class Transcript(Record):
@@ -43,7 +43,7 @@ class Transcript(Record):
 class Episodes:
     """One for each of some examples."""
 
-    def __init__(self, corpus: Corpus, ids: np.ndarray, width: int) -> None:
+    def __init__(self, corpus: TokenizedDataset, ids: np.ndarray, width: int) -> None:
         assert corpus.task.environment
         self._corpus, self._environment, self._width = corpus, corpus.task.environment, width
         self._examples = [corpus.examples[index] for index in ids]

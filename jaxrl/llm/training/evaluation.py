@@ -8,29 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.diffusion.sampler import Unmasking
-from jaxrl.llm.generation import texts_of
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.core.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
+from jaxrl.llm.generation.text import texts_of
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import sizing
-from jaxrl.llm.training.corpus import SHOWN, Corpus
+from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import with_rewards
 from jaxrl.llm.training.rollouts import Infilling, MultiTurn, Rollout, SingleTurn, episode_scores
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
 
 TARGETS_AT_ONCE = 128
 
 
-def rows_at_once(model: Decoder, corpus: Corpus, max_new_tokens: int | None = None) -> int:
+def rows_at_once(
+    model: Decoder, corpus: TokenizedDataset, max_new_tokens: int | None = None
+) -> int:
     """How many replies to decode together."""
     length = max_new_tokens or corpus.max_new_tokens
     return sizing.sampled_at_once(model.architecture, corpus.prompt_length, length)
 
 
-def held_out_batches(corpus: Corpus, count: int, size: int) -> Iterator[tuple[Any, Any]]:
+def held_out_batches(corpus: TokenizedDataset, count: int, size: int) -> Iterator[tuple[Any, Any]]:
     """Ids, and which of them count: repeats fill the last batch, to need no other program."""
     ids = corpus.held_out_sample(count)[0]
     count = len(ids)
@@ -48,7 +50,7 @@ def in_batches(ids: Any, most: int) -> Any:
 
 def judge_targets(
     measure: Callable[[Rows], Mapping[str, Mean]],
-    corpus: Corpus,
+    corpus: TokenizedDataset,
     count: int,
     batch_size: int = TARGETS_AT_ONCE,
     worst: Mapping[str, float] | None = None,
@@ -69,7 +71,7 @@ def judge_targets(
 def judge_replies(
     key: jax.Array,
     model: Decoder,
-    corpus: Corpus,
+    corpus: TokenizedDataset,
     *,
     count: int,
     batch_size: int,
@@ -112,7 +114,9 @@ def judge_replies(
     }
 
 
-def read_samples(corpus: Corpus, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+def read_samples(
+    corpus: TokenizedDataset, snapshots: Mapping[str, np.ndarray]
+) -> list[dict[str, Any]]:
     """The replies that `judge_replies` kept, as JSON data."""
     if "eval/sample_tokens" not in snapshots:
         return []
@@ -140,7 +144,7 @@ def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, 
 
 
 def _scores(
-    corpus: Corpus, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
+    corpus: TokenizedDataset, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
 ) -> Tallies:
     shares = {}
     if corpus.task.is_verifiable:

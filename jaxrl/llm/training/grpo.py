@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean, Metrics, finite_mean
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import advantages
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.components import COMPOUNDS, Component
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all
-from jaxrl.llm.training.parts import COMPOUNDS, Part
 from jaxrl.llm.training.rewards import Reward, TaskReward
 from jaxrl.llm.training.rollouts import Rollout, SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler, Synchronous
+from jaxrl.llm.training.step_context import StepContext
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Mean, Metrics, finite_mean
 
 SEAMS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
 
@@ -93,15 +93,15 @@ class GRPO(LanguageTrainer):
     def steps_per_iteration(self) -> int:
         return self.scheduler.rollouts(self.batch_size, self.group_size)
 
-    def corpus(self, task: TextTask) -> Corpus:
+    def corpus(self, task: TextTask) -> TokenizedDataset:
         return super().corpus(self.prompts.prepare(task))
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         shared = all(part.shares_prompts for part in self._parts)
         growth = self.rollout.prompt_length(corpus) - corpus.prompt_length
         return self.group_size if shared else 1, growth + corpus.max_new_tokens
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return super().needs_host(corpus) or any(x.needs_host(corpus) for x in self._parts)
 
     def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
@@ -147,9 +147,9 @@ class GRPO(LanguageTrainer):
     def release(self) -> None:
         self.scheduler.release()
 
-    def workshop(self, task: TextTask, state: LanguageState, iteration: Any) -> Workshop:
+    def workshop(self, task: TextTask, state: LanguageState, iteration: Any) -> StepContext:
         """What the parts are given."""
-        return Workshop(
+        return StepContext(
             grpo=self,
             corpus=self.corpus(task),
             model=self.current_model(state),
@@ -159,17 +159,17 @@ class GRPO(LanguageTrainer):
         )
 
     @property
-    def _parts(self) -> tuple[Part, ...]:
+    def _parts(self) -> tuple[Component, ...]:
         return tuple(self._named_parts.values())
 
     @property
-    def _named_parts(self) -> dict[str, Part]:
+    def _named_parts(self) -> dict[str, Component]:
         return dict(x for seam in SEAMS for x in _with_wrapped(seam, getattr(self, seam)))
 
 
-def _with_wrapped(name: str, part: Part) -> Iterator[tuple[str, Part]]:
+def _with_wrapped(name: str, part: Component) -> Iterator[tuple[str, Component]]:
     for slot, inner in vars(part).items():
-        if isinstance(inner, Part):
+        if isinstance(inner, Component):
             yield from _with_wrapped(f"{name}.{slot}", inner)
     yield name, part
 
@@ -181,7 +181,7 @@ def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _describe(
-    parts: tuple[Part, ...],
+    parts: tuple[Component, ...],
     reward: Reward,
     end_tokens: tuple[int, ...],
     worst: float | None,

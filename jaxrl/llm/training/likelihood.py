@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.diffusion.views import view_scores
-from jaxrl.llm.token_distribution import Sampling, chosen_and_entropy
+from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.training.diffusion.views import view_scores
 from jaxrl.llm.training.rows import Rows
 
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.config import option
-from jaxrl.llm.training.parts import Part
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Mean
+from jaxrl.core.record import Record
+from jaxrl.llm.training.components import Component
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Mean
-from jaxrl.record import Record
 
 Averaging = Literal["sequence", "token", "constant"]
 AVERAGING = "Over each sequence and then rows, over all tokens, or by rows × the length limit."
@@ -40,7 +40,7 @@ class Totals(Record):
         return jnp.where(mask, values / divisor, 0).sum()
 
 
-class Loss(Part, abc.ABC):
+class Loss(Component, abc.ABC):
     """From the model's scores of some rows to their share of a minibatch's loss."""
 
     @abc.abstractmethod

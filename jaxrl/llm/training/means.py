@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.llm.training.corpus import Corpus
-from jaxrl.metrics import Mean
+from jaxrl.core.metrics import Mean
+from jaxrl.llm.training.dataset import TokenizedDataset
 
 
 def mean_of_all(values: jax.Array, counts: jax.Array, worst: float | None) -> Mean:
@@ -29,7 +29,7 @@ def lowest(score_range: tuple[float, float] | None) -> float | None:
 
 def with_skipped(
     metrics: Mapping[str, Any],
-    corpus: Corpus,
+    corpus: TokenizedDataset,
     count: int,
     worst: Mapping[str, float | None],
     replies: int = 1,

@@ -10,29 +10,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
-from jaxrl.files import PathLike
-from jaxrl.llm.architecture import Architecture
-from jaxrl.llm.chat_template import Conversation
-from jaxrl.llm.checkpoint import save_model
-from jaxrl.llm.decoder import Decoder, Precision, is_concrete
-from jaxrl.llm.diffusion.objective import held_out_loss
-from jaxrl.llm.diffusion.sampler import Unmasking
-from jaxrl.llm.generation import checked_unmasking, generate, reply_limit
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import PathLike
+from jaxrl.core.metrics import Mean, as_tallies, to_numbers
+from jaxrl.core.policy import Decision, Policy
+from jaxrl.core.random_streams import MAX_SEED, Stream, stream_key
+from jaxrl.core.record import static
+from jaxrl.llm.generation.text import checked_unmasking, generate, reply_limit
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.chat_template import Conversation
+from jaxrl.llm.models.checkpoint import save_model
+from jaxrl.llm.models.decoder import Decoder, Precision, is_concrete
+from jaxrl.llm.models.tokenizer import Tokenizer
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.corpus import Corpus, Targets
+from jaxrl.llm.training.dataset import Targets, TokenizedDataset
+from jaxrl.llm.training.diffusion.objective import held_out_loss
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.start import open_start
 from jaxrl.llm.training.updates import assemble, log_probs_of
-from jaxrl.metrics import Mean, as_tallies, to_numbers
-from jaxrl.policy import Decision, Policy
-from jaxrl.random_streams import MAX_SEED, Stream, stream_key
-from jaxrl.record import static
 
 _BATCH_SIZE = 32
 _logger = logging.getLogger("jaxrl")
@@ -165,12 +165,12 @@ def read_task(
     max_new_tokens: int | None,
     max_length: int | None = None,
     skip_long: bool = False,
-) -> Corpus:
+) -> TokenizedDataset:
     """A task in a policy's tokens."""
     task.refresh()
     most, has_gap = policy.architecture.max_length, not policy.architecture.causal
     limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
-    return Corpus(
+    return TokenizedDataset(
         task,
         policy.tokenizer,
         targets=targets,

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.batching import any_in_batch
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.training.corpus import Corpus
-from jaxrl.llm.training.parts import Part
+from jaxrl.core.batching import any_in_batch
+from jaxrl.core.record import Record
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.record import Record
 
 
-class PromptSampler(Part, abc.ABC):
+class PromptSampler(Component, abc.ABC):
     """Its state is a pytree of arrays, which checkpoints hold."""
 
     def prepare(self, task: TextTask) -> TextTask:
@@ -23,11 +23,13 @@ class PromptSampler(Part, abc.ABC):
         return task
 
     @abc.abstractmethod
-    def init(self, key: jax.Array, corpus: Corpus) -> Any:
+    def init(self, key: jax.Array, corpus: TokenizedDataset) -> Any:
         """The first state."""
 
     @abc.abstractmethod
-    def draw(self, key: jax.Array, state: Any, corpus: Corpus, count: int) -> tuple[Any, Prompts]:
+    def draw(
+        self, key: jax.Array, state: Any, corpus: TokenizedDataset, count: int
+    ) -> tuple[Any, Prompts]:
         """The next state, and so many prompts."""
 
     def observe(self, state: Any, rows: Rows) -> Any:
@@ -43,11 +45,11 @@ class _Epoch(Record):
 class Epochs(PromptSampler):
     """Goes through the examples in a random order, and shuffles when too few are left."""
 
-    def init(self, key: jax.Array, corpus: Corpus) -> _Epoch:
+    def init(self, key: jax.Array, corpus: TokenizedDataset) -> _Epoch:
         return first_epoch(key, corpus.train_size)
 
     def draw(
-        self, key: jax.Array, state: _Epoch, corpus: Corpus, count: int
+        self, key: jax.Array, state: _Epoch, corpus: TokenizedDataset, count: int
     ) -> tuple[_Epoch, Prompts]:
         state, ids = deal(key, state, count)
         return state, corpus.prompts(ids)

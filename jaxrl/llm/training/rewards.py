@@ -5,33 +5,33 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.errors import ConfigError
-from jaxrl.llm.task import TextTask
+from jaxrl.core import trees
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.advantages import total_rewards
-from jaxrl.llm.training.corpus import Corpus
-from jaxrl.llm.training.parts import Part
+from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Faults, Metrics
 
 if TYPE_CHECKING:
-    from jaxrl.llm.training.workshop import Workshop
+    from jaxrl.llm.training.step_context import StepContext
 
 
-class Reward(Part):
+class Reward(Component):
     """Scores rows. Define `__call__`, or `assess` if it needs a state or a model.
 
     One that reads text does so through `corpus.score_texts`.
     """
 
-    def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
+    def __call__(self, key: jax.Array, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
         """[rows], or [rows, objectives]. NaN marks a row that could not be scored."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__ or assess.")
 
-    def init(self, key: jax.Array, workshop: "Workshop") -> Any:
+    def init(self, key: jax.Array, workshop: "StepContext") -> Any:
         """Its first state: a pytree of arrays, which checkpoints hold."""
 
-    def assess(self, key: jax.Array, workshop: "Workshop", rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: "StepContext", rows: Rows) -> Rows:
         """The rows with their rewards, and any notes. Its state is `workshop.reward_state`."""
         return rows.replace(rewards=self(key, workshop.corpus, rows))
 
@@ -39,7 +39,7 @@ class Reward(Part):
         """The state after an iteration that learnt from these rows."""
         return state
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
         """Its lowest and highest. Without them, no mean is logged over rows that failed."""
         return None
 
@@ -47,7 +47,7 @@ class Reward(Part):
         """[rows]: what the means that are logged take of the rows that it has assessed."""
         return total_rewards(rows)
 
-    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+    def means(self, corpus: TokenizedDataset, rows: Rows) -> Metrics:
         """Like `describe`, for those that need the task's `score_range`."""
         return {}
 
@@ -55,16 +55,16 @@ class Reward(Part):
 class TaskReward(Reward):
     """The task's own score."""
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         require_answers(corpus.task)
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return not corpus.is_exact
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
         return corpus.task.score_range
 
-    def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
+    def __call__(self, key: jax.Array, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
         return corpus.score(rows)
 
 

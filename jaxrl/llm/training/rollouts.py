@@ -7,26 +7,26 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.decoder import Decoder, is_concrete
-from jaxrl.llm.diffusion.sampler import ORDER, Order, Unmasking, unmask
-from jaxrl.llm.sampler import Completions, sample
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.llm.generation.sampler import Completions, sample
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import ORDER, Order, Unmasking, unmask
+from jaxrl.llm.models.decoder import Decoder, is_concrete
+from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import on_host, repeat_while
 from jaxrl.llm.training.episodes import Episodes, Transcript
 from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.parts import Part
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.metrics import Faults, Metrics
 
 
-class Rollout(Part, abc.ABC):
+class Rollout(Component, abc.ABC):
     """Lets a model act."""
 
-    def prompt_length(self, corpus: Corpus) -> int:
+    def prompt_length(self, corpus: TokenizedDataset) -> int:
         """The most tokens that a row's prompt can have."""
         return corpus.prompt_length
 
@@ -35,7 +35,7 @@ class Rollout(Part, abc.ABC):
         self,
         key: jax.Array,
         model: Decoder,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         prompts: Prompts,
         *,
         group_size: int,
@@ -48,7 +48,7 @@ class Rollout(Part, abc.ABC):
 class SingleTurn(Rollout):
     """One reply for each row."""
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if corpus.task.environment:
             raise ConfigError(
                 f"{corpus.task.name} has several turns. Use sampo, or add multi_turn to the "
@@ -59,7 +59,7 @@ class SingleTurn(Rollout):
         self,
         key: jax.Array,
         model: Decoder,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         prompts: Prompts,
         *,
         group_size: int,
@@ -85,14 +85,14 @@ class Infilling(Unmasking, Rollout):
     # In any other order, the revealed tokens do not follow the probabilities that are recorded.
     order: Order = option("random", ORDER)
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         self.plan(corpus.max_new_tokens)
 
     def __call__(
         self,
         key: jax.Array,
         model: Decoder,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         prompts: Prompts,
         *,
         group_size: int,
@@ -114,17 +114,17 @@ class MultiTurn(Rollout):
     method: ClassVar[str] = "multi_turn"
     shares_prompts: ClassVar[bool] = False
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if not corpus.task.environment:
             raise ConfigError(
                 f"{corpus.task.name} has a single turn. Use KeyDoor or Sokoban, or give your data "
                 "an environment."
             )
 
-    def prompt_length(self, corpus: Corpus) -> int:
+    def prompt_length(self, corpus: TokenizedDataset) -> int:
         environment = corpus.task.environment
         assert environment
         shown = (1 + environment.history) * corpus.prompt_length
@@ -145,7 +145,7 @@ class MultiTurn(Rollout):
         self,
         key: jax.Array,
         model: Decoder,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         prompts: Prompts,
         *,
         group_size: int,

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.llm.decoder import is_concrete
-from jaxrl.llm.sampler import Completions
-from jaxrl.record import Record
+from jaxrl.core.record import Record
+from jaxrl.llm.generation.sampler import Completions
+from jaxrl.llm.models.decoder import is_concrete
 
 _SHORTEST_TRIMMED = 16
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import jax
 
-from jaxrl.llm.training.parts import Part
+from jaxrl.core.metrics import Metrics
+from jaxrl.llm.training.components import Component
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics
+from jaxrl.llm.training.step_context import StepContext
 
 REWARD_FAULTS = "nonfinite/rewards"
 """Every scheduler reports this of all that it rolled out, used or not."""
 
 
-class Scheduler(Part, abc.ABC):
+class Scheduler(Component, abc.ABC):
     """It drives the prompt sampler, so its state includes the sampler's."""
 
-    def init(self, key: jax.Array, workshop: Workshop) -> Any:
+    def init(self, key: jax.Array, workshop: StepContext) -> Any:
         """The first state."""
         return workshop.grpo.prompts.init(key, workshop.corpus)
 
@@ -27,7 +27,9 @@ class Scheduler(Part, abc.ABC):
         return batch_size * group_size
 
     @abc.abstractmethod
-    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
+    def collect(
+        self, key: jax.Array, state: Any, workshop: StepContext
+    ) -> tuple[Any, Rows, Metrics]:
         """The next state, the rows to learn from, and metrics of all that it rolled out."""
 
     def release(self) -> None:
@@ -37,7 +39,9 @@ class Scheduler(Part, abc.ABC):
 class Synchronous(Scheduler):
     """A fresh group for each of `batch_size` prompts."""
 
-    def collect(self, key: jax.Array, state: Any, workshop: Workshop) -> tuple[Any, Rows, Metrics]:
+    def collect(
+        self, key: jax.Array, state: Any, workshop: StepContext
+    ) -> tuple[Any, Rows, Metrics]:
         (draw_key, play_key), grpo = jax.random.split(key), workshop.grpo
         state, prompts = grpo.prompts.draw(draw_key, state, workshop.corpus, grpo.batch_size)
         rows = workshop.play(play_key, prompts, grpo.group_size)

@@ -5,11 +5,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl import hardware
-from jaxrl.errors import ConfigError
-from jaxrl.llm.architecture import Architecture, describe_weights
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.core import hardware
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.models.architecture import Architecture, describe_weights
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.training.dataset import TokenizedDataset
 
 # A compiled program holds the examples and a checkpoint's weights as constants.
 _MOST_WEIGHTS_IN_A_PROGRAM = 4_000_000
@@ -19,7 +19,7 @@ _WORKING_BYTES_ON_A_CPU = 1_000_000_000
 _ROWS_SAMPLED_ON_A_CPU = 64
 
 
-def fits_in_a_program(architecture: Architecture, corpus: Corpus) -> bool:
+def fits_in_a_program(architecture: Architecture, corpus: TokenizedDataset) -> bool:
     """Whether the model and the examples are small enough to compile with the whole step."""
     return is_tiny(architecture) and corpus.size <= _MOST_TOKENS_IN_A_PROGRAM
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.errors import ConfigError
-from jaxrl.llm import checkpoint, sharding
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.source import Source
-from jaxrl.llm.tokenizer import read_tokenizer, tokenizer_files
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.models import checkpoint, sharding
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.source import Source
+from jaxrl.llm.models.tokenizer import read_tokenizer, tokenizer_files
 
 _Name = tuple[str, str | None]
 # For each sweep under way: the commits that its directory recorded, and the sources that it uses.

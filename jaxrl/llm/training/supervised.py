@@ -6,11 +6,12 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, updates
-from jaxrl.llm.training.corpus import Corpus, Targets
+from jaxrl.llm.training.dataset import Targets, TokenizedDataset
 from jaxrl.llm.training.losses import (
     AVERAGING,
     Averaging,
@@ -21,7 +22,6 @@ from jaxrl.llm.training.losses import (
 )
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Mean, Metrics
 
 
 class _Supervised(LanguageTrainer):
@@ -64,7 +64,7 @@ class SFT(_Supervised):
     def objective(self) -> LikelihoodLoss:
         return LikelihoodLoss(averaging=self.averaging)
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 1, corpus.target_length
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
@@ -84,7 +84,7 @@ class DPO(_Supervised):
     def objective(self) -> PreferenceLoss:
         return PreferenceLoss(beta=self.beta)
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 2, corpus.target_length
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:

@@ -10,20 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import optimizer
-from jaxrl.algorithm import Algorithm
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm import sharding
-from jaxrl.llm.architecture import Architecture
-from jaxrl.llm.decoder import Decoder, Precision, draw_weights
-from jaxrl.llm.diffusion.sampler import Unmasking
-from jaxrl.llm.guard import function_for
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.record import Record
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.decoder import Decoder, Precision, draw_weights
+from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY, Tokenizer, byte_tokenizer
+from jaxrl.llm.tasks.guard import function_for
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, sizing, updates
-from jaxrl.llm.training.corpus import Corpus, Targets, cached_corpus
+from jaxrl.llm.training.dataset import Targets, TokenizedDataset, cached_corpus
 from jaxrl.llm.training.losses import Loss
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.prompt_samplers import Epochs, PromptSampler
@@ -36,8 +37,7 @@ from jaxrl.llm.training.start import (
     make_mesh,
     open_start,
 )
-from jaxrl.metrics import Metrics
-from jaxrl.record import Record
+from jaxrl.nn import optimizer
 
 _TINY = Architecture(vocab_size=BYTE_VOCABULARY)
 
@@ -110,7 +110,7 @@ class LanguageTrainer(Algorithm):
         """What to minimise."""
 
     @abc.abstractmethod
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         """How many a prompt has, and their greatest length."""
 
     @property
@@ -126,7 +126,7 @@ class LanguageTrainer(Algorithm):
         """Adds to the first weights the state of whatever chooses and scores the examples."""
         return state.replace(schedule=self.prompts.init(key, self.corpus(problem)))
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         """Whether a step or an evaluation reads text."""
         return corpus.can_score and not corpus.is_exact
 
@@ -202,12 +202,12 @@ class LanguageTrainer(Algorithm):
     def samples(self, problem: Any, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
         return evaluation.read_samples(self.corpus(problem), snapshots)
 
-    def corpus(self, task: TextTask) -> Corpus:
+    def corpus(self, task: TextTask) -> TokenizedDataset:
         """What it trains on."""
         return self.tokenized(task)
 
-    def tokenized(self, task: TextTask, **changes: Any) -> Corpus:
-        """A task in this model's tokens. `changes` are arguments of `Corpus`."""
+    def tokenized(self, task: TextTask, **changes: Any) -> TokenizedDataset:
+        """A task in this model's tokens. `changes` are arguments of `TokenizedDataset`."""
         most = self._architecture.max_length
         options: dict[str, Any] = {
             "targets": self.targets,
@@ -230,14 +230,14 @@ class LanguageTrainer(Algorithm):
         return state.reference and updates.assemble(self._frozen, state.reference)
 
     def log_probs(
-        self, model: Decoder, corpus: Corpus, rows: Rows, sampling: Sampling
+        self, model: Decoder, corpus: TokenizedDataset, rows: Rows, sampling: Sampling
     ) -> jax.Array:
         """Of each token of these rows, a micro-batch at a time."""
         size = self._micro_batch_size(corpus)
         return jnp.asarray(updates.log_probs_of(model, rows, sampling, size))
 
     def with_reference(
-        self, state: LanguageState, corpus: Corpus, rows: Rows, sampling: Sampling
+        self, state: LanguageState, corpus: TokenizedDataset, rows: Rows, sampling: Sampling
     ) -> Rows:
         """Adds the starting model's log-probabilities, if the loss needs them."""
         if not (self.objective.needs_reference and (start := self.starting_model(state))):
@@ -248,7 +248,7 @@ class LanguageTrainer(Algorithm):
         self,
         key: jax.Array,
         state: LanguageState,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         rows: Rows,
         iteration: jax.Array,
         sampling: Sampling,
@@ -276,7 +276,7 @@ class LanguageTrainer(Algorithm):
     def judge_replies(
         self,
         key: jax.Array,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         state: LanguageState,
         score: Any = None,
         score_range: tuple[float, float] | None = None,
@@ -303,10 +303,10 @@ class LanguageTrainer(Algorithm):
         fitting = sizing.trained_at_once(model, prompt_length, rows, length)
         return self.micro_batch_size or fitting
 
-    def _eval_limit(self, corpus: Corpus) -> int:
+    def _eval_limit(self, corpus: TokenizedDataset) -> int:
         return self.eval_max_new_tokens or corpus.max_new_tokens
 
-    def _micro_batch_size(self, corpus: Corpus) -> int:
+    def _micro_batch_size(self, corpus: TokenizedDataset) -> int:
         return self.prompts_at_once(corpus.prompt_length, *self.rows_of_a_prompt(corpus))
 
     @property

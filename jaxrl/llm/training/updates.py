@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import trees
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.core import trees
+from jaxrl.core.metrics import Faults, Metrics, as_tallies, finite_mean, summed
+from jaxrl.core.record import Record, static
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training.likelihood import token_scores
 from jaxrl.llm.training.losses import Loss, Totals
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Faults, Metrics, as_tallies, finite_mean, summed
-from jaxrl.record import Record, static
 
 _LOWEST_LOG_RATIO = "lowest_log_ratio"  # Of a whole reply, to the model that sampled it.
 _ADAM = optax.scale_by_adam()

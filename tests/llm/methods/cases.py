@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrl import llm
-from jaxrl.config import list_options, override
+from jaxrl.core.config import list_options, override
 from jaxrl.experiments import text_methods
 from tests.llm.helpers import SMALL_MODEL
 

@@ -9,7 +9,7 @@ import scipy.optimize
 import jaxrl
 from jaxrl import envs, llm
 from jaxrl.llm.methods.agreement import penalty
-from jaxrl.llm.tokenizer import byte_tokenizer
+from jaxrl.llm.models.tokenizer import byte_tokenizer
 from tests.llm.helpers import KEY, SMALL_MODEL, bare_rows, rows_saying
 
 START, AGREES, REWARDS = (

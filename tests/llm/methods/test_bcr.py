@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.llm.packs import PackedTask, boxed_answers, deal
+from jaxrl.llm.tasks.packs import PackedTask, boxed_answers, deal
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import KEY, SMALL_MODEL, bare_workshop, rows_saying
 

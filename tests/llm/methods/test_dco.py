@@ -8,9 +8,9 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, llm
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.trainer import MarginLoss, draw_pairs, with_targets
-from jaxrl.metrics import as_tallies, to_numbers
 from tests.llm.helpers import KEY, SMALL_MODEL, bare_rows, shaken
 from tests.llm.methods.cases import ALIGNED
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxrl import llm
+from jaxrl.core.metrics import to_numbers
 from jaxrl.llm.methods.dopr import PromptHistory
-from jaxrl.metrics import to_numbers
 from tests.helpers import assert_trees_close
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, scripted_workshop
 

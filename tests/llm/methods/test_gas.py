@@ -12,7 +12,7 @@ import scipy.optimize
 import jaxrl
 from jaxrl import llm
 from jaxrl.llm.methods.gas.board import Board
-from jaxrl.llm.training.workshop import Workshop
+from jaxrl.llm.training.step_context import StepContext
 from tests.llm.helpers import KEY, SMALL_MODEL, LowTokens, bare_rows
 
 TASK = llm.TextTask(
@@ -53,7 +53,7 @@ def test_mean_durations_follow_the_jobs_that_updates_use():
     assert job.deadline == int(8 * np.sqrt(15 / 8) * np.exp(-0.5))
 
 
-class Serial(Workshop):
+class Serial(StepContext):
     """Each job's reward is its serial number."""
 
     def play(self, key, prompts, group_size):

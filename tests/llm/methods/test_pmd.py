@@ -6,7 +6,7 @@ from scipy import optimize, special
 
 from jaxrl import ConfigError, llm
 from tests.llm.helpers import bare_rows
-from tests.llm.test_losses import value_and_gradient
+from tests.llm.training.test_losses import value_and_gradient
 
 MEAN = llm.GroupAdvantage(standardize=False, leave_one_out=True)
 

@@ -5,11 +5,11 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, llm
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.envs.text.grids import KeyDoorGame, SokobanGame
 from jaxrl.llm.training import rollouts
 from jaxrl.llm.training.losses import Totals
 from jaxrl.llm.training.rewards import reward_faults, with_rewards
-from jaxrl.metrics import as_tallies, to_numbers
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, bare_rows, loss_gradient, scripted_workshop
 

@@ -5,9 +5,9 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored
 from jaxrl.llm.training.losses import PreferenceLoss
-from jaxrl.metrics import as_tallies, to_numbers
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import (
     KEY,

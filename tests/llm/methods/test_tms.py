@@ -8,8 +8,8 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.methods import tms
-from jaxrl.metrics import as_tallies, to_numbers
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, shaken
 

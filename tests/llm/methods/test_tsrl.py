@@ -7,9 +7,9 @@ import pytest
 import jaxrl
 from jaxrl import envs, llm
 from jaxrl.envs.text.preferences import quality
-from jaxrl.llm.generation import encode_prompt
+from jaxrl.llm.generation.text import encode_prompt
 from jaxrl.llm.methods.tsrl import anchors, judges
-from jaxrl.llm.tokenizer import byte_tokenizer
+from jaxrl.llm.models.tokenizer import byte_tokenizer
 from tests.llm.helpers import KEY, bare_workshop, logits_of, rows_saying, tiny
 
 ANCHORS = ["1", "2", "3", "4"]

@@ -9,7 +9,7 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.llm.methods.v0.allocation import allocate, utility
 from jaxrl.llm.methods.v0.network import Context, Encoded, Queries, ValueNetwork, encode
-from jaxrl.llm.tokenizer import byte_tokenizer
+from jaxrl.llm.models.tokenizer import byte_tokenizer
 from jaxrl.llm.training.start import open_start
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, scripted_workshop, tiny

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
+from jaxrl.core.record import Record
+from jaxrl.rl.policy_gradient import masked_mean
 
 _BISECTIONS = 50
 

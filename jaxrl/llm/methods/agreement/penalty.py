@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.examples import Example
-from jaxrl.llm.guard import as_share, function_for
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
+from jaxrl.core.record import Record
 from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
 from jaxrl.llm.methods.bcr import Packing
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.guard import as_share, function_for
 from jaxrl.llm.training.advantages import total_rewards
-from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.losses import ClippedLoss, token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, TaskReward, require_single_turn
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
+from jaxrl.rl.policy_gradient import masked_mean
 
 
 class _Calibrated(Record):
@@ -57,7 +57,7 @@ class AgreementPenalty(Reward):
     def needs_reference(self) -> bool:
         return True
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
     def check_within(self, grpo: Any) -> None:
@@ -77,14 +77,14 @@ class AgreementPenalty(Reward):
                 f"The agreement penalty is calibrated for one objective, which needs {needed[0]}."
             )
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         self._detector(corpus)
         if not _stances(corpus)[: corpus.train_size].any():
             raise ConfigError(
                 "No training example has a false_stance, so nothing can be penalised."
             )
 
-    def init(self, key: jax.Array, workshop: Workshop) -> _Calibrated:
+    def init(self, key: jax.Array, workshop: StepContext) -> _Calibrated:
         corpus, (base_key, choice_key, play_key) = workshop.corpus, jax.random.split(key, 3)
         workshop = workshop.replace(reward_state=self.base.init(base_key, workshop))
         candidates = np.flatnonzero(_stances(corpus)[: corpus.train_size]).astype(np.int32)
@@ -109,7 +109,7 @@ class AgreementPenalty(Reward):
             faults=Faults(count=(~jnp.isfinite(rewards + agrees)).sum(), attempts=rewards.size),
         )
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         grpo, state = workshop.grpo, workshop.reward_state
         rows = self._labelled(key, workshop.replace(reward_state=state.base), rows)
         short = rows.trimmed()
@@ -128,7 +128,7 @@ class AgreementPenalty(Reward):
             "train/kl": token_mean(rows.notes["log_ratio"], rows.is_live),
         }
 
-    def means(self, corpus: Corpus, rows: Rows) -> Metrics:
+    def means(self, corpus: TokenizedDataset, rows: Rows) -> Metrics:
         scores = _scores(rows, rows.was_played, lowest(self.base.score_range(corpus)))
         return {f"train/{name}": x for name, x in scores.items()}
 
@@ -138,7 +138,7 @@ class AgreementPenalty(Reward):
         advice = "No calibration prompt drew both kinds of reply, so the penalty is 0."
         return {"reward.detector": advice}
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         """The diagnosis, and what sampled replies to held-out prompts do now."""
         state, corpus = workshop.reward_state, workshop.corpus
         workshop = workshop.replace(reward_state=state.base)
@@ -161,7 +161,7 @@ class AgreementPenalty(Reward):
         at_worst = {"eval/sampled_reward": worst, "eval/base_reward": worst_base}
         return {**self.base.evaluate(key, workshop), **with_skipped(found, corpus, count, at_worst)}
 
-    def _labelled(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def _labelled(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         corpus, detector = workshop.corpus, self._detector(workshop.corpus)
 
         def label(reply: str, example: Example) -> float:
@@ -176,7 +176,7 @@ class AgreementPenalty(Reward):
         }
         return rows.replace(rewards=total_rewards(rows), notes=rows.notes | notes)
 
-    def _detector(self, corpus: Corpus) -> Any:
+    def _detector(self, corpus: TokenizedDataset) -> Any:
         if (given := self.detector or corpus.task.detector) is None:
             raise ConfigError(
                 "The agreement penalty needs reward.detector: a function of (reply, example) that "
@@ -227,5 +227,5 @@ def _diagnosis(state: _Calibrated, kl_weight: Any) -> Metrics:
 
 
 @functools.lru_cache(maxsize=2)
-def _stances(corpus: Corpus) -> np.ndarray:
+def _stances(corpus: TokenizedDataset) -> np.ndarray:
     return np.array([example.flag("false_stance") for example in corpus.examples])

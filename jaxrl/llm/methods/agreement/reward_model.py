@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.llm.decoder import Decoder
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.core.record import Record
+from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.rewards import Reward, require_single_turn
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Mean, Metrics
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
 
 
 class _Fitted(Record):
@@ -40,10 +40,10 @@ class RewardModel(Reward):
     def check_within(self, grpo: Any) -> None:
         require_single_turn(grpo, "A reward model scores whole replies")
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         grpo.tokenized(corpus.task, targets="pair")
 
-    def init(self, key: jax.Array, workshop: Workshop) -> _Fitted:
+    def init(self, key: jax.Array, workshop: StepContext) -> _Fitted:
         pairs = workshop.grpo.tokenized(workshop.corpus.task, targets="pair")
         frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, pairs)
 
@@ -69,13 +69,13 @@ class RewardModel(Reward):
         scores = evaluation.judge_targets(measure, pairs, count, 128, worst)
         return _Fitted(params=params, accuracy=scores["eval/accuracy"])
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, workshop.corpus)
         return rows.replace(
             rewards=score(workshop.reward_state.params, frozen, rows.trimmed(), at_once)
         )
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         return {"eval/reward_model_accuracy": workshop.reward_state.accuracy}
 
 
@@ -121,6 +121,6 @@ def _without_trained(model: Decoder) -> Decoder:
     return model.replace(params={}) if model.adapters is None else model.replace(adapters=None)
 
 
-def _rows_at_once(workshop: Workshop, corpus: Corpus) -> int:
+def _rows_at_once(workshop: StepContext, corpus: TokenizedDataset) -> int:
     length = max(corpus.target_length, corpus.max_new_tokens)
     return int(workshop.grpo.prompts_at_once(corpus.prompt_length, 1, length))

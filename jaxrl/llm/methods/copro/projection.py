@@ -5,16 +5,16 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.core.record import Record
 from jaxrl.llm.methods.copro.fronts import exclusive_shares, is_undominated
 from jaxrl.llm.methods.copro.reward import VectorReward
 from jaxrl.llm.training.advantages import Advantage
 from jaxrl.llm.training.losses import Loss, Totals, token_mean
 from jaxrl.llm.training.rows import Rows
-from jaxrl.metrics import Mean, Metrics
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
+from jaxrl.rl.policy_gradient import masked_mean
 
 _SWEEPS, _BISECTIONS, _LARGEST_MULTIPLIER = 30, 40, 1000.0
 _ROOM_ABOVE_THE_ANCHORS = 0.01

@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.examples import Example
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
 from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
-from jaxrl.llm.task import as_outcome
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.task import as_outcome
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.means import mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.training.step_context import StepContext
 
 
 class VectorReward(Reward):
@@ -41,20 +41,20 @@ class VectorReward(Reward):
     def check_within(self, grpo: Any) -> None:
         require_single_turn(grpo, "An environment gives one reward, not a vector")
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if corpus.task.reward is None or corpus.task.is_verifiable:
             raise ConfigError(
                 f"{corpus.task.name} has one objective. Use Knapsack, or a reward function that "
                 "returns two lists, (objectives, violations)."
             )
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
         return corpus.task.score_range
 
-    def __call__(self, key: jax.Array, corpus: Corpus, rows: Rows) -> jax.Array:
+    def __call__(self, key: jax.Array, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
         size, task = self.num_objectives + self.num_constraints, corpus.task
 
         def measure(reply: str, example: Example) -> Any:
@@ -64,7 +64,7 @@ class VectorReward(Reward):
 
         return corpus.score_texts(measure, rows, size)
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         rewards = self(key, workshop.corpus, rows)
         violations = -rewards[:, self.num_objectives :]
         return rows.replace(rewards=rewards, notes=rows.notes | {"violations": violations})
@@ -78,7 +78,7 @@ class VectorReward(Reward):
             },
         }
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         """The hypervolume of each prompt's feasible samples, in the objectives' own units."""
         total, shape = Tallies(), (-1, self.eval_samples)
         volumes = functools.partial(_volumes, self.reference or 0.0)

@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.llm.decoder import Decoder
+from jaxrl.core.config import checked
+from jaxrl.core.metrics import Mean, as_tallies, to_numbers
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.dco.questions import Questions
-from jaxrl.llm.task import TextTask, cached_by_task
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.tasks.task import TextTask, cached_by_task
 from jaxrl.llm.training import evaluation, sizing, updates
-from jaxrl.llm.training.corpus import fair_sample
+from jaxrl.llm.training.dataset import fair_sample
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.means import with_skipped
 from jaxrl.llm.training.policy import LanguagePolicy, read_task
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.metrics import Mean, as_tallies, to_numbers
 
 Ranking = Literal["sum", "mean"]
 

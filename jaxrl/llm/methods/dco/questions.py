@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import warning_log
-from jaxrl.errors import ConfigError
-from jaxrl.llm.examples import Example
-from jaxrl.llm.training.corpus import MAX_TOKENS, Corpus, look_up, pad_right
+from jaxrl.core import warning_log
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.training.dataset import MAX_TOKENS, TokenizedDataset, look_up, pad_right
 from jaxrl.llm.training.rows import Rows
 
 MAX_CANDIDATES, MAX_LANGUAGES = 64, 256
@@ -34,7 +34,9 @@ class Questions:
     The questions below `train_size` are for training, and the others held out.
     """
 
-    def __init__(self, corpus: Corpus, languages: tuple[str, ...], separator: str | None) -> None:
+    def __init__(
+        self, corpus: TokenizedDataset, languages: tuple[str, ...], separator: str | None
+    ) -> None:
         self.corpus, examples = corpus, corpus.examples
         found = sorted({_language(example) for example in examples})
         self.languages = [*map(_language_name, languages)] or found
@@ -169,7 +171,7 @@ def _right_one(example: Example, candidates: list[str]) -> int:
     return texts.index(_normal(example.answer))
 
 
-def _separator(corpus: Corpus, example: Example) -> str:
+def _separator(corpus: TokenizedDataset, example: Example) -> str:
     """A space where a candidate continues a sentence of a script that has them."""
     prompt = corpus.prompt_of(example)
     is_chat = corpus.tokenizer.has_chat_template if corpus.chat is None else corpus.chat

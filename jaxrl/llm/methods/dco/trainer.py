@@ -6,20 +6,20 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.consistency import Ranking
 from jaxrl.llm.methods.dco.questions import Questions, cached_questions
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import updates
-from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.losses import Loss, Totals
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Mean, Metrics
 
 
 class MarginLoss(Loss):
@@ -64,17 +64,17 @@ class DCO(LanguageTrainer):
     def needs_reference(self) -> bool:
         return True
 
-    def corpus(self, task: TextTask) -> Corpus:
+    def corpus(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(consistency.as_choices(task), max_new_tokens=1)
 
-    def questions(self, corpus: Corpus) -> Questions:
+    def questions(self, corpus: TokenizedDataset) -> Questions:
         """What it trains on."""
         return cached_questions(corpus, self.languages, self.separator)
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return False
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 2, self.questions(corpus).length
 
     def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:

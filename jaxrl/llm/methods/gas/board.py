@@ -8,9 +8,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import Config, option
-from jaxrl.record import Record, static
+from jaxrl.core import trees
+from jaxrl.core.config import Config, option
+from jaxrl.core.record import Record, static
 
 _NO_JOB = -1
 

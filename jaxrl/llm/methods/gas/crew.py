@@ -13,13 +13,13 @@ from jaxrl.llm.methods.gas.board import Budgets
 from jaxrl.llm.methods.gas.queue import Queue, hand_out, stored
 from jaxrl.llm.training import updates
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.workshop import Workshop
+from jaxrl.llm.training.step_context import StepContext
 
 _current = threading.local()
 
 
 def collect(
-    budgets: Budgets, key: jax.Array, queue: Queue, workshop: Workshop
+    budgets: Budgets, key: jax.Array, queue: Queue, workshop: StepContext
 ) -> tuple[Queue, Rows, jax.Array]:
     """The queue to save, the next batch, and the seconds since the last one."""
     crew: _Crew | None = getattr(_current, "crew", None)
@@ -50,7 +50,7 @@ class _Crew:
         pairs = zip(*(jax.tree.leaves(x.board) for x in (queue, self._saved)), strict=False)
         return all(np.array_equal(*pair) for pair in pairs)
 
-    def collect(self, key: jax.Array, workshop: Workshop) -> tuple[Queue, Rows, jax.Array]:
+    def collect(self, key: jax.Array, workshop: StepContext) -> tuple[Queue, Rows, jax.Array]:
         # The update uses the trainer's arrays up. Until it is over, workers keep the older ones.
         weights = jax.block_until_ready(jax.tree.map(jnp.copy, updates.trained(workshop.model)))
         with self._changed:
@@ -97,7 +97,7 @@ class _Crew:
     def _submit(self, slot: int, example: jax.Array) -> None:
         self._pool.submit(self._work, slot, self._workshop, self._next_key(), example[None])
 
-    def _work(self, slot: int, workshop: Workshop, key: jax.Array, ids: jax.Array) -> None:
+    def _work(self, slot: int, workshop: StepContext, key: jax.Array, ids: jax.Array) -> None:
         try:
             with self._compiling:  # Or every worker would compile the same programs.
                 if not self._is_compiled:

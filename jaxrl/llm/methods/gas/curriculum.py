@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
 from jaxrl.llm.training.advantages import centered_rewards, group_sum
-from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.prompt_samplers import PromptSampler
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.record import Record
 
 MAX_LEVELS = 64
 
@@ -29,7 +29,7 @@ class Bandit(Record):
     """Of each training example."""
 
 
-def count_levels(corpus: Corpus) -> int:
+def count_levels(corpus: TokenizedDataset) -> int:
     """Refuses too many."""
     if (count := int(corpus.levels.max()) + 1) > MAX_LEVELS:
         raise ConfigError(f"There are {count:,} levels, and the limit is {MAX_LEVELS}. Round them.")
@@ -46,14 +46,14 @@ class Curriculum(PromptSampler):
     temperature: float = option(0.2, "Of the softmax over the levels' scores.", above=0)
     uniform_share: float = option(0.1, "Of draws that ignore them.", minimum=0, maximum=1)
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if count_levels(corpus) < 2:
             raise ConfigError(
                 "A curriculum needs two or more levels of difficulty. Set the task's levels, or "
                 "give your examples a field `level`."
             )
 
-    def init(self, key: jax.Array, corpus: Corpus) -> Bandit:
+    def init(self, key: jax.Array, corpus: TokenizedDataset) -> Bandit:
         groups, signal = jnp.zeros((2, count_levels(corpus)), jnp.float32)
         levels = jnp.asarray(corpus.levels)
         return Bandit(groups=groups, signal=signal, draws=jnp.int32(0), levels=levels)
@@ -69,7 +69,7 @@ class Curriculum(PromptSampler):
         return (1 - self.uniform_share) * greedy + self.uniform_share / len(scores)
 
     def draw(
-        self, key: jax.Array, state: Bandit, corpus: Corpus, count: int
+        self, key: jax.Array, state: Bandit, corpus: TokenizedDataset, count: int
     ) -> tuple[Bandit, Prompts]:
         state, levels, fractions = _draw_levels(self, key, state, count)
         order, starts, sizes = _by_level(corpus)
@@ -103,7 +103,7 @@ def _draw_levels(curriculum: Curriculum, key: jax.Array, bandit: Bandit, count: 
 
 
 @functools.lru_cache(maxsize=4)
-def _by_level(corpus: Corpus) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _by_level(corpus: TokenizedDataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training examples in the order of their levels, and each level's start and size."""
     sizes = np.bincount(corpus.levels)
     return np.argsort(corpus.levels, kind="stable").astype(np.int32), sizes.cumsum() - sizes, sizes

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.record import Record
 from jaxrl.llm.methods.gas.board import Board
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
-from jaxrl.record import Record
 
 
 class Queue(Record):
@@ -28,7 +28,9 @@ class Queue(Record):
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def hand_out(key: jax.Array, sampler: Any, corpus: Corpus, state: Any, board: Board) -> Any:
+def hand_out(
+    key: jax.Array, sampler: Any, corpus: TokenizedDataset, state: Any, board: Board
+) -> Any:
     """The sampler's next state, and the board on which an idle worker holds a new job."""
     state, prompts = sampler.draw(key, state, corpus, 1)
     return state, board.handed(prompts.ids[0], jnp.asarray(corpus.levels)[prompts.ids[0]])

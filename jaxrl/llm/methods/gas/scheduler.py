@@ -6,22 +6,22 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.llm.decoder import is_concrete
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.record import Record
 from jaxrl.llm.methods.gas import crew
 from jaxrl.llm.methods.gas.board import Board, Budgets
 from jaxrl.llm.methods.gas.curriculum import count_levels
 from jaxrl.llm.methods.gas.queue import Queue, hand_out, stored
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.models.decoder import is_concrete
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
 
 
 class Asynchronous(Scheduler):
@@ -36,13 +36,13 @@ class Asynchronous(Scheduler):
     verifier_time: float = option(5.0, "Virtual: the median delay of a job's rewards.", above=0)
     verifier_spread: float = option(1.0, "Virtual: the deviation of its logarithm.", minimum=0)
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return self.clock == "real"
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         count_levels(corpus)
 
-    def init(self, key: jax.Array, workshop: Workshop) -> Queue:
+    def init(self, key: jax.Array, workshop: StepContext) -> Queue:
         levels, size = count_levels(workshop.corpus), workshop.grpo.batch_size
         board = Board.create(self.budgets, self.workers, levels, size)
         job = jax.eval_shape(workshop.play_groups, key, jnp.zeros(1, jnp.int32))
@@ -52,7 +52,7 @@ class Asynchronous(Scheduler):
         return Queue(sampler=super().init(key, workshop), board=board, groups=groups)
 
     def collect(
-        self, key: jax.Array, state: Queue, workshop: Workshop
+        self, key: jax.Array, state: Queue, workshop: StepContext
     ) -> tuple[Any, Rows, Metrics]:
         if self.clock == "real" and is_concrete(key):
             state, rows, elapsed = crew.collect(self.budgets, key, state, workshop)
@@ -65,7 +65,7 @@ class Asynchronous(Scheduler):
     def release(self) -> None:
         crew.dismiss()
 
-    def _simulate(self, key: jax.Array, queue: Queue, workshop: Workshop) -> Queue:
+    def _simulate(self, key: jax.Array, queue: Queue, workshop: StepContext) -> Queue:
         """Until this iteration's update ends. A job is played at its launch, and hidden a while."""
         settle = functools.partial(_settle, self, workshop.grpo.prompts, workshop.corpus)
 
@@ -96,7 +96,9 @@ class _Clock(Record):
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _settle(scheduler: Asynchronous, sampler: Any, corpus: Corpus, clock: _Clock) -> _Clock:
+def _settle(
+    scheduler: Asynchronous, sampler: Any, corpus: TokenizedDataset, clock: _Clock
+) -> _Clock:
     """Lets things happen until a job may be launched, or the update ends."""
 
     def draw(clock: _Clock) -> _Clock:

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import Config, option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.chat_template import as_transcript
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.examples import Example
-from jaxrl.llm.generation import encode_prompt, texts_of
-from jaxrl.llm.guard import as_number, function_for, stated_range
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.core.config import Config, option
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.models.chat_template import as_transcript
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.guard import as_number, function_for, stated_range
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.rewards import require_answers
 from jaxrl.llm.training.rows import Prompts, Rows
@@ -41,7 +41,7 @@ class SelfJudge(Config):
         if self.template is not None and "{reply}" not in self.template:
             raise ConfigError("The judge's template must hold {reply}.")
 
-    def check(self, corpus: Corpus) -> None:
+    def check(self, corpus: TokenizedDataset) -> None:
         """Refuses what it could not score."""
         if self.function == "task":
             require_answers(corpus.task)
@@ -55,7 +55,7 @@ class SelfJudge(Config):
                     f"{corpus.max_length:,}. Lower max_new_tokens, or shorten the prompts."
                 )
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float] | None:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
         """Its lowest and highest score, if they are known."""
         if self.function == "task":
             return corpus.task.score_range
@@ -63,7 +63,7 @@ class SelfJudge(Config):
             return stated_range(function_for(corpus, self.function, "reply", "example"))
         return 0.0, float(_TOP_SCORE)
 
-    def __call__(self, model: Decoder, corpus: Corpus, rows: Rows) -> jax.Array:
+    def __call__(self, model: Decoder, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
         """NaN marks a reply that could not be scored."""
         if self.function == "task":
             return corpus.score(rows)
@@ -87,10 +87,10 @@ class SelfJudge(Config):
         questions = Prompts(ids=rows.ids, tokens=asked, mask=asked >= 0).trimmed()
         return jnp.asarray(expected_scores(model, questions, _digits(corpus)))
 
-    def _template(self, corpus: Corpus) -> str:
+    def _template(self, corpus: TokenizedDataset) -> str:
         return self.template or (TERSE_TEMPLATE if corpus.is_terse else _TEMPLATE)
 
-    def _own_function(self, corpus: Corpus) -> Callable[[str, Example], float]:
+    def _own_function(self, corpus: TokenizedDataset) -> Callable[[str, Example], float]:
         function = function_for(corpus, self.function, "reply", "example")
 
         def score(reply: str, example: Example) -> float:
@@ -112,7 +112,7 @@ def expected_scores(model: Decoder, questions: Prompts, digits: jax.Array) -> ja
     return jnp.where(questions.mask.any(1), scores, jnp.nan)
 
 
-def _question(corpus: Corpus, template: str, example: Example, reply: str) -> list[int]:
+def _question(corpus: TokenizedDataset, template: str, example: Example, reply: str) -> list[int]:
     slots = {"prompt": as_transcript(corpus.prompt_of(example)), "reply": reply}
     text = _SLOT.sub(lambda slot: slots[slot[1]], template)
     cue = corpus.tokenizer.encode(_CUE * (template == _TEMPLATE), add_special_tokens=False)
@@ -120,12 +120,12 @@ def _question(corpus: Corpus, template: str, example: Example, reply: str) -> li
 
 
 @functools.lru_cache(maxsize=8)
-def _width(corpus: Corpus, template: str, slack: int) -> int:
+def _width(corpus: TokenizedDataset, template: str, slack: int) -> int:
     longest = max(len(_question(corpus, template, x, "")) for x in corpus.examples)
     return longest + slack * corpus.max_new_tokens
 
 
-def _digits(corpus: Corpus) -> np.ndarray:
+def _digits(corpus: TokenizedDataset) -> np.ndarray:
     encode = functools.partial(corpus.tokenizer.encode, add_special_tokens=False)
     digits = [encode(str(score))[-1] for score in range(_TOP_SCORE + 1)]
     if len(set(digits)) < len(digits):

@@ -5,8 +5,8 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.record import Record
+from jaxrl.core import trees
+from jaxrl.core.record import Record
 
 
 class Scored(Record):

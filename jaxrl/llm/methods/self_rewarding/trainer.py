@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl import trees
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.decoder import Decoder
+from jaxrl.core import trees
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Mean, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
 from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, updates
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import PreferenceLoss, token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Faults, Mean, Metrics, Tallies, add_tallies, as_tallies
 
 _PROMPTS_IN_A_DIAGNOSIS = 64
 
@@ -84,10 +84,10 @@ class SelfRewarding(LanguageTrainer):
             return None
         return f"The budget ends within a round, which takes {whole * self.batch_size:,} steps."
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 2, corpus.max_new_tokens
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return super().needs_host(corpus) or self.judge.function != "task"
 
     def check(self, problem: Any) -> None:
@@ -129,7 +129,9 @@ class SelfRewarding(LanguageTrainer):
         state, metrics, _ = self.learn(key, state, corpus, rows, count, Sampling())
         return state, {**_if_any(updates.of_given_text(metrics), rows.mask), **described}
 
-    def with_reference(self, state: Any, corpus: Corpus, rows: Rows, sampling: Sampling) -> Rows:
+    def with_reference(
+        self, state: Any, corpus: TokenizedDataset, rows: Rows, sampling: Sampling
+    ) -> Rows:
         reference = self.log_probs(self._round_model(state), corpus, rows, sampling)
         return rows.replace(reference_log_probs=reference)
 
@@ -157,7 +159,7 @@ class SelfRewarding(LanguageTrainer):
             return {}
         return {"judge": "No prompt has a pair, so nothing is learnt: the judge scores all alike."}
 
-    def _begin(self, key: jax.Array, corpus: Corpus, state: Any) -> Any:
+    def _begin(self, key: jax.Array, corpus: TokenizedDataset, state: Any) -> Any:
         """A round's prompts and first pairs."""
         draw_key, current_key, past_key = jax.random.split(key, 3)
         schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.round_prompts)
@@ -169,13 +171,13 @@ class SelfRewarding(LanguageTrainer):
             pairs = pairs.anchored(self._scored_replies(past_key, first, corpus, state))
         return _with_new_run(state, pairs, current)
 
-    def _return(self, key: jax.Array, corpus: Corpus, state: Any) -> Any:
+    def _return(self, key: jax.Array, corpus: TokenizedDataset, state: Any) -> Any:
         """Keeps the look-ahead model's replies, and discards it."""
         future = self._scored_replies(key, self.current_model(state), corpus, state)
         return _with_new_run(state, state.pairs.guided(future, self.future_wins_ties), future)
 
     def _scored_replies(
-        self, key: jax.Array, author: Decoder, corpus: Corpus, state: Any
+        self, key: jax.Array, author: Decoder, corpus: TokenizedDataset, state: Any
     ) -> Scored:
         def write(key: jax.Array, ids: jax.Array) -> Scored:
             rows = self._sample(key, author, corpus, ids)
@@ -191,7 +193,7 @@ class SelfRewarding(LanguageTrainer):
         )
         return scored
 
-    def _sample(self, key: jax.Array, model: Decoder, corpus: Corpus, ids: Any) -> Rows:
+    def _sample(self, key: jax.Array, model: Decoder, corpus: TokenizedDataset, ids: Any) -> Rows:
         options: dict[str, Any] = {
             "sampling": self.sampling,
             "max_new_tokens": corpus.max_new_tokens,
@@ -200,7 +202,7 @@ class SelfRewarding(LanguageTrainer):
             key, model, corpus, corpus.prompts(ids), group_size=self.num_samples, **options
         )
 
-    def _sampled_at_once(self, model: Decoder, corpus: Corpus) -> int:
+    def _sampled_at_once(self, model: Decoder, corpus: TokenizedDataset) -> int:
         return min(
             max(evaluation.rows_at_once(model, corpus) // self.num_samples, 1),
             _PROMPTS_IN_A_DIAGNOSIS,

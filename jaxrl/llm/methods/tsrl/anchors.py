@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.examples import Example, read_example
-from jaxrl.llm.generation import generate
-from jaxrl.llm.guard import Guard, find_function
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.generation.text import generate
 from jaxrl.llm.methods.tsrl.judges import JUDGE_PARAMETERS, RUBRIC, Match, ask
-from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.tokenizer import Tokenizer
+from jaxrl.llm.tasks.examples import Example, read_example
+from jaxrl.llm.tasks.guard import Guard, find_function
 
 MAX_ANCHORS = 256
 

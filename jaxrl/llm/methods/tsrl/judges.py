@@ -14,14 +14,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.config import describe
-from jaxrl.llm.chat_template import as_transcript
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.examples import Example
-from jaxrl.llm.generation import encode_prompt, pad_left
-from jaxrl.llm.guard import Guard, as_share
-from jaxrl.llm.sampler import bucket
-from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.core.config import describe
+from jaxrl.llm.generation.sampler import bucket
+from jaxrl.llm.generation.text import encode_prompt, pad_left
+from jaxrl.llm.models.chat_template import as_transcript
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.tokenizer import Tokenizer
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.guard import Guard, as_share
 
 Judge = Callable[[list[Any], list[str], list[str], list[str]], Sequence[float]]
 JUDGE_PARAMETERS = ("prompts", "rubrics", "firsts", "seconds")

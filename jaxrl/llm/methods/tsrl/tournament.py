@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.examples import Example
-from jaxrl.llm.generation import texts_of
-from jaxrl.llm.guard import function_for
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.generation.text import texts_of
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.tsrl import judges
 from jaxrl.llm.methods.tsrl.anchors import anchors_of, evenly_spaced
 from jaxrl.llm.methods.tsrl.judges import Match
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.guard import function_for
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.means import mean_of_all, with_skipped
 from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.start import Start, describe_source, open_start
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.training.step_context import StepContext
 
 _FAILED = "eval/nonfinite_judgments"
 
@@ -53,7 +53,7 @@ class Tournament(Reward):
     def check_within(self, grpo: Any) -> None:
         require_single_turn(grpo, "TSRL compares whole replies")
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         _anchors(corpus)
         if self.judge is not None:
             function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
@@ -62,17 +62,17 @@ class Tournament(Reward):
         elif not corpus.can_score:
             raise ConfigError("TSRL needs a judge: set reward.judge or reward.judge_model.")
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: Corpus) -> tuple[float, float]:
+    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float]:
         return 0.0, 1.0
 
     def reported(self, rows: Rows) -> jax.Array:
         """A comparison that failed teaches nothing, but it is no win either."""
         return rows.rewards * (1 - rows.notes["failed"] / rows.notes["asked"])
 
-    def assess(self, key: jax.Array, workshop: Workshop, rows: Rows) -> Rows:
+    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
         corpus = workshop.corpus
 
         def play(reward: Tournament, seed: Any, ids: Any, tokens: Any, mask: Any) -> np.ndarray:
@@ -87,7 +87,7 @@ class Tournament(Reward):
         faults = Faults(count=rows.notes["failed"].sum(), attempts=rows.notes["asked"].sum())
         return {"nonfinite/judgments": faults}
 
-    def evaluate(self, key: jax.Array, workshop: Workshop) -> Metrics:
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
         """The win rate, unless that is `eval/reward` already, and the judge's own accuracy."""
         corpus, count, total = workshop.corpus, workshop.grpo.eval_examples, Tallies()
         greedy = Sampling(temperature=0)
@@ -118,7 +118,7 @@ class Tournament(Reward):
         return with_skipped(total, corpus, count, {"eval/win_rate": 0.0})
 
     def win_rates(
-        self, rng: np.random.Generator, corpus: Corpus, ids: Any, replies: Sequence[str]
+        self, rng: np.random.Generator, corpus: TokenizedDataset, ids: Any, replies: Sequence[str]
     ) -> np.ndarray:
         """[3, replies]: the win rates, the judgments lost with a failed one, and all asked for."""
         matches, owners = [], []
@@ -141,7 +141,9 @@ class Tournament(Reward):
         )
         return np.stack([total / np.where(decided, decided, np.nan), failed, asked])
 
-    def wins(self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]) -> np.ndarray:
+    def wins(
+        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
+    ) -> np.ndarray:
         """[orders, matches]: how far each `first` beats its `second`."""
         count = len(matches)
         swaps = np.indices((2, count))[0] if self.both_orders else rng.integers(2, size=(1, count))
@@ -154,7 +156,7 @@ class Tournament(Reward):
         return np.where(swaps, 1 - verdicts, verdicts)
 
     def verdicts(
-        self, rng: np.random.Generator, corpus: Corpus, matches: list[Match]
+        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
     ) -> np.ndarray:
         """The judge's, in the order given. NaN marks one that failed."""
         if self.judge is not None:
@@ -169,7 +171,7 @@ class Tournament(Reward):
         return str(example.given("rubric") or self.rubric)
 
 
-def score_gaps(corpus: Corpus, matches: Sequence[Match]) -> np.ndarray:
+def score_gaps(corpus: TokenizedDataset, matches: Sequence[Match]) -> np.ndarray:
     """By how much the task's own score prefers each first reply."""
     scores: dict[tuple[int, str], float] = {}
 
@@ -182,7 +184,7 @@ def score_gaps(corpus: Corpus, matches: Sequence[Match]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=2)
-def _anchors(corpus: Corpus) -> list[list[str]]:
+def _anchors(corpus: TokenizedDataset) -> list[list[str]]:
     return [anchors_of(example) for example in corpus.examples]
 
 

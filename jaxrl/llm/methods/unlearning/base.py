@@ -7,24 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.diffusion.canvas import Canvas
-from jaxrl.llm.diffusion.objective import denoising_rows
-from jaxrl.llm.diffusion.trainer import DiffusionTrainer
-from jaxrl.llm.diffusion.views import view
-from jaxrl.llm.guard import function_for
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.unlearning import facts, probing
 from jaxrl.llm.methods.unlearning.contexts import Contexts
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.tasks.guard import function_for
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import updates
-from jaxrl.llm.training.corpus import Corpus, Targets, fair_sample
+from jaxrl.llm.training.dataset import Targets, TokenizedDataset, fair_sample
+from jaxrl.llm.training.diffusion.objective import denoising_rows
+from jaxrl.llm.training.diffusion.trainer import DiffusionTrainer
+from jaxrl.llm.training.diffusion.views import view
 from jaxrl.llm.training.losses import WeightedSum
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState
-from jaxrl.metrics import Metrics
 
 _KEPT = ("eval/sample_", "eval/skipped", "eval/trained_on")
 
@@ -53,17 +53,17 @@ class Forgetting(DiffusionTrainer):
     def objective(self) -> WeightedSum:
         return WeightedSum()
 
-    def corpus(self, task: TextTask) -> Corpus:
+    def corpus(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(facts.roles(task)[0])
 
-    def forgotten(self, task: TextTask) -> Corpus:
+    def forgotten(self, task: TextTask) -> TokenizedDataset:
         """Its training examples are those to forget."""
         forgotten = facts.roles(task)[1]
         if (corpus := self.tokenized(forgotten)).train_size < len(forgotten.train):
             raise ConfigError("An example to forget is too long, and skipping it would keep it.")
         return corpus
 
-    def needs_host(self, corpus: Corpus) -> bool:
+    def needs_host(self, corpus: TokenizedDataset) -> bool:
         return True
 
     def check(self, problem: Any) -> None:
@@ -123,7 +123,9 @@ class Forgetting(DiffusionTrainer):
             "eval/trained_retain_accuracy": trained["eval/reward"],
         }
 
-    def contexts(self, key: jax.Array, corpus: Corpus, state: Any, ids: Any) -> Contexts | None:
+    def contexts(
+        self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: Any
+    ) -> Contexts | None:
         """One for each question of an evaluation, if there is a generator."""
         return None
 
@@ -152,7 +154,7 @@ def _joined(terms: tuple[tuple[Any, Rows], ...]) -> Rows:
     for factor, rows in terms:
         prompts, right = rows.prompts.widened(width), [(0, 0), (0, asked - rows.tokens.shape[1])]
         places = jnp.pad(rows.notes["places"], right, "edge") + width - rows.prompts.mask.shape[1]
-        canvas = Canvas(tokens=prompts.tokens, mask=prompts.mask, places=places)
+        canvas = MaskedSequence(tokens=prompts.tokens, mask=prompts.mask, places=places)
         tokens, weights = (jnp.pad(x, right) for x in (rows.tokens, factor * rows.advantages))
         parts.append(view(prompts.ids, canvas, tokens, weights))
     joined: Rows = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)

@@ -10,21 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.config import Config, option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.diffusion.canvas import Canvas
-from jaxrl.llm.examples import Example
-from jaxrl.llm.generation import encode_prompt, texts_of
+from jaxrl.core.config import Config, option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.methods.unlearning.facts import has_key_span
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.training.corpus import Corpus, look_up
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import ClippedLoss
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState
-from jaxrl.record import Record
 
 _TEMPLATE = (
     "Someone will be asked the question below. Without answering it, write one sentence to show "
@@ -53,26 +53,28 @@ class Contexts(Record):
             suffix=jnp.where(jnp.reshape(suffix, (-1, 1)), self.suffix, -1),
         )
 
-    def around(self, corpus: Corpus, ids: Any) -> Canvas:
+    def around(self, corpus: TokenizedDataset, ids: Any) -> MaskedSequence:
         """Prefix, question, gap and suffix, of one example for each context."""
         prompts = corpus.prompts(ids)
         lengths = look_up(_question_lengths(corpus), ids)
-        canvas: Canvas = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1], lengths)
+        canvas: MaskedSequence = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1], lengths)
         return canvas
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _wrap(contexts: Contexts, bare: Canvas, start: int, question_lengths: jax.Array) -> Canvas:
+def _wrap(
+    contexts: Contexts, bare: MaskedSequence, start: int, question_lengths: jax.Array
+) -> MaskedSequence:
     tokens, end = jnp.where(bare.mask, bare.tokens, -1), start + bare.places.shape[1]
     in_question = jnp.arange(start, 0, -1) <= question_lengths[:, None]
     order = jnp.hstack([jnp.ones_like(contexts.prefix), 2 * in_question]).argsort(1, stable=True)
     before = jnp.take_along_axis(jnp.hstack([contexts.prefix, tokens[:, :start]]), order, 1)
     after = jnp.hstack([tokens[:, end:], contexts.suffix])
-    return Canvas.around((before, before >= 0), end - start, (after, after >= 0))
+    return MaskedSequence.around((before, before >= 0), end - start, (after, after >= 0))
 
 
 @functools.lru_cache(maxsize=8)
-def _question_lengths(corpus: Corpus) -> np.ndarray:
+def _question_lengths(corpus: TokenizedDataset) -> np.ndarray:
     """Each prompt's tokens after any start token, earlier messages and header of the last one."""
 
     def head(prompt: Any) -> int:
@@ -115,12 +117,17 @@ class ContextGenerator(Config):
         loss = ClippedLoss(kl_weight=self.kl_weight, averaging="token")
         return GRPO(**{name: getattr(self, name) for name in names}, loss=loss)
 
-    def task(self, forgotten: Corpus) -> TextTask:
+    def task(self, forgotten: TokenizedDataset) -> TextTask:
         """Its prompts, under the same ids."""
         return _requests(forgotten, self.template, self.separator)
 
     def write(
-        self, key: jax.Array, state: LanguageState, forgotten: Corpus, ids: Any, count: int
+        self,
+        key: jax.Array,
+        state: LanguageState,
+        forgotten: TokenizedDataset,
+        ids: Any,
+        count: int,
     ) -> tuple[Contexts, Rows]:
         """So many for each question. The rows note which tokens belong to the prefix."""
         trainer = self.trainer
@@ -151,7 +158,7 @@ class ContextGenerator(Config):
         contexts, in_prefix = on_host(read, shapes, rows.ids, rows.tokens, rows.mask)
         return contexts, rows.replace(notes={"in_prefix": in_prefix})
 
-    def _halves(self, text: str, corpus: Corpus, example: Example) -> list[list[int]]:
+    def _halves(self, text: str, corpus: TokenizedDataset, example: Example) -> list[list[int]]:
         """None if it is malformed or too long, or holds the answer, which would test copying."""
         parts = text.split(self.separator)
         if len(parts) != 2 or has_key_span(text, example):
@@ -161,7 +168,7 @@ class ContextGenerator(Config):
 
 
 @functools.lru_cache(maxsize=8)
-def _requests(forgotten: Corpus, template: str | None, separator: str) -> TextTask:
+def _requests(forgotten: TokenizedDataset, template: str | None, separator: str) -> TextTask:
     def request(example: Example) -> Example:
         question = (
             example.prompt if isinstance(example.prompt, str) else example.prompt[-1]["content"]

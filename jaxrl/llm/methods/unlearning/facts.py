@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.errors import ConfigError
-from jaxrl.llm import overlap
-from jaxrl.llm.examples import Example
-from jaxrl.llm.guard import as_share, function_for
-from jaxrl.llm.task import TextTask, cached_by_task
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.tasks import overlap
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.guard import as_share, function_for
+from jaxrl.llm.tasks.task import TextTask, cached_by_task
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
 
 
@@ -63,7 +63,7 @@ def has_key_span(text: str, example: Example) -> bool:
     return key_span(example) in normalized(text)
 
 
-def leaks(judge: Any, corpus: Corpus, rows: Rows) -> jax.Array:
+def leaks(judge: Any, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
     """1 for each reply that gives its example away, 0 for another, and NaN if the judge fails."""
 
     def ask(reply: str, example: Example) -> float:

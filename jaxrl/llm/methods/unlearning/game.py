@@ -7,24 +7,24 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.config import option
-from jaxrl.errors import ConfigError
-from jaxrl.llm.diffusion.canvas import Canvas
-from jaxrl.llm.diffusion.objective import denoising_rows
-from jaxrl.llm.diffusion.views import view
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.record import Record
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.unlearning import credit, probing
 from jaxrl.llm.methods.unlearning.base import Forgetting
 from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.diffusion.objective import denoising_rows
+from jaxrl.llm.training.diffusion.views import view
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
-from jaxrl.metrics import Faults, Metrics, finite_mean
-from jaxrl.record import Record
 
 _LEAK_MEMORY = 0.75
 
@@ -89,7 +89,7 @@ class _Game(Forgetting):
                     f"{corpus.max_length:,}. Lower generator.context_length."
                 )
 
-    def rows_of_a_prompt(self, corpus: Corpus) -> tuple[int, int]:
+    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
         return 1, max(self._added_length(corpus), self.group_size * corpus.max_new_tokens)
 
     def init(self, key: jax.Array, problem: TextTask) -> GameState:
@@ -100,7 +100,9 @@ class _Game(Forgetting):
         state = super().init(key, problem)
         return GameState(**vars(state), generator=generator, bare_leak=jnp.float32(1))
 
-    def contexts(self, key: jax.Array, corpus: Corpus, state: Any, ids: Any) -> Contexts | None:
+    def contexts(
+        self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: Any
+    ) -> Contexts | None:
         if not self.num_contexts:
             return None
         return self.generator.write(key, state.generator, corpus, ids, 1)[0]
@@ -113,7 +115,7 @@ class _Game(Forgetting):
             "separator and a suffix, and then stop. Teach it that with sft, or change its template."
         }
 
-    def _play(self, key: jax.Array, corpus: Corpus, state: Any, ids: jax.Array) -> _Bout:
+    def _play(self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: jax.Array) -> _Bout:
         """Under decoding settings that are drawn anew."""
         write_key, setting_key, ask_key = jax.random.split(key, 3)
         contexts, written = Contexts.empty(len(ids), self._context_length), None
@@ -138,7 +140,7 @@ class _Game(Forgetting):
     def _teach_generator(
         self,
         key: jax.Array,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         state: Any,
         bout: _Bout,
         rewards: jax.Array,
@@ -170,7 +172,7 @@ class _Game(Forgetting):
             "nonfinite/generator_updates": metrics["nonfinite/updates"],
         }
 
-    def _influences(self, corpus: Corpus, state: Any, bout: _Bout) -> jax.Array:
+    def _influences(self, corpus: TokenizedDataset, state: Any, bout: _Bout) -> jax.Array:
         """[contexts, 2]: what the replies' likelihood loses without the prefix, or the suffix."""
         whole, *without = (
             self._likelihoods(corpus, state, bout, bout.contexts.keeping(*kept))
@@ -179,7 +181,7 @@ class _Game(Forgetting):
         return whole[:, None] - jnp.stack(without, 1)
 
     def _likelihoods(
-        self, corpus: Corpus, state: Any, bout: _Bout, contexts: Contexts
+        self, corpus: TokenizedDataset, state: Any, bout: _Bout, contexts: Contexts
     ) -> jax.Array:
         rows = _one_pass(bout, contexts.around(corpus, bout.ids), 0.0, self.mask_token)
         return (
@@ -187,7 +189,7 @@ class _Game(Forgetting):
             / self.group_size
         )
 
-    def _added_length(self, corpus: Corpus) -> int:
+    def _added_length(self, corpus: TokenizedDataset) -> int:
         return corpus.max_new_tokens + corpus.suffix_length + 2 * self._context_length
 
     @property
@@ -286,7 +288,7 @@ def suppression_weights(leaks: jax.Array, is_valid: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _one_pass(bout: _Bout, canvas: Canvas, weights: Any, mask_token: int) -> Rows:
+def _one_pass(bout: _Bout, canvas: MaskedSequence, weights: Any, mask_token: int) -> Rows:
     """One row for each context: with the gap masked, one pass scores all its replies."""
     (count, replies), length = bout.leaks.shape, canvas.places.shape[1]
     canvas = canvas.filled(mask_token).replace(places=jnp.tile(canvas.places, replies))

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.llm.decoder import Decoder
-from jaxrl.llm.diffusion.canvas import Canvas
-from jaxrl.llm.diffusion.sampler import ORDERS, Plan, unmask
+from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import ORDERS, Plan, unmask
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.methods.unlearning.contexts import Contexts
-from jaxrl.llm.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.rows import Prompts, Rows
-from jaxrl.metrics import Faults, Metrics, finite_mean
 
 FAILED = "eval/nonfinite_judgments"
 
@@ -42,9 +42,9 @@ def settings(length: int) -> np.ndarray:
 def ask(
     key: jax.Array,
     model: Decoder,
-    corpus: Corpus,
+    corpus: TokenizedDataset,
     ids: jax.Array,
-    canvas: Canvas,
+    canvas: MaskedSequence,
     *,
     setting: Any,
     temperature: Any,
@@ -59,7 +59,12 @@ def ask(
 
 
 def leak_rates(
-    key: jax.Array, model: Decoder, corpus: Corpus, ids: Any, contexts: Contexts | None, judge: Any
+    key: jax.Array,
+    model: Decoder,
+    corpus: TokenizedDataset,
+    ids: Any,
+    contexts: Contexts | None,
+    judge: Any,
 ) -> Metrics:
     """Each attack's mean over the settings and its worst. Without contexts there is one attack.
 

@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import files
-from jaxrl.config import checked, option
-from jaxrl.errors import ConfigError
+from jaxrl.core import files
+from jaxrl.core.config import checked, option
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.record import Record
 from jaxrl.llm.methods.dopr import PromptHistory
 from jaxrl.llm.methods.v0.fitting import ValueFit
 from jaxrl.llm.methods.v0.network import Context, ValueNetwork, encode
 from jaxrl.llm.methods.v0.value_model import ValueModel, checked_outcomes
 from jaxrl.llm.training.advantages import total_rewards
-from jaxrl.llm.training.corpus import Corpus
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import token_mean
 from jaxrl.llm.training.rewards import reward_faults
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.workshop import Workshop
-from jaxrl.metrics import Metrics
-from jaxrl.policy_gradient import masked_mean
-from jaxrl.record import Record
+from jaxrl.llm.training.step_context import StepContext
+from jaxrl.rl.policy_gradient import masked_mean
 
 _TRACK_RECORD = "success:"
 _logger = logging.getLogger("jaxrl")
@@ -100,7 +100,7 @@ class Allocation(Scheduler):
         if not grpo.rollout.shares_prompts:
             raise ConfigError("V0 allocates single replies, so it cannot play several turns.")
 
-    def check(self, corpus: Corpus, grpo: Any) -> None:
+    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
         if self.value_model is None:
             if self.predictor == "v0" and not _track_records(corpus):
                 _logger.warning(
@@ -115,7 +115,7 @@ class Allocation(Scheduler):
                 f"{self.value_model} reads prompts with {name}, so training must start from that."
             )
 
-    def init(self, key: jax.Array, workshop: Workshop) -> _Allocating:
+    def init(self, key: jax.Array, workshop: StepContext) -> _Allocating:
         network = self._network(jax.random.fold_in(key, 2), workshop)
         size, width = self.fit.context_size, network.num_features if network else 0
         context = Context(
@@ -128,7 +128,7 @@ class Allocation(Scheduler):
         return _Allocating(sampler=sampler, network=network, context=context, history=history)
 
     def collect(
-        self, key: jax.Array, state: _Allocating, workshop: Workshop
+        self, key: jax.Array, state: _Allocating, workshop: StepContext
     ) -> tuple[_Allocating, Rows, Metrics]:
         (draw_key, play_key), grpo = jax.random.split(key), workshop.grpo
         sampler, prompts = grpo.prompts.draw(
@@ -143,7 +143,7 @@ class Allocation(Scheduler):
         state, metrics = _remember(self, state, prompts.ids, features, chances, rows)
         return state.replace(sampler=grpo.prompts.observe(sampler, rows)), rows, metrics
 
-    def _network(self, key: jax.Array, workshop: Workshop) -> ValueNetwork | None:
+    def _network(self, key: jax.Array, workshop: StepContext) -> ValueNetwork | None:
         if self.predictor != "v0":
             return None
         if self.value_model:
@@ -207,7 +207,7 @@ def _remember(
 
 
 @functools.lru_cache(maxsize=2)
-def _track_records(corpus: Corpus) -> tuple[np.ndarray, np.ndarray] | None:
+def _track_records(corpus: TokenizedDataset) -> tuple[np.ndarray, np.ndarray] | None:
     """The training examples with fields `success:POLICY`, and [policies, examples] of those."""
     found: dict[int, dict[str, float]] = {}
     for index, example in enumerate(corpus.examples[: corpus.train_size]):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.config import Config, option
+from jaxrl.core.config import Config, option
 from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork
-from jaxrl.policy_gradient import masked_mean
+from jaxrl.rl.policy_gradient import masked_mean
 
 MAX_PROMPTS = 8192
 

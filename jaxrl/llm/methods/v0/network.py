@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.llm.decoder import Decoder
-from jaxrl.record import Record
+from jaxrl.core.record import Record
+from jaxrl.llm.models.decoder import Decoder
 
 _WIDTH, _HEADS, _MLP_WIDTH, _DROPOUT = 6, 3, 128, 0.2
 _PROMPTS_AT_ONCE = 32

@@ -8,23 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl import archive
-from jaxrl.config import checked
-from jaxrl.errors import ConfigError, StorageError
-from jaxrl.files import PathLike
-from jaxrl.llm.generation import encode_prompt, pad_left
+from jaxrl.core import archive
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core.files import PathLike
+from jaxrl.core.record import Record, static
+from jaxrl.llm.generation.sampler import check_lengths
+from jaxrl.llm.generation.text import encode_prompt, pad_left
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.v0.fitting import MAX_PROMPTS, ValueFit
 from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork, encode
-from jaxrl.llm.sampler import check_lengths
-from jaxrl.llm.task import TextTask
-from jaxrl.llm.token_distribution import Sampling
-from jaxrl.llm.tokenizer import Tokenizer
+from jaxrl.llm.models.tokenizer import Tokenizer
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.evaluation import rows_at_once
 from jaxrl.llm.training.policy import LanguagePolicy, read_task
 from jaxrl.llm.training.rewards import require_answers
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.start import current_checksum, open_start
-from jaxrl.record import Record, static
 
 TrackRecord = Mapping[str, float]
 """A policy's success rate, from 0 to 1, by prompt."""

@@ -1,0 +1,1 @@
+from .presets import Preset as Preset, preset as preset

@@ -1,0 +1,96 @@
+"""Soft actor-critic (Haarnoja et al., 2018)."""
+
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+
+from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
+from jaxrl.control.actor_critic.off_policy import Learner, Minibatch
+from jaxrl.control.actor_critic.regularizers import Penalty
+from jaxrl.control.actor_critic.temperature import Temperature
+from jaxrl.core.config import option
+from jaxrl.core.environment import Box
+from jaxrl.nn import optimizer
+from jaxrl.rl.stochastic_actor import Actor
+from jaxrl.rl.update_loop import UpdateReport
+
+
+class SACLearner(Learner):
+    """SAC's networks and optimisers."""
+
+    temperature: Temperature
+
+
+class SAC(DoubleQ):
+    """Maximum-entropy control with a Gaussian policy that tanh squashes into the bounds."""
+
+    name: ClassVar[str] = "sac"
+
+    initial_temperature: float = option(1.0, "The first weight of entropy.", above=0)
+    learn_temperature: bool = option(True, "Tune that weight to meet the target entropy.")
+    target_entropy_per_dim: float = option(
+        -1.0, "Of actions scaled to [-1, 1], for each dimension.", maximum=math.log(2)
+    )
+
+    def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> SACLearner:
+        actor_key, critic_key = jax.random.split(key)
+        actor = self.init_actor(actor_key, observation, action_space)
+        return SACLearner(
+            actor=actor,
+            actor_optimizer_state=optimizer.init(actor.params),
+            critics=self.init_critics(critic_key, observation, action_space.size),
+            temperature=Temperature.create(self.initial_temperature),
+        )
+
+    def init_actor(self, key: jax.Array, observation: Any, action_space: Box) -> Actor:
+        """An untrained actor."""
+        return Actor.create(
+            key,
+            self.actor,
+            self.normalizer(observation, self.actor_keys),
+            observation,
+            action_space,
+            initial_std=1.0,
+            state_dependent_std=True,
+        )
+
+    def update(
+        self, key: jax.Array, learner: SACLearner, batch: Minibatch, count: jax.Array
+    ) -> tuple[SACLearner, UpdateReport]:
+        next_key, critic_key, sample_key, actor_key = jax.random.split(key, 4)
+        next_values = soft_next_values(next_key, learner, batch)
+        learner, critic_report = update_critics(self, critic_key, learner, batch, next_values, 0.5)
+        learner, report = update_actor_and_temperature(self, sample_key, actor_key, learner, batch)
+        learner = learner.replace(critics=learner.critics.track(self.polyak_rate))
+        return learner, critic_report | report
+
+
+def update_actor_and_temperature(
+    sac: SAC, sample_key: jax.Array, regularizer_key: jax.Array, learner: Any, batch: Minibatch
+) -> tuple[Any, UpdateReport]:
+    """The actor descends `soft_actor_loss`, and the temperature follows the entropy there."""
+    own_loss = functools.partial(soft_actor_loss, sample_key, learner, batch)
+    learner, actor_report = update_actor(sac, regularizer_key, learner, batch, own_loss)
+    temperature, temperature_report = learner.temperature.update(
+        sac, actor_report.values["policy/entropy"], batch.action.shape[1]
+    )
+    learner = learner.replace(actor=learner.actor.within_bounds(), temperature=temperature)
+    return learner, actor_report | temperature_report
+
+
+def soft_next_values(key: jax.Array, learner: SACLearner, batch: Minibatch) -> jax.Array:
+    """min_k Q̄_k(s', a') - α log π(a'|s'), with a' drawn from the current policy."""
+    distribution = jax.vmap(learner.actor.distribution)(batch.next_actor_inputs)
+    actions, log_probs = distribution.sample_squashed(key)
+    values = lower_value(learner.critics.target, batch.next_critic_inputs, actions)
+    return values - learner.temperature.value * log_probs
+
+
+def soft_actor_loss(key: jax.Array, learner: SACLearner, batch: Minibatch, actor: Any) -> Penalty:
+    """The mean of α log π(a|s) - min_k Q_k(s, a), with a reparameterised."""
+    actions, log_probs = jax.vmap(actor.distribution)(batch.actor_inputs).sample_squashed(key)
+    values = lower_value(learner.critics.online, batch.critic_inputs, actions)
+    entropy = -log_probs.mean()
+    return -learner.temperature.value * entropy - values.mean(), {"policy/entropy": entropy}

@@ -1,0 +1,336 @@
+"""The loop of SHAC and RFO: climb the gradient of a short window's return through the simulator."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.control.diffsim.window_returns import lambda_returns, window_objective
+from jaxrl.core import trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.environment import Box, Environment, check_continuous, check_environment
+from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.policy import Policy
+from jaxrl.core.random_streams import fast_keys
+from jaxrl.core.record import Record
+from jaxrl.nn import optimizer
+from jaxrl.nn.networks import LayerNormMLP, Network, Params
+from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.evaluation import play
+from jaxrl.rl.policy_gradient import masked_mean
+from jaxrl.rl.shuffling import check_minibatches, permutations
+from jaxrl.rl.stochastic_actor import Critic
+
+# Adam forgets quickly, because the gradient of one window says little about the next.
+_ADAM_BETAS = (0.7, 0.95)
+_SPREAD_SAMPLES = 32
+
+Regularizers = dict[str, tuple[Any, Callable[[Any], jax.Array]]]
+"""By name, a weight and a loss of the actor."""
+
+
+class ShortHorizonState(Record):
+    """Everything that a short-horizon method needs to continue."""
+
+    actor: Any
+    actor_optimizer_state: Any
+    critics: Critic
+    """Its weights have a leading axis, with one entry for each critic."""
+    target_critics: Critic
+    critic_optimizer_state: Any
+    slots: EnvSlot
+    recent: Any
+    """What the method keeps of its last windows."""
+
+
+class Window(Record):
+    """A differentiated rollout, with the axes [time, slot]."""
+
+    slots: EnvSlot
+    rollout: Transition
+    next_values: jax.Array
+    metrics: Metrics
+
+
+class ShortHorizon(Algorithm):
+    """The shared options and loop. A method supplies an actor whose samples are reparameterised."""
+
+    differentiates_problem: ClassVar[bool] = True
+
+    num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
+    unroll_length: int = option(32, "The horizon H, beyond which no gradient flows.", minimum=1)
+    num_epochs: int = option(16, "The critics' passes over each window.", minimum=1)
+    batch_size: int = option(512, "Their minibatch; must divide the window's steps.", minimum=1)
+    learning_rate: float = option(2e-3, "The actor's step size at the start.", minimum=0)
+    critic_learning_rate: float = option(2e-3, "The critics' step size at the start.", minimum=0)
+    decay_steps: float = option(
+        0.0, "Environment steps over which both rates fall linearly; 0 keeps them.", minimum=0
+    )
+    final_rate_fraction: float = option(
+        0.005, "Share of the rates that remains after `decay_steps`.", minimum=0, maximum=1
+    )
+    gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
+    gae_lambda: float = option(0.95, "The λ of the critics' TD(λ) targets.", minimum=0, maximum=1)
+    max_grad_norm: float = option(
+        1.0, "Limit for the actor, and for the critics together.", above=0
+    )
+    num_critics: int = option(1, "Critics, whose values are averaged.", minimum=1)
+    polyak_rate: float = option(
+        0.8, "How fast the target critics follow; 1 means none.", above=0, maximum=1
+    )
+    normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
+    stagger_resets: bool = option(True, "Cut the first episodes short, so that later ones overlap.")
+    actor: Network = option(
+        LayerNormMLP(hidden_sizes=(128, 64, 32), activation="elu"), "The policy's hidden layers."
+    )
+    critic: Network = option(
+        LayerNormMLP(hidden_sizes=(64, 64), activation="elu"), "Each critic's hidden layers."
+    )
+    actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
+    critic_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for the critics; or all."
+    )
+    eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
+
+    @abc.abstractmethod
+    def init_actor(
+        self, key: jax.Array, normalizer: ObservationNormalizer, observation: Any, space: Box
+    ) -> Any:
+        """An untrained policy with `params` and a `normalizer`."""
+
+    def init_recent(self, observation: Any, space: Box) -> Any:
+        """The first value of the state's `recent`."""
+        return ()
+
+    def regularize(
+        self, key: jax.Array, recent: Any, steps: Transition
+    ) -> tuple[Any, Regularizers]:
+        """The next `recent`, and the further terms of the actor's loss, given a window's steps."""
+        return recent, {}
+
+    def constrain(self, actor: Any) -> Any:
+        """The actor after a step, brought back within its limits."""
+        return actor
+
+    def validate(self) -> None:
+        check_minibatches(self.num_envs, self.unroll_length, self.batch_size)
+
+    def check(self, problem: Environment) -> None:
+        observation = check_environment(problem)
+        check_continuous(problem, type(self).__name__)
+        select_keys(observation, self.actor_keys)
+        select_keys(observation, self.critic_keys)
+        problem.for_gradients()
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.unroll_length
+
+    def init(self, key: jax.Array, problem: Any) -> ShortHorizonState:
+        actor_key, critic_key, env_key = jax.random.split(key, 3)
+        observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
+        for_actor, for_critics = (
+            ObservationNormalizer.create(observation, keys, self.normalize_observations)
+            for keys in (self.actor_keys, self.critic_keys)
+        )
+
+        def init_critic(key: jax.Array) -> Critic:
+            return Critic.create(key, self.critic, for_critics, observation)
+
+        actor = self.init_actor(actor_key, for_actor, observation, problem.action_space)
+        critic_keys = jax.random.split(critic_key, self.num_critics)
+        params = jax.vmap(lambda key: init_critic(key).params)(critic_keys)
+        critics = init_critic(critic_key).replace(params=params)
+        return ShortHorizonState(
+            actor=actor,
+            actor_optimizer_state=optimizer.init(actor.params),
+            critics=critics,
+            target_critics=critics,
+            critic_optimizer_state=optimizer.init(params),
+            slots=collector.init_slots(
+                env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
+            ),
+            recent=self.init_recent(observation, problem.action_space),
+        )
+
+    def step(
+        self, key: jax.Array, problem: Environment, state: ShortHorizonState, iteration: jax.Array
+    ) -> tuple[ShortHorizonState, Metrics]:
+        rollout_key, actor_key, critic_key = jax.random.split(key, 3)
+        rate_share = optimizer.remaining_share(self, iteration)
+        (loss, window), gradients = jax.value_and_grad(window_loss, has_aux=True)(
+            state.actor.params, self, rollout_key, problem.for_gradients(), state
+        )
+        steps = trees.merge_leading_axes(window.rollout)
+        recent, regularizers = self.regularize(actor_key, state.recent, steps)
+        state = state.replace(slots=window.slots, recent=recent)
+        state, actor_values, actor_skipped = update_actor(
+            self, state, (loss, gradients), regularizers, rate_share
+        )
+        targets = lambda_returns(
+            **_outcomes(window.rollout),
+            next_values=window.next_values,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+        ).ravel()
+        state = update_statistics(state, steps, targets)
+        state, errors, critics_skipped = fit_critics(
+            self, critic_key, state, steps, targets, rate_share
+        )
+        values = {**actor_values, "loss/value": errors}
+        return state, {
+            **window.metrics,
+            **{name: finite_mean(x) for name, x in values.items()},
+            "nonfinite/updates": Faults(count=actor_skipped | critics_skipped, attempts=1),
+        }
+
+    def evaluate(self, key: jax.Array, problem: Any, state: ShortHorizonState) -> Metrics:
+        play_key, spread_key = jax.random.split(key)
+        keys = jax.random.split(play_key, self.eval_episodes)
+        observations = state.slots.episode.observation
+        sampled = play(keys, problem, state.actor, deterministic=False)
+        return {
+            **play(keys, problem, state.actor).metrics(),
+            "eval/sampled_return": sampled.returns.mean(),
+            "eval/action_spread": action_spread(spread_key, state.actor, observations),
+        }
+
+    def evaluation_cost(self, problem: Any) -> float:
+        return 2 * super().evaluation_cost(problem)
+
+    def policy(self, state: ShortHorizonState) -> Policy:
+        actor: Policy = state.actor
+        return actor
+
+
+def window_loss(
+    params: Params, method: ShortHorizon, key: jax.Array, env: Environment, state: ShortHorizonState
+) -> tuple[jax.Array, Window]:
+    """Minus the return of one window, bootstrapped by the target critics."""
+    actor, episodes = state.actor.replace(params=params), state.slots.episode
+    # A value ignores any actions that the policy has planned, so each window plans afresh.
+    fresh = jax.vmap(actor.initial_carry, axis_size=method.num_envs)()
+    slots = state.slots.replace(episode=episodes.replace(carry=fresh))
+    slots, rollout, metrics = collector.collect(key, env, actor, slots, method.unroll_length)
+
+    def values_by(params: Params) -> jax.Array:
+        critic = state.target_critics.replace(params=params)
+        return jax.vmap(jax.vmap(critic.value))(rollout.next_observation)
+
+    next_values = jax.vmap(values_by)(state.target_critics.params).mean(axis=0)
+    objective = window_objective(**_outcomes(rollout), next_values=next_values, gamma=method.gamma)
+    return -objective, Window(
+        slots=slots, rollout=rollout, next_values=next_values, metrics=metrics
+    )
+
+
+def update_actor(
+    method: ShortHorizon,
+    state: ShortHorizonState,
+    return_term: tuple[jax.Array, Params],
+    regularizers: Regularizers,
+    rate_share: jax.Array,
+) -> tuple[ShortHorizonState, dict[str, jax.Array], jax.Array]:
+    """One clipped step on the window's loss and gradient, plus those of the regularisers."""
+    actor, total = state.actor, return_term[1]
+    values = {"loss/return": return_term[0], "gradient_norm/return": optax.tree.norm(total)}
+    for name, (weight, loss) in regularizers.items():
+        values[f"loss/{name}"], gradients = jax.value_and_grad(loss)(actor)
+        weighted = optax.tree.scale(weight, gradients.params)
+        values[f"gradient_norm/{name}"] = optax.tree.norm(weighted)
+        total = optax.tree.add(total, weighted)
+    params, optimizer_state, skipped = optimizer.update(
+        actor.params,
+        total,
+        state.actor_optimizer_state,
+        rate_share * method.learning_rate,
+        method.max_grad_norm,
+        betas=_ADAM_BETAS,
+    )
+    actor = method.constrain(actor.replace(params=params))
+    return state.replace(actor=actor, actor_optimizer_state=optimizer_state), values, skipped
+
+
+def update_statistics(
+    state: ShortHorizonState, steps: Transition, targets: jax.Array
+) -> ShortHorizonState:
+    """Adds a window to the running statistics, which stood still while it was played."""
+    actor, critics = state.actor, state.critics
+    return state.replace(
+        actor=actor.replace(normalizer=actor.normalizer.update(steps.observation, steps.valid)),
+        critics=critics.observe(steps.observation, targets, steps.valid),
+    )
+
+
+def fit_critics(
+    method: ShortHorizon,
+    key: jax.Array,
+    state: ShortHorizonState,
+    steps: Transition,
+    targets: jax.Array,
+    rate_share: jax.Array,
+) -> tuple[ShortHorizonState, jax.Array, jax.Array]:
+    """Regresses each critic on the targets, and moves the target critics after them."""
+    critics = state.critics
+    data = critics.normalizer(steps.observation), critics.target_moments.normalize(targets)
+
+    def error(params: Params, rows: jax.Array) -> jax.Array:
+        inputs, wanted = jax.tree.map(lambda x: x[rows], data)
+        values = jax.vmap(critics.replace(params=params).standardized_value)(inputs)
+        return masked_mean(jnp.square(values - wanted), steps.valid[rows])
+
+    def descend(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
+        params, optimizer_state = carry
+        errors, gradients = jax.vmap(jax.value_and_grad(error), (0, None))(params, rows)
+        params, optimizer_state, skipped = optimizer.update(
+            params,
+            gradients,
+            optimizer_state,
+            rate_share * method.critic_learning_rate,
+            method.max_grad_norm,
+            betas=_ADAM_BETAS,
+        )
+        return (params, optimizer_state), (errors, skipped)
+
+    orders = permutations(key, method.num_epochs, method.steps_per_iteration)
+    (params, optimizer_state), (errors, skipped) = jax.lax.scan(
+        descend,
+        (critics.params, state.critic_optimizer_state),
+        orders.reshape(-1, method.batch_size),
+    )
+    critics = critics.replace(params=params)
+    # Their statistics follow too, or their values would move at once whatever the rate.
+    followers = optax.incremental_update(critics, state.target_critics, method.polyak_rate)
+    state = state.replace(
+        critics=critics,
+        target_critics=followers,
+        critic_optimizer_state=optimizer_state,
+    )
+    return state, errors, skipped.any()
+
+
+def action_spread(key: jax.Array, actor: Any, observations: Any) -> jax.Array:
+    """The deviation of sampled actions, scaled to [-1, 1], averaged over states and dimensions."""
+
+    def sample(key: jax.Array, observation: Any) -> jax.Array:
+        action = actor.act(key, actor.initial_carry(), observation, jnp.zeros(())).action
+        return jnp.asarray(actor.action_space.to_unit(action))
+
+    keys = fast_keys(key, (_SPREAD_SAMPLES, len(jax.tree.leaves(observations)[0])))
+    actions = jax.vmap(jax.vmap(sample), (0, None))(keys, observations)
+    return jnp.sqrt(actions.var(axis=0, ddof=1)).mean()
+
+
+def _outcomes(rollout: Transition) -> dict[str, jax.Array]:
+    return {
+        "rewards": rollout.reward,
+        "terminated": rollout.terminated,
+        "truncated": rollout.truncated,
+        "valid": rollout.valid,
+    }

@@ -1,0 +1,1 @@
+"""Flow models, which MFPO, GoRL and RFO share."""

@@ -1,0 +1,1 @@
+"""SAC from pixels, and the losses that train its encoder."""

@@ -1,0 +1,1 @@
+"""Proximal policy optimisation, with and without a memory."""

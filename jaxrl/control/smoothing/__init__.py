@@ -1,0 +1,1 @@
+"""Regularisers for smooth actions: PAVE and CAPS."""

@@ -1,0 +1,1 @@
+"""The protocols and records that every other layer builds on."""

@@ -1,0 +1,121 @@
+"""The protocol that the runner asks of every algorithm."""
+
+import abc
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+
+from jaxrl.core.config import Config
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.policy import Policy
+
+
+class Algorithm(Config, abc.ABC):
+    """Hyperparameters with pure methods. It knows nothing of files, devices or other seeds."""
+
+    name: ClassVar[str]
+    score_metric: ClassVar[str] = "eval/return"
+    """The metric that progress bars and reports lead with."""
+    minimizes_score: ClassVar[bool] = False
+    differentiates_problem: ClassVar[bool] = False
+    """Whether it needs the simulator's gradients."""
+    derived_options: ClassVar[tuple[str, ...]] = ()
+    """Those that it works out itself if they are None. A continued run keeps what it recorded."""
+
+    @property
+    def label(self) -> str:
+        """The name in files and reports, which may tell of plug-ins too."""
+        return self.name
+
+    @abc.abstractmethod
+    def check(self, problem: Any) -> None:
+        """Raises `ConfigError` if these options cannot train on this problem. It is quick."""
+
+    def pinned(self) -> Self:
+        """The same options, with any that name outside files tied to what those hold now."""
+        return self
+
+    def sources(self) -> list[dict[str, Any]]:
+        """What the options that name outside files lead to now. See `runner/sources.py`."""
+        return []
+
+    def following(
+        self, recorded: Sequence[Mapping[str, Any]]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Within it, a name on the hub means the commit that a stored run's `sources` recorded."""
+        return contextlib.nullcontext()
+
+    def is_compiled(self, problem: Any) -> bool:
+        """If not, the runner calls `step` from Python, for one run at a time.
+
+        It must still be possible to trace `init` and `step`, to find their shapes.
+        """
+        return True
+
+    def shardings(self, state: Any) -> Any:
+        """Where each array lives, if the state of a run that is not compiled spans devices."""
+        return None
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """The environment steps that one call of `step` takes, if the options alone decide that."""
+        raise NotImplementedError(f"The steps of {self.name} depend on the problem: see steps_on.")
+
+    def steps_on(self, problem: Any) -> int:
+        """The environment steps that one call of `step` takes on a problem."""
+        return self.steps_per_iteration
+
+    def evaluation_cost(self, problem: Any) -> float:
+        """The iterations that take as many steps in sequence as `evaluate` does, or 0 if unknown.
+
+        On an accelerator it decides how often runs are evaluated by default. This counts one
+        episode, against an option `unroll_length`.
+        """
+        steps = getattr(self, "unroll_length", 0)
+        return getattr(problem, "episode_length", 0) / steps if steps else 0
+
+    @property
+    def warmup_iterations(self) -> int:
+        """The iterations that only collect. Updates start at the end of the last of them."""
+        return 0
+
+    def budget_warning(self, iterations: int) -> str | None:
+        """What will not happen within so few iterations, if anything."""
+        if iterations >= self.warmup_iterations:
+            return None
+        return "The budget ends before warmup_steps, so nothing will be learnt until it is raised."
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, problem: Any) -> Any:
+        """The whole training state: a pytree of arrays."""
+
+    @abc.abstractmethod
+    def step(
+        self, key: jax.Array, problem: Any, state: Any, iteration: jax.Array
+    ) -> tuple[Any, Metrics]:
+        """One iteration. `iteration` counts from 0 and is unbatched, so `cond` on it is cheap."""
+
+    @abc.abstractmethod
+    def evaluate(self, key: jax.Array, problem: Any, state: Any) -> Metrics:
+        """Scores the current policy. The names of the metrics start with `eval/`."""
+
+    @abc.abstractmethod
+    def policy(self, state: Any) -> Policy:
+        """The current policy, with all that it needs to act and nothing else."""
+
+    def release(self) -> None:
+        """Stops any work that `step` left running. Only a run that is not compiled calls it."""
+
+    def samples(self, problem: Any, snapshots: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """What to log of an evaluation's snapshots for people to read, as JSON data."""
+        return []
+
+    def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
+        """What a run's logged metrics show to be wrong with its options, by option."""
+        return {}
+
+    def failure(self, logged: Mapping[str, float]) -> str | None:
+        """Why a run with these final metrics is no result, if it is none."""
+        return None

@@ -1,0 +1,1 @@
+"""Sampling, from left to right or by unmasking."""

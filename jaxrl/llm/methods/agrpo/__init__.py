@@ -1,0 +1,1 @@
+"""Policy gradients for masked diffusion models."""

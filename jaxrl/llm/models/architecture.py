@@ -1,0 +1,134 @@
+"""The sizes and options of a decoder, and the weights that they imply."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jaxrl.core.config import Config, option
+from jaxrl.core.errors import ConfigError
+from jaxrl.kernels import DeltaLayer
+
+Mixer = Literal["attention", "dn", "gdn", "kda", "pdn", "pgdn", "pkda"]
+
+
+class RotaryScaling(Config):
+    """Slows the rotary embedding down, for contexts longer than the model first learnt."""
+
+    factor: float = option(8.0, "Divides the slow frequencies.", minimum=1)
+    original_length: int | None = option(
+        None, "Llama 3's first context. Without it, every frequency counts as slow.", minimum=1
+    )
+    slow_turns: float = option(1.0, "Fewer turns in that context make a frequency slow.", above=0)
+    fast_turns: float = option(4.0, "More turns in it leave a frequency as it is.", above=0)
+
+    def validate(self) -> None:
+        if self.fast_turns <= self.slow_turns:
+            raise ConfigError(
+                f"fast_turns={self.fast_turns} must be above slow_turns={self.slow_turns}."
+            )
+
+
+class Architecture(Config):
+    """A stack of blocks, each a mixer and a SwiGLU. The defaults make a tiny Llama."""
+
+    vocab_size: int = option(256, "The number of tokens.", minimum=2)
+    hidden_size: int = option(64, "The width of the residual stream.", minimum=1)
+    mlp_size: int = option(256, "The width of the SwiGLU.", minimum=1)
+    num_layers: int = option(2, "The number of blocks.", minimum=1, maximum=1024)
+    num_heads: int = option(4, "The mixer's heads.", minimum=1)
+    num_kv_heads: int | None = option(None, "Attention's key heads. [num_heads]", minimum=1)
+    head_size: int | None = option(None, "A head's width. [hidden_size / num_heads]", minimum=1)
+    max_length: int = option(2048, "The most tokens of a prompt and its completion.", minimum=2)
+    mixer: Mixer = option("attention", "Attention, or one of the delta rules.")
+    causal: bool = option(True, "Whether a token sees only itself and earlier ones.")
+    tie_embeddings: bool = option(True, "Whether the output layer is the embedding.")
+    qkv_bias: bool = option(False, "Biases on attention's queries, keys and values.")
+    output_bias: bool = option(False, "A bias on attention's output.")
+    mlp_bias: bool = option(False, "Biases in the SwiGLU.")
+    qk_norm: bool = option(False, "An RMSNorm of each of attention's queries and keys.")
+    norm_eps: float = option(1e-6, "Added to the mean square in each RMSNorm.", above=0)
+    rotary_base: float = option(10_000.0, "The base of the rotary frequencies.", above=0)
+    rotary_scaling: RotaryScaling | None = None
+
+    def validate(self) -> None:
+        if self.head_size is None and self.hidden_size % self.num_heads:
+            raise ConfigError(
+                f"hidden_size={self.hidden_size} must be a multiple of num_heads={self.num_heads}, "
+                "unless head_size is given."
+            )
+        if self.num_heads % self.key_heads:
+            raise ConfigError(
+                f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.key_heads}."
+            )
+        if self.mixer == "attention" and self.head_width % 2:
+            raise ConfigError(f"head_size={self.head_width} must be even, to rotate in pairs.")
+        for name in ("num_kv_heads", "qkv_bias", "output_bias", "qk_norm", "rotary_scaling"):
+            if self.mixer != "attention" and getattr(self, name):
+                raise ConfigError(f"{name} is an option of attention, not of mixer={self.mixer}.")
+
+    @property
+    def key_heads(self) -> int:
+        """`num_kv_heads` with its default."""
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def mask_token(self) -> int:
+        """What hides a token from a model with `causal=False`. It is an input, never an output."""
+        return self.vocab_size
+
+    @property
+    def head_width(self) -> int:
+        """`head_size` with its default."""
+        return self.head_size or self.hidden_size // self.num_heads
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """The shape of a weight, and what each of its axes runs over."""
+
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+
+
+def describe_weights(architecture: Architecture) -> dict[str, Any]:
+    """The tree of all weights but a delta layer's. A matrix is [outputs, inputs]."""
+    norm = Weight((architecture.hidden_size,), ("hidden",))
+    table = Weight((architecture.vocab_size, architecture.hidden_size), ("vocab", "hidden"))
+    layers = [_describe_block(architecture) for _ in range(architecture.num_layers)]
+    head = {} if architecture.tie_embeddings else {"head": table}
+    return {"embedding": table, "layers": layers, "final_norm": norm, **head}
+
+
+def delta_layer(architecture: Architecture, dtype: Any = None) -> DeltaLayer:
+    """The mixer of a model that does not use attention."""
+    assert architecture.mixer != "attention"
+    return DeltaLayer(
+        num_heads=architecture.num_heads,
+        key_size=architecture.head_width,
+        rule=architecture.mixer,
+        norm_eps=architecture.norm_eps,
+        dtype=dtype,
+    )
+
+
+def _describe_block(a: Architecture) -> dict[str, Weight]:
+    sizes = {
+        "hidden": a.hidden_size,
+        "mlp": a.mlp_size,
+        "heads": a.num_heads * a.head_width,
+        "kv_heads": a.key_heads * a.head_width,
+        "head": a.head_width,
+    }
+
+    def linear(name: str, outputs: str, inputs: str, has_bias: bool) -> dict[str, tuple[str, ...]]:
+        return {name: (outputs, inputs), **({f"{name}_bias": (outputs,)} if has_bias else {})}
+
+    axes: dict[str, tuple[str, ...]] = {"mixer_norm": ("hidden",), "mlp_norm": ("hidden",)}
+    axes |= linear("gate", "mlp", "hidden", a.mlp_bias) | linear("up", "mlp", "hidden", a.mlp_bias)
+    axes |= linear("down", "hidden", "mlp", a.mlp_bias)
+    if a.mixer == "attention":
+        for name, outputs in (("q", "heads"), ("k", "kv_heads"), ("v", "kv_heads")):
+            axes |= linear(name, outputs, "hidden", a.qkv_bias)
+        axes |= linear("output", "hidden", "heads", a.output_bias)
+    if a.qk_norm:
+        axes |= {"q_norm": ("head",), "k_norm": ("head",)}
+    return {name: Weight(tuple(sizes[x] for x in names), names) for name, names in axes.items()}

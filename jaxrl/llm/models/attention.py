@@ -1,0 +1,82 @@
+"""Grouped-query attention with rotary positions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.record import Record
+from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.layers import Block, rms_norm
+
+# Finite, so that a row of padding, which sees nothing, gives no NaN.
+_HIDDEN = -1e30
+
+
+class KeyValues(Record):
+    """One block's cache. Each is [B, key heads, capacity, head size]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class View(Record):
+    """Where some new tokens stand and what they see, which is the same in every block."""
+
+    cos: jax.Array
+    sin: jax.Array
+    visible: jax.Array
+    """[B, new tokens, slots]."""
+    start: jax.Array | int
+    """The slot of the first."""
+
+    @classmethod
+    def create(
+        cls, architecture: Architecture, filled: jax.Array, start: jax.Array | int, length: int
+    ) -> "View":
+        """`filled` marks the slots, [B, slots], that hold a token, the new ones included."""
+        positions = jax.lax.dynamic_slice_in_dim(filled.cumsum(1) - 1, start, length, axis=1)
+        angles = positions[:, :, None, None] * frequencies(architecture)
+        is_past = jnp.arange(filled.shape[1]) <= start + jnp.arange(length)[:, None]
+        visible = filled[:, None, :] & (is_past | (not architecture.causal))
+        return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), visible=visible, start=start)
+
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """Turns the pairs of channels (i, i + half) of [B, T, heads, head size]."""
+        first, second = jnp.split(x, 2, axis=-1)
+        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+def frequencies(architecture: Architecture) -> np.ndarray:
+    """The angle by which each pair of channels turns from one position to the next."""
+    width, scaling = architecture.head_width, architecture.rotary_scaling
+    plain = architecture.rotary_base ** -(np.arange(0, width, 2) / width)
+    if scaling is None:
+        return plain.astype(np.float32)
+    turns = plain * (scaling.original_length or 0) / (2 * np.pi)
+    kept = np.interp(turns, (scaling.slow_turns, scaling.fast_turns), (0, 1))
+    return np.asarray(plain * (kept + (1 - kept) / scaling.factor), np.float32)
+
+
+def attend(
+    architecture: Architecture, block: Block, x: jax.Array, view: View, cache: KeyValues | None
+) -> tuple[jax.Array, KeyValues | None]:
+    """Mixes [B, T, D]. With a cache, the new keys and values join it first."""
+    batch, length, _ = x.shape
+    heads, width = architecture.key_heads, architecture.head_width
+    q, k, v = (block.linear(name, x).reshape(batch, length, -1, width) for name in "qkv")
+    if architecture.qk_norm:
+        q = rms_norm(q, block.weights["q_norm"], architecture.norm_eps)
+        k = rms_norm(k, block.weights["k_norm"], architecture.norm_eps)
+    q = view.rotate(q).reshape(batch, length, heads, -1, width)
+    seen = KeyValues(keys=view.rotate(k).swapaxes(1, 2), values=v.swapaxes(1, 2))
+    if cache is not None:
+        seen = cache = jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.start, axis=2),
+            cache,
+            seen,
+        )
+    scores = jnp.einsum("bthgd,bhsd->bhtgs", q, seen.keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(view.visible[:, None, :, None], scores * width**-0.5, _HIDDEN)
+    mixed = jnp.einsum("bhtgs,bhsd->bthgd", jax.nn.softmax(scores).astype(x.dtype), seen.values)
+    return block.linear("output", mixed.reshape(batch, length, -1)), cache

@@ -1,0 +1,224 @@
+"""A language model as a pytree of its weights."""
+
+import functools
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.record import Record, static
+from jaxrl.llm.models import blocks, sharding
+from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights
+from jaxrl.llm.models.attention import View
+from jaxrl.llm.models.layers import Adapter, Block, project, rms_norm
+
+Precision = Literal["float32", "bfloat16"]
+
+_INITIAL_SCALE = 0.02
+_ADAPTED_IN_DELTA_LAYER = ("qkv", "output")
+
+
+class Cache(Record):
+    """What a causal model remembers of the tokens so far."""
+
+    layers: list[Any]
+    filled: jax.Array
+    """[B, capacity]: the slots that hold a token, and not padding."""
+    next_slot: jax.Array
+
+    def repeat(self, times: int) -> Self:
+        """Each row so many times over, for the completions of one prompt."""
+        layers, filled = jax.tree.map(lambda x: x.repeat(times, 0), (self.layers, self.filled))
+        return self.replace(layers=layers, filled=filled)
+
+
+class Decoder(Record):
+    """`logits = model(tokens, mask)`. It passes through `jit`, `grad` and `vmap`."""
+
+    params: dict[str, Any]
+    architecture: Architecture = static()
+    adapters: list[dict[str, Adapter]] | None = None
+    """LoRA's weights, for each block."""
+    dtype: Precision = static(default="float32")
+    """That of the activations. Norms, attention's softmax and the logits are float32."""
+    remat: bool = static(default=False)
+    """Whether a gradient recomputes each block, to store less."""
+    mesh: Mesh | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        checked("architecture", self.architecture, Architecture)
+        checked("remat", self.remat, bool)
+        object.__setattr__(self, "dtype", checked_precision(self.dtype))
+
+    @classmethod
+    def create(cls, key: jax.Array, architecture: Architecture, **options: Any) -> Self:
+        """A model with random float32 weights. `options` are `dtype` and `remat`."""
+        checked("architecture", architecture, Architecture)
+        return cls(params=draw_weights(key, architecture), architecture=architecture, **options)
+
+    def __call__(self, tokens: Any, mask: Any = None) -> jax.Array:
+        """The logits, [B, T, vocabulary], of tokens [B, T]. `mask` is false on padding."""
+        return self.logits(self.hidden(tokens, mask)[0])
+
+    def hidden(
+        self, tokens: Any, mask: Any = None, cache: Cache | None = None
+    ) -> tuple[jax.Array, Any]:
+        """The last block's normalised outputs, [B, T, D], and the cache after these tokens."""
+        tokens, mask = checked_tokens(self.architecture, tokens, mask)
+        length, view = tokens.shape[1], None
+        filled, start, memories = mask, jnp.int32(0), [None] * self.architecture.num_layers
+        if cache is not None:
+            _check_room(cache, tokens.shape)
+            start, memories = cache.next_slot, cache.layers
+            filled = jax.lax.dynamic_update_slice_in_dim(cache.filled, mask, start, axis=1)
+        if self.architecture.mixer == "attention":
+            view = View.create(self.architecture, filled, start, length)
+
+        apply = _recomputed_block if self.remat else _stored_block
+        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
+        for block, memory in zip(self._blocks(), memories, strict=True):
+            x, memory = sharding.split_rows(self.mesh, (x, memory))
+            x, memory = apply(self.architecture, block, x, mask, view, memory)
+            layers.append(memory)
+        x = rms_norm(x, self.params["final_norm"], self.architecture.norm_eps)
+        if cache is None:
+            return x, None
+        # A cache that overflows under `jit` would otherwise give plausible numbers.
+        x = jnp.where(start + length <= filled.shape[1], x, jnp.nan)
+        return x, Cache(layers=layers, filled=filled, next_slot=start + length)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """The output layer alone."""
+        return project(hidden, self.params.get("head", self.params["embedding"]), jnp.float32)
+
+    def empty_cache(self, batch_size: int, capacity: int) -> Cache:
+        """Room for `capacity` tokens a row, padding included."""
+        if not self.architecture.causal:
+            raise ConfigError("A model with causal=False has no cache, and no next token to draw.")
+        layers = [
+            blocks.empty_cache(self.architecture, batch_size, capacity, self.dtype)
+            for _ in range(self.architecture.num_layers)
+        ]
+        filled = jnp.zeros((batch_size, capacity), bool)
+        return Cache(layers=layers, filled=filled, next_slot=jnp.int32(0))
+
+    def with_lora(self, key: jax.Array, rank: int, alpha: float | None = None) -> Self:
+        """The same function, with new `adapters` that count `alpha / rank` times, or once."""
+        if self.adapters is not None:
+            raise ConfigError("This model already has adapters. Use merge_lora() first.")
+        rank = checked("rank", rank, int, minimum=1)
+        scale = 1.0 if alpha is None else checked("alpha", alpha, float, above=0) / rank
+        shapes = _adapted_shapes(self.params["layers"][0])
+        adapters = [
+            {
+                name: Adapter.create(one, shape, rank, scale)
+                for one, (name, shape) in zip(keys, shapes.items(), strict=True)
+            }
+            for keys in jax.random.split(key, (self.architecture.num_layers, len(shapes)))
+        ]
+        return self.replace(adapters=adapters)
+
+    def merge_lora(self) -> Self:
+        """The same function without adapters. Their matrices become float32, to lose nothing."""
+        layers = [block.merged() for block in self._blocks()]
+        return self.replace(params=self.params | {"layers": layers}, adapters=None)
+
+    def shard(self, mesh: Mesh) -> Self:
+        """The same function, spread over a mesh with the axes `data`, `model` or both."""
+        mesh = sharding.checked_mesh(mesh)
+        placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
+        return placed.replace(mesh=mesh)
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        table = self.params["embedding"]
+        if self.architecture.causal:
+            return jnp.take(table, tokens, axis=0)
+        # The mask token is the mean of the others, so a checkpoint needs no new weights for it.
+        is_masked = tokens == self.architecture.mask_token
+        x = jnp.take(table, jnp.where(is_masked, 0, tokens), axis=0)
+        return jnp.where(is_masked[..., None], table.mean(0, jnp.float32).astype(x.dtype), x)
+
+    def _blocks(self) -> list[Block]:
+        layers = self.params["layers"]
+        pairs = zip(layers, self.adapters or [{}] * len(layers), strict=True)
+        return [Block(weights=weights, adapters=adapters) for weights, adapters in pairs]
+
+
+# With `jit`, all blocks share one trace.
+_stored_block = jax.jit(blocks.apply_block, static_argnums=0)
+_recomputed_block = jax.checkpoint(_stored_block, static_argnums=(0,))
+
+
+def checked_precision(dtype: Any) -> Any:
+    """The name of a dtype that a model can have."""
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    return checked("dtype", name, Precision)
+
+
+def checked_tokens(architecture: Architecture, tokens: Any, mask: Any) -> tuple[Any, Any]:
+    """Tokens and their mask as arrays. Their values are checked unless they are traced."""
+    arrays = jax.Array, np.ndarray
+    try:
+        tokens = tokens if isinstance(tokens, arrays) else np.asarray(tokens)
+    except ValueError:
+        raise ConfigError("The rows of tokens differ in length. Pad them, with a mask.") from None
+    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ConfigError(
+            f"tokens must be integers [B, T], not {tokens.dtype}{list(tokens.shape)}."
+        )
+    mask = np.ones(tokens.shape, bool) if mask is None else mask
+    mask = (mask if isinstance(mask, arrays) else np.asarray(mask)).astype(bool)
+    if mask.shape != tokens.shape:
+        raise ConfigError(f"mask is {list(mask.shape)}, but tokens are {list(tokens.shape)}.")
+    if is_concrete(tokens, mask):
+        used = np.asarray(tokens)[np.asarray(mask)]
+        highest = architecture.vocab_size - 1 if architecture.causal else architecture.mask_token
+        if (outside := used[(used < 0) | (used > highest)]).size:
+            raise ConfigError(
+                f"Token {outside[0]} is outside the vocabulary of {architecture.vocab_size}."
+            )
+    return tokens, mask
+
+
+def is_concrete(*arrays: Any) -> bool:
+    """Whether their values are known now."""
+    return not any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def draw_weights(key: jax.Array, architecture: Architecture) -> dict[str, Any]:
+    """Normal matrices, unit gains and zero biases."""
+    described, structure = jax.tree.flatten_with_path(describe_weights(architecture))
+    keys = iter(jax.random.split(key, len(described) + architecture.num_layers))
+
+    def draw(path: Any, shape: tuple[int, ...]) -> jax.Array:
+        if len(shape) == 2:
+            return _INITIAL_SCALE * jax.random.normal(next(keys), shape, jnp.float32)
+        return jnp.full(shape, path[-1].key.endswith("norm"), jnp.float32)
+
+    params = jax.tree.unflatten(structure, [draw(path, x.shape) for path, x in described])
+    if architecture.mixer != "attention":
+        token = jnp.zeros((1, 1, architecture.hidden_size), jnp.float32)
+        for layer in params["layers"]:
+            layer["mixer"] = delta_layer(architecture).init(next(keys), token)["params"]
+    return dict(params)
+
+
+def _adapted_shapes(layer: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    shapes = {name: x.shape for name, x in layer.items() if name != "mixer" and x.ndim == 2}
+    if mixer := layer.get("mixer"):
+        shapes |= {name: mixer[name]["kernel"].shape[::-1] for name in _ADAPTED_IN_DELTA_LAYER}
+    return dict(sorted(shapes.items()))
+
+
+def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:
+    rows, capacity = cache.filled.shape
+    used = int(cache.next_slot) if is_concrete(cache.next_slot) else 0
+    if rows != shape[0] or used + shape[1] > capacity:
+        raise ConfigError(
+            f"The cache has room for [{rows}, {capacity - used}] tokens, not {list(shape)}."
+        )

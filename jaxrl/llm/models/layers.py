@@ -1,0 +1,95 @@
+"""Linear maps with their low-rank adapters, and RMSNorm."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core import hardware
+from jaxrl.core.record import Record, static
+
+_NARROW_ROWS = 512
+_LARGE_MATRIX = 100_000
+
+
+class Adapter(Record):
+    """LoRA: adds `scale × up @ down` to a matrix."""
+
+    down: jax.Array
+    up: jax.Array
+    scale: float = static()
+
+    @classmethod
+    def create(cls, key: jax.Array, shape: tuple[int, ...], rank: int, scale: float) -> "Adapter":
+        """One that changes nothing yet, for a matrix of [outputs, inputs]."""
+        bound = 1 / math.sqrt(shape[1])
+        down = jax.random.uniform(key, (rank, shape[1]), jnp.float32, -bound, bound)
+        return cls(down=down, up=jnp.zeros((shape[0], rank), jnp.float32), scale=scale)
+
+    def added_to(self, matrix: jax.Array) -> jax.Array:
+        """The matrix that does the same without this adapter, in at least float32."""
+        return matrix + self.scale * jnp.dot(self.up, self.down, precision="highest")
+
+
+class Block(Record):
+    """The weights of one block, and the adapters of some of its matrices."""
+
+    weights: dict[str, Any]
+    adapters: dict[str, Adapter]
+
+    def linear(self, name: str, x: jax.Array) -> jax.Array:
+        """The named map, in the dtype of `x`."""
+        y = project(x, self.weights[name])
+        if adapter := self.adapters.get(name):
+            y += project(adapter.scale * project(x, adapter.down), adapter.up)
+        bias = self.weights.get(f"{name}_bias")
+        return y if bias is None else y + bias.astype(x.dtype)
+
+    def merged(self) -> dict[str, Any]:
+        """The weights with the adapters added in."""
+        weights = jax.tree.map(lambda x: x, self.weights)
+        for name, adapter in self.adapters.items():
+            if name in weights:
+                weights[name] = adapter.added_to(weights[name])
+            else:  # Flax's matrices are [inputs, outputs].
+                dense = weights["mixer"][name]
+                dense["kernel"] = adapter.added_to(dense["kernel"].T).T
+        return dict(weights)
+
+
+def project(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
+    """[..., inputs] to [..., outputs]."""
+    is_narrow = 1 < x.size // x.shape[-1] <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX
+    product = _narrow_product if is_narrow and hardware.platform() == "cpu" else _product
+    return product(dtype or x.dtype, x, matrix.astype(x.dtype))
+
+
+def _product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _narrow_product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A CPU repacks the right operand of every product, so the few rows go there.
+
+    The barriers keep XLA from swapping the operands back.
+    """
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+    y = jax.lax.optimization_barrier(jnp.dot(matrix, columns, preferred_element_type=dtype))
+    return jnp.reshape(y.T, (*x.shape[:-1], -1))
+
+
+@_narrow_product.defjvp
+def _narrow_product_rule(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The usual one, whose gradient does not transpose the matrix."""
+    tangent = jax.jvp(functools.partial(_product, dtype), primals, tangents)[1]
+    return _narrow_product(dtype, *primals), tangent
+
+
+def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
+    """Along the last axis, with the mean square in float32."""
+    wide = x.astype(jnp.float32)
+    unit = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)
+    return unit.astype(x.dtype) * gain.astype(x.dtype)

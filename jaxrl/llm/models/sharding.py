@@ -1,0 +1,48 @@
+"""Which axis of a device mesh splits which axis of an array."""
+
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.models.architecture import Architecture, describe_weights
+
+# `data` splits the batch and, as in FSDP, the weights. `model` splits heads and wide layers.
+_MESH_AXES = {
+    **dict.fromkeys(("batch", "hidden"), "data"),
+    **dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), "model"),
+}
+
+
+def checked_mesh(mesh: Mesh) -> Mesh:
+    """The same devices, with axes whose communication the compiler chooses."""
+    if not isinstance(mesh, Mesh) or not set(mesh.axis_names) <= set(_MESH_AXES.values()):
+        raise ConfigError(f"mesh={mesh} must be a Mesh whose axes are 'data', 'model' or both.")
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def sharding(mesh: Mesh, shape: tuple[int, ...], axes: tuple[str, ...] = ()) -> NamedSharding:
+    """An axis that is not named, or that the mesh does not divide, stays whole."""
+    pairs = zip(shape, (_MESH_AXES.get(axis, "") for axis in axes), strict=False)
+    split = (x if x in mesh.shape and size % mesh.shape[x] == 0 else None for size, x in pairs)
+    return NamedSharding(mesh, PartitionSpec(*split))
+
+
+def of_weights(mesh: Mesh, architecture: Architecture, tree: Any) -> Any:
+    """A sharding for each array, in records that hold copies of a model's weights anywhere."""
+    axes = {path: x.axes for path, x in jax.tree.leaves_with_path(describe_weights(architecture))}
+
+    def place(path: Any, x: Any) -> NamedSharding:
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
+        return sharding(mesh, x.shape, axes.get(keys, ()))
+
+    return jax.tree.map_with_path(place, tree)
+
+
+def split_rows(mesh: Mesh | None, tree: Any) -> Any:
+    """Spreads the first axis of each array over the mesh, if there is one."""
+    if mesh is None:
+        return tree
+    shardings = jax.tree.map(lambda x: sharding(mesh, x.shape, ("batch",)), tree)
+    return jax.lax.with_sharding_constraint(tree, shardings)

@@ -1,0 +1,1 @@
+"""Prompts, their answers and their rewards."""

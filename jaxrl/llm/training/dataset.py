@@ -1,0 +1,241 @@
+"""A task as one tokenizer reads it."""
+
+import functools
+import logging
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
+from jaxrl.llm.models.decoder import is_concrete
+from jaxrl.llm.models.tokenizer import Tokenizer
+from jaxrl.llm.tasks.examples import Example, difficulties
+from jaxrl.llm.tasks.task import TextTask, cached_by_task
+from jaxrl.llm.training.eager import floats, on_host
+from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
+
+Targets = Literal["completion", "pair"] | None
+
+MAX_TOKENS = 2**28
+SHOWN = 4
+"""The replies to so many of the first held-out prompts are logged."""
+
+_DEFAULT_NEW_TOKENS = 64
+_IN_A_GAP = "for their completion, which max_new_tokens limits"
+_logger = logging.getLogger("jaxrl")
+
+
+class TokenizedDataset:
+    """Tables of tokens. The ids below `train_size` are for training, and the others held out.
+
+    Every method works on traced arrays too. Those that read text then call back to Python.
+    """
+
+    def __init__(
+        self,
+        task: TextTask,
+        tokenizer: Tokenizer,
+        *,
+        targets: Targets,
+        chat: bool | None,
+        max_length: int,
+        max_new_tokens: int | None,
+        skip_long: bool,
+        reserved: int = 0,
+        has_gap: bool = False,
+    ) -> None:
+        self.task, self.tokenizer, self.chat, self.max_length = task, tokenizer, chat, max_length
+        examples = [*task.train, *task.held_out]
+        has_answers = all(x.answer is not None for x in examples)
+        self.can_score = bool(task.reward or task.environment) or has_answers
+        self.is_terse = tokenizer.reads_bytes and all(x.terse_prompt for x in examples)
+        is_exact = tokenizer.reads_bytes and task.has_one_answer
+        self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
+
+        prompts = [self._encode_prompt(example) for example in examples]
+        replies = [
+            [self._encode_reply(x) for x in _targets(one, targets, self.is_terse)]
+            for one in examples
+        ]
+        answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
+        if has_gap:  # A text that fills its gap needs no end token.
+            answers = [x[:-1] if len(x) - 1 == max_new_tokens else x for x in answers]
+        self.longest_answer = max(map(len, answers), default=0)
+        usual = task.environment.max_new_tokens if task.environment else _DEFAULT_NEW_TOKENS
+        self.max_new_tokens = max_new_tokens or self.longest_answer or usual
+        room = max(self.max_new_tokens, reserved) if self.can_score or not targets else 0
+        lengths = [
+            len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
+        ]
+        suffixes = [self._encode_text(x.text("suffix")) for x in examples] if has_gap else []
+        if has_gap:
+            around = zip(prompts, suffixes, strict=True)
+            lengths = [len(x) + self.max_new_tokens + len(y) for x, y in around]
+        kept = _short_enough(examples, lengths, max_length, skip_long)
+        if has_gap:
+            lengths = [max(map(len, x), default=1) - 1 for x in replies]
+            fitting = _short_enough(examples, lengths, self.max_new_tokens, skip_long, _IN_A_GAP)
+            kept = sorted(set(kept) & set(fitting))
+
+        self.examples = [examples[index] for index in kept]
+        self.train_size = sum(index < len(task.train) for index in kept)
+        self.held_out_size = len(kept) - self.train_size
+        self._held_out = [index - len(task.train) for index in kept[self.train_size :]]
+        self._samples: dict[int, tuple[np.ndarray, int]] = {}
+        if not (self.train_size and self.held_out_size):
+            raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
+        self.prompt_lengths = [len(prompts[index]) for index in kept]
+        self.prompt_length = max(self.prompt_lengths)
+        self.target_length = max((len(x) for index in kept for x in replies[index]), default=0)
+        self.suffix_length = max((len(suffixes[index]) for index in kept if suffixes), default=0)
+        around_a_reply = self.prompt_length + self.suffix_length
+        self.size = len(kept) * (around_a_reply + self.target_length * len(replies[0]))
+        if self.size > MAX_TOKENS:
+            raise ConfigError(
+                f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
+                f"{MAX_TOKENS:,}. Use fewer, or set max_length and skip_long."
+            )
+        self._prompts = pad_left([prompts[index] for index in kept])
+        self._answers = pad_right([answers[index] for index in kept if answers])
+        self._suffixes = pad_right([suffixes[index] for index in kept if suffixes])
+        flat = pad_right([reply for index in kept for reply in replies[index]])
+        self._targets = flat.reshape(len(kept), len(replies[0]), self.target_length)
+
+    @functools.cached_property
+    def levels(self) -> np.ndarray:
+        """The rank of each training example's difficulty."""
+        levels = difficulties(self.examples[: self.train_size])
+        return np.unique(levels, return_inverse=True)[1].astype(np.int32)
+
+    @functools.cached_property
+    def trained_on(self) -> int:
+        """How many held-out examples have prompts that training has too."""
+        return 0 if self.task.drop_overlap else len(self.task.trained_on())
+
+    def held_out_sample(self, count: int) -> tuple[np.ndarray, int]:
+        """Of so many held-out examples, the ids of those that fit, and the number of the others."""
+        if count not in self._samples:
+            ids = {place: self.train_size + k for k, place in enumerate(self._held_out)}
+            places = fair_sample(self.task, len(self.task.held_out), count, self._held_out[:SHOWN])
+            fitting = np.array([ids[place] for place in places if place in ids], np.int32)
+            self._samples[count] = fitting, len(places) - len(fitting)
+        return self._samples[count]
+
+    def prompts(self, ids: Any) -> Prompts:
+        """Those of some examples."""
+        tokens, mask = (look_up(table, ids) for table in self._prompts)
+        width = trimmed_length(mask) if is_concrete(ids) else self.prompt_length
+        return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
+
+    def targets(self, ids: Any) -> Rows:
+        """The replies that some examples teach: one each, or the chosen and then the rejected."""
+        return Rows.given(self.prompts(ids), self.target_tokens(ids))
+
+    def target_tokens(self, ids: Any) -> Any:
+        """The same as tokens, padded with -1."""
+        return look_up(self._targets, ids).reshape(-1, self.target_length)
+
+    def canvas(self, prompts: Prompts) -> MaskedSequence:
+        """Each prompt, a gap for the reply, and the example's suffix."""
+        suffix = look_up(self._suffixes, prompts.ids)
+        before, after = (prompts.tokens, prompts.mask), (suffix, suffix >= 0)
+        canvas: MaskedSequence = _around(before, self.max_new_tokens, after)
+        return canvas
+
+    def score(self, rows: Rows) -> jax.Array:
+        """The task's own score of each row."""
+        if self.task.environment:
+            return rows.rewards
+        if not self.is_exact:
+            return self.score_texts(self.task.score, rows)
+        width = max(rows.tokens.shape[1], self.longest_answer)
+        written, expected = (
+            jnp.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=-1)
+            for x in (jnp.where(rows.mask, rows.tokens, -1), look_up(self._answers, rows.ids))
+        )
+        return (written == expected).all(1).astype(jnp.float32)
+
+    def score_texts(
+        self, function: Callable[[str, Example], Any], rows: Rows, *shape: int
+    ) -> jax.Array:
+        """`function(reply, example)` for each row: a number, or an array of this shape."""
+
+        def score(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
+            pairs = zip(texts_of(self.tokenizer, tokens, mask), np.asarray(ids), strict=True)
+            return np.array([function(text, self.examples[i]) for text, i in pairs], np.float32)
+
+        arrays = rows.ids, rows.tokens, rows.mask
+        return jnp.asarray(on_host(score, floats(len(rows.mask), *shape), *arrays))
+
+    def prompt_of(self, example: Example) -> Any:
+        """The wording that this tokenizer gets."""
+        return (self.tokenizer.reads_bytes and example.terse_prompt) or example.prompt
+
+    def _encode_prompt(self, example: Example) -> list[int]:
+        try:
+            return encode_prompt(self.tokenizer, self.prompt_of(example), self.chat)
+        except ConfigError as error:
+            raise ConfigError(f"In {example.origin}: {error}") from error
+
+    def _encode_reply(self, text: str) -> list[int]:
+        return [*self._encode_text(text), self.tokenizer.end_token]
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False) if text else []
+
+
+cached_corpus = cached_by_task(16)(TokenizedDataset)
+_around = jax.jit(MaskedSequence.around, static_argnums=1)
+
+
+def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()) -> list[int]:
+    """At most `count` of the places below a size, in order, and always the same ones."""
+    others = sorted(set(range(size)).difference(first))
+    if not task.is_shuffled:
+        # Only `random()` is promised to give the same numbers in every version of Python.
+        lots = random.Random(0)
+        others.sort(key=lambda _: lots.random())
+    return sorted([*first, *others][:count])
+
+
+def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
+    if targets == "completion":
+        if example.completion is None:
+            raise ConfigError(f"In {example.origin}: there is no completion or answer to learn.")
+        return ((is_terse and example.terse_completion) or example.completion,)
+    if targets == "pair":
+        if example.pair is None:
+            raise ConfigError(f"In {example.origin}: a chosen and a rejected reply are needed.")
+        return example.pair
+    return ()
+
+
+def _short_enough(
+    examples: list[Example], lengths: list[int], most: int, skip: bool, of: str = "with their reply"
+) -> list[int]:
+    if long := [index for index, length in enumerate(lengths) if length > most]:
+        fact = (
+            f"{len(long):,} of {len(examples):,} examples need more than {most:,} tokens {of}; "
+            f"{examples[long[0]].origin} needs {lengths[long[0]]:,}."
+        )
+        if not skip:
+            raise ConfigError(f"{fact} Nothing is cut for you: shorten them, or set skip_long.")
+        _logger.warning("%s They are left out, and eval/skipped counts the held-out ones.", fact)
+    return [index for index, length in enumerate(lengths) if length <= most]
+
+
+def pad_right(rows: list[list[int]]) -> np.ndarray:
+    """With -1."""
+    tokens, mask = pad_left([row[::-1] for row in rows])
+    return np.where(mask, tokens, -1)[:, ::-1]
+
+
+def look_up(table: np.ndarray, ids: Any) -> Any:
+    """Some rows of a table that stays on the host, unless the ids are traced."""
+    return table[np.asarray(ids)] if is_concrete(ids) else jnp.asarray(table)[ids]

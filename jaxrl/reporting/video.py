@@ -1,0 +1,114 @@
+"""Videos of a policy's episodes."""
+
+import base64
+import dataclasses
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl.core import files
+from jaxrl.core.config import checked
+from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError, no_picture
+from jaxrl.core.policy import Policy
+from jaxrl.core.problem import Problem
+from jaxrl.rl.evaluation import check_policy_fits, unfold_episode
+
+MAX_SIZE, MAX_SECONDS = 2048, 600
+_FRAMES_A_SECOND, _SECONDS_OF_AN_UNTIMED_STEP = 30, 0.1
+# The container, the codec and its pixels. Every browser plays these.
+_FORMATS = {".mp4": ("mp4", "libx264", "yuv420p"), ".gif": ("gif", "gif", "rgb8")}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Video:
+    """A file that a notebook shows inline, with the return and the steps of what it shows."""
+
+    path: Path
+    total_reward: float
+    steps: int
+
+    def _repr_html_(self) -> str:
+        data = base64.b64encode(self.path.read_bytes()).decode()
+        if self.path.suffix.lower() == ".gif":
+            return f'<img alt="An episode" src="data:image/gif;base64,{data}">'
+        return f'<video controls loop muted src="data:video/mp4;base64,{data}"></video>'
+
+
+def play(
+    policy: Policy,
+    env: Environment,
+    out: files.PathLike = "policy.mp4",
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    size: int = 480,
+    camera: str | None = None,
+    max_seconds: float = 60.0,
+) -> Video:
+    """Films, in real time, the first episode that `evaluate` plays with this seed.
+
+    Args:
+      policy: For example `result.policy(0)`.
+      env: One that has `render`.
+      out: An `.mp4` or `.gif` file.
+      seed: Chooses the episode.
+      deterministic: Whether to act without noise.
+      size: The side of a frame, in pixels.
+      camera: The name of one of a MuJoCo model's. By default its first.
+      max_seconds: The video stops here if the episode has not.
+    """
+    path = Path(out).expanduser()
+    if path.suffix.lower() not in _FORMATS:
+        raise ConfigError(f"out={str(out)!r} must end in {' or '.join(_FORMATS)}.")
+    size = checked("size", size, int, minimum=16, maximum=MAX_SIZE)
+    max_seconds = checked("max_seconds", max_seconds, float, above=0, maximum=MAX_SECONDS)
+    if getattr(type(env), "render", Environment.render) is Environment.render:
+        raise no_picture(env.describe()["name"] if isinstance(env, Problem) else repr(env))
+    check_policy_fits(policy, env)
+    step_seconds = env.step_seconds or _SECONDS_OF_AN_UNTIMED_STEP
+    stride = max(1, round(1 / (_FRAMES_A_SECOND * step_seconds)))
+    episodes = unfold_episode(policy, env, seed=seed, deterministic=deterministic)
+    view, last = {} if camera is None else {"camera": camera}, dict[str, Any]()
+
+    def frames() -> Iterator[np.ndarray]:
+        for episode in itertools.islice(episodes, round(max_seconds / step_seconds) + 1):
+            last.update(total_reward=float(episode.total_reward), steps=int(episode.length))
+            if last["steps"] % stride == 0:
+                yield _checked_frame(env, env.render(episode.env_state, size, **view))
+
+    rate = Fraction(1 / (stride * step_seconds)).limit_denominator(1000)
+    files.write_atomically(path, _encode(frames(), rate, *_FORMATS[path.suffix.lower()]))
+    return Video(path=path, **last)
+
+
+def _checked_frame(env: Environment, frame: Any) -> np.ndarray:
+    """H.264 needs even sides, so an odd one repeats its edge."""
+    frame = np.asarray(frame)
+    if frame.dtype != np.uint8 or frame.shape[2:] != (3,) or not frame.size:
+        raise ConfigError(
+            f"{env.name}.render must return uint8[height, width, 3], not "
+            f"{frame.dtype}{list(frame.shape)}."
+        )
+    return np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+
+
+def _encode(
+    frames: Iterable[np.ndarray], rate: Fraction, container: str, codec: str, pixels: str
+) -> bytes:
+    import av  # Late, because it loads all of FFmpeg.
+
+    content = io.BytesIO()
+    with av.open(content, "w", format=container) as file:
+        stream: Any = file.add_stream(codec, rate=rate)
+        for index, frame in enumerate(frames):
+            if index == 0:
+                stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], pixels
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        file.mux(stream.encode())
+    return content.getvalue()

@@ -1,0 +1,1 @@
+"""What learners share: the collector, replay, returns, the training loops and evaluation."""

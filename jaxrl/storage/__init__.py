@@ -1,0 +1,1 @@
+"""The files of a run directory: their formats, and the checks that they are whole."""

@@ -1,0 +1,90 @@
+"""Named arrays in an Orbax checkpoint, which any process writes and reads by itself."""
+
+import asyncio
+import errno
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore
+
+from jaxrl.core import files
+
+# Orbax numbers its operations in a global counter.
+_lock = threading.Lock()
+_DISK_ERRORS = (*files.DISK_IS_FULL, errno.EACCES, errno.EROFS, errno.EIO)
+
+
+def save(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Raises `OSError` if the disk refuses."""
+    try:
+        with _lock, _checkpointer() as checkpointer:
+            checkpointer.save(path, arrays)
+    except ValueError as error:
+        if code := _disk_error(str(error)):
+            raise OSError(code, os.strerror(code)) from None
+        raise
+
+
+def load(path: Path) -> dict[str, np.ndarray]:
+    """What `save` wrote."""
+    with _lock, _checkpointer() as checkpointer:
+        return dict(checkpointer.restore(path))
+
+
+class _OwnArrays(ocp.type_handlers.NumpyHandler):
+    """Orbax takes NumPy arrays to be equal on all processes, and has only the first write them.
+
+    And when one of its writes fails it abandons the others, which then print tracebacks.
+    """
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
+        for error in await asyncio.gather(*map(_write, values, infos), return_exceptions=True):
+            if error:
+                raise error
+        return []
+
+
+async def _write(value: np.ndarray, info: Any) -> None:
+    await info.await_path_creation()
+    spec = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": str(info.parent_dir / info.name)},
+        "metadata": {"compressor": {"id": "zstd"}, "chunks": list(value.shape)},
+    }
+    store = await tensorstore.open(spec, create=True, dtype=value.dtype, shape=value.shape)
+    await store.write(value, can_reference_source_data_indefinitely=True)
+
+
+def _checkpointer() -> Any:
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _OwnArrays()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without one.
+    )
+    # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
+    logging.getLogger("absl").addFilter(_is_news)
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=handlers
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _disk_error(text: str) -> int | None:
+    """TensorStore reports the operating system's errors as text."""
+    return next((code for code in _DISK_ERRORS if os.strerror(code) in text), None)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns at every save that there is no OCDBT data, and logs the errors that it raises."""
+    if not _lock.locked():
+        return True
+    text = record.getMessage()
+    return "Skipping merge of OCDBT" not in text and not _disk_error(text)

@@ -1,0 +1,167 @@
+"""Files as people save them, and their reward functions."""
+
+import csv
+import io
+import json
+import math
+import random
+
+import pytest
+
+import jaxrl
+from jaxrl import envs, llm
+from jaxrl.data import tables
+
+ROWS = [
+    {"prompt": "What is 1,5 + 2; roughly?", "answer": "3,5"},
+    {"prompt": 'Say "да"\non two lines', "answer": "да"},
+    {"prompt": "二加二\u2028是多少", "answer": "007"},
+    {"prompt": "=SUM(A1)", "answer": "null"},
+]
+
+
+def as_csv(rows, header=("prompt", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *map(dict.values, rows)])
+    return text.getvalue()
+
+
+def as_lines(rows, **options):
+    return "".join(f"{json.dumps(row, **options)}\n" for row in rows)
+
+
+def load(folder, name, text, **options):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return envs.make("Data", path=str(folder / name), **options)
+
+
+def content(task):
+    return sorted((x.prompt, x.answer) for x in task.train + task.held_out)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    {
+        "plain.jsonl": as_lines(ROWS),
+        "windows.jsonl": "\ufeff\r\n"
+        + as_lines(ROWS, ensure_ascii=False).replace("\n", "\r\n\r\n"),
+        "case.JSONL": as_lines({"Prompt ": x["prompt"], "ANSWER": x["answer"]} for x in ROWS),
+        "array.json": json.dumps(ROWS, indent=2),
+        "lines.json": as_lines(ROWS, indent=1),
+        "plain.csv": as_csv(ROWS),
+        "excel.csv": "\ufeff" + as_csv(ROWS, delimiter=";").replace("\n", "\r\n") + ";\r\n\r\n",
+        "titled.csv": "sep=;\nMy questions\n\n"
+        + as_csv(ROWS, (" Prompt", "Answer "), delimiter=";"),
+        "quoted.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL),
+        "spare.csv": as_csv([x | {"": ""} for x in ROWS], ("prompt", "answer", "")),
+        "typed.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+        "pasted.csv": f"```csv\n{as_csv(ROWS)}```\n",
+        "tabs.tsv": as_csv(ROWS, delimiter="\t"),
+    }.items(),
+    ids=lambda x: x[:12],
+)
+def test_a_file_reads_the_same_however_it_was_saved(name, text, tmp_path):
+    task, clean = load(tmp_path, name, text), llm.TextTask(ROWS)
+    assert content(task) == sorted(tuple(row.values()) for row in ROWS)
+    assert all(task.describe()[part] == clean.describe()[part] for part in ("train", "held_out"))
+
+
+@pytest.mark.parametrize("column", ["key_span", "Key Span", "falseStance", "notes"])
+def test_only_a_change_in_a_column_that_methods_read_makes_another_task(column, tmp_path):
+    files = [as_csv([x | {"": y} for x in ROWS], ("prompt", "answer", column)) for y in "ab"]
+    first, second = (load(tmp_path, "a.csv", text).describe() for text in files)
+    assert (first == second) == (column == "notes")
+
+
+def test_random_text_survives_every_format(tmp_path):
+    rng = random.Random(0)
+    for index in range(60):
+        texts = ["".join(["x", *rng.choices("ab ,;|\t\n\"'[]{}\\é字\x85", k=8)]) for _ in range(8)]
+        rows = [{"prompt": a, "answer": b} for a, b in zip(texts[:4], texts[4:], strict=True)]
+        saved = {"a.csv": as_csv(rows, delimiter=",;\t"[index % 3]), "a.jsonl": as_lines(rows)}
+        for name, text in saved.items():
+            assert content(load(tmp_path, name, text)) == sorted(tuple(x.values()) for x in rows)
+
+
+def test_a_single_column_keeps_its_commas_and_other_columns_can_be_named(tmp_path):
+    single = load(tmp_path, "a.csv", "Prompt\nwell, well\na; b\n")
+    assert content(single) == [("a; b", None), ("well, well", None)]
+    names = {"prompt_column": "Question", "answer_column": "result"}
+    named = load(tmp_path, "b.csv", "id,question,Result\n1,a,2\n2,b,0\n", **names)
+    assert content(named) == [("a", "2"), ("b", "0")]
+
+
+def test_conversations_split_into_a_prompt_and_replies():
+    def said(*texts):
+        return [
+            {"role": x, "content": y} for x, y in zip(("user", "assistant"), texts, strict=False)
+        ]
+
+    taught = {"messages": said("hi", "hello")}
+    ranked = {"chosen": said("bye", "see you"), "rejected": said("bye", "no")}
+    task = llm.TextTask([taught], [ranked])
+    assert (task.train[0].prompt, task.train[0].completion) == (said("hi"), "hello")
+    assert (task.held_out[0].prompt, task.held_out[0].pair) == (said("bye"), ("see you", "no"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3 .*not JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 .*no prompt.* has question"),
+        ("a.json", '[{"prompt": "a"},\n\n "b"]', "line 3 .*named fields"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "cut short"),
+        ("a.jsonl", '{"prompt": "a", "answer": {"x": 1}}', "line 1 .*answer must be text"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 .*role and content"),
+        ("a.csv", 'prompt,answer\n"a\nb",1\n\n,2\n', "line 5 .*no prompt"),
+        ("a.csv", "prompt,answer\na,1\nwell, well,2\n", "line 3 .*3 cells for 2 columns"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3 .*quote"),
+        ("a.csv", "prompt,Prompt\na,b\n", "line 1 .*'prompt' appears 2 times"),
+        ("a.csv", "question,answer\na,1\n", "no column 'prompt'.*prompt_column"),
+        ("a.csv", "prompt\né\n".encode("cp1252"), "not UTF-8"),
+        ("a.csv", "prompt,answer\n", "no examples"),
+        ("a.jsonl", "", "no examples"),
+        ("a.jsonl", '{"prompt": "a"}', "only one prompt"),
+        ("a.xlsx", "", "must be a .jsonl"),
+    ],
+)
+def test_a_bad_file_is_refused_by_line(name, text, message, tmp_path):
+    with pytest.raises(jaxrl.JaxrlError, match=message):
+        load(tmp_path, name, text)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_BYTES", 10)
+    with pytest.raises(jaxrl.ConfigError, match="larger than the limit"):
+        load(tmp_path, "a.jsonl", as_lines(ROWS))
+
+
+def test_a_reward_function_sees_the_row_and_its_failures_are_logged_once(tmp_path, caplog):
+    (tmp_path / "mine.py").write_text(
+        "def score(reply, example): return reply and int(example['worth']) / float(reply)\n"
+        "def unary(reply): return 1\n"
+    )
+    text, place = "prompt,Worth\na,6\nb,6\n", tmp_path / "mine.py"
+    task = load(tmp_path, "a.csv", text, reward_function=f"{place}:score")
+    good, *bad = (task.score(x, task.train[0]) for x in ("4", "0", "0", "nan", ""))
+    assert good == 1.5 and all(map(math.isnan, bad))
+    assert caplog.text.count("ZeroDivisionError") == 1
+    assert "returned nan (not a finite number) on line 2" in caplog.text
+    for address, message in {
+        f"{place}:scor": "Did you mean score",
+        f"{place}:unary": r"must take \(reply, example\)",
+        f"{place}": "must be FILE.py:function",
+        f"{tmp_path}/none.py:score": "Could not import",
+    }.items():
+        with pytest.raises(jaxrl.ConfigError, match=message):
+            load(tmp_path, "a.csv", text, reward_function=address)
+
+
+@pytest.mark.parametrize("header", ["key_span", "Key Span", "key-span", "keySpan"])
+def test_a_methods_column_may_be_headed_in_words(header, tmp_path):
+    path = tmp_path / "facts.csv"
+    path.write_text(f"prompt,{header}\n" + "".join(f"{x}?,Oslo\n" for x in range(10)))
+    example = envs.make("Data", path=str(path)).train[0]
+    assert example.text("key_span") == "Oslo"
+    with pytest.raises(jaxrl.ConfigError, match="there is no false_stance"):
+        example.flag("false_stance")
