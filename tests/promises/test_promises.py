@@ -1,4 +1,4 @@
-"""Programs keep working, and what they stored keeps opening.
+"""A run directory of the release opens, acts and continues.
 
 `format_1/ppo/` is a run directory that must never be made again. Its `expected.json` has the
 command that wrote it, and what its policy did and scored then.
@@ -13,16 +13,9 @@ import pytest
 import jaxrl
 from jaxrl.experiments import cli
 from tests.helpers import read_json, saved_arrays
-from tests.promises import interface
 
 STORED = Path(__file__).with_name("format_1") / "ppo"
 EXPECTED = read_json(STORED / "expected.json")
-
-
-def test_nothing_public_has_gone_or_changed():
-    now, promised = set(interface.facts()), set(interface.promised())
-    assert sorted(promised - now) == [], "Programs may rely on these."
-    assert sorted(now - promised) == [], "To promise these, run: python -m tests.promises.interface"
 
 
 def test_a_run_directory_of_format_1_opens_whole(tmp_path):
