@@ -1,0 +1,5 @@
+from tests.helpers import ROOT
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
