@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.runner.sweep import TRAINING_STEPS_FOR_EACH_OF_EVALUATION
+from jaxrl.runner.plan.budget import TRAINING_STEPS_FOR_EACH_OF_EVALUATION
 
 # A GPU waits for the host a few times in each iteration, so an iteration takes many steps.
 _UNROLL_LENGTH = 16

@@ -21,10 +21,10 @@ from jaxrl.core.environment import Environment, TimeStep
 from jaxrl.core.errors import ConfigError, DivergedError
 from jaxrl.core.metrics import to_numbers
 from jaxrl.core.random_streams import Stream, stream_key
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.program import PATIENCE
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.compile.program import PATIENCE
+from jaxrl.runner.plan.sweep import Sweep
 from jaxrl.runner.result import Result
-from jaxrl.runner.sweep import Sweep
 from jaxrl.runner.training import train
 from jaxrl.storage import array_files
 from jaxrl.storage.checkpoints import Checkpoints
@@ -103,7 +103,7 @@ class Conformance:
 
     def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(self) -> None:
         program, inputs = self._program()
-        names = trees.named_leaves(program.carry)
+        names = trees.named_leaves(program.shapes)
         if not (places := [x for x in names if re.search(r"episode\.env_state\.\w+_poison$", x)]):
             raise unittest.SkipTest("It keeps no episodes between iterations.")
 
@@ -166,8 +166,8 @@ class Conformance:
 
     def _program(self) -> tuple[Any, Any]:
         self._shared()
-        members = Sweep.create(self.algorithm, self._task(), range(_WIDTH), {}).members
-        batch = Batch(members=members, width=_WIDTH)
+        specs = Sweep.create(self.algorithm, self._task(), range(_WIDTH), {}).specs
+        batch = Batch(specs=specs, width=_WIDTH)
         return batch.program(), batch.inputs()
 
     def _run_that_starts_elsewhere(self) -> int:
@@ -239,7 +239,7 @@ def _counting_traces() -> Iterator[mock.Mock]:
             step()
         return stream_key(seed, stream, *counters)
 
-    with mock.patch("jaxrl.runner.program.stream_key", key_of):
+    with mock.patch("jaxrl.runner.compile.program.stream_key", key_of):
         yield step
 
 

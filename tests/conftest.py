@@ -8,7 +8,7 @@ import pytest
 from jax._src import compiler as jax_compiler
 
 from jaxrl.core.files import cache_home
-from jaxrl.runner import compiler
+from jaxrl.runner.compile import xla_options
 
 _FOLDERS_OF_SMALL_PROGRAMS = (
     "control",
@@ -55,9 +55,9 @@ def _use_quick_emitters(patch):
 @contextlib.contextmanager
 def _unoptimized():
     with pytest.MonkeyPatch.context() as patch:
-        if jax.default_backend() == "cpu" and compiler.accepted(_QUICK_EMITTERS):
+        if jax.default_backend() == "cpu" and xla_options.accepted(_QUICK_EMITTERS):
             _use_quick_emitters(patch)
-        patch.setitem(compiler._CPU_OPTIONS, "xla_backend_optimization_level", 0)
+        patch.setitem(xla_options._CPU_OPTIONS, "xla_backend_optimization_level", 0)
         yield
 
 

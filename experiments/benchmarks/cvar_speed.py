@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.core.files import format_bytes
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.peers import refuse_tpu
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate, format_number
-from jaxrl.runner.layout import format_bytes
 
 TASKS = ALLOWED_TASKS = ("CraterWalk",)
 

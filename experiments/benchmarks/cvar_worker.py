@@ -43,7 +43,7 @@ def time_grid(mdp: TabularMDP, settings: dict[str, Any]) -> None:
         bounds=bounds,
         solve_bytes=grown,
         transition_seconds=[seconds / steps for seconds in learning],
-        learning_bytes=trees.size_in_bytes(run.program.carry) + run.program.working_bytes(),
+        learning_bytes=trees.size_in_bytes(run.program.shapes) + run.program.working_bytes(),
     )
 
 

@@ -51,7 +51,7 @@ def trainer(settings: dict[str, Any]) -> Callable[[], int]:
 
     def step() -> int:
         rounds.train(1)
-        return int(rounds.trainer.carry.tallies["train/length"].total[0])  # type: ignore[union-attr]
+        return int(rounds.trainer.run_state.tallies["train/length"].total[0])  # type: ignore[union-attr]
 
     return step
 

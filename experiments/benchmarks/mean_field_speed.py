@@ -5,12 +5,12 @@ import statistics
 import sys
 from typing import Any
 
+from jaxrl.core.files import format_bytes
 from jaxrl.envs.registry import GAMES
 from jaxrl.experiments.benchmarks import Options, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
 from jaxrl.mean_field import RSPG
-from jaxrl.runner.layout import format_bytes
 
 TASKS = ALLOWED_TASKS = ("LinearQuadratic", "BeachBar", "Macroeconomy")
 

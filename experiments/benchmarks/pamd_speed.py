@@ -25,7 +25,7 @@ from jaxrl.experiments import pixel_presets
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.benchmarks.workers import Worker
-from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.compile.xla_options import compiler_options
 
 TASKS = ("CartpoleSwingup", "CheetahRun")
 ALLOWED_TASKS = mujoco_names()

@@ -11,6 +11,7 @@ from jaxrl import envs
 from jaxrl.control import PPO
 from jaxrl.core.config import describe, list_options, override
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.registry import playground_names
 from jaxrl.experiments.benchmarks import (
@@ -23,7 +24,6 @@ from jaxrl.experiments.benchmarks import (
 )
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
 from jaxrl.experiments.presets import preset
-from jaxrl.runner.layout import format_bytes
 
 TASKS = ("CheetahRun", "HopperStand")
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxrl.core import hardware
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.problem import StaticProblem
-from jaxrl.runner.compiler import compiler_options
-from jaxrl.runner.program import compile_program
+from jaxrl.runner.compile.program import compile_program
+from jaxrl.runner.compile.xla_options import compiler_options
 
 _PRODUCT_SIZE = {"cpu": 2048, "gpu": 8192}
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)*)\}", re.MULTILINE)

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table, peers
 from jaxrl.experiments.benchmarks.workers import Worker, take_turns
-from jaxrl.runner.layout import format_bytes
 
 TASKS = ("CheetahRun",)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl.core.algorithm import Algorithm
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.sweep import Sweep
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.plan.sweep import Sweep
+from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.storage.progress import Progress
 
 
@@ -15,7 +15,7 @@ class Rounds:
     """One run, which each call continues."""
 
     def __init__(self, algorithm: Algorithm, env: Any, seed: int = 0) -> None:
-        batch = Batch(members=Sweep.create(algorithm, env, [seed], {}).members, width=1)
+        batch = Batch(specs=Sweep.create(algorithm, env, [seed], {}).specs, width=1)
         self.algorithm, self.program = algorithm, batch.program()
         self.program.wait_until_compiled()
         self.trainer = BatchTrainer(batch, self.program, Progress(), None, algorithm.steps_on(env))

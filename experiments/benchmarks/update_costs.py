@@ -109,7 +109,7 @@ def _methods(quick: bool) -> dict[str, tuple[OffPolicy, str | None]]:
 
 def _fill_replay(rounds: Rounds) -> None:
     """So that minibatches come from all of its memory."""
-    carry = rounds.trainer.carry
+    carry = rounds.trainer.run_state
     replay = carry.state.replay
 
     def noise(x: jax.Array) -> jax.Array:
@@ -118,4 +118,4 @@ def _fill_replay(rounds: Rounds) -> None:
 
     size = jnp.full_like(replay.size, replay.rows.reward.shape[1])
     full = replay.replace(rows=jax.tree.map(noise, replay.rows), size=size)
-    rounds.trainer.carry = carry.replace(state=carry.state.replace(replay=full))
+    rounds.trainer.run_state = carry.replace(state=carry.state.replace(replay=full))

@@ -12,7 +12,7 @@ from jaxrl import envs
 from jaxrl.core import files, hardware
 from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.experiments.benchmarks import BENCHMARKS, Options
-from jaxrl.storage.directory import check_output
+from jaxrl.storage.paths import check_output
 
 USAGE = f"{{{','.join(BENCHMARKS)}}} [flags]"
 

@@ -24,7 +24,7 @@ from jaxrl.experiments.cli.parsing import (
     parse_value,
 )
 from jaxrl.experiments.presets import Preset, preset
-from jaxrl.runner.sweep import MAX_RUNS
+from jaxrl.runner.plan.sweep import MAX_RUNS
 
 USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"
 

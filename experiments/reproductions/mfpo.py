@@ -31,7 +31,7 @@ from jaxrl.reporting.figures import line_style
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_estimate
 from jaxrl.rl import evaluation
-from jaxrl.runner.compiler import compiled, compiler_options
+from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 _GOALS_TASK, _CPU_TASK, _PAPER_ABLATION_TASK = "FourGoals", "CartpoleSwingup", "HalfCheetah-v5"
 _PAPER_TASKS = (

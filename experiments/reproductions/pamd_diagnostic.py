@@ -20,7 +20,7 @@ from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
 from jaxrl.envs.pixels.environment import PixelEnv
 from jaxrl.nn.convolutions import ConvNet, as_channels
-from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.compile.xla_options import compiler_options
 
 _LEARNING_RATE, _POLYAK_RATE = 1e-3, 0.005
 _EPISODE_LENGTH = 10

@@ -165,3 +165,9 @@ def parse_document(text: str, source: Path, *required: str) -> dict[str, Any]:
 def read_document(path: Path, *required: str) -> dict[str, Any]:
     """Reads what `write_document` wrote."""
     return parse_document(read_text(path), path, *required)
+
+
+def format_bytes(size: int) -> str:
+    """A size in decimal units."""
+    power = min(max(len(str(size)) - 1, 0) // 3, 4)
+    return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -11,7 +11,7 @@ from jaxrl.core import files, trees
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.policy import Policy
 from jaxrl.rl.evaluation import check_policy_fits
-from jaxrl.storage.directory import check_output
+from jaxrl.storage.paths import check_output
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

@@ -15,18 +15,19 @@ from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError, DivergedError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
-from jaxrl.runner import continuing
+from jaxrl.runner.compile.batch import Batch, Batcher
+from jaxrl.runner.compile.disk_cache import compilation_cache
 from jaxrl.runner.console import Console
-from jaxrl.runner.description import describe_sweep
-from jaxrl.runner.disk_cache import keeping_programs
-from jaxrl.runner.layout import Batch, Planner
-from jaxrl.runner.ledger import Ledger
-from jaxrl.runner.loop import Loop
+from jaxrl.runner.plan import resuming
+from jaxrl.runner.plan.budget import Budget
+from jaxrl.runner.plan.description import describe_sweep
+from jaxrl.runner.plan.sweep import Sweep
+from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
-from jaxrl.runner.sweep import Budget, Sweep
-from jaxrl.runner.team import Team
-from jaxrl.runner.tensorboard import TensorBoardLog
+from jaxrl.runner.run.loop import Loop
+from jaxrl.runner.store.run_store import RunStore
 from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.tensorboard import TensorBoardLog
 
 _logger = logging.getLogger("jaxrl")
 
@@ -78,8 +79,8 @@ def train(
       StorageError: `workdir` is in use, or cannot be read or written.
       DivergedError: Every run diverged. If only some do, they are marked in the result.
     """
-    began, team = time.perf_counter(), Team(checked("distributed", distributed, bool))
-    with team.sharing_failures(), keeping_programs(), contextlib.ExitStack() as locks:
+    began, group = time.perf_counter(), ProcessGroup(checked("distributed", distributed, bool))
+    with group.sharing_failures(), compilation_cache(), contextlib.ExitStack() as locks:
         warnings = locks.enter_context(warning_log.collecting(from_workers=True))
         _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
         checked("assume_unchanged", assume_unchanged, bool)
@@ -88,9 +89,9 @@ def train(
         locks.enter_context(algorithm.following(stored.get("sources", []) if stored else []))
         plan, config = _plan(algorithm, problem, seeds, sweep or {}, budget, stored)
         locks.enter_context(fingerprints.using(problem))
-        console, lanes = Console(progress and team.leads), hardware.lanes()
-        lane_counts = team.gather("lanes", len(lanes))
-        planner = Planner(
+        console, lanes = Console(progress and group.leads), hardware.lanes()
+        lane_counts = group.gather("lanes", len(lanes))
+        batcher = Batcher(
             lanes=len(lanes),
             all_lanes=sum(lane_counts),
             runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
@@ -100,22 +101,22 @@ def train(
 
         def lock() -> Any:
             if workdir is not None:
-                return locks.enter_context(RunDirectory.locked(workdir, team.index))
+                return locks.enter_context(RunDirectory.locked(workdir, group.index))
 
-        if team.leads:
+        if group.leads:
             directory = lock()
             earlier = directory and _continued(directory, config, assume_unchanged)
-            ledger = _fill_ledger(Ledger(directory, budget), planner, plan, config, earlier)
-            ledger.open(config, tensorboard)
-            owners = _deal([job.index for job in ledger.pending()], lane_counts)
-            team.gather("plan", [config, owners])
+            store = _fill_ledger(RunStore(directory, budget), batcher, plan, config, earlier)
+            store.open(config, tensorboard)
+            owners = _deal([job.index for job in store.pending()], lane_counts)
+            group.gather("plan", [config, owners])
         else:
-            own, (config, owners) = config, team.gather("plan")[0]
-            ledger = _join_ledger(lock(), plan, budget, own, config)
-        team.gather("ready")
-        Loop(ledger, planner, console, team, began, warnings).run(dict(owners), lanes)
-        team.gather("finished")
-    return _reviewed(ledger.result(config))
+            own, (config, owners) = config, group.gather("plan")[0]
+            store = _join_ledger(lock(), plan, budget, own, config)
+        group.gather("ready")
+        Loop(store, batcher, console, group, began, warnings).run(dict(owners), lanes)
+        group.gather("finished")
+    return _reviewed(store.result(config))
 
 
 def _check_arguments(
@@ -148,16 +149,16 @@ def _plan(
     stored: dict[str, Any] | None,
 ) -> tuple[Sweep, dict[str, Any]]:
     """The checked runs, and their config."""
-    edited, algorithm = edits.count(), continuing.as_recorded(algorithm, stored)
+    edited, algorithm = edits.count(), resuming.as_recorded(algorithm, stored)
     plan = Sweep.create(algorithm, problem, seeds, grid)
-    for member in plan.variants():
-        member.algorithm.check(member.problem.problem)
-    first = plan.members[0].problem.problem
-    plan = plan.fitted(schedule := continuing.budget_of_schedules(algorithm, first, budget, stored))
+    for spec in plan.variants():
+        spec.algorithm.check(spec.problem.problem)
+    first = plan.specs[0].problem.problem
+    plan = plan.fitted(schedule := resuming.budget_of_schedules(algorithm, first, budget, stored))
     config = describe_sweep(algorithm, problem, plan, budget, schedule)
-    for member in plan.variants():
-        iterations = budget.total_iterations(member.algorithm.steps_on(member.problem.problem))
-        if warning := member.algorithm.budget_warning(iterations):
+    for spec in plan.variants():
+        iterations = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
+        if warning := spec.algorithm.budget_warning(iterations):
             _logger.warning(warning, extra=warning_log.NOT_STORED)
     return plan if edits.count() == edited else plan.refreshed(), config
 
@@ -168,8 +169,8 @@ def _continued(
     """The stored config, if there is one. Refuses one that `config` does not continue."""
     earlier = directory.earlier_config(config)
     if earlier:
-        continuing.check_precision(directory.path, earlier, config)
-        assumed = continuing.check_behaviour(directory.path, earlier, config, assume_unchanged)
+        resuming.check_precision(directory.path, earlier, config)
+        assumed = resuming.check_behaviour(directory.path, earlier, config, assume_unchanged)
         # Beside the new fingerprint, since there may be no further checkpoint to hold it.
         if texts := [*earlier.get("warnings", ()), *assumed]:
             config["warnings"] = texts
@@ -177,30 +178,30 @@ def _continued(
 
 
 def _fill_ledger(
-    ledger: Ledger,
-    planner: Planner,
+    store: RunStore,
+    batcher: Batcher,
     plan: Sweep,
     config: dict[str, Any],
     earlier: dict[str, Any] | None,
-) -> Ledger:
+) -> RunStore:
     """Keeps the recorded batches, plans the others, and completes `config`."""
     for batch in _recorded_batches(plan, earlier["batches"]) if earlier else ():
-        if not ledger.add(batch).is_finished:
-            planner.check_recorded(batch)
+        if not store.add(batch).is_finished:
+            batcher.check_recorded(batch)
     unstarted = _recorded_batches(plan, earlier["unstarted"]) if earlier else []
-    for batch in unstarted if all(map(planner.allows, unstarted)) else ():
-        ledger.add(batch)
-    placed = {member.run for job in ledger.jobs for member in job.batch.members}
-    for batch in planner.split([member for member in plan.members if member.run not in placed]):
-        ledger.add(batch)
+    for batch in unstarted if all(map(batcher.allows, unstarted)) else ():
+        store.add(batch)
+    placed = {spec.run for job in store.jobs for spec in job.batch.specs}
+    for batch in batcher.split([spec for spec in plan.specs if spec.run not in placed]):
+        store.add(batch)
     config["batches"] = [
-        {"runs": [member.run for member in job.batch.members], "width": job.batch.width}
-        for job in ledger.jobs
+        {"runs": [spec.run for spec in job.batch.specs], "width": job.batch.width}
+        for job in store.jobs
     ]
     if earlier:
         unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
         config["machines"] = earlier["machines"] + unseen
-    return ledger
+    return store
 
 
 def _join_ledger(
@@ -209,20 +210,20 @@ def _join_ledger(
     budget: Budget,
     own: dict[str, Any],
     planned: dict[str, Any],
-) -> Ledger:
+) -> RunStore:
     # Code may hold values that are the process's own and have no effect, such as its rank.
     directory.check_shared({x: own[x] for x in own if x != comparison.SECTION}, planned)
     if changes := comparison.changes(planned, own):
         raise ConfigError("The processes have different code or data:\n  " + "\n  ".join(changes))
-    ledger = Ledger(directory, budget)
+    store = RunStore(directory, budget)
     for batch in _recorded_batches(plan, planned["batches"]):
-        ledger.add(batch)
-    return ledger
+        store.add(batch)
+    return store
 
 
 def _recorded_batches(plan: Sweep, entries: list[dict[str, Any]]) -> list[Batch]:
     return [
-        Batch(members=[plan.members[run] for run in entry["runs"]], width=entry["width"])
+        Batch(specs=[plan.specs[run] for run in entry["runs"]], width=entry["width"])
         for entry in entries
     ]
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxrl.core import files, trees, warning_log
 from jaxrl.core.errors import StorageError
-from jaxrl.runner.program import Carry
-from jaxrl.storage import seals
+from jaxrl.runner.compile.program import RunState
+from jaxrl.storage.checksums import checksum as json_checksum
 from jaxrl.storage.progress import Progress
 
 _INDEX, _SEAL = "progress.json", "progress.crc32"
@@ -64,14 +64,14 @@ class Checkpoints:
         found = _read_index(self.directory / str(iteration))
         return None if found is None else found[0]
 
-    def save(self, carry: Carry, progress: Progress, last_whole: int) -> None:
+    def save(self, run_state: RunState, progress: Progress, last_whole: int) -> None:
         """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`."""
         path = self.directory / str(progress.iteration)
         partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
         with files.writing(path):
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                _save_arrays(partial / "state", carry)
+                _save_arrays(partial / "state", run_state)
                 _write_index(partial, progress)
                 files.replace_folder(partial, path)
             finally:
@@ -81,7 +81,7 @@ class Checkpoints:
                 if iteration not in (last_whole, progress.iteration) and not is_spare:
                     shutil.rmtree(self.directory / str(iteration))
 
-    def restore(self, iteration: int, abstract: Carry) -> Carry:
+    def restore(self, iteration: int, abstract: RunState) -> RunState:
         """The saved arrays on the devices that `abstract` names, whichever wrote them."""
         path = self.directory / str(iteration) / "state"
         stored = _array_files().load(path)
@@ -89,13 +89,13 @@ class Checkpoints:
             _restore_leaf(name, stored.get(name), like, path)
             for name, like in _stored_names(abstract).items()
         ]
-        carry: Carry = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
-        return carry
+        run_state: RunState = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+        return run_state
 
 
 def _write_index(path: Path, progress: Progress) -> None:
     data = vars(progress)
-    (path / _SEAL).write_text(f"{seals.checksum(data)}\n")
+    (path / _SEAL).write_text(f"{json_checksum(data)}\n")
     stored = [file for file in sorted(path.rglob("*")) if file.is_file()]
     # The arrays are flushed already.
     for file in (x for x in stored if x.parent in (path, path / "state")):
@@ -112,16 +112,16 @@ def _read_index(path: Path) -> tuple[Progress, dict[str, int]] | None:
         progress = Progress(**data)
         # Version 0.1.0 wrote neither a seal nor warnings.
         is_sealed = _SEAL in checksums or "warnings" in data or (path / _SEAL).exists()
-        if is_sealed and int(files.read_text(path / _SEAL)) != seals.checksum(data):
+        if is_sealed and int(files.read_text(path / _SEAL)) != json_checksum(data):
             return None
     except (StorageError, TypeError, ValueError):
         return None
     return (progress, checksums) if checksums and str(progress.iteration) == path.name else None
 
 
-def _stored_names(carry: Carry) -> dict[str, Any]:
+def _stored_names(run_state: RunState) -> dict[str, Any]:
     # Orbax would read a slash as a directory.
-    return {name.replace("/", ":"): leaf for name, leaf in trees.named_leaves(carry).items()}
+    return {name.replace("/", ":"): leaf for name, leaf in trees.named_leaves(run_state).items()}
 
 
 def _is_key(leaf: Any) -> bool:
@@ -134,11 +134,11 @@ def _array_files() -> Any:
     return array_files
 
 
-def _save_arrays(path: Path, carry: Carry) -> None:
+def _save_arrays(path: Path, run_state: RunState) -> None:
     # As NumPy arrays, so that no device layout is stored. Orbax refuses empty ones.
     arrays = {
         name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        for name, leaf in _stored_names(carry).items()
+        for name, leaf in _stored_names(run_state).items()
         if leaf.size
     }
     _array_files().save(path, arrays)

@@ -12,10 +12,11 @@ import filelock
 
 from jaxrl.core import files
 from jaxrl.core.errors import ConfigError, StorageError
-from jaxrl.runner import continuing
-from jaxrl.storage import manifest, seals
+from jaxrl.runner.plan import resuming
+from jaxrl.storage import checksums, manifest
+from jaxrl.storage.artifacts import Artifacts
 from jaxrl.storage.checkpoints import Checkpoints
-from jaxrl.storage.products import DIVERGED_FOLDER, Products
+from jaxrl.storage.paths import OUR_NAMES
 from jaxrl.storage.progress import Progress, Row
 from jaxrl.storage.result import (
     CONFIG_FILE,
@@ -26,11 +27,6 @@ from jaxrl.storage.result import (
     read_summary,
 )
 
-_OUR_NAMES = (
-    *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE),
-    *("checkpoints", "policies", "models/run_*", "snapshots/run_*", "tensorboard"),
-    f"{DIVERGED_FOLDER}/*/run_*",
-)
 # A network disk remembers for a while that a file was missing.
 _SECONDS_FOR_A_FILE_TO_SHOW = 60
 
@@ -39,7 +35,7 @@ class RunDirectory:
     """Checkpoints are the truth; the metrics and the summary can be rebuilt from them."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.products = path, Products(path)
+        self.path, self.artifacts = path, Artifacts(path)
 
     @classmethod
     @contextlib.contextmanager
@@ -71,8 +67,8 @@ class RunDirectory:
         """What `config.json` holds, if there is one."""
         if not (self.path / CONFIG_FILE).exists():
             return None
-        required = (*continuing.FIXED_SECTIONS, "seeds", "batches", "machines")
-        return seals.read(self.path / CONFIG_FILE, *required)
+        required = (*resuming.FIXED_SECTIONS, "seeds", "batches", "machines")
+        return checksums.read(self.path / CONFIG_FILE, *required)
 
     def has_started(self) -> bool:
         """Whether any batch has saved anything. Until then the stored settings bind nobody."""
@@ -87,7 +83,7 @@ class RunDirectory:
         Its `batches` are those that have started, and `unstarted` the rest of a sweep under way.
         """
         if (stored := self.stored_config()) is None:
-            if taken := next((x for name in _OUR_NAMES for x in self.path.glob(name)), None):
+            if taken := next((x for name in OUR_NAMES for x in self.path.glob(name)), None):
                 raise StorageError(
                     f"{self.path} has {taken.relative_to(self.path)} but no {CONFIG_FILE}, so "
                     "training would overwrite something unknown. Use another workdir."
@@ -99,7 +95,7 @@ class RunDirectory:
         if not stored["batches"]:
             return None
         stored["unstarted"] = planned[len(stored["batches"]) :] if keeps_seeds else []
-        changes = list(continuing.changed_settings(stored, config))
+        changes = list(resuming.changed_settings(stored, config))
         if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
             was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
             changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
@@ -108,7 +104,7 @@ class RunDirectory:
                 f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
                 "Repeat the earlier settings to continue it, or use another workdir."
             )
-        continuing.announce_moves(stored, config)
+        resuming.announce_moves(stored, config)
         return stored
 
     def check_shared(self, own: dict[str, Any], planned: dict[str, Any]) -> None:
@@ -117,7 +113,7 @@ class RunDirectory:
         if changes := [
             str(x)
             for name in sections
-            for x in continuing.differences((name,), planned[name], own[name])
+            for x in resuming.differences((name,), planned[name], own[name])
         ]:
             raise ConfigError("The processes have different settings:\n  " + "\n  ".join(changes))
         for _ in range(_SECONDS_FOR_A_FILE_TO_SHOW):
@@ -157,9 +153,9 @@ class RunDirectory:
         try:
             runs, summary = read_summary(self.path)
         except StorageError:
-            return self.products.runs() | {run for run, iteration in self._logged if iteration}
+            return self.artifacts.runs() | {run for run, iteration in self._logged if iteration}
         # Version 0.1.0 wrote policies ahead of the first checkpoint, so there they prove nothing.
-        saved = self.products.runs() if "manifest" in summary else set()
+        saved = self.artifacts.runs() if "manifest" in summary else set()
         return saved | {run.run for run in runs if run.steps}
 
     def contradicts(self, progress: Progress) -> bool:
@@ -176,11 +172,11 @@ class RunDirectory:
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Replaces `config.json`."""
-        seals.write(self.path / CONFIG_FILE, config)
+        checksums.write(self.path / CONFIG_FILE, config)
 
     def write_summary(self, runs: Sequence[Run], **sections: Any) -> None:
         """Replaces `summary.json`."""
-        seals.write(self.path / SUMMARY_FILE, {"runs": list(map(vars, runs)), **sections})
+        checksums.write(self.path / SUMMARY_FILE, {"runs": list(map(vars, runs)), **sections})
 
     def write_metrics(self, rows: Sequence[Row]) -> None:
         """Replaces `metrics.jsonl`."""
@@ -198,15 +194,6 @@ class RunDirectory:
     def append_samples(self, rows: Sequence[Row]) -> None:
         """Adds to `samples.jsonl`."""
         files.append(self.path / SAMPLES_FILE, _as_lines(rows))
-
-
-def check_output(path: Path) -> None:
-    """Refuses to put anything else in the place of a file that a run directory depends on."""
-    for folder in path.resolve().parents if path.exists() else ():
-        if (folder / CONFIG_FILE).exists() and (folder / METRICS_FILE).exists():
-            ours = (x for name in (CONFIG_FILE, *_OUR_NAMES) for x in folder.glob(name))
-            if any(map(path.resolve().is_relative_to, ours)):
-                raise StorageError(f"{path} belongs to the run in {folder}. Name another file.")
 
 
 def _as_lines(rows: Sequence[Row]) -> bytes:

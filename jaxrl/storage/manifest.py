@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl.core import files
 from jaxrl.core.errors import StorageError
-from jaxrl.storage import seals
+from jaxrl.storage import checksums
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.progress import ROW_LABELS, Progress, Row
 
@@ -108,13 +108,13 @@ def check_batches(workdir: Path, rows: list[Row], runs: Sequence[Any], batches: 
 
 
 def _measured(rows: list[Row]) -> list[int]:
-    return [len(rows), seals.checksum(rows)]
+    return [len(rows), checksums.checksum(rows)]
 
 
 def _against_record(run: Any, rows: list[Row], count: int, checksum: int) -> str | None:
     if len(rows) < count or (len(rows) > count and run.status != "unfinished"):
         return f"has {len(rows):,} lines of run {run.run}, which logged {count:,}"
-    if seals.checksum(rows[:count]) != checksum:
+    if checksums.checksum(rows[:count]) != checksum:
         return f"has lines of run {run.run} that are not those that it logged"
     return None
 
@@ -131,7 +131,7 @@ def _against_summary(run: Any, rows: list[Row]) -> str | None:
         return fault
     final = {name: value for name, value in rows[-1].items() if name not in ROW_LABELS}
     if run.status == "ok" and (rows[-1]["step"], final) != (run.steps, run.final):
-        return f"and {seals.SUMMARY_FILE} disagree on the end of run {run.run}"
+        return f"and {checksums.SUMMARY_FILE} disagree on the end of run {run.run}"
     return None
 
 

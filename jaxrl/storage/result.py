@@ -14,10 +14,11 @@ from jaxrl.core.errors import ConfigError, StorageError, unknown_name
 from jaxrl.core.files import PathLike
 from jaxrl.core.policy import Policy, load_policy
 from jaxrl.core.record import Record
-from jaxrl.storage import manifest, seals
+from jaxrl.storage import checksums, manifest
+from jaxrl.storage.paths import policy_path, snapshots_path
 from jaxrl.storage.progress import ROW_LABELS, Row
 
-CONFIG_FILE, SUMMARY_FILE = seals.CONFIG_FILE, seals.SUMMARY_FILE
+CONFIG_FILE, SUMMARY_FILE = checksums.CONFIG_FILE, checksums.SUMMARY_FILE
 METRICS_FILE, SAMPLES_FILE = manifest.LOGS["metrics"], manifest.LOGS["samples"]
 # A command that starts replaces the files one after another, so for a moment they may disagree.
 _PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
@@ -126,21 +127,6 @@ class SweepResult:
         return self.runs[run]
 
 
-def policy_path(workdir: Path, run: int) -> Path:
-    """Where a run's policy is exported."""
-    return workdir / "policies" / f"run_{run}.npz"
-
-
-def model_path(workdir: Path, run: int) -> Path:
-    """Where a finished language model is exported as a checkpoint."""
-    return workdir / "models" / f"run_{run}"
-
-
-def snapshots_path(workdir: Path, run: int) -> Path:
-    """Where the arrays of a run's last evaluation are kept."""
-    return workdir / "snapshots" / f"run_{run}.npz"
-
-
 def read_result(workdir: PathLike) -> SweepResult:
     """Reads a run directory, which may be unfinished or in use."""
     workdir = Path(workdir).expanduser().resolve()
@@ -157,7 +143,7 @@ def read_result(workdir: PathLike) -> SweepResult:
 
 def read_summary(workdir: Path) -> tuple[list[Run], dict[str, Any]]:
     """The runs in `summary.json`, and all of it."""
-    summary = seals.read(workdir / SUMMARY_FILE, "runs", "timing")
+    summary = checksums.read(workdir / SUMMARY_FILE, "runs", "timing")
     known = {field.name for field in dataclasses.fields(Run)}
     try:
         runs = [Run(**{name: run[name] for name in known & run.keys()}) for run in summary["runs"]]
@@ -168,7 +154,7 @@ def read_summary(workdir: Path) -> tuple[list[Run], dict[str, Any]]:
 
 def _read_result(workdir: Path) -> SweepResult:
     """The summary is read before the logs, which are never behind it."""
-    config = seals.read(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
+    config = checksums.read(workdir / CONFIG_FILE, "algorithm", "env", "seeds", "sweep")
     runs, summary = read_summary(workdir)
     _check_same_sweep(workdir, config, runs)
     batches = config.get("batches", [])

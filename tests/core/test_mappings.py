@@ -9,7 +9,7 @@ import pytest
 from jax._src import dispatch as jax_dispatch
 
 from jaxrl.core import mappings
-from jaxrl.runner.program import compile_program
+from jaxrl.runner.compile.program import compile_program
 from tests.helpers import cpu_only, start_python
 
 LIMIT = Path("/proc/sys/vm/max_map_count")

@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl.core import random_streams
 from jaxrl.nn.distributions import Gaussian
-from jaxrl.runner.compiler import compiler_options
+from jaxrl.runner.compile.xla_options import compiler_options
 from tests.helpers import cpu_only
 
 

@@ -13,7 +13,7 @@ from jaxrl.core import hardware
 from jaxrl.experiments import preset
 from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.rl import evaluation
-from jaxrl.runner.sweep import Budget
+from jaxrl.runner.plan.budget import Budget
 from tests.toys import Clock
 
 FAMILIES = ("control", "tabular", "mean_field")

@@ -20,10 +20,10 @@ from jaxrl import envs
 from jaxrl.core import hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
-from jaxrl.runner.compiler import compiler_options
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.program import Program
-from jaxrl.runner.sweep import Sweep
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.compile.program import Program
+from jaxrl.runner.compile.xla_options import compiler_options
+from jaxrl.runner.plan.sweep import Sweep
 from tests.gpu_compile import results
 from tests.gpu_compile.programs import CASES, Case
 from tests.gpu_compile.waits import find_waits
@@ -65,13 +65,13 @@ def measure(case, device):
     problem = envs.make(
         case.task, physics=case.physics or "auto", pixels=pixels, **case.task_options
     )
-    members = Sweep.create(found.algorithm, problem, range(case.seeds), {}).members
-    batch, algorithm = Batch(members=members, width=case.seeds), members[0].algorithm
+    specs = Sweep.create(found.algorithm, problem, range(case.seeds), {}).specs
+    batch, algorithm = Batch(specs=specs, width=case.seeds), specs[0].algorithm
     result = {"algorithm": case.algorithm, "is_compiled": batch.is_compiled}
     if not batch.is_compiled:
         return result
     algorithm.check(problem)
-    with mock.patch("jaxrl.runner.program.compiler_options", _with_quick_kernels):
+    with mock.patch("jaxrl.runner.compile.program.compiler_options", _with_quick_kernels):
         program = Program(batch.structure, batch.problem, batch.width, device)
     training = find_waits(program.advance.as_text(), in_one_turn=True)
     evaluation = find_waits(program.evaluate.as_text())

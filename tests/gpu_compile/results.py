@@ -1,6 +1,6 @@
 """Judges the measurements of a compiled program, and makes the manual's table of them."""
 
-from jaxrl.runner.layout import format_bytes
+from jaxrl.core.files import format_bytes
 from tests.gpu_compile.programs import CASES, EXCEPTIONS, exception_for
 from tests.helpers import ROOT
 

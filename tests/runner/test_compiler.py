@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl.core import hardware, random_streams
-from jaxrl.runner.compiler import accepted, compiled, compiler_options
+from jaxrl.runner.compile.xla_options import accepted, compiled, compiler_options
 from tests.helpers import cpu_only
 
 

@@ -11,9 +11,9 @@ import pytest
 
 import jaxrl
 from jaxrl.core import hardware
-from jaxrl.runner import program
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.loop import Loop
+from jaxrl.runner.compile import program
+from jaxrl.runner.run.batch_trainer import BatchTrainer
+from jaxrl.runner.run.loop import Loop
 from tests.helpers import cpu_only, saved_arrays
 from tests.runner.test_devices import assert_same_sweep
 from tests.toys import Nothing, Walk

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.runner import clock
+from jaxrl.runner.run import clock
 from tests import toys
 from tests.helpers import assert_trees_equal, cpu_only, read_json, saved_arrays, start_python
 
@@ -71,13 +71,13 @@ def test_four_devices_share_a_sweep_and_another_count_continues_it(tmp_path):
 def test_batches_really_train_at_once_each_on_its_own_device(tmp_path):
     script = f"""
 import jax, jaxrl, threading
-from jaxrl.runner.batch_trainer import BatchTrainer
+from jaxrl.runner.run.batch_trainer import BatchTrainer
 from tests.toys import Nothing, Walk
 meeting, places, advance = threading.Barrier(4), set(), BatchTrainer.advance
 def advance_together(self, limit):
     meeting.wait(60)
     advance(self, limit)
-    places.update(*(x.devices() for x in jax.tree.leaves(self.carry)))
+    places.update(*(x.devices() for x in jax.tree.leaves(self.run_state)))
 BatchTrainer.advance = advance_together
 for n in (1, 2):
     places.clear()

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.runner import disk_cache, program
+from jaxrl.runner.compile import disk_cache, program
 from tests.helpers import cpu_only, read_json, start_python
 from tests.toys import Nothing, Walk
 
@@ -27,7 +27,7 @@ def test_training_from_python_fills_the_cache_and_leaves_jaxs_settings_alone(fol
 
 def test_a_program_from_the_cache_still_knows_its_memory_and_its_callbacks(folder):
     def facts():
-        with disk_cache.keeping_programs():
+        with disk_cache.compilation_cache():
             structure = jax.tree.structure(Walk(scratch=50_000))
             compiled = program.Program(structure, jaxrl.core.problem.StaticProblem(Nothing()), 1)
             return compiled.working_bytes(), compiled.calls_python
@@ -37,9 +37,9 @@ def test_a_program_from_the_cache_still_knows_its_memory_and_its_callbacks(folde
 
 
 def test_none_and_jaxs_own_settings_win(folder, tmp_path):
-    with disk_cache.keeping_programs("none"):
+    with disk_cache.compilation_cache("none"):
         jaxrl.train(Walk(), Nothing(), iterations=1)
-    with disk_cache.keeping_programs(tmp_path / "own"):
+    with disk_cache.compilation_cache(tmp_path / "own"):
         jaxrl.train(Walk(), Nothing(), iterations=1)
     assert not folder.exists() and list((tmp_path / "own").glob("jit__advance-*"))
 
@@ -50,7 +50,7 @@ def test_the_programs_used_longest_ago_go_first_and_other_files_stay(tmp_path, m
     for name, times in zip(names, [(9, 1), (2, 2), (3, 3), (0, 0)], strict=True):
         (tmp_path / name).write_bytes(bytes(10))
         os.utime(tmp_path / name, times)
-    with disk_cache.keeping_programs(tmp_path):
+    with disk_cache.compilation_cache(tmp_path):
         pass
     assert {path.name for path in tmp_path.iterdir()} == {names[0], *names[2:]}
 

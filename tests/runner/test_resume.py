@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.runner.loop import Loop
+from jaxrl.runner.run.loop import Loop
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.directory import RunDirectory
 from tests.helpers import (

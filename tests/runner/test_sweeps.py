@@ -8,9 +8,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxrl
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.sweep import Sweep
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.plan.sweep import Sweep
+from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.storage.progress import Progress
 from tests.control.ppo.test_ppo import SMALL
 from tests.helpers import read_json
@@ -90,8 +90,8 @@ def test_the_announced_size_is_the_sum_of_the_leaves(capsys):
     jaxrl.train(Walk(size=1000), PROBLEM, steps=1, seeds=[0, 1])
     # Positions, a counter and a key; two tallies and their streaks; the iteration of divergence.
     assert f"{(4000 + 4 + 8 + 16 + 8 + 4) / 1000} kB a run" in capsys.readouterr().err
-    batch = Batch(members=Sweep.create(Walk(size=1000), PROBLEM, [0, 1], {}).members, width=2)
-    carry = BatchTrainer(batch, batch.program(), Progress(), None, 1).carry
+    batch = Batch(specs=Sweep.create(Walk(size=1000), PROBLEM, [0, 1], {}).specs, width=2)
+    carry = BatchTrainer(batch, batch.program(), Progress(), None, 1).run_state
     assert batch.state_bytes() == sum(x.nbytes for x in jax.tree.leaves(carry))
 
 
@@ -99,7 +99,7 @@ def test_the_announced_size_is_the_sum_of_the_leaves(capsys):
 @pytest.mark.parametrize("algorithm", [Walk(size=25_000), Walk(scratch=100_000)])
 def test_a_sweep_is_split_to_fit_its_state_and_its_working_memory(algorithm):
     result = jaxrl.train(algorithm, PROBLEM, steps=1, seeds=range(8), max_memory_gb=0.003)
-    batch = Batch(members=Sweep.create(algorithm, PROBLEM, [0], {}).members, width=1)
+    batch = Batch(specs=Sweep.create(algorithm, PROBLEM, [0], {}).specs, width=1)
     one_run = batch.state_bytes() + batch.program().working_bytes()
     assert result.config["batches"][0]["width"] * one_run <= 3e6 < 8 * one_run
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxrl
 from jaxrl.core import warning_log
-from jaxrl.runner.loop import Loop
+from jaxrl.runner.run.loop import Loop
 from tests.helpers import read_json
 from tests.runner.test_devices import finish, start_pair
 from tests.toys import Nothing, Walk
@@ -134,7 +134,7 @@ def test_two_sweeps_in_two_threads_keep_theirs_apart(monkeypatch):
 
     monkeypatch.setattr(Loop, "run", warn_and_run)
     threads = [threading.Thread(target=work, name=name) for name in "ab"]
-    with jaxrl.runner.disk_cache.keeping_programs("none"):
+    with jaxrl.runner.compile.disk_cache.compilation_cache("none"):
         for action in (threading.Thread.start, threading.Thread.join):
             list(map(action, threads))
     assert results == {"a": ["a"], "b": ["b"]}

@@ -17,7 +17,7 @@ import pytest
 import jaxrl
 from jaxrl.core import files
 from jaxrl.experiments import cli
-from jaxrl.runner import disk_cache
+from jaxrl.runner.compile import disk_cache
 from tests.helpers import ROOT, checkpoints, cpu_only, snapshot, start_python
 from tests.llm.helpers import CHECKPOINTS
 from tests.storage.test_integrity import Talk
@@ -155,7 +155,7 @@ def test_output_that_does_not_fit_gives_one_line(monkeypatch, capsys):
 @pytest.mark.filterwarnings("error")
 def test_the_cache_keeps_no_half_program_and_leaves_the_end_of_a_disk_free(tmp_path, monkeypatch):
     def compile_anew():
-        with disk_cache.keeping_programs(tmp_path):
+        with disk_cache.compilation_cache(tmp_path):
             assert jax.jit(lambda x: x * 3 + 1)(2) == 7
         return list(tmp_path.glob("*lambda*"))
 

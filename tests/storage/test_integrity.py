@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.core import files
 from jaxrl.experiments import cli
 from jaxrl.experiments.reproductions import cvar
-from jaxrl.runner.loop import Loop
+from jaxrl.runner.run.loop import Loop
 from jaxrl.storage import manifest
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.directory import RunDirectory
@@ -287,7 +287,7 @@ def test_a_model_stays_until_its_successor_is_in_its_place(can_swap, run, monkey
     with monkeypatch.context() as patch:
         patch.setattr(os, "rename", refuse_new_models)
         if can_swap:
-            patch.setattr("jaxrl.storage.products._ORIGIN_FILE", "weights/cannot be written")
+            patch.setattr("jaxrl.storage.artifacts._ORIGIN_FILE", "weights/cannot be written")
         else:
             patch.setattr(files, "_exchange", lambda *names: False)
         with pytest.raises(jaxrl.StorageError):

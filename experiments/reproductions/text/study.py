@@ -12,7 +12,7 @@ from jaxrl.envs.registry import default_options
 from jaxrl.envs.text.factory import Generated
 from jaxrl.experiments.arms import Arm, describe_arm, train_arms
 from jaxrl.experiments.reproductions import Options
-from jaxrl.storage.result import model_path
+from jaxrl.storage.paths import model_path
 
 # Without qk_norm, a model this small takes many times as long to learn sums.
 ARCHITECTURE = llm.Architecture(mlp_size=128, qk_norm=True)

@@ -19,7 +19,7 @@ from jaxrl.experiments.reproductions.text.study import (
     train,
     trained_models,
 )
-from jaxrl.storage.result import model_path
+from jaxrl.storage.paths import model_path
 
 _GENERATOR, _ITS_RATE = llm.ContextGenerator(max_new_tokens=8, context_length=3), 3e-4
 _FULL = llm.Unlearning(generator=_GENERATOR.replace(learning_rate=_ITS_RATE))

@@ -16,8 +16,8 @@ from jaxrl.core import trees
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.core.problem import StaticProblem
 from jaxrl.nn import optimizer
-from jaxrl.runner.compiler import compiler_options
-from jaxrl.runner.program import Program
+from jaxrl.runner.compile.program import Program
+from jaxrl.runner.compile.xla_options import compiler_options
 from tests.helpers import assert_trees_equal
 from tests.toys import Aim, Clock, Featureless
 
@@ -163,7 +163,7 @@ def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(caplog):
 def test_the_runners_programs_hold_no_second_copy_of_replay(width, changes):
     td3 = TD3.replace(replay_size=1_000_000, eval_diagnostics=False, **changes)
     program = Program(jax.tree.structure(td3), StaticProblem(Aim()), width)
-    smallest = min(map(trees.size_in_bytes, jax.tree.leaves(program.carry.state.replay.rows)))
+    smallest = min(map(trees.size_in_bytes, jax.tree.leaves(program.shapes.state.replay.rows)))
     memory = program.advance.memory_analysis()
     assert memory.temp_size_in_bytes < smallest / 10
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 10

@@ -12,7 +12,7 @@ from jaxrl.core import trees
 from jaxrl.core.config import override
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.nn.distributions import Gaussian
-from jaxrl.runner.sweep import Sweep
+from jaxrl.runner.plan.sweep import Sweep
 from tests.control.gorl.test_decoders import OPTIONS
 from tests.control.ppo.test_ppo import SMALL, final_state
 from tests.helpers import assert_trees_close, assert_trees_equal, cpu_only, saved_arrays

@@ -18,8 +18,8 @@ from jaxrl import envs
 from jaxrl.envs.physics import warp_calls, warp_room
 from jaxrl.envs.physics.engine import make_engine, resolve_engine
 from jaxrl.envs.physics.state import DERIVED_FIELDS, STATE_FIELDS, default_fields
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.program import compile_program
+from jaxrl.runner.compile.program import compile_program
+from jaxrl.runner.run.batch_trainer import BatchTrainer
 from tests.control.ppo.test_ppo import SMALL
 from tests.envs.physics.states import batch_step, visited
 from tests.helpers import ROOT
@@ -335,7 +335,7 @@ def test_training_builds_every_graph_before_it_starts_and_prints_none(monkeypatc
         return BatchTrainer(*arguments)
 
     monkeypatch.setattr(wp, "ScopedCapture", capture)
-    monkeypatch.setattr("jaxrl.runner.loop.BatchTrainer", trainer)
+    monkeypatch.setattr("jaxrl.runner.run.loop.BatchTrainer", trainer)
     env = table()
     for iterations in (1, 2):
         result = jaxrl.train(SMALL, env, iterations=iterations, workdir=tmp_path)

@@ -11,7 +11,7 @@ from jaxrl import envs
 from jaxrl.envs.registry import mujoco_names
 from jaxrl.experiments import cli, mean_field_presets, pixel_presets, preset
 from jaxrl.experiments.presets import ALGORITHMS
-from jaxrl.runner import program
+from jaxrl.runner.compile import program
 from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
 
 TRAIN = "train --algo=ppo --env=Pendulum-v1 --compilation_cache=none --workdir=run"

@@ -14,7 +14,7 @@ from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.models import chat_template
 from jaxrl.llm.training import start
-from jaxrl.runner import sources
+from jaxrl.runner.plan import sources
 from tests.llm.helpers import CHECKPOINTS, LETTERS, copy_of, edit_json, rows_saying
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")

@@ -10,11 +10,11 @@ import pytest
 import jaxrl
 from jaxrl import envs, llm
 from jaxrl.core import migrations
+from jaxrl.core.differences import differences
 from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.training import evaluation, means
-from jaxrl.runner import continuing
 from tests.llm.helpers import LETTERS
 from tests.llm.methods.cases import ALIGNED
 
@@ -113,7 +113,7 @@ def test_an_older_run_continues_unless_it_leaked_and_is_then_told_how(tmp_path):
         older = envs.make("Data", **paths, drop_overlap=False).describe()
         del older["options"]["drop_overlap"]
         now = envs.make("Data", **paths, **options).describe()
-        found = continuing.differences((), migrations.completed_task(older), now)
+        found = differences((), migrations.completed_task(older), now)
         return [change.path[-1] for change in found]
 
     assert changes(LETTERS[10:]) == changes(LETTERS[8:], drop_overlap=False) == []

@@ -10,17 +10,17 @@ import numpy as np
 from jaxrl.core import files, warning_log
 from jaxrl.core.errors import ConfigError, StorageError
 from jaxrl.core.policy import Policy
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.program import Carry
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.compile.program import RunState
+from jaxrl.runner.plan.budget import Budget, LogSchedule
 from jaxrl.runner.result import Result
-from jaxrl.runner.summary import summarize_batch, summarize_timing
-from jaxrl.runner.sweep import Budget, Schedule
-from jaxrl.runner.tensorboard import TensorBoardLog
+from jaxrl.runner.run.batch_trainer import BatchTrainer
+from jaxrl.runner.store.summary import summarize_batch, summarize_timing
 from jaxrl.storage import manifest
 from jaxrl.storage.directory import RunDirectory
 from jaxrl.storage.progress import Progress, Row
 from jaxrl.storage.result import Run
+from jaxrl.storage.tensorboard import TensorBoardLog
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,7 +32,7 @@ class Job:
     iterations: int
     steps_per_iteration: int
     """Of one run."""
-    schedule: Schedule
+    schedule: LogSchedule
     progress: Progress
     runs: list[Run] = dataclasses.field(default_factory=list)
     """As of the last save, like the fields below."""
@@ -43,11 +43,11 @@ class Job:
     @property
     def is_finished(self) -> bool:
         """Whether nothing is left to train or to log."""
-        return self.progress.is_finished(self.iterations, len(self.batch.members))
+        return self.progress.is_finished(self.iterations, len(self.batch.specs))
 
     def total_steps(self, iterations: int) -> int:
         """The steps of so many iterations, for all the batch's runs together."""
-        return iterations * self.steps_per_iteration * len(self.batch.members)
+        return iterations * self.steps_per_iteration * len(self.batch.specs)
 
     def summarize(self) -> None:
         """Notes that `progress` is what has been saved."""
@@ -59,7 +59,7 @@ class Job:
         self.sweep_warnings = dict(self.progress.sweep_warnings)
 
 
-class Ledger:
+class RunStore:
     """Reads where each batch stands. It writes nothing before `open`.
 
     Of the processes that share a directory, only the one that opens it writes logs.
@@ -78,22 +78,22 @@ class Ledger:
 
     def add(self, batch: Batch) -> Job:
         """Takes on the next batch, from its checkpoint if it has one."""
-        index, steps = len(self.jobs), batch.members[0].algorithm.steps_on(batch.problem.problem)
+        index, steps = len(self.jobs), batch.specs[0].algorithm.steps_on(batch.problem.problem)
         job = Job(
             index=index,
             batch=batch,
             iterations=self._budget.total_iterations(steps),
             steps_per_iteration=steps,
-            schedule=self._budget.schedule(batch.members[0].algorithm, batch.problem.problem),
+            schedule=self._budget.schedule(batch.specs[0].algorithm, batch.problem.problem),
             progress=self._saved_progress(index, batch) or Progress(),
         )
         # The summary is ahead if the last checkpoint is damaged, and its results must not be lost.
-        reported = (self._reported[x.run].steps for x in batch.members if x.run in self._reported)
+        reported = (self._reported[x.run].steps for x in batch.specs if x.run in self._reported)
         if (
             done := max([job.progress.iteration, *(x // steps for x in reported)])
         ) > job.iterations:
             raise ConfigError(
-                f"Run {batch.members[0].run} has already taken "
+                f"Run {batch.specs[0].run} has already taken "
                 f"{done * steps:,} steps ({done:,} iterations), more than "
                 "this budget. Raise the budget, or use another workdir."
             )
@@ -113,7 +113,7 @@ class Ledger:
             if tensorboard or copy.is_in_use():
                 self._logs.append(copy)
             for job in self.jobs:
-                self.directory.products.set_aside(job.progress.failed_runs)
+                self.directory.artifacts.set_aside(job.progress.failed_runs)
         self.rewrite_logs()
 
     def rewrite_logs(self) -> None:
@@ -156,7 +156,7 @@ class Ledger:
     def _lacks_products(self, job: Job) -> bool:
         """Whether any of its files is missing, or is not the one of the batch's checkpoint."""
         return self.directory is not None and (
-            self.directory.products.lacks_files(job.progress)
+            self.directory.artifacts.lacks_files(job.progress)
             or any(self._lacks_model(job, int(run)) for run in job.progress.policy_checksums)
         )
 
@@ -164,9 +164,9 @@ class Ledger:
         if self.directory is None or not job.is_finished:
             return False
         was_finished = run in self._reported and self._reported[run].status == "ok"
-        return self.directory.products.lacks_model(job.progress, run, was_finished)
+        return self.directory.artifacts.lacks_model(job.progress, run, was_finished)
 
-    def restore(self, job: Job, abstract: Carry) -> Carry | None:
+    def restore(self, job: Job, abstract: RunState) -> RunState | None:
         """The saved state of a batch, if it has one."""
         if self.directory is None or not job.progress.rows:
             return None
@@ -186,18 +186,18 @@ class Ledger:
             self._policies |= policies
             self._snapshots |= snapshots
         else:
-            products, checkpoints = self.directory.products, self.directory.checkpoints(job.index)
+            artifacts, checkpoints = self.directory.artifacts, self.directory.checkpoints(job.index)
             recorded = progress.policy_checksums
-            with products.replacing(progress, policies, snapshots):
+            with artifacts.replacing(progress, policies, snapshots):
                 # Another version of jaxrl may rebuild a policy with other bytes.
                 if checkpoint or progress.policy_checksums != recorded:
-                    checkpoints.save(trainer.carry, progress, job.saved_iteration)
-            products.set_aside(progress.failed_runs)
+                    checkpoints.save(trainer.run_state, progress, job.saved_iteration)
+            artifacts.set_aside(progress.failed_runs)
             steps = progress.iteration * job.steps_per_iteration
             for run, policy in policies.items():
                 if job.is_finished and (checkpoint or self._lacks_model(job, run)):
                     origin = {"run": run, "step": steps, "iteration": progress.iteration}
-                    products.export_model(run, policy, origin)
+                    artifacts.export_model(run, policy, origin)
         with self._lock:  # Another thread's summary must not see half of this.
             job.summarize()
         self._write_summary()
@@ -223,7 +223,7 @@ class Ledger:
             return None
         checkpoints = self.directory.checkpoints(index)
         progress = checkpoints.latest_progress(self.directory.contradicts)
-        runs = {(member.run, member.seed) for member in batch.members}
+        runs = {(spec.run, spec.seed) for spec in batch.specs}
         if progress and {(row["run"], row["seed"]) for row in progress.rows} != runs:
             raise StorageError(f"{checkpoints.directory} holds the checkpoints of other runs.")
         if progress is None and any(run in self._trained_runs for run, _ in runs):

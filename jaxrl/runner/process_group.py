@@ -18,7 +18,7 @@ _ERRORS = {kind.__name__: kind for kind in (ConfigError, StorageError)}
 _sweeps = itertools.count()
 
 
-class Team:
+class ProcessGroup:
     """This process alone, or all those of `jax.distributed`. The first plans and keeps the logs."""
 
     def __init__(self, distributed: bool) -> None:

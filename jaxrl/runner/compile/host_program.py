@@ -9,12 +9,12 @@ from jaxrl.core.metrics import as_tallies
 from jaxrl.core.policy import Policy
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
-from jaxrl.runner.program import (
-    Carry,
+from jaxrl.runner.compile.program import (
+    RunState,
     abstract_algorithm,
-    abstract_carry,
+    abstract_run_state,
     evaluate_run,
-    member_of,
+    select_run,
     tally,
 )
 
@@ -25,30 +25,32 @@ class HostProgram:
     """A `Program` of width 1. Its state has no axis of runs, since adding one would copy it."""
 
     def __init__(self, structure: Any, problem: StaticProblem) -> None:
-        self._problem, carry = problem, abstract_carry(structure, problem)
-        self._shardings = abstract_algorithm(structure).shardings(carry.state)
-        state = carry.state
+        self._problem, run_state = problem, abstract_run_state(structure, problem)
+        self._shardings = abstract_algorithm(structure).shardings(run_state.state)
+        state = run_state.state
         if self._shardings is not None:
             state = jax.tree.map(lambda x, place: x.update(sharding=place), state, self._shardings)
-        books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), carry.replace(state=None))
-        self.carry = books.replace(state=state)
+        books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), run_state.replace(state=None))
+        self.shapes = books.replace(state=state)
         self.has_snapshots, self.calls_python, self.device = True, True, None
         self.external_bytes, self.external_limit = 0, None
 
     def wait_until_compiled(self) -> None:
         """Its parts compile as they are first called."""
 
-    def init(self, algorithms: Any, seeds: Any) -> Carry:
+    def init(self, algorithms: Any, seeds: Any) -> RunState:
         """The first state, with empty books."""
-        algorithm, seed = member_of((algorithms, seeds), 0)
+        algorithm, seed = select_run((algorithms, seeds), 0)
         state = algorithm.init(stream_key(seed, Stream.INIT), self._problem.problem)
-        blank: Carry = trees.zeros_like(self.carry.replace(state=None))
+        blank: RunState = trees.zeros_like(self.shapes.replace(state=None))
         return blank.replace(state=self._placed(state))
 
-    def advance(self, algorithms: Any, seeds: Any, carry: Carry, start: Any, stop: Any) -> Carry:
-        """Like a compiled one, it may use `carry` up."""
-        algorithm, seed = member_of((algorithms, seeds), 0)
-        state, books = carry.state, carry.replace(state=None)
+    def advance(
+        self, algorithms: Any, seeds: Any, run_state: RunState, start: Any, stop: Any
+    ) -> RunState:
+        """Like a compiled one, it may use `run_state` up."""
+        algorithm, seed = select_run((algorithms, seeds), 0)
+        state, books = run_state.state, run_state.replace(state=None)
         for iteration in map(type(start), range(start, stop)):
             if books.diverged_at[0]:  # The next logging point, which reports it, may be far off.
                 break
@@ -59,13 +61,13 @@ class HostProgram:
 
     def evaluate(self, algorithms: Any, seeds: Any, state: Any, iteration: Any) -> Any:
         """The scores and the snapshots."""
-        algorithm, seed = member_of((algorithms, seeds), 0)
+        algorithm, seed = select_run((algorithms, seeds), 0)
         outcome = evaluate_run(self._problem, algorithm, seed, state, iteration)
         return jax.tree.map(lambda x: x[None], jax.device_get(outcome))
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
         """They share the state's arrays, and so last only until the next step."""
-        return [member_of(algorithms, index).policy(state) for index in indices]
+        return [select_run(algorithms, index).policy(state) for index in indices]
 
     def working_bytes(self) -> int:
         """Unknown here: such an algorithm sizes its own passes."""

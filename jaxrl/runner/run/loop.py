@@ -11,15 +11,15 @@ from typing import Any
 import jax
 
 from jaxrl.core import hardware, warning_log
-from jaxrl.runner.batch_trainer import BatchTrainer
-from jaxrl.runner.clock import SharedClock
+from jaxrl.runner.compile.batch import Batcher
+from jaxrl.runner.compile.host_program import HostProgram
+from jaxrl.runner.compile.program import Program
 from jaxrl.runner.console import Console
-from jaxrl.runner.host_program import HostProgram
 from jaxrl.runner.interrupts import deferred_interrupts
-from jaxrl.runner.layout import Planner
-from jaxrl.runner.ledger import Job, Ledger
-from jaxrl.runner.program import Program
-from jaxrl.runner.team import Team
+from jaxrl.runner.process_group import ProcessGroup
+from jaxrl.runner.run.batch_trainer import BatchTrainer
+from jaxrl.runner.run.clock import SharedClock
+from jaxrl.runner.store.run_store import Job, RunStore
 
 _MAX_SHARE_OF_TIME_SAVING = 0.05
 _MAX_SECONDS_UNSAVED = 300.0
@@ -30,22 +30,22 @@ class Loop:
 
     def __init__(
         self,
-        ledger: Ledger,
-        planner: Planner,
+        store: RunStore,
+        batcher: Batcher,
         console: Console,
-        team: Team,
+        group: ProcessGroup,
         began: float,
         warnings: warning_log.Warnings,
     ) -> None:
-        self._planner, self._warnings = planner, warnings
-        self._ledger, self._console, self._team, self._began = ledger, console, team, began
+        self._batcher, self._warnings = batcher, warnings
+        self._store, self._console, self._group, self._began = store, console, group, began
         self._clock, self._stop = SharedClock(), threading.Event()
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
         self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
 
     def run(self, owners: dict[int, int], lanes: Sequence[Any]) -> None:
         """Finishes the jobs in `owners`, which names the process of each."""
-        jobs, team = self._ledger.jobs, self._team
+        jobs, group = self._store.jobs, self._group
         if not owners:
             self._console.announce("This sweep is already finished.")
             return
@@ -56,20 +56,20 @@ class Loop:
         if not (first := jobs[min(owners)]).is_finished:  # Start-up was mostly compilation.
             first.progress.compile_seconds += time.perf_counter() - self._began
         self._clock = SharedClock(len(set(owners.values())))
-        own = [jobs[index] for index, owner in owners.items() if owner == team.index]
+        own = [jobs[index] for index, owner in owners.items() if owner == group.index]
         with contextlib.closing(self._console):
             if len(lanes) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
                 self._run_side_by_side(own, lanes)
             else:
                 self._run_in_turn(own, lanes[0])
-            team.raise_any_failure()
-            team.gather("trained", meanwhile=self._follow_others)
-            team.wait_until(self._follow_others)
-        self._ledger.rewrite_logs()
+            group.raise_any_failure()
+            group.gather("trained", meanwhile=self._follow_others)
+            group.wait_until(self._follow_others)
+        self._store.rewrite_logs()
 
     def _run_in_turn(self, jobs: Sequence[Job], device: Any) -> None:
         for job in jobs:
-            self._team.raise_any_failure()
+            self._group.raise_any_failure()
             started = self._clock()
             self._run_job(job, job.batch.program(device), started)
 
@@ -79,7 +79,7 @@ class Loop:
 
         def has_room(job: Job) -> bool:
             batches = [job.batch, *(other.batch for other, _ in busy.values())]
-            return not busy or (bool(idle) and self._planner.fit_together(batches))
+            return not busy or (bool(idle) and self._batcher.fit_together(batches))
 
         def wait_for_one() -> None:
             for done in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
@@ -112,12 +112,12 @@ class Loop:
         with clock.training(), hardware.sharing_cores(), warning_log.collecting() as heard:
             program.wait_until_compiled()
             compiled = clock()
-            carry = self._ledger.restore(job, program.carry)
+            run_state = self._store.restore(job, program.shapes)
             trainer = BatchTrainer(
-                job.batch, program, progress, carry, job.steps_per_iteration, clock
+                job.batch, program, progress, run_state, job.steps_per_iteration, clock
             )
             if job.is_finished:
-                self._ledger.export(job, trainer)
+                self._store.export(job, trainer)
                 return
             progress.compile_seconds += compiled - started
             origin = compiled - progress.training_seconds - progress.other_seconds
@@ -125,7 +125,7 @@ class Loop:
                 self._train(job, trainer, origin, heard)
             finally:
                 if isinstance(program, HostProgram):
-                    job.batch.members[0].algorithm.release()
+                    job.batch.specs[0].algorithm.release()
 
     def _train(
         self, job: Job, trainer: BatchTrainer, origin: float, heard: warning_log.Warnings
@@ -137,7 +137,7 @@ class Loop:
                 self._log(job, trainer)
             while True:
                 logged = self._advance(job, trainer)
-                if not self._stop.is_set() and self._team.has_failed():
+                if not self._stop.is_set() and self._group.has_failed():
                     self._stop.set()
                 stopping = job.is_finished or self._stop.is_set()
                 if stopping or self._is_time_to_save(logged, time.perf_counter() - saved_at):
@@ -168,8 +168,8 @@ class Loop:
         rows = trainer.log(is_last=job.progress.iteration == job.iterations, evaluates=evaluates)
         samples = trainer.samples(job.batch.problem.problem) if evaluates else []
         job.progress.samples += samples
-        self._ledger.append(rows, samples)
-        shown = job.batch.members[0].algorithm.score_metric if evaluates else "train/return"
+        self._store.append(rows, samples)
+        shown = job.batch.specs[0].algorithm.score_metric if evaluates else "train/return"
         self._console.show(rows, shown, diverged=len(job.progress.failures))
 
     def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
@@ -180,12 +180,12 @@ class Loop:
             if job.batch.is_compiled:
                 shared.setdefault(topic, text)
             elif topic not in shared:
-                job.progress.warn(job.batch.members[0].run, topic, text)
+                job.progress.warn(job.batch.specs[0].run, topic, text)
 
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         # Saving holds Python's lock, which the other batches need too.
         is_cheap = self._save_seconds * self._clock.batches <= _MAX_SHARE_OF_TIME_SAVING * unsaved
-        has_directory = self._ledger.directory is not None
+        has_directory = self._store.directory is not None
         return has_directory and is_cheap and (logged or unsaved >= _MAX_SECONDS_UNSAVED)
 
     def _save(self, job: Job, trainer: BatchTrainer) -> None:
@@ -193,22 +193,22 @@ class Loop:
             if not self._may_save:
                 return
             began = time.perf_counter()
-            self._ledger.save(job, trainer)
+            self._store.save(job, trainer)
             self._save_seconds = time.perf_counter() - began
         with self._lock:
             self._saved[job.index] = job.progress.iteration, len(job.progress.rows)
-            self._team.post("saved", list(self._saved.items()))
+            self._group.post("saved", list(self._saved.items()))
         self._follow_others()
 
     def _follow_others(self) -> bool:
         """Takes in what other processes have saved. Returns whether all of it could be read."""
         is_current = True
         with self._lock:
-            for process, saved in self._team.read("saved").items():
-                for index, (iteration, rows) in saved if process != self._team.index else ():
-                    job = self._ledger.jobs[index]
+            for process, saved in self._group.read("saved").items():
+                for index, (iteration, rows) in saved if process != self._group.index else ():
+                    job = self._store.jobs[index]
                     before = job.progress.iteration
-                    is_current &= self._ledger.follow(job, iteration, rows)
+                    is_current &= self._store.follow(job, iteration, rows)
                     self._console.advance(job.total_steps(job.progress.iteration - before))
         return is_current
 

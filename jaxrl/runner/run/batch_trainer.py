@@ -14,10 +14,10 @@ import numpy as np
 from jaxrl.core import warning_log
 from jaxrl.core.metrics import is_faulty, to_numbers
 from jaxrl.core.policy import Policy
-from jaxrl.runner.host_program import HostProgram
-from jaxrl.runner.layout import Batch
-from jaxrl.runner.program import PATIENCE, Carry, Program, member_of
-from jaxrl.runner.sweep import Member
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.compile.host_program import HostProgram
+from jaxrl.runner.compile.program import PATIENCE, Program, RunState, select_run
+from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.storage.progress import Progress, Row
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
@@ -35,7 +35,7 @@ class BatchTrainer:
         batch: Batch,
         program: Program | HostProgram,
         progress: Progress,
-        carry: Carry | None,
+        run_state: RunState | None,
         steps_per_iteration: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -43,7 +43,9 @@ class BatchTrainer:
         inputs = self._without_failed(batch.inputs())
         self._inputs: tuple[Any, Any] = jax.device_put(inputs, program.device)
         with _starting:
-            self.carry: Carry = carry or jax.block_until_ready(program.init(*self._inputs))
+            self.run_state: RunState = run_state or jax.block_until_ready(
+                program.init(*self._inputs)
+            )
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None
         self._warned: set[str] = set()
@@ -53,8 +55,8 @@ class BatchTrainer:
         start = self.progress.iteration
         stop = min(start + self._chunk, limit)
         began, counted_from = time.perf_counter(), self._clock()
-        self.carry = jax.block_until_ready(
-            self._program.advance(*self._inputs, self.carry, np.int32(start), np.int32(stop))
+        self.run_state = jax.block_until_ready(
+            self._program.advance(*self._inputs, self.run_state, np.int32(start), np.int32(stop))
         )
         seconds = time.perf_counter() - began
         self.progress.iteration = stop
@@ -65,10 +67,10 @@ class BatchTrainer:
         """Marks runs that have diverged, and returns a row for each that was alive."""
         iteration = self.progress.iteration
         scores = self._evaluation()[0] if evaluates else {}
-        books = jax.device_get(self.carry.replace(state=None))
+        books = jax.device_get(self.run_state.replace(state=None))
         rows = []
-        for index, member in self._alive():
-            own_scores, own_books = member_of((scores, books), index)
+        for index, spec in self._alive():
+            own_scores, own_books = select_run((scores, books), index)
             numbers, error = to_numbers(own_scores), None
             # A budget too short to exhaust the patience must not hide a run that never worked.
             patience = min(PATIENCE, iteration) if is_last else PATIENCE
@@ -79,18 +81,18 @@ class BatchTrainer:
             if causes or broken:
                 error = f"NaN or infinite values persist ({', '.join(causes or broken)})."
             elif is_last:
-                error = member.algorithm.failure(numbers | to_numbers(own_books.tallies))
+                error = spec.algorithm.failure(numbers | to_numbers(own_books.tallies))
             if error:
-                self._fail(member, int(own_books.diverged_at) or iteration, error)
+                self._fail(spec, int(own_books.diverged_at) or iteration, error)
                 numbers = {}
             if iteration:
                 numbers |= to_numbers(own_books.tallies)
             if iteration and not error:
-                self._warn(member, numbers)
+                self._warn(spec, numbers)
             rows.append(
                 {
-                    "run": member.run,
-                    "seed": member.seed,
+                    "run": spec.run,
+                    "seed": spec.seed,
                     "step": iteration * self._steps_per_iteration,
                     "iteration": iteration,
                     **{name: x if math.isfinite(x) else None for name, x in numbers.items()},
@@ -98,25 +100,25 @@ class BatchTrainer:
             )
         self.progress.rows += rows
         cleared = jax.device_put(jax.tree.map(np.zeros_like, books.tallies), self._program.device)
-        self.carry = self.carry.replace(tallies=cleared)
+        self.run_state = self.run_state.replace(tallies=cleared)
         if len(self._alive()) < len(rows):
-            self._inputs, self.carry = self._without_failed((self._inputs, self.carry))
+            self._inputs, self.run_state = self._without_failed((self._inputs, self.run_state))
         return rows
 
     def policies(self) -> dict[int, Policy]:
         """The current policy of each run that has not diverged."""
-        runs = {index: member.run for index, member in self._alive()}
-        found = self._program.policies(self._inputs[0], self.carry.state, list(runs))
+        runs = {index: spec.run for index, spec in self._alive()}
+        found = self._program.policies(self._inputs[0], self.run_state.state, list(runs))
         return dict(zip(runs.values(), found, strict=True))
 
     def samples(self, problem: Any) -> list[Row]:
         """What the latest evaluation shows for people to read, if anything."""
-        iteration, members = self.progress.iteration, {x.run: x for x in self.batch.members}
+        iteration, specs = self.progress.iteration, {x.run: x for x in self.batch.specs}
         labels = {"step": iteration * self._steps_per_iteration, "iteration": iteration}
         return [
-            {"run": run, "seed": members[run].seed, **labels, **sample}
+            {"run": run, "seed": specs[run].seed, **labels, **sample}
             for run, arrays in self.snapshots().items()
-            for sample in members[run].algorithm.samples(problem, arrays)
+            for sample in specs[run].algorithm.samples(problem, arrays)
         ]
 
     def snapshots(self) -> dict[int, dict[str, np.ndarray]]:
@@ -124,20 +126,20 @@ class BatchTrainer:
         if not self._program.has_snapshots:
             return {}
         stacked = self._evaluation()[1]
-        return {member.run: member_of(stacked, index) for index, member in self._alive()}
+        return {spec.run: select_run(stacked, index) for index, spec in self._alive()}
 
     def _evaluation(self) -> Any:
         iteration = self.progress.iteration
         if self._evaluated is None or self._evaluated[0] != iteration:
-            outcome = self._program.evaluate(*self._inputs, self.carry.state, np.int32(iteration))
+            outcome = self._program.evaluate(
+                *self._inputs, self.run_state.state, np.int32(iteration)
+            )
             self._evaluated = iteration, jax.device_get(outcome)
         return self._evaluated[1]
 
-    def _alive(self) -> list[tuple[int, Member]]:
+    def _alive(self) -> list[tuple[int, RunSpec]]:
         failed = self.progress.failed_runs
-        return [
-            (i, member) for i, member in enumerate(self.batch.members) if member.run not in failed
-        ]
+        return [(i, spec) for i, spec in enumerate(self.batch.specs) if spec.run not in failed]
 
     def _without_failed(self, tree: Any) -> Any:
         """Puts a live run in the place of failed ones, whose endless resets would slow it."""
@@ -148,18 +150,18 @@ class BatchTrainer:
             tree = _copy_member(tree, alive[0], index)
         return tree
 
-    def _fail(self, member: Member, iteration: int, error: str) -> None:
+    def _fail(self, spec: RunSpec, iteration: int, error: str) -> None:
         step = iteration * self._steps_per_iteration
-        self.progress.failures.append({"run": member.run, "step": step, "error": error})
-        _show(f"{_name(member)} diverged at step {step}: {error}")
+        self.progress.failures.append({"run": spec.run, "step": step, "error": error})
+        _show(f"{_name(spec)} diverged at step {step}: {error}")
 
-    def _warn(self, member: Member, numbers: dict[str, Any]) -> None:
+    def _warn(self, spec: RunSpec, numbers: dict[str, Any]) -> None:
         """Each warning is stored for every run, and shown once for a configuration."""
-        for option, message in member.algorithm.warnings(numbers).items():
-            self.progress.warn(member.run, option, message)
-            if (topic := f"{option} {member.overrides}") not in self._warned:
+        for option, message in spec.algorithm.warnings(numbers).items():
+            self.progress.warn(spec.run, option, message)
+            if (topic := f"{option} {spec.overrides}") not in self._warned:
                 self._warned.add(topic)
-                _show(f"{_name(member)}: {message}")
+                _show(f"{_name(spec)}: {message}")
 
 
 # In place, because a replay buffer may take most of the memory.
@@ -173,6 +175,6 @@ def _show(message: str) -> None:
     _logger.warning("%s", message, extra=warning_log.NOT_STORED)
 
 
-def _name(member: Member) -> str:
-    labels = "".join(f", {name}={value}" for name, value in member.overrides.items())
-    return f"Run {member.run} (seed {member.seed}{labels})"
+def _name(spec: RunSpec) -> str:
+    labels = "".join(f", {name}={value}" for name, value in spec.overrides.items())
+    return f"Run {spec.run} (seed {spec.seed}{labels})"

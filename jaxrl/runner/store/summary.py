@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from jaxrl.runner.layout import Batch
+from jaxrl.runner.compile.batch import Batch
 from jaxrl.storage.progress import ROW_LABELS, Progress, Row
 from jaxrl.storage.result import Run
 
@@ -14,7 +14,7 @@ def summarize_batch(
     batch: Batch, progress: Progress, iterations: int, steps_per_iteration: int
 ) -> list[Run]:
     """The state of each run of a batch whose budget is `iterations`."""
-    finished = progress.is_finished(iterations, len(batch.members))
+    finished = progress.is_finished(iterations, len(batch.specs))
     failures = {failure["run"]: failure for failure in progress.failures}
     last_rows = {row["run"]: row for row in progress.rows}
     faults: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -24,20 +24,20 @@ def summarize_batch(
                 faults[row["run"]][name.removeprefix(_FAULT_PREFIX)] += count or 0
 
     runs = []
-    for member in batch.members:
-        failure = failures.get(member.run, {})
-        final = last_rows[member.run] if finished and not failure else {}
-        own_faults = dict(faults[member.run])
+    for spec in batch.specs:
+        failure = failures.get(spec.run, {})
+        final = last_rows[spec.run] if finished and not failure else {}
+        own_faults = dict(faults[spec.run])
         warnings = [
-            member.algorithm.budget_warning(iterations),
-            *progress.warnings.get(str(member.run), {}).values(),
+            spec.algorithm.budget_warning(iterations),
+            *progress.warnings.get(str(spec.run), {}).values(),
             None if failure else _fault_warning(own_faults, final),
         ]
         runs.append(
             Run(
-                run=member.run,
-                seed=member.seed,
-                overrides=member.overrides,
+                run=spec.run,
+                seed=spec.seed,
+                overrides=spec.overrides,
                 status="diverged" if failure else "ok" if finished else "unfinished",
                 steps=failure.get("step", progress.iteration * steps_per_iteration),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},

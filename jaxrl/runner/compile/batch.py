@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxrl.core import hardware, mappings, trees, warning_log
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import format_bytes
 from jaxrl.core.problem import StaticProblem
-from jaxrl.runner.host_program import HostProgram
-from jaxrl.runner.program import Program, abstract_carry, compile_program
-from jaxrl.runner.sweep import Member
+from jaxrl.runner.compile.host_program import HostProgram
+from jaxrl.runner.compile.program import Program, abstract_run_state, compile_program
+from jaxrl.runner.plan.sweep import RunSpec
 
 # Wider batches outgrow a CPU's caches, and each of their runs gets slower.
 _RUNS_PER_CORE = 4
@@ -27,23 +28,23 @@ mappings.also_release(compile_program.cache_clear)
 class Batch:
     """Runs that train together. Copies of the last one pad them to `width`."""
 
-    members: Sequence[Member]
+    specs: Sequence[RunSpec]
     width: int
 
     @property
     def structure(self) -> Any:
-        """The static options, which all members share."""
-        return jax.tree.structure(self.members[0].algorithm)
+        """The static options, which all specs share."""
+        return jax.tree.structure(self.specs[0].algorithm)
 
     @property
     def problem(self) -> StaticProblem:
-        """All members share it too."""
-        return self.members[0].problem
+        """All specs share it too."""
+        return self.specs[0].problem
 
     @functools.cached_property
     def is_compiled(self) -> bool:
         """If not, its width must be 1."""
-        return self.members[0].algorithm.is_compiled(self.problem.problem)
+        return self.specs[0].algorithm.is_compiled(self.problem.problem)
 
     def program(self, device: Any = None) -> Program | HostProgram:
         """The compiled program, from a cache if it was used before."""
@@ -55,8 +56,8 @@ class Batch:
     def state_bytes(self) -> int:
         """The size of the batch's training state, on each device."""
         if not self.is_compiled:
-            return trees.size_in_bytes(jax.tree.map(_one_shard, self.program().carry))
-        return self.width * trees.size_in_bytes(abstract_carry(self.structure, self.problem))
+            return trees.size_in_bytes(jax.tree.map(_one_shard, self.program().shapes))
+        return self.width * trees.size_in_bytes(abstract_run_state(self.structure, self.problem))
 
     @functools.cached_property
     def needed_bytes(self) -> int:
@@ -71,15 +72,15 @@ class Batch:
 
     def inputs(self) -> tuple[Any, np.ndarray]:
         """The stacked algorithms and seeds."""
-        padded = [*self.members, *[self.members[-1]] * (self.width - len(self.members))]
+        padded = [*self.specs, *[self.specs[-1]] * (self.width - len(self.specs))]
         algorithms = jax.tree.map(
-            lambda *values: np.array(values, np.float32), *(member.algorithm for member in padded)
+            lambda *values: np.array(values, np.float32), *(spec.algorithm for spec in padded)
         )
-        return algorithms, np.array([member.seed for member in padded], np.uint32)
+        return algorithms, np.array([spec.seed for spec in padded], np.uint32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Planner:
+class Batcher:
     """Chooses batches under a memory limit, before anything is allocated."""
 
     lanes: int
@@ -90,16 +91,16 @@ class Planner:
     max_memory_gb: float | None
     announce: Callable[[str], None]
 
-    def split(self, members: Sequence[Member]) -> list[Batch]:
+    def split(self, specs: Sequence[RunSpec]) -> list[Batch]:
         """Batches for runs that have none yet."""
-        groups: dict[Any, list[Member]] = {}
-        for member in members:
-            kind = jax.tree.structure(member.algorithm), member.problem
-            groups.setdefault(kind, []).append(member)
+        groups: dict[Any, list[RunSpec]] = {}
+        for spec in specs:
+            kind = jax.tree.structure(spec.algorithm), spec.problem
+            groups.setdefault(kind, []).append(spec)
         return [
             batch
             for group in groups.values()
-            for batch in self._split_group(group, len(group) / len(members))
+            for batch in self._split_group(group, len(group) / len(specs))
         ]
 
     def check_recorded(self, batch: Batch) -> None:
@@ -110,7 +111,7 @@ class Planner:
             logging.getLogger("jaxrl").warning(
                 "runs_at_once=%d does not apply to %d runs that began together.",
                 self.runs_at_once,
-                len(batch.members),
+                len(batch.specs),
                 extra=warning_log.NOT_STORED,
             )
 
@@ -131,26 +132,26 @@ class Planner:
             return False
         return sum(x.needed_bytes for x in batches) <= self._limit
 
-    def _split_group(self, members: list[Member], share: float) -> list[Batch]:
+    def _split_group(self, specs: list[RunSpec], share: float) -> list[Batch]:
         """Unless `runs_at_once` decides, each lane in this share of them gets as many batches."""
         lanes = math.ceil(share * self.all_lanes)
         together = 1 if self.runs_at_once else lanes
-        run_bytes = Batch(members=members, width=1).state_bytes()
+        run_bytes = Batch(specs=specs, width=1).state_bytes()
         # With little memory, a lane for each run comes before several runs for a lane.
-        room = self._limit // (1 if self.runs_at_once else min(self._sharers, len(members)))
+        room = self._limit // (1 if self.runs_at_once else min(self._sharers, len(specs)))
         widest = self.runs_at_once or min(room // run_bytes, self._efficient_width) or 1
-        if not Batch(members=members, width=1).is_compiled:
+        if not Batch(specs=specs, width=1).is_compiled:
             widest = 1
         self.announce(
-            f"Training state: {format_bytes(run_bytes)} a run, for {len(members)} "
-            f"run{'s' * (len(members) > 1)}. Compiling..."
+            f"Training state: {format_bytes(run_bytes)} a run, for {len(specs)} "
+            f"run{'s' * (len(specs) > 1)}. Compiling..."
         )
         while True:
-            rounds = math.ceil(len(members) / (widest * together))
-            width = math.ceil(len(members) / (rounds * together))
+            rounds = math.ceil(len(specs) / (widest * together))
+            width = math.ceil(len(specs) / (rounds * together))
             batches = [
-                Batch(members=members[first : first + width], width=width)
-                for first in range(0, len(members), width)
+                Batch(specs=specs[first : first + width], width=width)
+                for first in range(0, len(specs), width)
             ]
             limit, needed = self._limit if width == 1 else room, width * run_bytes
             if needed <= limit:
@@ -217,12 +218,6 @@ def _too_large_beside_xla(batch: Batch) -> ConfigError:
         f"device, and {format_bytes(program.external_limit or 0)} is left. Use fewer {fewer}, or "
         "set XLA_CLIENT_MEM_FRACTION lower."
     )
-
-
-def format_bytes(size: int) -> str:
-    """A size in decimal units."""
-    power = min(max(len(str(size)) - 1, 0) // 3, 4)
-    return f"{size / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _one_shard(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

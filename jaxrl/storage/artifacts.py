@@ -10,15 +10,16 @@ from typing import Any
 from jaxrl.core import archive, files
 from jaxrl.core.errors import StorageError
 from jaxrl.core.policy import Policy
+from jaxrl.storage.paths import model_path, policy_path, snapshots_path
 from jaxrl.storage.progress import Progress
-from jaxrl.storage.result import Snapshots, model_path, policy_path, snapshots_path
+from jaxrl.storage.result import Snapshots
 
 DIVERGED_FOLDER = "diverged"
 _ORIGIN_FILE = "jaxrl_run.json"
 _PATHS = (snapshots_path, model_path, policy_path)
 
 
-class Products:
+class Artifacts:
     """None is replaced before its successor and the checkpoint that can rebuild it are whole."""
 
     def __init__(self, workdir: Path) -> None:

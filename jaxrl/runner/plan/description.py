@@ -8,8 +8,9 @@ from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.behaviour import comparison, edits, fingerprints
 from jaxrl.core.config import describe, plans_of
 from jaxrl.core.problem import SCORE_RANGE, Problem, task_options
-from jaxrl.runner import sources
-from jaxrl.runner.sweep import Budget, Sweep
+from jaxrl.runner.plan import sources
+from jaxrl.runner.plan.budget import Budget
+from jaxrl.runner.plan.sweep import Sweep
 
 
 def describe_sweep(
@@ -17,13 +18,13 @@ def describe_sweep(
 ) -> dict[str, Any]:
     """`schedule` is the budget to which the options that follow one are fitted."""
     variants = plan.variants()
-    tasks = {member.problem: task_options(member.overrides) for member in variants}
+    tasks = {spec.problem: task_options(spec.overrides) for spec in variants}
     problems = [x.problem for x in tasks]
     ranges = {json.dumps(describe(getattr(x, SCORE_RANGE, None))) for x in problems}
     fitted: dict[str, Any] = {"steps": schedule.steps, "iterations": schedule.iterations}
     options = list(plans_of(algorithm))
     # Under a budget in iterations, a sweep over sizes has a schedule in steps for each.
-    varied = [x for x in options if len({getattr(one.algorithm, x) for one in plan.members}) > 1]
+    varied = [x for x in options if len({getattr(one.algorithm, x) for one in plan.specs}) > 1]
     fitted |= {"options": options, "varied": [x for x in varied if x not in plan.grid]}
     algorithm = schedule.fit(algorithm, problems[0]).pinned()
     config: dict[str, Any] = {
@@ -38,7 +39,7 @@ def describe_sweep(
         "iterations": budget.iterations,
         "schedule": fitted if options else None,
         "machines": [hardware.describe_machine()],
-        "sources": sources.describe(member.algorithm for member in variants),
+        "sources": sources.describe(spec.algorithm for spec in variants),
         comparison.SECTION: {
             "algorithm": fingerprints.of_algorithms([x.algorithm for x in variants], problems[0]),
             "tasks": [fingerprints.of_task(x.problem, swept) for x, swept in tasks.items()],

@@ -15,8 +15,8 @@ from jaxrl.core.differences import ABSENT, Difference, differences
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.record import type_name
-from jaxrl.runner import sources
-from jaxrl.runner.sweep import Budget
+from jaxrl.runner.plan import sources
+from jaxrl.runner.plan.budget import Budget
 
 FIXED_SECTIONS = ("algorithm", "env", "sweep")
 _PRECISION = {"matmul_precision": "JAX_DEFAULT_MATMUL_PRECISION", "x64": "JAX_ENABLE_X64"}

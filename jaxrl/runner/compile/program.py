@@ -20,7 +20,7 @@ from jaxrl.core.policy import Policy
 from jaxrl.core.problem import StaticProblem, external_memory_of
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.core.record import Record
-from jaxrl.runner.compiler import compiled, compiler_options
+from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.
 PATIENCE = 5
@@ -29,7 +29,7 @@ _SEED = jax.ShapeDtypeStruct((), jnp.uint32)
 _COUNTER = jax.ShapeDtypeStruct((), jnp.int32)
 
 
-class Carry(Record):
+class RunState(Record):
     """All that is saved of a run. Being in here, metrics do not depend on where chunks end."""
 
     state: Any
@@ -41,15 +41,15 @@ class Carry(Record):
     """The number of iterations after which the run diverged, or 0."""
 
 
-def tally(carry: Carry, tallies: Tallies, iteration: jax.Array) -> Carry:
+def tally(run_state: RunState, tallies: Tallies, iteration: jax.Array) -> RunState:
     """Adds one iteration's metrics, and notes whether they show divergence."""
-    alive = carry.diverged_at == 0
-    streaks = {name: (carry.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
+    alive = run_state.diverged_at == 0
+    streaks = {name: (run_state.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
     diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
-    return carry.replace(
-        tallies=jax.tree.map(jnp.add, carry.tallies, tallies),
-        streaks=trees.select(alive, streaks, carry.streaks),
-        diverged_at=jnp.where(diverges, iteration + 1, carry.diverged_at),
+    return run_state.replace(
+        tallies=jax.tree.map(jnp.add, run_state.tallies, tallies),
+        streaks=trees.select(alive, streaks, run_state.streaks),
+        diverged_at=jnp.where(diverges, iteration + 1, run_state.diverged_at),
     )
 
 
@@ -77,15 +77,15 @@ class Program:
     ) -> None:
         self.device = device or hardware.devices()[0]
         self._external = external_memory_of(problem.problem)
-        carry = abstract_carry(structure, problem)
+        run_state = abstract_run_state(structure, problem)
         place = jax.sharding.make_single_device_sharding(self.device)
-        algorithms, seeds, self.carry = jax.tree.map(
+        algorithms, seeds, self.shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=place),
-            (abstract_algorithm(structure), _SEED, carry),
+            (abstract_algorithm(structure), _SEED, run_state),
         )
 
-        def init(algorithm: Algorithm, seed: jax.Array) -> Carry:
-            blank = trees.zeros_like(carry.replace(state=None))
+        def init(algorithm: Algorithm, seed: jax.Array) -> RunState:
+            blank = trees.zeros_like(run_state.replace(state=None))
             return blank.replace(state=_init(problem, algorithm, seed))
 
         advance = _for_each_run(functools.partial(_advance, problem), width)
@@ -99,19 +99,19 @@ class Program:
             lowered = jitted.lower(algorithms, seeds, *arguments)
             return pool.submit(compiled, lowered, compiler_options(lowered, runs_once=runs_once))
 
-        self._advance = start(advance, self.carry, _COUNTER, _COUNTER, donate_argnums=2)
+        self._advance = start(advance, self.shapes, _COUNTER, _COUNTER, donate_argnums=2)
         self._init = start(_for_each_run(init, width), runs_once=True)
-        self._evaluate = start(evaluate, self.carry.state, _COUNTER)
+        self._evaluate = start(evaluate, self.shapes.state, _COUNTER)
         pool.shutdown(wait=False)
 
     @property
     def init(self) -> Any:
-        """`(algorithms, seeds) -> carry`."""
+        """`(algorithms, seeds) -> run_state`."""
         return self._init.result()
 
     @property
     def advance(self) -> Any:
-        """`(algorithms, seeds, carry, start, stop) -> carry`. It uses the carry up."""
+        """`(algorithms, seeds, run_state, start, stop) -> run_state`. It uses the run_state up."""
         return self._advance.result()
 
     @property
@@ -148,13 +148,13 @@ class Program:
         return self._external.available(self.device) if self._external else None
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
-        """Those of some members."""
+        """Those of some specs."""
         stacked = jax.device_get(jax.vmap(lambda one, x: one.policy(x))(algorithms, state))
-        return [jax.tree.map(jax.device_put, member_of(stacked, index)) for index in indices]
+        return [jax.tree.map(jax.device_put, select_run(stacked, index)) for index in indices]
 
     def working_bytes(self) -> int:
         """The memory that the programs need besides the state."""
-        state = trees.size_in_bytes(self.carry)
+        state = trees.size_in_bytes(self.shapes)
         # JAX passes a large constant as a further argument.
         return max(
             int(getattr(sizes, "temp_size_in_bytes", 0))
@@ -168,7 +168,7 @@ compile_program = functools.lru_cache(maxsize=64)(Program)
 
 @functools.lru_cache(maxsize=64)
 @_without_garbage_collection()
-def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
+def abstract_run_state(structure: Any, problem: StaticProblem) -> RunState:
     """The shapes and dtypes of one run, found without compiling or allocating."""
     algorithm = abstract_algorithm(structure)
     state = _init.eval_shape(problem, algorithm, _SEED)
@@ -177,10 +177,10 @@ def abstract_carry(structure: Any, problem: StaticProblem) -> Carry:
         raise ConfigError(f"Between {type(algorithm).__name__}.init and step, {difference}.")
     streaks: dict[str, Any] = dict.fromkeys(tallies, _COUNTER)
     counter: Any = _COUNTER
-    return Carry(state=state, tallies=tallies, streaks=streaks, diverged_at=counter)
+    return RunState(state=state, tallies=tallies, streaks=streaks, diverged_at=counter)
 
 
-def member_of(tree: Any, index: int) -> Any:
+def select_run(tree: Any, index: int) -> Any:
     """One run's arrays, on the host."""
     return jax.tree.map(lambda x: np.array(x[index]), tree)
 
@@ -194,7 +194,7 @@ def _for_each_run(function: Callable[..., Any], width: int) -> Callable[..., Any
     """Maps over the algorithms, the seeds and the states, and not over the counters after them.
 
     One run on a CPU goes without `vmap`. It is traced sooner, and its weight gradients become
-    `x.T @ g`, which XLA finds only in products that have no batch axis.
+    `x.T @ g`, which XLA finds only in artifacts that have no batch axis.
     """
 
     def mapped(*arguments: Any) -> Any:
@@ -227,16 +227,16 @@ def _advance(
     problem: StaticProblem,
     algorithm: Algorithm,
     seed: jax.Array,
-    carry: Carry,
+    run_state: RunState,
     start: jax.Array,
     stop: jax.Array,
-) -> Carry:
-    def iterate(iteration: jax.Array, carry: Carry) -> Carry:
-        state, tallies = _step(problem, algorithm, seed, carry.state, iteration)
-        return tally(carry.replace(state=state), tallies, iteration)
+) -> RunState:
+    def iterate(iteration: jax.Array, run_state: RunState) -> RunState:
+        state, tallies = _step(problem, algorithm, seed, run_state.state, iteration)
+        return tally(run_state.replace(state=state), tallies, iteration)
 
     # The bounds are arguments, so chunks of any length share one program.
-    result: Carry = jax.lax.fori_loop(start, stop, iterate, carry)
+    result: RunState = jax.lax.fori_loop(start, stop, iterate, run_state)
     return result
 
 

@@ -25,7 +25,7 @@ _BYTES_TO_LEAVE_FREE = 10**9
 
 
 @contextlib.contextmanager
-def keeping_programs(directory: PathLike | None = None) -> Iterator[None]:
+def compilation_cache(directory: PathLike | None = None) -> Iterator[None]:
     """Uses `directory`, or else JAX's own setting, or else our folder. `none` turns caching off.
 
     Afterwards JAX's settings are as they were, so that the caller's programs do not land here.

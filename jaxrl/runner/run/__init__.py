@@ -1,0 +1,1 @@
+"""Stage 3: the host loop that trains, logs and saves each batch."""

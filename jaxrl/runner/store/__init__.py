@@ -1,0 +1,1 @@
+"""Stage 4: the results of a sweep, in memory and in its directory."""
