@@ -1,5 +1,6 @@
 """Policy mirror descent by regression: PMD-mean (arXiv 2602.05933), and its partition baseline."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -45,6 +46,7 @@ class PartitionAdvantage(Advantage):
     """PMD-part's: r - τ log mean exp(r'/τ), over the other rewards r' of a group."""
 
     method: ClassVar[str] = "pmd_part"
+    compounds: ClassVar[Mapping[str, tuple[str, ...]]] = {"pmd_part": ("pmd_part", "pmd_mean")}
 
     tau: float = option(0.01, _TAU, above=0)
 

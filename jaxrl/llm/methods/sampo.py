@@ -1,6 +1,7 @@
 """SAMPO (arXiv 2602.21534): group filtering, step advantages and sequence clipping."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -36,6 +37,9 @@ class GroupFilter(Scheduler):
     """Rolls out again until `batch_size` groups have rewards that differ."""
 
     method: ClassVar[str] = "group_filter"
+    compounds: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "sampo": ("group_filter", "multi_turn", "step_advantage", "sequence_clip")
+    }
 
     max_rounds: int = option(3, "After these, equal groups fill the batch.", minimum=1)
     warmup_iterations: int = option(15, "So many first iterations keep every group.", minimum=0)

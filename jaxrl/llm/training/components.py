@@ -26,6 +26,8 @@ class Component(Config):
 
     method: ClassVar[str | None] = None
     """The name that it gives to runs, if it makes GRPO another method."""
+    compounds: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Other names for runs, each with the `method`s that it stands for when they come together."""
     score_metric: ClassVar[str | None] = None
     """One of its own, to lead reports."""
     shares_prompts: ClassVar[bool] = True

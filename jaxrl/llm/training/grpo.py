@@ -14,7 +14,7 @@ from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import advantages
 from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
-from jaxrl.llm.training.components import COMPOUNDS, Component
+from jaxrl.llm.training.components import Component
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
 from jaxrl.llm.training.means import lowest, mean_of_all
@@ -32,6 +32,8 @@ class GRPO(LanguageTrainer):
     """Samples a group of replies to each prompt, and moves towards the better ones."""
 
     name: ClassVar[str] = "grpo"
+    slots: ClassVar[tuple[str, ...]] = SEAMS
+    """The options that hold its components."""
 
     batch_size: int = option(8, "The prompts of an iteration.", minimum=1)
     group_size: int = option(8, "The replies to each.", minimum=2)
@@ -72,7 +74,7 @@ class GRPO(LanguageTrainer):
     @property
     def label(self) -> str:
         methods = [part.method for part in self._parts if part.method]
-        for name, members in COMPOUNDS.items():
+        for name, members in (x for part in self._parts for x in part.compounds.items()):
             if set(members) <= set(methods):
                 methods = [name if method in members else method for method in methods]
         return "+".join(dict.fromkeys(methods)) or self.name
@@ -144,7 +146,7 @@ class GRPO(LanguageTrainer):
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         return {name: x for part in self._parts for name, x in part.warnings(logged).items()}
 
-    def release(self) -> None:
+    def release(self, problem: Any = None) -> None:
         self.scheduler.release()
 
     def workshop(self, task: TextTask, state: LanguageState, iteration: Any) -> StepContext:

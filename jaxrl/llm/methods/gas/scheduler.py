@@ -1,6 +1,7 @@
 """Generation that overlaps with learning, within budgets of staleness."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -28,6 +29,7 @@ class Asynchronous(Scheduler):
     """Workers draw one group each with the newest weights, and an update uses `batch_size`."""
 
     method: ClassVar[str] = "asynchronous"
+    compounds: ClassVar[Mapping[str, tuple[str, ...]]] = {"gas": ("curriculum", "asynchronous")}
 
     budgets: Budgets = Budgets()
     workers: int = option(8, "How many jobs run at once.", minimum=1, maximum=1024)
