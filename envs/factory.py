@@ -5,15 +5,22 @@ import copy
 import dataclasses
 import functools
 import inspect
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import jax
 
 from jaxrl.core import warning_log
 from jaxrl.core.config import Config, checked, override
 from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError, unknown_name
-from jaxrl.core.problem import MADE_WITH, SHARED_IDENTITY, Problem, with_options, wrapped_problems
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.problem import (
+    BUILT_IN,
+    MADE_WITH,
+    SHARED_IDENTITY,
+    Problem,
+    with_options,
+    wrapped_problems,
+)
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.physics.engine import resolve_engine
@@ -21,9 +28,7 @@ from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
-from jaxrl.llm import TextTask
-from jaxrl.mean_field import MeanFieldGame
-from jaxrl.risk.mdp import TabularMDP
+from jaxrl.envs.tasks import catalog
 
 # While a user's function makes a task, the engine that any task within it gets for `auto`.
 _outer_physics = contextvars.ContextVar("physics", default="auto")
@@ -52,19 +57,11 @@ class _Simulation:
     def refuse(self, name: str) -> None:
         """On behalf of a task that is not one of our MuJoCo tasks."""
         if self.pixels:
-            registry.check_has_camera(name)
+            catalog.check_has_camera(name)
         if self.solver or self.iterations:
             raise ConfigError(f"{name} is not simulated by jaxrl, and has no solver to set.")
 
 
-@overload
-def make(task: registry.GameName, **options: Any) -> MeanFieldGame: ...
-@overload
-def make(task: registry.TabularName, **options: Any) -> TabularMDP: ...
-@overload
-def make(task: registry.TextName, **options: Any) -> TextTask: ...
-@overload
-def make(task: Any, **options: Any) -> Environment: ...
 @warning_log.remembered
 def make(
     task: Any,
@@ -74,8 +71,8 @@ def make(
     solver_iterations: int | None = None,
     pixels: Pixels | None = None,
     **options: Any,
-) -> Environment | MeanFieldGame | TextTask:
-    """A built-in task or your own as an `Environment`, or a `MeanFieldGame` or `TextTask`.
+) -> Any:
+    """A built-in task or your own as a problem: an `Environment`, or one of another family.
 
     Args:
       task: One of `names("all")`; a name such as `brax/ant`, `gymnax/Acrobot-v1` or
@@ -97,10 +94,12 @@ def make(
         iterations=checked("solver_iterations", solver_iterations, int | None, minimum=1),
         pixels=checked("pixels", pixels, Pixels | None),
     )
-    if jax.process_count() > 1 and task not in registry.names("all"):
+    if jax.process_count() > 1 and (not isinstance(task, str) or adapters.library_of(task)):
         default_to_a_local_device()  # Before a library builds its model.
     made, left = call_factory(task, options, physics)
     problem = _build(made, physics, simulation, left)
+    if isinstance(made, str) and not isinstance(problem, Config):
+        vars(problem)[BUILT_IN] = type(problem)
     if isinstance(problem, Environment) and (taken := options.keys() - left.keys()):
         # They may live on only in closures, which no description can see.
         vars(problem)[MADE_WITH] = {name: options[name] for name in sorted(taken)}
@@ -135,8 +134,6 @@ def call_factory(
 
 def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, Any]) -> Any:
     if isinstance(task, MujocoTask):
-        if task.name in registry.RESERVED_NAMES:
-            raise ConfigError(f"{task.name} is the name of a built-in task. Give yours another.")
         # Left as `auto`, it is the fastest engine that can simulate this model.
         return dataclasses.replace(simulation, engine=physics).with_options(options).of(task)
     if library := adapters.library_of(task):
@@ -151,22 +148,30 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
                     "function that makes it and leaves physics out."
                 )
         return with_options(task, options) if options else task
-    if task not in registry.names("all"):
-        raise unknown_name("task", task, registry.names("all"))
-    if task in registry.mujoco_names():
-        original = _shared(task, simulation.with_options(options))
+    return _build_named(task, simulation, options)
+
+
+def _build_named(name: Any, simulation: _Simulation, options: dict[str, Any]) -> Any:
+    defaults = registry.default_options(name)
+    if name in catalog.mujoco_names():
+        original = _shared(name, simulation.with_options(options))
         original.describe()  # Raises if its model was edited.
         return copy.copy(original)
-    simulation.refuse(task)
-    if task in registry.names() and not options:
-        return copy.copy(_shared(task, simulation))
-    return registry.build_unsimulated(task, options)
+    simulation.refuse(name)
+    if defaults is not None:
+        made: Any = type(defaults)(**options)
+        return made if isinstance(made, Problem) else made.build()
+    if options:
+        raise ConfigError(f"{name} has no options, so {', '.join(options)} cannot be set.")
+    return copy.copy(_shared(name, simulation))
 
 
 @warning_log.cached(None)
-def _shared(name: str, simulation: _Simulation) -> Environment:
+def _shared(name: str, simulation: _Simulation) -> Any:
     """Cached, so that all copies share their engine and their compiled programs."""
-    task = registry.simulated_task(name)
-    env = simulation.of(task) if task else registry.build_unsimulated(name, {})
-    vars(env)[SHARED_IDENTITY] = object()
-    return env
+    made = registry.find_factory(name)()
+    problem = simulation.of(made) if isinstance(made, MujocoTask) else made
+    if name in catalog.SCORE_RANGES:
+        problem.score_range = catalog.SCORE_RANGES[name]
+    vars(problem)[SHARED_IDENTITY] = object()
+    return problem

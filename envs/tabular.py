@@ -1,7 +1,7 @@
 """The built-in tabular MDPs. Each is a record of options that builds its tables."""
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
 _LONGEST_SIDE = 32
 
 
-class TabularRecipe(Config, abc.ABC):
+class TabularTaskFactory(Config, abc.ABC):
     """What it takes to build a built-in MDP again."""
 
     task: ClassVar[str]
@@ -30,7 +30,7 @@ class TabularRecipe(Config, abc.ABC):
         return mdp
 
 
-class CraterWalk(TabularRecipe):
+class CraterWalk(TabularTaskFactory):
     """Walk from the bottom left to the bottom right, past a crater between the two.
 
     States count along rows from the top left. The actions are up, right, down and left.
@@ -59,7 +59,7 @@ class CraterWalk(TabularRecipe):
         return TabularMDP(transitions, rewards, self.gamma, start, name=self.task)
 
 
-class ToyText(TabularRecipe):
+class ToyText(TabularTaskFactory):
     """One of Gymnasium's tables, with Gymnasium's own settings."""
 
     def tables(self) -> TabularMDP:
@@ -98,9 +98,9 @@ class Taxi(ToyText):
     task: ClassVar[str] = "Taxi-v4"
 
 
-RECIPES: dict[str, Any] = {
-    recipe.task: recipe
-    for recipe in (
+TASKS = {
+    factory.task: factory
+    for factory in (
         CraterWalk,
         FrozenLake,
         LargeFrozenLake,

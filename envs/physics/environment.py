@@ -16,7 +16,6 @@ from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.environment import Box, Environment, TimeStep, check_reversible
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record
-from jaxrl.core.score_ranges import built_in_range
 from jaxrl.core.warning_log import NOT_STORED
 from jaxrl.envs.physics import agreement, definition, models
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
@@ -64,7 +63,7 @@ class MujocoEnv(Environment):
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
         self.task, self.name, self._defined_model = task, task.name, model
         self.action_space, self.episode_length = models.action_space(model), task.episode_length
-        self.score_range = task.score_range or built_in_range(task.name, task.episode_length)
+        self.score_range = task.score_range
         self._defaults = default_fields(model)
         readable = self._defaults | {FACTORS: dynamics.lowest}
         wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxrl.core.environment import Box, Discrete, Environment, TimeStep
 from jaxrl.core.record import Record
-from jaxrl.core.score_ranges import built_in_range
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 
 
@@ -26,7 +25,7 @@ class Pendulum(Environment):
     action_space = Box(low=(-2.0,), high=(2.0,))
     episode_length = 200
     name = "Pendulum-v1"
-    score_range = built_in_range(name, episode_length)
+    score_range = (-3255.0, 0.0)  # Its length times the extremes of a reward, rounded outward.
 
     @property
     def step_seconds(self) -> float | None:
@@ -68,7 +67,7 @@ class CartPole(Environment):
     action_space = Discrete(size=2)
     episode_length = 500
     name = "CartPole-v1"
-    score_range = built_in_range(name, episode_length)
+    score_range = (0.0, 500.0)
 
     @property
     def step_seconds(self) -> float | None:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 from jaxrl.core.environment import Discrete, Environment, TimeStep
 from jaxrl.core.record import Record
-from jaxrl.core.score_ranges import built_in_range
 
 _SYMBOLS = 4
 
@@ -26,7 +25,7 @@ class CueRecall(Environment):
     name = "CueRecall"
     action_space = Discrete(size=_SYMBOLS)
     episode_length = 64
-    score_range = built_in_range(name, episode_length)
+    score_range = (0.0, 1.0)
 
     def reset(self, key: jax.Array) -> tuple[CueState, jax.Array]:
         state = CueState(cue=jax.random.randint(key, (), 0, _SYMBOLS))

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxrl.core.environment import Box, Environment, TimeStep
 from jaxrl.core.record import Record
-from jaxrl.core.score_ranges import built_in_range
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])
@@ -60,7 +59,7 @@ class FourGoals(_PointTask):
     """Pay for the distance to the nearest of four goals. Does a policy keep them all?"""
 
     name = "FourGoals"
-    score_range = built_in_range(name, _PointTask.episode_length)
+    score_range = (-47.5, 0.0)  # Its length times the extremes of a reward, rounded outward.
     _landmarks = tuple((goal, 0.1, ACCENT) for goal in GOALS)
 
     def reward(self, position: jax.Array) -> jax.Array:
@@ -71,7 +70,7 @@ class Detour(_PointTask):
     """Reach a goal behind a costly disc. Left and right are equally good, and their mean is bad."""
 
     name = "Detour"
-    score_range = built_in_range(name, _PointTask.episode_length)
+    score_range = (-81.0, 30.0)
     _stride = 0.1
     _landmarks = (_OBSTACLE, _OBSTACLE_RADIUS, FAINT), (_DETOUR_GOAL, 0.1, ACCENT)
 
@@ -84,7 +83,7 @@ class TwoHills(_PointTask):
     """A low hill of reward lies near the start, and a high one far away. Does a policy find it?"""
 
     name = "TwoHills"
-    score_range = built_in_range(name, _PointTask.episode_length)
+    score_range = (0.0, 30.01)
     _landmarks = (NEAR_HILL, 0.3, FAINT), (FAR_HILL, 0.2, ACCENT)
 
     def reward(self, position: jax.Array) -> jax.Array:

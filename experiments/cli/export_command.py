@@ -14,13 +14,10 @@ def define_flags(values: flags.FlagValues) -> None:
     """Adds the command's flags."""
     flags.DEFINE_string("out", "policy.stablehlo", "The file to write.", flag_values=values)
     flags.DEFINE_integer("run", 0, "Whose policy to export.", flag_values=values)
-    flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
     tasks.define_flags_for_a_run(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Writes one policy."""
-    policy, problem = tasks.one_policy(arguments, values, f"export {USAGE}")
-    if values.alpha is not None:
-        policy = policy.with_alpha(values.alpha)
+    policy, problem = tasks.one_policy(arguments, values, f"export {USAGE}", is_played=False)
     print(f"Wrote {jaxrl.export_policy(policy, problem, values.out)}")

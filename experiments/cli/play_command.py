@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from absl import flags
 
 import jaxrl
-from jaxrl.control.pixels.encoder import PixelPolicy
 from jaxrl.experiments.cli import tasks
 
 USAGE = "WORKDIR [--out=policy.mp4] [flags]"
@@ -16,25 +15,19 @@ def define_flags(values: flags.FlagValues) -> None:
     """Adds the command's flags."""
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     string = functools.partial(flags.DEFINE_string, flag_values=values)
-    real = functools.partial(flags.DEFINE_float, flag_values=values)
     string("out", "policy.mp4", "The video to write: .mp4 or .gif.")
     integer("run", 0, "Whose policy plays.")
     integer("seed", 0, "Chooses the episode: the first of `jaxrl eval` with this seed.")
     flags.DEFINE_bool("deterministic", True, "Act without noise.", flag_values=values)
-    real("alpha", None, "For a CVaR policy. [the run's own]")
     integer("size", 480, "The side of a frame, in pixels.")
     string("camera", None, "One of a MuJoCo model's. [its first]")
-    real("max_seconds", 60.0, "The longest video.")
+    flags.DEFINE_float("max_seconds", 60.0, "The longest video.", flag_values=values)
     tasks.define_flags_for_a_run(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Films one episode."""
+    """Renders one episode."""
     policy, env = tasks.one_policy(arguments, values, f"play {USAGE}")
-    if values.alpha is not None:
-        policy = policy.with_alpha(values.alpha)
-    if values.set and isinstance(policy, PixelPolicy):  # Only `--set` can change the camera.
-        policy = policy.for_any_camera()
     names = ("seed", "deterministic", "size", "camera", "max_seconds")
     video = jaxrl.play(policy, env, values.out, **{name: getattr(values, name) for name in names})
     print(f"Wrote {video.path}: {video.steps:,} steps, with a return of {video.total_reward:.5g}.")

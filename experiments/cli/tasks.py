@@ -19,10 +19,12 @@ from jaxrl.core.config import Config, list_options
 from jaxrl.core.differences import differences
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import MADE_WITH, task_options
+from jaxrl.core.record import find_type
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
 from jaxrl.envs.physics.dynamics import Dynamics
-from jaxrl.envs.registry import default_options, mujoco_names
+from jaxrl.envs.registry import default_options
+from jaxrl.envs.tasks.catalog import mujoco_names
 from jaxrl.experiments.cli.parsing import parse_task_flags
 
 _logger = logging.getLogger("jaxrl")
@@ -73,6 +75,7 @@ def define_flags_for_a_run(values: flags.FlagValues) -> None:
     )
     string("physics", None, "The engine. [the run's own]")
     string("reward", None, "A text run's own, named again.")
+    flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
 
 
 class RunTasks:
@@ -81,8 +84,6 @@ class RunTasks:
     def __init__(
         self, result: jaxrl.Result, values: flags.FlagValues, *, is_scored: bool = True
     ) -> None:
-        if values.algo:
-            user_code.load(values.algo, "algorithm")
         self._config, recorded = result.config, migrations.completed_task(result.config["env"])
         self._task = find_task(values.env) if values.env else _built_in_name(recorded)
         is_kept = not (values.physics or values.set)
@@ -190,10 +191,43 @@ def _built_in_name(recorded: dict[str, Any]) -> str:
     )
 
 
-def one_policy(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> tuple[Any, Any]:
-    """The policy and the task of the run that `--run` picks from a directory."""
+def load_run(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> jaxrl.Result:
+    """The directory that a command names, once the user's classes that it needs are defined."""
     if len(arguments) != 1:
         raise ConfigError(f"Name one run directory. Usage: jaxrl {usage}")
-    result = jaxrl.load_result(arguments[0])
+    if values.algo:
+        user_code.load(values.algo, "algorithm")
+    if values.env:
+        find_task(values.env)
+    return jaxrl.load_result(arguments[0])
+
+
+def algorithm_class(config: dict[str, Any]) -> Any:
+    """That of a run if it is defined, and else the nearest of its bases that is ours."""
+    kind = find_type(config["algorithm"].get("type", ""))
+    return kind if kind and issubclass(kind, Algorithm) else Algorithm
+
+
+def policy_changes(values: flags.FlagValues) -> dict[str, Any]:
+    """The options of a saved policy that flags change."""
+    return {} if values.alpha is None else {"alpha": values.alpha}
+
+
+def policy_of(
+    result: jaxrl.Result, run: int, values: flags.FlagValues, *, is_played: bool = True
+) -> jaxrl.Policy:
+    """That of a run, as the flags change it."""
+    policy = result.policy(run)
+    policy = policy if values.alpha is None else policy.with_alpha(values.alpha)
+    return policy._for_changed_task() if values.set and is_played else policy
+
+
+def one_policy(
+    arguments: Sequence[str], values: flags.FlagValues, usage: str, *, is_played: bool = True
+) -> tuple[Any, Any]:
+    """The policy and the task of the run that `--run` picks from a directory."""
+    result = load_run(arguments, values, usage)
     tasks = RunTasks(result, values, is_scored=False)
-    return result.policy(values.run), tasks.of(result.runs[values.run])
+    return policy_of(result, values.run, values, is_played=is_played), tasks.of(
+        result.runs[values.run]
+    )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxrl.core.config import Config
+from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
 
@@ -19,6 +20,8 @@ class Algorithm(Config, abc.ABC):
     score_metric: ClassVar[str] = "eval/return"
     """The metric that progress bars and reports lead with."""
     minimizes_score: ClassVar[bool] = False
+    score_options: ClassVar[tuple[str, ...]] = ()
+    """Those that say what the score means. Runs that differ in one are of different tasks."""
     differentiates_problem: ClassVar[bool] = False
     """Whether it needs the simulator's gradients."""
     derived_options: ClassVar[tuple[str, ...]] = ()
@@ -104,6 +107,16 @@ class Algorithm(Config, abc.ABC):
     @abc.abstractmethod
     def policy(self, state: Any) -> Policy:
         """The current policy, with all that it needs to act and nothing else."""
+
+    @classmethod
+    def plan_eval(cls, request: EvalRequest) -> int:
+        """The episodes that `jaxrl eval` takes by default. Refuses a run that it cannot score."""
+        return request.episodes
+
+    @classmethod
+    def score_saved(cls, policy: Any, problem: Any, request: EvalRequest) -> Scores:
+        """Scores a saved policy for `jaxrl eval`. By default the problem's family does."""
+        return family_of(problem).score(policy, problem, request)
 
     def release(self) -> None:
         """Stops any work that `step` left running. Only a run that is not compiled calls it."""

@@ -1,5 +1,6 @@
 """Stores a record as an `.npz` file: its arrays, and a JSON description of how they nest."""
 
+import dataclasses
 import io
 import json
 import zipfile
@@ -13,8 +14,7 @@ import numpy as np
 
 from jaxrl.core import files
 from jaxrl.core.errors import StorageError
-from jaxrl.core.migrations import earlier_values
-from jaxrl.core.record import Record, find_type, type_name
+from jaxrl.core.record import EARLIER, Record, find_type, type_name
 
 _HEADER = "header"
 # A flipped bit may also claim an unknown compression, or a password.
@@ -40,6 +40,21 @@ def load(path: Path) -> Any:
         raise StorageError(f"Could not read {path}: {error.strerror or error}.") from error
     except _SIGNS_OF_DAMAGE as error:
         raise StorageError(f"{path} is damaged or was not written by jaxrl ({error}).") from error
+
+
+def earlier_values(cls: Any) -> dict[str, Any]:
+    """What each field is in a file that lacks it: its `earlier`, or else its default."""
+    values = {}
+    for field in dataclasses.fields(cls):
+        # A subclass that gives an option another default does not change what old runs did.
+        versions = (vars(x).get("__dataclass_fields__", {}).get(field.name) for x in cls.__mro__)
+        if declared := [x.metadata[EARLIER] for x in versions if x and EARLIER in x.metadata]:
+            values[field.name] = declared[0]
+        elif field.default is not dataclasses.MISSING:
+            values[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            values[field.name] = field.default_factory()
+    return values
 
 
 def _encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from jaxrl.core import trees
 from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.config import Config, checked, describe, option
 from jaxrl.core.errors import ConfigError, discrete_actions, no_picture
+from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.problem import Problem, public_data
 from jaxrl.core.record import Record
 
@@ -187,10 +188,10 @@ def check_environment(env: Any) -> Any:
     """Checks an environment's interface without running it; returns its abstract observation."""
     if not isinstance(env, Environment):
         is_problem = isinstance(env, Problem) and not isinstance(env, type)
-        if is_problem and (described := env.describe()).get("family"):
+        if is_problem and (family := family_of(env)).name != DEFAULT:
             raise ConfigError(
-                f"{described['name']} is not an Environment. Train and score it with what is in "
-                f"jaxrl.{described['family']}."
+                f"{env.describe()['name']} is not an Environment. Train and score it with what is "
+                f"in {family.package}."
             )
         raise ConfigError(f"{env!r} is not an Environment. Make one with jaxrl.envs.make(...).")
     space = getattr(env, "action_space", None)

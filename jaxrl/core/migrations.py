@@ -5,27 +5,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from jaxrl.core.archive import earlier_values as earlier_values
 from jaxrl.core.behaviour.hashing import without_credentials
 from jaxrl.core.config import Config, describe
 from jaxrl.core.problem import public_data
-from jaxrl.core.record import EARLIER, find_type, own_classes
+from jaxrl.core.record import find_type, own_classes
 
 LEGACY_PHYSICS = "legacy_physics"
-
-
-def earlier_values(cls: Any) -> dict[str, Any]:
-    """What each field is in a file that lacks it: its `earlier`, or else its default."""
-    values = {}
-    for field in dataclasses.fields(cls):
-        # A subclass that gives an option another default does not change what old runs did.
-        versions = (vars(x).get("__dataclass_fields__", {}).get(field.name) for x in cls.__mro__)
-        if declared := [x.metadata[EARLIER] for x in versions if x and EARLIER in x.metadata]:
-            values[field.name] = declared[0]
-        elif field.default is not dataclasses.MISSING:
-            values[field.name] = field.default
-        elif field.default_factory is not dataclasses.MISSING:
-            values[field.name] = field.default_factory()
-    return values
 
 
 def completed(stored: Any) -> Any:

@@ -53,9 +53,9 @@ class Policy(Record, abc.ABC):
         """Refuses another task whose observations and actions look like those of its own."""
         return
 
-    def _example_observation(self, problem: Any) -> Any:
-        """The shapes and dtypes of one, if `problem` is no `Environment`."""
-        return None
+    def _for_changed_task(self) -> Self:
+        """The policy for a task that the user has changed on purpose, which it must not refuse."""
+        return self
 
     def _export(self, folder: Path) -> None:
         """Writes a new folder for other libraries, if they have a format for this policy."""

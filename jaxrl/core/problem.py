@@ -11,11 +11,14 @@ import numpy as np
 
 from jaxrl.core.behaviour import edits, fingerprints
 from jaxrl.core.behaviour.hashing import digest, without_credentials
+from jaxrl.core.behaviour.introspection import package_of
 from jaxrl.core.config import Config, describe, override
 from jaxrl.core.errors import ConfigError, unknown_name
 
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
+# `envs.make` puts the class of a problem that it made from a name in this attribute.
+BUILT_IN = "_built_in"
 # The attribute for the arguments of the function that made an environment.
 MADE_WITH = "made_with"
 # The attribute for the lowest and the highest score. It serves reports, and changes no problem.
@@ -49,6 +52,13 @@ def task_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's swept values that are the problem's, without their prefix."""
     own = (name for name in overrides if name.startswith(TASK_PREFIX))
     return {name.removeprefix(TASK_PREFIX): overrides[name] for name in own}
+
+
+def is_built_in(problem: Any) -> bool:
+    """Whether its name is enough to make it again. A user's own may bear the same name."""
+    if isinstance(problem, Config):
+        return package_of(problem) == "jaxrl"
+    return getattr(problem, BUILT_IN, None) is type(problem)
 
 
 def wrapped_problems(problem: Any) -> list[Any]:

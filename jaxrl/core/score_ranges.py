@@ -1,14 +1,17 @@
 """The lowest and the highest score that a run can have, where that is known."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from jaxrl.core.config import describe
+from jaxrl.core.family import family_of
+from jaxrl.core.problem import SCORE_RANGE
 
 Range = tuple[float, float]
 
 # A problem states the range of its own score, which says nothing of a loss or a discounted return.
-_OF_THE_PROBLEM = ("eval/return", "eval/reward")
-_SHARES = ("eval/preference_accuracy", "eval/rankc", "eval/worst_leak")
+OF_THE_PROBLEM = ("eval/return", "eval/reward")
 _CONTROL_SUITE = (
     *("AcrobotSwingup", "CartpoleBalance", "CartpoleSwingup", "CheetahRun", "FingerSpin"),
     *("FingerTurnHard", "FishSwim", "HopperHop", "HopperStand", "HumanoidRun", "HumanoidStand"),
@@ -38,17 +41,16 @@ _TEXT_TASKS: dict[str, Range] = {
 }
 
 
-def built_in_range(name: str, episode_length: int) -> Range | None:
-    """That of the return of a built-in control task."""
-    return _BUILT_IN.get((name, episode_length))
+def common_range(problems: Iterable[Any]) -> list[float] | None:
+    """As JSON data, if all state the same."""
+    first, *others = (describe(getattr(x, SCORE_RANGE, None)) for x in problems)
+    return first if all(x == first for x in others) else None
 
 
 def stated_range(config: Mapping[str, Any], metric: str) -> Range | None:
     """That of a metric, for the sweep that `config.json` describes."""
-    if metric in _SHARES:
-        return 0.0, 1.0
-    if metric not in _OF_THE_PROBLEM:
-        return None
+    if metric not in OF_THE_PROBLEM:
+        return family_of(config["env"]).metric_ranges.get(metric)
     if stated := config.get("score_range"):
         return float(stated[0]), float(stated[1])
     return None if "score_range" in config else _range_by_name(config["env"])

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxrl.core import files, trees
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import family_of
 from jaxrl.core.policy import Policy
-from jaxrl.rl.evaluation import check_policy_fits
 from jaxrl.storage.paths import check_output
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -24,7 +24,9 @@ def export_policy(policy: Policy, problem: Any, out: files.PathLike) -> Path:
     (action, carry)`, where `carry` is a list of arrays, and is ignored where `is_first`.
     """
     check_output(path := Path(out).expanduser())
-    observation = policy._example_observation(problem) or check_policy_fits(policy, problem)
+    if (family := family_of(problem)).example_observation is None:
+        raise ConfigError(f"The policies of the family {family.name} cannot be exported.")
+    observation = family.example_observation(policy, problem)
     first, structure = jax.tree.flatten(trees.strongly_typed(policy.initial_carry()))
 
     def act(observation: Any) -> jax.Array:

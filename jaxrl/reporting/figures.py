@@ -112,17 +112,14 @@ def labelled_curves(
 def curves_figure(groups: Sequence[Group], metric: str, size: tuple[float, float]) -> Figure:
     """Each group's mean over seeds, with its interval as a band."""
     figure, axes = new_figure(size)
-    against = x_axis(groups)
+    against = (family := groups[0].family).x_axis
     curves = [group.curve(metric, against) for group in groups]
     for index, curve in enumerate(curves):
         draw_curve(axes, index, curve, band_opacity=0.15)
         _draw_remaining_seeds(axes, index, *groups[index].table(metric, against))
     style_step_axis(axes)
-    if against == "iteration":
-        axes.set_xlabel("iterations")
-    elif groups[0].family == "text":
-        axes.set_xlabel("examples or replies")
-    if metric == "eval/exploitability":
+    axes.set_xlabel(family.x_label)
+    if metric in family.log_scale:
         drawn = [x.value for curve in curves for x in curve.values()]
         apart = [y for lines in _seed_lines(axes) for line in lines for y in line[:, 1]]
         scale_logarithmically(axes, drawn + apart)
@@ -142,11 +139,6 @@ def _draw_remaining_seeds(axes: Axes, index: int, places: list[int], values: np.
 
 def _seed_lines(axes: Axes) -> list[Any]:
     return [x.get_segments() for x in axes.collections if isinstance(x, LineCollection)]
-
-
-def x_axis(groups: Sequence[Group]) -> str:
-    """In a game, some methods count steps of the population and others those of one agent."""
-    return "iteration" if groups[0].family == "mean_field" else "step"
 
 
 def scale_logarithmically(axes: Axes, values: Sequence[float]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.core.family import Family, family_of
 from jaxrl.core.score_ranges import Range, stated_range, worst_of
 from jaxrl.reporting.seeds import Seed, seeds_of
 from jaxrl.reporting.settings import Settings, format_overrides
@@ -49,9 +50,9 @@ class Group:
         return bool(self.settings.config.get("minimizes_score"))
 
     @property
-    def family(self) -> str | None:
-        """That of its task, unless it is a control task."""
-        return self.settings.config["env"].get("family")
+    def family(self) -> Family:
+        """That of its task."""
+        return family_of(self.settings.config["env"])
 
     @property
     def metrics(self) -> set[str]:

@@ -7,13 +7,6 @@ from collections.abc import Iterator, Sequence
 from jaxrl.reporting.groups import Group
 from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE
 
-# Counts in a final evaluation, of all seeds together, that its score should not be read without.
-_COUNTS = {
-    FAILED_EPISODES: "failed episodes",
-    "eval/skipped": "skipped examples",
-    "eval/trained_on": "examples also trained on",
-}
-
 
 def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
     """Such as `2 diverged`, or `2 of 5 diverged`. Empty if nothing went wrong."""
@@ -24,7 +17,10 @@ def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
         if (count := sum(seed.outcome == status for group in groups for seed in group.seeds))
     ]
     finals = [seed.run.final for group in groups for seed in group.having("ok")]
-    for metric, words in _COUNTS.items():
+    counts = {FAILED_EPISODES: "failed episodes"}
+    for group in groups:
+        counts |= group.family.fault_counts
+    for metric, words in counts.items():
         if count := int(sum(final.get(metric) or 0 for final in finals)):
             found.append(f"{words}: {count:,}")
     return ", ".join(found)

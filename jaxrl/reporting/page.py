@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
+from jaxrl.core.errors import JaxrlError
+from jaxrl.core.family import SnapshotFigure
 from jaxrl.reporting import notes
 from jaxrl.reporting.comparison import Comparison, left_out
 from jaxrl.reporting.comparison_figures import comparison_figures
-from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style, x_axis
+from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style
 from jaxrl.reporting.groups import Group, by_task
 from jaxrl.reporting.pooling import separations, split_by
-from jaxrl.reporting.population import first_population, population_figure
 from jaxrl.reporting.settings import differing
 from jaxrl.reporting.tables import (
     SCORE_COLUMNS,
@@ -118,8 +119,8 @@ def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
         yield "<h3>Failed and unfinished seeds</h3>"
         columns = ("Configuration", "Run", "Seed", "Status", "Step", "Cause")
         yield _table(columns, (map(escape, row) for row in failures), "failures")
-    if groups[0].family == "mean_field":
-        yield from _populations(drawn)
+    for figure in groups[0].family.figures:
+        yield from _snapshots(drawn, figure)
     yield from _samples(drawn)
     others = sorted({name for group in drawn for name in group.metrics} - {metric})
     figures = "".join(_figure(drawn, name, (4, 2.6)) for name in others)
@@ -155,18 +156,23 @@ def _note(text: str) -> str:
 
 def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
     svg = as_svg(curves_figure(groups, metric, size))
-    return _picture(svg, metric, f"{metric} against {x_axis(groups)}s")
+    return _picture(svg, metric, f"{metric} against {groups[0].family.x_axis}s")
 
 
-def _populations(groups: list[Group]) -> Iterator[str]:
-    yield "<h3>The population over time</h3>"
+def _snapshots(groups: list[Group], figure: SnapshotFigure) -> Iterator[str]:
+    """That of the first seed of each configuration that has one."""
+    yield f"<h3>{escape(figure.title)}</h3>"
     for group in groups:
-        if found := first_population(group):
-            seed, population = found
-            svg = as_svg(population_figure(population))
-            yield _picture(svg, f"{group.label}, seed {seed}", "Shares by time and state")
+        for seed in group.seeds:
+            try:
+                array = seed.result.snapshot(figure.snapshot, seed.run.run)
+            except JaxrlError:
+                continue
+            caption = f"{group.label}, seed {seed.run.seed}"
+            yield _picture(as_svg(figure.draw(array)), caption, figure.description)
+            break
         else:
-            yield _note(f"{group.label} has no readable population.")
+            yield _note(f"{group.label} has no readable {figure.snapshot.removeprefix('eval/')}.")
 
 
 def _samples(groups: list[Group]) -> Iterator[str]:

@@ -15,9 +15,9 @@ from jaxrl.core import files
 from jaxrl.core.config import checked
 from jaxrl.core.environment import Environment
 from jaxrl.core.errors import ConfigError, no_picture
+from jaxrl.core.family import family_of
 from jaxrl.core.policy import Policy
 from jaxrl.core.problem import Problem
-from jaxrl.rl.evaluation import check_policy_fits, unfold_episode
 
 MAX_SIZE, MAX_SECONDS = 2048, 600
 _FRAMES_A_SECOND, _SECONDS_OF_AN_UNTIMED_STEP = 30, 0.1
@@ -51,7 +51,7 @@ def play(
     camera: str | None = None,
     max_seconds: float = 60.0,
 ) -> Video:
-    """Films, in real time, the first episode that `evaluate` plays with this seed.
+    """Renders, in real time, the first episode that `evaluate` plays with this seed.
 
     Args:
       policy: For example `result.policy(0)`.
@@ -68,12 +68,12 @@ def play(
         raise ConfigError(f"out={str(out)!r} must end in {' or '.join(_FORMATS)}.")
     size = checked("size", size, int, minimum=16, maximum=MAX_SIZE)
     max_seconds = checked("max_seconds", max_seconds, float, above=0, maximum=MAX_SECONDS)
-    if getattr(type(env), "render", Environment.render) is Environment.render:
+    unfold = family_of(env).episode
+    if not unfold or getattr(type(env), "render", Environment.render) is Environment.render:
         raise no_picture(env.describe()["name"] if isinstance(env, Problem) else repr(env))
-    check_policy_fits(policy, env)
+    episodes = unfold(policy, env, seed=seed, deterministic=deterministic)
     step_seconds = env.step_seconds or _SECONDS_OF_AN_UNTIMED_STEP
     stride = max(1, round(1 / (_FRAMES_A_SECOND * step_seconds)))
-    episodes = unfold_episode(policy, env, seed=seed, deterministic=deterministic)
     view, last = {} if camera is None else {"camera": camera}, dict[str, Any]()
 
     def frames() -> Iterator[np.ndarray]:

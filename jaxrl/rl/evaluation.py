@@ -119,6 +119,7 @@ def unfold_episode(
     policy: Policy, env: Environment, *, seed: int, deterministic: bool
 ) -> Iterator[Episode]:
     """The first episode of `evaluate`, step by step from Python. It stops before any NaN."""
+    check_policy_fits(policy, env)
     reset_key, play_key = jax.random.split(_test_keys(seed, 1)[0])
     step = jax.jit(functools.partial(_take_step, env, deterministic))
     yield (episode := begin_episode(env, policy, jax.jit(env.reset)(reset_key)))

@@ -14,13 +14,13 @@ from jaxrl.core.behaviour.introspection import package_of
 from jaxrl.core.behaviour.reach import Reach, reach
 from jaxrl.core.behaviour.traces import trace_digests
 from jaxrl.core.config import Config
+from jaxrl.core.family import family_of
 
 Fingerprint = dict[str, Any]
 
 # The method by which a problem gives the JAX functions that define it, as a `Traceable`.
 TRACE = "_behaviour_trace"
 _ADDRESS = re.compile(r".+\.py(?=:\w+$)")
-_DATA_FILES = ("path", "held_out_path")
 _before_use: dict[tuple[str, str], str] = {}
 _HOW_IT_IS_RUN = ("physics", "pixels", "episode_length", "frame_stack", "renderer")
 
@@ -93,8 +93,8 @@ def without_addresses(settings: Any) -> Any:
         result |= {
             x: "PATH" for x, item in result.items() if isinstance(item, str) and os.path.isabs(item)
         }
-    if result.get("family") == "text" and isinstance(options := result.get("options"), dict):
-        options |= {name: "FILE" for name in _DATA_FILES if options.get(name)}
+    if "family" in result and isinstance(options := result.get("options"), dict):
+        options |= {name: "FILE" for name in family_of(result).file_options if options.get(name)}
     return result
 
 

@@ -64,7 +64,7 @@ def test_the_tasks_of_a_node_share_its_gpus(tasks, node, rank, variables, expect
     [(143, "", True), (143, "19", True), (143, "20", False), (0, "", False), (2, "", False)],
 )
 def test_the_manuals_job_queues_itself_again_only_when_time_ran_out(status, restarts, requeued):
-    manual = (ROOT / "docs/scale.md").read_text()
+    manual = (ROOT / "docs/guides/scale.md").read_text()
     script = re.search(r"#SBATCH.*?(?=```)", manual, re.DOTALL).group()
     stand_ins = f'srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}\n'
     variables = {"PATH": os.defpath, "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": restarts}

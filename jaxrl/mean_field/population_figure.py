@@ -5,23 +5,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxrl.core.errors import JaxrlError
-from jaxrl.reporting.groups import Group
 
-_SNAPSHOT = "eval/population"
-
-
-def first_population(group: Group) -> tuple[int, np.ndarray] | None:
-    """The first seed that has a population, and that population."""
-    for seed in group.seeds:
-        try:
-            return seed.run.seed, seed.result.snapshot(_SNAPSHOT, seed.run.run)
-        except JaxrlError:
-            continue
-    return None
-
-
-def population_figure(population: np.ndarray) -> Figure:
+def draw(population: np.ndarray) -> Figure:
     """A panel for each path of a [path, time, *state] array, summed over later state axes."""
     shares = population.reshape(*population.shape[:3], -1).sum(-1)
     figure = Figure(figsize=(1 + 4 * len(shares), 2.8), layout="constrained")

@@ -1,0 +1,57 @@
+"""Mean-field games, scored by exploitability."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxrl.core.config import checked
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import EvalRequest, Family, Scores, SnapshotFigure
+from jaxrl.core.policy import Policy
+from jaxrl.mean_field.game import MeanFieldGame
+from jaxrl.mean_field.policies import PopulationPolicy
+from jaxrl.mean_field.scoring import MAX_PATHS, evaluate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def _score(policy: Policy, game: MeanFieldGame, request: EvalRequest) -> Scores:
+    paths = checked("episodes", request.episodes, int, minimum=1, maximum=MAX_PATHS)
+    scored = evaluate(policy, game, paths=paths, seed=request.seed)
+    metrics = {name: float(x) for name, x in scored.metrics().items()}
+    return Scores(metrics=metrics, heading="Exploitability of the final policies")
+
+
+def _example_observation(policy: Policy, game: MeanFieldGame) -> dict[str, object]:
+    if not isinstance(policy, PopulationPolicy):
+        raise ConfigError(f"{game.name} is a mean-field game, and this policy is not one's.")
+    size = getattr(policy, "observation_size", 0)
+    return {"state": np.int32(0), "public": np.zeros(size, np.float32)}
+
+
+def _draw(population: np.ndarray) -> "Figure":
+    from jaxrl.mean_field import population_figure  # Late, because Matplotlib takes seconds.
+
+    return population_figure.draw(population)
+
+
+FAMILY = Family(
+    name="mean_field",
+    score=_score,
+    package="jaxrl.mean_field",
+    tasks="jaxrl.envs.games.catalog",
+    example_observation=_example_observation,
+    # Some methods count steps of the population, and others those of one agent.
+    x_axis="iteration",
+    x_label="iterations",
+    log_scale=("eval/exploitability",),
+    figures=(
+        SnapshotFigure(
+            snapshot="eval/population",
+            title="The population over time",
+            description="Shares by time and state",
+            draw=_draw,
+        ),
+    ),
+)
