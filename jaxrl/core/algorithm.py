@@ -118,7 +118,7 @@ class Algorithm(Config, abc.ABC):
         """Scores a saved policy for `jaxrl eval`. By default the problem's family does."""
         return family_of(problem).score(policy, problem, request)
 
-    def release(self) -> None:
+    def release(self, problem: Any) -> None:
         """Stops any work that `step` left running. Only a run that is not compiled calls it."""
 
     def samples(self, problem: Any, snapshots: Mapping[str, Any]) -> list[dict[str, Any]]:

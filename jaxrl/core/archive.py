@@ -65,7 +65,8 @@ def _encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
         arrays[path] = np.asarray(value)
         return {"array": path, "dtype": value.dtype.name}
     if isinstance(value, Record):
-        fields = {name: child(name, item) for name, item in sorted(vars(value).items())}
+        names = sorted(getattr(value, "__dataclass_fields__", ()))  # Not its cached properties.
+        fields = {name: child(name, vars(value)[name]) for name in names if name in vars(value)}
         return {"record": type_name(type(value)), "fields": fields}
     if isinstance(value, Mapping):
         return {"dict": [[name, child(name, item)] for name, item in value.items()]}
