@@ -11,6 +11,7 @@ from jaxrl.core.config import Config
 from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
+from jaxrl.core.record import type_name
 
 
 class Algorithm(Config, abc.ABC):
@@ -31,6 +32,16 @@ class Algorithm(Config, abc.ABC):
     def label(self) -> str:
         """The name in files and reports, which may tell of plug-ins too."""
         return self.name
+
+    def describe_score(self) -> dict[str, Any]:
+        """The entries of `config.json` by which a run is judged without the user's code."""
+        base = next(x for x in type(self).__mro__ if type_name(x).startswith("jaxrl."))
+        return {
+            "score_metric": self.score_metric,
+            "minimizes_score": self.minimizes_score,
+            "score_options": self.score_options,
+            "algorithm_base": type_name(base),
+        }
 
     @abc.abstractmethod
     def check(self, problem: Any) -> None:

@@ -112,6 +112,11 @@ def public_data(owner: Any) -> dict[str, Any]:
     return dict(without_credentials(found))
 
 
+def as_stored(data: Any) -> Any:
+    """JSON data as it reads back from `config.json`, which holds no credentials."""
+    return without_credentials(json.loads(json.dumps(data), parse_constant=str))
+
+
 class StaticProblem:
     """Makes any problem a static argument of `jit`.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl.core import hardware, user_code
 from jaxrl.core.behaviour import edits
-from jaxrl.core.behaviour.hashing import digest
+from jaxrl.core.behaviour.hashing import digest, without_credentials
 from jaxrl.core.behaviour.introspection import package_of
 from jaxrl.core.behaviour.reach import Reach, reach
 from jaxrl.core.behaviour.traces import trace_digests
@@ -33,7 +33,7 @@ def of_task(problem: Any, swept: Mapping[str, Any] | None = None) -> Fingerprint
         "task": digest(sorted((k, x) for k, x in described.items() if k not in _HOW_IT_IS_RUN)),
         "swept": swept,
         "legacy_physics": described.get("legacy_physics"),
-        "wraps": {name: inner.describe() for name, inner in found.wrapped.items()},
+        "wraps": {name: without_credentials(x.describe()) for name, x in found.wrapped.items()},
         "tables": {
             name: {"tool": machine["versions"].get(x.tool), "digests": _joined(x.digests())}
             for name, x in found.tables.items()

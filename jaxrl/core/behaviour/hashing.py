@@ -15,6 +15,7 @@ import psutil
 
 _BEGAN = psutil.Process().create_time()
 _SCALARS = (bytes, numbers.Number, range, slice, datetime.date, datetime.timedelta, np.dtype)
+_HIDDEN = "not recorded"
 _CREDENTIAL = re.compile(
     r"(?i)api.?key|passw(or)?d|authorization|(client|api|app).?secret|secret.?(access.?)?key"
     r"|(access|auth|api|bearer|hf|hub).?token"
@@ -85,7 +86,13 @@ def without_credentials(data: Any) -> Any:
         return [without_credentials(item) for item in data]
     if not isinstance(data, dict):
         return data
-    return {
-        name: "not recorded" if is_a_credential(name, item) else without_credentials(item)
-        for name, item in data.items()
-    }
+    return {name: _hidden(name, item) for name, item in data.items()}
+
+
+def _hidden(name: Any, item: Any) -> Any:
+    """A sweep's values are numbered, so that its runs keep different labels."""
+    if is_a_credential(name, item):
+        return item if item.startswith(_HIDDEN) else _HIDDEN
+    if isinstance(item, list) and all(is_a_credential(name, x) for x in item):
+        return [f"{_HIDDEN} #{number}" for number in range(1, len(item) + 1)]
+    return without_credentials(item)

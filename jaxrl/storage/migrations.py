@@ -1,0 +1,184 @@
+"""All that exists to open older stored data, so that other code sees only today's form."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxrl.core.archive import earlier_values
+from jaxrl.core.behaviour.comparison import SECTION
+from jaxrl.core.config import Config, describe
+from jaxrl.core.family import DEFAULT, family_of
+from jaxrl.core.problem import as_stored, public_data
+from jaxrl.core.record import find_type
+
+_LEGACY_PHYSICS = "legacy_physics"
+
+# What follows is version 0.1.0 as it was. Later tasks and methods record their own.
+_ENTRIES_BEFORE_CHECKSUMS = {
+    "config.json": {
+        *("algorithm", "env", "seeds", "sweep", "score_metric", "minimizes_score"),
+        *("steps", "iterations", "machines", "batches", "format_version"),
+    },
+    "summary.json": {"runs", "timing", "format_version"},
+}
+_CONTROL_SUITE = (
+    *("AcrobotSwingup", "CartpoleBalance", "CartpoleSwingup", "CheetahRun", "FingerSpin"),
+    *("FingerTurnHard", "FishSwim", "HopperHop", "HopperStand", "HumanoidRun", "HumanoidStand"),
+    *("PendulumSwingup", "ReacherEasy", "WalkerRun", "WalkerStand", "WalkerWalk"),
+)
+# Each task's episode length, and the range of its return.
+_CONTROL_RANGES = {
+    **dict.fromkeys(_CONTROL_SUITE, (1000, 0.0, 1000.0)),
+    "CartPole-v1": (500, 0.0, 500.0),
+    "CueRecall": (64, 0.0, 1.0),
+    "Pendulum-v1": (200, -3255.0, 0.0),
+    "FourGoals": (30, -47.5, 0.0),
+    "Detour": (30, -81.0, 30.0),
+    "TwoHills": (30, 0.0, 30.01),
+}
+_CONTROL_TASKS = (
+    *("Ant-v5", "HalfCheetah-v5", "Hopper-v5", "Humanoid-v5", "Reacher-v5", "Walker2d-v5"),
+    *("ThinIce", *_CONTROL_RANGES),
+)
+_TOP_TEXT_SCORES = {"Drafts": 5.0, "KeyDoor": 10.0, "Sokoban": 10.0, "Knapsack": None}
+_SCORED_BY = {"dco": "jaxrl.DCO", "tms": "jaxrl.TMS", "leak_attack": "jaxrl.LeakAttack"}
+
+
+def upgraded(stored: Mapping[str, Any], current: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """A run's config as it would be written today.
+
+    Only `current`, that of the same task today, shows whether a fix to the physics concerns it.
+    """
+    config = _inferred(stored) | dict(stored)
+    config |= {name: completed(as_stored(stored[name])) for name in ("algorithm", "sweep")}
+    config["env"] = completed_task(stored["env"], current.get("env", {}))
+    if behaviour := stored.get(SECTION):
+        config[SECTION] = behaviour | {"tasks": list(map(_with_wrapped, behaviour["tasks"]))}
+    return config
+
+
+def completed(stored: Any) -> Any:
+    """What `describe` once gave, with the options that its configs have gained since."""
+    if isinstance(stored, list):
+        return [completed(item) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    inner = {name: completed(item) for name, item in stored.items()}
+    return _with_options(inner, _config_class(stored.get("type")))
+
+
+def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The same for a task's description, which keeps options without the name of their class."""
+    task = {name: completed(item) for name, item in as_stored(stored).items()}
+    if _LEGACY_PHYSICS in current:
+        task.setdefault(_LEGACY_PHYSICS, True)
+    kind = _config_class(task.get("type"))
+    if kind and task.keys() >= {"options", "constants"}:
+        return _with_constants(task, kind)
+    if isinstance(task.get("options"), dict) and "family" in task:
+        factory = family_of(task).built_in_tasks().get(task["name"])
+        task["options"] = _with_options(task["options"], _if_config(factory))
+    if isinstance(task.get("pixels"), dict):
+        task["pixels"] = _with_options(task["pixels"], _config_class("jaxrl.Pixels"))
+    return _with_options(task, kind)
+
+
+def physics_options(config: Mapping[str, Any]) -> dict[str, bool]:
+    """Those that simulate a run's model as it was. Fingerprints are newer than all fixes."""
+    is_legacy = config["env"].get(_LEGACY_PHYSICS, SECTION not in config)
+    return {_LEGACY_PHYSICS: True} if is_legacy and config["env"].get("model") else {}
+
+
+def corrected_physics(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
+    """For a run that is older than fingerprints: the changed tasks that its config leaves out."""
+    for task in () if SECTION in stored else current[SECTION]["tasks"]:
+        swept = {f"the task with {task.get('swept')}": task}
+        for name, described in (swept | task.get("wraps", {})).items():
+            if described.get(_LEGACY_PHYSICS) is False:
+                yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
+
+
+def predates_checksums(file_name: str, document: Mapping[str, Any]) -> bool:
+    """Whether version 0.1.0 can have written a run's config, summary or checkpointed progress."""
+    if file_name == "progress.json":
+        return "warnings" not in document
+    return document.keys() <= _ENTRIES_BEFORE_CHECKSUMS[file_name]
+
+
+def summary_matches(status: str, steps: int, last_step: int, has_failed: bool) -> bool:
+    """Whether a run in a summary of version 0.1.0, which has no manifest, is a checkpoint's."""
+    if status == "diverged":
+        return has_failed
+    return last_step == steps if status == "ok" else last_step <= steps
+
+
+def has_same_weights(stored: Any, current: Any, option: str) -> bool:
+    """Of two described algorithms. Before `sources`, a run recorded only its weights' checksum."""
+    for name in f"{option}_checksum".split("."):
+        stored, current = (x.get(name) if isinstance(x, dict) else None for x in (stored, current))
+    return stored is not None and stored == current
+
+
+def _inferred(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that an older config lacks."""
+    is_built_in, is_cvar = _was_built_in(stored), stored.get("score_metric") == "eval/cvar"
+    base = _SCORED_BY.get(stored["algorithm"].get("name"), "jaxrl.Algorithm")
+    return {
+        "built_in_task": is_built_in,
+        "algorithm_base": "jaxrl.CVaRLearner" if is_cvar else base,
+        "score_options": ["alpha", "gamma"] if is_cvar else [],
+        "score_range": _range_by_name(stored["env"]) if is_built_in else None,
+    }
+
+
+def _was_built_in(stored: Mapping[str, Any]) -> bool:
+    task = stored["env"]
+    if task.get("family") == "mean_field":
+        return str(task.get("type")).startswith("jaxrl.")
+    if task.get("family", DEFAULT) != DEFAULT or "/" in str(task.get("name")):
+        return "options" in task
+    has_own_code = any(x.get("code") for x in stored.get(SECTION, {}).get("tasks", ()))
+    return task.get("name") in _CONTROL_TASKS and not has_own_code
+
+
+def _range_by_name(task: Mapping[str, Any]) -> list[float] | None:
+    if task.get("family") == "text":
+        options, top = task["options"], _TOP_TEXT_SCORES.get(task["name"], 1.0)
+        if options.get("reward_function") or options.get("environment"):
+            return None  # The reward is the user's.
+        top = top if options.get("solver_noise") is None else 1.0
+        return [0.0, top] if top else None
+    length, *ends = _CONTROL_RANGES.get(task["name"], (0,))
+    repeat = task.get("pixels", {}).get("action_repeat", 1)
+    return ends if ends and task.get("episode_length") == math.ceil(length / repeat) else None
+
+
+def _with_wrapped(fingerprint: dict[str, Any]) -> dict[str, Any]:
+    wraps = {name: completed_task(x) for name, x in fingerprint.get("wraps", {}).items()}
+    own = {"wraps": wraps, "swept": as_stored(fingerprint.get("swept"))}
+    return fingerprint | {name: x for name, x in own.items() if x}
+
+
+def _with_constants(task: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """For a problem that is a config itself, whose constants may have become options."""
+    names = {field.name for field in dataclasses.fields(kind)}
+    promoted = {name: x for name, x in task["constants"].items() if name in names}
+    constants = as_stored(public_data(kind)) | task["constants"]
+    return task | {
+        "options": _with_options(promoted | task["options"], kind),
+        "constants": {name: x for name, x in constants.items() if name not in names},
+    }
+
+
+def _config_class(name: Any) -> Any:
+    return _if_config(find_type(name)) if isinstance(name, str) else None
+
+
+def _if_config(kind: Any) -> Any:
+    return kind if isinstance(kind, type) and issubclass(kind, Config) else None
+
+
+def _with_options(stored: dict[str, Any], kind: Any) -> dict[str, Any]:
+    values = earlier_values(kind) if kind else {}
+    return stored | dict(as_stored(describe({x: values[x] for x in values if x not in stored})))
