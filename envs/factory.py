@@ -24,10 +24,10 @@ from jaxrl.core.problem import (
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.physics.environment import MujocoEnv
 from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
+from jaxrl.envs.pixels.video_frames import RenderedEnv
 from jaxrl.envs.tasks import catalog
 
 # While a user's function makes a task, the engine that any task within it gets for `auto`.
@@ -45,7 +45,7 @@ class _Simulation:
     dynamics: Dynamics | None = None
 
     def of(self, task: MujocoTask) -> Environment:
-        env = MujocoEnv(task, self.engine, self.solver, self.iterations, self.dynamics)
+        env = RenderedEnv(task, self.engine, self.solver, self.iterations, self.dynamics)
         return PixelEnv(env, self.pixels) if self.pixels else env
 
     def with_options(self, options: dict[str, Any]) -> "_Simulation":
@@ -99,7 +99,7 @@ def make(
     made, left = call_factory(task, options, physics)
     problem = _build(made, physics, simulation, left)
     if isinstance(made, str) and not isinstance(problem, Config):
-        vars(problem)[BUILT_IN] = type(problem)
+        vars(problem)[BUILT_IN] = type(problem), made
     if isinstance(problem, Environment) and (taken := options.keys() - left.keys()):
         # They may live on only in closures, which no description can see.
         vars(problem)[MADE_WITH] = {name: options[name] for name in sorted(taken)}

@@ -38,8 +38,8 @@ class CraterWalk(TabularTaskFactory):
 
     task: ClassVar[str] = "CraterWalk"
 
-    rows: int = option(4, "Of the grid.", minimum=1, maximum=_LONGEST_SIDE)
-    columns: int = option(5, "Of the grid.", minimum=3, maximum=_LONGEST_SIDE)
+    rows: int = option(4, "Rows of the grid.", minimum=1, maximum=_LONGEST_SIDE)
+    columns: int = option(5, "Columns of the grid.", minimum=3, maximum=_LONGEST_SIDE)
     slip: float = option(0.25, "The chance of one of the other moves.", minimum=0, maximum=1)
     crater_cost: float = option(10.0, "What a step from the crater costs extra.", minimum=0)
 

@@ -20,7 +20,7 @@ from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.physics import agreement, definition, mjx_contacts, models
 from jaxrl.envs.physics.mjx_patches import Patches, patched
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.pixels.video_frames import Studio
+from jaxrl.envs.pixels.video_frames import VideoRenderer
 
 # They batch, count steps or restart episodes, all of which the collector does.
 _TRAINING_WRAPPERS = {
@@ -48,7 +48,7 @@ class MjxAdapter(Environment):
         episode_length: int = 1000,
         action_repeat: int = 1,
     ) -> None:
-        self._env, self._data_of, self._studio = env, data_of, model and Studio(model)
+        self._env, self._data_of, self._renderer = env, data_of, model and VideoRenderer(model)
         self._limit = checked("episode_length", episode_length, int, minimum=1)
         self.action_repeat = checked("action_repeat", action_repeat, int, minimum=1)
         self.name = type(env.unwrapped).__name__
@@ -93,12 +93,12 @@ class MjxAdapter(Environment):
 
     @property
     def step_seconds(self) -> float | None:
-        return float(self._env.dt) * self.action_repeat if self._studio else None
+        return float(self._env.dt) * self.action_repeat if self._renderer else None
 
     def render(self, state: AdaptedState, size: int, camera: str | None = None) -> np.ndarray:
-        if not self._studio:
+        if not self._renderer:
             return super().render(state, size, camera)
-        return self._studio.picture(vars(self._data_of(state.inner)), size, camera)
+        return self._renderer.picture(vars(self._data_of(state.inner)), size, camera)
 
     def _inner_reset(self, key: jax.Array) -> Any:
         with patched(self._patches), jax.default_matmul_precision("highest"):

@@ -23,7 +23,9 @@ class BeachBar(BuiltInGame):
     gamma: float = gamma_option(0.99)
     bar: int | None = option(None, "The bar's cell; or random in the middle half.", minimum=1)
     closure_time: int | None = option(None, "When it may close; or half the horizon.", minimum=0)
-    closure_probability: float = option(0.5, "The chance that it does.", minimum=0, maximum=1)
+    closure_probability: float = option(
+        0.5, "The chance that the bar closes.", minimum=0, maximum=1
+    )
     closure_penalty: float | None = option(None, "For standing by a closed bar; or `num_states`.")
     distance_cost: float = option(1.0, "Weight of the distance to an open bar.")
     action_cost: float = option(1.0, "Weight of the move's length over `num_states`.")

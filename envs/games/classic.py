@@ -51,9 +51,11 @@ class SusceptibleInfected(BuiltInGame):
     infection_rate: float = option(
         0.81, "Times the infected share, the risk of going out.", minimum=0, maximum=1
     )
-    recovery_probability: float = option(0.3, "In each step.", minimum=0, maximum=1)
-    infection_cost: float = option(1.0, "For each step of illness.")
-    distancing_cost: float = option(0.5, "For each step at a distance.")
+    recovery_probability: float = option(
+        0.3, "The chance of recovering in a step.", minimum=0, maximum=1
+    )
+    infection_cost: float = option(1.0, "The cost of each step of illness.")
+    distancing_cost: float = option(0.5, "The cost of each step at a distance.")
     horizon: int = horizon_option(21)
     gamma: float = gamma_option(1.0)
 

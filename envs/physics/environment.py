@@ -1,6 +1,5 @@
 """A MuJoCo task joined to an engine."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -23,7 +22,6 @@ from jaxrl.envs.physics.engine import Engine, candidates, make_engine
 from jaxrl.envs.physics.starts import Starts
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.pixels.video_frames import Studio
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4
@@ -193,13 +191,6 @@ class MujocoEnv(Environment):
     @property
     def step_seconds(self) -> float | None:
         return float(self.model.opt.timestep * self.task.substeps)
-
-    def render(self, state: MujocoState, size: int, camera: str | None = None) -> np.ndarray:
-        return self._studio.picture(state.fields, size, camera)
-
-    @functools.cached_property
-    def _studio(self) -> Studio:
-        return Studio(self.model)
 
     def _run_engine(
         self, fields: Fields, control: jax.Array, active: jax.Array, substeps: int

@@ -28,7 +28,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Pixels(Config):
-    """How a task is filmed. Observations are bytes of shape [frame_stack, size, size, channels]."""
+    """A task's camera. Observations are bytes of shape [frame_stack, size, size, channels]."""
 
     size: int = option(84, "The side of a frame, in pixels.", minimum=1, maximum=1024)
     frame_stack: int = option(3, "Frames in an observation, oldest first.", minimum=1, maximum=64)

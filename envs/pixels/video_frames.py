@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
 from jaxrl.envs.physics.state import STATE_FIELDS, default_fields
 from jaxrl.envs.pixels import cameras, scene
 from jaxrl.envs.pixels.raster import Raster
@@ -21,7 +22,18 @@ _POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 _AMBIENT_LIGHT, _SKY = 0.35, (0.75, 0.82, 0.9)
 
 
-class Studio:
+class RenderedEnv(MujocoEnv):
+    """A MuJoCo task that videos can show."""
+
+    def render(self, state: MujocoState, size: int, camera: str | None = None) -> np.ndarray:
+        return self._renderer.picture(state.fields, size, camera)
+
+    @functools.cached_property
+    def _renderer(self) -> "VideoRenderer":
+        return VideoRenderer(self.model)
+
+
+class VideoRenderer:
     """Builds a renderer for each size and camera when it is first asked for."""
 
     def __init__(self, model: mujoco.MjModel) -> None:

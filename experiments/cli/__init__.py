@@ -22,7 +22,7 @@ COMMANDS = {
     "train": "Train a sweep, or continue one.",
     "report": "Write a page, figures or spreadsheets on run directories.",
     "eval": "Score saved policies again.",
-    "play": "Film a saved policy.",
+    "play": "Render a video of a saved policy.",
     "export": "Write a saved policy for jax.export, to run without jaxrl.",
     "generate": "Print a language model's reply to a prompt.",
     "list": "Show algorithms and tasks, or an algorithm's options.",

@@ -42,5 +42,5 @@ def discrete_actions(method: str, task: str) -> ConfigError:
 
 
 def no_picture(task: str) -> ConfigError:
-    """The error of a task that cannot be filmed."""
-    return ConfigError(f"{task} has no picture to film. An Environment needs render(state, size).")
+    """The error of a task that cannot be rendered."""
+    return ConfigError(f"{task} has no picture. An Environment needs render(state, size).")

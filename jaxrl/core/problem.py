@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxrl.core.behaviour import edits, fingerprints
 from jaxrl.core.behaviour.hashing import digest, without_credentials
-from jaxrl.core.behaviour.introspection import package_of
 from jaxrl.core.config import Config, describe, override
 from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core.family import family_of
 
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
-# `envs.make` puts the class of a problem that it made from a name in this attribute.
+# `envs.make` puts the class and the name of a built-in problem in this attribute.
 BUILT_IN = "_built_in"
 # The attribute for the arguments of the function that made an environment.
 MADE_WITH = "made_with"
@@ -54,11 +54,11 @@ def task_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(TASK_PREFIX): overrides[name] for name in own}
 
 
-def is_built_in(problem: Any) -> bool:
+def is_built_in(problem: Problem) -> bool:
     """Whether its name is enough to make it again. A user's own may bear the same name."""
-    if isinstance(problem, Config):
-        return package_of(problem) == "jaxrl"
-    return getattr(problem, BUILT_IN, None) is type(problem)
+    if isinstance(problem, Config) and "family" in (described := problem.describe()):
+        return family_of(described).built_in_tasks().get(described["name"]) is type(problem)
+    return getattr(problem, BUILT_IN, None) == (type(problem), problem.describe()["name"])
 
 
 def wrapped_problems(problem: Any) -> list[Any]:
@@ -126,6 +126,9 @@ class StaticProblem:
 
     def __init__(self, problem: Any) -> None:
         self.problem, found = problem, fingerprints.look_at(problem)
+        # Its own, or that of a problem that it wraps.
+        memories = (getattr(x, "external_memory", None) for x in (problem, *found.wrapped.values()))
+        self.external_memory: ExternalMemory | None = next(filter(None, memories), None)
         self._identity = (
             id(getattr(problem, SHARED_IDENTITY, problem)),
             json.dumps(problem.describe()),

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxrl.core.errors import ConfigError
 from jaxrl.mean_field import kernel
-from jaxrl.mean_field.game import MeanFieldGame
-from jaxrl.mean_field.noise import as_arrays, only_path
+from jaxrl.mean_field.game import MeanFieldGame, as_arrays
+from jaxrl.mean_field.noise import only_path
 from jaxrl.mean_field.policies import PopulationPolicy, PopulationTable
 from jaxrl.mean_field.soundness import describe_probabilities, is_distribution
 from jaxrl.mean_field.validation import example_aggregate

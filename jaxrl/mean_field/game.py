@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.behaviour.reach import digest_of_value
+from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.config import Config, describe
+from jaxrl.core.environment import abstract_key
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import public_data
 from jaxrl.core.record import Record, type_name
-
-if TYPE_CHECKING:
-    from jaxrl.core.behaviour.traces import Traceable
 
 Outcomes = Any
 """The index of one state, or a pair of equally long vectors: indices and their probabilities."""
@@ -142,10 +142,57 @@ class MeanFieldGame(Config, abc.ABC):
             "constants": {name: x for name, x in constants.items() if name not in options},
         }
 
-    def _behaviour_trace(self) -> "Traceable":
-        from jaxrl.mean_field import tracing  # Late, since it needs this class.
+    def _behaviour_trace(self) -> Traceable:
+        return _traceable(self)
 
-        return tracing.traceable(self)
+
+def aggregate_of(game: MeanFieldGame, time: Any, distribution: Any, noise: Any) -> Aggregate:
+    """The aggregate state with its summary. No gradient flows into it."""
+    now = Aggregate(
+        time=time, distribution=jnp.asarray(distribution, float), noise=noise, summary=()
+    )
+    now = now.replace(summary=game.summarize(now))
+    return jax.lax.stop_gradient(jax.tree.map(jnp.asarray, now))
+
+
+def as_arrays(path: Any) -> Any:
+    """A path with its lists and tuples of numbers turned into arrays."""
+
+    def is_series(node: Any) -> bool:
+        if isinstance(node, tuple):
+            return all(isinstance(x, list | tuple) or np.isscalar(x) for x in node)
+        return isinstance(node, list)
+
+    return jax.tree.map(lambda x: jnp.asarray(x) if is_series(x) else x, path, is_leaf=is_series)
+
+
+def _traceable(game: MeanFieldGame) -> Traceable:
+    """Its methods, of any state, action, population and noise."""
+    listed = None if (paths := game.list_noise()) is None else list(paths)
+    listing = digest_of_value(listed)  # There may be thousands of paths.
+
+    def one_path(key: jax.Array) -> Any:
+        return as_arrays(game.draw_noise(key) if listed is None else listed[0][1])
+
+    def results(key: jax.Array, state: jax.Array, action: jax.Array, *times: Any) -> dict[str, Any]:
+        now, after = (aggregate_of(game, x.time, x.distribution, x.noise) for x in times)
+        return {
+            "noise": one_path(key) if listed is None else np.array(list(listing.encode())),
+            "initial_distribution": jnp.asarray(game.initial_distribution(now.noise)),
+            "move": game.move(state, action, now),
+            "disturb": game.disturb(state, now),
+            "reward": game.reward(state, action, now, after),
+            "terminal_reward": game.terminal_reward(state, action, now, after),
+            "observe": game.observe(now),
+            "state_features": game.state_features(state),
+        }
+
+    index: Any = jax.ShapeDtypeStruct((), jnp.int32)
+    key = abstract_key()
+    noise = jax.eval_shape(lambda key: jax.tree.map(lambda x: x[0], one_path(key)), key)
+    shares: Any = jax.ShapeDtypeStruct((game.num_states,), jnp.float32)
+    time = Aggregate(time=index, distribution=shares, noise=noise, summary=())
+    return results, (key, index, index, time, time)
 
 
 def _fields(game: Any) -> tuple[dataclasses.Field[Any], ...]:

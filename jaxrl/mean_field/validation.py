@@ -16,8 +16,8 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import StaticProblem
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import exact_flow
-from jaxrl.mean_field.game import Aggregate, MeanFieldGame
-from jaxrl.mean_field.noise import as_arrays, evaluation_paths, only_path
+from jaxrl.mean_field.game import Aggregate, MeanFieldGame, aggregate_of, as_arrays
+from jaxrl.mean_field.noise import evaluation_paths, only_path
 from jaxrl.mean_field.policies import PopulationTable
 from jaxrl.mean_field.soundness import (
     describe_probabilities,
@@ -52,7 +52,7 @@ def check_interface(game: Any) -> None:
 def example_aggregate(game: MeanFieldGame) -> Aggregate:
     """The start of some episode."""
     noise = jax.tree.map(lambda x: x[0], only_path(game))
-    return kernel.aggregate_of(game, 0, game.initial_distribution(noise), noise)
+    return aggregate_of(game, 0, game.initial_distribution(noise), noise)
 
 
 @functools.lru_cache(maxsize=64)
@@ -137,7 +137,7 @@ def _check_methods(game: MeanFieldGame, index: jax.Array) -> None:
     shares = call("initial_distribution", (noise,), f"{size} shares", _has_shape(size))
     now = Aggregate(time=index, distribution=jnp.asarray(shares, float), noise=noise, summary=())
     call("summarize", (now,), "arrays", lambda x: not jax.tree.leaves(x) or _are_numbers(x))
-    now = kernel.aggregate_of(game, index, shares, noise)
+    now = aggregate_of(game, index, shares, noise)
     wanted = "one integer index, or a pair of equally long vectors (indices, probabilities)"
     for method, arguments in {"move": (index, index, now), "disturb": (index, now)}.items():
         indices, _ = kernel.as_lottery(call(method, arguments, wanted, _is_lottery))

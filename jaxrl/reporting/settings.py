@@ -12,7 +12,7 @@ from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.problem import MADE_WITH, TASK_PREFIX
 from jaxrl.core.score_ranges import stated_range
 
-# How a task is simulated or filmed belongs to the method. What distracts from it does not.
+# How a task is simulated or rendered belongs to the method. What distracts from it does not.
 _OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")
 _OF_THE_SCENE = "background_discs"
 _SECTIONS_OF_OPTIONS = ("dynamics", "options", MADE_WITH, "pixels")

@@ -94,7 +94,6 @@ def test_edits_to_an_environment_are_neither_ignored_nor_shared():
         ({"xml": SLIDER.replace(' ctrlrange="-4 4"', "")}, "'push' has no bounds"),
         ({"xml": SLIDER.replace("<motor", '<motor nsample="2" delay=".1"')}, "delays"),
         ({"xml": "<mujoco/>"}, "no actuators"),
-        ({"name": "CheetahRun"}, "name of a built-in task"),
         ({"substeps": 0}, "substeps=0"),
         ({"reward": lambda before, action, after: after.qpos}, r"scalar, not .* shape \(1,\)"),
         ({"reward": lambda before, action, after: None}, "scalar, not None"),

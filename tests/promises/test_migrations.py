@@ -150,7 +150,7 @@ def refusal(workdir, stored, now):
     return None
 
 
-def filmed(**options):
+def rendered(**options):
     return envs.make("CartpoleSwingup", physics="c", pixels=envs.Pixels(size=8, **options))
 
 
@@ -161,7 +161,7 @@ def filmed(**options):
         (lambda **x: envs.make("CraterWalk", **x), "options", "slip", 0.5, "0.25"),
         (lambda **x: envs.make("FrozenLake-v1", **x), "options", "gamma", 0.5, "0.9"),
         (lambda **x: envs.make("Sorting", train_size=8, **x), "options", "levels", (3,), "[4]"),
-        (filmed, "pixels", "grayscale", True, "false"),
+        (rendered, "pixels", "grayscale", True, "false"),
     ],
 )
 def test_every_kind_of_task_gains_options(tmp_path, make, section, name, other, advice):

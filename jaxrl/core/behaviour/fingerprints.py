@@ -28,7 +28,7 @@ _HOW_IT_IS_RUN = ("physics", "pixels", "episode_length", "frame_stack", "rendere
 def of_task(problem: Any, swept: Mapping[str, Any] | None = None) -> Fingerprint:
     """That of a problem that has passed its checks, as JSON data. A sweep gave it `swept`."""
     found, machine = look_at(problem), hardware.describe_machine()
-    described = without_addresses(problem.describe())
+    described = without_addresses(without_credentials(problem.describe()))
     record = _of_python(found) | {
         "task": digest(sorted((k, x) for k, x in described.items() if k not in _HOW_IT_IS_RUN)),
         "swept": swept,

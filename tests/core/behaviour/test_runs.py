@@ -8,7 +8,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.core.behaviour import edits
-from jaxrl.core.problem import external_memory_of
+from jaxrl.core.problem import StaticProblem
 from jaxrl.experiments import cli
 from tests.core.behaviour.notebook import WRAPPER, cell
 from tests.helpers import snapshot
@@ -200,7 +200,7 @@ def test_scoring_says_when_the_task_is_not_the_runs_own(tmp_path, caplog):
 def test_a_wrapped_tasks_memory_is_planned_for():
     wrapper = cell(WRAPPER).make()
     wrapper._inner.external_memory = memory = object()
-    assert external_memory_of(wrapper) is memory
+    assert StaticProblem(wrapper).external_memory is memory
 
 
 def test_a_wrapped_task_continues_only_on_its_own_engine_and_model():

@@ -179,7 +179,7 @@ def test_a_wrapped_playground_task_steps_as_playground_does():
         ("playground/CartpoleBalance", "--steps=300000 --set=env.episode_length=300", 265, 290),
     ],
 )
-def test_ppo_learns_and_the_run_is_scored_and_filmed(
+def test_ppo_learns_and_the_run_is_scored_and_rendered(
     task, flags, untrained, trained, tmp_path, capsys
 ):
     train = ["train", "--algo=ppo", f"--env={task}", f"--workdir={tmp_path}", *flags.split()]

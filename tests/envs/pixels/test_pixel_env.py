@@ -21,7 +21,7 @@ SLIDER = envs.MujocoTask(
 )
 
 
-def film(task, steps, seeds=1, physics="c", **options):
+def render(task, steps, seeds=1, physics="c", **options):
     env = envs.make(task, physics=physics, pixels=envs.Pixels(size=16, **options))
 
     def episode(key):
@@ -42,7 +42,7 @@ def box_at(column):
 
 @pytest.mark.parametrize("physics", ["c", pytest.param("mjx", marks=pytest.mark.slow)])
 def test_a_step_repeats_its_action_sums_rewards_and_adds_the_present_frame(physics):
-    env, first, _, outcomes = film(SLIDER, 3, physics=physics, action_repeat=3)
+    env, first, _, outcomes = render(SLIDER, 3, physics=physics, action_repeat=3)
     np.testing.assert_array_equal(first[0], [box_at(1)] * 3, strict=True)
     # The last step is cut short by the time limit.
     columns = [[1, 1, 4], [1, 4, 7], [4, 7, 8]]
@@ -53,14 +53,14 @@ def test_a_step_repeats_its_action_sums_rewards_and_adds_the_present_frame(physi
 
 def test_an_ending_stops_the_repeats_and_gray_is_the_luma():
     task = envs.MujocoTask(**vars(SLIDER) | {"terminated": lambda physics: physics.qpos[0] > 1.5})
-    _, _, _, outcome = film(task, 1, grayscale=True, frame_stack=1)
+    _, _, _, outcome = render(task, 1, grayscale=True, frame_stack=1)
     assert (outcome.reward[0, 0], outcome.terminated[0, 0]) == (1 + 2, True)
     expected = np.rint(box_at(3) @ [0.299, 0.587, 0.114])
     np.testing.assert_array_equal(outcome.observation[0, 0], expected[None, ..., None])
 
 
 def test_discs_move_behind_the_scene_and_differ_between_episodes():
-    _, first, state, outcomes = film(SLIDER, 5, seeds=4, action_repeat=1, background_discs=1)
+    _, first, state, outcomes = render(SLIDER, 5, seeds=4, action_repeat=1, background_discs=1)
     frames = outcomes.observation[:, -1, -1]
     assert (frames[:, 4:8, 6] == (255, 128, 0)).all()
     across = (np.arange(16) + 0.5) / 8 - 1
@@ -80,7 +80,7 @@ def test_discs_move_behind_the_scene_and_differ_between_episodes():
 
 
 def test_blank_frames_show_nothing_and_keep_the_rewards():
-    _, first, _, outcomes = film(SLIDER, 1, blank=True, background_discs=2)
+    _, first, _, outcomes = render(SLIDER, 1, blank=True, background_discs=2)
     assert not first.any() and not outcomes.observation.any() and outcomes.reward[0, 0] == 10
 
 

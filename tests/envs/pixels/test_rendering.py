@@ -203,7 +203,7 @@ def compare_with_opengl(task, camera, renderer, folder):
     pixels = envs.Pixels(size=96, samples=1, camera=camera, renderer=renderer)
     env = envs.make(task, physics="c", pixels=pixels)
 
-    def film(key):
+    def render(key):
         state, _ = env.reset(key)
         state, outcome = env.step(key, state, env.action_space.from_unit(0.7))
         fields = state.simulation.fields
@@ -213,7 +213,7 @@ def compare_with_opengl(task, camera, renderer, folder):
             env._renderer.develop(env._renderer.expose(fields))[1],
         )
 
-    fields, frame, is_scenery = jax.jit(film)(jax.random.key(1))
+    fields, frame, is_scenery = jax.jit(render)(jax.random.key(1))
     paths = folder / "model.mjb", folder / "images.npz"
     mujoco.mj_saveModel(env.model, str(paths[0]))
     np.savez(
