@@ -15,7 +15,7 @@ from absl import flags
 import jaxrl
 from jaxrl.core.errors import ConfigError, JaxrlError, unknown_name
 from jaxrl.core.files import DISK_IS_FULL
-from jaxrl.runner.compile.disk_cache import compilation_cache
+from jaxrl.runner.compile import disk_cache
 
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
 COMMANDS = {
@@ -104,5 +104,9 @@ def _dispatch(arguments: Sequence[str]) -> None:
     except flags.Error as error:
         raise ConfigError(str(error)) from None
     has_cache = "compilation_cache" in values
-    with compilation_cache(values.compilation_cache) if has_cache else contextlib.nullcontext():
+    with (
+        disk_cache.compilation_cache(values.compilation_cache)
+        if has_cache
+        else contextlib.nullcontext()
+    ):
         command.run(values, positional)

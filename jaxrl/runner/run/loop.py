@@ -125,7 +125,7 @@ class Loop:
                 self._train(job, trainer, origin, heard)
             finally:
                 if isinstance(program, HostProgram):
-                    job.batch.specs[0].algorithm.release()
+                    job.batch.specs[0].algorithm.release(job.batch.problem.problem)
 
     def _train(
         self, job: Job, trainer: BatchTrainer, origin: float, heard: warning_log.Warnings
