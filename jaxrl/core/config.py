@@ -1,5 +1,6 @@
 """Hyperparameters: validated when set, and swept by `vmap` where they are floats."""
 
+import abc
 import dataclasses
 import functools
 import math
@@ -79,6 +80,14 @@ def plain(value: Any) -> Any:
 def _marked(value: Any, plan: Mapping[str, Any]) -> Any:
     vars(marked := _PLANNED[type(value)](value)).update(plan)
     return marked
+
+
+class Described(abc.ABC):
+    """The value of an option that is no data, and says itself how files should record it."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """Text that differs whenever its settings do."""
 
 
 class Config(Record):
@@ -177,6 +186,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, Config):
         options = {field.name: describe(getattr(value, field.name)) for field in _fields(value)}
         return {"type": type_name(type(value)), **options}
+    if isinstance(value, Described):
+        return value.describe()
     if isinstance(value, tuple | list):
         return [describe(item) for item in value]
     if isinstance(value, dict):
@@ -229,6 +240,8 @@ def _checked_number(
     wanted += " and".join(
         f" {words} {bound:.15g}" for words, bound in bounds.items() if math.isfinite(bound)
     )
+    if name == "learning_rate" and callable(value):
+        raise ConfigError(f"{name} must be {wanted}. Give a schedule as learning_rate_schedule.")
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name}={value!r} must be {wanted}.")
     number: Any = value

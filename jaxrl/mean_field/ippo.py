@@ -16,7 +16,6 @@ from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.learner import HEAD_DOC, MEMORY_DOC, Head
 from jaxrl.mean_field.model_free import Behaviour, ModelFreeLearner, first_layer
 from jaxrl.mean_field.policies import PopulationNetwork
-from jaxrl.nn import optimizer
 from jaxrl.nn.distributions import Categorical
 from jaxrl.nn.networks import Params
 from jaxrl.nn.normalizer import Moments
@@ -84,8 +83,8 @@ class IPPO(ModelFreeLearner):
             policy=policy,
             critic_params=critic_params,
             target_moments=Moments.create(),
-            actor_optimizer_state=optimizer.init(policy.params),
-            critic_optimizer_state=optimizer.init(critic_params),
+            actor_optimizer_state=self.make_optimizer().init(policy.params),
+            critic_optimizer_state=self.make_optimizer().init(critic_params),
         )
 
     def learn(

@@ -15,14 +15,12 @@ from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.policies import PopulationNetwork, PopulationPolicy
 from jaxrl.mean_field.scoring import MAX_PATHS, score
 from jaxrl.mean_field.validation import check_game, example_aggregate
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import Params
+from jaxrl.nn.optimizer_options import ScheduleOptions
 
 Head = Literal["auto", "categorical", "beta"]
 HEAD_DOC = "categorical, beta for ordered actions, or auto: beta if the actions are shares."
 MEMORY_DOC = "Width of the GRU that reads the public observations."
-
-_ADAM_EPSILON = 1e-8
 
 
 class GameAlgorithm(Algorithm):
@@ -64,17 +62,19 @@ class GameAlgorithm(Algorithm):
         }
 
 
-class NetworkLearner(GameAlgorithm):
+class NetworkLearner(GameAlgorithm, ScheduleOptions):
     """Trains a network against the population that the network itself generates."""
+
+    decay_option: ClassVar[str] = "decay_iterations"
 
     num_envs: int = option(
         8, "Copies of the game, each on a noise path of its own.", minimum=1, maximum=MAX_PATHS
     )
     enumerate_noise: bool = option(True, "Use all paths if there are no more than `num_envs`.")
-    learning_rate: float = option(3e-3, "Adam's step size at the start.", minimum=0)
+    learning_rate: float = option(3e-3, "The step size at the start.", minimum=0)
     decay_iterations: float = option(
         planned(200.0, iterations=200),
-        "Iterations over which the rate falls linearly; 0 keeps it.",
+        "Iterations over which the rate falls; 0 keeps it.",
         minimum=0,
     )
     final_rate_fraction: float = option(
@@ -131,12 +131,12 @@ class NetworkLearner(GameAlgorithm):
     def descend(
         self, params: Params, gradients: Params, optimizer_state: Any, iteration: jax.Array
     ) -> tuple[Params, Any, jax.Array]:
-        """One clipped Adam step. Its rate follows iterations, however many steps each takes."""
-        share = optimizer.linear_decay(iteration, self.decay_iterations, self.final_rate_fraction)
-        rate = self.learning_rate * share
-        return optimizer.update(
-            params, gradients, optimizer_state, rate, self.max_grad_norm, epsilon=_ADAM_EPSILON
-        )
+        """One clipped step at that iteration's rate."""
+        return self.scheduled(iteration).make_optimizer().update(params, gradients, optimizer_state)
+
+    def elapsed(self, iteration: jax.Array) -> jax.Array:
+        """The rate follows iterations, however many steps each takes."""
+        return iteration
 
 
 def _observation_size(game: MeanFieldGame) -> int:

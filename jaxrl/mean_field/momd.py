@@ -16,8 +16,8 @@ from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.model_free import Behaviour, ModelFreeLearner, first_layer
 from jaxrl.mean_field.policies import PopulationNetwork
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import Params
+from jaxrl.nn.optimizer_options import falling_share
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.policy_gradient import masked_mean
@@ -84,7 +84,7 @@ class MOMD(ModelFreeLearner):
         return MOMDState(
             policy=policy.replace(temperature=jnp.asarray(self.temperature, jnp.float32)),
             target_params=policy.params,
-            optimizer_state=optimizer.init(policy.params),
+            optimizer_state=self.make_optimizer().init(policy.params),
         )
 
     def learn(
@@ -159,7 +159,7 @@ def munchausen_targets(
 
 def exploration_share(momd: MOMD, iteration: jax.Array) -> jax.Array:
     """The probability of a random action."""
-    return optimizer.falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
+    return falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
 
 
 def epsilon_greedy(policy: PopulationNetwork, view: IndexedView, epsilon: jax.Array) -> Behaviour:

@@ -17,7 +17,6 @@ from jaxrl.mean_field.learner import HEAD_DOC, MEMORY_DOC, Head, NetworkLearner
 from jaxrl.mean_field.noise import Paths
 from jaxrl.mean_field.policies import PopulationNetwork
 from jaxrl.mean_field.values import logit_gradient, policy_values
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import Params
 
 # Activations of about 64 MB: enough to fill an accelerator, whatever the size of the game.
@@ -43,7 +42,7 @@ class SPG(NetworkLearner):
 
     def init(self, key: jax.Array, problem: MeanFieldGame) -> SPGState:
         policy = self.new_policy(key, problem, self.head)
-        return SPGState(policy=policy, optimizer_state=optimizer.init(policy.params))
+        return SPGState(policy=policy, optimizer_state=self.make_optimizer().init(policy.params))
 
     def step(
         self, key: jax.Array, problem: MeanFieldGame, state: SPGState, iteration: jax.Array

@@ -1,7 +1,8 @@
-"""Adam, whose rates may be traced and which skips non-finite steps."""
+"""Gradient steps by optax, whose rates may be traced, and which skip a non-finite gradient."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,79 +10,117 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.core import hardware, trees
+from jaxrl.core.record import Record, static
 from jaxrl.nn.networks import Params
+from jaxrl.nn.user_optimizers import UserOptimizer, UserSchedule
 
-# All weights are updated as one vector: a few large kernels run and compile faster than many small.
-_ADAM = optax.scale_by_adam()
-_EPSILON_WITH_CLIPPING = 1e-5
+OptimizerName = Literal["adam", "adamw", "sgd", "rmsprop", "adafactor", "lion", "muon"]
+WITH_WEIGHT_DECAY = ("adamw", "lion", "muon")
 
 Model = TypeVar("Model", bound=Any)
 
 
-def init(params: Params) -> Any:
-    """The optimiser's state."""
-    return _ADAM.init(ravel_pytree(params)[0])
+class Optimizer(Record):
+    """What `OptimizerOptions.make_optimizer` returns.
+
+    Attributes:
+      schedule: It takes the place of `learning_rate`.
+      max_grad_norm: The whole gradient is clipped to it first, unless it is None.
+      weight_decay: Of matrices, decoupled from the gradient. Only `per_leaf` Adam takes one.
+      per_leaf: Keeps Adam's moments leaf by leaf, so that they are sharded as the weights are.
+        Otherwise they are one vector: a few large kernels run and compile faster than many small.
+    """
+
+    learning_rate: Any
+    max_grad_norm: Any = None
+    weight_decay: Any = 0.0
+    rule: OptimizerName | UserOptimizer = static(default="adam")
+    schedule: UserSchedule | None = static(default=None)
+    betas: tuple[float, float] = static(default=(0.9, 0.999))
+    epsilon: float = static(default=1e-8)
+    per_leaf: bool = static(default=False)
+
+    def init(self, params: Params) -> Any:
+        """The optimiser's state."""
+        for given in (self.rule, self.schedule):
+            if isinstance(given, UserOptimizer | UserSchedule):
+                given.check()
+        return trees.strongly_typed(self._transformation().init(self._packed(params)[0]))
+
+    def update(
+        self, params: Params, gradients: Params, state: Any
+    ) -> tuple[Params, Any, jax.Array]:
+        """One step. Returns the weights, the state and whether the step was skipped."""
+        (weights, unpack), gradients = self._packed(params), self._packed(gradients)[0]
+        finite = jnp.isfinite(optax.tree.norm(gradients))
+        if self.max_grad_norm is not None:
+            gradients = _apply(optax.clip_by_global_norm(self.max_grad_norm), gradients, weights)
+        steps, new_state = self._transformation().update(gradients, state, weights)
+        moved = optax.apply_updates(weights, steps), trees.strongly_typed(new_state)
+        # Not `optax.apply_if_finite`: it adds to stored states, and its `cond` stalls a GPU.
+        weights, state = trees.select(finite, moved, (weights, state))
+        if not self.per_leaf:  # Or each kernel that reads a weight would update and round it anew.
+            weights = jax.tree.map(hardware.computed_once, weights)
+        return unpack(weights), state, ~finite
+
+    def descend(
+        self, loss: Callable[[Model], tuple[jax.Array, Any]], model: Model, state: Any
+    ) -> tuple[Model, Any, Any, jax.Array]:
+        """One step on the `params` of a record.
+
+        Returns the record, the state, the loss's second output and whether the step was skipped.
+        """
+        gradient_of = jax.grad(lambda params: loss(model.replace(params=params)), has_aux=True)
+        gradients, parts = gradient_of(model.params)
+        params, state, skipped = self.update(model.params, gradients, state)
+        return model.replace(params=params), state, parts, skipped
+
+    def _packed(self, tree: Params) -> tuple[Any, Callable[[Any], Params]]:
+        # Other optimisers may treat matrices as such, or pick weights by name.
+        is_flat = self.rule == "adam" and not self.per_leaf
+        return ravel_pytree(tree) if is_flat else (tree, lambda same: same)
+
+    def _transformation(self) -> optax.GradientTransformation:
+        rate = self.schedule or self.learning_rate
+        if isinstance(self.rule, UserOptimizer):
+            return self.rule(rate)
+        decayed = {"weight_decay": self.weight_decay, "mask": _matrices}
+        named: dict[str, Callable[[Any], optax.GradientTransformation]] = {
+            "adam": self._adam,
+            "adamw": lambda rate: optax.adamw(rate, *self.betas, self.epsilon, **decayed),
+            "sgd": functools.partial(optax.sgd, momentum=0.9),
+            "rmsprop": optax.rmsprop,
+            "adafactor": optax.adafactor,
+            "lion": functools.partial(optax.lion, **decayed),
+            "muon": functools.partial(optax.contrib.muon, weight_decay=self.weight_decay),
+        }
+        return named[self.rule](rate)
+
+    def _adam(self, rate: Any) -> optax.GradientTransformation:
+        """Its state is Adam's alone, as checkpoints have it, and not that of a chain."""
+        adam = optax.scale_by_adam(*self.betas, eps=self.epsilon)
+
+        def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            direction, new_state = adam.update(gradients, state)
+            if self.per_leaf:
+                decay = optax.add_decayed_weights(self.weight_decay, _matrices)
+                direction = _apply(decay, direction, params)
+            size = rate(state.count) if callable(rate) else rate
+            return optax.tree.scale(-size, direction), new_state
+
+        return optax.GradientTransformation(adam.init, update)
 
 
-def clip_norm(gradient: jax.Array, max_norm: Any) -> jax.Array:
-    """Shortens a vector to at most `max_norm`, keeping its direction."""
-    return gradient * jnp.minimum(1.0, max_norm / jnp.linalg.norm(gradient))
+def _matrices(params: Params) -> Any:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
+def _apply(stateless: optax.GradientTransformation, updates: Any, params: Params) -> Any:
+    return stateless.update(updates, stateless.init(params), params)[0]
 
 
 def remaining_share(algorithm: Any, iteration: jax.Array) -> jax.Array:
     """The share of the first rate that is left, by `decay_steps` and `final_rate_fraction`."""
     steps = jnp.asarray(iteration, jnp.float32) * algorithm.steps_per_iteration
-    return linear_decay(steps, algorithm.decay_steps, algorithm.final_rate_fraction)
-
-
-def linear_decay(count: jax.Array, span: Any, final: Any) -> jax.Array:
-    """Falls from 1 to `final` as `count` goes from 0 to `span`. With a span of 0 it stays 1."""
-    progress = jnp.where(span > 0, count / jnp.maximum(span, 1.0), 0.0)
-    return jnp.asarray(1 - (1 - final) * jnp.minimum(progress, 1.0))
-
-
-def falling_share(count: jax.Array, span: Any, final: Any) -> jax.Array:
-    """As `linear_decay`, but with a span of 0 it is `final` from the start."""
-    return jnp.where(span > 0, linear_decay(count, span, final), final)
-
-
-def update(
-    params: Params,
-    gradients: Params,
-    state: Any,
-    learning_rate: Any,
-    max_grad_norm: Any,
-    betas: tuple[float, float] = (0.9, 0.999),
-    epsilon: float = _EPSILON_WITH_CLIPPING,
-) -> tuple[Params, Any, jax.Array]:
-    """One step with clipping. Returns the weights, the state and whether the step was skipped."""
-    gradient = ravel_pytree(gradients)[0]
-    adam = optax.scale_by_adam(*betas, eps=epsilon)
-    step = adam.update(clip_norm(gradient, max_grad_norm), state)
-    finite = jnp.isfinite(jnp.linalg.norm(gradient))
-    return *_apply_if(finite, params, state, step, learning_rate), ~finite
-
-
-def descend(
-    loss: Callable[[Model], tuple[jax.Array, Any]], model: Model, state: Any, learning_rate: Any
-) -> tuple[Model, Any, Any, jax.Array]:
-    """One step, without clipping, on the `params` of a record.
-
-    Returns the record, the state, the loss's second output and whether the step was skipped.
-    """
-    gradients, parts = jax.grad(lambda p: loss(model.replace(params=p)), has_aux=True)(model.params)
-    gradient = ravel_pytree(gradients)[0]
-    finite = jnp.isfinite(gradient @ gradient)
-    step = _ADAM.update(gradient, state)
-    params, state = _apply_if(finite, model.params, state, step, learning_rate)
-    return model.replace(params=params), state, parts, ~finite
-
-
-def _apply_if(
-    finite: jax.Array, params: Params, state: Any, step: tuple[jax.Array, Any], learning_rate: Any
-) -> tuple[Params, Any]:
-    (weights, unravel), (direction, new_state) = ravel_pytree(params), step
-    new_weights = weights - (learning_rate * direction).astype(weights.dtype)
-    weights, state = trees.select(finite, (new_weights, new_state), (weights, state))
-    # Otherwise each kernel that reads a weight would update it again, and round in its own way.
-    return unravel(hardware.computed_once(weights)), state
+    passed = jnp.where(algorithm.decay_steps > 0, steps / jnp.maximum(algorithm.decay_steps, 1), 0)
+    return jnp.asarray(1 - (1 - algorithm.final_rate_fraction) * jnp.minimum(passed, 1.0))

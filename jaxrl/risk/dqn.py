@@ -18,9 +18,9 @@ from jaxrl.core.extrema import is_largest
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import MLP, Network, Params, init_with_output
 from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.optimizer_options import ScheduleOptions, falling_share
 from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
@@ -67,7 +67,7 @@ class CVaRDQNState(Record):
     spread: ReturnSpread | None = None
 
 
-class CVaRDQN(CVaRLearner):
+class CVaRDQN(CVaRLearner, ScheduleOptions):
     """CVaR Q-learning for observations of any kind. Continuous actions are put on a grid.
 
     With `grid_size=1` it is an ordinary, risk-neutral double DQN.
@@ -95,8 +95,8 @@ class CVaRDQN(CVaRLearner):
         planned(1e5, steps=4e5, grows=False), "Steps over which random actions fall...", minimum=0
     )
     final_epsilon: float = option(0.1, "...from all to this share.", minimum=0, maximum=1)
-    learning_rate: float = option(1e-3, "Adam's step size.", minimum=0)
-    decay_steps: float = option(0.0, "Steps over which it falls linearly; 0 for never.", minimum=0)
+    learning_rate: float = option(1e-3, "The first step size.", minimum=0)
+    decay_steps: float = option(0.0, "Steps over which it falls; 0 for never.", minimum=0)
     final_rate_fraction: float = option(0.1, "The share that it falls to.", minimum=0, maximum=1)
     polyak_rate: float = option(0.02, "How fast the target follows.", above=0, maximum=1)
     normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
@@ -147,7 +147,7 @@ class CVaRDQN(CVaRLearner):
         networks = CVaRNetworks(
             online=online,
             target_params=online.params,
-            optimizer_state=optimizer.init(online.params),
+            optimizer_state=self.make_optimizer().init(online.params),
         )
         replay = Replay.create(example, self.replay_size)
         state = CVaRDQNState(networks=networks, replay=replay, slots=slots, starts=starts)
@@ -251,7 +251,7 @@ class CVaRDQN(CVaRLearner):
     def epsilon(self, iteration: jax.Array) -> jax.Array:
         """The share of random actions."""
         steps = iteration.astype(jnp.float32) * self.steps_per_iteration
-        share = optimizer.falling_share(steps, self.exploration_steps, self.final_epsilon)
+        share = falling_share(steps, self.exploration_steps, self.final_epsilon)
         return jnp.where(iteration < self.warmup_iterations, 1.0, share)
 
     def _untrained(self, key: jax.Array, problem: Any, observation: Any) -> NetworkCVaRPolicy:
@@ -324,7 +324,7 @@ def td_targets(networks: CVaRNetworks, step: Transition) -> jax.Array:
 
 
 def update(
-    algorithm: CVaRDQN, networks: CVaRNetworks, batch: Transition, learning_rate: jax.Array
+    algorithm: CVaRDQN, networks: CVaRNetworks, batch: Transition
 ) -> tuple[CVaRNetworks, jax.Array, jax.Array]:
     """One step on the squared error. Huber's loss would discount the rare losses that matter."""
     targets = jax.vmap(td_targets, (None, 0))(networks, batch)
@@ -336,8 +336,8 @@ def update(
         # In the grid's units, so that Adam's ε and moments mean the same at any scale of rewards.
         return error / online.unit**2 if algorithm.follows_returns else error, error
 
-    online, optimizer_state, error, skipped = optimizer.descend(
-        loss, networks.online, networks.optimizer_state, learning_rate
+    online, optimizer_state, error, skipped = algorithm.make_optimizer().descend(
+        loss, networks.online, networks.optimizer_state
     )
     target = optax.incremental_update(online.params, networks.target_params, algorithm.polyak_rate)
     networks = CVaRNetworks(online=online, target_params=target, optimizer_state=optimizer_state)
@@ -349,7 +349,7 @@ def run_updates(
 ) -> tuple[CVaRNetworks, Metrics]:
     """An iteration's updates, of which there are none during the warm-up."""
     is_due = iteration >= algorithm.warmup_iterations - 1
-    rate = algorithm.learning_rate * optimizer.remaining_share(algorithm, iteration)
+    algorithm = algorithm.scheduled(iteration)
     keys = fast_keys(key, (algorithm.num_updates,))
 
     def replayed_update(
@@ -358,7 +358,7 @@ def run_updates(
         batch = replay.sample(keys[index], algorithm.batch_size)
         # While nothing valid has been stored, this makes the optimiser skip its step.
         batch = batch.replace(reward=jnp.where(replay.size > 0, batch.reward, jnp.nan))
-        networks, error, skipped = update(algorithm, networks, batch, rate)
+        networks, error, skipped = update(algorithm, networks, batch)
         values = {"loss/critic": jnp.where(skipped, jnp.nan, error)}
         return networks, UpdateReport(values=values, skipped=skipped)
 

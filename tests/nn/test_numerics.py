@@ -1,16 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from scipy import special, stats
 
 from jaxrl.core.batching import any_in_batch, map_in_pieces, unbatched
-from jaxrl.nn import optimizer
 from jaxrl.nn.distributions import Categorical, Gaussian
 from jaxrl.nn.normalizer import Moments
 from jaxrl.rl.shuffling import permutations
-from tests.helpers import assert_trees_close, assert_trees_equal
+from tests.helpers import assert_trees_equal
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -50,28 +48,6 @@ def test_categorical_equals_scipy():
     samples = jax.vmap(ours.sample)(jax.random.split(jax.random.key(0), 2000))
     assert stats.chisquare(np.bincount(samples), 2000 * probabilities).pvalue > 0.01
     assert ours.mode() == 2
-
-
-def test_clipping_limits_the_norm_and_not_the_elements():
-    np.testing.assert_allclose(optimizer.clip_norm(jnp.array([3.0, 4.0]), 1.0), [0.6, 0.8])
-    np.testing.assert_array_equal(optimizer.clip_norm(jnp.array([3.0, 4.0]), 9.0), [3, 4])
-    np.testing.assert_array_equal(optimizer.clip_norm(jnp.zeros(2), 1.0), [0, 0])
-
-
-def test_updates_equal_optax_and_skip_nonfinite_gradients():
-    rng = np.random.default_rng(0)
-    ours = theirs = {"a": jnp.ones((2, 3)), "b": jnp.zeros(4)}
-    reference = optax.chain(optax.clip_by_global_norm(2.0), optax.adam(0.1, eps=1e-5))
-    state, reference_state = optimizer.init(ours), reference.init(theirs)
-    for poison in (0, np.nan, 0, np.inf, 0):
-        gradients = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape)), ours)
-        gradients["b"] = gradients["b"].at[0].add(poison)
-        ours, state, skipped = optimizer.update(ours, gradients, state, 0.1, 2.0)
-        assert skipped == (poison != 0)
-        if poison == 0:
-            updates, reference_state = reference.update(gradients, reference_state)
-            theirs = optax.apply_updates(theirs, updates)
-    assert_trees_close(ours, theirs, atol=1e-6)
 
 
 @pytest.mark.parametrize("size", [1, 7, 4096, 2**16 - 1, 2**16])

@@ -35,7 +35,7 @@ def random_networks(algorithm):
     return dqn.CVaRNetworks(
         online=online.replace(params=params),
         target_params=target,
-        optimizer_state=dqn.optimizer.init(params),
+        optimizer_state=LINEAR.make_optimizer().init(params),
     )
 
 
@@ -75,7 +75,7 @@ def test_targets_are_double_q_values_read_at_the_next_budgets():
 def test_an_update_descends_the_squared_error_of_the_action_taken():
     networks, step = random_networks(LINEAR), step_with(-1.3)
     batch = jax.tree.map(lambda x: x[None], step)
-    after, error, _ = jax.jit(dqn.update)(LINEAR, networks, batch, 0.1)
+    after, error, _ = jax.jit(dqn.update)(LINEAR.replace(learning_rate=0.1), networks, batch)
     residual = linear_q_values(networks.online.params, step.observation)[2]
     residual -= jax.jit(dqn.td_targets)(networks, step)
     assert error == pytest.approx(float(np.mean(residual**2)), rel=1e-5)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.core.record import Record
-from jaxrl.nn import networks, optimizer
+from jaxrl.nn import networks
 from jaxrl.nn.networks import Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.nn.optimizer import Optimizer
 
 
 class ActionValues(Record):
@@ -49,6 +50,7 @@ class Critics(Record):
         normalizer: ObservationNormalizer,
         observation: Any,
         action_size: int,
+        optimizer: Optimizer,
         outputs: int = 1,
     ) -> Self:
         """Untrained critics, equal to their targets."""
@@ -65,12 +67,10 @@ class Critics(Record):
         return self.online.replace(params=self.target_params)
 
     def descend(
-        self, loss: Callable[[ActionValues], tuple[jax.Array, Any]], learning_rate: Any
+        self, loss: Callable[[ActionValues], tuple[jax.Array, Any]], optimizer: Optimizer
     ) -> tuple[Self, Any, jax.Array]:
         """One step on `loss`. Also returns the loss's second output, and whether it was skipped."""
-        online, state, parts, skipped = optimizer.descend(
-            loss, self.online, self.optimizer_state, learning_rate
-        )
+        online, state, parts, skipped = optimizer.descend(loss, self.online, self.optimizer_state)
         return self.replace(online=online, optimizer_state=state), parts, skipped
 
     def track(self, polyak_rate: Any) -> Self:

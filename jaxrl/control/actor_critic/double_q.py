@@ -15,7 +15,6 @@ from jaxrl.core import extrema, trees
 from jaxrl.core.config import option
 from jaxrl.core.environment import abstract_key
 from jaxrl.core.metrics import Metrics
-from jaxrl.nn import optimizer
 from jaxrl.rl.evaluation import EpisodeResult
 from jaxrl.rl.update_loop import UpdateReport
 
@@ -51,7 +50,8 @@ class DoubleQ(OffPolicy):
     def init_critics(self, key: jax.Array, observation: Any, action_size: int) -> Critics:
         """Untrained critics."""
         normalizer = self.normalizer(observation, self.critic_keys)
-        return Critics.create(key, self.critic, normalizer, observation, action_size)
+        optimizer = self.make_optimizer()
+        return Critics.create(key, self.critic, normalizer, observation, action_size, optimizer)
 
     def diagnose(
         self, keys: jax.Array, problem: Any, learner: Learner, played: EpisodeResult
@@ -97,7 +97,7 @@ def update_critics(
 ) -> tuple[Any, UpdateReport]:
     """Descends `critic_loss`."""
     loss = functools.partial(critic_loss, host, key, batch, next_values, error_weight)
-    critics, parts, skipped = learner.critics.descend(loss, host.learning_rate)
+    critics, parts, skipped = learner.critics.descend(loss, host.make_optimizer())
     return learner.replace(critics=critics), UpdateReport(values=parts, skipped=skipped)
 
 
@@ -118,8 +118,8 @@ def update_actor(
             total, parts = total + penalty, parts | as_losses(terms)
         return total, parts
 
-    actor, state, parts, skipped = optimizer.descend(
-        loss, learner.actor, learner.actor_optimizer_state, host.learning_rate
+    actor, state, parts, skipped = host.make_optimizer().descend(
+        loss, learner.actor, learner.actor_optimizer_state
     )
     learner = learner.replace(actor=actor, actor_optimizer_state=state)
     return learner, UpdateReport(values=parts, skipped=skipped)

@@ -18,6 +18,7 @@ from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record, static
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.optimizer_options import ScheduleOptions
 from jaxrl.rl import collector, evaluation
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
@@ -73,7 +74,7 @@ class Minibatch(Record):
     """Whether its update is the last of an `update_period`, if that is known while tracing."""
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(Algorithm, ScheduleOptions):
     """The shared options and loop. A method supplies `init_learner` and `update`."""
 
     num_envs: int = option(1, "Parallel environments in each run.", minimum=1)
@@ -84,7 +85,13 @@ class OffPolicy(Algorithm):
         1_000_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
     )
     warmup_steps: int = option(10_000, "Steps of random actions before any update.", minimum=0)
-    learning_rate: float = option(3e-4, "Adam's step size, for every network.", minimum=0)
+    learning_rate: float = option(3e-4, "The first step size of every network.", minimum=0)
+    decay_steps: float = option(
+        0.0, "Environment steps over which the rate falls; 0 keeps it.", minimum=0
+    )
+    final_rate_fraction: float = option(
+        0.1, "Share of the rate that remains after `decay_steps`.", minimum=0, maximum=1
+    )
     gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
     polyak_rate: float = option(0.005, "How fast the targets follow.", above=0, maximum=1)
     normalize_observations: bool = option(False, "Standardise inputs by running statistics.")
@@ -294,6 +301,7 @@ def run_updates(
     algorithm: OffPolicy, key: jax.Array, state: OffPolicyState, iteration: jax.Array
 ) -> tuple[Any, Metrics]:
     """An iteration's updates, of which there are none during the warm-up."""
+    algorithm = algorithm.scheduled(iteration)
     since_warmup = iteration - max(algorithm.warmup_iterations - 1, 0)
     keys = fast_keys(key, (algorithm.num_updates, 2))
 

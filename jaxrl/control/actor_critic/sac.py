@@ -12,7 +12,6 @@ from jaxrl.control.actor_critic.regularizers import Penalty
 from jaxrl.control.actor_critic.temperature import Temperature
 from jaxrl.core.config import option
 from jaxrl.core.environment import Box
-from jaxrl.nn import optimizer
 from jaxrl.rl.stochastic_actor import Actor
 from jaxrl.rl.update_loop import UpdateReport
 
@@ -37,11 +36,12 @@ class SAC(DoubleQ):
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> SACLearner:
         actor_key, critic_key = jax.random.split(key)
         actor = self.init_actor(actor_key, observation, action_space)
+        optimizer = self.make_optimizer()
         return SACLearner(
             actor=actor,
             actor_optimizer_state=optimizer.init(actor.params),
             critics=self.init_critics(critic_key, observation, action_space.size),
-            temperature=Temperature.create(self.initial_temperature),
+            temperature=Temperature.create(self.initial_temperature, optimizer),
         )
 
     def init_actor(self, key: jax.Array, observation: Any, action_space: Box) -> Actor:

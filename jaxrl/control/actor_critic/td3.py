@@ -13,7 +13,7 @@ from jaxrl.core.config import option
 from jaxrl.core.environment import Box
 from jaxrl.core.policy import Decision, Policy
 from jaxrl.core.random_streams import normal
-from jaxrl.nn import networks, optimizer
+from jaxrl.nn import networks
 from jaxrl.nn.networks import Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.update_loop import UpdateReport, update_if
@@ -82,7 +82,7 @@ class TD3(DoubleQ):
         )
         return TD3Learner(
             actor=actor,
-            actor_optimizer_state=optimizer.init(params),
+            actor_optimizer_state=self.make_optimizer().init(params),
             critics=self.init_critics(critic_key, observation, action_space.size),
             target_actor_params=params,
             actor_skipped=jnp.array(False),

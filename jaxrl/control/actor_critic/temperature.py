@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.record import Record
-from jaxrl.nn import optimizer
+from jaxrl.nn.optimizer import Optimizer
 from jaxrl.rl.update_loop import UpdateReport
 
 
@@ -17,7 +17,7 @@ class Temperature(Record):
     optimizer_state: Any
 
     @classmethod
-    def create(cls, value: Any) -> Self:
+    def create(cls, value: Any, optimizer: Optimizer) -> Self:
         """A temperature that starts at `value`."""
         log_value = jnp.log(jnp.asarray(value, jnp.float32))
         return cls(params=log_value, optimizer_state=optimizer.init(log_value))
@@ -33,7 +33,7 @@ class Temperature(Record):
         if not host.learn_temperature:
             return self, UpdateReport(values=values, skipped=jnp.array(False))
         excess = entropy - host.target_entropy_per_dim * action_size
-        moved, state, _, skipped = optimizer.descend(
-            lambda now: (now.value * excess, ()), self, self.optimizer_state, host.learning_rate
+        moved, state, _, skipped = host.make_optimizer().descend(
+            lambda now: (now.value * excess, ()), self, self.optimizer_state
         )
         return moved.replace(optimizer_state=state), UpdateReport(values=values, skipped=skipped)

@@ -17,9 +17,9 @@ from jaxrl.core.metrics import Faults, Metrics, finite_mean
 from jaxrl.core.policy import Policy
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import LayerNormMLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.optimizer_options import ScheduleOptions
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.evaluation import play
@@ -28,7 +28,6 @@ from jaxrl.rl.shuffling import check_minibatches, permutations
 from jaxrl.rl.stochastic_actor import Critic
 
 # Adam forgets quickly, because the gradient of one window says little about the next.
-_ADAM_BETAS = (0.7, 0.95)
 _SPREAD_SAMPLES = 32
 
 Regularizers = dict[str, tuple[Any, Callable[[Any], jax.Array]]]
@@ -58,10 +57,12 @@ class Window(Record):
     metrics: Metrics
 
 
-class ShortHorizon(Algorithm):
+class ShortHorizon(Algorithm, ScheduleOptions):
     """The shared options and loop. A method supplies an actor whose samples are reparameterised."""
 
     differentiates_problem: ClassVar[bool] = True
+
+    optimizer_settings: ClassVar[dict[str, Any]] = {"betas": (0.7, 0.95), "epsilon": 1e-5}
 
     num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
     unroll_length: int = option(32, "The horizon H, beyond which no gradient flows.", minimum=1)
@@ -70,7 +71,7 @@ class ShortHorizon(Algorithm):
     learning_rate: float = option(2e-3, "The actor's step size at the start.", minimum=0)
     critic_learning_rate: float = option(2e-3, "The critics' step size at the start.", minimum=0)
     decay_steps: float = option(
-        0.0, "Environment steps over which both rates fall linearly; 0 keeps them.", minimum=0
+        0.0, "Environment steps over which both rates fall; 0 keeps them.", minimum=0
     )
     final_rate_fraction: float = option(
         0.005, "Share of the rates that remains after `decay_steps`.", minimum=0, maximum=1
@@ -149,10 +150,10 @@ class ShortHorizon(Algorithm):
         critics = init_critic(critic_key).replace(params=params)
         return ShortHorizonState(
             actor=actor,
-            actor_optimizer_state=optimizer.init(actor.params),
+            actor_optimizer_state=self.make_optimizer().init(actor.params),
             critics=critics,
             target_critics=critics,
-            critic_optimizer_state=optimizer.init(params),
+            critic_optimizer_state=self.make_optimizer().init(params),
             slots=collector.init_slots(
                 env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
             ),
@@ -163,7 +164,7 @@ class ShortHorizon(Algorithm):
         self, key: jax.Array, problem: Environment, state: ShortHorizonState, iteration: jax.Array
     ) -> tuple[ShortHorizonState, Metrics]:
         rollout_key, actor_key, critic_key = jax.random.split(key, 3)
-        rate_share = optimizer.remaining_share(self, iteration)
+        now = self.scheduled(iteration)
         (loss, window), gradients = jax.value_and_grad(window_loss, has_aux=True)(
             state.actor.params, self, rollout_key, problem.for_gradients(), state
         )
@@ -171,7 +172,7 @@ class ShortHorizon(Algorithm):
         recent, regularizers = self.regularize(actor_key, state.recent, steps)
         state = state.replace(slots=window.slots, recent=recent)
         state, actor_values, actor_skipped = update_actor(
-            self, state, (loss, gradients), regularizers, rate_share
+            now, state, (loss, gradients), regularizers
         )
         targets = lambda_returns(
             **_outcomes(window.rollout),
@@ -180,9 +181,7 @@ class ShortHorizon(Algorithm):
             gae_lambda=self.gae_lambda,
         ).ravel()
         state = update_statistics(state, steps, targets)
-        state, errors, critics_skipped = fit_critics(
-            self, critic_key, state, steps, targets, rate_share
-        )
+        state, errors, critics_skipped = fit_critics(now, critic_key, state, steps, targets)
         values = {**actor_values, "loss/value": errors}
         return state, {
             **window.metrics,
@@ -235,7 +234,6 @@ def update_actor(
     state: ShortHorizonState,
     return_term: tuple[jax.Array, Params],
     regularizers: Regularizers,
-    rate_share: jax.Array,
 ) -> tuple[ShortHorizonState, dict[str, jax.Array], jax.Array]:
     """One clipped step on the window's loss and gradient, plus those of the regularisers."""
     actor, total = state.actor, return_term[1]
@@ -245,13 +243,8 @@ def update_actor(
         weighted = optax.tree.scale(weight, gradients.params)
         values[f"gradient_norm/{name}"] = optax.tree.norm(weighted)
         total = optax.tree.add(total, weighted)
-    params, optimizer_state, skipped = optimizer.update(
-        actor.params,
-        total,
-        state.actor_optimizer_state,
-        rate_share * method.learning_rate,
-        method.max_grad_norm,
-        betas=_ADAM_BETAS,
+    params, optimizer_state, skipped = method.make_optimizer().update(
+        actor.params, total, state.actor_optimizer_state
     )
     actor = method.constrain(actor.replace(params=params))
     return state.replace(actor=actor, actor_optimizer_state=optimizer_state), values, skipped
@@ -274,10 +267,9 @@ def fit_critics(
     state: ShortHorizonState,
     steps: Transition,
     targets: jax.Array,
-    rate_share: jax.Array,
 ) -> tuple[ShortHorizonState, jax.Array, jax.Array]:
     """Regresses each critic on the targets, and moves the target critics after them."""
-    critics = state.critics
+    critics, optimizer = state.critics, method.make_optimizer(method.critic_learning_rate)
     data = critics.normalizer(steps.observation), critics.target_moments.normalize(targets)
 
     def error(params: Params, rows: jax.Array) -> jax.Array:
@@ -288,14 +280,7 @@ def fit_critics(
     def descend(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
         params, optimizer_state = carry
         errors, gradients = jax.vmap(jax.value_and_grad(error), (0, None))(params, rows)
-        params, optimizer_state, skipped = optimizer.update(
-            params,
-            gradients,
-            optimizer_state,
-            rate_share * method.critic_learning_rate,
-            method.max_grad_norm,
-            betas=_ADAM_BETAS,
-        )
+        params, optimizer_state, skipped = optimizer.update(params, gradients, optimizer_state)
         return (params, optimizer_state), (errors, skipped)
 
     orders = permutations(key, method.num_epochs, method.steps_per_iteration)

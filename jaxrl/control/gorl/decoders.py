@@ -10,15 +10,16 @@ from jaxrl.control.flows.networks import init_timed, timed_field
 from jaxrl.control.flows.paths import draw_noise_and_time, flow_matching_loss, sample_flow
 from jaxrl.control.gorl.diffusion import denoising_loss, sample_ddim
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import Config, option
+from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Metrics, finite_mean
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record, static
-from jaxrl.nn import networks, optimizer
+from jaxrl.nn import networks
 from jaxrl.nn.distributions import Gaussian
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.nn.optimizer_options import OptimizerOptions
 from jaxrl.rl.replay import Replay
 
 Kind = Literal["flow", "diffusion", "gaussian"]
@@ -26,13 +27,13 @@ Kind = Literal["flow", "diffusion", "gaussian"]
 _LOG_STD_RANGE = (-7.0, 2.0)
 
 
-class ActionDecoder(Config):
+class ActionDecoder(OptimizerOptions):
     """The options of GoRL's decoder."""
 
     kind: Kind = option("flow", "One of flow, diffusion and gaussian.")
     network: Network = option(MLP(hidden_sizes=(64,) * 4, activation="silu"), "Hidden layers.")
     sampling_steps: int = option(10, "Euler steps of a flow, or levels of a diffusion.", minimum=1)
-    learning_rate: float = option(3e-4, "Adam's step size in a refit.", minimum=0)
+    learning_rate: float = option(3e-4, "The step size in a refit.", minimum=0)
     batch_size: int = option(512, "Pairs in a minibatch, drawn with replacement.", minimum=1)
     num_epochs: int = option(50, "How often a refit draws each pair, on average.", minimum=1)
     noise_draws: int = option(8, "Draws of noise and time for each pair of a batch.", minimum=1)
@@ -130,13 +131,14 @@ def refit(
     if not options.warm_start:
         decoder = init_decoder(options, init_key, normalizer, jax.tree.map(_first, pairs.rows))
     decoder = decoder.replace(normalizer=normalizer, fitted=jnp.array(True))
+    optimizer = options.make_optimizer()
 
     def descend(carry: tuple[Params, Any], keys: jax.Array) -> tuple[tuple[Params, Any], Any]:
         params, optimizer_state = carry
         batch = pairs.sample(keys[0], options.batch_size)
         loss = functools.partial(_batch_loss, options, keys[1], batch, fixed_prior)
         fitted, optimizer_state, value, skipped = optimizer.descend(
-            loss, decoder.replace(params=params), optimizer_state, options.learning_rate
+            loss, decoder.replace(params=params), optimizer_state
         )
         return (fitted.params, optimizer_state), (value, skipped)
 

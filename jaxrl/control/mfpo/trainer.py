@@ -19,7 +19,6 @@ from jaxrl.core.environment import Box, Environment, check_environment
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import LayerNormMLP, Network
 from jaxrl.nn.normalizer import select_keys
 from jaxrl.rl import evaluation, return_range
@@ -112,15 +111,16 @@ class MFPO(OffPolicy):
                 network=self.actor, params=init_params(divergence_key, 1)
             )
         for_critics = self.normalizer(observation, self.critic_keys)
+        optimizer = self.make_optimizer()
         learner = MFPOLearner(
             actor=actor,
             actor_optimizer_state=optimizer.init(actor.params),
             divergence=divergence,
             divergence_optimizer_state=divergence and optimizer.init(divergence.params),
             critics=Critics.create(
-                critic_key, self.critic, for_critics, observation, size, self.num_atoms
+                critic_key, self.critic, for_critics, observation, size, optimizer, self.num_atoms
             ),
-            temperature=Temperature.create(self.initial_temperature),
+            temperature=Temperature.create(self.initial_temperature, optimizer),
         )
         if self.min_value is not None and self.max_value is not None:
             return learner

@@ -17,7 +17,6 @@ from jaxrl.control.mfpo.flow_policy import CategoricalValues, DivergenceNetwork,
 from jaxrl.core.batching import map_in_pieces
 from jaxrl.core.random_streams import normal
 from jaxrl.core.record import Record
-from jaxrl.nn import optimizer
 from jaxrl.rl.return_range import ReturnRange
 from jaxrl.rl.update_loop import UpdateReport
 
@@ -109,7 +108,7 @@ def update_critics(
         total = optax.softmax_cross_entropy(logits, targets).mean(axis=1).sum()
         return total, {"loss/critic": total, "critic/value": expected_value(logits, atoms).mean()}
 
-    critics, values, skipped = learner.critics.descend(loss, mfpo.learning_rate)
+    critics, values, skipped = learner.critics.descend(loss, mfpo.make_optimizer())
     values["critic/mass_below_support"], values["critic/mass_above_support"] = outside.mean(axis=0)
     learner = learner.replace(critics=critics.track(mfpo.polyak_rate))
     return learner, UpdateReport(values=values, skipped=skipped)
@@ -175,8 +174,8 @@ def update_actor(
         residuals = jax.vmap(residual)(batch.actor_inputs, targets.query, targets.velocity)
         return (jnp.square(residuals).mean(),) * 2
 
-    actor, state, total, skipped = optimizer.descend(
-        loss, learner.actor, learner.actor_optimizer_state, mfpo.learning_rate
+    actor, state, total, skipped = mfpo.make_optimizer().descend(
+        loss, learner.actor, learner.actor_optimizer_state
     )
     values = {f"proposal/{name}_ess": x.mean() for name, x in targets.sample_sizes.items()}
     learner = learner.replace(actor=actor, actor_optimizer_state=state)
@@ -204,8 +203,8 @@ def update_divergence(
 
         return (jnp.square(jax.vmap(residual)(batch.actor_inputs, queries, probes)).mean(),) * 2
 
-    divergence, state, total, skipped = optimizer.descend(
-        loss, learner.divergence, learner.divergence_optimizer_state, mfpo.learning_rate
+    divergence, state, total, skipped = mfpo.make_optimizer().descend(
+        loss, learner.divergence, learner.divergence_optimizer_state
     )
     learner = learner.replace(divergence=divergence, divergence_optimizer_state=state)
     return learner, UpdateReport(values={"loss/divergence": total}, skipped=skipped)

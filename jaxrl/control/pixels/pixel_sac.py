@@ -26,7 +26,6 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record, static
-from jaxrl.nn import optimizer
 from jaxrl.nn.convolutions import ConvNet
 from jaxrl.nn.networks import Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
@@ -81,7 +80,7 @@ class PixelSAC(SAC):
         100_000, "Frames that replay holds.", minimum=2, maximum=MAX_REPLAY_SIZE // 2
     )
     warmup_steps: int = option(1000, "Steps of random actions before any update.", minimum=0)
-    learning_rate: float = option(1e-3, "Adam's step size, for every network.", minimum=0)
+    learning_rate: float = option(1e-3, "The first step size of every network.", minimum=0)
     initial_temperature: float = option(0.1, "The first weight of entropy.", above=0)
     encoder: Network = option(ConvNet(), "The layers that the actor and the critics share.")
     latent_size: int = option(50, "Of φ(o).", minimum=2, maximum=MAX_LATENT_SIZE)
@@ -139,11 +138,12 @@ class PixelSAC(SAC):
         apart = {"encoder": encoder.params, "representation": own}
         if not self.has_representation_step:
             joined, apart = joined | apart, {}
+        optimizer = self.make_optimizer()
         return PixelLearner(
             actor=actor,
             actor_optimizer_state=optimizer.init(actor.params),
             critics=critics.replace(optimizer_state=optimizer.init(joined)),
-            temperature=Temperature.create(self.initial_temperature),
+            temperature=Temperature.create(self.initial_temperature, optimizer),
             normalizer=normalizer,
             encoder=encoder,
             target_encoder_params=encoder.params,
@@ -293,7 +293,7 @@ def _descend(
     sac: PixelSAC, loss: Any, learner: PixelLearner, names: tuple[str, ...], state: Any
 ) -> tuple[PixelLearner, Any, UpdateReport]:
     weights = Weights(params={name: _weights_of(learner)[name] for name in names})
-    weights, state, parts, skipped = optimizer.descend(loss, weights, state, sac.learning_rate)
+    weights, state, parts, skipped = sac.make_optimizer().descend(loss, weights, state)
     return _with_weights(learner, weights), state, UpdateReport(values=parts, skipped=skipped)
 
 

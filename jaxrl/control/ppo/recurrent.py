@@ -16,7 +16,6 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Decision
 from jaxrl.core.record import Record
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
@@ -108,7 +107,7 @@ class RecurrentPPO(PPO):
         slots = collector.init_slots(
             env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
         )
-        optimizer_state = optimizer.init((actor.params, critic.params))
+        optimizer_state = self.make_optimizer().init((actor.params, critic.params))
         return PPOState(actor=actor, critic=critic, optimizer_state=optimizer_state, slots=slots)
 
     def step(
@@ -131,7 +130,7 @@ class RecurrentPPO(PPO):
             state,
             lambda actor, critic, rows: loss(self, actor, critic, replays.take(rows)),
             orders.reshape(-1, self.batch_size // self.unroll_length),
-            trainer.learning_rate_at(self, iteration),
+            self.scheduled(iteration).make_optimizer(),
         )
         return state, {**rollout_metrics, **update_metrics}
 

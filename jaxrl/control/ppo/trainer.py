@@ -12,9 +12,10 @@ from jaxrl.core.environment import Environment, check_environment
 from jaxrl.core.metrics import Faults, Mean, Metrics, finite_mean
 from jaxrl.core.record import Record
 from jaxrl.core.trees import merge_leading_axes, zeros_like
-from jaxrl.nn import optimizer
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.optimizer import Optimizer
+from jaxrl.nn.optimizer_options import ScheduleOptions
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.evaluation import episode_metrics
@@ -52,18 +53,19 @@ class Samples(Record):
     valid: jax.Array
 
 
-class PPO(Algorithm):
+class PPO(Algorithm, ScheduleOptions):
     """PPO with a clipped objective, for continuous and discrete actions."""
 
     name: ClassVar[str] = "ppo"
+    optimizer_settings: ClassVar[dict[str, Any]] = {"epsilon": 1e-5}
 
     num_envs: int = option(128, "Parallel environments in each run.", minimum=1)
     unroll_length: int = option(32, "Steps of each environment in a rollout.", minimum=1)
     num_epochs: int = option(4, "Passes over each rollout.", minimum=1)
     batch_size: int = option(512, "Transitions in a minibatch; must divide the rollout.", minimum=1)
-    learning_rate: float = option(1e-3, "Adam's step size at the start.", minimum=0)
+    learning_rate: float = option(1e-3, "The step size at the start.", minimum=0)
     decay_steps: float = option(
-        0.0, "Environment steps over which the rate falls linearly; 0 keeps it.", minimum=0
+        0.0, "Environment steps over which the rate falls; 0 keeps it.", minimum=0
     )
     final_rate_fraction: float = option(
         0.1, "Share of the rate that remains after `decay_steps`.", minimum=0, maximum=1
@@ -120,7 +122,7 @@ class PPO(Algorithm):
         slots = collector.init_slots(
             env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
         )
-        optimizer_state = optimizer.init((actor.params, critic.params))
+        optimizer_state = self.make_optimizer().init((actor.params, critic.params))
         return PPOState(actor=actor, critic=critic, optimizer_state=optimizer_state, slots=slots)
 
     def step(
@@ -152,7 +154,7 @@ def learn(
     """All of an iteration that follows its rollout."""
     advantages, targets = estimate_advantages(ppo, state.critic, rollout)
     state, samples = prepare_samples(state, rollout, advantages, targets)
-    return run_epochs(ppo, key, state, samples, learning_rate_at(ppo, iteration), penalty)
+    return run_epochs(ppo, key, state, samples, ppo.scheduled(iteration).make_optimizer(), penalty)
 
 
 def estimate_advantages(
@@ -201,11 +203,6 @@ def prepare_samples(
     return state.replace(actor=actor, critic=critic), samples
 
 
-def learning_rate_at(ppo: PPO, iteration: jax.Array) -> jax.Array:
-    """Adam's step size."""
-    return ppo.learning_rate * optimizer.remaining_share(ppo, iteration)
-
-
 def loss(
     ppo: PPO,
     actor: Actor,
@@ -243,7 +240,7 @@ def run_epochs(
     key: jax.Array,
     state: PPOState,
     samples: Samples,
-    learning_rate: jax.Array,
+    optimizer: Optimizer,
     penalty: DistributionPenalty | None = None,
 ) -> tuple[PPOState, Metrics]:
     """Descends the loss over shuffled minibatches."""
@@ -252,7 +249,7 @@ def run_epochs(
         return loss(ppo, actor, critic, jax.tree.map(lambda x: x[rows], samples), penalty)
 
     orders = permutations(key, ppo.num_epochs, ppo.steps_per_iteration)
-    return descend(ppo, state, loss_on, orders.reshape(-1, ppo.batch_size), learning_rate)
+    return descend(ppo, state, loss_on, orders.reshape(-1, ppo.batch_size), optimizer)
 
 
 def descend(
@@ -260,7 +257,7 @@ def descend(
     state: PPOState,
     loss_on: Callable[[Actor, Critic, jax.Array], tuple[jax.Array, Any]],
     minibatches: jax.Array,
-    learning_rate: jax.Array,
+    optimizer: Optimizer,
 ) -> tuple[PPOState, Metrics]:
     """One update for each row of indices in `minibatches`."""
 
@@ -270,9 +267,7 @@ def descend(
     def update(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
         params, optimizer_state = carry
         gradients, parts = jax.grad(lambda p: loss_on(*with_params(p), rows), has_aux=True)(params)
-        params, optimizer_state, skipped = optimizer.update(
-            params, gradients, optimizer_state, learning_rate, ppo.max_grad_norm
-        )
+        params, optimizer_state, skipped = optimizer.update(params, gradients, optimizer_state)
         return (params, optimizer_state), (parts, skipped)
 
     start = (state.actor.params, state.critic.params), state.optimizer_state

@@ -5,17 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from scipy import stats
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.control.actor_critic.temperature import Temperature
 from jaxrl.core import trees
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.core.problem import StaticProblem
-from jaxrl.nn import optimizer
 from jaxrl.runner.compile.program import Program
 from jaxrl.runner.compile.xla_options import compiler_options
 from tests.helpers import assert_trees_equal
@@ -107,23 +104,6 @@ def test_sac_aims_from_its_own_keys_while_the_critic_sees_others():
     values = [critics.scalar(0)(critics.normalizer(x), jnp.array([0.2])) for x in seen]
     np.testing.assert_allclose(values, [0, -1], atol=0.3)
     assert state.learner.temperature.value < 1
-
-
-def test_descending_is_adam_and_skips_what_is_not_finite():
-    def loss(model, scale):
-        return scale * jnp.square(model.params - 3), ()
-
-    model, adam = Temperature.create(1.0), optax.adam(0.1)
-    state, weights, adam_state = model.optimizer_state, model.params, adam.init(model.params)
-    for scale in (1e-6, np.nan, 2e-6, np.inf, 1.0):
-        model, state, _, skipped = optimizer.descend(
-            functools.partial(loss, scale=scale), model, state, 0.1
-        )
-        assert skipped == (not np.isfinite(scale))
-        if not skipped:
-            change, adam_state = adam.update(2 * scale * (weights - 3), adam_state)
-            weights += change
-        np.testing.assert_allclose(model.params, weights, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

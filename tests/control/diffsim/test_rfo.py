@@ -14,8 +14,8 @@ from jaxrl.control.diffsim.rfo import ChunkTargets, matching_loss, uniform_chunk
 from jaxrl.control.flows.networks import timed_field
 from jaxrl.core import trees
 from jaxrl.core.metrics import as_tallies, to_numbers
-from jaxrl.nn import optimizer
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.nn.optimizer import Optimizer
 from jaxrl.rl import collector
 from tests.control.diffsim.test_short_horizon import TINY
 from tests.helpers import assert_trees_equal, cpu_only, saved_arrays
@@ -90,10 +90,12 @@ def test_the_uniform_term_alone_gives_uniform_actions_up_to_eulers_error():
             (target_key, key), rate = inputs
             targets = at_origin(uniform_chunks(target_key, (256, 1)))
             loss = lambda actor: (matching_loss(key, targets, actor), ())  # noqa: E731
-            return optimizer.descend(loss, *carry, rate)[:2], None
+            return Optimizer(learning_rate=rate).descend(loss, *carry)[:2], None
 
         schedule = jax.random.split(KEY, (3000, 2)), jnp.linspace(1e-2, 0, 3000)
-        return jax.lax.scan(descend, (actor, optimizer.init(actor.params)), schedule)[0][0]
+        return jax.lax.scan(
+            descend, (actor, Optimizer(learning_rate=0).init(actor.params)), schedule
+        )[0][0]
 
     actor = train(new_actor(RFO.replace(actor=jaxrl.MLP(hidden_sizes=(32, 32), activation="silu"))))
     coarse, fine = (
@@ -152,10 +154,10 @@ def test_each_regulariser_has_its_own_targets_and_is_descended():
 
     state = short_horizon.ShortHorizonState(
         **dict.fromkeys(short_horizon.ShortHorizonState.__annotations__)
-    ).replace(actor=actor, actor_optimizer_state=optimizer.init(actor.params))
+    ).replace(actor=actor, actor_optimizer_state=rfo.make_optimizer().init(actor.params))
     no_return = jnp.zeros(()), trees.zeros_like(actor.params)
     for name, term in terms.items():
-        moved = short_horizon.update_actor(rfo, state, no_return, {name: term}, 1.0)[0].actor
+        moved = short_horizon.update_actor(rfo, state, no_return, {name: term})[0].actor
         assert term[1](moved) < term[1](actor)
 
 

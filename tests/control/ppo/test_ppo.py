@@ -100,9 +100,9 @@ def test_the_loss_equals_a_calculation_by_hand_on_the_valid_rows():
 
 def test_the_rate_falls_linearly_and_then_stays():
     ppo = SMALL.replace(decay_steps=1280, final_rate_fraction=0.2)
-    rates = [ppo_module.learning_rate_at(ppo, i) for i in (0, 5, 10, 2**31 - 1)]
+    rates = [ppo.scheduled(i).learning_rate for i in (0, 5, 10, 2**31 - 1)]
     np.testing.assert_allclose(rates, [0.01, 0.006, 0.002, 0.002], rtol=1e-5)
-    np.testing.assert_allclose(ppo_module.learning_rate_at(SMALL, 10**6), 0.01)
+    np.testing.assert_allclose(SMALL.scheduled(10**6).learning_rate, 0.01)
 
 
 @pytest.mark.parametrize(
