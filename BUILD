@@ -24,7 +24,9 @@ py_library(
     testonly = True,
     srcs = glob(["tests/**/*.py"]),
     data = [
+        "CHANGELOG.md",
         "README.md",
+        "mkdocs.yml",
         "pyproject.toml",
     ] + glob([
         "docs/**",
@@ -34,7 +36,7 @@ py_library(
         "tests/**/*.npz",
         "tests/llm/checkpoints/**",
         "tests/promises/format_*/**",
-        "tests/promises/interface.txt",
+        "tests/promises/manual/*.txt",
     ]),
     deps = [":jaxrl_lib"],
 )

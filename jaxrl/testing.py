@@ -39,7 +39,7 @@ class Conformance:
 
     Attributes:
       algorithm: It needs a float option `learning_rate`, and should learn from its first iteration.
-      problem: An `Environment`.
+      problem: One of any family. Only an `Environment` is also fed rewards that are NaN.
       signed: The numeric options that may be negative.
     """
 
@@ -128,8 +128,10 @@ class Conformance:
                 _assert_equal(self.algorithm.policy(_member(after.state, 1)), clean)
 
     def test_rewards_that_are_always_nan_fail_with_the_run_and_the_step(self) -> None:
-        self._shared()
         source, step = self._source_of_rewards()
+        if not hasattr(source, "_always"):
+            raise unittest.SkipTest("It cannot reach this problem's rewards.")
+        self._shared()
         expected = rf"Run 0 \(seed 7\) did at step {step}: NaN"
         with mock.patch.object(source, "_always", np.nan), _raises(DivergedError, expected):
             self._train(iterations=100, seeds=[7], sweep=None)
@@ -151,7 +153,7 @@ class Conformance:
 
     @classmethod
     def _task(cls) -> Any:
-        return _poisonable(cls.problem)
+        return _poisonable(cls.problem) if isinstance(cls.problem, Environment) else cls.problem
 
     @classmethod
     def _train(cls, algorithm: Algorithm | None = None, **changes: Any) -> Result:

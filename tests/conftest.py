@@ -10,6 +10,8 @@ from jax._src import compiler as jax_compiler
 from jaxrl.core.files import cache_home
 from jaxrl.runner.compile import xla_options
 
+pytest_plugins = ["tests.slicing"]
+
 _FOLDERS_OF_SMALL_PROGRAMS = (
     "control",
     "core",

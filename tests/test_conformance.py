@@ -1,6 +1,7 @@
 """What every registered algorithm must do. A new one adds a `Case`."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -236,8 +237,12 @@ CASES = {
     ),
     "omd": Case(algorithm=jaxrl.mean_field.OnlineMirrorDescent(), is_tabular=True),
 }
-# One of each kind of loop runs every time, and the others in the slow tier.
-SLOW = CASES.keys() - {"ppo", "sac_caps", "rspg", "fictitious_play"}
+# Every case gets the checks that compile nothing each time, and one of each kind of loop gets all.
+WHOLLY_QUICK = {"ppo", "sac_caps", "rspg", "fictitious_play"}
+UNCOMPILED = (
+    "test_a_step_keeps_the_states_structure_dtypes_and_weak_types",
+    "test_every_numeric_option_refuses_nonsense_by_name",
+)
 
 
 class PoisonableMDP(jaxrl.envs.TabularMDP):
@@ -456,13 +461,21 @@ class OnGames(OnTheirOwnProblem):
                 assert numbers["nonfinite/updates"] == 1
 
 
+def as_slow(test):
+    """A copy, since a mark on the function would reach every suite."""
+    return pytest.mark.slow(functools.wraps(test)(lambda *given, **more: test(*given, **more)))
+
+
 def suite_of(name, case):
     kinds = {OnGames: case.plays_a_game, Tabular: case.is_tabular}
     kinds |= {OnAttacks: name == "leak_attack", OnText: case.reads_text}
     bases = tuple(kind for kind, applies in kinds.items() if applies) or (OnEnvironments,)
     members = {"algorithm": case.algorithm, "problem": case.problem, "signed": case.signed}
-    members |= {"_unbroken": case.unbroken, "pytestmark": [pytest.mark.slow] * (name in SLOW)}
-    return type(f"Test_{name}", bases, members)
+    suite = type(f"Test_{name}", bases, members | {"_unbroken": case.unbroken})
+    for test in (x for x in dir(suite) if x.startswith("test_") and x not in UNCOMPILED):
+        if name not in WHOLLY_QUICK:
+            setattr(suite, test, as_slow(getattr(suite, test)))
+    return suite
 
 
 globals().update({f"Test_{name}": suite_of(name, case) for name, case in CASES.items()})

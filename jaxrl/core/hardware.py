@@ -121,12 +121,17 @@ def processor() -> str:
         return machine()
 
 
-def describe_machine() -> dict[str, Any]:
-    """What it takes, beyond its settings, to repeat a run."""
+@functools.cache
+def _versions() -> dict[str, str]:
     versions = {"python": python_version()}
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
+    return versions
+
+
+def describe_machine() -> dict[str, Any]:
+    """What it takes, beyond its settings, to repeat a run."""
     device = jax.local_devices()[0]
     return {
         "platform": device.platform,
@@ -134,5 +139,5 @@ def describe_machine() -> dict[str, Any]:
         "cpu_cores": cpu_count(),
         "matmul_precision": jax.config.values["jax_default_matmul_precision"] or "default",
         "x64": bool(jax.config.values["jax_enable_x64"]),
-        "versions": versions,
+        "versions": dict(_versions()),
     }

@@ -35,7 +35,7 @@ class DeltaCache(Record):
 class DeltaLayer(nn.Module):
     """A sequence mixer: `outputs, cache = layer(inputs, cache)`, on [B, T, D].
 
-    docs/delta_rule.md lists the attributes.
+    docs/methods/delta_rule.md lists the attributes.
     """
 
     num_heads: int

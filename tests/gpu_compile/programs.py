@@ -56,12 +56,12 @@ EXCEPTIONS = {
         "Gymnasium's allow 50 or 100, and running them all would cost more than waiting.",
     ),
     "decoder": (
-        "control/decoders.py:FrozenDecoder.__call__",
+        "gorl/decoders.py:FrozenDecoder.__call__",
         "GoRL skips its decoder until the first refit. Running it would add ten passes of a "
         "network to every step of the first stage.",
     ),
     "tokens": (
-        "(llm|diffusion)/sampler.py|llm/token_distribution.py",
+        "generation/(sampler|unmasking|token_distribution).py",
         "A language model's sampler stops once every reply has ended, and skips `top_p` when it is "
         "1. One needless pass of a large model would cost more than many waits.",
     ),

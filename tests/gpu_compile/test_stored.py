@@ -26,6 +26,6 @@ def test_every_exception_is_needed():
 
 
 def test_the_manual_has_their_tables():
-    page = (ROOT / "docs/accelerators.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/guides/accelerators.md").read_text(encoding="utf-8")
     assert results.table(STORED) in page
     assert results.table_of_exceptions() in page
