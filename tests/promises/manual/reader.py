@@ -21,6 +21,7 @@ from tests.promises.manual import expected
 from tests.promises.manual.pages import jaxrl_commands
 
 _ITERATIONS = _SEEDS = 2
+_VIDEO = {"size": 64, "max_seconds": 0.2}
 # The most that an option of this name may be, in any algorithm or component.
 _LIMITS = {
     "batch_size": 4,
@@ -76,7 +77,7 @@ def _follow_example(example, variables, path):
         return function(*(known[name] for name in inspect.signature(function).parameters))
 
     checks = [check for text, check in expected.AFTER.items() if text in example.text]
-    with _training(is_cut=not checks):
+    with _budgets(is_cut=not checks):
         for text, prepare in expected.BEFORE.items():
             variables.update(call(prepare) or {} if text in example.text else {})
         if example.language == "bash":
@@ -111,9 +112,12 @@ def _shell(command):
 
 
 @contextlib.contextmanager
-def _training(is_cut):
-    """Every budget is cut here, since `jaxrl train` calls `jaxrl.train` too."""
-    train = jaxrl.train
+def _budgets(is_cut):
+    """Every budget is cut here, since the commands call `jaxrl.train` and `jaxrl.play` too."""
+    train, play = jaxrl.train, jaxrl.play
+
+    def short_play(*arguments, **options):
+        return play(*arguments, **options | _VIDEO)
 
     def checked_train(algorithm, problem, **options):
         if is_cut:
@@ -124,7 +128,7 @@ def _training(is_cut):
     # What is cut spends its time compiling.
     jax.config.update("jax_disable_most_optimizations", is_cut)
     try:
-        with mock.patch.object(jaxrl, "train", checked_train):
+        with mock.patch.multiple(jaxrl, train=checked_train, play=short_play):
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", False)
