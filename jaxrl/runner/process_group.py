@@ -19,14 +19,14 @@ _sweeps = itertools.count()
 
 
 class ProcessGroup:
-    """This process alone, or all those of `jax.distributed`. The first plans and keeps the logs."""
+    """This process alone, or all those of `jax.distributed`. The first is the leader."""
 
     def __init__(self, distributed: bool) -> None:
         if distributed and not jax.distributed.is_initialized():
             raise ConfigError("distributed=True needs jax.distributed.initialize() to come first.")
         self.index = jax.process_index() if distributed else 0
         self.size: int = jax.process_count() if distributed else 1
-        self.leads = self.index == 0
+        self.is_leader = self.index == 0
         self._prefix = f"jaxrl/{next(_sweeps)}" if self.size > 1 else ""
 
     def post(self, topic: str, message: Any) -> None:
@@ -54,6 +54,10 @@ class ProcessGroup:
         self.post(topic, message)
         self.wait_until(all_have_posted)
         return [one for _, one in sorted(self.read(topic).items())]
+
+    def broadcast(self, topic: str, message: Any) -> Any:
+        """The leader's message, once every process has come this far."""
+        return self.gather(topic, message if self.is_leader else None)[0]
 
     def wait_until(self, is_done: Callable[[], bool]) -> None:
         """Polls, unless another process fails. One that dies makes JAX end the others."""

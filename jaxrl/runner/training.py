@@ -1,35 +1,29 @@
 """`jaxrl.train`."""
 
 import contextlib
-import itertools
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from jaxrl.core import hardware, warning_log
+from jaxrl.core import warning_log
 from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.behaviour import comparison, edits, fingerprints
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError, DivergedError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
-from jaxrl.runner.compile.batch import Batch, Batcher
+from jaxrl.runner.compile.capacity import Capacity
 from jaxrl.runner.compile.disk_cache import compilation_cache
+from jaxrl.runner.compile.workload import compile_plan
 from jaxrl.runner.console import Console
-from jaxrl.runner.plan import resuming
 from jaxrl.runner.plan.budget import Budget
-from jaxrl.runner.plan.description import describe_sweep
-from jaxrl.runner.plan.sweep import Sweep
+from jaxrl.runner.plan.planning import planning
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
 from jaxrl.runner.run.loop import Loop
+from jaxrl.runner.store.directory_store import DirectoryStore
 from jaxrl.runner.store.run_store import RunStore
-from jaxrl.storage.directory import RunDirectory
 from jaxrl.storage.tensorboard import TensorBoardLog
-
-_logger = logging.getLogger("jaxrl")
 
 
 def train(
@@ -80,43 +74,32 @@ def train(
       DivergedError: Every run diverged. If only some do, they are marked in the result.
     """
     began, group = time.perf_counter(), ProcessGroup(checked("distributed", distributed, bool))
-    with group.sharing_failures(), compilation_cache(), contextlib.ExitStack() as locks:
-        warnings = locks.enter_context(warning_log.collecting(from_workers=True))
+    with group.sharing_failures(), compilation_cache(), contextlib.ExitStack() as scope:
+        warnings = scope.enter_context(warning_log.collecting(from_workers=True))
         _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
         checked("assume_unchanged", assume_unchanged, bool)
         budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
-        stored = _stored_config(workdir)
-        locks.enter_context(algorithm.following(stored.get("sources", []) if stored else []))
-        plan, config = _plan(algorithm, problem, seeds, sweep or {}, budget, stored)
-        locks.enter_context(fingerprints.using(problem))
-        console, lanes = Console(progress and group.leads), hardware.lanes()
-        lane_counts = group.gather("lanes", len(lanes))
-        batcher = Batcher(
-            lanes=len(lanes),
-            all_lanes=sum(lane_counts),
-            runs_at_once=checked("runs_at_once", runs_at_once, int | None, minimum=1),
-            max_memory_gb=checked("max_memory_gb", max_memory_gb, float | None, above=0),
-            announce=console.announce,
+        capacity = Capacity(runs_at_once=runs_at_once, max_memory_gb=max_memory_gb)
+        console = Console(progress and group.is_leader)
+
+        # 1. Plan: check the runs, lock the directory, and find what they continue there.
+        plan = scope.enter_context(
+            planning(algorithm, problem, seeds, sweep, budget, workdir, assume_unchanged, group)
         )
 
-        def lock() -> Any:
-            if workdir is not None:
-                return locks.enter_context(RunDirectory.locked(workdir, group.index))
+        # 2. Compile: split the runs into batches that fit, and deal those out to the processes.
+        workload = compile_plan(plan, capacity, group, console)
 
-        if group.leads:
-            directory = lock()
-            earlier = directory and _continued(directory, config, assume_unchanged)
-            store = _fill_ledger(RunStore(directory, budget), batcher, plan, config, earlier)
-            store.open(config, tensorboard)
-            owners = _deal([job.index for job in store.pending()], lane_counts)
-            group.gather("plan", [config, owners])
+        # 3. Run: train each batch, and hand its logs and checkpoints to the store.
+        if plan.history:
+            store: RunStore = DirectoryStore(workload, plan.history, group, tensorboard)
         else:
-            own, (config, owners) = config, group.gather("plan")[0]
-            store = _join_ledger(lock(), plan, budget, own, config)
-        group.gather("ready")
-        Loop(store, batcher, console, group, began, warnings).run(dict(owners), lanes)
-        group.gather("finished")
-    return _reviewed(store.result(config))
+            store = RunStore(workload)
+        Loop(workload, store, group, console, began, warnings).run()
+
+        # 4. Store: put the logs in their final order, and gather the result.
+        result = store.finish()
+    return _reviewed(result)
 
 
 def _check_arguments(
@@ -132,106 +115,6 @@ def _check_arguments(
             raise ConfigError("tensorboard=True needs a workdir.")
     if distributed and workdir is None:
         raise ConfigError("distributed=True needs a workdir, on a disk that all processes share.")
-
-
-def _stored_config(workdir: PathLike | None) -> dict[str, Any] | None:
-    """That of a run that has started. Whether it continues is decided later, under the lock."""
-    directory = RunDirectory(Path(workdir).expanduser()) if workdir else None
-    return directory.stored_config() if directory and directory.has_started() else None
-
-
-def _plan(
-    algorithm: Algorithm,
-    problem: Problem,
-    seeds: Iterable[int],
-    grid: Mapping[str, Iterable[Any]],
-    budget: Budget,
-    stored: dict[str, Any] | None,
-) -> tuple[Sweep, dict[str, Any]]:
-    """The checked runs, and their config."""
-    edited, algorithm = edits.count(), resuming.as_recorded(algorithm, stored)
-    plan = Sweep.create(algorithm, problem, seeds, grid)
-    for spec in plan.variants():
-        spec.algorithm.check(spec.problem.problem)
-    first = plan.specs[0].problem.problem
-    plan = plan.fitted(schedule := resuming.budget_of_schedules(algorithm, first, budget, stored))
-    config = describe_sweep(algorithm, problem, plan, budget, schedule)
-    for spec in plan.variants():
-        iterations = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
-        if warning := spec.algorithm.budget_warning(iterations):
-            _logger.warning(warning, extra=warning_log.NOT_STORED)
-    return plan if edits.count() == edited else plan.refreshed(), config
-
-
-def _continued(
-    directory: RunDirectory, config: dict[str, Any], assume_unchanged: bool
-) -> dict[str, Any] | None:
-    """The stored config, if there is one. Refuses one that `config` does not continue."""
-    earlier = directory.earlier_config(config)
-    if earlier:
-        resuming.check_precision(directory.path, earlier, config)
-        assumed = resuming.check_behaviour(directory.path, earlier, config, assume_unchanged)
-        # Beside the new fingerprint, since there may be no further checkpoint to hold it.
-        if texts := [*earlier.get("warnings", ()), *assumed]:
-            config["warnings"] = texts
-    return earlier
-
-
-def _fill_ledger(
-    store: RunStore,
-    batcher: Batcher,
-    plan: Sweep,
-    config: dict[str, Any],
-    earlier: dict[str, Any] | None,
-) -> RunStore:
-    """Keeps the recorded batches, plans the others, and completes `config`."""
-    for batch in _recorded_batches(plan, earlier["batches"]) if earlier else ():
-        if not store.add(batch).is_finished:
-            batcher.check_recorded(batch)
-    unstarted = _recorded_batches(plan, earlier["unstarted"]) if earlier else []
-    for batch in unstarted if all(map(batcher.allows, unstarted)) else ():
-        store.add(batch)
-    placed = {spec.run for job in store.jobs for spec in job.batch.specs}
-    for batch in batcher.split([spec for spec in plan.specs if spec.run not in placed]):
-        store.add(batch)
-    config["batches"] = [
-        {"runs": [spec.run for spec in job.batch.specs], "width": job.batch.width}
-        for job in store.jobs
-    ]
-    if earlier:
-        unseen = [one for one in config["machines"] if one != earlier["machines"][-1]]
-        config["machines"] = earlier["machines"] + unseen
-    return store
-
-
-def _join_ledger(
-    directory: RunDirectory,
-    plan: Sweep,
-    budget: Budget,
-    own: dict[str, Any],
-    planned: dict[str, Any],
-) -> RunStore:
-    # Code may hold values that are the process's own and have no effect, such as its rank.
-    directory.check_shared({x: own[x] for x in own if x != comparison.SECTION}, planned)
-    if changes := comparison.changes(planned, own):
-        raise ConfigError("The processes have different code or data:\n  " + "\n  ".join(changes))
-    store = RunStore(directory, budget)
-    for batch in _recorded_batches(plan, planned["batches"]):
-        store.add(batch)
-    return store
-
-
-def _recorded_batches(plan: Sweep, entries: list[dict[str, Any]]) -> list[Batch]:
-    return [
-        Batch(specs=[plan.specs[run] for run in entry["runs"]], width=entry["width"])
-        for entry in entries
-    ]
-
-
-def _deal(jobs: list[int], lane_counts: list[int]) -> list[tuple[int, int]]:
-    """Each job with its process. Every process gets one before any gets a second."""
-    seats = sorted((seat, process) for process, n in enumerate(lane_counts) for seat in range(n))
-    return [(job, process) for job, (_, process) in zip(jobs, itertools.cycle(seats))]
 
 
 def _reviewed(result: Result) -> Result:
@@ -250,5 +133,5 @@ def _reviewed(result: Result) -> Result:
     ]
     if touched:
         text = "Runs %s met NaN or infinite values; see their nonfinite counts."
-        _logger.warning(text, touched, extra=warning_log.NOT_STORED)
+        logging.getLogger("jaxrl").warning(text, touched, extra=warning_log.NOT_STORED)
     return result

@@ -39,9 +39,10 @@ def load(path: Path) -> dict[str, np.ndarray]:
 
 
 class _OwnArrays(ocp.type_handlers.NumpyHandler):
-    """Orbax takes NumPy arrays to be equal on all processes, and has only the first write them.
+    """With Orbax's own handlers only the first process can save a batch.
 
-    And when one of its writes fails it abandons the others, which then print tracebacks.
+    That for NumPy writes nothing in the others, and that for JAX refuses a process's own arrays.
+    And when one write fails, as on a full disk, they print tracebacks from their threads.
     """
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:

@@ -10,11 +10,10 @@ from typing import Any
 from jaxrl.core import archive, files
 from jaxrl.core.errors import StorageError
 from jaxrl.core.policy import Policy
-from jaxrl.storage.paths import model_path, policy_path, snapshots_path
+from jaxrl.storage.paths import DIVERGED_FOLDER, model_path, policy_path, snapshots_path
 from jaxrl.storage.progress import Progress
 from jaxrl.storage.result import Snapshots
 
-DIVERGED_FOLDER = "diverged"
 _ORIGIN_FILE = "jaxrl_run.json"
 _PATHS = (snapshots_path, model_path, policy_path)
 
@@ -75,7 +74,7 @@ class Artifacts:
     def lacks_model(self, progress: Progress, run: int, was_finished: bool) -> bool:
         """Whether a finished run's model is missing, or is that of a shorter budget.
 
-        Version 0.1.0 noted no origin. Its model is the last one if the summary said `was_finished`.
+        A model that notes no origin is the last one if the summary said `was_finished`.
         """
         folder = model_path(self._workdir, run)
         try:

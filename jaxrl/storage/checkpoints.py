@@ -1,13 +1,17 @@
 """The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`.
 
 The latter holds the checksums of all other files, and one of those holds that of the progress.
+
+Orbax's `CheckpointManager` cannot do the rotation. It keeps the newest steps whether or not they
+are whole, so it would delete the only good one beside a damaged one. And it can save a step again,
+as a run that ends where it was stopped must, only after that step has been deleted.
 """
 
 import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +19,11 @@ import numpy as np
 
 from jaxrl.core import files, trees, warning_log
 from jaxrl.core.errors import StorageError
-from jaxrl.runner.compile.program import RunState
-from jaxrl.storage.checksums import checksum as json_checksum
+from jaxrl.storage import checksums, migrations
 from jaxrl.storage.progress import Progress
 
-_INDEX, _SEAL = "progress.json", "progress.crc32"
+_INDEX, _INDEX_CHECKSUM = "progress.json", "progress.crc32"
+_Tree = TypeVar("_Tree")
 _logger = logging.getLogger("jaxrl")
 
 
@@ -43,7 +47,7 @@ class Checkpoints:
     ) -> Progress | None:
         """The progress of the newest whole checkpoint.
 
-        That of version 0.1.0 has no checksum, and only the log of metrics can show a change in it.
+        Where that has no checksum, only the log of metrics can show a change in it.
         """
         for iteration in reversed(self.iterations()):
             path = self.directory / str(iteration)
@@ -51,7 +55,7 @@ class Checkpoints:
             found = None if files.checksum(path / _INDEX) is None else _read_index(path)
             if found is None or any(files.checksum(path / x) != crc for x, crc in found[1].items()):
                 fault = "is damaged"
-            elif _SEAL not in found[1] and contradicts_log(found[0]):
+            elif _INDEX_CHECKSUM not in found[1] and contradicts_log(found[0]):
                 fault = "disagrees with metrics.jsonl (if that is the damaged one, delete it)"
             else:
                 return found[0]
@@ -64,14 +68,14 @@ class Checkpoints:
         found = _read_index(self.directory / str(iteration))
         return None if found is None else found[0]
 
-    def save(self, run_state: RunState, progress: Progress, last_whole: int) -> None:
+    def save(self, tree: object, progress: Progress, last_whole: int) -> None:
         """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`."""
         path = self.directory / str(progress.iteration)
         partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
         with files.writing(path):
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                _save_arrays(partial / "state", run_state)
+                _save_arrays(partial / "state", tree)
                 _write_index(partial, progress)
                 files.replace_folder(partial, path)
             finally:
@@ -81,7 +85,7 @@ class Checkpoints:
                 if iteration not in (last_whole, progress.iteration) and not is_spare:
                     shutil.rmtree(self.directory / str(iteration))
 
-    def restore(self, iteration: int, abstract: RunState) -> RunState:
+    def restore(self, iteration: int, abstract: _Tree) -> _Tree:
         """The saved arrays on the devices that `abstract` names, whichever wrote them."""
         path = self.directory / str(iteration) / "state"
         stored = _array_files().load(path)
@@ -89,39 +93,38 @@ class Checkpoints:
             _restore_leaf(name, stored.get(name), like, path)
             for name, like in _stored_names(abstract).items()
         ]
-        run_state: RunState = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
-        return run_state
+        restored: _Tree = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+        return restored
 
 
 def _write_index(path: Path, progress: Progress) -> None:
     data = vars(progress)
-    (path / _SEAL).write_text(f"{json_checksum(data)}\n")
+    (path / _INDEX_CHECKSUM).write_text(f"{checksums.of_json(data)}\n")
     stored = [file for file in sorted(path.rglob("*")) if file.is_file()]
     # The arrays are flushed already.
     for file in (x for x in stored if x.parent in (path, path / "state")):
         files.flush(file)
-    checksums = {file.relative_to(path).as_posix(): files.checksum(file) for file in stored}
-    files.write_document(path / _INDEX, {"progress": data, "checksums": checksums})
+    by_file = {file.relative_to(path).as_posix(): files.checksum(file) for file in stored}
+    files.write_document(path / _INDEX, {"progress": data, "checksums": by_file})
 
 
 def _read_index(path: Path) -> tuple[Progress, dict[str, int]] | None:
     """A checkpoint's progress and the checksums of its files, unless they have been changed."""
     try:
         document = files.read_document(path / _INDEX, "progress", "checksums")
-        data, checksums = document["progress"], dict(document["checksums"])
-        progress = Progress(**data)
-        # Version 0.1.0 wrote neither a seal nor warnings.
-        is_sealed = _SEAL in checksums or "warnings" in data or (path / _SEAL).exists()
-        if is_sealed and int(files.read_text(path / _SEAL)) != json_checksum(data):
+        data, by_file = document["progress"], dict(document["checksums"])
+        progress, own = Progress(**data), path / _INDEX_CHECKSUM
+        is_due = own.name in by_file or not migrations.predates_checksums(_INDEX, data)
+        if (is_due or own.exists()) and int(files.read_text(own)) != checksums.of_json(data):
             return None
     except (StorageError, TypeError, ValueError):
         return None
-    return (progress, checksums) if checksums and str(progress.iteration) == path.name else None
+    return (progress, by_file) if by_file and str(progress.iteration) == path.name else None
 
 
-def _stored_names(run_state: RunState) -> dict[str, Any]:
+def _stored_names(tree: object) -> dict[str, Any]:
     # Orbax would read a slash as a directory.
-    return {name.replace("/", ":"): leaf for name, leaf in trees.named_leaves(run_state).items()}
+    return {name.replace("/", ":"): leaf for name, leaf in trees.named_leaves(tree).items()}
 
 
 def _is_key(leaf: Any) -> bool:
@@ -134,11 +137,11 @@ def _array_files() -> Any:
     return array_files
 
 
-def _save_arrays(path: Path, run_state: RunState) -> None:
+def _save_arrays(path: Path, tree: object) -> None:
     # As NumPy arrays, so that no device layout is stored. Orbax refuses empty ones.
     arrays = {
         name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        for name, leaf in _stored_names(run_state).items()
+        for name, leaf in _stored_names(tree).items()
         if leaf.size
     }
     _array_files().save(path, arrays)

@@ -1,7 +1,6 @@
 """A run directory, held by one command at a time."""
 
 import contextlib
-import functools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -12,20 +11,11 @@ import filelock
 
 from jaxrl.core import files
 from jaxrl.core.errors import ConfigError, StorageError
-from jaxrl.runner.plan import resuming
-from jaxrl.storage import checksums, manifest
+from jaxrl.storage import checksums
 from jaxrl.storage.artifacts import Artifacts
 from jaxrl.storage.checkpoints import Checkpoints
-from jaxrl.storage.paths import OUR_NAMES
-from jaxrl.storage.progress import Progress, Row
-from jaxrl.storage.result import (
-    CONFIG_FILE,
-    METRICS_FILE,
-    SAMPLES_FILE,
-    SUMMARY_FILE,
-    Run,
-    read_summary,
-)
+from jaxrl.storage.paths import CONFIG_FILE, METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE
+from jaxrl.storage.progress import Row, Run
 
 # A network disk remembers for a while that a file was missing.
 _SECONDS_FOR_A_FILE_TO_SHOW = 60
@@ -67,58 +57,14 @@ class RunDirectory:
         """What `config.json` holds, if there is one."""
         if not (self.path / CONFIG_FILE).exists():
             return None
-        required = (*resuming.FIXED_SECTIONS, "seeds", "batches", "machines")
+        required = ("algorithm", "env", "sweep", "seeds", "batches", "machines")
         return checksums.read(self.path / CONFIG_FILE, *required)
 
-    def has_started(self) -> bool:
-        """Whether any batch has saved anything. Until then the stored settings bind nobody."""
-        if (stored := self.stored_config()) is None:
-            return False
-        self._drop_unstarted(stored)
-        return bool(stored["batches"])
-
-    def earlier_config(self, config: dict[str, Any]) -> dict[str, Any] | None:
-        """The stored config, if any run has started. Refuses one that `config` does not continue.
-
-        Its `batches` are those that have started, and `unstarted` the rest of a sweep under way.
-        """
-        if (stored := self.stored_config()) is None:
-            if taken := next((x for name in OUR_NAMES for x in self.path.glob(name)), None):
-                raise StorageError(
-                    f"{self.path} has {taken.relative_to(self.path)} but no {CONFIG_FILE}, so "
-                    "training would overwrite something unknown. Use another workdir."
-                )
-            return None
-        planned = list(stored["batches"])
-        keeps_seeds = config["seeds"][: len(stored["seeds"])] == stored["seeds"]
-        self._drop_unstarted(stored)
-        if not stored["batches"]:
-            return None
-        stored["unstarted"] = planned[len(stored["batches"]) :] if keeps_seeds else []
-        changes = list(resuming.changed_settings(stored, config))
-        if config["seeds"][: len(stored["seeds"])] != stored["seeds"]:
-            was, now = (_abridged(seeds) for seeds in (stored["seeds"], config["seeds"]))
-            changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
-        if changes:
-            raise ConfigError(
-                f"{self.path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-                "Repeat the earlier settings to continue it, or use another workdir."
-            )
-        resuming.announce_moves(stored, config)
-        return stored
-
-    def check_shared(self, own: dict[str, Any], planned: dict[str, Any]) -> None:
-        """Refuses a process whose settings or disk are not those of the first, which `planned`."""
-        sections = sorted(own.keys() - {"machines"})
-        if changes := [
-            str(x)
-            for name in sections
-            for x in resuming.differences((name,), planned[name], own[name])
-        ]:
-            raise ConfigError("The processes have different settings:\n  " + "\n  ".join(changes))
+    def wait_for_config(self, config: dict[str, Any]) -> None:
+        """Refuses a directory in which the config that another process wrote does not show."""
         for _ in range(_SECONDS_FOR_A_FILE_TO_SHOW):
             with contextlib.suppress(StorageError):
-                if planned.items() <= files.read_document(self.path / CONFIG_FILE).items():
+                if config.items() <= files.read_document(self.path / CONFIG_FILE).items():
                     return
             time.sleep(1)
         raise StorageError(
@@ -126,49 +72,9 @@ class RunDirectory:
             "disk that all processes share."
         )
 
-    def _drop_unstarted(self, stored: dict[str, Any]) -> None:
-        """Batches that saved nothing bind nobody: their seeds and their split may still change."""
-        batches, trained = stored["batches"], self.trained_runs()
-        runs_per_seed = sum(len(batch["runs"]) for batch in batches) // len(stored["seeds"])
-        while batches and not (
-            self.checkpoints(len(batches) - 1).iterations() or trained & set(batches[-1]["runs"])
-        ):
-            batches.pop()
-        last_run = max((batch["runs"][-1] for batch in batches), default=-1)
-        del stored["seeds"][last_run // runs_per_seed + 1 :]
-
     def checkpoints(self, batch_index: int) -> Checkpoints:
         """The checkpoints of one batch."""
         return Checkpoints.of_batch(self.path, batch_index)
-
-    def reported_runs(self) -> dict[int, Run]:
-        """Those of the summary, or none if it is missing or damaged."""
-        try:
-            return {run.run: run for run in read_summary(self.path)[0]}
-        except StorageError:
-            return {}
-
-    def trained_runs(self) -> set[int]:
-        """The runs that have left results of any training."""
-        try:
-            runs, summary = read_summary(self.path)
-        except StorageError:
-            return self.artifacts.runs() | {run for run, iteration in self._logged if iteration}
-        # Version 0.1.0 wrote policies ahead of the first checkpoint, so there they prove nothing.
-        saved = self.artifacts.runs() if "manifest" in summary else set()
-        return saved | {run.run for run in runs if run.steps}
-
-    def contradicts(self, progress: Progress) -> bool:
-        """Whether the log had other numbers for any of these rows when the command began."""
-        return any(self._logged.get((x["run"], x["iteration"]), x) != x for x in progress.rows)
-
-    @functools.cached_property
-    def _logged(self) -> dict[tuple[int, int], Row]:
-        try:
-            rows = manifest.read_rows(self.path / METRICS_FILE, skip_damaged=True)
-        except StorageError:
-            return {}
-        return {(row["run"], row["iteration"]): row for row in rows}
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Replaces `config.json`."""
@@ -198,7 +104,3 @@ class RunDirectory:
 
 def _as_lines(rows: Sequence[Row]) -> bytes:
     return "".join(f"{json.dumps(row, allow_nan=False)}\n" for row in rows).encode()
-
-
-def _abridged(seeds: list[int]) -> str:
-    return str(seeds) if len(seeds) <= 8 else f"[{seeds[0]}, {seeds[1]}, ..., {seeds[-1]}]"

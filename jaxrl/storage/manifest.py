@@ -9,11 +9,12 @@ from typing import Any
 
 from jaxrl.core import files
 from jaxrl.core.errors import StorageError
-from jaxrl.storage import checksums
+from jaxrl.storage import checksums, migrations
 from jaxrl.storage.checkpoints import Checkpoints
-from jaxrl.storage.progress import ROW_LABELS, Progress, Row
+from jaxrl.storage.paths import METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE
+from jaxrl.storage.progress import ROW_LABELS, BatchRecord, Progress, Row, Run
 
-LOGS = {"metrics": "metrics.jsonl", "samples": "samples.jsonl"}
+_LOGS = {"metrics": METRICS_FILE, "samples": SAMPLES_FILE}
 REMEDY = "Repeating the training command rebuilds the file."
 
 Manifest = dict[str, dict[str, Any]]
@@ -34,25 +35,23 @@ def of_batch(progress: Progress, runs: Iterable[int]) -> Manifest:
     }
 
 
-def of_checkpoints(workdir: Path, batches: Sequence[Any], runs: Sequence[Any]) -> Manifest:
-    """For a summary of version 0.1.0, which has none: that of the runs whose checkpoints remain."""
+def of_checkpoints(workdir: Path, batches: Sequence[BatchRecord], runs: Sequence[Run]) -> Manifest:
+    """For a summary that has none: that of the runs whose checkpoints remain."""
     found = Manifest()
     for index, batch in enumerate(batches):
         checkpoints = Checkpoints.of_batch(workdir, index)
         own = [runs[run] for run in batch["runs"] if run < len(runs)]
         for progress in filter(None, map(checkpoints.progress_at, checkpoints.iterations())):
-            last_steps = {row["run"]: row["step"] for row in progress.rows}
-            found |= of_batch(
-                progress, (run.run for run in own if _is_summary_of(run, progress, last_steps))
+            steps, failed = {row["run"]: row["step"] for row in progress.rows}, progress.failed_runs
+            matching = (
+                x.run
+                for x in own
+                if migrations.summary_matches(
+                    x.status, x.steps, steps.get(x.run, 0), x.run in failed
+                )
             )
+            found |= of_batch(progress, matching)
     return found
-
-
-def _is_summary_of(run: Any, progress: Progress, last_steps: dict[int, int]) -> bool:
-    if run.status == "diverged":
-        return run.run in progress.failed_runs
-    last = last_steps.get(run.run, 0)
-    return bool(last == run.steps if run.status == "ok" else last <= run.steps)
 
 
 def read_rows(path: Path, *, skip_damaged: bool = False) -> list[Row]:
@@ -80,10 +79,10 @@ def by_run(rows: Iterable[Row]) -> dict[int, list[Row]]:
     return grouped
 
 
-def check_logs(workdir: Path, logs: Logs, runs: Sequence[Any], manifest: Manifest) -> None:
+def check_logs(workdir: Path, logs: Logs, runs: Sequence[Run], manifest: Manifest) -> None:
     """Refuses logs that are not those of the summary. A run under way may be ahead of it."""
     for name, rows in logs.items():
-        grouped, path = by_run(rows), workdir / LOGS[name]
+        grouped, path = by_run(rows), workdir / _LOGS[name]
         if unknown := sorted(grouped.keys() - {run.run for run in runs}):
             raise StorageError(f"{path} has lines of an unknown run {unknown[0]}. {REMEDY}")
         for run in runs:
@@ -97,29 +96,31 @@ def check_logs(workdir: Path, logs: Logs, runs: Sequence[Any], manifest: Manifes
                 raise StorageError(f"{path} {fault}. {REMEDY}")
 
 
-def check_batches(workdir: Path, rows: list[Row], runs: Sequence[Any], batches: Any) -> None:
+def check_batches(
+    workdir: Path, rows: list[Row], runs: Sequence[Run], batches: Sequence[BatchRecord]
+) -> None:
     """Runs of one batch log together, which shows a lost line even without a manifest."""
     grouped, finished = by_run(rows), {run.run for run in runs if run.status == "ok"}
     for batch in batches:
         counts = {run: len(grouped[run]) for run in batch["runs"] if run in finished}
         if len(set(counts.values())) > 1:
             run = min(counts, key=counts.__getitem__)
-            raise StorageError(f"{workdir / LOGS['metrics']} lacks lines of run {run}. {REMEDY}")
+            raise StorageError(f"{workdir / METRICS_FILE} lacks lines of run {run}. {REMEDY}")
 
 
 def _measured(rows: list[Row]) -> list[int]:
-    return [len(rows), checksums.checksum(rows)]
+    return [len(rows), checksums.of_json(rows)]
 
 
-def _against_record(run: Any, rows: list[Row], count: int, checksum: int) -> str | None:
+def _against_record(run: Run, rows: list[Row], count: int, checksum: int) -> str | None:
     if len(rows) < count or (len(rows) > count and run.status != "unfinished"):
         return f"has {len(rows):,} lines of run {run.run}, which logged {count:,}"
-    if checksums.checksum(rows[:count]) != checksum:
+    if checksums.of_json(rows[:count]) != checksum:
         return f"has lines of run {run.run} that are not those that it logged"
     return None
 
 
-def _against_summary(run: Any, rows: list[Row]) -> str | None:
+def _against_summary(run: Run, rows: list[Row]) -> str | None:
     iterations = [row["iteration"] for row in rows]
     if any(first >= second for first, second in itertools.pairwise(iterations)):
         return f"has lines of run {run.run} twice, or out of order"
@@ -131,11 +132,11 @@ def _against_summary(run: Any, rows: list[Row]) -> str | None:
         return fault
     final = {name: value for name, value in rows[-1].items() if name not in ROW_LABELS}
     if run.status == "ok" and (rows[-1]["step"], final) != (run.steps, run.final):
-        return f"and {checksums.SUMMARY_FILE} disagree on the end of run {run.run}"
+        return f"and {SUMMARY_FILE} disagree on the end of run {run.run}"
     return None
 
 
-def _lacks_end(run: Any, rows: list[Row]) -> str | None:
+def _lacks_end(run: Run, rows: list[Row]) -> str | None:
     if rows and rows[-1]["step"] >= run.steps:
         return None
     return f"lacks the last lines of run {run.run}, which took {run.steps:,} steps"

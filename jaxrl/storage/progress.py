@@ -1,15 +1,22 @@
-"""What a batch has done so far. Checkpoints hold it, and the logs are rebuilt from it."""
+"""What a batch and its runs have done so far. The logs are rebuilt from it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 Row = dict[str, Any]
 ROW_LABELS = ("run", "seed", "step", "iteration")
 
 
+class BatchRecord(TypedDict):
+    """A batch in `config.json`."""
+
+    runs: list[int]
+    width: int
+
+
 @dataclasses.dataclass(kw_only=True)
 class Progress:
-    """Plain JSON data."""
+    """Plain JSON data, which each checkpoint holds."""
 
     iteration: int = 0
     rows: list[Row] = dataclasses.field(default_factory=list)
@@ -47,3 +54,28 @@ class Progress:
     def is_finished(self, iterations: int, runs: int) -> bool:
         """Whether a batch of so many runs has nothing left to do."""
         return len(self.failures) == runs or (self.iteration == iterations and self.is_logged)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """One seed of one configuration.
+
+    Attributes:
+      run: Its number in the sweep.
+      overrides: Its values of the swept options.
+      steps: The environment steps that it took.
+      final: The metrics of its last weights, if it finished.
+      nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
+      error: Why it diverged, if it did.
+      warnings: What was found wrong with this run, over every command that trained it.
+    """
+
+    run: int
+    seed: int
+    overrides: dict[str, Any]
+    status: Literal["ok", "diverged", "unfinished"]
+    steps: int
+    final: dict[str, float]
+    nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
+    error: str | None = None
+    warnings: list[str] = dataclasses.field(default_factory=list)

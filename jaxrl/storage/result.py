@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,40 +13,21 @@ from jaxrl.core import archive, files
 from jaxrl.core.errors import ConfigError, StorageError, unknown_name
 from jaxrl.core.files import PathLike
 from jaxrl.core.policy import Policy, load_policy
+from jaxrl.core.problem import as_stored
 from jaxrl.core.record import Record
-from jaxrl.storage import checksums, manifest
-from jaxrl.storage.paths import policy_path, snapshots_path
-from jaxrl.storage.progress import ROW_LABELS, Row
+from jaxrl.storage import checksums, manifest, migrations
+from jaxrl.storage.paths import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    SAMPLES_FILE,
+    SUMMARY_FILE,
+    policy_path,
+    snapshots_path,
+)
+from jaxrl.storage.progress import ROW_LABELS, Row, Run as Run
 
-CONFIG_FILE, SUMMARY_FILE = checksums.CONFIG_FILE, checksums.SUMMARY_FILE
-METRICS_FILE, SAMPLES_FILE = manifest.LOGS["metrics"], manifest.LOGS["samples"]
 # A command that starts replaces the files one after another, so for a moment they may disagree.
 _PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Run:
-    """One seed of one configuration.
-
-    Attributes:
-      run: Its number in the sweep.
-      overrides: Its values of the swept options.
-      steps: The environment steps that it took.
-      final: The metrics of its last weights, if it finished.
-      nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
-      error: Why it diverged, if it did.
-      warnings: What was found wrong with this run, over every command that trained it.
-    """
-
-    run: int
-    seed: int
-    overrides: dict[str, Any]
-    status: Literal["ok", "diverged", "unfinished"]
-    steps: int
-    final: dict[str, float]
-    nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
-    error: str | None = None
-    warnings: list[str] = dataclasses.field(default_factory=list)
 
 
 class Snapshots(Record):
@@ -57,7 +38,10 @@ class Snapshots(Record):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SweepResult:
-    """The runs of a sweep. `config`, `metrics` and `timing` are as in the run's files."""
+    """The runs of a sweep. `config`, `metrics` and `timing` are as in the run's files.
+
+    `config` also has the entries that the file of an older run lacks.
+    """
 
     runs: list[Run]
     config: dict[str, Any] = dataclasses.field(repr=False)
@@ -65,7 +49,7 @@ class SweepResult:
     timing: dict[str, float | None]
     workdir: Path | None
     samples: list[Row] = dataclasses.field(default_factory=list, repr=False)
-    """Some of a language model's replies at each evaluation."""
+    """Some of a language model's completions at each evaluation."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     """Those that concern the whole sweep, such as those of its task. Each run has its own."""
     _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
@@ -167,8 +151,11 @@ def _read_result(workdir: Path) -> SweepResult:
     manifest.check_logs(workdir, logs, runs, recorded)
     manifest.check_batches(workdir, logs["metrics"], runs, batches)
     return SweepResult(
-        runs=runs,
-        config=config,
+        runs=[
+            dataclasses.replace(x, overrides=migrations.completed(as_stored(x.overrides)))
+            for x in runs
+        ],
+        config=migrations.upgraded(config),
         metrics=logs["metrics"],
         samples=logs["samples"],
         timing=summary["timing"],

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import jaxrl
 from jaxrl.core import hardware
 from jaxrl.runner.compile import program
+from jaxrl.runner.run import batch_trainer
 from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.runner.run.loop import Loop
 from tests.helpers import cpu_only, saved_arrays
@@ -103,6 +105,55 @@ def test_a_users_callback_is_never_called_from_two_threads(cores, overlaps):
     cores(2)
     jaxrl.train(Walk(pause=1), PROBLEM, iterations=1, seeds=range(2))
     assert overlaps == [1, 1]
+
+
+class Solving(Walk):
+    """Solves `systems` linear systems of 16 equations at each step."""
+
+    systems: int = 1
+
+    def step(self, key, problem, state, iteration):
+        matrices = jax.random.normal(key, (self.systems, 16, 16))
+        solved = jax.lax.linalg.lu(matrices)[0].sum()
+        return state, {"solved": solved}
+
+
+@pytest.mark.parametrize(("systems", "at_once"), [(48, 2), (49, 1)])
+def test_batches_take_turns_if_their_lapack_calls_could_fill_the_thread_pool(
+    systems, at_once, cores, overlaps, monkeypatch
+):
+    """jaxlib splits a stack of 200,000 operations. No step runs, so a failure cannot hang."""
+    cores(2)
+    monkeypatch.setattr(BatchTrainer, "advance", _only_count)
+    jaxrl.train(Solving(systems=systems), PROBLEM, iterations=1, seeds=range(2))
+    assert max(overlaps) == at_once
+
+
+def _only_count(trainer, limit):
+    trainer.progress.iteration = limit
+
+
+def test_batches_draw_their_first_weights_in_turn_and_restore_without_waiting(
+    cores, monkeypatch, tmp_path
+):
+    cores(2)
+    active, counts, init = [], [], program.Program.init.fget
+
+    def counted(compiled):
+        def call(*inputs):
+            active.append(None)
+            time.sleep(0.2)
+            counts.append(len(active))
+            active.pop()
+            return init(compiled)(*inputs)
+
+        return mock.Mock(wraps=init(compiled), side_effect=call)
+
+    monkeypatch.setattr(program.Program, "init", property(counted))
+    jaxrl.train(Walk(), PROBLEM, iterations=1, seeds=range(2), workdir=tmp_path)
+    monkeypatch.setattr(batch_trainer, "_initializing", None)  # Taking it would fail.
+    jaxrl.train(Walk(), PROBLEM, iterations=2, seeds=range(2), workdir=tmp_path)
+    assert counts == [1, 1]
 
 
 def test_a_with_blocks_precision_reaches_every_core(cores, tmp_path):

@@ -32,7 +32,7 @@ def train(library, **arguments):
 
 
 @pytest.fixture(autouse=True)
-def _one_lane(monkeypatch):
+def _one_worker(monkeypatch):
     monkeypatch.setattr(jaxrl.core.hardware, "cpu_count", lambda: 1)
 
 

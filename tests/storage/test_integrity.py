@@ -17,6 +17,7 @@ from jaxrl.runner.run.loop import Loop
 from jaxrl.storage import manifest
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.history import History
 from tests.helpers import assert_trees_equal, checkpoints, read_json, snapshot
 from tests.promises import stored
 from tests.toys import Clock, Constant, Nothing, Walk
@@ -206,9 +207,10 @@ def test_so_are_its_samples_and_its_summary(has_checkpoints, tmp_path):
 def test_a_changed_number_in_a_checkpoint_of_the_release_is_found_by_its_log(tmp_path):
     directory = RunDirectory(of_the_release("fictitious_play", tmp_path))
     saved, newest = directory.checkpoints(0), checkpoints(directory.path)[-1]
-    assert saved.latest_progress(directory.contradicts).iteration == int(newest.name)
+    contradicts = History(directory).contradicts
+    assert saved.latest_progress(contradicts).iteration == int(newest.name)
     edit(newest / "progress.json", flatter)
-    earlier = saved.latest_progress(directory.contradicts)
+    earlier = saved.latest_progress(contradicts)
     assert earlier is None or earlier.iteration < int(newest.name)
 
 

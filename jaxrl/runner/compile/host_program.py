@@ -25,39 +25,40 @@ class HostProgram:
     """A `Program` of width 1. Its state has no axis of runs, since adding one would copy it."""
 
     def __init__(self, structure: Any, problem: StaticProblem) -> None:
-        self._problem, run_state = problem, abstract_run_state(structure, problem)
-        self._shardings = abstract_algorithm(structure).shardings(run_state.state)
-        state = run_state.state
+        self._problem, run = problem, abstract_run_state(structure, problem)
+        self._shardings = abstract_algorithm(structure).shardings(run.state)
+        state = run.state
         if self._shardings is not None:
             state = jax.tree.map(lambda x, place: x.update(sharding=place), state, self._shardings)
-        books = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), run_state.replace(state=None))
-        self.shapes = books.replace(state=state)
-        self.has_snapshots, self.calls_python, self.device = True, True, None
+        stats = jax.tree.map(lambda x: x.update(shape=(1, *x.shape)), run.replace(state=None))
+        self.shapes = stats.replace(state=state)
+        self.has_snapshots, self.device = True, None
+        self.calls_python, self.blocks_thread_pool = True, False
         self.external_bytes, self.external_limit = 0, None
 
     def wait_until_compiled(self) -> None:
         """Its parts compile as they are first called."""
 
     def init(self, algorithms: Any, seeds: Any) -> RunState:
-        """The first state, with empty books."""
+        """The first state, with empty metrics."""
         algorithm, seed = select_run((algorithms, seeds), 0)
         state = algorithm.init(stream_key(seed, Stream.INIT), self._problem.problem)
         blank: RunState = trees.zeros_like(self.shapes.replace(state=None))
         return blank.replace(state=self._placed(state))
 
     def advance(
-        self, algorithms: Any, seeds: Any, run_state: RunState, start: Any, stop: Any
+        self, algorithms: Any, seeds: Any, run: RunState, start: Any, stop: Any
     ) -> RunState:
-        """Like a compiled one, it may use `run_state` up."""
+        """Like a compiled one, it may use `run` up."""
         algorithm, seed = select_run((algorithms, seeds), 0)
-        state, books = run_state.state, run_state.replace(state=None)
+        state, stats = run.state, run.replace(state=None)
         for iteration in map(type(start), range(start, stop)):
-            if books.diverged_at[0]:  # The next logging point, which reports it, may be far off.
+            if stats.diverged_at[0]:  # The next logging point, which reports it, may be far off.
                 break
             key = stream_key(seed, Stream.TRAIN, iteration)
             state, metrics = algorithm.step(key, self._problem.problem, state, iteration)
-            state, books = self._placed(state), _tally(books, as_tallies(metrics), iteration)
-        return books.replace(state=state)
+            state, stats = self._placed(state), _tally(stats, as_tallies(metrics), iteration)
+        return stats.replace(state=state)
 
     def evaluate(self, algorithms: Any, seeds: Any, state: Any, iteration: Any) -> Any:
         """The scores and the snapshots."""

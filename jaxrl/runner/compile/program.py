@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import gc
+import math
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.core.policy import Policy
-from jaxrl.core.problem import StaticProblem, external_memory_of
+from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.core.record import Record
 from jaxrl.runner.compile.xla_options import compiled, compiler_options
@@ -25,6 +26,11 @@ from jaxrl.runner.compile.xla_options import compiled, compiler_options
 # A run has diverged once a metric is faulty for this many iterations in a row.
 PATIENCE = 5
 
+# The result's shape and the routine of each call to LAPACK for a stack of matrices.
+_BATCHED_LAPACK = re.compile(
+    r'= \(?\w+\[(\d+(?:,\d+){2,})\].*custom_call_target="lapack_\w(\w+?)_ffi'
+)
+_LEAST_FLOPS_THAT_JAXLIB_SPLITS = 200_000
 _SEED = jax.ShapeDtypeStruct((), jnp.uint32)
 _COUNTER = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -41,15 +47,15 @@ class RunState(Record):
     """The number of iterations after which the run diverged, or 0."""
 
 
-def tally(run_state: RunState, tallies: Tallies, iteration: jax.Array) -> RunState:
+def tally(run: RunState, tallies: Tallies, iteration: jax.Array) -> RunState:
     """Adds one iteration's metrics, and notes whether they show divergence."""
-    alive = run_state.diverged_at == 0
-    streaks = {name: (run_state.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
+    alive = run.diverged_at == 0
+    streaks = {name: (run.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
     diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
-    return run_state.replace(
-        tallies=jax.tree.map(jnp.add, run_state.tallies, tallies),
-        streaks=trees.select(alive, streaks, run_state.streaks),
-        diverged_at=jnp.where(diverges, iteration + 1, run_state.diverged_at),
+    return run.replace(
+        tallies=jax.tree.map(jnp.add, run.tallies, tallies),
+        streaks=trees.select(alive, streaks, run.streaks),
+        diverged_at=jnp.where(diverges, iteration + 1, run.diverged_at),
     )
 
 
@@ -76,16 +82,16 @@ class Program:
         self, structure: Any, problem: StaticProblem, width: int, device: Any = None
     ) -> None:
         self.device = device or hardware.devices()[0]
-        self._external = external_memory_of(problem.problem)
-        run_state = abstract_run_state(structure, problem)
+        self._external = problem.external_memory
+        run = abstract_run_state(structure, problem)
         place = jax.sharding.make_single_device_sharding(self.device)
         algorithms, seeds, self.shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=place),
-            (abstract_algorithm(structure), _SEED, run_state),
+            (abstract_algorithm(structure), _SEED, run),
         )
 
         def init(algorithm: Algorithm, seed: jax.Array) -> RunState:
-            blank = trees.zeros_like(run_state.replace(state=None))
+            blank = trees.zeros_like(run.replace(state=None))
             return blank.replace(state=_init(problem, algorithm, seed))
 
         advance = _for_each_run(functools.partial(_advance, problem), width)
@@ -111,7 +117,7 @@ class Program:
 
     @property
     def advance(self) -> Any:
-        """`(algorithms, seeds, run_state, start, stop) -> run_state`. It uses the run_state up."""
+        """`(algorithms, seeds, run_state, start, stop) -> run_state`. It uses the state up."""
         return self._advance.result()
 
     @property
@@ -127,20 +133,28 @@ class Program:
     @functools.cached_property
     def calls_python(self) -> bool:
         """Whether any part has one of JAX's callbacks."""
-        parts = (self.init, self.advance, self.evaluate)
-        return any(re.search(r'custom_call_target="\w*callback', x.as_text()) for x in parts)
+        return any(re.search(r'custom_call_target="\w*callback', text) for text in self._texts)
+
+    @functools.cached_property
+    def blocks_thread_pool(self) -> bool:
+        """Whether training has a thread of XLA's pool wait for the others.
+
+        jaxlib spreads a large stack of LAPACK calls over the pool from within it. With as many
+        such calls at once as the pool has threads, none is left to do the work.
+        """
+        calls = (call for text in self._texts[1:] for call in _BATCHED_LAPACK.findall(text))
+        return any(_is_split(shape, routine) for shape, routine in calls)
 
     def wait_until_compiled(self) -> None:
         """So that compiling is not timed as training."""
-        wait([self._init, self._advance, self._evaluate])
+        parts = self._parts  # This waits.
         if self._external:
-            self._external.prepare((self.init, self.advance, self.evaluate), self.device)
+            self._external.prepare(parts, self.device)
 
     @functools.cached_property
     def external_bytes(self) -> int:
         """The memory that a library such as Warp takes for these programs, unseen by XLA."""
-        parts = (self.init, self.advance, self.evaluate)
-        return self._external.needed(parts, self.device) if self._external else 0
+        return self._external.needed(self._parts, self.device) if self._external else 0
 
     @property
     def external_limit(self) -> int | None:
@@ -148,7 +162,7 @@ class Program:
         return self._external.available(self.device) if self._external else None
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
-        """Those of some specs."""
+        """Those of some runs."""
         stacked = jax.device_get(jax.vmap(lambda one, x: one.policy(x))(algorithms, state))
         return [jax.tree.map(jax.device_put, select_run(stacked, index)) for index in indices]
 
@@ -159,8 +173,16 @@ class Program:
         return max(
             int(getattr(sizes, "temp_size_in_bytes", 0))
             + max(int(getattr(sizes, "argument_size_in_bytes", 0)) - state, 0)
-            for sizes in (x.memory_analysis() for x in (self.init, self.advance, self.evaluate))
+            for sizes in (x.memory_analysis() for x in self._parts)
         )
+
+    @property
+    def _parts(self) -> tuple[Any, Any, Any]:
+        return self.init, self.advance, self.evaluate
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        return [part.as_text() for part in self._parts]
 
 
 compile_program = functools.lru_cache(maxsize=64)(Program)
@@ -190,6 +212,14 @@ def abstract_algorithm(structure: Any) -> Any:
     return structure.unflatten([jax.ShapeDtypeStruct((), jnp.float32)] * structure.num_leaves)
 
 
+def _is_split(shape: str, routine: str) -> bool:
+    """By an upper bound on jaxlib's estimate of the work, which is tight for linear solves."""
+    *stack, rows, columns = map(int, shape.split(","))
+    factor = 1 if routine in ("potrf", "getrf", "trsm") else 30
+    flops = factor * math.prod(stack) * rows * columns * max(rows, columns)
+    return math.prod(stack) > 1 and flops >= _LEAST_FLOPS_THAT_JAXLIB_SPLITS
+
+
 def _for_each_run(function: Callable[..., Any], width: int) -> Callable[..., Any]:
     """Maps over the algorithms, the seeds and the states, and not over the counters after them.
 
@@ -200,7 +230,7 @@ def _for_each_run(function: Callable[..., Any], width: int) -> Callable[..., Any
     def mapped(*arguments: Any) -> Any:
         runs, counters = arguments[:3], arguments[3:]
         if width > 1 or hardware.platform() != "cpu":
-            return jax.vmap(lambda *run: function(*run, *counters))(*runs)
+            return jax.vmap(lambda *one: function(*one, *counters))(*runs)
         outputs = function(*jax.tree.map(lambda x: x.reshape(x.shape[1:]), runs), *counters)
         return jax.tree.map(lambda x: jnp.asarray(x)[None], outputs)
 
@@ -227,16 +257,16 @@ def _advance(
     problem: StaticProblem,
     algorithm: Algorithm,
     seed: jax.Array,
-    run_state: RunState,
+    run: RunState,
     start: jax.Array,
     stop: jax.Array,
 ) -> RunState:
-    def iterate(iteration: jax.Array, run_state: RunState) -> RunState:
-        state, tallies = _step(problem, algorithm, seed, run_state.state, iteration)
-        return tally(run_state.replace(state=state), tallies, iteration)
+    def iterate(iteration: jax.Array, run: RunState) -> RunState:
+        state, tallies = _step(problem, algorithm, seed, run.state, iteration)
+        return tally(run.replace(state=state), tallies, iteration)
 
     # The bounds are arguments, so chunks of any length share one program.
-    result: RunState = jax.lax.fori_loop(start, stop, iterate, run_state)
+    result: RunState = jax.lax.fori_loop(start, stop, iterate, run)
     return result
 
 

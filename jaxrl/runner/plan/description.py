@@ -7,34 +7,36 @@ from jaxrl.core import hardware
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.behaviour import comparison, edits, fingerprints
 from jaxrl.core.config import describe, plans_of
-from jaxrl.core.problem import SCORE_RANGE, Problem, task_options
+from jaxrl.core.problem import Problem, as_stored, is_built_in, task_options
+from jaxrl.core.score_ranges import common_range
 from jaxrl.runner.plan import sources
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.sweep import Sweep
 
 
 def describe_sweep(
-    algorithm: Algorithm, problem: Problem, plan: Sweep, budget: Budget, schedule: Budget
+    algorithm: Algorithm, problem: Problem, sweep: Sweep, budget: Budget, schedule: Budget
 ) -> dict[str, Any]:
     """`schedule` is the budget to which the options that follow one are fitted."""
-    variants = plan.variants()
+    variants = sweep.variants()
     tasks = {spec.problem: task_options(spec.overrides) for spec in variants}
     problems = [x.problem for x in tasks]
-    ranges = {json.dumps(describe(getattr(x, SCORE_RANGE, None))) for x in problems}
     fitted: dict[str, Any] = {"steps": schedule.steps, "iterations": schedule.iterations}
     options = list(plans_of(algorithm))
     # Under a budget in iterations, a sweep over sizes has a schedule in steps for each.
-    varied = [x for x in options if len({getattr(one.algorithm, x) for one in plan.specs}) > 1]
-    fitted |= {"options": options, "varied": [x for x in varied if x not in plan.grid]}
+    varied = [
+        x for x in options if len({getattr(one.algorithm, x) for one in sweep.configurations}) > 1
+    ]
+    fitted |= {"options": options, "varied": [x for x in varied if x not in sweep.grid]}
     algorithm = schedule.fit(algorithm, problems[0]).pinned()
     config: dict[str, Any] = {
-        "algorithm": {"name": algorithm.label, **describe(algorithm)},
-        "env": problem.describe(),
-        "seeds": plan.seeds,
-        "sweep": plan.grid,
-        "score_metric": algorithm.score_metric,
-        "minimizes_score": algorithm.minimizes_score,
-        "score_range": json.loads(ranges.pop()) if len(ranges) == 1 else None,
+        "algorithm": as_stored({"name": algorithm.label, **describe(algorithm)}),
+        "env": as_stored(problem.describe()),
+        "seeds": sweep.seeds,
+        "sweep": as_stored(sweep.grid),
+        **algorithm.describe_score(),
+        "score_range": common_range(problems),
+        "built_in_task": is_built_in(problem),
         "steps": budget.steps,
         "iterations": budget.iterations,
         "schedule": fitted if options else None,

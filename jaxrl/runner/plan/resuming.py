@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import migrations
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.behaviour import comparison
 from jaxrl.core.behaviour.fingerprints import without_addresses
@@ -17,8 +16,10 @@ from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.record import type_name
 from jaxrl.runner.plan import sources
 from jaxrl.runner.plan.budget import Budget
+from jaxrl.storage import migrations
+from jaxrl.storage.history import History
 
-FIXED_SECTIONS = ("algorithm", "env", "sweep")
+_FIXED_SECTIONS = ("algorithm", "env", "sweep")
 _PRECISION = {"matmul_precision": "JAX_DEFAULT_MATMUL_PRECISION", "x64": "JAX_ENABLE_X64"}
 _MOST_CHANGES_SHOWN = 12
 _logger = logging.getLogger("jaxrl")
@@ -28,7 +29,7 @@ def as_recorded(algorithm: Algorithm, stored: dict[str, Any] | None) -> Algorith
     """Gives the options that were left open the fixed values that a stored run has for them."""
     if stored is None or stored["algorithm"].get("type") != type_name(type(algorithm)):
         return algorithm
-    recorded = migrations.completed(stored["algorithm"])
+    recorded = migrations.upgraded(stored)["algorithm"]
     fitted = (stored.get("schedule") or {}).get("options", ())
     kept = [name for name in algorithm.derived_options if getattr(algorithm, name) is None]
     kept += [name for name in plans_of(algorithm) if name not in fitted]
@@ -54,19 +55,36 @@ def budget_of_schedules(
     return first
 
 
+def continued(history: History, config: dict[str, Any], assume_unchanged: bool) -> dict[str, Any]:
+    """`config`, with the stored sweep's machines and warnings. It must continue that sweep."""
+    if (stored := history.config) is None:
+        history.check_no_foreign_files()
+        return config
+    path, seeds = history.directory.path, history.started_seeds
+    changes = list(changed_settings(stored, config))
+    if config["seeds"][: len(seeds)] != seeds:
+        was, now = _abridged(seeds), _abridged(config["seeds"])
+        changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
+    if changes:
+        raise ConfigError(
+            f"{path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
+            "Repeat the earlier settings to continue it, or use another workdir."
+        )
+    _announce_moves(stored, config)
+    _check_precision(path, stored, config)
+    # Beside the new fingerprint, since there may be no further checkpoint to hold them.
+    texts = stored.get("warnings", []) + _check_behaviour(path, stored, config, assume_unchanged)
+    machines = stored["machines"] + [x for x in config["machines"] if x != stored["machines"][-1]]
+    return config | {"machines": machines} | ({"warnings": texts} if texts else {})
+
+
 def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
     """An option that the stored run lacks counts as the value that gives its old behaviour."""
-    moved = sources.moves(stored, config)
-    for section in FIXED_SECTIONS:
-        if stored[section] == config[section]:
-            continue
-        if section == "env":
-            old = migrations.completed_task(stored[section], config[section])
-        else:
-            old = migrations.completed(stored[section])
-        pair = old, config[section]
+    moved, upgraded = sources.moves(stored, config), migrations.upgraded(stored, config)
+    for section in (x for x in _FIXED_SECTIONS if stored[x] != config[x]):
+        pair = upgraded[section], config[section]
         if comparison.SECTION in stored:  # What is in a file is compared, and not where it is.
-            pair = without_addresses(old), without_addresses(config[section])
+            pair = without_addresses(pair[0]), without_addresses(pair[1])
         for change in differences((section,), *pair):
             is_newer = change.old is not ABSENT and _lacks(stored, change.path)
             if change.path not in moved:
@@ -77,13 +95,12 @@ def changed_settings(stored: dict[str, Any], config: dict[str, Any]) -> Iterator
         yield f"algorithm.{name}: each configuration has a value of its own, so leave it unset"
 
 
-def check_behaviour(
+def _check_behaviour(
     path: Path, stored: dict[str, Any], config: dict[str, Any], assume_unchanged: bool
 ) -> list[str]:
     """Refuses a run whose task or algorithm does something else now, or returns a warning of it."""
-    changes = comparison.changes(stored, config)
-    if comparison.SECTION not in stored:
-        changes += _corrected_physics(config)
+    changes = comparison.changes(migrations.upgraded(stored, config), config)
+    changes += migrations.corrected_physics(stored, config)
     if not changes:
         return []
     if (hidden := len(changes) - _MOST_CHANGES_SHOWN) > 1:
@@ -99,7 +116,7 @@ def check_behaviour(
     return [text]
 
 
-def check_precision(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
+def _check_precision(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
     """Refuses to continue a run in another precision."""
     old, new = stored["machines"][-1], config["machines"][-1]
     # A CPU multiplies in full precision by default, which other devices must be asked for.
@@ -116,20 +133,15 @@ def check_precision(path: Path, stored: dict[str, Any], config: dict[str, Any]) 
             )
 
 
-def announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
+def _announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
     """Another device or version rounds differently, which changes no problem."""
     moves = differences(("machine",), stored["machines"][-1], config["machines"][-1])
     if listed := "; ".join(str(move) for move in moves if move.path[1] not in _PRECISION):
         _logger.warning("Results may now differ from an unbroken run's: %s", listed)
 
 
-def _corrected_physics(config: dict[str, Any]) -> Iterator[str]:
-    """Of a run that is older than fingerprints: the tasks that its own description leaves out."""
-    for task in config[comparison.SECTION]["tasks"]:
-        swept = {f"the task with {task.get('swept')}": task}
-        for name, described in (swept | task.get("wraps", {})).items():
-            if described.get(migrations.LEGACY_PHYSICS) is False:
-                yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
+def _abridged(seeds: list[int]) -> str:
+    return str(seeds) if len(seeds) <= 8 else f"[{seeds[0]}, {seeds[1]}, ..., {seeds[-1]}]"
 
 
 def _lacks(stored: Any, path: tuple[str | int, ...]) -> bool:

@@ -7,6 +7,8 @@ A source is JSON data: the dotted `option` that names it, that `name`, and the c
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxrl.storage import migrations
+
 Sources = list[dict[str, Any]]
 
 
@@ -28,10 +30,9 @@ def changes(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[str]:
 def moves(stored: dict[str, Any], config: dict[str, Any]) -> set[tuple[str, ...]]:
     """The paths of the options that may differ, since they lead to the same content."""
     options = [new["option"] for old, new in _pairs(stored, config) if old["files"] == new["files"]]
-    if "sources" not in stored:  # The checksum of its weights is all that such a run recorded.
-        for option in (source["option"] for source in config.get("sources", ())):
-            old, new = (_value(x["algorithm"], f"{option}_checksum") for x in (stored, config))
-            options += [option] * (old is not None and old == new)
+    for new in () if "sources" in stored else config.get("sources", ()):
+        if migrations.has_same_weights(stored["algorithm"], config["algorithm"], new["option"]):
+            options.append(new["option"])
     paths = [("algorithm", *option.split(".")) for option in options]
     return {*paths, *((*path[:-1], "revision") for path in paths)}
 
@@ -39,9 +40,3 @@ def moves(stored: dict[str, Any], config: dict[str, Any]) -> set[tuple[str, ...]
 def _pairs(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     pairs = zip(stored.get("sources", ()), config.get("sources", ()), strict=False)
     return (pair for pair in pairs if pair[0]["option"] == pair[1]["option"])
-
-
-def _value(options: Any, dotted: str) -> Any:
-    for name in dotted.split("."):
-        options = options.get(name) if isinstance(options, dict) else None
-    return options

@@ -1,4 +1,4 @@
-"""Expands seeds and a grid of options into runs, and a budget into iterations."""
+"""Expands seeds and a grid of options into runs."""
 
 import collections
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 
 from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour.hashing import is_a_credential, without_credentials
 from jaxrl.core.config import checked, describe, find_option, override, plain
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import TASK_PREFIX, StaticProblem, with_options
@@ -28,6 +29,11 @@ class RunSpec:
     overrides: dict[str, Any]
     algorithm: Algorithm
     problem: StaticProblem
+
+    @property
+    def program_key(self) -> tuple[Any, StaticProblem]:
+        """The static options and the problem. Runs that agree in these share a program."""
+        return jax.tree.structure(self.algorithm), self.problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,16 +80,19 @@ class Sweep:
         }
         return cls(seeds=seeds, grid=recorded, specs=specs)
 
+    @property
+    def configurations(self) -> list[RunSpec]:
+        """The runs of the first seed."""
+        return self.specs[: len(self.specs) // len(self.seeds)]
+
     def variants(self) -> list[RunSpec]:
         """One run for each program that is compiled."""
-        first = self.specs[: len(self.specs) // len(self.seeds)]
-        return list({(jax.tree.structure(x.algorithm), x.problem): x for x in first}.values())
+        return list({spec.program_key: spec for spec in self.configurations}.values())
 
     def fitted(self, budget: Budget) -> Self:
         """With every schedule fitted to a budget."""
-        first = self.specs[: len(self.specs) // len(self.seeds)]
-        fits = itertools.cycle([budget.fit(x.algorithm, x.problem.problem) for x in first])
-        specs = [dataclasses.replace(x, algorithm=next(fits)) for x in self.specs]
+        fits = [budget.fit(x.algorithm, x.problem.problem) for x in self.configurations]
+        specs = [dataclasses.replace(x, algorithm=fits[x.run % len(fits)]) for x in self.specs]
         return dataclasses.replace(self, specs=specs)
 
     def refreshed(self) -> Self:
@@ -98,6 +107,7 @@ def _configurations(
 ) -> Iterator[dict[str, Any]]:
     """The overrides, algorithm and problem of each combination."""
     problems: dict[str, tuple[StaticProblem, dict[str, Any]]] = {}
+    hidden = without_credentials(dict(choices))
     for values in itertools.product(*choices.values()):
         changes = dict(zip(choices, map(plain, values), strict=True))
         of_task = {name: changes.pop(name) for name in choices if name.startswith(TASK_PREFIX)}
@@ -106,7 +116,10 @@ def _configurations(
         varied, labels = problems[repr(of_task)]
         configured = override(algorithm, changes).pinned()
         labels = labels | {name: _value_of(configured, name) for name in changes}
-        overrides = {name: labels[name] for name in choices}
+        for name, value in zip(choices, values, strict=True):
+            if is_a_credential(name, value):
+                labels[name] = hidden[name][choices[name].index(value)]
+        overrides = without_credentials({name: labels[name] for name in choices})
         yield {"overrides": overrides, "algorithm": configured, "problem": varied}
 
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import warning_log
-from jaxrl.core.metrics import is_faulty, to_numbers
+from jaxrl.core.metrics import Tallies, is_faulty, to_numbers
 from jaxrl.core.policy import Policy
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.host_program import HostProgram
@@ -22,8 +22,8 @@ from jaxrl.storage.progress import Progress, Row
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
 _CHUNK_SECONDS = 1.0
-# Batches that draw their first weights at the same time can deadlock in XLA's pool of threads.
-_starting = threading.Lock()
+# Orthogonal initialisers block XLA's thread pool: see `Program.blocks_thread_pool`.
+_initializing = threading.Lock()
 _logger = logging.getLogger("jaxrl")
 
 
@@ -42,10 +42,10 @@ class BatchTrainer:
         self.batch, self.progress, self._program, self._clock = batch, progress, program, clock
         inputs = self._without_failed(batch.inputs())
         self._inputs: tuple[Any, Any] = jax.device_put(inputs, program.device)
-        with _starting:
-            self.run_state: RunState = run_state or jax.block_until_ready(
-                program.init(*self._inputs)
-            )
+        if run_state is None:
+            with _initializing:
+                run_state = jax.block_until_ready(program.init(*self._inputs))
+        self.run_state: RunState = run_state
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: tuple[int, Any] | None = None
         self._warned: set[str] = set()
@@ -65,41 +65,14 @@ class BatchTrainer:
 
     def log(self, *, is_last: bool, evaluates: bool) -> list[Row]:
         """Marks runs that have diverged, and returns a row for each that was alive."""
-        iteration = self.progress.iteration
         scores = self._evaluation()[0] if evaluates else {}
-        books = jax.device_get(self.run_state.replace(state=None))
+        stats = jax.device_get(self.run_state.replace(state=None))
         rows = []
         for index, spec in self._alive():
-            own_scores, own_books = select_run((scores, books), index)
-            numbers, error = to_numbers(own_scores), None
-            # A budget too short to exhaust the patience must not hide a run that never worked.
-            patience = min(PATIENCE, iteration) if is_last else PATIENCE
-            causes = [name for name, streak in own_books.streaks.items() if streak >= patience]
-            broken = [name for name, value in numbers.items() if not math.isfinite(value)]
-            if is_last:  # A final score of episodes that were mostly cut short is no score.
-                broken = [name for name, tally in own_scores.items() if is_faulty(tally)]
-            if causes or broken:
-                error = f"NaN or infinite values persist ({', '.join(causes or broken)})."
-            elif is_last:
-                error = spec.algorithm.failure(numbers | to_numbers(own_books.tallies))
-            if error:
-                self._fail(spec, int(own_books.diverged_at) or iteration, error)
-                numbers = {}
-            if iteration:
-                numbers |= to_numbers(own_books.tallies)
-            if iteration and not error:
-                self._warn(spec, numbers)
-            rows.append(
-                {
-                    "run": spec.run,
-                    "seed": spec.seed,
-                    "step": iteration * self._steps_per_iteration,
-                    "iteration": iteration,
-                    **{name: x if math.isfinite(x) else None for name, x in numbers.items()},
-                }
-            )
+            own_scores, own_stats = select_run((scores, stats), index)
+            rows.append(self._labels(spec) | self._metrics(spec, own_scores, own_stats, is_last))
         self.progress.rows += rows
-        cleared = jax.device_put(jax.tree.map(np.zeros_like, books.tallies), self._program.device)
+        cleared = jax.device_put(jax.tree.map(np.zeros_like, stats.tallies), self._program.device)
         self.run_state = self.run_state.replace(tallies=cleared)
         if len(self._alive()) < len(rows):
             self._inputs, self.run_state = self._without_failed((self._inputs, self.run_state))
@@ -111,14 +84,13 @@ class BatchTrainer:
         found = self._program.policies(self._inputs[0], self.run_state.state, list(runs))
         return dict(zip(runs.values(), found, strict=True))
 
-    def samples(self, problem: Any) -> list[Row]:
+    def samples(self) -> list[Row]:
         """What the latest evaluation shows for people to read, if anything."""
-        iteration, specs = self.progress.iteration, {x.run: x for x in self.batch.specs}
-        labels = {"step": iteration * self._steps_per_iteration, "iteration": iteration}
+        specs = {spec.run: spec for spec in self.batch.specs}
         return [
-            {"run": run, "seed": specs[run].seed, **labels, **sample}
+            self._labels(specs[run]) | sample
             for run, arrays in self.snapshots().items()
-            for sample in specs[run].algorithm.samples(problem, arrays)
+            for sample in specs[run].algorithm.samples(self.batch.problem.problem, arrays)
         ]
 
     def snapshots(self) -> dict[int, dict[str, np.ndarray]]:
@@ -127,6 +99,30 @@ class BatchTrainer:
             return {}
         stacked = self._evaluation()[1]
         return {spec.run: select_run(stacked, index) for index, spec in self._alive()}
+
+    def release(self) -> None:
+        """Stops any work that a run stepped from Python has left going."""
+        if not self.batch.is_compiled:
+            self.batch.specs[0].algorithm.release(self.batch.problem.problem)
+
+    def _labels(self, spec: RunSpec) -> Row:
+        iteration = self.progress.iteration
+        step = iteration * self._steps_per_iteration
+        return {"run": spec.run, "seed": spec.seed, "step": step, "iteration": iteration}
+
+    def _metrics(self, spec: RunSpec, scores: Tallies, stats: RunState, is_last: bool) -> Row:
+        """Those of one run at a logging point. One that has diverged has no scores."""
+        iteration, numbers = self.progress.iteration, to_numbers(scores)
+        trained = to_numbers(stats.tallies) if iteration else {}
+        error = _divergence(scores, stats, iteration, is_last)
+        if is_last and not error:
+            error = spec.algorithm.failure(numbers | trained)
+        if error:
+            self._fail(spec, int(stats.diverged_at) or iteration, error)
+        elif iteration:
+            self._warn(spec, numbers | trained)
+        logged = trained if error else numbers | trained
+        return {name: x if math.isfinite(x) else None for name, x in logged.items()}
 
     def _evaluation(self) -> Any:
         iteration = self.progress.iteration
@@ -147,7 +143,7 @@ class BatchTrainer:
         if not alive or not self.progress.failures:
             return tree
         for index in sorted(set(range(self.batch.width)).difference(alive)):
-            tree = _copy_member(tree, alive[0], index)
+            tree = _copy_run(tree, alive[0], index)
         return tree
 
     def _fail(self, spec: RunSpec, iteration: int, error: str) -> None:
@@ -164,9 +160,22 @@ class BatchTrainer:
                 _show(f"{_name(spec)}: {message}")
 
 
+def _divergence(scores: Tallies, stats: RunState, iteration: int, is_last: bool) -> str | None:
+    """How a run has diverged, if it has."""
+    # A budget too short to exhaust the patience must not hide a run that never worked.
+    patience = min(PATIENCE, iteration) if is_last else PATIENCE
+    causes = [name for name, streak in stats.streaks.items() if streak >= patience]
+    if is_last:  # A final score of episodes that were mostly cut short is no score.
+        broken = [name for name, tally in scores.items() if is_faulty(tally)]
+    else:
+        broken = [name for name, value in to_numbers(scores).items() if not math.isfinite(value)]
+    names = causes or broken
+    return f"NaN or infinite values persist ({', '.join(names)})." if names else None
+
+
 # In place, because a replay buffer may take most of the memory.
 @functools.partial(jax.jit, donate_argnums=0)
-def _copy_member(tree: Any, source: int, target: int) -> Any:
+def _copy_run(tree: Any, source: int, target: int) -> Any:
     return jax.tree.map(lambda x: x.at[target].set(x[source]), tree)
 
 

@@ -1,25 +1,24 @@
-"""The host loop: train a chunk, log, save. Each lane has a batch and a thread of its own."""
+"""The host loop: train a chunk, log, save. It is the same for every algorithm."""
 
 import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent import futures
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from jaxrl.core import hardware, warning_log
-from jaxrl.runner.compile.batch import Batcher
 from jaxrl.runner.compile.host_program import HostProgram
+from jaxrl.runner.compile.job import Job
 from jaxrl.runner.compile.program import Program
+from jaxrl.runner.compile.workload import Workload
 from jaxrl.runner.console import Console
 from jaxrl.runner.interrupts import deferred_interrupts
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.runner.run.clock import SharedClock
-from jaxrl.runner.store.run_store import Job, RunStore
+from jaxrl.runner.run.workers import WorkerPool
+from jaxrl.runner.store.run_store import RunStore
 
 _MAX_SHARE_OF_TIME_SAVING = 0.05
 _MAX_SECONDS_UNSAVED = 300.0
@@ -30,102 +29,89 @@ class Loop:
 
     def __init__(
         self,
+        workload: Workload,
         store: RunStore,
-        batcher: Batcher,
-        console: Console,
         group: ProcessGroup,
+        console: Console,
         began: float,
         warnings: warning_log.Warnings,
     ) -> None:
-        self._batcher, self._warnings = batcher, warnings
-        self._store, self._console, self._group, self._began = store, console, group, began
-        self._clock, self._stop = SharedClock(), threading.Event()
+        self._workload, self._store, self._group, self._console = workload, store, group, console
+        self._began, self._warnings, self._stop = began, warnings, threading.Event()
+        self._clock = SharedClock(len(set(workload.owners.values())) or 1)
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
         self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
 
-    def run(self, owners: dict[int, int], lanes: Sequence[Any]) -> None:
-        """Finishes the jobs in `owners`, which names the process of each."""
-        jobs, group = self._store.jobs, self._group
+    def run(self) -> None:
+        """Returns once the jobs of all processes are finished."""
+        jobs, owners, group = self._workload.jobs, self._workload.owners, self._group
         if not owners:
             self._console.announce("This sweep is already finished.")
             return
         done = sum(job.total_steps(job.progress.iteration) for job in jobs)
         if done:
             self._console.announce(f"Continuing from {done:,} steps, counting all runs.")
-        self._console.start(done, sum(job.total_steps(job.iterations) for job in jobs))
+        self._console.start(done, sum(job.total_steps(job.schedule.iterations) for job in jobs))
         if not (first := jobs[min(owners)]).is_finished:  # Start-up was mostly compilation.
             first.progress.compile_seconds += time.perf_counter() - self._began
-        self._clock = SharedClock(len(set(owners.values())))
         own = [jobs[index] for index, owner in owners.items() if owner == group.index]
+        workers = self._workload.capacity.workers
         with contextlib.closing(self._console):
-            if len(lanes) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
-                self._run_side_by_side(own, lanes)
+            if len(workers) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
+                self._run_side_by_side(own, workers[0])
             else:
-                self._run_in_turn(own, lanes[0])
+                self._run_in_turn(own, workers[0])
             group.raise_any_failure()
             group.gather("trained", meanwhile=self._follow_others)
             group.wait_until(self._follow_others)
-        self._store.rewrite_logs()
 
     def _run_in_turn(self, jobs: Sequence[Job], device: Any) -> None:
         for job in jobs:
             self._group.raise_any_failure()
-            started = self._clock()
-            self._run_job(job, job.batch.program(device), started)
+            self._run_job(job, self._clock(), job.batch.program(device))
 
-    def _run_side_by_side(self, jobs: Sequence[Job], lanes: Sequence[Any]) -> None:
+    def _run_side_by_side(self, jobs: Sequence[Job], first_device: Any) -> None:
         """Only this thread traces, since tracing reads its settings and is not thread-safe."""
-        idle, busy = list(reversed(lanes)), dict[futures.Future[None], tuple[Job, Any]]()
-
-        def has_room(job: Job) -> bool:
-            batches = [job.batch, *(other.batch for other, _ in busy.values())]
-            return not busy or (bool(idle) and self._batcher.fit_together(batches))
-
-        def wait_for_one() -> None:
-            for done in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
-                idle.append(busy.pop(done)[1])
-                done.result()
-
         # Until something has trained there is nothing to save, so a signal need not wait.
         started = self._clock()
-        jobs[0].batch.program(lanes[0]).wait_until_compiled()
+        jobs[0].batch.program(first_device).wait_until_compiled()
         jobs[0].progress.compile_seconds += (self._clock() - started) * (not jobs[0].is_finished)
-        with deferred_interrupts(self._stop), futures.ThreadPoolExecutor(len(lanes)) as pool:
+        with deferred_interrupts(self._stop), WorkerPool(self._workload.capacity) as pool:
             try:
                 for job in jobs:
-                    while not has_room(job):
-                        wait_for_one()
+                    device = pool.wait_for_room(job)
                     if self._stop.is_set():
                         break
-                    device, started = idle.pop(), self._clock()
-                    work = functools.partial(self._run_job, job, job.batch.program(device), started)
-                    busy[pool.submit(_with_these_settings(work))] = job, device
-                while busy:
-                    wait_for_one()
+                    started, program = self._clock(), job.batch.program(device)
+                    pool.start(job, functools.partial(self._run_job, job, started, program))
+                pool.wait_for_all()
             except BaseException as error:
                 self._may_save = not isinstance(error, KeyboardInterrupt)  # It is the second.
                 self._stop.set()
                 raise
 
-    def _run_job(self, job: Job, program: Program | HostProgram, started: float) -> None:
+    def _run_job(self, job: Job, started: float, program: Program | HostProgram) -> None:
         progress, clock = job.progress, self._clock
         with clock.training(), hardware.sharing_cores(), warning_log.collecting() as heard:
             program.wait_until_compiled()
             compiled = clock()
-            run_state = self._store.restore(job, program.shapes)
             trainer = BatchTrainer(
-                job.batch, program, progress, run_state, job.steps_per_iteration, clock
+                job.batch,
+                program,
+                progress,
+                self._store.restore(job, program.shapes),
+                job.steps_per_iteration,
+                clock,
             )
-            if job.is_finished:
-                self._store.export(job, trainer)
+            if job.is_finished:  # It has only lost some of its files.
+                self._store.save(job, trainer.run_state, trainer.policies(), trainer.snapshots())
                 return
             progress.compile_seconds += compiled - started
             origin = compiled - progress.training_seconds - progress.other_seconds
             try:
                 self._train(job, trainer, origin, heard)
             finally:
-                if isinstance(program, HostProgram):
-                    job.batch.specs[0].algorithm.release(job.batch.problem.problem)
+                trainer.release()
 
     def _train(
         self, job: Job, trainer: BatchTrainer, origin: float, heard: warning_log.Warnings
@@ -153,7 +139,7 @@ class Loop:
         """Trains one chunk; returns whether it ended at a logging point."""
         progress, period = job.progress, job.schedule.period
         start = progress.iteration
-        logging_point = min((start // period + 1) * period, job.iterations)
+        logging_point = min((start // period + 1) * period, job.schedule.iterations)
         trainer.advance(logging_point)
         if progress.first_update_seconds is None:
             progress.first_update_seconds = time.perf_counter() - self._began
@@ -165,11 +151,12 @@ class Loop:
 
     def _log(self, job: Job, trainer: BatchTrainer) -> None:
         evaluates = job.schedule.evaluates_at(job.progress.iteration)
-        rows = trainer.log(is_last=job.progress.iteration == job.iterations, evaluates=evaluates)
-        samples = trainer.samples(job.batch.problem.problem) if evaluates else []
+        is_last = job.progress.iteration == job.schedule.iterations
+        rows = trainer.log(is_last=is_last, evaluates=evaluates)
+        samples = trainer.samples() if evaluates else []
         job.progress.samples += samples
         self._store.append(rows, samples)
-        shown = job.batch.specs[0].algorithm.score_metric if evaluates else "train/return"
+        shown = job.score_metric if evaluates else "train/return"
         self._console.show(rows, shown, diverged=len(job.progress.failures))
 
     def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
@@ -185,7 +172,7 @@ class Loop:
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         # Saving holds Python's lock, which the other batches need too.
         is_cheap = self._save_seconds * self._clock.batches <= _MAX_SHARE_OF_TIME_SAVING * unsaved
-        has_directory = self._store.directory is not None
+        has_directory = self._store.workdir is not None
         return has_directory and is_cheap and (logged or unsaved >= _MAX_SECONDS_UNSAVED)
 
     def _save(self, job: Job, trainer: BatchTrainer) -> None:
@@ -193,7 +180,7 @@ class Loop:
             if not self._may_save:
                 return
             began = time.perf_counter()
-            self._store.save(job, trainer)
+            self._store.save(job, trainer.run_state, trainer.policies(), trainer.snapshots())
             self._save_seconds = time.perf_counter() - began
         with self._lock:
             self._saved[job.index] = job.progress.iteration, len(job.progress.rows)
@@ -206,22 +193,8 @@ class Loop:
         with self._lock:
             for process, saved in self._group.read("saved").items():
                 for index, (iteration, rows) in saved if process != self._group.index else ():
-                    job = self._store.jobs[index]
+                    job = self._workload.jobs[index]
                     before = job.progress.iteration
                     is_current &= self._store.follow(job, iteration, rows)
                     self._console.advance(job.total_steps(job.progress.iteration - before))
         return is_current
-
-
-def _with_these_settings(work: Callable[[], None]) -> Callable[[], None]:
-    """Takes what a `with` block has set for this thread into another."""
-    settings = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
-    contexts = [setting(setting.value) for setting in settings]
-
-    def run() -> None:
-        with contextlib.ExitStack() as stack:
-            for context in contexts:
-                stack.enter_context(context)
-            work()
-
-    return run

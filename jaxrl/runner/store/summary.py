@@ -1,20 +1,37 @@
 """Turns the progress of batches into the runs and timing of `summary.json`."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
-from jaxrl.runner.compile.batch import Batch
+from jaxrl.core.warning_log import Warnings
+from jaxrl.runner.compile.job import Job
+from jaxrl.storage import manifest
 from jaxrl.storage.progress import ROW_LABELS, Progress, Row
 from jaxrl.storage.result import Run
 
 _FAULT_PREFIX = "nonfinite/"
 
 
-def summarize_batch(
-    batch: Batch, progress: Progress, iterations: int, steps_per_iteration: int
-) -> list[Run]:
-    """The state of each run of a batch whose budget is `iterations`."""
-    finished = progress.is_finished(iterations, len(batch.specs))
+@dataclasses.dataclass(frozen=True)
+class JobSummary:
+    """A job as of its last save, which is all that the summary may claim."""
+
+    iteration: int
+    runs: list[Run]
+    manifest: manifest.Manifest
+    warnings: Warnings
+
+
+def summarize_job(job: Job) -> JobSummary:
+    """A copy, which further training leaves as it is."""
+    progress, runs = job.progress, _runs_of(job)
+    recorded = manifest.of_batch(progress, (run.run for run in runs))
+    return JobSummary(progress.iteration, runs, recorded, dict(progress.sweep_warnings))
+
+
+def _runs_of(job: Job) -> list[Run]:
+    progress, finished = job.progress, job.is_finished
     failures = {failure["run"]: failure for failure in progress.failures}
     last_rows = {row["run"]: row for row in progress.rows}
     faults: dict[int, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -24,12 +41,12 @@ def summarize_batch(
                 faults[row["run"]][name.removeprefix(_FAULT_PREFIX)] += count or 0
 
     runs = []
-    for spec in batch.specs:
+    for spec in job.batch.specs:
         failure = failures.get(spec.run, {})
         final = last_rows[spec.run] if finished and not failure else {}
         own_faults = dict(faults[spec.run])
         warnings = [
-            spec.algorithm.budget_warning(iterations),
+            job.budget_warnings[spec.run],
             *progress.warnings.get(str(spec.run), {}).values(),
             None if failure else _fault_warning(own_faults, final),
         ]
@@ -39,7 +56,7 @@ def summarize_batch(
                 seed=spec.seed,
                 overrides=spec.overrides,
                 status="diverged" if failure else "ok" if finished else "unfinished",
-                steps=failure.get("step", progress.iteration * steps_per_iteration),
+                steps=failure.get("step", progress.iteration * job.steps_per_iteration),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=own_faults,
                 error=failure.get("error"),

@@ -1,0 +1,49 @@
+"""Trains jobs side by side, each in a thread and on a device or a core of its own."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
+
+import jax
+
+from jaxrl.runner.compile.capacity import Capacity
+from jaxrl.runner.compile.job import Job
+
+
+class WorkerPool(futures.ThreadPoolExecutor):
+    """It starts no more jobs at once than the capacity admits."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        super().__init__(len(capacity.workers))
+        self._capacity, self._idle = capacity, list(reversed(capacity.workers))
+        self._busy: dict[futures.Future[None], tuple[Job, Any]] = {}
+
+    def wait_for_room(self, job: Job) -> Any:
+        """The device on which it can start now. Raises the error of any job that has ended."""
+        while not self._capacity.admits([job.batch, *(x.batch for x, _ in self._busy.values())]):
+            self._wait_for_one()
+        return self._idle[-1]
+
+    def start(self, job: Job, work: Callable[[], None]) -> None:
+        """On that device, and with what a `with` block has set for this thread."""
+        settings = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
+        contexts = [setting(setting.value) for setting in settings]
+        self._busy[self.submit(_within, contexts, work)] = job, self._idle.pop()
+
+    def wait_for_all(self) -> None:
+        """Raises the first error as soon as it happens."""
+        while self._busy:
+            self._wait_for_one()
+
+    def _wait_for_one(self) -> None:
+        for done in futures.wait(self._busy, return_when=futures.FIRST_COMPLETED).done:
+            self._idle.append(self._busy.pop(done)[1])
+            done.result()
+
+
+def _within(contexts: Sequence[Any], work: Callable[[], None]) -> None:
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        work()

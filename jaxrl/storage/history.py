@@ -1,0 +1,104 @@
+"""What earlier commands have left in a run directory."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl.core.errors import StorageError
+from jaxrl.storage import manifest
+from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.paths import CONFIG_FILE, METRICS_FILE, OUR_NAMES
+from jaxrl.storage.progress import BatchRecord, Progress, Row
+from jaxrl.storage.result import read_summary
+
+
+class History:
+    """As a command finds it, before it writes anything.
+
+    Batches that have saved nothing bind nobody: their seeds and their split may still change.
+
+    Attributes:
+      config: The stored one, if any batch has started.
+      started: The batches up to the last that has saved anything.
+      reported: The runs of the summary, or none if it is missing or damaged.
+    """
+
+    def __init__(self, directory: RunDirectory) -> None:
+        self.directory, stored = directory, directory.stored_config()
+        try:
+            runs, summary = read_summary(directory.path)
+        except StorageError:
+            runs, self._trained = [], directory.artifacts.runs()
+            self._trained |= {run for run, iteration in self._logged if iteration}
+        else:
+            # Without a manifest, a policy may have been written ahead of the first checkpoint.
+            self._trained = directory.artifacts.runs() if "manifest" in summary else set()
+            self._trained |= {run.run for run in runs if run.steps}
+        self.reported = {run.run: run for run in runs}
+        self._batches: list[BatchRecord] = stored["batches"] if stored else []
+        self._seeds: list[int] = stored["seeds"] if stored else []
+        self.started = list(self._batches)
+        while self.started and not self._has_started(len(self.started) - 1):
+            self.started.pop()
+        self.config: dict[str, Any] | None = stored if self.started else None
+
+    @property
+    def started_seeds(self) -> list[int]:
+        """The seeds up to the last that has a run in `started`."""
+        runs_per_seed = sum(len(batch["runs"]) for batch in self._batches) // len(self._seeds)
+        return self._seeds[: max(batch["runs"][-1] for batch in self.started) // runs_per_seed + 1]
+
+    def unstarted(self, seeds: list[int]) -> list[BatchRecord]:
+        """The other batches of a sweep under way, if it keeps all its seeds."""
+        is_kept = self.started and seeds[: len(self._seeds)] == self._seeds
+        return self._batches[len(self.started) :] if is_kept else []
+
+    def check_no_foreign_files(self) -> None:
+        """Refuses a directory without a config in which something has one of our names."""
+        path = self.directory.path
+        taken = next((x for name in OUR_NAMES for x in path.glob(name)), None)
+        if taken and not (path / CONFIG_FILE).exists():
+            raise StorageError(
+                f"{path} has {taken.relative_to(path)} but no {CONFIG_FILE}, so "
+                "training would overwrite something unknown. Use another workdir."
+            )
+
+    def progress(self, batch_index: int, seeds: Mapping[int, int]) -> Progress:
+        """That of the newest whole checkpoint of a batch, given the seed of each of its runs."""
+        checkpoints = self.directory.checkpoints(batch_index)
+        progress = checkpoints.latest_progress(self.contradicts)
+        if progress and {(row["run"], row["seed"]) for row in progress.rows} != seeds.items():
+            raise StorageError(f"{checkpoints.directory} holds the checkpoints of other runs.")
+        if progress is None and self._trained & seeds.keys():
+            raise StorageError(
+                f"{checkpoints.directory} has no whole checkpoint, so this run cannot continue, "
+                "and starting again would overwrite its results. Use another workdir."
+            )
+        return progress or Progress()
+
+    def contradicts(self, progress: Progress) -> bool:
+        """Whether the log has other numbers for any of these rows."""
+        return any(self._logged.get((x["run"], x["iteration"]), x) != x for x in progress.rows)
+
+    def lacks_artifacts(self, finished: Progress) -> bool:
+        """Whether any file of a finished batch is missing, or is not that of its checkpoint."""
+        return self.directory.artifacts.lacks_files(finished) or any(
+            self.lacks_model(finished, int(run)) for run in finished.policy_checksums
+        )
+
+    def lacks_model(self, finished: Progress, run: int) -> bool:
+        """The same for the model of one of its runs."""
+        was_finished = run in self.reported and self.reported[run].status == "ok"
+        return self.directory.artifacts.lacks_model(finished, run, was_finished)
+
+    def _has_started(self, index: int) -> bool:
+        saved = self.directory.checkpoints(index).iterations()
+        return bool(saved or self._trained.intersection(self._batches[index]["runs"]))
+
+    @functools.cached_property
+    def _logged(self) -> dict[tuple[int, int], Row]:
+        try:
+            rows = manifest.read_rows(self.directory.path / METRICS_FILE, skip_damaged=True)
+        except StorageError:
+            return {}
+        return {(row["run"], row["iteration"]): row for row in rows}
