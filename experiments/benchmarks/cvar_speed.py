@@ -1,6 +1,5 @@
 """`jaxrl bench cvar`: time and memory against the grid's size, and a sweep beside NumPy."""
 
-import contextlib
 import statistics
 import sys
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from jaxrl.core.files import format_bytes
-from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import format_rate, rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.peers import refuse_tpu
-from jaxrl.experiments.benchmarks.workers import Worker, take_turns
-from jaxrl.reporting.statistics import mean
-from jaxrl.reporting.tables import format_estimate, format_number
+from jaxrl.experiments.benchmarks.workers import ask, own_command, take_turns
+from jaxrl.experiments.comparison.tables import Row, mean_cell, table_of
+from jaxrl.reporting.tables import format_number
 
 TASKS = ALLOWED_TASKS = ("CraterWalk",)
 
-_WORKER = (sys.executable, "-m", f"{__package__}.cvar_worker")
+_WORKER = own_command("cvar_worker")
 _GRID_SIZES = (30_001, 100_001, 300_001)
 _SWEEP = {"seeds": 64, "grid_size": 5001, "steps": 16_384, "rounds": 3}
 _QUICK_SWEEP = {"seeds": 2, "grid_size": 11, "steps": 1024, "rounds": 1}
@@ -42,72 +42,55 @@ def tables(results: dict[str, Any]) -> str:
     """Times are medians over rounds."""
     parts = []
     for task in results["tasks"]:
-        settings = task["sweep"]["settings"]
-        parts += [
-            f"**{task['task']}**, by the size of the grid",
-            _grid_table(task["grids"]),
-            "**{task}**, {seeds} seeds of {steps:,} steps, {grid_size:,} budgets".format(
-                **settings
-            ),
-            _sweep_table(task["sweep"]),
-        ]
+        sweep = "**{task}**, {seeds} seeds of {steps:,} steps, {grid_size:,} budgets"
+        parts += [f"**{task['task']}**, by the size of the grid", _grid_table(task["grids"])]
+        parts += [sweep.format(**task["sweep"]["settings"]), _sweep_table(task["sweep"])]
     return "\n\n".join(parts)
 
 
 def _measure_grid(task: str, size: int, quick: bool) -> dict[str, Any]:
     print(f"{task}: timing {size:,} budgets", file=sys.stderr)
     settings = {"task": task, "role": "grid", "grid_size": size, "rounds": 1 if quick else 3}
-    with contextlib.closing(Worker(_WORKER, settings | {"iterations": 2})) as worker:
-        return {"grid_size": size, **worker.reply()}
+    return {"grid_size": size, **ask(_WORKER, settings | {"iterations": 2})}
 
 
 def _grid_table(grids: list[dict[str, Any]]) -> str:
-    costs = np.array([[np.median(grid[name]) for name in _COSTS] for grid in grids])
-    header = [
-        *("Budgets", "Bracket's width at α = 0.1", "Value iteration, s", "Its peak memory"),
-        *("Q-learning, µs a step", "Its state and buffers"),
+    sizes = [grid["grid_size"] for grid in grids]
+    costs = [
+        [grid["bounds"][1] - grid["bounds"][0], *(np.median(grid[name]) for name in _COSTS)]
+        for grid in grids
     ]
     rows = [
-        [
-            f"{grid['grid_size']:,}",
-            format_number(grid["bounds"][1] - grid["bounds"][0]),
-            format_number(solving),
-            format_bytes(int(round(solving_bytes, -6))),
-            format_rate(1e6 * learning),
-            format_bytes(int(round(learning_bytes, -5))),
-        ]
-        for grid, (solving, solving_bytes, learning, learning_bytes) in zip(
-            grids, costs, strict=True
-        )
+        {
+            "Budgets": f"{size:,}",
+            "Bracket's width at α = 0.1": format_number(width),
+            "Value iteration, s": format_number(solving),
+            "Its peak memory": format_bytes(int(round(peak, -6))),
+            "Q-learning, µs a step": format_rate(1e6 * learning),
+            "Its state and buffers": format_bytes(int(round(state, -5))),
+        }
+        for size, (width, solving, peak, learning, state) in zip(sizes, costs, strict=True)
     ]
-    sizes = np.log([grid["grid_size"] for grid in grids])
-    widths = [grid["bounds"][1] - grid["bounds"][0] for grid in grids]
-    powers = [
-        f"{np.polyfit(sizes, np.log(column), 1)[0]:.2f}" if min(column) > 0 else "-"
-        for column in (widths, *costs.T)
-    ]
-    return markdown_table([header, *rows, ["Fitted power of the size", *powers]])
+    powers = (
+        f"{np.polyfit(np.log(sizes), np.log(column), 1)[0]:.2f}" if min(column) > 0 else "-"
+        for column in np.transpose(costs)
+    )
+    return table_of([*rows, dict(zip(rows[0], ["Fitted power of the size", *powers], strict=True))])
 
 
 def _sweep_table(sweep: dict[str, Any]) -> str:
     steps, own = sweep["settings"]["seeds"] * sweep["settings"]["steps"], sweep["jaxrl"]
-    rows = [
-        [
-            *("Program", "Seconds", "Steps a second", "Speed of jaxrl (range over rounds)"),
-            *("Seconds with start-up", "Mean error of Q"),
-        ]
-    ]
-    for role, label in _SIDES.items():
-        if side := sweep.get(role):
-            seconds = statistics.median(side["round_seconds"])
-            pairs = zip(side["round_seconds"], own["round_seconds"], strict=True)
-            ratios = format_ratios([theirs / ours for theirs, ours in pairs], 1)
-            rows.append(
-                [
-                    *(label, format_number(seconds), format_rate(steps / seconds)),
-                    "" if side is own else ratios,
-                    format_number(side["first_update_seconds"]) if side is own else "",
-                    format_estimate(mean(side["score"])),
-                ]
-            )
-    return markdown_table(rows)
+
+    def row(role: str) -> Row:
+        seconds, is_own = sweep[role]["round_seconds"], role == "jaxrl"
+        speed = "" if is_own else ratio_cell(seconds, own["round_seconds"], 1)
+        return {
+            "Program": _SIDES[role],
+            "Seconds": format_number(statistics.median(seconds)),
+            "Steps a second": rate_cell(steps, seconds),
+            "Speed of jaxrl (range over rounds)": speed,
+            "Seconds with start-up": format_number(own["first_update_seconds"]) if is_own else "",
+            "Mean error of Q": mean_cell(sweep[role]["score"]),
+        }
+
+    return table_of(row(role) for role in _SIDES if role in sweep)

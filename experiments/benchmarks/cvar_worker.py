@@ -16,7 +16,7 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.core import hardware, trees
 from jaxrl.experiments.benchmarks import numpy_q_learning
-from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks.rounds import Rounds, seconds_of
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 from jaxrl.risk import CVaRQ, cvar_value_iteration
 from jaxrl.risk.mdp import TabularMDP
@@ -26,16 +26,17 @@ from jaxrl.risk.value_iteration import solve_table
 
 def time_grid(mdp: TabularMDP, settings: dict[str, Any]) -> None:
     """Both solvers on one grid. Memory is what the peak gains over solving a tiny grid."""
+    size, rounds = settings["grid_size"], range(settings["rounds"])
     cvar_value_iteration(mdp, 3)
     before = _peak()
-    solution = cvar_value_iteration(mdp, settings["grid_size"])
+    solution = cvar_value_iteration(mdp, size)
     grown, sweeps, bounds = _peak() - before, solution.sweeps, solution.bounds(0.1)
     del solution
-    solving = _time(lambda: cvar_value_iteration(mdp, settings["grid_size"]), settings["rounds"])
-    algorithm = CVaRQ(grid_size=settings["grid_size"], eval_episodes=1, eval_diagnostics=False)
+    solving = [seconds_of(lambda _: cvar_value_iteration(mdp, size)) for _ in rounds]
+    algorithm = CVaRQ(grid_size=size, eval_episodes=1, eval_diagnostics=False)
     run = Rounds(algorithm, mdp)
     run.train(1)
-    learning = _time(lambda: run.train(settings["iterations"]), settings["rounds"])
+    learning = [seconds_of(run.train, settings["iterations"]) for _ in rounds]
     steps = settings["iterations"] * algorithm.steps_per_iteration
     reply(
         solve_seconds=solving,
@@ -83,16 +84,6 @@ def _peak() -> int:
     return peaks["device_bytes"] or peaks["host_bytes"] or 0
 
 
-def _time(work: Callable[[], Any], rounds: int) -> list[float]:
-    seconds = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
-    return seconds
-
-
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    problem: Any = envs.make(given["task"])
-    (time_grid if given["role"] == "grid" else serve_sweeps)(problem, given)
+    (time_grid if given["role"] == "grid" else serve_sweeps)(envs.make(given["task"]), given)

@@ -1,6 +1,5 @@
 """`jaxrl bench delta_rule`: time and memory against length, beside the token scan and fla."""
 
-import contextlib
 import functools
 import itertools
 import statistics
@@ -12,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.experiments.benchmarks import Options, format_ratios, markdown_table
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command
-from jaxrl.experiments.benchmarks.rounds import time_in_turns
-from jaxrl.experiments.benchmarks.workers import Worker
+from jaxrl.experiments.benchmarks.rounds import Job, time_in_turns
+from jaxrl.experiments.benchmarks.workers import ask
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
 from jaxrl.kernels.layers import Rule
 from jaxrl.reporting.tables import format_number
@@ -51,9 +52,7 @@ def measure(options: Options) -> dict[str, Any]:
         implementations = chunkwise + ["recurrent"] * (length == settings["compared_length"])
         results["timings"] += _time_length(length, implementations, settings)
     if options.peers and platform == "gpu":
-        command = peer_command("fla", "fla_worker.py", options.peer_python)
-        with contextlib.closing(Worker(command, settings)) as worker:
-            reply = worker.reply()
+        reply = ask(peer_command("fla", "fla_worker.py", options.peer_python), settings)
         results["timings"] += reply["timings"]
         results["peer_versions"] = reply["versions"]
     return results
@@ -92,7 +91,7 @@ def _repeat(program: Callable[[Any], Any], inputs: Any, count: int) -> None:
 
 
 def _time_length(length: int, implementations: list[str], settings: dict[str, Any]) -> list[Timing]:
-    timings, jobs = {}, dict[Any, Callable[[int], None]]()
+    timings, jobs = {}, dict[Any, Job]()
     for rule in settings["rules"]:
         inputs = _draw(rule, length, settings["sizes"])
         for implementation in implementations:
@@ -160,9 +159,7 @@ def _comparison(
     def ratios(top: Timing | None, bottom: Timing | None, digits: int) -> str:
         if not (top and bottom):
             return ""
-        return format_ratios(
-            list(np.divide(top["both"]["seconds"], bottom["both"]["seconds"])), digits
-        )
+        return ratio_cell(top["both"]["seconds"], bottom["both"]["seconds"], digits)
 
     return {
         "Rule": rule.upper(),

@@ -1,19 +1,21 @@
 """`jaxrl bench gorl`: GoRL's whole schedule, refits included, beside the PPO that it wraps."""
 
-import statistics
 import sys
-import time
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl import envs
 from jaxrl.control import ActionDecoder
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import describe
-from jaxrl.experiments import gorl_presets, ppo_presets
-from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
-from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.rounds import Rounds, seconds_of
+from jaxrl.experiments.comparison.tables import markdown_table
+from jaxrl.experiments.papers.gorl.presets import staged
+from jaxrl.experiments.presets import preset
 from jaxrl.nn.networks import MLP
 
 TASKS = ("HopperStand",)
@@ -50,13 +52,11 @@ def tables(results: dict[str, Any]) -> str:
 
 
 def _methods(task: str, quick: bool) -> dict[str, Algorithm]:
-    gorl_presets.with_ppo(task, False)  # Refuses a discrete task.
-    on_accelerator = jax.default_backend() != "cpu"
-    ppo = ppo_presets.for_task(task, on_accelerator)[0].replace(decay_steps=0)
+    ppo = vars(preset("gorl", task).algorithm)["learner"]
     if quick:
         ppo = ppo.replace(num_envs=2, unroll_length=2, batch_size=4, num_epochs=1)
     steps = _ITERATIONS * ppo.steps_per_iteration
-    gorl = gorl_presets.staged(ppo, steps, on_accelerator)[0]
+    gorl = staged(ppo, steps, on_cpu=jax.default_backend() == "cpu").algorithm
     if quick:
         tiny = ActionDecoder(network=MLP(hidden_sizes=(4,)), num_epochs=1)
         return {"PPO": ppo, "GoRL, preset": gorl.replace(decoder=tiny)}
@@ -70,28 +70,21 @@ def _time_round(methods: dict[str, Algorithm], env: Any, seed: int) -> dict[str,
     seconds: dict[str, list[float]] = {label: [] for label in methods}
     for _ in range(_TURNS):
         for label, run in runs.items():
-            began = time.perf_counter()
-            run.train(_ITERATIONS // _TURNS)
-            seconds[label].append(time.perf_counter() - began)
+            seconds[label].append(seconds_of(run.train, _ITERATIONS // _TURNS))
     return seconds
 
 
 def _table(task: dict[str, Any]) -> str:
-    baseline = task["methods"][0]["turn_seconds"]
-    first_stage = len(baseline[0]) // 3
+    baseline, *_ = turns = np.array([method["turn_seconds"] for method in task["methods"]])
+    first_stage = baseline.shape[1] // 3
     spans = {
-        "Against PPO (range over rounds)": slice(None),
-        "In stage 0": slice(first_stage),
-        "In later stages": slice(first_stage, None),
+        "Against PPO (range over rounds)": np.s_[:, :],
+        "In stage 0": np.s_[:, :first_stage],
+        "In later stages": np.s_[:, first_stage:],
     }
     rows = [["Method", "Steps a second", *spans]]
-    for method in task["methods"]:
-        rounds = method["turn_seconds"]
-        pairs = list(zip(baseline, rounds, strict=True))
-        ratios = [
-            [sum(ppo[span]) / sum(own[span]) for ppo, own in pairs] for span in spans.values()
-        ]
-        cells = ["" if rounds is baseline else format_ratios(one, 2) for one in ratios]
-        rate = task["steps"] / statistics.median(map(sum, rounds))
-        rows.append([method["label"], format_rate(rate), *cells])
+    for method, own in zip(task["methods"], turns, strict=True):
+        ratios = (ratio_cell(baseline[x].sum(1), own[x].sum(1), 2) for x in spans.values())
+        cells = [""] * len(spans) if method is task["methods"][0] else ratios
+        rows.append([method["label"], rate_cell(task["steps"], own.sum(1)), *cells])
     return markdown_table(rows)

@@ -15,19 +15,32 @@ from mujoco.batch import Batch
 
 from jaxrl import envs
 from jaxrl.core import hardware
-from jaxrl.experiments.benchmarks import format_rate, products
+from jaxrl.core.config import describe, list_options
+from jaxrl.experiments.benchmarks import products
+from jaxrl.experiments.benchmarks.cells import format_rate
 from jaxrl.experiments.benchmarks.rounds import time_in_turns
-from jaxrl.experiments.benchmarks.workers import serve
+from jaxrl.experiments.benchmarks.workers import own_command, serve
 
-WORKERS = dict.fromkeys(("engine", "products"), (sys.executable, "-m", __name__))
+WORKERS = {
+    "jaxrl": own_command("control_worker"),
+    **dict.fromkeys(("engine", "products"), own_command("limit")),
+}
+WARM_UP_ROUNDS = 1  # brax compiles again in its second epoch.
 
 
-def settings_for(algorithm: Any, iterations: int, quick: bool) -> dict[str, Any]:
-    """What the workers need to know, beside the task and its engine."""
+def settings_for(
+    algorithm: Any, task: str, engine: str, iterations: int, rounds: int, quick: bool
+) -> dict[str, Any]:
+    """What these workers and the peers' need to know, for rounds of so many iterations."""
     return {
         "num_envs": algorithm.num_envs,
         "round_steps": iterations * algorithm.unroll_length,
         "product_size": products.product_size(quick),
+        "task": task,
+        "physics": engine,
+        algorithm.name: {one.name: describe(one.value) for one in list_options(algorithm)},
+        "iterations": iterations,
+        "rounds": WARM_UP_ROUNDS + (1 if quick else rounds),
     }
 
 

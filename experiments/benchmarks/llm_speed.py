@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl.core.errors import JaxrlError
-from jaxrl.experiments.benchmarks import Options, format_ratios, markdown_table
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
 from jaxrl.experiments.benchmarks.workers import take_turns
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.reporting.tables import format_number
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +75,7 @@ def _table(workloads: list[dict[str, Any]]) -> str:
                 f"{workload['prompts']} × {workload['group_size']}",
                 setting,
                 " / ".join(map(format_number, medians)),
-                format_ratios(list(np.divide(seconds[1], seconds[0])), 2) if seconds[1:] else "-",
+                ratio_cell(seconds[1], seconds[0], 2) if seconds[1:] else "-",
                 " / ".join(f"{side['first_update_seconds']:.0f}" for side in sides),
                 " / ".join(f"{side['score']['peak_bytes'] / 1e9:.2f}" for side in sides),
             ]

@@ -9,9 +9,12 @@ import numpy as np
 import jaxrl
 from jaxrl import envs
 from jaxrl.core import schedules
-from jaxrl.experiments.arm_scores import worst_value
-from jaxrl.experiments.benchmarks import Options, format_rate, markdown_table
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import format_rate
 from jaxrl.experiments.benchmarks.workers import peak_memory
+from jaxrl.experiments.comparison.results import OF_A_SWEEP
+from jaxrl.experiments.comparison.scores import worst_value
+from jaxrl.experiments.comparison.tables import table_of
 from jaxrl.experiments.presets import preset
 
 TASKS = ("CartPole-v1",)
@@ -33,7 +36,7 @@ def measure(options: Options) -> dict[str, Any]:
             workdir=workdir,
         )
     return {
-        **{name: result.config[name] for name in ("env", "algorithm", "steps")},
+        **{name: result.config.get(name) for name in OF_A_SWEEP},
         **peak_memory(),
         "max_memory_gb": _MAX_MEMORY_GB,
         "width": result.config["batches"][0]["width"],
@@ -58,4 +61,4 @@ def tables(results: dict[str, Any]) -> str:
         "Median return": f"{median:.0f}",
         "5th percentile": f"{low:.0f}",
     }
-    return markdown_table([list(cells), list(cells.values())])
+    return table_of([cells])

@@ -1,15 +1,16 @@
 """`jaxrl bench mean_field`: the games' steps, RSPG's updates, and the solvers beside MFGLib."""
 
-import contextlib
 import statistics
 import sys
 from typing import Any
 
+from jaxrl import envs
 from jaxrl.core.files import format_bytes
-from jaxrl.envs.registry import GAMES
-from jaxrl.experiments.benchmarks import Options, format_ratios, markdown_table
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
-from jaxrl.experiments.benchmarks.workers import Worker, take_turns
+from jaxrl.experiments.benchmarks.workers import ask, own_command, take_turns
+from jaxrl.experiments.comparison.tables import table_of
 from jaxrl.mean_field import RSPG
 
 TASKS = ALLOWED_TASKS = ("LinearQuadratic", "BeachBar", "Macroeconomy")
@@ -27,28 +28,22 @@ _TEN_TIMES_THE_STATES = {
 }
 _SOLVERS = {"fictitious_play": "Fictitious play", "omd": "Online mirror descent"}
 _CLASSIC_SIZES = ({"num_states": 10, "horizon": 11}, {"num_states": 100, "horizon": 31})
-_OWN_WORKER = (sys.executable, "-m", f"{__package__}.mean_field_worker")
+_OWN_WORKER = own_command("mean_field_worker")
 _QUICK_NETWORK = {"embedding_size": 2, "hidden_sizes": [2], "memory_size": 2}
 
 
 def measure(options: Options) -> dict[str, Any]:
     """Every measurement has a process of its own, so that its peak memory is its own."""
     refuse_tpu()
-    commands = {"jaxrl": _OWN_WORKER, **_peer(options)}
+    commands = {"jaxrl": _OWN_WORKER}
+    if options.peers:
+        commands["mfglib"] = peer_command("mfglib", "mfglib_worker.py", options.peer_python)
     games = [_measure_game(task, options.quick) for task in options.tasks]
+    shared = {"learning_rate": 0.1, "iterations": 30, "rounds": 2 if options.quick else 6}
     solvers = []
     for sizes in _CLASSIC_SIZES[: 1 if options.quick else None]:
         for solver in _SOLVERS:
-            settings: dict[str, Any] = {
-                "task": "ClassicBeachBar",
-                "options": sizes,
-                "solver": solver,
-            }
-            settings |= {
-                "learning_rate": 0.1,
-                "iterations": 30,
-                "rounds": 2 if options.quick else 6,
-            }
+            settings = {"task": "ClassicBeachBar", "options": sizes, "solver": solver, **shared}
             solvers.append({"settings": settings, **take_turns(commands, settings, 1)})
     return {"games": games, "solvers": solvers}
 
@@ -61,15 +56,7 @@ def tables(results: dict[str, Any]) -> str:
         [_update_row(game, update) for game in games for update in game["updates"]],
         [_solver_row(solver) for solver in results["solvers"]],
     ]
-    return "\n\n".join(
-        markdown_table([list(rows[0]), *(list(row.values()) for row in rows)]) for rows in groups
-    )
-
-
-def _peer(options: Options) -> dict[str, tuple[str, ...]]:
-    if not options.peers:
-        return {}
-    return {"mfglib": peer_command("mfglib", "mfglib_worker.py", options.peer_python)}
+    return "\n\n".join(map(table_of, groups))
 
 
 def _measure_game(task: str, quick: bool) -> dict[str, Any]:
@@ -79,18 +66,17 @@ def _measure_game(task: str, quick: bool) -> dict[str, Any]:
         print(f"{task}: timing {role}", file=sys.stderr)
         settings |= {"task": task, "role": role, "options": options | shortened}
         settings["rounds"] = 1 if quick else 3 if options else 7
-        with contextlib.closing(Worker(_OWN_WORKER, settings)) as worker:
-            return {"settings": settings, **worker.reply()}
+        return {"settings": settings, **ask(_OWN_WORKER, settings)}
 
     def updates(options: dict[str, Any], enumerated: bool) -> dict[str, Any]:
         rspg = {"num_envs": _RECORDED[task]["paths"], "enumerate_noise": enumerated}
         rspg |= _QUICK_NETWORK if quick else {}
-        game = GAMES[task](**options)
+        game = envs.make(task, **options)
         sizes = {"states": game.num_states, "paths": RSPG(**rspg).count_training_paths(game)}
         return {**sizes, **run("updates", options, rspg=rspg)}
 
     measured = [updates({}, enumerated=False)]
-    if GAMES[task]().list_noise():
+    if envs.make(task).list_noise():
         measured.append(updates({}, enumerated=True))
     if task in _TEN_TIMES_THE_STATES:
         measured.append(updates(_TEN_TIMES_THE_STATES[task], enumerated=False))
@@ -106,7 +92,7 @@ def _step_row(game: dict[str, Any]) -> dict[str, str]:
     return {
         "Game": game["task"],
         "Exact step, ms": _milliseconds(exact),
-        "Speed against the recorded figure": format_ratios([recorded / x for x in exact], 1),
+        "Speed against the recorded figure": ratio_cell(recorded, exact, 1),
         "Step of 10,000 agents, ms": _milliseconds(game["steps"]["sampled_step_seconds"]),
     }
 
@@ -116,15 +102,13 @@ def _update_row(game: dict[str, Any], update: dict[str, Any]) -> dict[str, str]:
     peak = max(update["host_bytes"], update["device_bytes"] or 0)
     if update["states"] == default["states"]:
         clock = "update_seconds" if "update_seconds" in recorded else "update_cpu_seconds"
-        speed = format_ratios([recorded[clock] / x for x in update[clock]], 1)
+        speed = ratio_cell(recorded[clock], update[clock], 1)
         speed += " in CPU time" * (clock == "update_cpu_seconds")
         memory = f"{peak / recorded['bytes']:.0%}"
     else:
         larger, smaller = (statistics.median(x["update_seconds"]) for x in (update, default))
-        speed, memory = (
-            f"takes {larger / smaller:.1f}× the time of {default['states']:,} states",
-            "",
-        )
+        speed = f"takes {larger / smaller:.1f}× the time of {default['states']:,} states"
+        memory = ""
     kind = "all" if settings["rspg"]["enumerate_noise"] else "drawn"
     return {
         "Game": game["task"],
@@ -141,9 +125,7 @@ def _update_row(game: dict[str, Any], update: dict[str, Any]) -> dict[str, str]:
 
 def _solver_row(solver: dict[str, Any]) -> dict[str, str]:
     settings, own = solver["settings"], solver["jaxrl"]["round_seconds"]
-    sides = {"jaxrl": solver["jaxrl"]} | (
-        {"MFGLib": solver["mfglib"]} if "mfglib" in solver else {}
-    )
+    sides = {name: solver[name.lower()] for name in ("jaxrl", "MFGLib") if name.lower() in solver}
     row = {
         "Solver on ClassicBeachBar": _SOLVERS[settings["solver"]],
         "States, horizon": "{num_states}, {horizon}".format(**settings["options"]),
@@ -152,7 +134,6 @@ def _solver_row(solver: dict[str, Any]) -> dict[str, str]:
         seconds = [x / settings["iterations"] for x in side["round_seconds"]]
         row[f"{name}, ms an iteration"] = _milliseconds(seconds)
     if "mfglib" in solver:
-        pairs = zip(solver["mfglib"]["round_seconds"], own, strict=True)
-        row["Speed against MFGLib"] = format_ratios([peer / ours for peer, ours in pairs], 0)
+        row["Speed against MFGLib"] = ratio_cell(solver["mfglib"]["round_seconds"], own, 0)
     row["Final exploitability"] = " and ".join(f"{side['score']:.4g}" for side in sides.values())
     return row

@@ -3,14 +3,13 @@
 import json
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl import envs, mean_field
-from jaxrl.experiments.benchmarks.rounds import Rounds
+from jaxrl.experiments.benchmarks.rounds import Job, Rounds, repeating
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import exact_flow, sampled_flow
@@ -37,15 +36,12 @@ def time_steps(game: Any, settings: dict[str, Any]) -> None:
         flow, returns = sampled_flow(key, policy, game, noise, settings["population_size"])
         return flow.aggregates, flow.observations, returns
 
-    episodes = {
-        "exact": lambda: exact(policy, noise),
-        "sampled": lambda: sampled(key, policy, noise),
-    }
+    def step_seconds(play: Job) -> list[float]:
+        return [seconds / game.horizon for seconds in _time(play, settings)[0]]
+
     reply(
-        **{
-            f"{name}_step_seconds": [x / game.horizon for x in _time(_waiting(play), settings)[0]]
-            for name, play in episodes.items()
-        }
+        exact_step_seconds=step_seconds(repeating(exact, policy, noise)),
+        sampled_step_seconds=step_seconds(repeating(sampled, key, policy, noise)),
     )
 
 
@@ -80,15 +76,7 @@ def time_solver(game: Any, settings: dict[str, Any]) -> None:
     serve(lambda: jax.block_until_ready(solve(*start)), score=float(solve(*start)[-1]))
 
 
-def _waiting(call: Callable[[], Any]) -> Callable[[int], None]:
-    def repeat(count: int) -> None:
-        for _ in range(count):
-            jax.block_until_ready(call())
-
-    return repeat
-
-
-def _time(repeat: Callable[[int], None], settings: dict[str, Any]) -> tuple[list[float], ...]:
+def _time(repeat: Job, settings: dict[str, Any]) -> tuple[list[float], ...]:
     """For each round, the seconds of one repetition on the clock and on all cores together."""
 
     def measure(count: int) -> tuple[float, float]:

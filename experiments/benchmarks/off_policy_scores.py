@@ -1,11 +1,15 @@
 """`jaxrl bench off_policy_scores`: what the presets of SAC, TD3 and MFPO reach, seed by seed."""
 
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxrl.experiments.arms import Arm, describe_arm, train_arms
-from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.comparison import conditions
+from jaxrl.experiments.comparison.results import describe
+from jaxrl.experiments.comparison.tables import score_row, table_of
+from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.presets import preset
 
 TASKS = ("CheetahRun", "CartpoleSwingup", "Pendulum-v1")
@@ -18,26 +22,19 @@ _SEEDS = 4
 
 def measure(options: Options) -> dict[str, Any]:
     """Trains each preset for its own budget."""
-    presets = {
-        (name, task): preset(name, task)
-        for task in options.tasks
-        for name in _ALGORITHMS
-        if (name, task) not in _LEFT_OUT or options.tasks != TASKS
-    }
-    arms = [
-        Arm(
-            task=task,
-            label=name,
-            algorithm=found.algorithm,
-            steps=1 if options.quick else found.steps,
-            num_seeds=_SEEDS,
-            evaluations=5,
-        )
-        for (name, task), found in presets.items()
-    ]
+    listed = []
+    for task, name in itertools.product(options.tasks, _ALGORITHMS):
+        if (name, task) not in _LEFT_OUT or options.tasks != TASKS:
+            found = preset(name, task)
+            steps = 1 if options.quick else found.steps
+            listed += conditions.compare(
+                task, {name: found.algorithm}, steps, _SEEDS, evaluations=5
+            )
     with tempfile.TemporaryDirectory() as workdir:
-        results = train_arms(arms, Path(workdir), physics=options.physics)
-    return {"arms": [describe_arm(*pair) for pair in zip(arms, results, strict=True)]}
+        where = conditions.Options(
+            scale="cpu", workdir=Path(workdir), tasks=options.tasks, physics=options.physics
+        )
+        return {"conditions": [describe(*pair) for pair in train(listed, where)]}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -47,8 +44,9 @@ def tables(results: dict[str, Any]) -> str:
 
 def table(results: dict[str, Any], name: str) -> str:
     """The minutes are of all seeds together, compilation included."""
-    rows = [[name.upper(), *SCORE_COLUMNS[1:], "Minutes (cores)"]]
-    for arm in results["arms"]:
-        if arm["label"] == name:
-            rows.append([*score_cells(arm), f"{arm['seconds'] / 60:.1f} ({arm['cpu_cores']})"])
-    return markdown_table(rows)
+    return table_of(
+        score_row(one, name.upper())
+        | {"Minutes (cores)": f"{one['seconds'] / 60:.1f} ({one['cpu_cores']})"}
+        for one in results["conditions"]
+        if one["label"] == name
+    )

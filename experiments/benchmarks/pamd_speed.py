@@ -1,10 +1,8 @@
 """`jaxrl bench pamd`: frames a second, rendering's share of training, and what PAMD adds."""
 
 import contextlib
-import functools
 import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +18,15 @@ from jaxrl.core.config import describe
 from jaxrl.core.environment import check_environment
 from jaxrl.core.errors import JaxrlError
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.envs.registry import mujoco_names
-from jaxrl.experiments import pixel_presets
-from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table
-from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
+from jaxrl.envs.tasks.catalog import mujoco_names
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.cells import format_rate, ratio_cell
+from jaxrl.experiments.benchmarks.rounds import Job, Rounds, repeating, time_in_turns
 from jaxrl.experiments.benchmarks.workers import Worker
-from jaxrl.runner.compile.xla_options import compiler_options
+from jaxrl.experiments.comparison.tables import markdown_table
+from jaxrl.experiments.papers.pamd.presets import camera, shrunk
+from jaxrl.experiments.presets import default_algorithm, preset
+from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 TASKS = ("CartpoleSwingup", "CheetahRun")
 ALLOWED_TASKS = mujoco_names()
@@ -36,24 +37,22 @@ _HOSTS = {"dbc_pamd": "dbc", "simsr_pamd": "simsr"}
 _FRAMES_AT_ONCE = {"cpu": 16, "gpu": 1024, "tpu": 1024}
 _OPENGL_FRAMES = 16
 
-Job = Callable[[int], Any]
-
 
 def measure(options: Options) -> dict[str, Any]:
     """Times the renderers on every task, and training and updates on the first."""
     turns = (1, 0.01) if options.quick else (7, 0.5)
     drawing = [
-        _time_drawing(task, pixel_presets.camera(task, is_large), options, turns)
+        _time_drawing(task, camera(task, on_cpu), options, turns)
         for task in options.tasks
-        for is_large in (False, True)[: 1 if options.quick else 2]
+        for on_cpu in (True, False)[: 1 if options.quick else 2]
     ]
     task = options.tasks[0]
-    small = pixel_presets.for_task("dbc_pamd", task, False)[0]
-    small_camera, paper_camera = (pixel_presets.camera(task, x) for x in (False, True))
-    methods = {x: pixel_presets.ALGORITHMS[x] for pair in _HOSTS.items() for x in pair[::-1]}
+    small: Any = preset("dbc_pamd", task, hardware="cpu").algorithm
+    small_camera, paper_camera = camera(task, on_cpu=True), camera(task, on_cpu=False)
+    methods: Any = {x: default_algorithm(x) for pair in _HOSTS.items() for x in pair[::-1]}
     sizes = {"CPU preset": (small, small_camera), "Paper": (methods["dbc_pamd"], paper_camera)}
     if options.quick:
-        methods = {name: pixel_presets.shrunk(methods[name]) for name in ("dbc", "dbc_pamd")}
+        methods = {name: shrunk(methods[name]) for name in ("dbc", "dbc_pamd")}
         sizes = {"Tiny": (small, small_camera.replace(size=8))}
     training = [
         {"sizes": label, **_time_training(task, *chosen, options, turns)}
@@ -68,19 +67,17 @@ def tables(results: dict[str, Any]) -> str:
     drawing = [["Task", "Frame", "Renderer", "Frames a second", "MuJoCo's OpenGL", "Against it"]]
     for one in results["drawing"]:
         pixels, ours, theirs = one["env"]["pixels"], one["seconds"], one["opengl_seconds"]
-        peer = ["-", "-"]
-        if theirs:
-            peer = [_rate(theirs), format_ratios(_ratios(theirs, ours), 1)]
+        peer = [_rate(theirs), ratio_cell(theirs, ours, 1)] if theirs else ["-", "-"]
         frame = f"{pixels['size']} × {pixels['size']}, {'gray' if pixels['grayscale'] else 'RGB'}"
         drawing.append([one["env"]["name"], frame, pixels["renderer"], _rate(ours), *peer])
     training = [["Training `dbc_pamd`", "Frames a second", "Rendering's share"]]
     for one in results["training"]:
-        share = statistics.median(_ratios(one["drawing_seconds"], one["seconds"]))
+        share = np.median(np.divide(one["drawing_seconds"], one["seconds"]))
         training.append([one["sizes"], _rate(one["seconds"]), f"{share:.1%}"])
     updates = [["Update", "ms", "Against the host (range over rounds)"]]
     seconds = {method["label"]: method["seconds"] for method in results["updates"]}
     for label, own in seconds.items():
-        against = format_ratios(_ratios(own, seconds[_HOSTS[label]]), 3) if label in _HOSTS else ""
+        against = ratio_cell(own, seconds[_HOSTS[label]], 3) if label in _HOSTS else ""
         updates.append([f"`{label}`", f"{1e3 * statistics.median(own):,.1f}", against])
     return "\n\n".join(map(markdown_table, (drawing, training, updates)))
 
@@ -134,11 +131,8 @@ def _time_updates(
 def _update_job(env: Any, algorithm: PixelSAC) -> Job:
     """Updates alone, on one minibatch of noise that is already scaled."""
     print(f"Compiling an update of {algorithm.label}", file=sys.stderr)
-    key, rng, rows = (
-        fast_keys(jax.random.key(0), ()),
-        np.random.default_rng(0),
-        algorithm.batch_size,
-    )
+    key = fast_keys(jax.random.key(0), ())
+    rng, rows = np.random.default_rng(0), algorithm.batch_size
     frames = rng.integers(0, 256, (2, rows, *check_environment(env).shape), np.uint8)
     learner = jax.jit(lambda: algorithm.init_learner(key, frames[0, 0], env.action_space))()
     (now, _), (after, _) = map(learner.inputs, frames)
@@ -158,21 +152,15 @@ def _update_job(env: Any, algorithm: PixelSAC) -> Job:
 
         return jax.lax.fori_loop(0, times, update, trees.strongly_typed(learner))
 
-    compiled = jax.jit(repeat).lower(learner, batch, 0).compile(compiler_options(runs_once=False))
-    return lambda times: jax.block_until_ready(compiled(learner, batch, times))
+    program = compiled(jax.jit(repeat).lower(learner, batch, 0), compiler_options(runs_once=False))
+    return lambda times: jax.block_until_ready(program(learner, batch, times))
 
 
 def _drawing_job(env: Any, count: int) -> Job:
     states, _ = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), count))
     lowered = jax.jit(jax.vmap(env.draw)).lower(states.simulation, states.discs)
-    draw = functools.partial(
-        lowered.compile(compiler_options(runs_once=False)), states.simulation, states.discs
-    )
-    return lambda times: [draw().block_until_ready() for _ in range(times)][-1]
-
-
-def _ratios(above: list[float], below: list[float]) -> list[float]:
-    return [a / b for a, b in zip(above, below, strict=True)]
+    draw = compiled(lowered, compiler_options(runs_once=False))
+    return repeating(draw, states.simulation, states.discs)
 
 
 def _rate(seconds: list[float]) -> str:

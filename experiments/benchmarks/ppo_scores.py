@@ -8,10 +8,12 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import files
-from jaxrl.experiments.benchmarks import SCORE_COLUMNS, Options, markdown_table, score_cells
+from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.comparison import panels
+from jaxrl.experiments.comparison.results import OF_A_SWEEP, describe_seeds, read
+from jaxrl.experiments.comparison.scores import mean_curve
+from jaxrl.experiments.comparison.tables import score_row, table_of
 from jaxrl.experiments.presets import preset
-from jaxrl.experiments.reproductions.presentation import mean_curve
 from jaxrl.reporting.figures import draw_curve, style_step_axis
 
 TASKS = (
@@ -29,15 +31,15 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """One row for each task."""
-    return markdown_table([SCORE_COLUMNS, *map(score_cells, results["tasks"])])
+    return table_of(map(score_row, results["tasks"]))
 
 
 def figure(results: dict[str, Any]) -> Figure:
     """The curves that the README shows."""
-    made = Figure(figsize=(10, 2.4), layout="constrained")
+    made, places = panels.grid(len(_PICTURED), len(_PICTURED), (2.5, 2.4))
     by_name = {task["env"]["name"]: task for task in results["tasks"]}
-    for axes, name in zip(made.subplots(1, len(_PICTURED)), _PICTURED, strict=True):
-        draw_curve(axes, 0, mean_curve(by_name[name], "returns"), band_opacity=0.15)
+    for axes, name in zip(places, _PICTURED, strict=True):
+        draw_curve(axes, 0, mean_curve(by_name[name]), band_opacity=panels.BAND_OPACITY)
         style_step_axis(axes)
         axes.set_title(name, fontsize="medium")
     made.axes[0].set_ylabel("return")
@@ -51,14 +53,9 @@ def train(task: str, options: Options, chosen: range) -> dict[str, Any]:
     steps = 1 if options.quick else tuned.steps
     env = envs.make(task, physics=options.physics)
     result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=chosen, eval_every=-(-steps // 5))
-    seeds = []
-    for run in result.runs:
-        at_steps, returns = result.curve("eval/return", run.run)
-        curve = {"steps": at_steps.tolist(), "returns": returns.tolist()}
-        seeds.append({"seed": run.seed, "status": run.status, **curve})
-    config = {name: result.config[name] for name in ("env", "algorithm", "steps")}
-    return {**config, "seeds": seeds}
+    config = {name: result.config.get(name) for name in OF_A_SWEEP}
+    return {**config, "seeds": describe_seeds(result)}
 
 
 if __name__ == "__main__":
-    figure(files.read_document(Path(sys.argv[1]))).savefig(sys.argv[2], dpi=110)
+    figure(read(Path(sys.argv[1]))).savefig(sys.argv[2], dpi=110)

@@ -1,6 +1,5 @@
 """`jaxrl bench ppo`: our PPO beside brax's and its own limit, and its scaling with seeds."""
 
-import contextlib
 import statistics
 import sys
 from typing import Any
@@ -9,27 +8,20 @@ import jax
 
 from jaxrl import envs
 from jaxrl.control import PPO
-from jaxrl.core.config import describe, list_options, override
+from jaxrl.core.config import override
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.registry import playground_names
-from jaxrl.experiments.benchmarks import (
-    Options,
-    format_rate,
-    format_ratios,
-    limit,
-    markdown_table,
-    peers,
-)
-from jaxrl.experiments.benchmarks.workers import Worker, take_turns
+from jaxrl.envs.tasks.catalog import playground_names
+from jaxrl.experiments.benchmarks import Options, limit, peers
+from jaxrl.experiments.benchmarks.cells import format_rate, rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.workers import ask, take_turns
+from jaxrl.experiments.comparison.tables import markdown_table, table_by_columns
 from jaxrl.experiments.presets import preset
 
 TASKS = ("CheetahRun", "HopperStand")
 
-_OUR_WORKER = (sys.executable, "-m", "jaxrl.experiments.benchmarks.ppo_worker")
-_WARM_UP_ROUNDS, _TIMED_ROUNDS = 1, 5  # brax compiles again in its second epoch.
-_SEED_COUNTS = (1, 8, 64)
+_TIMED_ROUNDS, _SEED_COUNTS = 5, (1, 8, 64)
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -49,8 +41,7 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """Rates are medians over rounds, and ratios are medians of the rounds' own ratios."""
-    columns = [_task_column(task) for task in results["tasks"]]
-    comparison = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    comparison = table_by_columns([_task_column(task) for task in results["tasks"]])
     sweeps = [["Seeds", "In a batch", "Steps a second, all seeds", "Peak host memory"]]
     on_device = bool(results["sweeps"][0]["device_bytes"])
     sweeps[0] += ["Peak device memory"] * on_device
@@ -58,7 +49,7 @@ def tables(results: dict[str, Any]) -> str:
         sizes = [sweep["host_bytes"], *[sweep["device_bytes"]] * on_device]
         counts = (str(sweep["seeds"]), str(sweep["runs_at_once"]))
         sweeps.append([*counts, format_rate(sweep["steps_per_second"]), *map(format_bytes, sizes)])
-    return f"{markdown_table(comparison)}\n\n{markdown_table(sweeps)}"
+    return f"{comparison}\n\n{markdown_table(sweeps)}"
 
 
 def _settings(task: str, engine: str, quick: bool) -> dict[str, Any]:
@@ -70,19 +61,12 @@ def _settings(task: str, engine: str, quick: bool) -> dict[str, Any]:
     env: Any = envs.make(task, physics="c")
     steps = env.episode_length if env.task.settle_steps else env.episode_length // 4
     iterations = 1 if quick else -(-steps // ppo.unroll_length)
-    return {
-        **limit.settings_for(ppo, iterations, quick),
-        "task": task,
-        "physics": engine,
-        "ppo": {one.name: describe(one.value) for one in list_options(ppo)},
-        "iterations": iterations,
-        "rounds": _WARM_UP_ROUNDS + (1 if quick else _TIMED_ROUNDS),
-    }
+    return limit.settings_for(ppo, task, engine, iterations, _TIMED_ROUNDS, quick)
 
 
 def _compare(settings: dict[str, Any], brax: tuple[str, ...] | None) -> dict[str, Any]:
-    commands = {"jaxrl": _OUR_WORKER, **limit.WORKERS, **({"brax": brax} if brax else {})}
-    sides = take_turns(commands, settings, _WARM_UP_ROUNDS)
+    commands = limit.WORKERS | ({"brax": brax} if brax else {})
+    sides = take_turns(commands, settings, limit.WARM_UP_ROUNDS)
     if brax:
         # brax reports only whole epochs, so take off the updates after the first.
         epoch = statistics.median(sides["brax"]["round_seconds"])
@@ -92,34 +76,25 @@ def _compare(settings: dict[str, Any], brax: tuple[str, ...] | None) -> dict[str
 
 def _sweep(settings: dict[str, Any], seeds: int) -> dict[str, Any]:
     print(f"{settings['task']}: {seeds} seeds", file=sys.stderr)
-    worker = Worker(_OUR_WORKER, {**settings, "role": "sweep", "seeds": seeds})
-    with contextlib.closing(worker):
-        return {"task": settings["task"], "seeds": seeds, **worker.reply()}
+    measured = ask(limit.WORKERS["jaxrl"], settings | {"role": "sweep", "seeds": seeds})
+    return {"task": settings["task"], "seeds": seeds, **measured}
 
 
 def _task_column(task: dict[str, Any]) -> dict[str, str]:
     settings, ours = task["settings"], task["jaxrl"]
     steps = settings["iterations"] * settings["ppo"]["num_envs"] * settings["ppo"]["unroll_length"]
-
-    def rate(role: str) -> str:
-        return format_rate(steps / statistics.median(task[role]["round_seconds"]))
-
-    def speedups(role: str) -> list[float]:
-        pairs = zip(task[role]["round_seconds"], ours["round_seconds"], strict=True)
-        return [theirs / own for theirs, own in pairs]
-
     column = {
         "Task": settings["task"],
-        "jaxrl, steps a second": rate("jaxrl"),
+        "jaxrl, steps a second": rate_cell(steps, ours["round_seconds"]),
         **limit.cells(task),
         "jaxrl, seconds to the first update": f"{ours['first_update_seconds']:.1f}",
     }
     if "brax" in task:
-        ratios, start_up = speedups("brax"), task["brax"]["first_update_seconds"]
+        theirs, start_up = task["brax"]["round_seconds"], task["brax"]["first_update_seconds"]
         column |= {
-            "brax, steps a second": rate("brax"),
+            "brax, steps a second": rate_cell(steps, theirs),
             "brax, seconds to the first update": f"{start_up:.1f}",
-            "Rate against brax (range over rounds)": format_ratios(ratios, digits=1),
+            "Rate against brax (range over rounds)": ratio_cell(theirs, ours["round_seconds"], 1),
             "First update against brax": f"{start_up / ours['first_update_seconds']:.1f}× sooner",
         }
     return column

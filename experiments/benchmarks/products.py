@@ -1,10 +1,8 @@
 """The arithmetic in a program's matrix products, and how fast the machine can do it."""
 
-import functools
 import math
 import re
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ import jax.numpy as jnp
 from jaxrl.core import hardware
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.problem import StaticProblem
+from jaxrl.experiments.benchmarks.rounds import Job, repeating
 from jaxrl.runner.compile.program import compile_program
 from jaxrl.runner.compile.xla_options import compiler_options
 
@@ -30,17 +29,12 @@ def product_size(quick: bool) -> int:
     return 64 if quick else _PRODUCT_SIZE[hardware.platform()]
 
 
-def product_jobs(size: int) -> dict[str, Callable[[int], Any]]:
+def product_jobs(size: int) -> dict[str, Job]:
     """For each of XLA's two libraries, a function that multiplies square matrices so many times."""
     matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.float32)
     lowered = jax.jit(jnp.matmul).lower(matrix, matrix)
-
-    def repeat(product: Any, count: int) -> None:
-        for _ in range(count):
-            product(matrix, matrix).block_until_ready()
-
     options = {"default product": {}, "runner's product": compiler_options(runs_once=False)}
-    return {name: functools.partial(repeat, lowered.compile(one)) for name, one in options.items()}
+    return {name: repeating(lowered.compile(x), matrix, matrix) for name, x in options.items()}
 
 
 def iteration_flops(algorithm: Algorithm, env: Any) -> float:

@@ -9,8 +9,10 @@ from typing import Any
 
 from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.experiments.benchmarks import Options, format_rate, format_ratios, markdown_table, peers
-from jaxrl.experiments.benchmarks.workers import Worker, take_turns
+from jaxrl.experiments.benchmarks import Options, peers
+from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.workers import Worker, ask, take_turns
+from jaxrl.experiments.comparison.tables import table_of
 
 TASKS = ("CheetahRun",)
 
@@ -50,18 +52,14 @@ def measure(options: Options) -> dict[str, Any]:
 
 def tables(results: dict[str, Any]) -> str:
     """Times and rates are medians over rounds, and ratios are medians of the rounds' own ratios."""
-    parts = [
-        [_start_cells(start) for start in results["starts"]],
-        [_sweep_cells(sweep) for sweep in results["sweeps"]],
-    ]
+    starts = table_of(map(_start_cells, results["starts"]))
+    sweeps = table_of(map(_sweep_cells, results["sweeps"]))
     many = results["many_cores"]
-    return "\n\n".join(
-        [
-            *(markdown_table([list(x[0]), *(list(row.values()) for row in x)]) for x in parts),
-            f"Planned for {many['cores']} cores, {many['seeds']} seeds of PPO train in "
-            f"{many['batches']} batches of {many['width']} at once, and the process peaks at "
-            f"{format_bytes(many['host_bytes'])}.",
-        ]
+    return (
+        f"{starts}\n\n{sweeps}\n\n"
+        f"Planned for {many['cores']} cores, {many['seeds']} seeds of PPO train in "
+        f"{many['batches']} batches of {many['width']} at once, and the process peaks at "
+        f"{format_bytes(many['host_bytes'])}."
     )
 
 
@@ -91,9 +89,8 @@ def _plan_for_many_cores(base: dict[str, Any], cores: int, seeds: int) -> dict[s
     """It shows the memory that so many cores would take, and nothing about their speed."""
     print(f"{base['task']}: {seeds} seeds, as on {cores} cores", file=sys.stderr)
     settings = base | {"algo": "ppo", "options": _SWEEPS["ppo"][1], "seeds": list(range(seeds))}
-    worker = Worker(_OUR_WORKER, settings | {"iterations": 2, "cores": cores})
-    with contextlib.closing(worker):
-        return {"cores": cores, "seeds": seeds, **worker.reply()}
+    measured = ask(_OUR_WORKER, settings | {"iterations": 2, "cores": cores})
+    return {"cores": cores, "seeds": seeds, **measured}
 
 
 def _start_cells(start: dict[str, Any]) -> dict[str, str]:
@@ -101,8 +98,8 @@ def _start_cells(start: dict[str, Any]) -> dict[str, str]:
     cells = {"First update": f"`{start['algo']}`"}
     cells |= {f"{sides[x]}, s": f"{statistics.median(start[x]):.1f}" for x in sides if x in start}
     for side in ("cold", "repeated") if "release" in start else ():
-        cells[f"{sides[side]} against the release"] = _ratios(start[side], start["release"])
-    return cells | {"Repeated against cold": _ratios(start["repeated"], start["cold"])}
+        cells[f"{sides[side]} against the release"] = ratio_cell(start[side], start["release"], 2)
+    return cells | {"Repeated against cold": ratio_cell(start["repeated"], start["cold"], 2)}
 
 
 def _sweep_cells(sweep: dict[str, Any]) -> dict[str, str]:
@@ -112,11 +109,7 @@ def _sweep_cells(sweep: dict[str, Any]) -> dict[str, str]:
     cells = {"Training": f"`{settings['algo']}`", "Seeds": str(len(settings["seeds"]))}
     for side, rounds in seconds.items():
         label = "Release" if side == "release" else "Now"
-        cells[f"{label}, steps a second"] = format_rate(steps / statistics.median(rounds))
+        cells[f"{label}, steps a second"] = rate_cell(steps, rounds)
     if "release" in seconds:
-        cells["Rate against the release"] = _ratios(seconds["release"], seconds["jaxrl"])
+        cells["Rate against the release"] = ratio_cell(seconds["release"], seconds["jaxrl"], 2)
     return cells
-
-
-def _ratios(above: list[float], below: list[float]) -> str:
-    return format_ratios([a / b for a, b in zip(above, below, strict=True)], digits=2)

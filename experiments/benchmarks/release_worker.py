@@ -17,10 +17,8 @@ def main(settings: dict[str, Any]) -> None:
     if cores := settings.get("cores"):
         vars(hardware)["cpu_count"] = lambda: cores
     tuned = preset(settings["algo"], settings["task"]).algorithm.replace(**settings["options"])
-    env, iterations = (
-        envs.make(settings["task"], physics=settings["physics"]),
-        settings["iterations"],
-    )
+    env = envs.make(settings["task"], physics=settings["physics"])
+    iterations = settings["iterations"]
 
     def train(iterations: int) -> jaxrl.Result:
         budget: dict[str, Any] = {"iterations": iterations, "eval_every": iterations}

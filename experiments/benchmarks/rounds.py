@@ -4,11 +4,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.plan.sweep import Sweep
 from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.storage.progress import Progress
+
+Job = Callable[[int], Any]
+"""Does its work so many times, and returns when that is done."""
 
 
 class Rounds:
@@ -27,19 +32,30 @@ class Rounds:
             self.trainer.advance(stop)
 
 
+def repeating(call: Callable[..., Any], *arguments: Any) -> Job:
+    """The job that waits for the result of each call."""
+
+    def repeat(count: int) -> None:
+        for _ in range(count):
+            jax.block_until_ready(call(*arguments))
+
+    return repeat
+
+
+def seconds_of(job: Job, count: int = 1) -> float:
+    """What so many repetitions take."""
+    began = time.perf_counter()
+    job(count)
+    return time.perf_counter() - began
+
+
 def time_in_turns(
-    jobs: dict[str, Callable[[int], Any]], rounds: int, round_seconds: float
+    jobs: dict[str, Job], rounds: int, round_seconds: float
 ) -> dict[str, list[float]]:
     """The seconds that one repetition of each job took, in each round."""
-
-    def seconds_each(job: Callable[[int], Any], count: int) -> float:
-        began = time.perf_counter()
-        job(count)
-        return (time.perf_counter() - began) / count
-
     counts = {
-        name: 2 * max(1, round(round_seconds / min(seconds_each(job, 2) for _ in range(3)) / 2))
+        name: 2 * max(1, round(round_seconds / min(seconds_of(job, 2) for _ in range(3))))
         for name, job in jobs.items()  # Even, because some actors train at every other update.
     }
-    timed = [{name: seconds_each(jobs[name], counts[name]) for name in jobs} for _ in range(rounds)]
+    timed = [{x: seconds_of(jobs[x], counts[x]) / counts[x] for x in jobs} for _ in range(rounds)]
     return {name: [one[name] for one in timed] for name in jobs}

@@ -1,7 +1,5 @@
 """`jaxrl bench sac`: our SAC beside brax's and sbx's, and the cost of each method's update."""
 
-import statistics
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,28 +8,20 @@ import mujoco
 
 from jaxrl import envs
 from jaxrl.control import SAC
-from jaxrl.core.config import describe, list_options
 from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.experiments.benchmarks import (
-    Options,
-    format_rate,
-    format_ratios,
-    limit,
-    markdown_table,
-    peers,
-    update_costs,
-)
+from jaxrl.experiments.benchmarks import Options, limit, peers, update_costs
+from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.workers import take_turns
+from jaxrl.experiments.comparison.tables import table_by_columns
 from jaxrl.experiments.presets import preset
 
 TASKS = ("CheetahRun",)
 
-_OUR_WORKER = (sys.executable, "-m", "jaxrl.experiments.benchmarks.sac_worker")
 _PEERS = ("brax", "sbx")
 # Enough for every round on a CPU, and no more, since a larger one could only slow the peers.
 _REPLAY_SIZE = 150_000
-_WARM_UP_ROUNDS, _TIMED_ROUNDS = 1, 7  # brax compiles again in its second epoch.
+_TIMED_ROUNDS = 7
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -40,7 +30,7 @@ def measure(options: Options) -> dict[str, Any]:
         raise ConfigError(f"This benchmark has only {TASKS[0]}, which all three libraries can run.")
     peers.refuse_tpu()
     engine = resolve_engine(options.physics)
-    commands: dict[str, tuple[str, ...]] = {"jaxrl": _OUR_WORKER, **limit.WORKERS}
+    commands = dict(limit.WORKERS)
     for name in _PEERS if options.peers else ():
         commands[name] = peers.peer_command(name, f"{name}_sac_worker.py", options.peer_python)
     # A round of the preset spans an episode, so as to pay for one reset.
@@ -59,24 +49,19 @@ def measure(options: Options) -> dict[str, Any]:
             sac = sac.replace(warmup_steps=1024, replay_size=_REPLAY_SIZE)
             # The peers update after every step.
             sac = sac.replace(unroll_length=1, num_updates=sac.num_updates // sac.unroll_length)
-            settings = {
-                **limit.settings_for(sac, iterations, options.quick),
-                "task": TASKS[0],
-                "physics": engine,
-                "sac": {one.name: describe(one.value) for one in list_options(sac)},
-                "iterations": iterations,
-                "rounds": _WARM_UP_ROUNDS + (1 if options.quick else _TIMED_ROUNDS),
-            }
-            sides = take_turns(commands, {**settings, "model_file": model_file}, _WARM_UP_ROUNDS)
+            settings = limit.settings_for(
+                sac, TASKS[0], engine, iterations, _TIMED_ROUNDS, options.quick
+            )
+            given = settings | {"model_file": model_file}
+            sides = take_turns(commands, given, limit.WARM_UP_ROUNDS)
             comparisons.append({"label": label, "settings": settings, **sides})
     return {"comparisons": comparisons, "costs": update_costs.measure(options.quick)}
 
 
 def tables(results: dict[str, Any]) -> str:
     """Rates are medians over rounds, and ratios are medians of the rounds' own ratios."""
-    columns = [_column(comparison) for comparison in results["comparisons"]]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    return f"{markdown_table(rows)}\n\n{update_costs.table(results['costs'])}"
+    sides = table_by_columns([_column(comparison) for comparison in results["comparisons"]])
+    return f"{sides}\n\n{update_costs.table(results['costs'])}"
 
 
 def _column(comparison: dict[str, Any]) -> dict[str, str]:
@@ -89,15 +74,10 @@ def _column(comparison: dict[str, Any]) -> dict[str, str]:
             f"{', '.join(map(str, sac['actor.hidden_sizes']))}; {sac['batch_size']}"
         ),
     }
-    seconds = {
-        name: comparison[name]["round_seconds"] for name in ("jaxrl", *_PEERS) if name in comparison
-    }
+    seconds = {x: comparison[x]["round_seconds"] for x in ("jaxrl", *_PEERS) if x in comparison}
     for name, rounds in seconds.items():
-        column[f"{name}, steps a second"] = format_rate(
-            steps * iterations / statistics.median(rounds)
-        )
+        column[f"{name}, steps a second"] = rate_cell(steps * iterations, rounds)
     ours = seconds.pop("jaxrl")
     for name, rounds in seconds.items():
-        ratios = [theirs / own for theirs, own in zip(rounds, ours, strict=True)]
-        column[f"Rate against {name} (range over rounds)"] = format_ratios(ratios, digits=2)
+        column[f"Rate against {name} (range over rounds)"] = ratio_cell(rounds, ours, 2)
     return column | limit.cells(comparison)

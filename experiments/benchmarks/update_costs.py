@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.control import MFPO, PAVE, SAC, TD3
 from jaxrl.control.actor_critic.off_policy import OffPolicy
 from jaxrl.core.config import describe
 from jaxrl.core.environment import Box, Environment, TimeStep
-from jaxrl.experiments.benchmarks import markdown_table
 from jaxrl.experiments.benchmarks.products import iteration_flops, product_jobs, product_size
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
+from jaxrl.experiments.comparison.tables import Row, table_of
 from jaxrl.nn.networks import MLP
 
 _ROUNDS, _SECONDS_A_ROUND = 9, 1.0
@@ -43,9 +44,8 @@ def measure(quick: bool) -> dict[str, Any]:
         _fill_replay(rounds)
         jobs[label] = rounds.train
         flops = iteration_flops(algorithm, env)
-        methods.append(
-            {"label": label, "host": host, "flops": flops, "options": describe(algorithm)}
-        )
+        options = describe(algorithm)
+        methods.append({"label": label, "host": host, "flops": flops, "options": options})
     seconds = time_in_turns(jobs, *((1, 0.01) if quick else (_ROUNDS, _SECONDS_A_ROUND)))
     # The better of XLA's two libraries, round by round.
     fastest = map(min, seconds["default product"], seconds["runner's product"])
@@ -59,27 +59,23 @@ def measure(quick: bool) -> dict[str, Any]:
 def table(costs: dict[str, Any]) -> str:
     """Times are medians over rounds, and ratios are medians of the rounds' own ratios."""
     seconds = {method["label"]: method["seconds"] for method in costs["methods"]}
-    rows = [["Method", "ms", "Multiple", "GFLOP", "Share of the product rate"]]
-    for method in costs["methods"]:
+
+    def row(method: dict[str, Any]) -> Row:
         own, host = method["seconds"], method["host"]
-        multiple = ""
-        if host:
-            ratios = [ours / theirs for ours, theirs in zip(own, seconds[host], strict=True)]
-            multiple = f"{statistics.median(ratios):.2f}× {host}"
-        pairs = zip(own, costs["product_rates"], strict=True)
-        shares = [method["flops"] / one / rate for one, rate in pairs]
-        rows.append(
-            [
-                method["label"],
-                f"{1e3 * statistics.median(own):.3g}",
-                multiple,
-                f"{method['flops'] / 1e9:.3g}",
-                f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})",
-            ]
-        )
+        shares = method["flops"] / np.multiply(own, costs["product_rates"])
+        share = f"{np.median(shares):.0%} ({shares.min():.0%} to {shares.max():.0%})"
+        return {
+            "Method": method["label"],
+            "ms": f"{1e3 * statistics.median(own):.3g}",
+            "Multiple": f"{np.median(np.divide(own, seconds[host])):.2f}× {host}" if host else "",
+            "GFLOP": f"{method['flops'] / 1e9:.3g}",
+            "Share of the product rate": share,
+        }
+
+    rows = map(row, costs["methods"])
     rate = statistics.median(costs["product_rates"]) / 1e9
     return (
-        f"{markdown_table(rows)}\n\nThe product rate is {rate:,.0f} GFLOP/s, on float32 matrices "
+        f"{table_of(rows)}\n\nThe product rate is {rate:,.0f} GFLOP/s, on float32 matrices "
         f"of side {costs['product_size']:,}."
     )
 
@@ -92,10 +88,8 @@ def _methods(quick: bool) -> dict[str, tuple[OffPolicy, str | None]]:
         td3 = TD3(**shared, actor=tiny, critic=tiny, replay_size=100)
         return {"TD3": (td3, None), "TD3 + PAVE": (td3.replace(critic_regularizer=PAVE()), "TD3")}
     smooth = MLP(hidden_sizes=(256, 256), activation="silu")
-    sac, td3 = (
-        SAC(**shared, actor=smooth, critic=smooth),
-        TD3(**shared, actor=smooth, critic=smooth),
-    )
+    sac = SAC(**shared, actor=smooth, critic=smooth)
+    td3 = TD3(**shared, actor=smooth, critic=smooth)
     return {
         "SAC": (SAC(**shared), None),
         "SAC, replay of 100,000": (SAC(**shared, replay_size=100_000), "SAC"),

@@ -72,6 +72,17 @@ class Worker:
         self._directory.cleanup()
 
 
+def own_command(module: str) -> tuple[str, ...]:
+    """The command that runs a module of this folder."""
+    return sys.executable, "-m", f"{__package__}.{module}"
+
+
+def ask(command: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:
+    """The one answer of a worker that has no rounds."""
+    with contextlib.closing(Worker(command, settings)) as worker:
+        return worker.reply()
+
+
 def take_turns(
     commands: Mapping[str, Sequence[str]], settings: dict[str, Any], warm_up_rounds: int
 ) -> dict[str, dict[str, Any]]:

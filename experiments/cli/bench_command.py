@@ -12,6 +12,7 @@ from jaxrl import envs
 from jaxrl.core import files, hardware
 from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.experiments.benchmarks import BENCHMARKS, Options
+from jaxrl.experiments.comparison.results import write
 from jaxrl.storage.paths import check_output
 
 USAGE = f"{{{','.join(BENCHMARKS)}}} [flags]"
@@ -60,4 +61,4 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         print(benchmark.tables(results))
     finally:  # Neither a failure to show the measurements nor one to store them loses both.
         if out:
-            files.write_document(out, results)
+            write(out, results)

@@ -15,8 +15,8 @@ from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options
 from jaxrl.experiments.benchmarks import BENCHMARKS
 from jaxrl.experiments.cli import tasks
+from jaxrl.experiments.papers import REPRODUCTIONS
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm, preset
-from jaxrl.experiments.reproductions import REPRODUCTIONS
 from jaxrl.reporting.tables import as_text
 
 USAGE = "[ALGO [TASK] | TASK]"
@@ -55,9 +55,11 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 def _options_of(name: str) -> Config:
     if user_code.is_address(name):
         return tasks.load_algorithm(name)
-    if name in envs.names() and not default_options(name):
+    if name in ALGORITHMS or name not in envs.names("all"):
+        return default_algorithm(name)
+    if not (options := default_options(name)):
         raise ConfigError(f"{name} has no options. `jaxrl list ppo {name}` shows PPO's for it.")
-    return default_options(name) or default_algorithm(name)
+    return options
 
 
 def _print_names() -> None:

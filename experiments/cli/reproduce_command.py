@@ -13,7 +13,9 @@ from jaxrl.core import files, hardware
 from jaxrl.core.errors import ConfigError, StorageError, unknown_name
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.cli import compilation_cache
-from jaxrl.experiments.reproductions import REPRODUCTIONS, SCALES, Options
+from jaxrl.experiments.comparison.conditions import SCALES, Options, tasks_of
+from jaxrl.experiments.comparison.results import read, write
+from jaxrl.experiments.papers import REPRODUCTIONS
 from jaxrl.storage.directory import RunDirectory
 
 USAGE = f"{{{','.join(REPRODUCTIONS)}}} --scale={'|'.join(SCALES)} --workdir=DIR [flags]"
@@ -32,7 +34,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Trains or continues every arm, then writes the results, the table and the figure."""
+    """Trains or continues every condition, then writes the results, the table and the figure."""
     if len(arguments) != 1:
         raise ConfigError(f"Name one method. Usage: jaxrl reproduce {USAGE}")
     if (method := arguments[0]) not in REPRODUCTIONS:
@@ -42,7 +44,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if not values.workdir:
         raise ConfigError(f"--workdir is required. Usage: jaxrl reproduce {USAGE}")
     reproduction = importlib.import_module(REPRODUCTIONS[method])
-    tasks = reproduction.tasks(values.scale)
+    tasks = tasks_of(reproduction, values.scale)
     for task in set(values.env or ()).difference(tasks):
         raise unknown_name(f"task of the {values.scale} scale", task, tasks)
     gradients = getattr(reproduction, "DIFFERENTIATES", False)
@@ -60,12 +62,13 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         finally:
             spent = {"seconds": time.perf_counter() - began}
             files.write_document(workdir / _CLAIM, {**identity, **spent})
-        results = {**identity, "machine": hardware.describe_machine(), **spent, **measured}
-        files.write_document(workdir / _RESULTS, results)
+        machine = hardware.describe_machine()
+        write(workdir / _RESULTS, {**identity, "machine": machine, **spent, **measured})
         # The results rebuild these, which must not stay beside results that they do not show.
         for name in (_TABLE, _FIGURE):
             with files.writing(workdir / name):
                 (workdir / name).unlink(missing_ok=True)
+        results = read(workdir / _RESULTS)
         tables = reproduction.tables(results)
         files.write_atomically(workdir / _TABLE, f"{tables}\n".encode())
         picture = io.BytesIO()

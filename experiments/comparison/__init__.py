@@ -1,0 +1,1 @@
+"""What reproductions share: training the conditions of a comparison, and showing the results."""

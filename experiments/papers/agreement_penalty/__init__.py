@@ -1,0 +1,1 @@
+"""The agreement penalty, and the reward model that it corrects."""

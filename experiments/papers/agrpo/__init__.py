@@ -1,0 +1,1 @@
+"""AGRPO and diffu-GRPO, for masked diffusion models."""

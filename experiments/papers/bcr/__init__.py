@@ -1,0 +1,1 @@
+"""BCR, which packs several problems into one prompt."""

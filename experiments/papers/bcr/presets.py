@@ -1,0 +1,9 @@
+"""BCR as a variant of GRPO."""
+
+from jaxrl import llm
+from jaxrl.experiments.papers.grpo.presets import grpo
+from jaxrl.experiments.presets.method import Change, variant
+
+_OPTIONS = {"prompts": llm.Packing(), "reward": llm.PackReward(), "max_new_tokens": 256}
+
+bcr = variant(grpo, Change(_OPTIONS))

@@ -1,0 +1,1 @@
+"""CoPro, for several objectives under constraints."""

@@ -1,0 +1,1 @@
+"""Static CVaR, with a table and with a network."""

@@ -1,0 +1,1 @@
+"""DCO, for consistency between languages."""

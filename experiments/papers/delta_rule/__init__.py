@@ -1,0 +1,1 @@
+"""Preconditioned delta rules."""

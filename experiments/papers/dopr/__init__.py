@@ -1,0 +1,1 @@
+"""DoPR, which trains on one chosen prompt a step."""

@@ -1,0 +1,1 @@
+"""GAS: asynchronous training with a curriculum."""

@@ -1,0 +1,1 @@
+"""Generative online reinforcement learning."""

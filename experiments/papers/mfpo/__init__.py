@@ -1,0 +1,1 @@
+"""Mean flow policy optimisation."""

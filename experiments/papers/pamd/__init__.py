@@ -1,0 +1,1 @@
+"""PAMD, and the representations for SAC from pixels that it plugs into."""

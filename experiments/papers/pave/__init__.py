@@ -1,0 +1,1 @@
+"""PAVE and CAPS, which smooth the actions of SAC and TD3."""

@@ -1,0 +1,1 @@
+"""PMD-mean and PMD-part, two forms of policy mirror descent."""

@@ -1,0 +1,1 @@
+"""RFO and SHAC, which differentiate the simulator."""

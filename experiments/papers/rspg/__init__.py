@@ -1,0 +1,1 @@
+"""RSPG, and the other learners and solvers of mean-field games."""

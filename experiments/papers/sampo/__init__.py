@@ -1,0 +1,1 @@
+"""SAMPO, for tasks of several turns."""

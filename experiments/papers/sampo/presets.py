@@ -1,0 +1,15 @@
+"""SAMPO and its four parts, as variants of GRPO."""
+
+from jaxrl import llm
+from jaxrl.experiments.papers.grpo.presets import grpo
+from jaxrl.experiments.presets.method import Change, variant
+
+_PARTS = (
+    Change({"scheduler": llm.GroupFilter()}),
+    Change({"rollout": llm.MultiTurn()}),
+    Change({"advantage": llm.StepAdvantage()}),
+    Change({"loss": llm.SequenceClippedLoss(), "num_minibatches": 4}),
+)
+
+group_filter, multi_turn, step_advantage, sequence_clip = (variant(grpo, x) for x in _PARTS)
+sampo = variant(grpo, *_PARTS)

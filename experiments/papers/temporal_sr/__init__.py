@@ -1,0 +1,1 @@
+"""Temporal self-rewarding, and plain self-rewarding."""

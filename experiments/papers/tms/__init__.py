@@ -1,0 +1,1 @@
+"""TMS, which learns from a teacher's checkpoints."""

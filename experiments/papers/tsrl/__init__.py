@@ -1,0 +1,1 @@
+"""TSRL, which rewards win rates in a tournament."""

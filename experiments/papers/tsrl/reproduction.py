@@ -1,0 +1,111 @@
+"""`jaxrl reproduce tsrl`: win rates against scores, from one simulated and unreliable judge."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl import llm
+from jaxrl.core.config import option
+from jaxrl.core.metrics import Metrics
+from jaxrl.experiments.comparison import summaries
+from jaxrl.experiments.comparison.conditions import compare
+from jaxrl.experiments.comparison.study import (
+    Study,
+    course,
+)
+from jaxrl.experiments.comparison.tables import (
+    label_cell,
+    markdown_table,
+)
+from jaxrl.llm.methods.tsrl.judges import Match
+from jaxrl.llm.methods.tsrl.tournament import score_gaps
+from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.step_context import StepContext
+
+_NOISE, _POSITION_BIAS, _FLIPS = 0.15, 0.1, (0.0, 0.2, 0.4)
+_SAMPLES = 4
+
+
+class NoisyTournament(llm.Tournament):
+    """Its judge sees each reply's quality with noise, and favours the first."""
+
+    flips: float = option(0.0, "The share of verdicts that are turned round.", minimum=0, maximum=1)
+
+    def verdicts(
+        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
+    ) -> np.ndarray:
+        noise = np.subtract(*rng.normal(0, _NOISE, (2, len(matches))))
+        prefers_first = score_gaps(corpus, matches) + noise + _POSITION_BIAS > 0
+        return np.asarray(prefers_first ^ (rng.random(len(matches)) < self.flips), float)
+
+    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
+        """Of sampled replies. The likeliest letter at each place would only repeat itself."""
+        batches = workshop.held_out(key, workshop.grpo.eval_examples, _SAMPLES)
+        scores = [workshop.corpus.score(rows)[rows.is_live] for rows in batches]
+        return {"eval/quality": jnp.hstack(scores).mean()}
+
+
+class NoisyScore(NoisyTournament):
+    """The baseline: the same judge's score from 1 to 5, mirrored where it would flip a verdict."""
+
+    calls: int = option(1, "The scores to average.", minimum=1)
+
+    def win_rates(
+        self, rng: np.random.Generator, corpus: TokenizedDataset, ids: Any, replies: Sequence[str]
+    ) -> np.ndarray:
+        qualities = [
+            corpus.task.score(x, corpus.examples[i]) for i, x in zip(ids, replies, strict=True)
+        ]
+        seen = qualities + rng.normal(0, _NOISE, (self.calls, len(replies)))
+        scores = np.round(4 * seen).clip(0, 4) / 4
+        scores = np.where(rng.random(seen.shape) < self.flips, 1 - scores, scores).mean(0)
+        return np.stack([scores, np.zeros_like(scores), np.full_like(scores, self.calls)])
+
+
+_REWARDS = {
+    "8 anchors (16 calls)": NoisyTournament(),
+    "2 anchors (4 calls)": NoisyTournament(num_anchors=2),
+    "1 anchor (2 calls)": NoisyTournament(num_anchors=1),
+    "Mean score (16 calls)": NoisyScore(calls=16),
+    "One score (1 call)": NoisyScore(),
+}
+_GRPO = llm.GRPO(
+    loss=llm.ClippedLoss(kl_weight=0.01), learning_rate=3e-4, max_new_tokens=13, eval_examples=64
+)
+_METHODS = {
+    f"{label}, {100 * flips:.0f}% flipped": _GRPO.replace(reward=reward.replace(flips=flips))
+    for flips in _FLIPS
+    for label, reward in _REWARDS.items()
+}
+
+STUDY = Study(
+    start=course("Wordsmith", 600, {"train_size": 4096}, max_new_tokens=13),
+    compared=compare("Wordsmith", _METHODS, 60 * _GRPO.steps_per_iteration, 5, evaluations=4),
+    series=("eval/quality",),
+    side_by_side=True,
+)
+conditions, measure = STUDY.conditions, STUDY.measure
+
+
+def tables(results: dict[str, Any]) -> str:
+    """The hidden quality of sampled replies to held-out prompts."""
+    found, quality = results["conditions"], summaries.last("eval/quality")
+    cells = {one["label"]: label_cell(one, summaries.cell(one, quality)) for one in found}
+    titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
+    start = summaries.cell(found[0], summaries.first("eval/quality"))
+    rows = [["Hidden quality, %", *titles], ["Starting model", *[start] * len(titles)]]
+    rows += ([name, *(cells.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS)
+    return summaries.report(results, markdown_table(rows))
+
+
+def figure(results: dict[str, Any]) -> Figure:
+    """A panel for each share of flips."""
+    groups = [
+        [x for x in results["conditions"] if x["algorithm"]["reward"]["flips"] == flips]
+        for flips in _FLIPS
+    ]
+    return summaries.figure(groups, {"eval/quality": "hidden quality"})

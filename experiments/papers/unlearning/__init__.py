@@ -1,0 +1,1 @@
+"""Adversarial unlearning, its baseline and its attack."""

@@ -1,0 +1,1 @@
+"""V0, which allocates rollouts by a value model."""

@@ -1,0 +1,7 @@
+"""Allocation by V0, as a variant of GRPO."""
+
+from jaxrl import llm
+from jaxrl.experiments.papers.grpo.presets import grpo
+from jaxrl.experiments.presets.method import Change, variant
+
+v0 = variant(grpo, Change({"scheduler": llm.Allocation()}))

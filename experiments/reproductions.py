@@ -1,0 +1,3 @@
+from jaxrl.experiments.papers.cvar import reproduction as cvar
+
+__all__ = ["cvar"]

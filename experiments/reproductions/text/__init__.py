@@ -1,1 +1,0 @@
-"""Reproductions of methods for language models, each on a tiny model that SFT has started."""
