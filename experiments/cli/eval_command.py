@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
-from jaxrl.experiments.cli import compilation_cache, tasks
+from jaxrl.experiments.cli import compilation_cache, saved_runs
 from jaxrl.reporting import groups, tables
 from jaxrl.reporting.seeds import FAILED_EPISODES
 from jaxrl.reporting.settings import format_overrides
@@ -31,20 +31,20 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("seed", 0, "Seeds the episodes, which are the same for every run.")
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
-    tasks.define_flags_for_a_run(values)
+    saved_runs.define_flags(values)
     compilation_cache.define_flag(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Scores each finished run's final policy. Changes nothing in the directory."""
-    result = tasks.load_run(arguments, values, f"eval {USAGE}")
+    result = saved_runs.load_run(arguments, values, f"eval {USAGE}")
     if not any(run.status == "ok" for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
-    method = tasks.algorithm_class(result.config)
+    method = saved_runs.algorithm_class(result.config)
     requests = [_request(result, run, values) for run in result.runs]
     planned = max(map(method.plan_eval, requests))
     episodes = values.episodes if values["episodes"].present else planned
-    problems = list(map(tasks.RunTasks(result, values).of, result.runs))
+    problems = list(map(saved_runs.RunTasks(result, values).of, result.runs))
     # The range is that of the tasks that are played, which flags may have changed.
     own = {"env": problems[0].describe(), "score_range": common_range(problems)}
     played = dataclasses.replace(result, config=result.config | own, metrics=[])
@@ -52,7 +52,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     for run, problem, request in zip(result.runs, problems, requests, strict=True):
         scored = None
         if run.status == "ok":
-            policy = tasks.policy_of(result, run.run, values)
+            policy = saved_runs.policy_of(result, run.run, values)
             request = dataclasses.replace(request, episodes=episodes)
             scored = method.score_saved(policy, problem, request)
             heading = scored.heading
@@ -70,7 +70,7 @@ def _request(result: jaxrl.Result, run: jaxrl.Run, values: flags.FlagValues) -> 
         deterministic=values.deterministic,
         metric=result.config["score_metric"],
         options=result.config["algorithm"] | run.overrides,
-        policy_changes=tasks.policy_changes(values),
+        policy_changes=saved_runs.policy_changes(values),
     )
 
 

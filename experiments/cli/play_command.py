@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import jaxrl
-from jaxrl.experiments.cli import tasks
+from jaxrl.experiments.cli import saved_runs
 
 USAGE = "WORKDIR [--out=policy.mp4] [flags]"
 
@@ -22,12 +22,12 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("size", 480, "The side of a frame, in pixels.")
     string("camera", None, "One of a MuJoCo model's. [its first]")
     flags.DEFINE_float("max_seconds", 60.0, "The longest video.", flag_values=values)
-    tasks.define_flags_for_a_run(values)
+    saved_runs.define_flags(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Renders one episode."""
-    policy, env = tasks.one_policy(arguments, values, f"play {USAGE}")
+    policy, env = saved_runs.one_policy(arguments, values, f"play {USAGE}")
     names = ("seed", "deterministic", "size", "camera", "max_seconds")
     video = jaxrl.play(policy, env, values.out, **{name: getattr(values, name) for name in names})
     print(f"Wrote {video.path}: {video.steps:,} steps, with a return of {video.total_reward:.5g}.")

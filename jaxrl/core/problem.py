@@ -66,12 +66,6 @@ def wrapped_problems(problem: Any) -> list[Any]:
     return list(fingerprints.look_at(problem).wrapped.values())
 
 
-def external_memory_of(problem: Any) -> ExternalMemory | None:
-    """Its own, or that of a problem that it wraps."""
-    found = (getattr(x, "external_memory", None) for x in (problem, *wrapped_problems(problem)))
-    return next(filter(None, found), None)
-
-
 def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
     """A problem with some of its options changed, by its own `with_options` or as a dataclass."""
     if hasattr(problem, "with_options"):

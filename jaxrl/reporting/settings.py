@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.core import migrations
 from jaxrl.core.behaviour.comparison import SECTION, changes
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.problem import MADE_WITH, TASK_PREFIX
@@ -16,8 +15,6 @@ from jaxrl.core.score_ranges import stated_range
 _OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")
 _OF_THE_SCENE = "background_discs"
 _SECTIONS_OF_OPTIONS = ("dynamics", "options", MADE_WITH, "pixels")
-# These options of an algorithm say what its score means.
-_OF_THE_SCORE = {"eval/cvar": ("alpha", "gamma")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,15 +29,15 @@ class Settings:
 
     @classmethod
     def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Settings":
-        """Options that are newer than the run have the values that it behaved as."""
+        """`overrides` are the values that a sweep gave it."""
         task, simulation = _split_task(_described_task(config), overrides)
-        options = _flattened(without_addresses(migrations.completed(config["algorithm"])))
+        options = _flattened(without_addresses(config["algorithm"]))
         for name, value in _swept(overrides, of_task=False).items():
             options = {x: y for x, y in options.items() if not f"{x}.".startswith(f"{name}.")}
-            options |= _flattened({name: migrations.completed(value)})
+            options |= _flattened({name: value})
         metric = config["score_metric"]
         task |= {"metric": metric, "minimized": bool(config.get("minimizes_score"))}
-        task |= {x: options[x] for x in _OF_THE_SCORE.get(metric, ()) if x in options}
+        task |= {x: options[x] for x in config["score_options"] if x in options}
         budget = {x: config[x] for x in ("steps", "iterations") if config.get(x) is not None}
         method = options | budget | simulation | {"precision": _precision(config)}
         return cls(config=config, overrides=overrides, task=task, method=method)
@@ -60,6 +57,8 @@ class Settings:
         """What makes them two tasks, although their `task` settings are equal."""
         first, second = _described_task(self.config), _described_task(other.config)
         found = self._moved_files(other, "env")
+        if self.config["built_in_task"] != other.config["built_in_task"]:
+            found.append("only one is built in")
         if not _last_equally_long(first, second) and "episode_length" not in self.task:
             found.append("the length of an episode")
         ranges = {stated_range(x.config, self.task["metric"]) for x in (self, other)} - {None}
@@ -107,7 +106,7 @@ def differing(settings: list[dict[str, Any]]) -> list[str]:
 
 
 def _described_task(config: dict[str, Any]) -> dict[str, Any]:
-    return dict(without_addresses(migrations.completed_task(config["env"])))
+    return dict(without_addresses(config["env"]))
 
 
 def _addresses(settings: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def result(
         rows += [labels | {"step": steps} | final] if taken else []
     config = {"algorithm": {"name": method, **options}, "env": {"name": task}, "steps": steps}
     config |= {"score_metric": "eval/return", "minimizes_score": minimized}
-    config |= {"score_range": score_range}
+    config |= {"score_range": score_range, "score_options": [], "built_in_task": False}
     return jaxrl.Result(runs=runs, config=config, metrics=rows, timing={}, workdir=None)
 
 

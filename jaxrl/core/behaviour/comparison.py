@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxrl.core import migrations
 from jaxrl.core.behaviour.fingerprints import Fingerprint, split, without_addresses
 from jaxrl.core.behaviour.reach import SHOWN
 from jaxrl.core.differences import differences
@@ -87,7 +86,7 @@ def _table_changes(old: Fingerprint, new: Fingerprint) -> Iterator[str]:
 
 def _wrapped_changes(old: Fingerprint, new: Fingerprint) -> Iterator[str]:
     for name in old.get("wraps", {}).keys() & new.get("wraps", {}).keys():
-        pair = (without_addresses(migrations.completed_task(x["wraps"][name])) for x in (old, new))
+        pair = (without_addresses(x["wraps"][name]) for x in (old, new))
         yield from map(str, differences((name,), *pair))
 
 

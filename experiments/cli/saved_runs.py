@@ -1,0 +1,183 @@
+"""From a run directory to its policies and tasks, as the flags of a command change them."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+import jaxrl
+from jaxrl import envs
+from jaxrl.core import user_code
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.behaviour import comparison, fingerprints
+from jaxrl.core.behaviour.comparison import SECTION
+from jaxrl.core.behaviour.fingerprints import without_addresses
+from jaxrl.core.differences import differences
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import family_of
+from jaxrl.core.problem import MADE_WITH, as_stored, task_options
+from jaxrl.core.record import find_type
+from jaxrl.envs import adapters, registry
+from jaxrl.envs.factory import call_factory
+from jaxrl.envs.tasks.catalog import mujoco_names
+from jaxrl.experiments.cli.parsing import parse_task_flags
+from jaxrl.experiments.cli.tasks import find_task, option_types
+from jaxrl.storage import migrations
+
+_logger = logging.getLogger("jaxrl")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Those of commands that use a run's policies. A run directory never chooses code to run."""
+    string = functools.partial(flags.DEFINE_string, flag_values=values)
+    string("env", None, "Another task, or your own named again. [the run's own]")
+    string("algo", None, "Your own algorithm named again, if it defines the policy.")
+    flags.DEFINE_multi_string(
+        "set", None, "env.name=value: changes an option of the task.", flag_values=values
+    )
+    string("physics", None, "The engine. [the run's own]")
+    string("reward", None, "A text run's own, named again.")
+    flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
+
+
+class RunTasks:
+    """The task of each run of a sweep, as those flags change it."""
+
+    def __init__(
+        self, result: jaxrl.Result, values: flags.FlagValues, *, is_scored: bool = True
+    ) -> None:
+        self._config, recorded = result.config, result.config["env"]
+        family = family_of(recorded)
+        if not (values.env or result.config["built_in_task"]):
+            raise ConfigError(
+                f"This run's task, {recorded['name']!r}, is not built in. Name it with "
+                f"--env=FILE.py:name, or use Python: {family.package}.evaluate("
+                "jaxrl.load_result(workdir).policy(run), env)."
+            )
+        self._task = find_task(values.env) if values.env else str(recorded["name"])
+        is_kept = not (values.physics or values.set)
+        made, self._options = _recorded_options(self._task, result.config, is_kept)
+        # The task that will be built decides which options are code, whatever the directory says.
+        is_named = isinstance(made, str) and not adapters.library_of(made)
+        self._code_options = (registry.family_of_task(made) if is_named else family).code_options
+        self._options |= {"physics": values.physics} if values.physics else {}
+        self._changes = self._parse_changes(values.set or [])
+        self._is_compared = bool(values.env) or not self._changes
+        self._must_match = is_scored and not (values.env or values.physics)
+        self._changes |= {"reward_function": values.reward} if values.reward else {}
+        self._made: dict[str, Any] = {}
+
+    def of(self, run: jaxrl.Run) -> Any:
+        """Runs with the same task share one."""
+        swept = {name: _as_tuples(x) for name, x in task_options(run.overrides).items()}
+        options = self._options | swept | self._changes
+        for name, refusal in self._code_options.items():
+            if options.get(name) and name not in self._changes:
+                raise ConfigError(refusal.format(options[name]))
+        if repr(options) not in self._made:
+            self._made[repr(options)] = task = envs.make(self._task, **options)
+            if self._is_compared and (
+                changes := self._differences(task, task_options(run.overrides))
+            ):
+                text = "The task is not what the run trained on: " + "; ".join(changes) + "."
+                if self._must_match:
+                    raise ConfigError(f"{text} To score on it anyway, add --env={self._task}.")
+                _logger.warning(text)
+        return self._made[repr(options)]
+
+    def _differences(self, task: Any, swept: dict[str, Any]) -> list[str]:
+        current = without_addresses(as_stored(task.describe()))
+        recorded = without_addresses(migrations.completed_task(self._config["env"], current))
+        found = differences(("env",), recorded, {name: current.get(name) for name in recorded})
+        if not swept and (settings := list(map(str, found))):
+            return settings
+        if SECTION not in self._config:
+            return []
+        now = {SECTION: {"tasks": [fingerprints.of_task(task, swept)]}}
+        return comparison.changes(self._config, now, only="task")
+
+    def _parse_changes(self, assignments: Sequence[str]) -> dict[str, Any]:
+        types, is_open = option_types(self._task, self._options.get("pixels"))
+        changes, others = parse_task_flags("set", assignments, types, is_open, taken=())
+        if others:
+            raise ConfigError(f"--set={others[0]} is no option of the task: those begin with env.")
+        return changes
+
+
+def _recorded_options(
+    task: Any, config: dict[str, Any], is_kept: bool
+) -> tuple[Any, dict[str, Any]]:
+    """What a task makes, and the run's options for that. `is_kept`: no flag changes the task."""
+    recorded, behaviour = config["env"], config.get(SECTION)
+    arguments = {name: _as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
+    made, left = call_factory(task, arguments)
+    options = {name: x for name, x in arguments.items() if name not in left}
+    is_same = isinstance(made, str) and made == recorded["name"]
+    if isinstance(made, envs.MujocoTask) or made in mujoco_names():
+        options["physics"] = recorded.get("physics", "auto")
+        options |= {"pixels": envs.Pixels(**recorded["pixels"])} if "pixels" in recorded else {}
+        if is_same or getattr(made, "name", None) == recorded["name"]:
+            options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
+    elif behaviour and made is not task:
+        wrapped = behaviour["tasks"][0].get("wraps", {}).values()
+        if len(engines := {x["physics"] for x in wrapped if "physics" in x}) == 1:
+            options["physics"] = engines.pop()
+    if is_kept and _is_its_model(made, recorded["name"]):
+        options |= migrations.physics_options(config)
+    return made, options | (recorded.get("options", {}) if is_same else {})
+
+
+def _is_its_model(made: Any, name: str) -> bool:
+    """Whether this is the run's own task, and one that jaxrl simulates or adapts."""
+    if isinstance(made, str | envs.MujocoTask):
+        return getattr(made, "name", made) == name
+    return adapters.library_of(made) is not None
+
+
+def _as_tuples(value: Any) -> Any:
+    """As the command line gave them, before JSON."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def load_run(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> jaxrl.Result:
+    """The directory that a command names, once the user's classes that it needs are defined."""
+    if len(arguments) != 1:
+        raise ConfigError(f"Name one run directory. Usage: jaxrl {usage}")
+    if values.algo:
+        user_code.load(values.algo, "algorithm")
+    if values.env:
+        find_task(values.env)
+    return jaxrl.load_result(arguments[0])
+
+
+def algorithm_class(config: dict[str, Any]) -> type[Algorithm]:
+    """That of a run if it is defined, and else the nearest of its bases that is ours."""
+    kinds = (find_type(str(x)) for x in (config["algorithm"].get("type"), config["algorithm_base"]))
+    return next((x for x in kinds if x and issubclass(x, Algorithm)), Algorithm)
+
+
+def policy_changes(values: flags.FlagValues) -> dict[str, Any]:
+    """The options of a saved policy that flags change."""
+    return {} if values.alpha is None else {"alpha": values.alpha}
+
+
+def policy_of(
+    result: jaxrl.Result, run: int, values: flags.FlagValues, *, is_played: bool = True
+) -> jaxrl.Policy:
+    """That of a run, as the flags change it."""
+    policy = result.policy(run)
+    policy = policy if values.alpha is None else policy.with_alpha(values.alpha)
+    return policy._for_changed_task() if values.set and is_played else policy
+
+
+def one_policy(
+    arguments: Sequence[str], values: flags.FlagValues, usage: str, *, is_played: bool = True
+) -> tuple[Any, Any]:
+    """The policy and the task of the run that `--run` picks from a directory."""
+    result = load_run(arguments, values, usage)
+    tasks = RunTasks(result, values, is_scored=False)
+    return policy_of(result, values.run, values, is_played=is_played), tasks.of(
+        result.runs[values.run]
+    )
