@@ -14,8 +14,8 @@ from jaxrl.core.score_ranges import Range, stated_range, worst_of
 from jaxrl.reporting.seeds import Seed, seeds_of
 from jaxrl.reporting.settings import Settings, format_overrides
 from jaxrl.reporting.statistics import Estimate, mean
-from jaxrl.storage.progress import ROW_LABELS
-from jaxrl.storage.result import Run, SweepResult
+from jaxrl.storage.progress import ROW_LABELS, Run
+from jaxrl.storage.result import SweepResult
 
 # As a share of a range. A sum of rewards in float32 may overstep it by so much.
 _ROUNDING = 1e-4

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxrl.storage.progress import Row
-from jaxrl.storage.result import Run, SweepResult
+from jaxrl.storage.progress import Row, Run
+from jaxrl.storage.result import SweepResult
 
 # Two runs of one seed that differ by less have only rounded differently.
 _RELATIVE_ROUNDING = 1e-4

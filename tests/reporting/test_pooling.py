@@ -120,7 +120,7 @@ def test_what_makes_another_experiment_and_what_another_task(change, experiments
 def test_cvars_at_two_alphas_are_not_one_score():
     results = [result("x", method, [1], alpha=alpha) for method, alpha in [("a", 0.1), ("b", 1)]]
     for one in results:
-        one.config["score_metric"] = "eval/cvar"
+        one.config.update(jaxrl.CVaRQ().describe_score())
     assert [group.task for group in grouped(results)] == ["x alpha=0.1", "x alpha=1"]
 
 

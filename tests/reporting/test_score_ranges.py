@@ -1,7 +1,6 @@
-"""Stated ranges are true, reach stored runs, and score the episodes that a NaN cuts short."""
+"""Stated ranges are true, and score the episodes that a NaN cuts short."""
 
 import dataclasses
-import json
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,10 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core.score_ranges import built_in_range, stated_range
-from jaxrl.envs import registry
+from jaxrl.core.score_ranges import stated_range
+from jaxrl.envs.tasks import catalog
 from jaxrl.envs.tasks.classic import ClassicState
 from jaxrl.rl import evaluation
-from tests.helpers import ROOT
 from tests.toys import Clock, Constant
 
 STILL = Constant(action=jnp.zeros(1))
@@ -35,30 +33,16 @@ def test_the_pendulums_range_is_that_of_its_costliest_step():
 
 
 def test_every_control_suite_task_has_its_range_and_a_changed_copy_has_none():
-    assert {built_in_range(name, 1000) for name in registry.playground_names()} == {(0, 1000)}
+    assert {catalog.SCORE_RANGES[name] for name in catalog.playground_names()} == {(0, 1000)}
     env = envs.make("CartpoleBalance", physics="c")
     assert env.score_range == (0, 1000) and "score_range" not in env.describe()
     assert envs.make(dataclasses.replace(env.task, name="Mine"), physics="c").score_range is None
 
 
-@pytest.mark.parametrize("name", sorted(registry.TEXT_RECIPES.keys() - {"Data", "ReasoningGym"}))
-def test_a_stored_text_task_gets_the_range_that_it_states(name):
-    sizes = {"train_size": 8, "held_out_size": 2}
-    task = envs.make(
-        name, **{x: sizes[x] for x in sizes.keys() & vars(registry.default_options(name))}
-    )
-    expected = None if name == "Knapsack" else task.score_range
-    assert stated_range({"env": task.describe()}, "eval/reward") == expected
-
-
-def test_a_run_that_recorded_no_range_gets_its_built_in_tasks_for_the_return_alone():
-    config = json.loads((ROOT / "tests/promises/format_1/ppo/config.json").read_text())
-    assert stated_range(config, "eval/return") == (-3255, 0)
-    assert stated_range(config, "eval/cvar") is None
-    assert stated_range(config | {"score_range": None}, "eval/return") is None
-    filmed = {"name": "CheetahRun", "episode_length": 334, "pixels": {"action_repeat": 3}}
-    assert stated_range({"env": filmed}, "eval/return") == (0, 1000)
-    assert stated_range({"env": filmed | {"episode_length": 50}}, "eval/return") is None
+def test_a_problems_range_holds_for_its_return_alone_and_a_familys_for_its_shares():
+    config = {"env": {"name": "Mine", "family": "text"}, "score_range": [-3, 0]}
+    ranges = [stated_range(config, f"eval/{x}") for x in ("reward", "loss", "rankc")]
+    assert ranges == [(-3, 0), None, (0, 1)]
 
 
 @dataclasses.dataclass

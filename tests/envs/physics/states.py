@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from jaxrl import envs
-from jaxrl.envs.registry import playground_names
+from jaxrl.envs.tasks.catalog import playground_names
 
 GYMNASIUM = [name for name in envs.names() if name.endswith("-v5")]
 PLAYGROUND = list(playground_names())

@@ -15,7 +15,7 @@ from jaxrl.envs.physics.state import STATE_FIELDS, default_fields
 from jaxrl.envs.pixels import cameras
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
-from jaxrl.envs.registry import mujoco_names
+from jaxrl.envs.tasks.catalog import mujoco_names
 from tests.helpers import run_python
 
 SIZE = 48

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.envs.registry import mujoco_names
+from jaxrl.envs.tasks.catalog import mujoco_names
 from jaxrl.experiments import cli, mean_field_presets, pixel_presets, preset
 from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.runner.compile import program

@@ -12,14 +12,16 @@ from absl import flags
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.core import migrations
+from jaxrl.core.archive import earlier_values
 from jaxrl.core.config import Config, describe, option
-from jaxrl.core.record import EARLIER, static
+from jaxrl.core.record import EARLIER, find_type, static
+from jaxrl.envs.registry import default_options
 from jaxrl.experiments import cli
-from jaxrl.experiments.cli import tasks
+from jaxrl.experiments.cli import saved_runs
 from jaxrl.llm.models import hub_config
-from jaxrl.storage.directory import RunDirectory
-from tests.helpers import read_json, snapshot
+from jaxrl.runner.plan import resuming
+from jaxrl.storage import migrations
+from tests.helpers import ROOT, read_json, snapshot
 from tests.promises.stored import archives, unpack
 from tests.toys import Constant, Nothing, Walk
 
@@ -132,22 +134,19 @@ def test_a_new_option_may_be_a_config_itself():
 
 def test_a_subclass_with_another_default_inherits_the_earlier_value():
     base = version("Base", Config, stride=(int, option(2, "", earlier=1)))
-    assert migrations.earlier_values(version("Child", base, stride=(int, 5))) == {"stride": 1}
+    assert earlier_values(version("Child", base, stride=(int, 5))) == {"stride": 1}
     own = version("Child", base, stride=(int, option(5, "", earlier=4)))
-    assert migrations.earlier_values(own) == {"stride": 4}
+    assert earlier_values(own) == {"stride": 4}
 
 
-def refusal(workdir, stored, now):
+def refusal(stored, now):
     """Why a run on the task `stored` does not continue on `now`, if it does not."""
-    config = {"algorithm": {}, "sweep": {}, "seeds": [0], "machines": [{}]}
-    directory = RunDirectory(workdir)
-    directory.write_config(config | {"env": stored, "batches": [{"runs": [0], "width": 1}]})
-    (workdir / "checkpoints/batch_0/1").mkdir(parents=True, exist_ok=True)  # So it has started.
-    try:
-        directory.earlier_config(config | {"env": json.loads(json.dumps(now.describe()))})
-    except jaxrl.ConfigError as error:
-        return str(error)
-    return None
+    config = {"algorithm": {}, "sweep": {}}
+    current = config | {"env": json.loads(json.dumps(now.describe()))}
+    return (
+        "".join(f"{x}\n" for x in resuming.changed_settings(config | {"env": stored}, current))
+        or None
+    )
 
 
 def rendered(**options):
@@ -164,27 +163,27 @@ def rendered(**options):
         (rendered, "pixels", "grayscale", True, "false"),
     ],
 )
-def test_every_kind_of_task_gains_options(tmp_path, make, section, name, other, advice):
+def test_every_kind_of_task_gains_options(make, section, name, other, advice):
     stored = json.loads(json.dumps(make().describe()))
     del stored[section][name]
-    assert refusal(tmp_path, stored, make()) is None
-    assert f"so set env.{name}={advice})" in refusal(tmp_path, stored, make(**{name: other}))
+    assert refusal(stored, make()) is None
+    assert f"so set env.{name}={advice})" in refusal(stored, make(**{name: other}))
 
 
-def test_a_games_constant_may_become_an_option(tmp_path):
+def test_a_games_constant_may_become_an_option():
     def game(**fields):
         return version("Bar", envs.BeachBar, **fields)
 
     stored = json.loads(json.dumps(game(tide=(ClassVar[int], 2))().describe()))
     later = game(tide=(int, 5), depth=(ClassVar[int], 1))
-    assert refusal(tmp_path, stored, later(tide=2)) is None
-    assert "so set env.tide=2)" in refusal(tmp_path, stored, later())
+    assert refusal(stored, later(tide=2)) is None
+    assert "so set env.tide=2)" in refusal(stored, later())
 
 
-def test_an_entry_of_a_task_that_is_no_option_is_never_assumed(tmp_path):
+def test_an_entry_of_a_task_that_is_no_option_is_never_assumed():
     stored = json.loads(json.dumps(envs.make("CartpoleSwingup", physics="c").describe()))
     heavier = envs.make("CartpoleSwingup", physics="c", mass=(1, 2))
-    assert 'env.dynamics: null -> {"mass": [1.0, 2.0]}\n' in refusal(tmp_path, stored, heavier)
+    assert 'env.dynamics: null -> {"mass": [1.0, 2.0]}\n' in refusal(stored, heavier)
 
 
 def test_the_command_line_takes_the_remedy_as_it_is_written(tmp_path, capsys):
@@ -245,9 +244,10 @@ def test_eval_and_play_rebuild_an_older_task_as_it_was(tmp_path, monkeypatch):
     del result.config["env"]["options"]["horizon"]
     field = envs.RockPaperScissors.__dataclass_fields__["horizon"]
     monkeypatch.setattr(field, "metadata", {**field.metadata, EARLIER: 7})
-    tasks.define_flags_for_a_run(values := flags.FlagValues())
+    result.config.update(migrations.upgraded(result.config))
+    saved_runs.define_flags(values := flags.FlagValues())
     values(["eval"])
-    assert tasks.RunTasks(result, values).of(result.runs[0]).horizon == 7
+    assert saved_runs.RunTasks(result, values).of(result.runs[0]).horizon == 7
 
 
 def test_an_exported_model_gains_options(monkeypatch):
@@ -256,3 +256,75 @@ def test_an_exported_model_gains_options(monkeypatch):
     field = llm.Architecture.__dataclass_fields__["qk_norm"]
     monkeypatch.setattr(field, "metadata", {**field.metadata, EARLIER: True})
     assert hub_config.read_architecture(config).qk_norm
+
+
+def released(env, name="ppo", **entries):
+    """The upgraded config of a run of version 0.1.0."""
+    return migrations.upgraded({"algorithm": {"name": name}, "env": env, "sweep": {}, **entries})
+
+
+def test_a_run_that_recorded_no_range_gets_its_built_in_tasks():
+    stored = read_json(ROOT / "tests/promises/format_1/ppo/config.json")
+    assert (config := migrations.upgraded(stored))["score_range"] == [-3255, 0]
+    assert migrations.upgraded(config) == config
+    assert migrations.upgraded(stored | {"score_range": None})["score_range"] is None
+    camera = {"name": "CheetahRun", "episode_length": 334, "pixels": {"action_repeat": 3}}
+    assert released(camera)["score_range"] == [0, 1000]
+    assert released(camera | {"episode_length": 50})["score_range"] is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Arithmetic", "Countdown", "Sorting", "RunningSum", "Medley", "KeyDoor", "Sokoban"),
+        *("Knapsack", "Wordsmith", "Guesses", "Sudoku", "People", "Routes", "Drafts", "Facts"),
+        *("CartPole-v1", "CueRecall", "Pendulum-v1", "FourGoals", "Detour", "TwoHills"),
+    ],
+)
+def test_a_stored_task_gets_the_range_that_it_states(name):
+    sizes = {"train_size": 8, "held_out_size": 2}
+    task = envs.make(name, **{x: sizes[x] for x in sizes if hasattr(default_options(name), x)})
+    expected = None if name == "Knapsack" else list(task.score_range)
+    assert released(task.describe())["score_range"] == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "is_built_in"),
+    [
+        ({"name": "Hopper-v5"}, True),
+        ({"name": "Mine"}, False),
+        ({"name": "brax/ant", "options": {}}, True),
+        ({"name": "BeachBar", "family": "mean_field", "type": "jaxrl.BeachBar"}, True),
+        ({"name": "BeachBar", "family": "mean_field", "type": "BeachBar"}, False),
+        ({"name": "CraterWalk", "family": "tabular", "options": {}}, True),
+        ({"name": "CraterWalk", "family": "tabular"}, False),
+        ({"name": "Sorting", "family": "text"}, False),
+    ],
+)
+def test_whether_an_older_runs_task_was_built_in(env, is_built_in):
+    assert released(env)["built_in_task"] is is_built_in
+
+
+def test_a_fingerprint_of_the_users_code_tells_a_namesake_from_our_task():
+    env, own = {"name": "Pendulum-v1", "episode_length": 200}, {"code": {"step": "1 2"}}
+    assert released(env, behaviour={"tasks": [{}]})["built_in_task"]
+    namesake = released(env, behaviour={"tasks": [own]})
+    assert (namesake["built_in_task"], namesake["score_range"]) == (False, None)
+
+
+@pytest.mark.parametrize("kind", ["DCO", "TMS", "LeakAttack", "CVaRQ", "CVaRDQN"])
+def test_an_older_run_is_scored_as_a_new_one_of_its_method(kind):
+    kind = find_type(f"jaxrl.{kind}")
+    config = released({"name": "Mine"}, kind.name, score_metric=kind.score_metric)
+    base = find_type(config["algorithm_base"])
+    for hook in ("plan_eval", "score_saved"):
+        assert getattr(base, hook).__func__ is getattr(kind, hook).__func__
+    assert tuple(config["score_options"]) == kind.score_options
+
+
+def test_only_a_model_that_is_older_than_fingerprints_had_legacy_physics():
+    env, legacy = {"name": "Ant-v5", "model": "1"}, {"legacy_physics": True}
+    assert migrations.physics_options({"env": env}) == legacy
+    assert migrations.physics_options({"env": env | legacy, "behaviour": {}}) == legacy
+    assert not migrations.physics_options({"env": env, "behaviour": {}})
+    assert not migrations.physics_options({"env": {"name": "Pendulum-v1"}})
