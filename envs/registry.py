@@ -5,13 +5,8 @@ from typing import Any
 from jaxrl.core.config import Config
 from jaxrl.core.errors import unknown_name
 from jaxrl.core.family import DEFAULT, Family, family_names, find_family
-from jaxrl.envs.games.catalog import TASKS as GAMES  # noqa: F401
 from jaxrl.envs.physics.dynamics import Dynamics
-from jaxrl.envs.tasks.catalog import (
-    check_has_camera as check_has_camera,
-    mujoco_names as mujoco_names,
-    playground_names as playground_names,
-)
+from jaxrl.envs.tasks.catalog import mujoco_names
 
 
 def names(family: str = DEFAULT) -> tuple[str, ...]:

@@ -45,7 +45,8 @@ def _trimmed_mean(scores: ArrayLike, share: float) -> Estimate:
     if len(kept) < 2 or not np.isfinite(kept).all():
         return Estimate(value=float(kept.mean()) if len(kept) else np.nan, margin=np.nan)
     winsorized = ordered.clip(kept[0], kept[-1])
-    squares = np.sum(np.square(winsorized - winsorized.mean()))
+    # The mean of equal scores may round to another number.
+    squares = np.sum(np.square(winsorized - winsorized.mean())) if np.ptp(kept) else 0.0
     standard_error = np.sqrt(squares / (len(kept) * (len(kept) - 1)))
     quantile = stdtrit(len(kept) - 1, 0.975)
     return Estimate(value=float(kept.mean()), margin=float(quantile * standard_error))

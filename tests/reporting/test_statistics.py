@@ -28,3 +28,7 @@ def test_estimates_equal_scipys(seeds):
 
 def test_one_score_has_no_interval():
     assert mean([3]).value == 3 and np.isnan(mean([3]).margin)
+
+
+def test_equal_scores_have_no_margin():
+    assert mean([21.9608] * 10).margin == 0

@@ -9,7 +9,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from jaxrl.envs.tasks.catalog import mujoco_names
-from jaxrl.experiments import cli, mean_field_presets, pixel_presets, preset
+from jaxrl.experiments import cli, preset
 from jaxrl.experiments.presets import ALGORITHMS
 from jaxrl.runner.compile import program
 from tests.helpers import ROOT, read_json, run_python, snapshot, start_python
@@ -264,7 +264,7 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
         for x, one in ALGORITHMS.items()
         if x not in ("ppo", "ppo_gru", "ppo_delta", "cvar_dqn")
         and one.family == "control"
-        and x not in pixel_presets.ALGORITHMS
+        and one.paper != "pamd"
     ],
 )
 def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages(name, hardware):
@@ -282,7 +282,8 @@ def test_every_continuous_task_has_a_preset_that_outlasts_its_warm_up_and_stages
 
 @pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
 def test_every_game_has_presets_whose_rate_falls_over_their_budget(hardware):
-    for name, task in itertools.product(mean_field_presets.ALGORITHMS, envs.names("mean_field")):
+    names = [x for x, one in ALGORITHMS.items() if one.family == "mean_field"]
+    for name, task in itertools.product(names, envs.names("mean_field")):
         found = preset(name, task, hardware=hardware)
         assert getattr(found.algorithm, "decay_iterations", found.iterations) == found.iterations
         assert getattr(found.algorithm, "steps_per_agent", 999) >= envs.make(task).horizon
@@ -308,7 +309,8 @@ print(flags.FLAGS["workdir"].default)
 
 @pytest.mark.parametrize("hardware", ["cpu", "accelerator"])
 def test_every_mujoco_task_has_pixel_presets_with_a_camera(hardware):
-    for name, task in itertools.product(pixel_presets.ALGORITHMS, mujoco_names()):
+    names = [x for x, one in ALGORITHMS.items() if one.paper == "pamd"]
+    for name, task in itertools.product(names, mujoco_names()):
         found = preset(name, task, hardware=hardware)
         assert found.algorithm.label == name and 20 * found.algorithm.warmup_steps <= found.steps
         assert found.pixels.size == (32 if hardware == "cpu" else 84)
