@@ -1,7 +1,5 @@
 """The jaxrl side of the benchmarks of PPO and SAC."""
 
-import json
-import sys
 import time
 from typing import Any
 
@@ -54,7 +52,3 @@ def main(settings: dict[str, Any]) -> None:
     else:
         role = time_sweep if settings["role"] == "sweep" else time_ppo
         role(override(jaxrl.PPO(), settings["ppo"]), env, settings)
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

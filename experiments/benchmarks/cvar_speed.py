@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxrl.core.files import format_bytes
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import format_rate, rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.peers import refuse_tpu
+from jaxrl.experiments.benchmarks.rates import format_rate, rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.workers import ask, own_command, take_turns
-from jaxrl.experiments.comparison.tables import Row, mean_cell, table_of
+from jaxrl.experiments.comparison import cells
+from jaxrl.experiments.comparison.tables import Row, table_of
 from jaxrl.reporting.tables import format_number
 
 TASKS = ALLOWED_TASKS = ("CraterWalk",)
@@ -90,7 +91,7 @@ def _sweep_table(sweep: dict[str, Any]) -> str:
             "Steps a second": rate_cell(steps, seconds),
             "Speed of jaxrl (range over rounds)": speed,
             "Seconds with start-up": format_number(own["first_update_seconds"]) if is_own else "",
-            "Mean error of Q": mean_cell(sweep[role]["score"]),
+            "Mean error of Q": cells.estimate(sweep[role]["score"]),
         }
 
     return table_of(row(role) for role in _SIDES if role in sweep)

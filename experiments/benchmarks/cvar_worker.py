@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import multiprocessing
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +82,7 @@ def _peak() -> int:
     return peaks["device_bytes"] or peaks["host_bytes"] or 0
 
 
-if __name__ == "__main__":
-    given = json.loads(sys.argv[1])
-    (time_grid if given["role"] == "grid" else serve_sweeps)(envs.make(given["task"]), given)
+def main(settings: dict[str, Any]) -> None:
+    """Plays the role that the settings name."""
+    role = time_grid if settings["role"] == "grid" else serve_sweeps
+    role(envs.make(settings["task"]), settings)

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command
+from jaxrl.experiments.benchmarks.rates import ratio_cell
 from jaxrl.experiments.benchmarks.rounds import Job, time_in_turns
 from jaxrl.experiments.benchmarks.workers import ask
 from jaxrl.experiments.comparison.tables import markdown_table

@@ -11,7 +11,7 @@ from jaxrl.control import ActionDecoder
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import describe
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.rates import rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.rounds import Rounds, seconds_of
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.papers.gorl.presets import staged

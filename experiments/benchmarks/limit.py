@@ -1,11 +1,9 @@
 """The least time that a round of training could take: its physics, and then its matrix products.
 
-As a program, this is the worker that times those two. The C engine has every core for it.
+This is also the worker that times those two. The C engine has every core for it.
 """
 
-import json
 import statistics
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +15,7 @@ from jaxrl import envs
 from jaxrl.core import hardware
 from jaxrl.core.config import describe, list_options
 from jaxrl.experiments.benchmarks import products
-from jaxrl.experiments.benchmarks.cells import format_rate
+from jaxrl.experiments.benchmarks.rates import format_rate
 from jaxrl.experiments.benchmarks.rounds import time_in_turns
 from jaxrl.experiments.benchmarks.workers import own_command, serve
 
@@ -104,7 +102,3 @@ def main(settings: dict[str, Any]) -> None:
         return
     jobs = products.product_jobs(settings["product_size"])
     serve(lambda: min(map(min, time_in_turns(jobs, 1, 0.0).values())), times_itself=True)
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxrl.core.errors import JaxrlError
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
+from jaxrl.experiments.benchmarks.rates import ratio_cell
 from jaxrl.experiments.benchmarks.workers import take_turns
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.reporting.tables import format_number

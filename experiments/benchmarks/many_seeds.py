@@ -10,7 +10,7 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.core import schedules
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import format_rate
+from jaxrl.experiments.benchmarks.rates import format_rate
 from jaxrl.experiments.benchmarks.workers import peak_memory
 from jaxrl.experiments.comparison.results import OF_A_SWEEP
 from jaxrl.experiments.comparison.scores import worst_value

@@ -7,8 +7,8 @@ from typing import Any
 from jaxrl import envs
 from jaxrl.core.files import format_bytes
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import ratio_cell
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
+from jaxrl.experiments.benchmarks.rates import ratio_cell
 from jaxrl.experiments.benchmarks.workers import ask, own_command, take_turns
 from jaxrl.experiments.comparison.tables import table_of
 from jaxrl.mean_field import RSPG

@@ -1,7 +1,5 @@
 """The jaxrl side of the mean-field benchmark: a game's steps, RSPG's updates, or a solver."""
 
-import json
-import sys
 import time
 from typing import Any
 
@@ -93,7 +91,3 @@ def main(settings: dict[str, Any]) -> None:
     """Plays the role that the settings name."""
     roles = {"steps": time_steps, "updates": time_updates, "jaxrl": time_solver}
     roles[settings["role"]](envs.make(settings["task"], **settings["options"]), settings)
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

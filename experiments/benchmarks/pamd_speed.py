@@ -20,7 +20,7 @@ from jaxrl.core.errors import JaxrlError
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.envs.tasks.catalog import mujoco_names
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import format_rate, ratio_cell
+from jaxrl.experiments.benchmarks.rates import format_rate, ratio_cell
 from jaxrl.experiments.benchmarks.rounds import Job, Rounds, repeating, time_in_turns
 from jaxrl.experiments.benchmarks.workers import Worker
 from jaxrl.experiments.comparison.tables import markdown_table

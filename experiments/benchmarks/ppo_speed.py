@@ -14,7 +14,7 @@ from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.tasks.catalog import playground_names
 from jaxrl.experiments.benchmarks import Options, limit, peers
-from jaxrl.experiments.benchmarks.cells import format_rate, rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.rates import format_rate, rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.workers import ask, take_turns
 from jaxrl.experiments.comparison.tables import markdown_table, table_by_columns
 from jaxrl.experiments.presets import preset

@@ -10,7 +10,7 @@ from typing import Any
 from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.benchmarks import Options, peers
-from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.rates import rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.workers import Worker, ask, take_turns
 from jaxrl.experiments.comparison.tables import table_of
 

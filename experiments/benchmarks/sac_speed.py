@@ -11,7 +11,7 @@ from jaxrl.control import SAC
 from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.benchmarks import Options, limit, peers, update_costs
-from jaxrl.experiments.benchmarks.cells import rate_cell, ratio_cell
+from jaxrl.experiments.benchmarks.rates import rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.workers import take_turns
 from jaxrl.experiments.comparison.tables import table_by_columns
 from jaxrl.experiments.presets import preset

@@ -7,7 +7,7 @@ from typing import Any
 from jaxrl import envs
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.cells import format_rate
+from jaxrl.experiments.benchmarks.rates import format_rate
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.presets import ALGORITHMS, preset

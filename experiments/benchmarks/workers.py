@@ -73,8 +73,9 @@ class Worker:
 
 
 def own_command(module: str) -> tuple[str, ...]:
-    """The command that runs a module of this folder."""
-    return sys.executable, "-m", f"{__package__}.{module}"
+    """The command that calls `main(settings)` of a module in this folder."""
+    script = f"import json, sys, {__package__}.{module} as own; own.main(json.loads(sys.argv[1]))"
+    return sys.executable, "-c", script
 
 
 def ask(command: Sequence[str], settings: dict[str, Any]) -> dict[str, Any]:

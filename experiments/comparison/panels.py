@@ -7,9 +7,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxrl.experiments.comparison import cells
 from jaxrl.experiments.comparison.results import Described
 from jaxrl.experiments.comparison.scores import mean_curve, seconds
-from jaxrl.experiments.comparison.tables import label_cell
 from jaxrl.reporting.figures import draw_curve, style_step_axis, tidy
 from jaxrl.reporting.statistics import Estimate
 
@@ -46,7 +46,7 @@ def draw_means(
 ) -> None:
     """Each condition's `mean_curve`."""
     style_step_axis(axes)
-    curves = {label_cell(one): mean_curve(one, series, cost) for one in conditions}
+    curves = {cells.label(one): mean_curve(one, series, cost) for one in conditions}
     draw_curves(axes, curves, **{"ylabel": "return", **settings})
 
 
@@ -55,7 +55,7 @@ def draw_against_time(
 ) -> None:
     """Mean `returns`, from the evaluation `first` on."""
     curves = {
-        label_cell(one): {seconds(one, x): y for x, y in [*mean_curve(one).items()][first:]}
+        cells.label(one): {seconds(one, x): y for x, y in [*mean_curve(one).items()][first:]}
         for one in conditions
     }
     draw_curves(axes, curves, legend=None, xlabel="seconds of training for each seed", **settings)

@@ -52,7 +52,7 @@ def describe_seeds(
     for run in result.runs:
         rows = [row for row in result.metrics if row["run"] == run.run]
         curves = {name: [row[name] for row in rows if name in row] for name in series}
-        seed = {
+        seed: dict[str, Any] = {
             "seed": run.seed,
             "status": run.status,
             "steps": [row["step"] for row in rows if metric in row],

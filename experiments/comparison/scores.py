@@ -48,7 +48,7 @@ def seed_values(
     return [pick(seed) if seed["status"] == "ok" else worst for seed in condition["seeds"]]
 
 
-def final_values(condition: Described, metric: str) -> list[float]:
+def final_values(condition: Described, metric: str = "eval/return") -> list[float]:
     """One final metric, for each seed."""
     worst = worst_value(condition, metric)
     if metric == condition.get("metric"):

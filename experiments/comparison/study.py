@@ -42,12 +42,10 @@ def at_scale(condition: Condition, scale: str) -> Condition:
         )
     if scale == "cpu":
         return condition
-    is_generated = isinstance(default_options(condition.task), Generated)
+    sizes = _SMOKE_SIZES if isinstance(default_options(condition.task), Generated) else {}
     return condition.replace(
         algorithm=condition.algorithm.replace(eval_examples=8),
-        task_options=condition.task_options | _SMOKE_SIZES
-        if is_generated
-        else condition.task_options,
+        task_options=condition.task_options | sizes,
         steps=2 * condition.algorithm.steps_per_iteration,
         num_seeds=min(condition.num_seeds, 2),
         evaluations=2,

@@ -1,5 +1,7 @@
 """The tables and figures of a `Study`. A `pick` makes one number of a seed's stored curves."""
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,10 +10,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxrl.experiments.comparison import cells
 from jaxrl.experiments.comparison.panels import draw_means, grid
 from jaxrl.experiments.comparison.results import Described
 from jaxrl.experiments.comparison.scores import Seed, counted_seeds, finished_seeds
-from jaxrl.experiments.comparison.tables import label_cell, markdown_table, mean_cell
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.reporting.tables import format_number
 
 Pick = Callable[[Seed], float]
@@ -49,28 +52,35 @@ def drop(series: str) -> Pick:
     return lambda seed: 100 * (max(seed[series]) - seed[series][-1])
 
 
-def add_cost(conditions: Sequence[Described], name: str, of_a_step: Callable[..., Any]) -> float:
-    """Adds a running total of `of_a_step(condition, seed)` as a series. Returns the least total."""
-    seeds = [(condition, seed) for condition in conditions for seed in finished_seeds(condition)]
-    for condition, seed in seeds:
-        seed[name] = [0, *np.cumsum(np.diff(seed["steps"]) * of_a_step(condition, seed))]
-    return float(min(seed[name][-1] for _, seed in seeds))
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """What training spends besides steps. Its name labels an axis."""
 
+    name: str
+    of_a_step: Callable[[Described, Seed], Any]
+    """Between each two evaluations of a condition's seed."""
 
-def per_step(series: str) -> Callable[[Described, Seed], np.ndarray]:
-    """For `add_cost`, from a series that gives the cost of an iteration."""
-    return lambda condition, seed: np.array(seed[series]) / condition["steps_per_iteration"]
+    @classmethod
+    def by_iteration(cls, name: str, series: str) -> "Cost":
+        """From a series that has the cost of one iteration."""
+        return cls(name, lambda one, seed: np.array(seed[series]) / one["steps_per_iteration"])
 
+    def add_to(self, conditions: Sequence[Described]) -> float:
+        """Gives each seed its running total as a series, and returns what all of them reach."""
+        seeds = [(one, seed) for one in conditions for seed in finished_seeds(one)]
+        for one, seed in seeds:
+            seed[self.name] = [0, *np.cumsum(np.diff(seed["steps"]) * self.of_a_step(one, seed))]
+        return float(min(seed[self.name][-1] for _, seed in seeds))
 
-def at(series: str, cost: str, spent: float, factor: float = 100) -> Pick:
-    """Between the two evaluations around a cost."""
-    return lambda seed: factor * float(np.interp(spent, seed[cost], seed[series]))
+    def at(self, spent: float, series: str, factor: float = 100) -> Pick:
+        """A series between the two evaluations around a total."""
+        return lambda seed: factor * float(np.interp(spent, seed[self.name], seed[series]))
 
 
 def cell(condition: Described, pick: Pick) -> str:
     """The mean over seeds, with its 95% interval. There is none of what a diverged seed lacks."""
     values = [_picked(seed, pick) for seed in counted_seeds(condition)]
-    return format_number(values[0]) if len(set(values)) == 1 else mean_cell(values)
+    return format_number(values[0]) if len(set(values)) == 1 else cells.estimate(values)
 
 
 def _picked(seed: Seed, pick: Pick) -> float:
@@ -89,7 +99,7 @@ def table(
     corner: str = "",
 ) -> str:
     """A row for each condition, below one for the starting model if `start` has its first cells."""
-    rows = [[label_cell(one), *(cell(one, x) for x in columns.values())] for one in conditions]
+    rows = [[cells.label(one), *(cell(one, x) for x in columns.values())] for one in conditions]
     if start:
         blank = ["-"] * (len(columns) - len(start))
         rows.insert(0, ["Starting model", *(cell(conditions[0], x) for x in start), *blank])
@@ -110,17 +120,31 @@ def report(results: dict[str, Any], *tables: str, budget: str = "{steps:,} repli
     return "\n\n".join([f"{shared}, {seeds} seeds, {minutes} minutes in all", *tables])
 
 
-def figure(
-    groups: Sequence[Sequence[Described]],
+def curves(
     labels: Mapping[str, str],
-    cost: str = "steps",
-    xlabel: str = "replies drawn",
-) -> Figure:
-    """A panel for each group of conditions and each series. `labels` names the series."""
-    shown = list(itertools.product(groups, labels))
-    made, panels = grid(len(shown), min(len(shown), 3), PANEL_SIZE)
-    for axes, (group, series) in zip(panels, shown, strict=True):
-        draw_means(
-            axes, group, series, cost, xlabel=xlabel, ylabel=labels[series], legend="x-small"
-        )
-    return made
+    against: Sequence[str | Cost] = ("replies drawn",),
+    groups: Sequence[Mapping[str, Any]] = ({},),
+) -> Callable[[dict[str, Any]], Figure]:
+    """A study's `figure`, with a panel for each group, each series in `labels` and each x-axis.
+
+    An axis is a cost, or a label for the steps. A group is the conditions with some option values.
+    """
+
+    def figure(results: dict[str, Any]) -> Figure:
+        shown = list(itertools.product(groups, labels, against))
+        made, panels = grid(len(shown), min(len(shown), 3), PANEL_SIZE)
+        for axes, (group, series, axis) in zip(panels, shown, strict=True):
+            chosen = [one for one in results["conditions"] if _has(one["algorithm"], group)]
+            if isinstance(axis, Cost):
+                axis.add_to(chosen)
+            cost, xlabel = (axis.name, axis.name) if isinstance(axis, Cost) else ("steps", axis)
+            names = {"xlabel": xlabel, "ylabel": labels[series]}
+            draw_means(axes, chosen, series, cost, legend="x-small", **names)
+        return made
+
+    return figure
+
+
+def _has(algorithm: Described, options: Mapping[str, Any]) -> bool:
+    values = (functools.reduce(dict.__getitem__, name.split("."), algorithm) for name in options)
+    return list(values) == list(options.values())

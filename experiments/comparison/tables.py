@@ -1,12 +1,11 @@
-"""Markdown tables, as the manual shows them, and the cells that comparisons share."""
+"""Markdown tables, as the manual shows them."""
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from jaxrl.experiments.comparison import scores
+from jaxrl.experiments.comparison import cells, scores
 from jaxrl.experiments.comparison.results import Described
-from jaxrl.reporting.statistics import mean
-from jaxrl.reporting.tables import format_estimate, format_number
+from jaxrl.reporting.tables import format_number
 
 Row = Mapping[str, str]
 """Cells by the title of their column."""
@@ -20,10 +19,9 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 
 def table_of(rows: Iterable[Row]) -> str:
     """A table with the columns of its first row."""
-    first, *others = rows
-    return markdown_table(
-        [[*first], *([row[title] for title in first] for row in (first, *others))]
-    )
+    listed = list(rows)
+    titles = list(listed[0])
+    return markdown_table([titles, *([row[title] for title in titles] for row in listed)])
 
 
 def table_by_columns(columns: Sequence[Row]) -> str:
@@ -46,28 +44,6 @@ def heading(conditions: Sequence[Described]) -> str:
     return f"**{first['task']}**, {first['steps']:,} steps, {len(first['seeds'])} seeds"
 
 
-def label_cell(condition: Described, text: str | None = None) -> str:
-    """The condition's label or another text, and how many of its seeds diverged, if any."""
-    count = len(condition["seeds"])
-    failed = count - len(scores.finished_seeds(condition))
-    return (text or condition["label"]) + (f" ({failed} of {count} diverged)" if failed else "")
-
-
-def mean_cell(values: Sequence[float]) -> str:
-    """The mean over seeds, with its 95% interval."""
-    return format_estimate(mean(values))
-
-
-def metric_cell(condition: Described, metric: str = "eval/return") -> str:
-    """The same of a final metric."""
-    return mean_cell(scores.final_values(condition, metric))
-
-
-def untrained_cell(condition: Described) -> str:
-    """The mean return before any update."""
-    return format_number(mean([x["returns"][0] for x in scores.counted_seeds(condition)]).value)
-
-
 def score_row(sweep: Described, title: str = "Task") -> dict[str, str]:
     """The scores that a preset reached on a task."""
     finals = [seed["returns"][-1] for seed in scores.counted_seeds(sweep)]
@@ -75,8 +51,8 @@ def score_row(sweep: Described, title: str = "Task") -> dict[str, str]:
     return {
         title: sweep["env"]["name"],
         "Steps": f"{sweep['steps']:,}",
-        "Untrained": untrained_cell(sweep),
-        "Mean": mean_cell(finals),
+        "Untrained": cells.untrained(sweep),
+        "Mean": cells.estimate(finals),
         "Median": format_number(statistics.median(finals)),
         "Seeds": ", ".join(f"{x:.0f}" for x in finals) + f" ({diverged} diverged)" * bool(diverged),
     }

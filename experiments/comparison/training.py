@@ -159,12 +159,7 @@ def serve(path: str, *modules: str) -> None:
     if job.cores:
         os.sched_setaffinity(0, job.cores)  # Before XLA starts its threads.
     try:
-        _train(
-            job.condition,
-            Path(job.workdir),
-            job.physics,
-            progress=False,
-            max_memory_gb=job.max_memory_gb,
-        )
+        options = {"progress": False, "max_memory_gb": job.max_memory_gb}
+        _train(job.condition, Path(job.workdir), job.physics, **options)
     except JaxrlError as error:
         sys.exit(str(error))

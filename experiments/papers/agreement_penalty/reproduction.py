@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 
 _STRENGTHS = {"No penalty": 0, "The computed penalty": 1, "Three times that": 3}
 _COLUMNS = {
@@ -44,6 +39,9 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves(
+    {"eval/false_agreement": "agrees with a wrong guess", "eval/sampled_reward": "has the sum"}
+)
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -51,12 +49,3 @@ def tables(results: dict[str, Any]) -> str:
     columns = {title: summaries.last(*x) for title, x in (_COLUMNS | _DIAGNOSIS).items()}
     start = [summaries.first(*x) for x in _COLUMNS.values()]
     return summaries.report(results, summaries.table(results["conditions"], columns, start))
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Agreement with wrong guesses, and accuracy."""
-    labels = {
-        "eval/false_agreement": "agrees with a wrong guess",
-        "eval/sampled_reward": "has the sum",
-    }
-    return summaries.figure([results["conditions"]], labels)

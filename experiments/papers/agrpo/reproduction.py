@@ -6,21 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
-from jaxrl.experiments.comparison import summaries
+from jaxrl.experiments.comparison import cells, summaries
 from jaxrl.experiments.comparison.conditions import Options, compare
-from jaxrl.experiments.comparison.study import (
-    POSITIONAL,
-    Readiness,
-    Study,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    markdown_table,
-    mean_cell,
-)
+from jaxrl.experiments.comparison.study import POSITIONAL, Readiness, Study, course
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.llm.training import updates
 
 _LENGTH, _STEPS, _TIMESTEPS, _REDRAWS, _EXAMINED = 16, (16, 8, 4), (1, 4, 16), 6, 400
@@ -61,6 +52,7 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions = STUDY.conditions
+figure = summaries.curves({"train/reward": "valid rollouts"})
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -108,13 +100,8 @@ def tables(results: dict[str, Any]) -> str:
     spread = [["Relative variance", *(f"k = {count}" for count in _TIMESTEPS)]]
     for proposal in ("entropy", "uniform"):
         by_count = ([x[f"{proposal} {k}"] for x in results["variances"]] for k in _TIMESTEPS)
-        spread.append([proposal, *map(mean_cell, by_count)])
+        spread.append([proposal, *map(cells.estimate, by_count)])
     return summaries.report(results, solved, markdown_table(spread))
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """The share of rollouts that are valid."""
-    return summaries.figure([results["conditions"]], {"train/reward": "valid rollouts"})
 
 
 def _validity(policy: Any, task: llm.TextTask, steps: int, is_greedy: bool = False) -> float:

@@ -3,19 +3,16 @@
 from typing import Any
 
 import jax
-from matplotlib.figure import Figure
 
 from jaxrl import llm
 from jaxrl.core.config import option
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition, compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 from jaxrl.llm.training.step_context import StepContext
 
 _SIZES, _LOOSE, _SHARED = (1, 2, 3, 4), 24, 27
+_TOKENS = summaries.Cost("tokens generated", lambda _, seed: seed["train/length"])
 
 
 class LengthPenalty(llm.PackReward):
@@ -66,15 +63,19 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves(
+    {"eval/reward_at_1": "held-out accuracy at N=1", "eval/tokens_at_1": "held-out tokens at N=1"},
+    against=[_TOKENS],
+)
 
 
 def tables(results: dict[str, Any]) -> str:
     """Accuracy and length at equal generated tokens, and what each condition learnt."""
-    found, tokens = results["conditions"], _add_tokens(results)
+    found, tokens = results["conditions"], _TOKENS.add_to(results["conditions"])
     parts = []
     for name, corner, factor in (("reward", "Accuracy, %", 100), ("tokens", "Tokens a problem", 1)):
         series = {f"N={size}": f"eval/{name}_at_{size}" for size in _SIZES}
-        columns = {title: summaries.at(x, "tokens", tokens, factor) for title, x in series.items()}
+        columns = {title: _TOKENS.at(tokens, x, factor) for title, x in series.items()}
         start = [summaries.first(x, factor) for x in series.values()]
         parts.append(summaries.table(found, columns, start, corner))
     ends = {
@@ -83,17 +84,3 @@ def tables(results: dict[str, Any]) -> str:
     }
     parts.append(summaries.table(found, ends, corner="Own reward, %"))
     return summaries.report(results, *parts, budget=f"{tokens:,.0f} generated tokens")
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Of single problems."""
-    _add_tokens(results)
-    labels = {
-        "eval/reward_at_1": "held-out accuracy at N=1",
-        "eval/tokens_at_1": "held-out tokens at N=1",
-    }
-    return summaries.figure([results["conditions"]], labels, "tokens", "tokens generated")
-
-
-def _add_tokens(results: dict[str, Any]) -> float:
-    return summaries.add_cost(results["conditions"], "tokens", lambda _, seed: seed["train/length"])

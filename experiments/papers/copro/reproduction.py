@@ -3,17 +3,13 @@
 from typing import Any
 
 import jax
-from matplotlib.figure import Figure
 
 from jaxrl import llm
 from jaxrl.core.config import option
 from jaxrl.envs.text.preferences import Knapsack
 from jaxrl.experiments.comparison import scores, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 from jaxrl.llm.methods.copro.fronts import hypervolume
 
 
@@ -59,6 +55,7 @@ STUDY = Study(
     series=("eval/hypervolume", "eval/feasible"),
 )
 conditions = STUDY.conditions
+figure = summaries.curves({"eval/feasible": "feasible share", "ratios": "hypervolume ratio"})
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -81,9 +78,3 @@ def tables(results: dict[str, Any]) -> str:
     start = [summaries.first("eval/feasible"), summaries.first("ratios")]
     table = summaries.table(results["conditions"], columns, start)
     return summaries.report(results, table)
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Both measures during training."""
-    labels = {"eval/feasible": "feasible share", "ratios": "hypervolume ratio"}
-    return summaries.figure([results["conditions"]], labels)

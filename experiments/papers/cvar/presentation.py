@@ -9,14 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.results import Described
-from jaxrl.experiments.comparison.tables import (
-    heading,
-    label_cell,
-    markdown_table,
-    mean_cell,
-)
+from jaxrl.experiments.comparison.tables import heading, markdown_table
 from jaxrl.reporting.figures import draw_curve, line_style, style_step_axis
 from jaxrl.reporting.statistics import Estimate, mean
 from jaxrl.reporting.tables import format_estimate, format_number
@@ -36,12 +31,8 @@ def tables(results: dict[str, Any]) -> str:
     groups, parts = scores.by_task(results["conditions"]), []
     if crater := groups.get(CRATER):
         exact = results["exact"]
-        parts += [
-            heading(crater),
-            _convergence_table(crater[0]),
-            _bracket_table(exact),
-            _trade_off_table(crater[0], exact),
-        ]
+        parts += [heading(crater), _convergence_table(crater[0])]
+        parts += [_bracket_table(exact), _trade_off_table(crater[0], exact)]
     if ice := groups.get(ICE):
         parts += [heading(ice), _ice_table(ice)]
     return "\n\n".join(parts)
@@ -60,7 +51,7 @@ def figure(results: dict[str, Any]) -> Figure:
         _draw_returns(f"{CRATER}: value iteration's policies", policies, axes[2])
         _draw_trade_off(crater[0], exact, axes[3])
     if ice := groups.get(ICE):
-        policies = {label_cell(one): _played(one, _ICE_ALPHA) for one in ice}
+        policies = {cells.label(one): _played(one, _ICE_ALPHA) for one in ice}
         ylabel = f"CVaR at α = {_ICE_ALPHA:g}"
         panels.draw_means(axes[-2], ice, "eval/cvar", title=f"{ICE}: learning", ylabel=ylabel)
         _draw_returns(f"{ICE}: the final policies", policies, axes[-1])
@@ -98,7 +89,7 @@ def _convergence_table(condition: Described) -> str:
     header = ["Learner", "Steps", "Largest error of Q", "Mean error"]
     header.append(f"Predicted CVaR at α = {condition['algorithm']['alpha']:g}")
     rows = [
-        [label_cell(condition), f"{step:,}", *(format_estimate(x[step]) for x in curves)]
+        [cells.label(condition), f"{step:,}", *(format_estimate(x[step]) for x in curves)]
         for step in shown
     ]
     return markdown_table([header, *rows])
@@ -115,12 +106,8 @@ def _trade_off_table(condition: Described, exact: Described) -> str:
     rows = [[*header, "Mean: value iteration", "Q-learning"]]
     for alpha, bounds in zip(exact["alphas"], exact["bounds"], strict=True):
         if alpha in _TABULATED_ALPHAS:
-            tails = (
-                _cvar(exact, alpha, alpha),
-                _cvar(condition, alpha, alpha),
-                _cvar(exact, 1, alpha),
-            )
-            estimates = *tails, _mean(exact, alpha), _mean(condition, alpha)
+            tails = (_cvar(source, alpha, alpha) for source in (exact, condition))
+            estimates = *tails, _cvar(exact, 1, alpha), _mean(exact, alpha), _mean(condition, alpha)
             rows.append([f"{alpha:g}", _interval(bounds), *map(format_estimate, estimates)])
     return markdown_table(rows)
 
@@ -133,9 +120,9 @@ def _ice_table(conditions: list[Described]) -> str:
         for alpha in (_ICE_ALPHA, 1) if condition["algorithm"]["grid_size"] > 1 else (1,):
             tails = _scores(condition, alpha, lambda one: one["cvars"][f"{_ICE_ALPHA:g}"])
             extremes = [format_number(pick(tails)) for pick in (min, max)]
-            cells = mean_cell(tails), *extremes, format_estimate(_mean(condition, alpha))
-            rows.append([label_cell(condition), f"{alpha:g}", *cells])
-    untrained = mean_cell(scores.seed_values(conditions[0], lambda seed: seed["eval/cvar"][0]))
+            figures = cells.estimate(tails), *extremes, format_estimate(_mean(condition, alpha))
+            rows.append([cells.label(condition), f"{alpha:g}", *figures])
+    untrained = cells.estimate(scores.seed_values(conditions[0], lambda seed: seed["eval/cvar"][0]))
     return markdown_table([*rows, ["Untrained", f"{_ICE_ALPHA:g}", untrained, "", "", ""]])
 
 

@@ -4,19 +4,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    markdown_table,
-)
+from jaxrl.experiments.comparison.study import Study, course
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.reporting.tables import format_number
 
@@ -48,6 +42,11 @@ STUDY = Study(
     series=("eval/trained_rankc",),
 )
 conditions = STUDY.conditions
+figure = summaries.curves(
+    {"eval/trained_rankc": "trained RankC", "returns": "held-out RankC"},
+    against=["questions drawn"],
+    groups=[{"name": "dco"}],
+)
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -80,10 +79,3 @@ def tables(results: dict[str, Any]) -> str:
     product = (format_number(100 * results["product"][x]) for x in _COLUMNS.values())
     target = markdown_table([["The product at g=1", *product, "-"]]).splitlines()[0]
     return summaries.report(results, f"{trained}\n{target}", held_out, budget="{steps:,} examples")
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Of DCO's conditions."""
-    chosen = [one for one in results["conditions"] if one["algorithm"]["name"] == "dco"]
-    labels = {"eval/trained_rankc": "trained RankC", "returns": "held-out RankC"}
-    return summaries.figure([chosen], labels, xlabel="questions drawn")

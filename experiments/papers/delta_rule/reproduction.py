@@ -14,19 +14,10 @@ from matplotlib.figure import Figure
 
 from jaxrl.core import config, files
 from jaxrl.core.errors import StorageError
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    label_cell,
-    markdown_table,
-    mean_cell,
-    metric_cell,
-    table_of,
-    task_tables,
-    untrained_cell,
-)
+from jaxrl.experiments.comparison.tables import Row, markdown_table, table_of, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.delta_rule import mqar, regression
 from jaxrl.experiments.papers.delta_rule.mqar import Mqar
@@ -128,17 +119,17 @@ def tables(results: dict[str, Any]) -> str:
 
 def _cue_row(condition: Described) -> Row:
     return {
-        "Memory": label_cell(condition),
-        "Untrained": untrained_cell(condition),
-        "Return": metric_cell(condition),
-        "Seeds": ", ".join(map(format_number, scores.final_values(condition, "eval/return"))),
+        "Memory": cells.label(condition),
+        "Untrained": cells.untrained(condition),
+        "Return": cells.final(condition),
+        "Seeds": ", ".join(map(format_number, scores.final_values(condition))),
     }
 
 
 def _regression_table(measured: list[dict[str, Any]]) -> list[str]:
     rows: dict[tuple[str, str], list[str]] = {}
     for one in measured:
-        error = mean_cell(regression.late_errors(one))
+        error = cells.estimate(regression.late_errors(one))
         rows.setdefault((one["rule"].upper(), f"{one['beta']:g}"), []).append(error)
     header = ["Rule", "β", *dict.fromkeys(f"Error, {x['keys']} keys" for x in measured)]
     return [
@@ -157,7 +148,7 @@ def _mqar_table(group: list[dict[str, Any]]) -> list[str]:
         {
             "Rule": one["rule"].upper(),
             "Rate": f"{one['rate']:g}",
-            "Accuracy, %": mean_cell(_final_accuracies(one)),
+            "Accuracy, %": cells.estimate(_final_accuracies(one)),
             "Seeds": ", ".join(map(format_number, _final_accuracies(one))),
         }
         for one in group

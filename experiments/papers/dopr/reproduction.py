@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 
 _LEVELS = {"levels": (3, 4, 5, 6, 7)}
 _METHODS = {
@@ -24,6 +19,7 @@ _AT_RATES = {
     for label, grpo in _METHODS.items()
 }
 _POOL, _STEPS_OF_GRPO = _LEVELS | {"train_size": 256, "data_seed": 1}, 48
+_UPDATES = summaries.Cost("updates", lambda condition, _: 1 / condition["steps_per_iteration"])
 
 STUDY = Study(
     start=course("Sorting", 180, _LEVELS),
@@ -33,21 +29,17 @@ STUDY = Study(
     series=("train/equal_rewards",),
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves({"returns": "held-out accuracy"})
 
 
 def tables(results: dict[str, Any]) -> str:
     """At equal replies, probes included, and at equal updates."""
     found = results["conditions"]
-    updates = summaries.add_cost(found, "updates", lambda one, _: 1 / one["steps_per_iteration"])
+    updates = _UPDATES.add_to(found)
     columns = {
         "Held-out accuracy, %": summaries.last("returns"),
-        f"After {updates:.0f} updates": summaries.at("returns", "updates", updates),
+        f"After {updates:.0f} updates": _UPDATES.at(updates, "returns"),
         "Groups that teach, %": summaries.teaching_groups,
     }
     table = summaries.table(found, columns, [summaries.first("returns")])
     return summaries.report(results, table)
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Accuracy against all replies drawn."""
-    return summaries.figure([results["conditions"]], {"returns": "held-out accuracy"})

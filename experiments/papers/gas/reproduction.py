@@ -1,29 +1,22 @@
 """`jaxrl reproduce gas`: synchronous and asynchronous training on one virtual clock."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
-from jaxrl.experiments.comparison import panels, summaries
+from jaxrl.experiments.comparison import cells, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    markdown_table,
-    mean_cell,
-)
+from jaxrl.experiments.comparison.study import Study, course
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.llm.training import updates
 
 _TASK: dict[str, Any] = {"levels": (3, 4, 5, 6, 7)}
 _LAGS, _PROMPTS_IN_A_GRADIENT = (0, 2, 8), 128
 _BANDIT = {"prompts": llm.Curriculum()}
+_TIME = summaries.Cost.by_iteration("virtual time", "time")
 
 
 def _condition(label: str, budgets: llm.Budgets, **parts: Any) -> Condition:
@@ -45,6 +38,7 @@ STUDY = Study(
     series=("time", "staleness", "level"),
 )
 conditions = STUDY.conditions
+figure = summaries.curves({"returns": "held-out accuracy"}, against=[_TIME, "replies drawn"])
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -90,10 +84,10 @@ def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.n
 
 def tables(results: dict[str, Any]) -> str:
     """At equal replies and at equal virtual time, and the cosines."""
-    found, time = results["conditions"], _add_time(results)
+    found, time = results["conditions"], _TIME.add_to(results["conditions"])
     columns = {
         "Held-out accuracy, %": summaries.last("returns"),
-        f"At time {time:,.0f}": summaries.at("returns", "elapsed", time),
+        f"At time {time:,.0f}": _TIME.at(time, "returns"),
         "Time of an update": summaries.average("time", 1),
         "Staleness": summaries.average("staleness", 1),
         "Numbers to sort": lambda seed: _TASK["levels"][0] + summaries.average("level", 1)(seed),
@@ -101,20 +95,6 @@ def tables(results: dict[str, Any]) -> str:
     by_level = np.moveaxis(results["cosines"], 0, -1)
     cosines = [["Cosine with a fresh gradient", *(f"{lag} updates old" for lag in _LAGS)]]
     for count, by_lag in zip(_TASK["levels"], by_level, strict=True):
-        cosines.append([f"{count} numbers", *map(mean_cell, by_lag)])
+        cosines.append([f"{count} numbers", *map(cells.estimate, by_lag)])
     table = summaries.table(found, columns, [summaries.first("returns")])
     return summaries.report(results, table, markdown_table(cosines))
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Accuracy against virtual time, and against replies."""
-    _add_time(results)
-    made, (left, right) = panels.grid(2, 2, summaries.PANEL_SIZE)
-    draw = functools.partial(panels.draw_means, conditions=results["conditions"], legend="x-small")
-    draw(left, cost="elapsed", xlabel="virtual time", ylabel="held-out accuracy")
-    draw(right, xlabel="replies drawn", ylabel="")
-    return made
-
-
-def _add_time(results: dict[str, Any]) -> float:
-    return summaries.add_cost(results["conditions"], "elapsed", summaries.per_step("time"))

@@ -13,17 +13,10 @@ from jaxrl.control import PPO, ActionDecoder, GoRL
 from jaxrl.core.config import override
 from jaxrl.core.policy import Policy
 from jaxrl.core.random_streams import Stream, stream_key
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    label_cell,
-    mean_cell,
-    metric_cell,
-    task_tables,
-    untrained_cell,
-)
+from jaxrl.experiments.comparison.tables import Row, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.gorl.presets import staged
 from jaxrl.experiments.presets import preset
@@ -145,14 +138,14 @@ def _refits(group: list[Described]) -> list[tuple[int, int]]:
 
 def _row(condition: Described, refits: list[tuple[int, int]]) -> Row:
     curve = scores.mean_curve(condition)
-    row = {"Arm": label_cell(condition), "Untrained": untrained_cell(condition)}
+    row = {"Arm": cells.label(condition), "Untrained": cells.untrained(condition)}
     for number, span in enumerate(refits, start=1):
         sides = (format_number(curve[step].value) if step in curve else "-" for step in span)
         row[f"Refit {number}"] = " → ".join(sides)
-    row["Final"] = metric_cell(condition)
+    row["Final"] = cells.final(condition)
     if condition["task"] == _SYMMETRIC_TASK:
         shares = scores.seed_values(condition, _share_of_the_rarer_side, worst=0)
-        row["First steps to the rarer side"] = mean_cell(shares)
+        row["First steps to the rarer side"] = cells.estimate(shares)
     return row
 
 

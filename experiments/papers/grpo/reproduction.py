@@ -6,14 +6,10 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import llm
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options
 from jaxrl.experiments.comparison.results import describe
-from jaxrl.experiments.comparison.tables import (
-    label_cell,
-    markdown_table,
-    mean_cell,
-)
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.comparison.training import train
 from jaxrl.reporting.figures import style_step_axis
 from jaxrl.reporting.tables import format_number
@@ -70,10 +66,10 @@ def tables(results: dict[str, Any]) -> str:
     (condition,) = results["conditions"]
 
     def row(label: str, index: int) -> list[str]:
-        return [label, *(mean_cell(_percentages(condition, name, index)) for name in _SERIES)]
+        return [label, *(cells.estimate(_percentages(condition, name, index)) for name in _SERIES)]
 
     header = ["Held-out replies, %", *_SERIES.values()]
-    rows = [header, row("Untrained", 0), row(label_cell(condition), -1)]
+    rows = [header, row("Untrained", 0), row(cells.label(condition), -1)]
     seeds, minutes = len(condition["seeds"]), format_number(condition["seconds"] / 60)
     title = "**{task}**, {steps:,} completions".format(**condition)
     title += f", {seeds} seed{'s' * (seeds > 1)}, {minutes} minutes"

@@ -18,17 +18,10 @@ from jaxrl.core.config import override
 from jaxrl.core.policy import Policy
 from jaxrl.core.random_streams import Stream, fast_keys, stream_key
 from jaxrl.envs.tasks.points import GOALS
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    label_cell,
-    mean_cell,
-    metric_cell,
-    task_tables,
-    untrained_cell,
-)
+from jaxrl.experiments.comparison.tables import Row, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.presets import preset
 from jaxrl.experiments.presets.off_policy import value_support
@@ -182,15 +175,15 @@ def _row(condition: Described) -> Row:
     worst = scores.worst_value(condition, "eval/return")
     sampled = scores.seed_values(condition, lambda seed: seed["sampled_return"], worst)
     row = {
-        "Arm": label_cell(condition),
-        "Untrained": untrained_cell(condition),
-        "Evaluation return": metric_cell(condition),
-        "Return of plain samples": mean_cell(sampled),
+        "Arm": cells.label(condition),
+        "Untrained": cells.untrained(condition),
+        "Evaluation return": cells.final(condition),
+        "Return of plain samples": cells.estimate(sampled),
     }
     if condition["task"] == _GOALS_TASK:
         shares = np.reshape([seed["goal_shares"] for seed in seeds], (-1, len(GOALS)))
         arrivals = scores.seed_values(condition, lambda seed: sum(seed["goal_shares"]), worst=0)
-        row["Episodes that end at a goal"] = mean_cell(arrivals)
+        row["Episodes that end at a goal"] = cells.estimate(arrivals)
         row["Goals covered, by seed"] = ", ".join(map(str, (shares >= _COVERING_SHARE).sum(axis=1)))
     row["µs a plain sample"] = f"{1e6 * statistics.median(timings):.1f}" if timings else "-"
     return row

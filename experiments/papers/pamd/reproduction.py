@@ -1,6 +1,5 @@
 """`jaxrl reproduce pamd`: the diagnostic, its probes, and returns with and without PAMD."""
 
-import statistics
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,16 @@ from jaxrl.core import config, files
 from jaxrl.core.config import override
 from jaxrl.core.errors import StorageError
 from jaxrl.envs import Pixels
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    label_cell,
-    mean_cell,
-    metric_cell,
-    table_of,
-    task_tables,
-    untrained_cell,
-)
+from jaxrl.experiments.comparison.tables import Row, table_of, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.pamd import diagnostic, presets
 from jaxrl.experiments.papers.pamd.diagnostic import Diagnostic
 from jaxrl.experiments.presets import default_algorithm, preset
 from jaxrl.nn.convolutions import ConvNet
 from jaxrl.reporting.figures import line_style
-from jaxrl.reporting.tables import format_number
 
 _SMALL_TASK = "CartpoleSwingup"
 _PAPER_HOSTS = {
@@ -148,21 +138,21 @@ def _diagnostic_row(row: dict[str, Any]) -> Row:
     return {
         "Distance": row["distance"],
         "Encoder": _encoder_label(row),
-        "Residual": mean_cell([seed["residual"][-1] for seed in seeds]),
-        "Unexplained": mean_cell([_unexplained(seed)[-1] for seed in seeds]),
-        "Mean distance": mean_cell([seed["distance"][-1] for seed in seeds]),
-        "Angle R²": mean_cell([seed["angle_r2"] for seed in seeds]),
-        "Distractor R²": mean_cell([seed["distractor_r2"] for seed in seeds]),
+        "Residual": cells.estimate([seed["residual"][-1] for seed in seeds]),
+        "Unexplained": cells.estimate([_unexplained(seed)[-1] for seed in seeds]),
+        "Mean distance": cells.estimate([seed["distance"][-1] for seed in seeds]),
+        "Angle R²": cells.estimate([seed["angle_r2"] for seed in seeds]),
+        "Distractor R²": cells.estimate([seed["distractor_r2"] for seed in seeds]),
     }
 
 
 def _row(condition: Described) -> Row:
-    returns = scores.final_values(condition, "eval/return")
+    returns = scores.final_values(condition)
     return {
-        "Arm": label_cell(condition),
-        "Untrained": untrained_cell(condition),
-        "Return": metric_cell(condition),
-        "Median": format_number(statistics.median(returns)),
+        "Arm": cells.label(condition),
+        "Untrained": cells.untrained(condition),
+        "Return": cells.final(condition),
+        "Median": cells.median(condition),
         "Seeds": ", ".join(f"{x:.0f}" for x in returns),
         "Minutes a seed": f"{condition['seconds'] / 60 / len(returns):.1f}",
     }

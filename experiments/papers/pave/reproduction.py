@@ -7,17 +7,10 @@ from matplotlib.figure import Figure
 
 from jaxrl.control import SAC, TD3
 from jaxrl.core.config import override
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    label_cell,
-    mean_cell,
-    metric_cell,
-    task_tables,
-    untrained_cell,
-)
+from jaxrl.experiments.comparison.tables import Row, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.pave.presets import with_caps, with_pave
 from jaxrl.nn.networks import MLP
@@ -84,21 +77,21 @@ def tables(results: dict[str, Any]) -> str:
     by_name = {(one["task"], one["label"]): one for one in results["conditions"]}
 
     def finals(condition: Described, *titles: str) -> Row:
-        return {title: metric_cell(condition, _FINALS[title]) for title in titles}
+        return {title: cells.final(condition, _FINALS[title]) for title in titles}
 
     def policy(condition: Described) -> Row:
         host = by_name[condition["task"], condition["label"].partition(" + ")[0]]
         return {
-            "Arm": label_cell(condition),
-            "Untrained": untrained_cell(condition),
-            "Return": metric_cell(condition),
+            "Arm": cells.label(condition),
+            "Untrained": cells.untrained(condition),
+            "Return": cells.final(condition),
             **finals(condition, "Smoothness"),
             "Against the host": "" if condition is host else _paired_difference(condition, host),
             **finals(condition, "Action change"),
         }
 
     def critic(condition: Described) -> Row:
-        return {"Arm": label_cell(condition), **finals(condition, *list(_FINALS)[2:])}
+        return {"Arm": cells.label(condition), **finals(condition, *list(_FINALS)[2:])}
 
     return task_tables(results["conditions"], policy, critic)
 
@@ -151,7 +144,7 @@ def _variants(
 def _paired_difference(condition: Described, host: Described) -> str:
     """In smoothness. Runs with one seed share their first weights and evaluation episodes."""
     own, hosts = (scores.final_values(x, "eval/smoothness") for x in (condition, host))
-    return mean_cell([a - b for a, b in zip(own, hosts, strict=True)])
+    return cells.estimate([a - b for a, b in zip(own, hosts, strict=True)])
 
 
 def _draw_finals(axes: Axes, group: list[Described], metric: str, xlabel: str) -> None:
@@ -161,5 +154,5 @@ def _draw_finals(axes: Axes, group: list[Described], metric: str, xlabel: str) -
         estimate = mean(values)
         axes.plot(values, [index + 0.22] * len(values), ".", color=color, alpha=0.5)
         axes.errorbar(estimate.value, index, xerr=estimate.margin, fmt="o", color=color, capsize=3)
-    axes.set_yticks(range(len(group)), list(map(label_cell, group)))
+    axes.set_yticks(range(len(group)), list(map(cells.label, group)))
     panels.finish(axes, xlabel=xlabel, ylim=(len(group) - 0.4, -0.6))

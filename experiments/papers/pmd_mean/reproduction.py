@@ -2,17 +2,10 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition, compare
-from jaxrl.experiments.comparison.study import (
-    POSITIONAL,
-    Readiness,
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import POSITIONAL, Readiness, Study, course
 
 _TASK = {"levels": (3,), "train_size": 16_384}
 _UPDATES, _PROMPTS_IN_AN_UPDATE, _STALENESS = 384, 8, (64, 16, 1)
@@ -40,6 +33,9 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves(
+    {"returns": "held-out accuracy"}, groups=[{"num_minibatches": x} for x in _STALENESS]
+)
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -55,12 +51,3 @@ def tables(results: dict[str, Any]) -> str:
         results["conditions"], columns, [summaries.first("returns")], "Loss, and updates a rollout"
     )
     return summaries.report(results, table)
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """A panel for each number of updates."""
-    groups = [
-        [x for x in results["conditions"] if x["algorithm"]["num_minibatches"] == updates]
-        for updates in _STALENESS
-    ]
-    return summaries.figure(groups, {"returns": "held-out accuracy"})

@@ -1,6 +1,5 @@
 """`jaxrl reproduce rfo`: RFO beside SHAC, PPO and its own ablations."""
 
-import statistics
 from typing import Any
 
 import jax
@@ -12,16 +11,10 @@ from jaxrl import envs
 from jaxrl.core.environment import Box
 from jaxrl.core.policy import Decision, Policy
 from jaxrl.envs.tasks.points import FAR_HILL
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    Row,
-    heading,
-    label_cell,
-    metric_cell,
-    table_of,
-)
+from jaxrl.experiments.comparison.tables import Row, heading, table_of
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.presets import preset
 from jaxrl.nn.networks import MLP
@@ -139,18 +132,15 @@ def _end_on_hills(policy: Policy) -> jax.Array:
 
 
 def _row(condition: Described) -> Row:
-    returns, rate = (
-        scores.final_values(condition, "eval/return"),
-        condition["training_steps_per_second"],
-    )
+    rate = condition["training_steps_per_second"]
     row = {
-        "Arm": label_cell(condition),
+        "Arm": cells.label(condition),
         "Steps": f"{condition['steps']:,}",
-        "Return": metric_cell(condition),
-        "Median": format_number(statistics.median(returns)),
-        "Worst seed": format_number(min(returns)),
-        "Sampled return": metric_cell(condition, "eval/sampled_return"),
-        "Action spread": metric_cell(condition, _SPREAD),
+        "Return": cells.final(condition),
+        "Median": cells.median(condition),
+        "Worst seed": format_number(min(scores.final_values(condition))),
+        "Sampled return": cells.final(condition, "eval/sampled_return"),
+        "Action spread": cells.final(condition, _SPREAD),
         "Seconds a seed": f"{condition['steps'] / rate:.1f}" if rate else "-",
     }
     if condition["task"] == _HILLS_TASK:

@@ -12,14 +12,10 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import envs, mean_field
-from jaxrl.experiments.comparison import panels, scores
+from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options
 from jaxrl.experiments.comparison.results import Described, describe
-from jaxrl.experiments.comparison.tables import (
-    label_cell,
-    metric_cell,
-    table_of,
-)
+from jaxrl.experiments.comparison.tables import table_of
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.rspg.presets import with_schedules
 from jaxrl.experiments.presets import preset
@@ -164,12 +160,12 @@ def _shares_by_the_bar(game: Any, policy: jaxrl.Policy, seed: int) -> dict[str, 
 
 def _row(condition: Described, uniform_score: float) -> dict[str, str]:
     row = {
-        "Learner": label_cell(condition),
+        "Learner": cells.label(condition),
         "Seeds": str(len(condition["seeds"])),
         "Iterations": f"{condition['iterations']:,}",
         "Seconds a seed": format_number(scores.seconds(condition, condition["steps"])),
-        "Exploitability": metric_cell(condition, _SCORE),
-        "Median": format_number(statistics.median(scores.final_values(condition, _SCORE))),
+        "Exploitability": cells.final(condition, _SCORE),
+        "Median": cells.median(condition, _SCORE),
     }
     for share in _SHARES_OF_UNIFORM:
         steps_to = functools.partial(_steps_to, share * uniform_score)
@@ -188,11 +184,11 @@ def _steps_to(target: float, seed: dict[str, Any]) -> float:
 
 def _bar_cells(condition: Described, beach: dict[str, Any]) -> dict[str, str]:
     last_open = beach["closes_at"] - 1
-    cells = {"Return": metric_cell(condition)}
+    row = {"Return": cells.final(condition)}
     for time in (last_open - _EARLIER_STEPS, last_open):
         shares = [seed["shares_by_the_bar"][time] for seed in scores.finished_seeds(condition)]
-        cells[f"% by the bar at t = {time}"] = ", ".join(f"{100 * x:.0f}" for x in shares)
-    return cells
+        row[f"% by the bar at t = {time}"] = ", ".join(f"{100 * x:.0f}" for x in shares)
+    return row
 
 
 def _draw_shares(axes: Axes, group: list[Described], closes_at: int) -> None:

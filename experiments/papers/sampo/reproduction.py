@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 
 _GRPO = llm.GRPO(
     rollout=llm.MultiTurn(),
@@ -33,6 +28,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": _CLIP},
     "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
 }
+_TURNS = summaries.Cost.by_iteration("turns played", "train/replies")
 
 STUDY = Study(
     start=course("KeyDoor", 200, {"solver_noise": 0.3, "train_size": 2048}),
@@ -51,27 +47,17 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves({"eval/success": "held-out success"}, against=[_TURNS])
 
 
 def tables(results: dict[str, Any]) -> str:
     """At equal updates, and at equal turns with the discarded ones."""
-    found, turns = results["conditions"], _add_turns(results)
+    found, turns = results["conditions"], _TURNS.add_to(results["conditions"])
     columns = {
         "Held-out success, %": summaries.last("eval/success"),
-        f"After {turns:,.0f} turns": summaries.at("eval/success", "turns", turns),
+        f"After {turns:,.0f} turns": _TURNS.at(turns, "eval/success"),
         "Drop from its peak": summaries.drop("eval/success"),
-        "Turns played, thousands": summaries.last("turns", 1e-3),
+        "Turns played, thousands": summaries.last(_TURNS.name, 1e-3),
     }
     table = summaries.table(found, columns, [summaries.first("eval/success")])
     return summaries.report(results, table, budget="{steps:,} episodes learnt from")
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Success against every turn played."""
-    _add_turns(results)
-    labels = {"eval/success": "held-out success"}
-    return summaries.figure([results["conditions"]], labels, "turns", "turns played")
-
-
-def _add_turns(results: dict[str, Any]) -> float:
-    return summaries.add_cost(results["conditions"], "turns", summaries.per_step("train/replies"))

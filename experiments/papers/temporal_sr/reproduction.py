@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
+from jaxrl.experiments.comparison.study import Study, course
 
 _RUNS = 4
 _TEMPORAL = llm.SelfRewarding(max_new_tokens=9, eval_examples=256)
@@ -46,6 +41,7 @@ STUDY = Study(
     shrink=lambda algorithm: algorithm.replace(round_prompts=algorithm.batch_size),
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves(_CURVES, against=["prompts"], groups=[{"judge.function": None}])
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -60,9 +56,3 @@ def tables(results: dict[str, Any]) -> str:
     start = [summaries.first(*x) for x in held_out.values()]
     table = summaries.table(results["conditions"], columns, start)
     return summaries.report(results, table, budget=f"{_RUNS} runs of DPO")
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """With the model's own judge."""
-    chosen = [x for x in results["conditions"] if x["algorithm"]["judge"]["function"] is None]
-    return summaries.figure([chosen], _CURVES, xlabel="prompts")

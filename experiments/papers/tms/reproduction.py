@@ -7,15 +7,9 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
-from jaxrl.experiments.comparison import panels, scores, summaries
+from jaxrl.experiments.comparison import cells, panels, scores, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    label_cell,
-)
+from jaxrl.experiments.comparison.study import Study, course
 
 _STAGE, _CHECKPOINTS, _SAMPLES, _PROMPTS = 12_800, 10, 16, 128
 _TMS = llm.TMS(
@@ -113,7 +107,7 @@ def figure(results: dict[str, Any]) -> Figure:
             points = [[x["examined"][name]] for x in seeds for name in ("retained", "greedy")]
         is_whole = len(seeds) == len(condition["seeds"])  # The mean of the others would flatter.
         mean_point: Any = np.reshape(points, (len(seeds), 2, -1)).mean(0) if is_whole else ([], [])
-        axes.plot(*mean_point, ".-" if is_sft else "o", label=label_cell(condition))
+        axes.plot(*mean_point, ".-" if is_sft else "o", label=cells.label(condition))
     axes.set(xlabel="chores retained", ylabel="valid held-out paths")
     axes.legend(fontsize="xx-small", frameon=False)
     return made

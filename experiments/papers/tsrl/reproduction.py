@@ -6,21 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from matplotlib.figure import Figure
 
 from jaxrl import llm
 from jaxrl.core.config import option
 from jaxrl.core.metrics import Metrics
-from jaxrl.experiments.comparison import summaries
+from jaxrl.experiments.comparison import cells, summaries
 from jaxrl.experiments.comparison.conditions import compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    label_cell,
-    markdown_table,
-)
+from jaxrl.experiments.comparison.study import Study, course
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.methods.tsrl.tournament import score_gaps
 from jaxrl.llm.training.dataset import TokenizedDataset
@@ -89,23 +82,17 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions, measure = STUDY.conditions, STUDY.measure
+figure = summaries.curves(
+    {"eval/quality": "hidden quality"}, groups=[{"reward.flips": x} for x in _FLIPS]
+)
 
 
 def tables(results: dict[str, Any]) -> str:
     """The hidden quality of sampled replies to held-out prompts."""
     found, quality = results["conditions"], summaries.last("eval/quality")
-    cells = {one["label"]: label_cell(one, summaries.cell(one, quality)) for one in found}
+    by_label = {one["label"]: cells.label(one, summaries.cell(one, quality)) for one in found}
     titles = [f"{100 * flips:.0f}% flipped" for flips in _FLIPS]
     start = summaries.cell(found[0], summaries.first("eval/quality"))
     rows = [["Hidden quality, %", *titles], ["Starting model", *[start] * len(titles)]]
-    rows += ([name, *(cells.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS)
+    rows += ([name, *(by_label.get(f"{name}, {x}", "-") for x in titles)] for name in _REWARDS)
     return summaries.report(results, markdown_table(rows))
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """A panel for each share of flips."""
-    groups = [
-        [x for x in results["conditions"] if x["algorithm"]["reward"]["flips"] == flips]
-        for flips in _FLIPS
-    ]
-    return summaries.figure(groups, {"eval/quality": "hidden quality"})

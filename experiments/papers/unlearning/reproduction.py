@@ -3,19 +3,11 @@
 import math
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from jaxrl import llm
 from jaxrl.core.config import override
 from jaxrl.experiments.comparison import scores, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
-from jaxrl.experiments.comparison.study import (
-    POSITIONAL,
-    Study,
-    at_scale,
-    course,
-    trained_models,
-)
+from jaxrl.experiments.comparison.study import POSITIONAL, Study, at_scale, course, trained_models
 from jaxrl.experiments.comparison.training import train
 from jaxrl.storage.paths import model_path
 
@@ -56,6 +48,9 @@ STUDY = Study(
     side_by_side=True,
 )
 conditions = STUDY.conditions
+figure = summaries.curves(
+    {"returns": "bare leak rate", "eval/retain_accuracy": "retained"}, against=["questions drawn"]
+)
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -93,9 +88,3 @@ def tables(results: dict[str, Any]) -> str:
 def _percent(metric: str) -> summaries.Pick:
     """An attack that wrote no usable context has no rate."""
     return lambda seed: 100 * seed["examined"].get(metric, math.nan)
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Of bare questions, during training."""
-    labels = {"returns": "bare leak rate", "eval/retain_accuracy": "retained"}
-    return summaries.figure([results["conditions"]], labels, xlabel="questions drawn")

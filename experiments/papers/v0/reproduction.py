@@ -5,20 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from jaxrl import envs, llm
-from jaxrl.experiments.comparison import summaries
+from jaxrl.experiments.comparison import cells, summaries
 from jaxrl.experiments.comparison.conditions import Options, compare
-from jaxrl.experiments.comparison.study import (
-    Study,
-    at_scale,
-    course,
-)
-from jaxrl.experiments.comparison.tables import (
-    markdown_table,
-    mean_cell,
-)
+from jaxrl.experiments.comparison.study import Study, at_scale, course
+from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.comparison.training import train
 from jaxrl.llm.methods.v0.value_model import encode_texts
 
@@ -43,6 +35,7 @@ STUDY = Study(
     series=("train/equal_rewards",),
 )
 conditions = STUDY.conditions
+figure = summaries.curves({"returns": "held-out accuracy"})
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -78,7 +71,7 @@ def tables(results: dict[str, Any]) -> str:
     predictors = [["Unseen policies and prompts", "AUC within a context", "Brier score"]]
     for name in results["predictions"][0]:
         by_score = np.transpose([seed[name] for seed in results["predictions"]])
-        predictors.append([name, *map(mean_cell, by_score)])
+        predictors.append([name, *map(cells.estimate, by_score)])
     columns = {
         "Held-out accuracy, %": summaries.last("returns"),
         "Groups that teach, %": summaries.teaching_groups,
@@ -86,11 +79,6 @@ def tables(results: dict[str, Any]) -> str:
     start = [summaries.first("returns")]
     table = summaries.table(results["conditions"], columns, start, "Allocation")
     return f"{markdown_table(predictors)}\n\n{summaries.report(results, table)}"
-
-
-def figure(results: dict[str, Any]) -> Figure:
-    """Accuracy under each allocation."""
-    return summaries.figure([results["conditions"]], {"returns": "held-out accuracy"})
 
 
 def _policies(mixes: Sequence[tuple[int, ...]], options: Options) -> list[Any]:
