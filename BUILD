@@ -31,7 +31,7 @@ py_library(
     ] + glob([
         "docs/**",
         "experiments/notebooks/*.ipynb",
-        "experiments/results/*.json",
+        "experiments/**/*.json",
         "tests/**/*.json",
         "tests/**/*.npz",
         "tests/llm/checkpoints/**",

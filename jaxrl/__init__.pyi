@@ -53,6 +53,6 @@ from .risk import CVaRDQN as CVaRDQN, CVaRQ as CVaRQ
 from .rl.evaluation import Evaluation as Evaluation, evaluate as evaluate
 from .runner.result import Result as Result, load_result as load_result
 from .runner.training import train as train
-from .storage.result import Run as Run
+from .storage.progress import Run as Run
 
 __version__: str

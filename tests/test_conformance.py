@@ -16,7 +16,6 @@ import jaxrl
 from jaxrl.core import trees
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.metrics import to_numbers
-from jaxrl.experiments import text_methods
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.mean_field.learner import GameAlgorithm
@@ -208,7 +207,8 @@ CASES = {
             algorithm=CompiledGRPO(**vars(cases.small(name))),
             signed=("scheduler.failure_reward", "scheduler.success_reward"),
         )
-        for name in text_methods.METHODS
+        for name, entry in ALGORITHMS.items()
+        if entry.load().host
     },
     "denoising": Case(algorithm=jaxrl.llm.Denoising(**DIFFUSION)),
     "agrpo": Case(algorithm=jaxrl.llm.AGRPO(**DIFFUSION, group_size=4, reward=GRPO.reward)),
