@@ -71,7 +71,7 @@ def call(
 class WarpMemory:
     """The `ExternalMemory` of a problem that runs on Warp."""
 
-    def needed(self, programs: Iterable[Any], device: Any) -> int:
+    def needed(self, programs: Iterable[str], device: Any) -> int:
         """Measured on a batch of limited size, so that asking cannot exhaust the device."""
         total = 0
         for (allocate, count), stages in _stages_in(programs).items():
@@ -86,7 +86,7 @@ class WarpMemory:
         share = (device.memory_stats() or {}).get("bytes_limit", 0)
         return max(0, int(_device(ordinal).total_memory) - int(share) - _RESERVED_BYTES)
 
-    def prepare(self, programs: Iterable[Any], device: Any) -> None:
+    def prepare(self, programs: Iterable[str], device: Any) -> None:
         """Frees what other programs left on the device, and builds what these need."""
         wanted, lane = _stages_in(programs), _lane(_ordinal(device))
         with _alone():
@@ -228,11 +228,11 @@ def _ordinal(device: Any) -> int:
     return int(device.local_hardware_id) if is_present else _CPU
 
 
-def _stages_in(programs: Iterable[Any]) -> dict[_Key, frozenset[str]]:
+def _stages_in(programs: Iterable[str]) -> dict[_Key, frozenset[str]]:
     """Only a compiled program knows how many worlds its `vmap`s have put together."""
     stages: dict[_Key, frozenset[str]] = collections.defaultdict(frozenset)
-    for program in programs:
-        for index in _CALL_IN_A_PROGRAM.findall(program.as_text()):
+    for text in programs:
+        for index in _CALL_IN_A_PROGRAM.findall(text):
             found = _calls[int(index)]
             stages[found.allocate, found.count] |= set(found.stages)
     return stages

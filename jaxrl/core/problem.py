@@ -38,13 +38,13 @@ class Problem(Protocol):
 class ExternalMemory(Protocol):
     """A problem's `external_memory`, if its programs call a library that allocates for itself."""
 
-    def needed(self, programs: Iterable[Any], device: Any) -> int:
-        """The bytes that it takes to run these compiled programs, beyond what XLA reports."""
+    def needed(self, programs: Iterable[str], device: Any) -> int:
+        """The bytes that it takes to run programs with these HLO texts, beyond what XLA reports."""
 
     def available(self, device: Any) -> int | None:
         """The bytes that it can have, if it cannot use the memory that XLA does."""
 
-    def prepare(self, programs: Iterable[Any], device: Any) -> None:
+    def prepare(self, programs: Iterable[str], device: Any) -> None:
         """Allocates and compiles now what the programs' first calls otherwise would."""
 
 

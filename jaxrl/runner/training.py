@@ -21,7 +21,6 @@ from jaxrl.runner.plan.planning import planning
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
 from jaxrl.runner.run.loop import Loop
-from jaxrl.runner.store.directory_store import DirectoryStore
 from jaxrl.runner.store.run_store import RunStore
 from jaxrl.storage.tensorboard import TensorBoardLog
 
@@ -91,10 +90,7 @@ def train(
         workload = compile_plan(plan, capacity, group, console)
 
         # 3. Run: train each batch, and hand its logs and checkpoints to the store.
-        if plan.history:
-            store: RunStore = DirectoryStore(workload, plan.history, group, tensorboard)
-        else:
-            store = RunStore(workload)
+        store = RunStore(workload, plan.history, group, tensorboard)
         Loop(workload, store, group, console, began, warnings).run()
 
         # 4. Store: put the logs in their final order, and gather the result.

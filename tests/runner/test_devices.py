@@ -62,8 +62,9 @@ def test_four_devices_share_a_sweep_and_another_count_continues_it(tmp_path):
     ((_, messages),) = finish(start(f"{WALK} --iterations=2 --eval_every=2", tmp_path / "a", 4))
     assert "Training 2 at a time on each of 4 devices" in messages
     resumed = start(f"{WALK} --iterations=4 --eval_every=2", tmp_path / "a", 3)
-    alone = start(f"{WALK} --iterations=4 --eval_every=2 --runs_at_once=2", tmp_path / "b")
-    finish(resumed, alone)
+    alone = {"iterations": 4, "eval_every": 2, "seeds": range(8), "runs_at_once": 2}
+    jaxrl.train(toys.Walk(), toys.Nothing(), workdir=tmp_path / "b", **alone)
+    finish(resumed)
     assert_same_sweep(tmp_path / "a", tmp_path / "b")
 
 
@@ -113,7 +114,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
-def test_after_a_process_is_killed_the_sweep_resumes_on_any_layout(victim, unbroken, tmp_path):
+def test_after_a_process_is_killed_the_sweep_resumes_on_any_devices(victim, unbroken, tmp_path):
     workdir = tmp_path / "run"
     processes = start_pair(SLOW_WALK, workdir)
     while not all(any((workdir / f"checkpoints/batch_{x}").glob("[0-9]*")) for x in (0, 1)):
@@ -152,6 +153,14 @@ def test_sigterm_to_one_process_makes_both_save(tmp_path):
 def test_one_process_with_a_mistake_stops_both_with_its_reason(flag, message, tmp_path):
     for _, errors in finish(*start_pair(SLOW_WALK, tmp_path, second=(flag,)), status=2):
         assert message in errors
+
+
+@pytest.mark.slow
+def test_a_process_on_another_disk_is_refused_before_training(tmp_path):
+    second = (f"--workdir={tmp_path / 'b'}",)
+    for _, errors in finish(*start_pair(SLOW_WALK, tmp_path / "a", second=second), status=1):
+        assert "a disk that all processes share" in errors
+    assert not list(tmp_path.glob("*/checkpoints"))
 
 
 def test_distributed_needs_a_cluster():

@@ -1,7 +1,7 @@
 import dataclasses
+import re
 import time
 
-import jax
 import pytest
 
 import jaxrl
@@ -16,7 +16,7 @@ class Library:
     seconds: float = 0.0
 
     def needed(self, programs, device):
-        return 10**6 * len(jax.tree.leaves(programs[0].out_info)[0])
+        return 10**6 * int(re.search(r"u32\[(\d+)\]", programs[0])[1])  # The seeds.
 
     def available(self, device):
         return self.limit

@@ -22,6 +22,7 @@ from tests.helpers import (
     snapshot,
     start_python,
 )
+from tests.storage.test_full_disk import files_of_at_most
 from tests.toys import Nothing, Walk
 
 pytestmark = cpu_only
@@ -32,8 +33,7 @@ SCRIPT = """
 import jaxrl
 from tests.toys import Nothing, Walk
 {setup}
-walk = Walk({options})
-jaxrl.train(walk, Nothing(), iterations={iterations}, seeds=[0, 1], eval_every=2, workdir="run",
+jaxrl.train(Walk(), Nothing(), iterations={iterations}, seeds=[0, 1], eval_every=2, workdir="run",
             runs_at_once=4)
 """
 
@@ -42,8 +42,8 @@ def train(workdir, iterations, **changes):
     return jaxrl.train(**{**DEFAULTS, **changes}, iterations=iterations, workdir=workdir)
 
 
-def script(iterations, setup="", options=""):
-    return SCRIPT.format(iterations=iterations, setup=setup, options=options)
+def script(iterations, setup=""):
+    return SCRIPT.format(iterations=iterations, setup=setup)
 
 
 def assert_same_run(workdir, reference):
@@ -210,6 +210,7 @@ def test_a_second_process_is_turned_away(halfway):
     assert snapshot(halfway) == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_travels_between_device_counts(tmp_path, unbroken):
     setup = """
 import jax
@@ -222,14 +223,13 @@ jax.config.update("jax_default_device", jax.devices()[1])
 
 
 def test_a_full_disk_harms_nothing(tmp_path):
-    # Policies fit under this limit on a file's size, and the checkpoint's arrays do not.
-    setup = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))"
     big = {"algorithm": Walk(size=10_000)}
     workdir = train(tmp_path / "run", 4, **big).workdir
     before = snapshot(workdir / "checkpoints")
-    process = start_python("-c", script(8, setup, "size=10_000"), cwd=tmp_path)
-    last_line = process.communicate()[1].splitlines()[-1]
-    assert "StorageError: Could not write" in last_line and "checkpoints" in last_line
+    # Policies fit under this limit on a file's size, and the checkpoint's arrays do not.
+    refusal = pytest.raises(jaxrl.StorageError, match=r"Could not write \S+checkpoints")
+    with refusal, files_of_at_most(60_000):
+        train(workdir, 8, **big)
     assert snapshot(workdir / "checkpoints") == before
     shorter = train(workdir, 4, **big)
     assert shorter.policy().action.sum() == pytest.approx(

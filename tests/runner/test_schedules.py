@@ -11,20 +11,20 @@ from jaxrl.core import schedules
 from jaxrl.core.config import option, planned, plans_of
 from jaxrl.experiments import cli, preset
 from jaxrl.mean_field import MOMD, RSPG
-from jaxrl.nn import optimizer
+from jaxrl.nn.optimizer_options import ScheduleOptions
 from jaxrl.storage.directory import RunDirectory
 from tests.helpers import read_json
 from tests.toys import Nothing, Walk
 
 
-class Decaying(Walk):
+class Decaying(Walk, ScheduleOptions):
     """It logs the share of its rate that is left. An iteration is 10 steps."""
 
     decay_steps: float = option(planned(1000, steps=1000), "")
     final_rate_fraction: float = 0.0
 
     def step(self, key, problem, state, iteration):
-        return state, {"share": optimizer.remaining_share(self, iteration)}
+        return state, {"share": self.scheduled(iteration).learning_rate / self.learning_rate}
 
 
 def shares(algorithm, **options):

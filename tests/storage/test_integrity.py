@@ -12,7 +12,7 @@ import pytest
 import jaxrl
 from jaxrl.core import files
 from jaxrl.experiments import cli
-from jaxrl.experiments.reproductions import cvar
+from jaxrl.experiments.papers.cvar import reproduction as cvar
 from jaxrl.runner.run.loop import Loop
 from jaxrl.storage import manifest
 from jaxrl.storage.checkpoints import Checkpoints

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import hardware, mappings, trees
+from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.compile.host_program import HostProgram
 from jaxrl.runner.compile.program import Program, abstract_run_state, compile_program
@@ -25,19 +26,29 @@ class Batch:
     width: int
 
     @property
+    def algorithm(self) -> Algorithm:
+        """That of the first run. The others differ only in float options."""
+        return self.specs[0].algorithm
+
+    @property
     def structure(self) -> Any:
-        """The static options, which all its runs share."""
-        return self.specs[0].program_key[0]
+        """The static options."""
+        return jax.tree.structure(self.algorithm)
 
     @property
     def problem(self) -> StaticProblem:
-        """They share it too."""
+        """All its runs share it."""
         return self.specs[0].problem
 
     @functools.cached_property
     def is_compiled(self) -> bool:
         """If not, its width must be 1."""
-        return self.specs[0].algorithm.is_compiled(self.problem.problem)
+        return self.algorithm.is_compiled(self.problem.problem)
+
+    @functools.cached_property
+    def steps_per_iteration(self) -> int:
+        """Those of one run."""
+        return self.algorithm.steps_on(self.problem.problem)
 
     def program(self, device: Any = None) -> Program | HostProgram:
         """The compiled program, from a cache if it was used before."""

@@ -30,22 +30,22 @@ def compilation_cache(directory: PathLike | None = None) -> Iterator[None]:
 
     Afterwards JAX's settings are as they were, so that the caller's programs do not land here.
     """
-    settings = jax.config.values
+    current, path = jax.config.values, None
+    settings: dict[str, Any] = {}
+    is_ours = current["jax_enable_compilation_cache"] and not current["jax_compilation_cache_dir"]
     if directory == "none":
-        with _configured(jax_enable_compilation_cache=False):
-            yield
-    elif not directory and (
-        settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]
-    ):
-        with _configured():
-            yield
-    else:
+        settings = {"jax_enable_compilation_cache": False}
+    elif directory or is_ours:
         path = Path(directory).expanduser() if directory else cache_home() / "compiled"
-        with _configured(**_settings_for(path)):
-            try:
-                yield
-            finally:
-                trim(path)
+        settings = _settings_for(path)
+    earlier = {name: current[name] for name in settings}, jax_cache.get_file_cache
+    _configure(settings, _open_carefully)
+    try:
+        yield
+    finally:
+        _configure(*earlier)
+        if path:
+            trim(path)
 
 
 def trim(directory: Path) -> None:
@@ -113,17 +113,8 @@ def _open_carefully(path: str) -> Any:
     return _CarefulCache(opened[0], Path(path)), opened[1]
 
 
-@contextlib.contextmanager
-def _configured(**settings: Any) -> Iterator[None]:
-    def apply(values: dict[str, Any], open_cache: Any) -> None:
-        for name, value in values.items():
-            jax.config.update(name, value)
-        jax_cache.get_file_cache = open_cache  # JAX has no setting for the kind of cache.
-        reset_cache()  # JAX reads these settings once.
-
-    earlier = {name: jax.config.values[name] for name in settings}, jax_cache.get_file_cache
-    apply(settings, _open_carefully)
-    try:
-        yield
-    finally:
-        apply(*earlier)
+def _configure(settings: dict[str, Any], open_cache: Any) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    jax_cache.get_file_cache = open_cache  # JAX has no setting for the kind of cache.
+    reset_cache()  # JAX reads these settings once.

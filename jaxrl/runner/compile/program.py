@@ -6,7 +6,7 @@ import gc
 import math
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -147,14 +147,14 @@ class Program:
 
     def wait_until_compiled(self) -> None:
         """So that compiling is not timed as training."""
-        parts = self._parts  # This waits.
+        wait([self._init, self._advance, self._evaluate])
         if self._external:
-            self._external.prepare(parts, self.device)
+            self._external.prepare(self._texts, self.device)
 
     @functools.cached_property
     def external_bytes(self) -> int:
         """The memory that a library such as Warp takes for these programs, unseen by XLA."""
-        return self._external.needed(self._parts, self.device) if self._external else 0
+        return self._external.needed(self._texts, self.device) if self._external else 0
 
     @property
     def external_limit(self) -> int | None:

@@ -2,17 +2,39 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from jaxrl.core.errors import ConfigError
+from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.capacity import Capacity
-from jaxrl.runner.compile.job import Job
-from jaxrl.runner.compile.splitting import split
 from jaxrl.runner.console import Console
+from jaxrl.runner.plan.budget import LogSchedule
 from jaxrl.runner.plan.planning import Plan
+from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.runner.process_group import ProcessGroup
-from jaxrl.storage.progress import BatchRecord
+from jaxrl.storage.progress import BatchRecord, Progress
+
+
+@dataclasses.dataclass(kw_only=True)
+class Job:
+    """A batch, how far it must go and how far it is."""
+
+    index: int
+    batch: Batch
+    schedule: LogSchedule
+    progress: Progress
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing is left to train or to log."""
+        return self.progress.is_finished(self.schedule.iterations, len(self.batch.specs))
+
+    def total_steps(self, iterations: int) -> int:
+        """The steps of so many iterations, for all the batch's runs together."""
+        return iterations * self.batch.steps_per_iteration * len(self.batch.specs)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +57,7 @@ def compile_plan(plan: Plan, capacity: Capacity, group: ProcessGroup, console: C
     pending = [job.index for job in jobs if _is_pending(job, plan)]
     records, pending = group.broadcast("batches", [records, pending])
     if not group.is_leader:
-        jobs = [Job.create(i, batch, plan) for i, batch in enumerate(_batches(plan, records))]
+        jobs = [_job(i, batch, plan) for i, batch in enumerate(_batches(plan, records))]
     config = plan.config | {"batches": records}
     return Workload(jobs=jobs, owners=_deal(pending, workers), capacity=capacity, config=config)
 
@@ -45,7 +67,7 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
     jobs: list[Job] = []
 
     def add(batch: Batch) -> Job:
-        jobs.append(Job.create(len(jobs), batch, plan))
+        jobs.append(_job(len(jobs), batch, plan))
         return jobs[-1]
 
     if plan.history:
@@ -57,9 +79,36 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
             add(batch)
     placed = {spec.run for job in jobs for spec in job.batch.specs}
     rest = [spec for spec in plan.sweep.specs if spec.run not in placed]
-    for batch in split(rest, capacity, all_workers, console):
-        add(batch)
+    by_program: dict[object, list[RunSpec]] = {}
+    for spec in rest:
+        by_program.setdefault(spec.program_key, []).append(spec)
+    for specs in by_program.values():
+        console.announce(
+            f"Training state: {format_bytes(Batch(specs=specs, width=1).state_bytes())} a run, "
+            f"for {len(specs)} run{'s' * (len(specs) > 1)}. Compiling..."
+        )
+        batches = capacity.split(specs, math.ceil(len(specs) / len(rest) * all_workers))
+        console.announce(capacity.describe(batches, all_workers))
+        for batch in batches:
+            add(batch)
     return jobs
+
+
+def _job(index: int, batch: Batch, plan: Plan) -> Job:
+    """At the batch's checkpoint, if it has one. Refuses a budget that it has exceeded."""
+    schedule = plan.budget.schedule(batch.algorithm, batch.problem.problem)
+    if plan.history is None:
+        return Job(index=index, batch=batch, schedule=schedule, progress=Progress())
+    seeds, steps = {spec.run: spec.seed for spec in batch.specs}, batch.steps_per_iteration
+    progress = plan.history.progress(index, seeds)
+    # The summary is ahead if the last checkpoint is damaged, and its results must not be lost.
+    reported = (run.steps // steps for run in map(plan.history.reported.get, seeds) if run)
+    if (done := max([progress.iteration, *reported])) > schedule.iterations:
+        raise ConfigError(
+            f"Run {batch.specs[0].run} has already taken {done * steps:,} steps ({done:,} "
+            "iterations), more than this budget. Raise the budget, or use another workdir."
+        )
+    return Job(index=index, batch=batch, schedule=schedule, progress=progress)
 
 
 def _batches(plan: Plan, records: Sequence[BatchRecord]) -> list[Batch]:

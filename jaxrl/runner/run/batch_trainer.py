@@ -100,11 +100,6 @@ class BatchTrainer:
         stacked = self._evaluation()[1]
         return {spec.run: select_run(stacked, index) for index, spec in self._alive()}
 
-    def release(self) -> None:
-        """Stops any work that a run stepped from Python has left going."""
-        if not self.batch.is_compiled:
-            self.batch.specs[0].algorithm.release(self.batch.problem.problem)
-
     def _labels(self, spec: RunSpec) -> Row:
         iteration = self.progress.iteration
         step = iteration * self._steps_per_iteration

@@ -9,9 +9,8 @@ from typing import Any
 
 from jaxrl.core import hardware, warning_log
 from jaxrl.runner.compile.host_program import HostProgram
-from jaxrl.runner.compile.job import Job
 from jaxrl.runner.compile.program import Program
-from jaxrl.runner.compile.workload import Workload
+from jaxrl.runner.compile.workload import Job, Workload
 from jaxrl.runner.console import Console
 from jaxrl.runner.interrupts import deferred_interrupts
 from jaxrl.runner.process_group import ProcessGroup
@@ -60,15 +59,12 @@ class Loop:
             if len(workers) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
                 self._run_side_by_side(own, workers[0])
             else:
-                self._run_in_turn(own, workers[0])
+                for job in own:
+                    group.raise_any_failure()
+                    self._run_job(job, self._clock(), job.batch.program(workers[0]))
             group.raise_any_failure()
             group.gather("trained", meanwhile=self._follow_others)
             group.wait_until(self._follow_others)
-
-    def _run_in_turn(self, jobs: Sequence[Job], device: Any) -> None:
-        for job in jobs:
-            self._group.raise_any_failure()
-            self._run_job(job, self._clock(), job.batch.program(device))
 
     def _run_side_by_side(self, jobs: Sequence[Job], first_device: Any) -> None:
         """Only this thread traces, since tracing reads its settings and is not thread-safe."""
@@ -79,11 +75,11 @@ class Loop:
         with deferred_interrupts(self._stop), WorkerPool(self._workload.capacity) as pool:
             try:
                 for job in jobs:
-                    device = pool.wait_for_room(job)
+                    device = pool.wait_for_room(job.batch)
                     if self._stop.is_set():
                         break
                     started, program = self._clock(), job.batch.program(device)
-                    pool.start(job, functools.partial(self._run_job, job, started, program))
+                    pool.start(job.batch, functools.partial(self._run_job, job, started, program))
                 pool.wait_for_all()
             except BaseException as error:
                 self._may_save = not isinstance(error, KeyboardInterrupt)  # It is the second.
@@ -91,18 +87,12 @@ class Loop:
                 raise
 
     def _run_job(self, job: Job, started: float, program: Program | HostProgram) -> None:
-        progress, clock = job.progress, self._clock
+        batch, progress, clock = job.batch, job.progress, self._clock
         with clock.training(), hardware.sharing_cores(), warning_log.collecting() as heard:
             program.wait_until_compiled()
             compiled = clock()
-            trainer = BatchTrainer(
-                job.batch,
-                program,
-                progress,
-                self._store.restore(job, program.shapes),
-                job.steps_per_iteration,
-                clock,
-            )
+            saved, steps = self._store.restore(job, program.shapes), batch.steps_per_iteration
+            trainer = BatchTrainer(batch, program, progress, saved, steps, clock)
             if job.is_finished:  # It has only lost some of its files.
                 self._store.save(job, trainer.run_state, trainer.policies(), trainer.snapshots())
                 return
@@ -111,7 +101,8 @@ class Loop:
             try:
                 self._train(job, trainer, origin, heard)
             finally:
-                trainer.release()
+                if not batch.is_compiled:
+                    batch.algorithm.release(batch.problem.problem)
 
     def _train(
         self, job: Job, trainer: BatchTrainer, origin: float, heard: warning_log.Warnings
@@ -156,7 +147,7 @@ class Loop:
         samples = trainer.samples() if evaluates else []
         job.progress.samples += samples
         self._store.append(rows, samples)
-        shown = job.score_metric if evaluates else "train/return"
+        shown = job.batch.algorithm.score_metric if evaluates else "train/return"
         self._console.show(rows, shown, diverged=len(job.progress.failures))
 
     def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
@@ -172,7 +163,7 @@ class Loop:
     def _is_time_to_save(self, logged: bool, unsaved: float) -> bool:
         # Saving holds Python's lock, which the other batches need too.
         is_cheap = self._save_seconds * self._clock.batches <= _MAX_SHARE_OF_TIME_SAVING * unsaved
-        has_directory = self._store.workdir is not None
+        has_directory = self._store.directory is not None
         return has_directory and is_cheap and (logged or unsaved >= _MAX_SECONDS_UNSAVED)
 
     def _save(self, job: Job, trainer: BatchTrainer) -> None:

@@ -1,4 +1,4 @@
-"""Trains jobs side by side, each in a thread and on a device or a core of its own."""
+"""Trains batches side by side, each in a thread and on a device or a core of its own."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -7,29 +7,29 @@ from typing import Any
 
 import jax
 
+from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.capacity import Capacity
-from jaxrl.runner.compile.job import Job
 
 
 class WorkerPool(futures.ThreadPoolExecutor):
-    """It starts no more jobs at once than the capacity admits."""
+    """It starts no more batches at once than the capacity admits."""
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(len(capacity.workers))
         self._capacity, self._idle = capacity, list(reversed(capacity.workers))
-        self._busy: dict[futures.Future[None], tuple[Job, Any]] = {}
+        self._busy: dict[futures.Future[None], tuple[Batch, Any]] = {}
 
-    def wait_for_room(self, job: Job) -> Any:
-        """The device on which it can start now. Raises the error of any job that has ended."""
-        while not self._capacity.admits([job.batch, *(x.batch for x, _ in self._busy.values())]):
+    def wait_for_room(self, batch: Batch) -> Any:
+        """The device on which it can start now. Raises the error of any batch that has ended."""
+        while not self._capacity.admits([batch, *(x for x, _ in self._busy.values())]):
             self._wait_for_one()
         return self._idle[-1]
 
-    def start(self, job: Job, work: Callable[[], None]) -> None:
+    def start(self, batch: Batch, work: Callable[[], None]) -> None:
         """On that device, and with what a `with` block has set for this thread."""
         settings = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
         contexts = [setting(setting.value) for setting in settings]
-        self._busy[self.submit(_within, contexts, work)] = job, self._idle.pop()
+        self._busy[self.submit(_within, contexts, work)] = batch, self._idle.pop()
 
     def wait_for_all(self) -> None:
         """Raises the first error as soon as it happens."""

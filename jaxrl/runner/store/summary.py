@@ -5,10 +5,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxrl.core.warning_log import Warnings
-from jaxrl.runner.compile.job import Job
+from jaxrl.runner.compile.workload import Job
 from jaxrl.storage import manifest
-from jaxrl.storage.progress import ROW_LABELS, Progress, Row
-from jaxrl.storage.result import Run
+from jaxrl.storage.progress import ROW_LABELS, Progress, Row, Run
 
 _FAULT_PREFIX = "nonfinite/"
 
@@ -46,7 +45,7 @@ def _runs_of(job: Job) -> list[Run]:
         final = last_rows[spec.run] if finished and not failure else {}
         own_faults = dict(faults[spec.run])
         warnings = [
-            job.budget_warnings[spec.run],
+            spec.algorithm.budget_warning(job.schedule.iterations),
             *progress.warnings.get(str(spec.run), {}).values(),
             None if failure else _fault_warning(own_faults, final),
         ]
@@ -56,7 +55,7 @@ def _runs_of(job: Job) -> list[Run]:
                 seed=spec.seed,
                 overrides=spec.overrides,
                 status="diverged" if failure else "ok" if finished else "unfinished",
-                steps=failure.get("step", progress.iteration * job.steps_per_iteration),
+                steps=failure.get("step", progress.iteration * job.batch.steps_per_iteration),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=own_faults,
                 error=failure.get("error"),

@@ -149,7 +149,7 @@ def test_the_memory_of_all_worlds_is_foreseen_and_freed(monkeypatch):
     env, device = table(), jax.devices("cpu")[0]
     program, arguments = compiled_step(env, 4, 100)
     memory, core = env.external_memory, wp.get_device("cpu").runtime.core
-    foreseen = memory.needed([program], device)
+    foreseen = memory.needed([program.as_text()], device)
     with wp.ScopedMemoryTracker(print=False) as tracker:
         tracker.clear()
         jax.block_until_ready(program(jax.random.key(0), *arguments))
