@@ -13,7 +13,7 @@ RELEASE = Path(__file__).with_name("release.txt")
 RELEASE_NAMES = Path(__file__).with_name("release_names.txt")
 PAGE_MARK = "=== "
 _PAGES = ("README.md", "docs/**/*.md", "experiments/notebooks/*.ipynb")
-_LANGUAGES = {"python": "python", "py": "python", "bash": "bash", "sh": "bash", "shell": "bash"}
+_LANGUAGES = ("python", "bash")
 _FENCE = re.compile(r"^ *```(\w*)([^\n]*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 _QUOTED = r""""[^"]*"|'[^']*'"""
 
@@ -58,7 +58,7 @@ def inline_code(page):
 def examples(page):
     found = []
     for block in code_blocks(page):
-        language, text = _LANGUAGES[block[1]], textwrap.dedent(block[3])
+        language, text = block[1], textwrap.dedent(block[3])
         if language == "python" or text.startswith("#!"):
             title = re.search(r'title="([\w.]+\.py)"', block[2])
             found.append(Example(language, text, title and title[1]))

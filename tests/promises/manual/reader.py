@@ -76,7 +76,7 @@ def _follow_example(example, variables, path):
         known = variables | {"shell": _shell, "example": example}
         return function(*(known[name] for name in inspect.signature(function).parameters))
 
-    checks = [check for text, check in expected.AFTER.items() if text in example.text]
+    checks = checks_of(example)
     with _budgets(is_cut=not checks):
         for text, prepare in expected.BEFORE.items():
             variables.update(call(prepare) or {} if text in example.text else {})
@@ -91,6 +91,10 @@ def _follow_example(example, variables, path):
                 assert Path(name).stat().st_size
         for check in checks:
             call(check)
+
+
+def checks_of(example):
+    return [check for text, check in expected.AFTER.items() if text in example.text]
 
 
 def is_known(example):
