@@ -104,7 +104,7 @@ def make(
         # They may live on only in closures, which no description can see.
         vars(problem)[MADE_WITH] = {name: options[name] for name in sorted(taken)}
     if problem is not task and not isinstance(problem, Config):
-        settings = {"solver": solver, "solver_iterations": solver_iterations, "pixels": pixels}
+        settings = dict[str, Any](solver=solver, solver_iterations=solver_iterations, pixels=pixels)
         again = functools.partial(make, task, physics=physics, **settings, **options)
         vars(problem)["with_options"] = again
     return problem
