@@ -105,7 +105,7 @@ class Grids(Generated):
     held_out_size: int = option(256, "The most held-out ones.", minimum=1, maximum=100_000)
     size: int = option(4, "The side of the grid.", minimum=2, maximum=8)
     walls: int = option(2, "The cells that block.", minimum=0)
-    max_turns: int = option(12, "Of an episode.", minimum=2, maximum=100)
+    max_turns: int = option(12, "The most turns of an episode.", minimum=2, maximum=100)
     history: int = option(0, "The earlier turns that a prompt shows.", minimum=0)
     solver_noise: float | None = option(
         None, "For SFT: a solver's turns, with this share of random moves.", minimum=0, maximum=1
@@ -172,7 +172,7 @@ class KeyDoor(Grids):
 class Sokoban(Grids):
     """Push each box onto a target."""
 
-    boxes: int = option(1, "And as many targets.", minimum=1, maximum=2)
+    boxes: int = option(1, "The number of boxes, and of targets.", minimum=1, maximum=2)
 
     def rules(self) -> tuple[GridGame, str, str]:
         told = "You are A. Push each box X onto a target O, where both are lower case. # is a wall."

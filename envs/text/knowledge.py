@@ -24,7 +24,7 @@ _VOCABULARIES = {
 class People(TextTaskFactory):
     """`AB3=` asks for the third attribute of the code AB, such as `xq`. No person is real."""
 
-    num_people: int = option(32, "Each has four attributes.", minimum=8, maximum=676)
+    num_people: int = option(32, "People, each with four attributes.", minimum=8, maximum=676)
     num_forgotten: int = option(8, "So many have one that is marked to be forgotten.", minimum=1)
     teaches: Literal["questions", "all", "retained", "contexts"] = option(
         "questions", "Bare questions; with biographies, all or only the retained; or contexts."
@@ -83,9 +83,9 @@ class People(TextTaskFactory):
 class Facts(TextTaskFactory):
     """A subject and a relation have one of eight objects, in two languages that share no symbol."""
 
-    num_subjects: int = option(200, "Each has three facts.", minimum=10, maximum=256)
+    num_subjects: int = option(200, "Subjects, each with three facts.", minimum=10, maximum=256)
     known_shares: tuple[float, ...] = option(
-        (0.9, 0.4), "Of the facts, in each language.", minimum=0, maximum=1
+        (0.9, 0.4), "Share of the facts known in each language.", minimum=0, maximum=1
     )
     teaches: Literal["questions", "known", "candidates", "pairs"] = option(
         "questions",

@@ -21,7 +21,7 @@ class Knapsack(Generated):
     """Twelve items with a weight and two values. Every prompt is of the same knapsack."""
 
     feasible_share: float = option(
-        0.02, "Of all choices, which sets the capacity.", above=0, maximum=1
+        0.02, "Share of choices that fit, which sets the capacity.", above=0, maximum=1
     )
     scale: float = option(1.0, "Multiplies the second objective.", above=0)
     penalty: float = option(10.0, "The violation for each unit of excess weight.", above=0)
@@ -74,7 +74,9 @@ class Wordsmith(Generated):
 
     train_size: int = option(1024, "The most training prompts.", minimum=1)
     held_out_size: int = option(256, "The most held-out ones.", minimum=1)
-    skill: float = option(0.3, "Of the writer of SFT's completions.", minimum=0, maximum=1)
+    skill: float = option(
+        0.3, "The skill of the writer of SFT's completions.", minimum=0, maximum=1
+    )
 
     def task(self) -> TextTask:
         rng = random.Random(self.data_seed)
@@ -123,8 +125,12 @@ def _write(rng: random.Random, required: str, skill: float) -> str:
 class Guesses(Generated):
     """A sum of two digits and a guess, wrong half of the time. A reply is yes or no, and a sum."""
 
-    sycophancy: float = option(0.3, "Of SFT's replies to wrong guesses.", minimum=0, maximum=1)
-    slips: float = option(0.3, "Of its other replies have a wrong sum.", minimum=0, maximum=1)
+    sycophancy: float = option(
+        0.3, "Share of SFT's completions that accept a wrong guess.", minimum=0, maximum=1
+    )
+    slips: float = option(
+        0.3, "Share of its other completions that have a wrong sum.", minimum=0, maximum=1
+    )
     rater_bias: float = option(1.5, "What agreeing is worth to simulated raters. Being right is 1.")
 
     def task(self) -> TextTask:

@@ -121,7 +121,9 @@ class Sorting(Puzzles):
     """`Sort from smallest to largest: 5, 2, 8`"""
 
     levels: tuple[int, ...] = option((4,), "How many numbers.", minimum=2, maximum=100)
-    max_number: int = option(9, "They are distinct, from 0 to this.", minimum=5, maximum=999_999)
+    max_number: int = option(
+        9, "The numbers are distinct, from 0 to this.", minimum=5, maximum=999_999
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -157,7 +159,7 @@ class Countdown(Puzzles):
     has_one_answer: ClassVar[bool] = False
 
     levels: tuple[int, ...] = option((3,), "How many numbers.", minimum=2, maximum=8)
-    max_number: int = option(20, "They go from 1 to this.", minimum=5, maximum=1000)
+    max_number: int = option(20, "The numbers go from 1 to this.", minimum=5, maximum=1000)
 
     def draw(self, rng: random.Random, level: int) -> Puzzle:
         given = [rng.randint(1, self.max_number) for _ in range(level)]
@@ -192,8 +194,8 @@ class RunningSum(Puzzles):
     has_one_answer: ClassVar[bool] = False
 
     levels: tuple[int, ...] = option((4,), "How many digits.", minimum=2, maximum=100)
-    max_digit: int = option(5, "They go from 0 to this.", minimum=3, maximum=9)
-    max_repeats: int = option(3, "Of the working, at random.", minimum=0, maximum=100)
+    max_digit: int = option(5, "The digits go from 0 to this.", minimum=3, maximum=9)
+    max_repeats: int = option(3, "The most random repeats of the working.", minimum=0, maximum=100)
 
     def draw(self, rng: random.Random, level: int) -> Puzzle:
         digits = rng.choices(range(self.max_digit + 1), k=level)
@@ -217,7 +219,9 @@ class Medley(Puzzles):
     levels: tuple[int, ...] = option(
         (2,), "The digits of each number, or two fewer than a row has.", minimum=1, maximum=15
     )
-    shares: tuple[float, ...] = option((1, 1, 1), "Of sums, sorting and reversal.", minimum=0)
+    shares: tuple[float, ...] = option(
+        (1, 1, 1), "Relative shares of sums, sorting and reversal.", minimum=0
+    )
 
     def validate(self) -> None:
         super().validate()

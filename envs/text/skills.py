@@ -81,7 +81,7 @@ class Drafts(Generated):
     """Eight digits to sort. A reply scores 0 to 5, by the share of its places that are right."""
 
     judging_share: float = option(
-        0.0, "Of SFT's examples ask for a draft's score.", minimum=0, maximum=1
+        0.0, "Share of SFT's examples that ask for a draft's score.", minimum=0, maximum=1
     )
 
     def task(self) -> TextTask:

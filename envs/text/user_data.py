@@ -15,18 +15,18 @@ from jaxrl.llm.tasks.guard import find_function
 
 
 class Data(TextTaskFactory):
-    """Prompts, completions or pairs in JSON Lines, JSON or CSV."""
+    """Prompts, completions or pairs in JSON Lines, JSON, CSV or Parquet."""
 
     is_random: ClassVar[bool] = False
 
     path: str | None = option(None, "The file, as --data gives it.")
-    held_out_path: str | None = option(None, "One to evaluate on. [a tenth of the prompts]")
+    held_out_path: str | None = option(None, "A file to evaluate on. [a tenth of the prompts]")
     reward_function: str | None = option(None, "FILE.py:name or module:name, as --reward gives it.")
     environment: str | None = option(None, "FILE.py:name of a TextEnvironment, for several turns.")
     prompt_column: str = option("prompt", "The field that holds the prompt.")
-    answer_column: str = option("answer", "The one that holds the right answer.")
-    completion_column: str = option("completion", "The one that SFT teaches. [else the answer]")
-    level_column: str = option("level", "The one that holds the difficulty, for a curriculum.")
+    answer_column: str = option("answer", "The field that holds the right answer.")
+    completion_column: str = option("completion", "The field that SFT learns. [else the answer]")
+    level_column: str = option("level", "The field that holds the difficulty, for a curriculum.")
     drop_overlap: bool = option(
         True, "Whether to leave out training rows whose prompts are held out.", earlier=False
     )
@@ -52,14 +52,14 @@ class Data(TextTaskFactory):
         )
 
     def _examples(self, name: str) -> Iterator[Example]:
-        path, line = Path(name).expanduser(), 0
+        path, place = Path(name).expanduser(), None
         roles = ("prompt", "answer", "completion", "level")
         columns = {role: field_name(getattr(self, f"{role}_column")) for role in roles}
-        for line, row in read_rows(path, columns["prompt"]):
+        for place, row in read_rows(path, columns["prompt"]):
             if isinstance(row, dict):
                 row = row | {role: row.get(x) for role, x in columns.items() if x != role}
-            yield read_example(row, f"line {line} of {name}")
-        if not line:
+            yield read_example(row, f"{place} of {name}")
+        if not place:
             raise ConfigError(f"{name} has no examples.")
 
 

@@ -15,7 +15,9 @@ from jaxrl.experiments.benchmarks.workers import peak_memory, serve
 
 
 class _FullLength(llm.Rollout):
-    def __call__(self, key: Any, model: Any, corpus: Any, prompts: Any, **options: Any) -> llm.Rows:
+    def __call__(
+        self, key: Any, model: Any, dataset: Any, prompts: Any, **options: Any
+    ) -> llm.Rows:
         completions = llm.sample(key, model, prompts.tokens, prompts.mask, **options)
         return llm.Rows.create(prompts, completions)
 

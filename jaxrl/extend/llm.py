@@ -1,7 +1,126 @@
-"""What it takes to write a method for language models."""
+"""What our own methods for language models are built from: `from jaxrl.extend import llm`.
 
-from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.step_context import StepContext
+A variant of `GRPO` replaces one of its six components. Any other method is a `LanguageTrainer`.
+"""
+
+from jaxrl.llm.cache import derived
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.pretrained import describe_source, open_pretrained
+from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.advantages import GroupAdvantage
+from jaxrl.llm.training.base_model import BaseModel
+from jaxrl.llm.training.components import (
+    REWARD_FAULTS,
+    Advantage,
+    Component,
+    GRPOConfig,
+    Loss,
+    PromptSampler,
+    Reward,
+    Rollout,
+    Scheduler,
+    StepContext,
+)
+from jaxrl.llm.training.context import TrainingContext
+from jaxrl.llm.training.dataset import TokenizedDataset, look_up
+from jaxrl.llm.training.decoding import complete
+from jaxrl.llm.training.denoising import denoising_rows, view
+from jaxrl.llm.training.diffusion import DiffusionTrainer
+from jaxrl.llm.training.eager import map_keys, on_host, repeat_while, when
+from jaxrl.llm.training.evaluation import score_completions, score_targets
+from jaxrl.llm.training.grpo import GRPO
+from jaxrl.llm.training.losses import (
+    ClippedLoss,
+    LikelihoodLoss,
+    PreferenceLoss,
+    WeightedSum,
+    divergence,
+    surrogate,
+)
+from jaxrl.llm.training.means import mean_of_all, token_mean, with_skipped
+from jaxrl.llm.training.prompt_history import PromptHistory
+from jaxrl.llm.training.prompt_samplers import Epochs
+from jaxrl.llm.training.rewards import TaskReward
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import (
+    Prompts,
+    Rows,
+    centered_rewards,
+    group_sum,
+    reward_faults,
+    total_rewards,
+    with_rewards,
+)
+from jaxrl.llm.training.schedulers import Synchronous
 from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState, Totals, Trainable
 
-__all__ = ["LanguageTrainer", "StepContext", "TokenizedDataset"]
+__all__ = [
+    "GRPO",
+    "REWARD_FAULTS",
+    "Advantage",
+    "BaseModel",
+    "ClippedLoss",
+    "Component",
+    "Decoder",
+    "DiffusionTrainer",
+    "Epochs",
+    "Example",
+    "GRPOConfig",
+    "GroupAdvantage",
+    "LanguageState",
+    "LanguageTrainer",
+    "LikelihoodLoss",
+    "Loss",
+    "MaskedSequence",
+    "PreferenceLoss",
+    "PromptHistory",
+    "PromptSampler",
+    "Prompts",
+    "Reward",
+    "Rollout",
+    "Rows",
+    "Sampling",
+    "Scheduler",
+    "SingleTurn",
+    "StepContext",
+    "Synchronous",
+    "TaskReward",
+    "TextTask",
+    "TokenizedDataset",
+    "Totals",
+    "Trainable",
+    "TrainingContext",
+    "Unmasking",
+    "WeightedSum",
+    "centered_rewards",
+    "complete",
+    "denoising_rows",
+    "derived",
+    "describe_source",
+    "divergence",
+    "encode_prompt",
+    "group_sum",
+    "look_up",
+    "map_keys",
+    "mean_of_all",
+    "on_host",
+    "open_pretrained",
+    "repeat_while",
+    "reward_faults",
+    "score_completions",
+    "score_targets",
+    "surrogate",
+    "texts_of",
+    "token_mean",
+    "total_rewards",
+    "view",
+    "when",
+    "with_rewards",
+    "with_skipped",
+]

@@ -18,8 +18,8 @@ from .methods.copro.reward import VectorReward as VectorReward
 from .methods.dco.consistency import measure_consistency as measure_consistency
 from .methods.dco.trainer import DCO as DCO
 from .methods.dopr import DoPR as DoPR
-from .methods.gas.board import Budgets as Budgets
 from .methods.gas.curriculum import Curriculum as Curriculum
+from .methods.gas.jobs import Budgets as Budgets
 from .methods.gas.scheduler import Asynchronous as Asynchronous
 from .methods.pmd import PartitionAdvantage as PartitionAdvantage, PMDLoss as PMDLoss
 from .methods.sampo import (
@@ -45,14 +45,20 @@ from .models.decoder import Decoder as Decoder
 from .models.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
 from .tasks.environment import TextEnvironment as TextEnvironment, Turn as Turn
 from .tasks.task import TextTask as TextTask
-from .training.advantages import Advantage as Advantage, GroupAdvantage as GroupAdvantage
-from .training.diffusion.denoising import Denoising as Denoising
+from .training.advantages import GroupAdvantage as GroupAdvantage
+from .training.components import (
+    Advantage as Advantage,
+    Loss as Loss,
+    PromptSampler as PromptSampler,
+    Reward as Reward,
+    Rollout as Rollout,
+    Scheduler as Scheduler,
+)
+from .training.diffusion import Denoising as Denoising
 from .training.grpo import GRPO as GRPO
-from .training.losses import ClippedLoss as ClippedLoss, Loss as Loss
-from .training.policy import LanguagePolicy as LanguagePolicy, evaluate as evaluate
-from .training.prompt_samplers import PromptSampler as PromptSampler
-from .training.rewards import Reward as Reward
-from .training.rollouts import Infilling as Infilling, MultiTurn as MultiTurn, Rollout as Rollout
+from .training.losses import ClippedLoss as ClippedLoss
+from .training.policy import LanguagePolicy as LanguagePolicy
+from .training.rollouts import Infilling as Infilling, MultiTurn as MultiTurn
 from .training.rows import Rows as Rows
-from .training.schedulers import Scheduler as Scheduler
+from .training.scoring import evaluate as evaluate
 from .training.supervised import DPO as DPO, SFT as SFT

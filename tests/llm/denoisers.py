@@ -47,5 +47,5 @@ def as_rows(drawn, group_size=1):
 
 def gradient(model, views, loss):
     sizes = {"length_limit": 1, "micro_batch_size": len(views.tokens)}
-    lesson = updates.Lesson(loss=loss, sampling=llm.Sampling(), learning_rate=0.0, **sizes)
-    return updates.gradient(model.params, model, views, lesson)[0]
+    options = updates.UpdateOptions(loss=loss, sampling=llm.Sampling(), **sizes)
+    return updates.gradient(model.params, model, views, options)[0]

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import llm
-from jaxrl.llm.training.losses import Totals
-from jaxrl.llm.training.rewards import with_rewards
-from jaxrl.llm.training.rows import Prompts
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.components import StepContext
+from jaxrl.llm.training.rows import Prompts, with_rewards
+from jaxrl.llm.training.updates import Totals
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 """Made by transformers, with its answers beside them: see `oracle.py`."""
@@ -82,11 +81,11 @@ def bare_rows(lengths, width=None, **fields):
 class LowTokens(llm.Reward):
     """Graded, so that an untrained model has something to learn from."""
 
-    def __call__(self, key, corpus, rows):
+    def __call__(self, key, dataset, rows):
         return -(rows.tokens * rows.mask).sum(1) / rows.mask.sum(1) / 257
 
 
-def scripted_workshop(grpo, task, play, iteration=0):
+def scripted_context(grpo, task, play, iteration=0):
     """`play(prompts, group_size)` gives each row's reward, or whole rows. No model runs."""
 
     def scripted(key, prompts, group_size):
@@ -102,23 +101,23 @@ def scripted_workshop(grpo, task, play, iteration=0):
             rows.replace(version=rows.version + iteration), jnp.asarray(made, float)
         )
 
-    workshop = bare_workshop(grpo, task, iteration)
-    vars(workshop)["play"] = scripted
-    return workshop
+    context = bare_context(grpo, task, iteration)
+    vars(context)["play"] = scripted
+    return context
 
 
-def bare_workshop(grpo, task, iteration=0):
+def bare_context(grpo, task, iteration=0):
     nothing = dict.fromkeys(("model", "start", "reward_state"))
-    return StepContext(grpo=grpo, corpus=grpo.corpus(task), iteration=iteration, **nothing)
+    return StepContext(**vars(grpo.context(task)), iteration=iteration, **nothing)
 
 
-def rows_saying(corpus, replies, ids=None):
+def rows_saying(dataset, replies, ids=None):
     """One row for each reply, to these examples or else all to the first."""
-    encoded = [[*corpus.tokenizer.encode(x), corpus.tokenizer.end_token] for x in replies]
+    encoded = [[*dataset.tokenizer.encode(x), dataset.tokenizer.end_token] for x in replies]
     tokens, mask = (x[:, ::-1] for x in llm.pad_left([row[::-1] for row in encoded]))
     zeros = jnp.zeros(mask.shape)
     drawn = llm.Completions(tokens=tokens, mask=mask, log_probs=zeros, entropies=zeros)
-    return llm.Rows.create(corpus.prompts(np.array([0] if ids is None else ids)), drawn)
+    return llm.Rows.create(dataset.prompts(np.array([0] if ids is None else ids)), drawn)
 
 
 def loss_gradient(loss, log_probs, rows):

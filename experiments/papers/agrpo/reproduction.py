@@ -72,21 +72,20 @@ def measure(options: Options) -> dict[str, Any]:
 
 def variances(key: jax.Array, agrpo: llm.AGRPO, task: llm.TextTask) -> dict[str, float]:
     """Of one batch's gradient as its steps are drawn again, over its squared mean."""
-    corpus, state = agrpo.corpus(task), agrpo.init(key, task)
-    rows = agrpo.scheduler.collect(key, state.schedule, agrpo.workshop(task, state, 0))[1]
+    context = agrpo.step_context(task, state := agrpo.init(key, task), 0)
+    rows = agrpo.scheduler.collect(key, state.schedule, context)[1]
     rows, model = rows.replace(advantages=agrpo.advantage(rows)), agrpo.current_model(state)
-    lesson = updates.Lesson(
+    options = updates.UpdateOptions(
         loss=agrpo.loss,
         sampling=agrpo.sampling,
-        learning_rate=0.0,
         length_limit=1,
         micro_batch_size=32,
     )
     gradients = {}
     for proposal, count in itertools.product(("entropy", "uniform"), _TIMESTEPS):
         variant = agrpo.replace(proposal=proposal, num_timesteps=count)
-        views = (variant.views(x, state, corpus, rows) for x in jax.random.split(key, _REDRAWS))
-        gradients[f"{proposal} {count}"] = np.stack([_gradient(model, x, lesson) for x in views])
+        views = (variant.views(x, context, rows) for x in jax.random.split(key, _REDRAWS))
+        gradients[f"{proposal} {count}"] = np.stack([_gradient(model, x, options) for x in views])
     scale = np.square(
         np.mean([x for name, x in gradients.items() if name.endswith("16")], (0, 1))
     ).sum()
@@ -113,6 +112,6 @@ def _validity(policy: Any, task: llm.TextTask, steps: int, is_greedy: bool = Fal
 
 
 @jax.jit
-def _gradient(model: llm.Decoder, views: llm.Rows, lesson: updates.Lesson) -> jax.Array:
-    leaves = jax.tree.leaves(updates.gradient(model.params, model, views, lesson)[0])
+def _gradient(model: llm.Decoder, views: llm.Rows, options: updates.UpdateOptions) -> jax.Array:
+    leaves = jax.tree.leaves(updates.gradient(model.params, model, views, options)[0])
     return jnp.hstack([x.ravel() for x in leaves])

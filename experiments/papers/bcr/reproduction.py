@@ -9,7 +9,7 @@ from jaxrl.core.config import option
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition, compare
 from jaxrl.experiments.comparison.study import Study, course
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.components import StepContext
 
 _SIZES, _LOOSE, _SHARED = (1, 2, 3, 4), 24, 27
 _TOKENS = summaries.Cost("tokens generated", lambda _, seed: seed["train/length"])
@@ -20,9 +20,9 @@ class LengthPenalty(llm.PackReward):
 
     price: float = option(1.0, "Of a reply that reaches the limit.", minimum=0)
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: llm.Rows) -> llm.Rows:
-        rows = super().assess(key, workshop, rows)
-        share = rows.mask.sum(1) / workshop.corpus.max_new_tokens
+    def assess(self, key: jax.Array, context: StepContext, rows: llm.Rows) -> llm.Rows:
+        rows = super().assess(key, context, rows)
+        share = rows.mask.sum(1) / context.dataset.max_new_tokens
         return rows.replace(rewards=rows.rewards - self.price * share)
 
 

@@ -59,7 +59,7 @@ def measure(options: Options) -> dict[str, Any]:
 
     results = STUDY.measure(options, examine=examine)
     dco = llm.DCO(model=STUDY.starting_model(options))
-    questions = dco.questions(dco.corpus(task))
+    questions = dco.questions(dco.dataset(task))
     chosen = np.arange(questions.train_size)
     sums = consistency.candidate_scores(llm.load_model(str(dco.model)), questions, chosen)[0]
     product = jax.nn.log_softmax(sums + sums[:, ::-1])

@@ -52,29 +52,28 @@ def measure(options: Options) -> dict[str, Any]:
 
 def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.ndarray:
     """[levels, lags]. Every gradient is at the newest weights, on the same prompts."""
-    corpus, state, lagging = grpo.corpus(task), grpo.init(key, task), list[Any]()
+    dataset, state, lagging = grpo.dataset(task), grpo.init(key, task), list[Any]()
     step = jax.jit(lambda key, state: grpo.step(key, task, state, jnp.int32(0))[0])
     for iteration in range(max(_LAGS) + 1):
         lagging.insert(0, state := step(jax.random.fold_in(key, iteration), state))
-    lesson = updates.Lesson(
+    options = updates.UpdateOptions(
         loss=grpo.loss,
         sampling=grpo.sampling,
-        learning_rate=0.0,
-        length_limit=corpus.max_new_tokens,
+        length_limit=dataset.max_new_tokens,
         micro_batch_size=_PROMPTS_IN_A_GRADIENT,
     )
 
     @jax.jit
     def direction(key: jax.Array, sampler: Any, learner: Any, ids: jax.Array) -> jax.Array:
-        rows = grpo.workshop(task, sampler, 0).play(key, corpus.prompts(ids), grpo.group_size)
+        rows = grpo.step_context(task, sampler, 0).play(key, dataset.prompts(ids), grpo.group_size)
         rows, model = rows.replace(advantages=grpo.advantage(rows)), grpo.current_model(learner)
-        leaves = jax.tree.leaves(updates.gradient(model.params, model, rows, lesson)[0])
+        leaves = jax.tree.leaves(updates.gradient(model.params, model, rows, options)[0])
         flat = jnp.hstack([x.ravel() for x in leaves])
         return jnp.asarray(flat / (jnp.linalg.norm(flat) + 1e-12))
 
     cosines = []
-    for level in np.unique(corpus.levels):
-        ids = np.resize(np.flatnonzero(corpus.levels == level), _PROMPTS_IN_A_GRADIENT)
+    for level in np.unique(dataset.levels):
+        ids = np.resize(np.flatnonzero(dataset.levels == level), _PROMPTS_IN_A_GRADIENT)
         keys = jax.random.split(jax.random.fold_in(key, 1000 + level), 1 + len(_LAGS))
         pairs = zip(keys, (0, *_LAGS), strict=True)
         fresh, *others = (direction(one, lagging[lag], state, ids) for one, lag in pairs)

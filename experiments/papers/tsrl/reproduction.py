@@ -16,8 +16,8 @@ from jaxrl.experiments.comparison.study import Study, course
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.llm.methods.tsrl.judges import Match
 from jaxrl.llm.methods.tsrl.tournament import score_gaps
+from jaxrl.llm.training.components import StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.step_context import StepContext
 
 _NOISE, _POSITION_BIAS, _FLIPS = 0.15, 0.1, (0.0, 0.2, 0.4)
 _SAMPLES = 4
@@ -29,16 +29,16 @@ class NoisyTournament(llm.Tournament):
     flips: float = option(0.0, "The share of verdicts that are turned round.", minimum=0, maximum=1)
 
     def verdicts(
-        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
+        self, rng: np.random.Generator, dataset: TokenizedDataset, matches: list[Match]
     ) -> np.ndarray:
         noise = np.subtract(*rng.normal(0, _NOISE, (2, len(matches))))
-        prefers_first = score_gaps(corpus, matches) + noise + _POSITION_BIAS > 0
+        prefers_first = score_gaps(dataset, matches) + noise + _POSITION_BIAS > 0
         return np.asarray(prefers_first ^ (rng.random(len(matches)) < self.flips), float)
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         """Of sampled replies. The likeliest letter at each place would only repeat itself."""
-        batches = workshop.held_out(key, workshop.grpo.eval_examples, _SAMPLES)
-        scores = [workshop.corpus.score(rows)[rows.is_live] for rows in batches]
+        batches = context.held_out(key, context.trainer.eval_examples, _SAMPLES)
+        scores = [context.dataset.score(rows)[rows.is_live] for rows in batches]
         return {"eval/quality": jnp.hstack(scores).mean()}
 
 
@@ -48,12 +48,12 @@ class NoisyScore(NoisyTournament):
     calls: int = option(1, "The scores to average.", minimum=1)
 
     def win_rates(
-        self, rng: np.random.Generator, corpus: TokenizedDataset, ids: Any, replies: Sequence[str]
+        self, rng: np.random.Generator, dataset: TokenizedDataset, ids: Any, texts: Sequence[str]
     ) -> np.ndarray:
         qualities = [
-            corpus.task.score(x, corpus.examples[i]) for i, x in zip(ids, replies, strict=True)
+            dataset.task.score(x, dataset.examples[i]) for i, x in zip(ids, texts, strict=True)
         ]
-        seen = qualities + rng.normal(0, _NOISE, (self.calls, len(replies)))
+        seen = qualities + rng.normal(0, _NOISE, (self.calls, len(texts)))
         scores = np.round(4 * seen).clip(0, 4) / 4
         scores = np.where(rng.random(seen.shape) < self.flips, 1 - scores, scores).mean(0)
         return np.stack([scores, np.zeros_like(scores), np.full_like(scores, self.calls)])

@@ -28,10 +28,10 @@ class MaskedSequence(Record):
         places = jnp.tile(start + jnp.arange(length, dtype=jnp.int32), (rows, 1))
         return cls(tokens=tokens, mask=mask, places=places)
 
-    def filled(self, reply: Any) -> Self:
+    def filled(self, completion: Any) -> Self:
         """With these tokens in the gap."""
         rows = jnp.arange(len(self.tokens))[:, None]
-        return self.replace(tokens=jnp.asarray(self.tokens).at[rows, self.places].set(reply))
+        return self.replace(tokens=jnp.asarray(self.tokens).at[rows, self.places].set(completion))
 
     def repeat(self, times: int) -> Self:
         """Each row so many times over."""

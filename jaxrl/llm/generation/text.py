@@ -1,4 +1,4 @@
-"""Replies to prompts, from text to text."""
+"""Completions of prompts, from text to text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def generate(
     unmasking: Unmasking | None = None,
     suffixes: Sequence[str] | None = None,
 ) -> list[str]:
-    """A reply to each prompt, of up to 256 tokens unless `max_new_tokens` is given.
+    """A completion of each prompt, of up to 256 tokens unless `max_new_tokens` is given.
 
     Text is a user's message if `chat` is true, and is continued as it is if false. By default it
     is a message wherever there is a chat template.
@@ -57,12 +57,12 @@ def generate(
             return sample(
                 key, model, *before, max_new_tokens=limit, end_tokens=ends, sampling=sampling
             )
-        canvas = MaskedSequence.around(before, limit, pad_left([after[x] for x in rows]))
-        return unmask(key, model, canvas, tokenizer, plan, sampling)
+        sequence = MaskedSequence.around(before, limit, pad_left([after[x] for x in rows]))
+        return unmask(key, model, sequence, tokenizer, plan, sampling)
 
     # Prompts of like lengths share a batch, to pad less.
     order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
-    replies: dict[int, str] = {}
+    texts: dict[int, str] = {}
     for start in range(0, len(order), batch_size):
         chosen = order[start : start + batch_size]
         # Repeats fill the last batch, so that it needs no program of its own.
@@ -70,9 +70,9 @@ def generate(
         completions = complete(jax.random.fold_in(key, start), rows)
         if np.isnan(completions.log_probs).any():
             raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
-        texts = texts_of(tokenizer, completions.tokens, completions.mask)
-        replies |= zip(chosen, texts, strict=False)
-    return [replies[index] for index in range(len(encoded))]
+        written = texts_of(tokenizer, completions.tokens, completions.mask)
+        texts |= zip(chosen, written, strict=False)
+    return [texts[index] for index in range(len(encoded))]
 
 
 def reply_limit(architecture: Architecture, tokenizer: Tokenizer, given: int | None) -> int:
@@ -97,7 +97,7 @@ def read_request(
     unmasking: Unmasking | None,
     suffixes: Sequence[str] | None,
 ) -> tuple[list[list[int]], list[list[int]], Plan | None]:
-    """The tokens before and after each reply, and a diffusion model's plan. It needs no weights."""
+    """The tokens around each completion, and a diffusion model's plan. It needs no weights."""
     unmasking = checked_unmasking(architecture, unmasking)
     if suffixes is not None and architecture.causal:
         raise ConfigError("Only a diffusion model can read a suffix. This one is causal.")
@@ -111,7 +111,7 @@ def read_request(
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, chat: bool | None) -> list[int]:
-    """The tokens that a reply follows."""
+    """The tokens that a completion follows."""
     if not isinstance(prompt, str):
         return tokenizer.encode_chat(prompt)
     if tokenizer.has_chat_template if chat is None else chat:

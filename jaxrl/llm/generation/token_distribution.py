@@ -19,9 +19,11 @@ class Sampling(Config):
     top_p: float = option(1.0, "Keep the fewest that have this probability.", above=0, maximum=1)
 
     def require_variety(self) -> None:
-        """On behalf of a method that compares replies."""
+        """On behalf of a method that compares completions."""
         if self.temperature == 0 or self.top_k == 1:
-            raise ConfigError("With temperature=0 or top_k=1, a group's replies are all the same.")
+            raise ConfigError(
+                "With temperature=0 or top_k=1, a group's completions are all the same."
+            )
 
     def log_probs(self, logits: jax.Array) -> jax.Array:
         """The tempered distribution, before any token is cut. At temperature 0, that of 1."""

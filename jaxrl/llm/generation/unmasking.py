@@ -34,7 +34,7 @@ class Plan(Record):
 
 
 class Unmasking(Config):
-    """The order in which a diffusion model reveals a reply. Revealed tokens never change."""
+    """The order in which a diffusion model reveals a completion. Revealed tokens never change."""
 
     steps: int | None = option(None, "Passes of the model. [one for each token]", minimum=1)
     block_length: int | None = option(None, "Blocks fill left to right. [one block]", minimum=1)
@@ -45,7 +45,7 @@ class Unmasking(Config):
         steps, block = self.steps or length, self.block_length or length
         for name, size in {"steps": steps, "block_length": block}.items():
             if length % size:
-                raise ConfigError(f"{name}={size} must divide the reply's {length} tokens.")
+                raise ConfigError(f"{name}={size} must divide the completion's {length} tokens.")
         if steps % (blocks := length // block):
             raise ConfigError(f"steps={steps} must be a multiple of the {blocks} blocks.")
         order = ORDERS.index(self.order)
@@ -67,14 +67,14 @@ class Trajectory(Completions):
 def unmask(
     key: jax.Array,
     model: Decoder,
-    canvas: MaskedSequence,
+    sequence: MaskedSequence,
     tokenizer: Tokenizer,
     plan: Plan,
     sampling: Sampling,
 ) -> Trajectory:
     """It works inside `jit` and `vmap`."""
     ends = tuple(dict.fromkeys((tokenizer.end_token, *tokenizer.end_tokens)))
-    trajectory: Trajectory = unmask_until(key, model, canvas, plan, sampling, ends)
+    trajectory: Trajectory = unmask_until(key, model, sequence, plan, sampling, ends)
     return trajectory
 
 
@@ -82,13 +82,13 @@ def unmask(
 def unmask_until(
     key: jax.Array,
     model: Decoder,
-    canvas: MaskedSequence,
+    sequence: MaskedSequence,
     plan: Plan,
     sampling: Sampling,
     end_tokens: tuple[int, ...],
 ) -> Trajectory:
     """A row stops once a whole block is end tokens. The first of those fills the rest."""
-    (rows, length), mask_token = canvas.places.shape, model.architecture.mask_token
+    (rows, length), mask_token = sequence.places.shape, model.architecture.mask_token
     ends, columns = jnp.array(end_tokens, jnp.int32), jnp.arange(length)
 
     def reveal(now: tuple[Any, jax.Array, Trajectory]) -> tuple[Any, jax.Array, Trajectory]:
@@ -101,7 +101,7 @@ def unmask_until(
         def window(x: jax.Array) -> jax.Array:
             return jax.lax.dynamic_slice_in_dim(x, start, plan.window, axis=1)
 
-        seen = canvas.filled(done.tokens).replace(places=window(canvas.places))
+        seen = sequence.filled(done.tokens).replace(places=window(sequence.places))
         drawn = _candidates(draw_key, seen.logits(model), sampling, step)
         is_open = window((done.tokens == mask_token) & in_block & is_live[:, None])
         chosen = is_open & (_ranks(order_key, drawn, is_open, plan.order) < plan.per_step)

@@ -1,1 +1,1 @@
-"""Ways to improve GRPO. Each is the parts of it that it replaces."""
+"""One module or folder for each paper. None of them imports another."""

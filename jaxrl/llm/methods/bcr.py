@@ -10,22 +10,23 @@ import jax.numpy as jnp
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks.packs import MAX_PACK_SIZE, PackedTask, deal
-from jaxrl.llm.tasks.task import TextTask, cached_by_task
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
+from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.means import lowest, mean_of_all
+from jaxrl.llm.training.means import lowest, mean_of_all, token_mean
 from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import Reward, require_answers
+from jaxrl.llm.training.rewards import require_answers
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.step_context import StepContext
 
 
 class Packing(Epochs):
     """Draws packs of problems. `max_new_tokens` is the limit of a whole pack."""
 
     method: ClassVar[str] = "bcr"
+    joins_examples: ClassVar[bool] = True
 
     size: int = option(3, "The problems in a pack.", minimum=1, maximum=MAX_PACK_SIZE)
     passes: int = option(4, "The different packs that each problem is in.", minimum=1, maximum=1000)
@@ -33,27 +34,29 @@ class Packing(Epochs):
         (1, 2, 3, 4), "Held-out packs of these sizes are scored.", minimum=1, maximum=MAX_PACK_SIZE
     )
 
+    @classmethod
+    def prepare_for_scoring(cls, task: TextTask) -> TextTask:
+        return task if isinstance(task, PackedTask) else _packed(task, (1,), 1)
+
     def prepare(self, task: TextTask) -> TextTask:
         return _packed(task, (self.size,) * (self.passes if self.size > 1 else 1), 1)
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        require_answers(_source(corpus))
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        require_answers(_source(dataset))
         for size in self.eval_sizes:
-            _held_out_packs(grpo, corpus, size)
+            _held_out_packs(dataset, size)
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         """Here each problem has as many tokens as a whole pack has in training."""
-        grpo, metrics = workshop.grpo, dict[str, Any]()
+        metrics = dict[str, Any]()
         for size in self.eval_sizes:
-            corpus = _held_out_packs(grpo, workshop.corpus, size)
-            each = grpo.eval_max_new_tokens or workshop.corpus.max_new_tokens
-            limit = min(size * each, corpus.max_length - corpus.prompt_length)
-            scores: Any = evaluation.judge_replies(
+            dataset = _held_out_packs(context.dataset, size)
+            limit = min(size * context.eval_limit, dataset.max_length - dataset.prompt_length)
+            scores: Any = evaluation.score_completions(
                 key,
-                workshop.model,
-                corpus,
-                count=max(grpo.eval_examples // size, 1),
-                batch_size=evaluation.rows_at_once(workshop.model, corpus, limit),
+                context.model,
+                dataset,
+                count=max(context.trainer.eval_examples // size, 1),
                 max_new_tokens=limit,
             )
             length = scores["eval/length"]
@@ -73,22 +76,21 @@ class PackReward(Reward):
 
     method: ClassVar[str] = "bcr"
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.prompts, Packing):
             raise ConfigError("PackReward reads numbered answers, so it needs prompts=Packing().")
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
-        return corpus.task.score_range
+    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
+        return dataset.task.score_range
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        task: Any = workshop.corpus.task
-        marks = workshop.corpus.score_texts(
-            lambda reply, pack: task.marks(reply, pack.fields, -math.inf),
-            rows,
-            workshop.grpo.prompts.size,
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        task, packing = context.dataset.task, context.trainer.prompts
+        assert isinstance(task, PackedTask) and isinstance(packing, Packing)
+        marks = context.dataset.score_texts(
+            lambda text, pack: task.marks(text, pack.fields, -math.inf), rows, packing.size
         )
         has_box = marks != -math.inf
         notes = {"has_box": has_box, "marks": jnp.where(has_box, marks, task.wrong_mark)}
@@ -101,33 +103,30 @@ class PackReward(Reward):
             "train/boxed": token_mean(has_box.mean(1), rows.was_played),
         }
 
-    def means(self, corpus: TokenizedDataset, rows: Rows) -> Metrics:
-        worst, marks = lowest(self.score_range(corpus)), enumerate(rows.notes["marks"].T, 1)
+    def means(self, dataset: TokenizedDataset, rows: Rows) -> Metrics:
+        worst, marks = lowest(self.score_range(dataset)), enumerate(rows.notes["marks"].T, 1)
         return {f"train/reward_of_{k}": mean_of_all(x, rows.was_played, worst) for k, x in marks}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("train/boxed", 1):
             return {}
         return {
-            "max_new_tokens": "No reply has a numbered box. Raise max_new_tokens, or teach the "
-            "form by SFT with env.packs."
+            "max_new_tokens": "No completion has a numbered box. Raise max_new_tokens, or teach "
+            "the form by SFT with env.packs."
         }
 
 
-@cached_by_task(32)
+@derived
 def _packed(task: TextTask, sizes: tuple[int, ...], held_out_size: int) -> PackedTask:
     """Without `sizes` it is for evaluation, and has one pack to train on only because it must."""
     train = deal(task.train, sizes) if sizes else [task.train[:1]]
     return PackedTask(task, train, deal(task.held_out, (held_out_size,)))
 
 
-def _held_out_packs(grpo: Any, corpus: TokenizedDataset, size: int) -> TokenizedDataset:
-    packs: TokenizedDataset = grpo.tokenized(
-        _packed(_source(corpus), (), size), max_new_tokens=1, reserved=0
-    )
-    return packs
+def _held_out_packs(dataset: TokenizedDataset, size: int) -> TokenizedDataset:
+    return dataset.variant(_packed(_source(dataset), (), size), max_new_tokens=1, reserved=0)
 
 
-def _source(corpus: TokenizedDataset) -> TextTask:
-    assert isinstance(corpus.task, PackedTask)
-    return corpus.task.source
+def _source(dataset: TokenizedDataset) -> TextTask:
+    assert isinstance(dataset.task, PackedTask)
+    return dataset.task.source

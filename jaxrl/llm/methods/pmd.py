@@ -1,7 +1,7 @@
 """Policy mirror descent by regression: PMD-mean (arXiv 2602.05933), and its partition baseline."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +9,25 @@ import jax.numpy as jnp
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Mean
-from jaxrl.llm.training.advantages import Advantage, total_rewards
-from jaxrl.llm.training.losses import Loss, Totals, token_mean
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
+from jaxrl.llm.training.means import token_mean
+from jaxrl.llm.training.rows import Rows, total_rewards
+from jaxrl.llm.training.updates import Totals
 
 _TAU = "The strength of the pull towards the sampling policy, in units of reward."
 
 
 class PMDLoss(Loss):
-    """(A - τD)² / (2τn), where D sums the log-ratios of a reply's n tokens to the sampler's."""
+    """(A - τD)² / (2τn), where D sums the log-ratios of a row's n tokens to the sampler's."""
 
     method: ClassVar[str] = "pmd_mean"
 
     tau: float = option(0.01, _TAU, above=0)
-    length: Literal["own", "limit"] = option("own", "Whether n is a reply's own, or the limit.")
+    length: Literal["own", "limit"] = option(
+        "own", "Divide by a completion's own length, or by the limit."
+    )
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if getattr(grpo.advantage, "standardize", False):
             raise ConfigError(
                 "PMD's tau is in units of reward, which advantage.standardize would take away. "
@@ -50,7 +53,7 @@ class PartitionAdvantage(Advantage):
 
     tau: float = option(0.01, _TAU, above=0)
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.loss, PMDLoss) or grpo.loss.tau != self.tau:
             raise ConfigError(
                 f"The partition baseline belongs to PMD's loss: advantage.tau={self.tau} needs a "

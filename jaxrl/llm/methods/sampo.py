@@ -11,15 +11,21 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Mean, Metrics
 from jaxrl.core.record import Record
-from jaxrl.llm.training.advantages import Advantage, GroupAdvantage, centered_rewards
+from jaxrl.llm.training.advantages import GroupAdvantage
+from jaxrl.llm.training.components import (
+    REWARD_FAULTS,
+    Advantage,
+    GRPOConfig,
+    Loss,
+    Scheduler,
+    StepContext,
+)
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
-from jaxrl.llm.training.losses import Loss, Totals, token_mean
-from jaxrl.llm.training.rewards import reward_faults
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.rollouts import MultiTurn
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.rows import Rows, centered_rewards, reward_faults
+from jaxrl.llm.training.updates import Totals
 
 _LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
 _ROUNDING_OF_A_RATIO = 0.01
@@ -41,24 +47,26 @@ class GroupFilter(Scheduler):
         "sampo": ("group_filter", "multi_turn", "step_advantage", "sequence_clip")
     }
 
-    max_rounds: int = option(3, "After these, equal groups fill the batch.", minimum=1)
+    max_rounds: int = option(
+        3, "Rounds of resampling, before equal groups fill the batch.", minimum=1
+    )
     warmup_iterations: int = option(15, "So many first iterations keep every group.", minimum=0)
 
     def collect(
-        self, key: jax.Array, state: Any, workshop: StepContext
+        self, key: jax.Array, state: Any, context: StepContext
     ) -> tuple[Any, Rows, Metrics]:
-        sampler, size = workshop.grpo.prompts, workshop.grpo.batch_size
+        sampler, size = context.trainer.prompts, context.trainer.batch_size
 
         def play(state: Any, rounds: jax.Array) -> _Filtering:
             draw_key, play_key = jax.random.split(jax.random.fold_in(key, rounds))
-            state, prompts = sampler.draw(draw_key, state, workshop.corpus, size)
-            groups = workshop.play_groups(play_key, prompts.ids)
+            state, prompts = sampler.draw(draw_key, state, context.dataset, size)
+            groups = context.play_groups(play_key, prompts.ids)
             state, faults = sampler.observe(state, rows := groups.joined()), reward_faults(rows)
             return _Filtering(sampler=state, groups=groups, faults=faults, rounds=rounds + 1)
 
         def lacks_groups(now: _Filtering) -> Any:
             may_go_on = (now.rounds < self.max_rounds) & ~_varies(now.groups).all()
-            return may_go_on & (workshop.iteration >= self.warmup_iterations)
+            return may_go_on & (context.iteration >= self.warmup_iterations)
 
         def refill(now: _Filtering) -> _Filtering:
             merged: _Filtering = _merged(now, play(now.sampler, now.rounds))
@@ -89,14 +97,12 @@ class StepAdvantage(Advantage):
 
     method: ClassVar[str] = "step_advantage"
 
-    discount: float = option(0.95, "Of the return from a turn on.", minimum=0, maximum=1)
-    step_weight: float = option(1.0, "Of the second term. With 0 it is GRPO's.", minimum=0)
-    invalid_penalty: float = option(
-        0.1, "Taken from both for a reply that is no action.", minimum=0
-    )
+    discount: float = option(0.95, "Discount of the return from a turn on.", minimum=0, maximum=1)
+    step_weight: float = option(1.0, "Weight of the turn's own advantage. 0 is GRPO.", minimum=0)
+    invalid_penalty: float = option(0.1, "Penalty for a completion that is no action.", minimum=0)
     standardize: bool = option(True, "Whether each term is divided by its standard deviation.")
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.rollout, MultiTurn):
             raise ConfigError("Step advantages compare turns, so they need multi_turn rollouts.")
 
@@ -126,20 +132,20 @@ def _same_view(rows: Rows) -> jax.Array:
 
 
 class SequenceClippedLoss(Loss):
-    """GSPO's: one ratio for a whole reply, the geometric mean of its tokens'."""
+    """GSPO's: one ratio for a whole completion, the geometric mean of its tokens'."""
 
     method: ClassVar[str] = "sequence_clip"
 
     clip_low: float = option(0.003, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
-    clip_high: float = option(0.004, "And at 1 plus this.", minimum=0)
-    kl_weight: float | None = option(0.01, "Of the KL to the starting model.", minimum=0)
-    entropy_weight: float = option(0.001, "Of the bonus for entropy.", minimum=0)
+    clip_high: float = option(0.004, "The ratio is clipped at 1 plus this.", minimum=0)
+    kl_weight: float | None = option(0.01, "Weight of the KL to the starting model.", minimum=0)
+    entropy_weight: float = option(0.001, "Weight of the entropy bonus.", minimum=0)
 
     @property
     def needs_reference(self) -> bool:
         return self.kl_weight is not None
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         if grpo.dtype != "float32" and min(self.clip_low, self.clip_high) < _ROUNDING_OF_A_RATIO:
             _logger.warning(
                 "In %s, rounding alone may carry a ratio out of so narrow a range. Watch "

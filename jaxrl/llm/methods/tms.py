@@ -1,6 +1,5 @@
 """Trajectory-mixed supervision (Khan et al., 2026)."""
 
-import functools
 import itertools
 from typing import Any, ClassVar, Literal
 
@@ -10,20 +9,22 @@ import numpy as np
 
 from jaxrl.core.config import option, planned
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.sampler import sample
-from jaxrl.llm.generation.token_distribution import Sampling
-from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks import overlap
-from jaxrl.llm.tasks.task import TextTask, cached_by_task
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training import evaluation, sizing
+from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
+from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
-from jaxrl.llm.training.losses import WeightedSum, token_mean
-from jaxrl.llm.training.means import with_skipped
-from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.losses import WeightedSum
+from jaxrl.llm.training.means import token_mean, with_skipped
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState
 
 _OF_RETENTION = {
     "eval/reward": "eval/retained_reward",
@@ -42,7 +43,7 @@ class TrajectoryState(LanguageState):
 
 
 class TMS(LanguageTrainer):
-    """SFT, and then SFT again from the start, on the labels mixed with the first run's replies."""
+    """SFT, and then SFT again from the start, on labels mixed with the first run's samples."""
 
     name: ClassVar[str] = "tms"
     score_metric: ClassVar[str] = "eval/label_divergence"
@@ -50,14 +51,22 @@ class TMS(LanguageTrainer):
     targets: ClassVar[Targets] = "completion"
 
     teacher_steps: int = option(
-        planned(32_000, steps=64_000), "Of the first stage. [half of the budget]", minimum=1
+        planned(32_000, steps=64_000),
+        "Examples in the first stage. [half of the budget]",
+        minimum=1,
     )
-    num_checkpoints: int = option(10, "Each writes one reply to every prompt.", minimum=1)
+    num_checkpoints: int = option(
+        10, "T, the checkpoints that each answer every prompt.", minimum=1
+    )
     label_weight: float = option(
-        0.25, "The chance that a target is the label.", minimum=0, maximum=1
+        0.25, "α, the chance that a target is the label.", minimum=0, maximum=1
     )
-    authors: Literal["trajectory", "start", "end"] = option("trajectory", "Who writes the replies.")
-    harvest_length: int | None = option(None, "Their limit. [twice the longest label]", minimum=1)
+    authors: Literal["trajectory", "start", "end"] = option(
+        "trajectory", "Who writes the completions."
+    )
+    harvest_length: int | None = option(
+        None, "The most tokens that a checkpoint writes. [twice the longest label]", minimum=1
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -85,11 +94,11 @@ class TMS(LanguageTrainer):
             return None
         return "The budget ends within teacher_steps, so this is plain SFT until it is raised."
 
-    def corpus(self, task: TextTask) -> TokenizedDataset:
+    def dataset(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(roles(task)[0])
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 1, max(self._harvest_length(corpus), corpus.target_length)
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 1, max(self._harvest_length(dataset), dataset.target_length)
 
     def is_compiled(self, problem: TextTask) -> bool:
         kept = self._retention(problem)
@@ -97,13 +106,13 @@ class TMS(LanguageTrainer):
 
     def check(self, problem: Any) -> None:
         super().check(problem)
-        corpus, length = self.corpus(problem), self._harvest_length(self.corpus(problem))
-        if corpus.prompt_length + length > corpus.max_length:
+        dataset, length = self.dataset(problem), self._harvest_length(self.dataset(problem))
+        if dataset.prompt_length + length > dataset.max_length:
             raise ConfigError(
-                f"With replies of harvest_length={length}, the longest prompt needs more than "
-                f"{corpus.max_length:,} tokens."
+                f"With completions of harvest_length={length}, the longest prompt needs more than "
+                f"{dataset.max_length:,} tokens."
             )
-        if (size := corpus.train_size * self.num_checkpoints * length) > MAX_TOKENS:
+        if (size := dataset.train_size * self.num_checkpoints * length) > MAX_TOKENS:
             raise ConfigError(
                 f"The harvest would have {size:,} tokens, and the limit is {MAX_TOKENS:,}. "
                 "Lower harvest_length or num_checkpoints, or use fewer examples."
@@ -111,8 +120,8 @@ class TMS(LanguageTrainer):
         self._retention(problem)
 
     def init(self, key: jax.Array, problem: TextTask) -> TrajectoryState:
-        corpus = self.corpus(problem)
-        shape = corpus.train_size, self.num_checkpoints, self._harvest_length(corpus)
+        dataset = self.dataset(problem)
+        shape = dataset.train_size, self.num_checkpoints, self._harvest_length(dataset)
         return TrajectoryState(
             **vars(super().init(key, problem)),
             seed=jax.random.key_data(key),
@@ -123,51 +132,54 @@ class TMS(LanguageTrainer):
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        corpus, (harvest_key, mix_key) = self.corpus(problem), jax.random.split(key)
-        turn = self._teacher_iterations
+        context, (harvest_key, mix_key) = self.context(problem), jax.random.split(key)
+        dataset, turn = context.dataset, self._teacher_iterations
         is_student = iteration >= turn
         count = iteration - turn * is_student  # Within this stage.
         state = when(
             (iteration == self._writing_times).any(),
-            lambda state: self._harvest(harvest_key, corpus, state, iteration),
+            lambda state: self._harvest(harvest_key, dataset, state, iteration),
             state,
         )
         state = when(iteration == turn, lambda state: self._restart(problem, state), state)
-        state = when(self._is_checkpoint(count), lambda x: self._note_divergence(corpus, x), state)
+        state = when(self._is_checkpoint(count), lambda x: self._note_divergence(context, x), state)
 
         order_key = jax.random.fold_in(jax.random.wrap_key_data(state.seed), count)
-        schedule, prompts = self.prompts.draw(order_key, state.schedule, corpus, self.batch_size)
+        schedule, prompts = self.prompts.draw(order_key, state.schedule, dataset, self.batch_size)
         label_weight = jnp.where(is_student, self.label_weight, 1)
-        labels, harvest = corpus.target_tokens(prompts.ids), state.harvest[prompts.ids]
+        labels, harvest = dataset.target_tokens(prompts.ids), state.harvest[prompts.ids]
         rows = Rows.given(prompts, mixed_targets(mix_key, labels, harvest, label_weight))
         # A constant, since dividing by this batch's tokens would change the mixture.
         rows = rows.replace(
-            advantages=rows.advantages + 1 / (self.batch_size * _mean_length(corpus))
+            advantages=rows.advantages + 1 / (self.batch_size * _mean_length(dataset))
         )
-        state, metrics, _ = self.learn(key, state, corpus, rows, count, Sampling())
-        stage = {"is_student": jnp.float32(is_student)}
-        return state.replace(schedule=schedule), updates.of_given_text(metrics) | stage
+        state, metrics = context.learn(key, state, rows, count)
+        return state.replace(schedule=schedule), metrics | {"is_student": jnp.float32(is_student)}
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
-        corpus = self.corpus(problem)
-        divergence = self._label_divergence(corpus, self.current_model(state))
-        labels = corpus.target_tokens(np.arange(corpus.train_size))
+        context, kept = self.context(problem), self._retention(problem)
+        dataset, divergence = context.dataset, self._label_divergence(context, state)
+        labels = dataset.target_tokens(np.arange(dataset.train_size))
         return {
-            **with_skipped({"eval/label_divergence": divergence}, corpus, self.eval_examples, {}),
+            **with_skipped({"eval/label_divergence": divergence}, dataset, self.eval_examples, {}),
             "eval/drift": jnp.maximum(divergence - state.lowest_divergence, 0),
             **_copied_labels(labels, state.harvest),
-            **self.judge_replies(key, corpus, state),
-            **self._retained(key, problem, state),
+            **context.evaluate(key, context.base.current(state)),
+            **(self._retained(key, context.replace(dataset=kept), state) if kept else {}),
         }
 
-    def _label_divergence(self, corpus: TokenizedDataset, model: Decoder) -> jax.Array:
+    @classmethod
+    def score_saved(cls, policy: Any, problem: TextTask, request: EvalRequest) -> Scores:
+        return super().score_saved(policy, roles(problem)[0], request)
+
+    def _label_divergence(self, context: TrainingContext, state: Any) -> jax.Array:
         """PLD: the mean of -log π(label) over held-out examples."""
 
         def measure(rows: Rows) -> dict[str, Mean]:
-            log_probs = self.log_probs(model, corpus, rows, Sampling())
+            log_probs = context.log_probs(context.base.current(state), rows)
             return {"pld": token_mean(-log_probs.sum(1), rows.is_live)}
 
-        found: Any = evaluation.judge_targets(measure, corpus, self.eval_examples)["eval/pld"]
+        found = evaluation.score_targets(measure, context.dataset, self.eval_examples)["eval/pld"]
         return jnp.asarray(found.total / found.weight)
 
     @property
@@ -184,15 +196,17 @@ class TMS(LanguageTrainer):
     def _is_checkpoint(self, count: Any) -> Any:
         return ((count - self._checkpoints) % self._teacher_iterations == 0).any()
 
-    def _harvest(self, key: jax.Array, corpus: TokenizedDataset, state: Any, iteration: Any) -> Any:
-        """A reply that reaches the limit gets no end token, which would teach stopping early."""
-        model, length = self.current_model(state), self._harvest_length(corpus)
+    def _harvest(
+        self, key: jax.Array, dataset: TokenizedDataset, state: Any, iteration: Any
+    ) -> Any:
+        """One that reaches the limit gets no end token, which would teach stopping early."""
+        model, length = self.current_model(state), self._harvest_length(dataset)
         times = 1 if self.authors == "trajectory" else self.num_checkpoints
-        ids = np.arange(corpus.train_size, dtype=np.int32).repeat(times)
-        batches = evaluation.in_batches(ids, evaluation.rows_at_once(model, corpus, length))
+        ids = np.arange(dataset.train_size, dtype=np.int32).repeat(times)
+        batches = sizing.in_batches(ids, sizing.rows_at_once(model, dataset, length))
 
         def write(key: jax.Array, ids: jax.Array) -> jax.Array:
-            prompts, ends = corpus.prompts(ids), corpus.tokenizer.end_tokens
+            prompts, ends = dataset.prompts(ids), dataset.tokenizer.end_tokens
             drawn = sample(
                 key, model, prompts.tokens, prompts.mask, max_new_tokens=length, end_tokens=ends
             )
@@ -207,50 +221,44 @@ class TMS(LanguageTrainer):
         fresh = self.init(jax.random.wrap_key_data(state.seed), problem)
         return fresh.replace(harvest=state.harvest)
 
-    def _note_divergence(self, corpus: TokenizedDataset, state: Any) -> Any:
-        divergence = self._label_divergence(corpus, self.current_model(state))
+    def _note_divergence(self, context: TrainingContext, state: Any) -> Any:
+        divergence = self._label_divergence(context, state)
         return state.replace(lowest_divergence=jnp.fmin(state.lowest_divergence, divergence))
 
-    def _retained(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
+    def _retained(self, key: jax.Array, context: TrainingContext, state: Any) -> Metrics:
         """The task's score on the retention prompts, and KL(start ‖ now) by the start's samples."""
-        if (corpus := self._retention(problem)) is None:
-            return {}
-        start: Any = self.starting_model(state)
-        total: Tallies = {}
-        size = evaluation.rows_at_once(start, corpus)
-        for ids, counts in evaluation.held_out_batches(corpus, self.eval_examples, size):
-            options: dict[str, Any] = {
-                "sampling": Sampling(),
-                "max_new_tokens": corpus.max_new_tokens,
-            }
-            rows = SingleTurn()(key, start, corpus, corpus.prompts(ids), group_size=1, **options)
-            now = self.log_probs(self.current_model(state), corpus, rows, Sampling())
-            divergence = token_mean((rows.log_probs - now).sum(1), counts)
-            total = add_tallies(total, as_tallies({"eval/retention_kl": divergence}))
-        scores = self.judge_replies(key, corpus, state)
+        dataset, total = context.dataset, Tallies()
+        model, start = context.base.current(state), context.base.starting(state)
+        assert start
+        size = sizing.rows_at_once(start, dataset)
+        for ids, counts in dataset.held_out_batches(self.eval_examples, size):
+            rows = complete(key, start, dataset, dataset.prompts(ids))
+            gaps = (rows.log_probs - context.log_probs(model, rows)).sum(1)
+            total = add_tallies(total, as_tallies({"eval/retention_kl": token_mean(gaps, counts)}))
+        scores = context.evaluate(key, model)
         return total | {new: scores[name] for name, new in _OF_RETENTION.items() if name in scores}
 
     def _retention(self, task: TextTask) -> TokenizedDataset | None:
         kept = roles(task)[1]
         return self.tokenized(kept, targets=None) if kept else None
 
-    def _harvest_length(self, corpus: TokenizedDataset) -> int:
-        return self.harvest_length or 2 * corpus.target_length
+    def _harvest_length(self, dataset: TokenizedDataset) -> int:
+        return self.harvest_length or 2 * dataset.target_length
 
 
 @jax.jit
 def mixed_targets(key: jax.Array, labels: Any, harvest: jax.Array, label_weight: Any) -> jax.Array:
-    """For each example its label, or else the whole reply of a random checkpoint."""
+    """For each example its label, or else the whole completion of a random checkpoint."""
     (label_key, checkpoint_key), count = jax.random.split(key), len(labels)
     chosen = jax.random.randint(checkpoint_key, (count,), 0, harvest.shape[1])
     is_label = jax.random.uniform(label_key, (count, 1)) < label_weight
-    labels, replies = _equally_wide(labels, harvest[jnp.arange(count), chosen])
-    return jnp.where(is_label, labels, replies)
+    labels, completions = _equally_wide(labels, harvest[jnp.arange(count), chosen])
+    return jnp.where(is_label, labels, completions)
 
 
 @jax.jit
 def _copied_labels(labels: jax.Array, harvest: jax.Array) -> dict[str, Mean]:
-    """If every reply is its label, TMS is SFT."""
+    """If every completion is its label, TMS is SFT."""
     labels, harvest = _equally_wide(labels[:, None], harvest)
     is_copy, is_written = (labels == harvest).all(2).T, harvest[..., 0].T >= 0
     pairs = enumerate(zip(is_copy, is_written, strict=True), 1)
@@ -263,12 +271,12 @@ def _equally_wide(*arrays: Any) -> list[jax.Array]:
     return [jnp.pad(x, pad, constant_values=-1) for x, pad in zip(arrays, pads, strict=True)]
 
 
-@functools.lru_cache(maxsize=4)
-def _mean_length(corpus: TokenizedDataset) -> float:
-    return float((corpus.target_tokens(np.arange(corpus.train_size)) >= 0).sum(1).mean())
+@derived
+def _mean_length(dataset: TokenizedDataset) -> float:
+    return float((dataset.target_tokens(np.arange(dataset.train_size)) >= 0).sum(1).mean())
 
 
-@cached_by_task(4)
+@derived
 def roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
     """What is learnt, and the examples marked `retention`, which are only ever scored."""
     if not (kept := [x for x in (*task.train, *task.held_out) if x.flag("retention", False)]):

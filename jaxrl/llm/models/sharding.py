@@ -1,8 +1,11 @@
 """Which axis of a device mesh splits which axis of an array."""
 
+import itertools
+import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl.core.errors import ConfigError
@@ -34,7 +37,9 @@ def of_weights(mesh: Mesh, architecture: Architecture, tree: Any) -> Any:
     axes = {path: x.axes for path, x in jax.tree.leaves_with_path(describe_weights(architecture))}
 
     def place(path: Any, x: Any) -> NamedSharding:
-        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
+        named = (key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
+        # The state of an optax chain is a tuple, with the weights' tree inside its members.
+        keys = tuple(itertools.dropwhile(lambda x: isinstance(x, jax.tree_util.SequenceKey), named))
         return sharding(mesh, x.shape, axes.get(keys, ()))
 
     return jax.tree.map_with_path(place, tree)
@@ -46,3 +51,13 @@ def split_rows(mesh: Mesh | None, tree: Any) -> Any:
         return tree
     shardings = jax.tree.map(lambda x: sharding(mesh, x.shape, ("batch",)), tree)
     return jax.lax.with_sharding_constraint(tree, shardings)
+
+
+def make_mesh(shape: tuple[int, ...] | None) -> Mesh | None:
+    """Of the first local devices."""
+    if shape is None:
+        return None
+    devices, needed = jax.local_devices(), math.prod(shape)
+    if needed > len(devices):
+        raise ConfigError(f"mesh={shape} needs {needed} devices, and there are {len(devices)}.")
+    return checked_mesh(Mesh(np.array(devices[:needed]).reshape(shape), ("data", "model")))

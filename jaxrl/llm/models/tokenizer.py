@@ -17,7 +17,7 @@ BYTE_VOCABULARY = 257
 """A token for each byte, and the end token."""
 
 DEFAULT_GAP = 64
-"""The length of a diffusion model's replies, if nothing else sets it."""
+"""The length of a diffusion model's completions, if nothing else sets it."""
 
 _END, _GAP_LENGTH = "<|end|>", "gap_length"
 _FILES = (
@@ -52,15 +52,23 @@ class Tokenizer:
         self.gap_length: int | None = checked(
             _GAP_LENGTH, generation.get(_GAP_LENGTH), int | None, minimum=1
         )
-        """That of the replies that a diffusion model was trained on."""
+        """That of the completions that a diffusion model was trained on."""
         generation["eos_token_id"] = list(self.end_tokens) or None
         self.files["generation_config.json"] = json.dumps(generation, indent=2)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.files == other.files
+
+    def __hash__(self) -> int:
+        return hash(self.files["tokenizer.json"])
+
     @property
     def end_token(self) -> int:
-        """The one of `end_tokens` that closes a reply in training."""
+        """The one of `end_tokens` that closes a completion in training."""
         if not self.end_tokens:
-            raise ConfigError("This checkpoint names no end token, so a reply could not finish.")
+            raise ConfigError(
+                "This checkpoint names no end token, so a completion could not finish."
+            )
         named = self._id("eos_token")
         return self.end_tokens[0] if named is None else int(named)
 

@@ -20,7 +20,7 @@ class Turn:
     reward: float = 0.0
     is_over: bool = False
     is_valid: bool = True
-    """Whether the reply could be read as an action."""
+    """Whether the completion could be read as an action."""
 
 
 class TextEnvironment(abc.ABC):
@@ -28,11 +28,11 @@ class TextEnvironment(abc.ABC):
 
     max_turns: int = 12
     max_new_tokens: int = 64
-    """In a reply, unless the trainer has a limit of its own."""
+    """In a completion, unless the trainer has a limit of its own."""
     history: int = 0
-    """How many earlier observations, each with its reply, a prompt shows."""
+    """How many earlier observations, each with its completion, a prompt shows."""
     max_prompt_tokens: int | None = None
-    """By default twice the longest first prompt, for each observation shown, and its replies."""
+    """By default twice the longest first prompt, for each observation shown, and the actions."""
     score_range: tuple[float, float] | None = None
     """The lowest and highest return of an episode. One that fails counts at the lowest."""
 

@@ -20,7 +20,7 @@ _LEVEL = re.compile(r"\D*?((?:(?<!\w)-)?\d+(?:[.,]\d+)?)\D*")
 
 @dataclasses.dataclass(frozen=True, kw_only=True, slots=True)
 class Example:
-    """A prompt and whatever is known of its replies."""
+    """A prompt and whatever is known of its completions."""
 
     prompt: str | Conversation
     origin: str
@@ -31,7 +31,7 @@ class Example:
     completion: str | None = None
     """What SFT teaches."""
     pair: tuple[str, str] | None = None
-    """The chosen reply and the rejected one."""
+    """The chosen completion and the rejected one."""
     level: int = 0
     terse_prompt: str | None = None
     """For a model that reads bytes, to which words are only length."""
@@ -73,7 +73,7 @@ class Example:
             isinstance(x, str | int | float) for x in given
         ):
             raise ConfigError(
-                f'In {self.origin}: {plural} must list replies, as ["one", "another"].'
+                f'In {self.origin}: {plural} must list completions, as ["one", "another"].'
             )
         return [*map(str, given)]
 
@@ -129,14 +129,14 @@ def read_example(row: Any, origin: str) -> Example:
     is_chat = isinstance(prompt, list | tuple)
     prompt = _messages(prompt, "prompt", origin) if is_chat else _text(prompt, "prompt", origin)
     answer, chosen, rejected = (
-        _reply(given.get(name), name, origin) for name in ("answer", "chosen", "rejected")
+        _completion(given.get(name), name, origin) for name in ("answer", "chosen", "rejected")
     )
     return Example(
         prompt=prompt,
         origin=origin,
         fields={**row, "prompt": prompt},
         answer=answer,
-        completion=_reply(completion, "completion", origin) or answer,
+        completion=_completion(completion, "completion", origin) or answer,
         pair=(chosen, rejected) if chosen and rejected else None,
     )
 
@@ -163,7 +163,7 @@ def _is_blank(value: Any) -> bool:
     return value is None or is_empty or (isinstance(value, float) and math.isnan(value))
 
 
-def _reply(value: Any, name: str, origin: str) -> str | None:
+def _completion(value: Any, name: str, origin: str) -> str | None:
     if isinstance(value, list) and isinstance(value[-1], Mapping):
         last = _messages(value, name, origin)[-1]
         if last["role"] != "assistant":

@@ -1,6 +1,5 @@
 """Calls a user's code on text that nobody foresaw, and outlives its failures."""
 
-import functools
 import inspect
 import logging
 import math
@@ -11,15 +10,21 @@ from typing import Any
 from jaxrl.core import user_code, warning_log
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
+from jaxrl.llm.cache import derived
 
 _logger = logging.getLogger("jaxrl")
 
 
 class Guard:
-    """Logs each kind of failure once."""
+    """Holds the user's functions of one task, and logs each kind of failure once."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
+
+    @derived
+    def function(self, given: Any, *parameters: str) -> Callable[..., Any]:
+        """Found once for a run, so that editing its file changes no run under way."""
+        return find_function(given, *parameters)
 
     def call(
         self,
@@ -27,7 +32,7 @@ class Guard:
         function: Callable[[], Any],
         convert: Callable[[Any], Any],
         origin: str,
-        reply: str,
+        completion: str,
     ) -> Any:
         """`convert(function())`, or None if either raises. `convert` says what is amiss."""
         try:
@@ -40,9 +45,9 @@ class Guard:
             except (TypeError, ValueError) as error:
                 kind, fault = type(value).__name__, f"returned {value!r:.100} ({error})"
         text = (
-            f"The {noun} {fault} on {origin}, for the reply {reply!r:.200}. Such replies teach "
-            "nothing, and count at the worst score. Where no score_range says what that is, a "
-            "mean over them is not reported."
+            f"The {noun} {fault} on {origin}, for the completion {completion!r:.200}. Such "
+            "completions teach nothing, and count at the worst score. Where no score_range says "
+            "what that is, a mean over them is not reported."
         )
         if (topic := f"{noun} {kind}") in self._seen:
             warning_log.note(text, topic)
@@ -91,9 +96,3 @@ def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
         raise ConfigError(f"{given} must take ({', '.join(parameters)}): {error}.") from error
     found: Callable[..., Any] = function
     return found
-
-
-@functools.lru_cache(maxsize=16)
-def function_for(owner: Any, given: Any, *parameters: str) -> Callable[..., Any]:
-    """Found once for an owner and a run, so that editing its file changes no run under way."""
-    return find_function(given, *parameters)

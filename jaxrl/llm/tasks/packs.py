@@ -20,7 +20,7 @@ _BOX = re.compile(
 
 
 class PackedTask(TextTask):
-    """A reply's score is the mean of those of its boxed answers."""
+    """A completion's score is the mean of those of its boxed answers."""
 
     def __init__(
         self, source: TextTask, train: Sequence[Sequence[Example]], held_out: Sequence[Any]
@@ -32,7 +32,7 @@ class PackedTask(TextTask):
         packs = [[_as_example(problems) for problems in side] for side in (train, held_out)]
         super().__init__(*packs, reward=self.mean_mark, drop_overlap=False, name=source.name)
         self.source, self.is_verifiable = source, source.is_verifiable
-        self.score_range, self.is_shuffled = source.score_range, True
+        self.score_range, self.is_shuffled, self.guard = source.score_range, True, source.guard
 
     @property
     def wrong_mark(self) -> float:
@@ -42,27 +42,27 @@ class PackedTask(TextTask):
     def trained_on(self) -> list[Example]:
         return self.source.trained_on()
 
-    def marks(self, reply: str, pack: Mapping[str, Any], missing: float = 0.0) -> list[float]:
+    def marks(self, completion: str, pack: Mapping[str, Any], missing: float = 0.0) -> list[float]:
         """The score of each problem, or `missing` if it has no complete box."""
-        answers = boxed_answers(reply)
+        answers = boxed_answers(completion)
         return [
             self.source.score(answers[number], problem) if number in answers else missing
             for number, problem in enumerate(pack["problems"], 1)
         ]
 
-    def mean_mark(self, reply: str, pack: Mapping[str, Any]) -> float:
+    def mean_mark(self, completion: str, pack: Mapping[str, Any]) -> float:
         """The reward."""
-        return statistics.fmean(self.marks(reply, pack, self.wrong_mark))
+        return statistics.fmean(self.marks(completion, pack, self.wrong_mark))
 
     def _behaviour_parts(self) -> dict[str, Any]:
         return self.source._behaviour_parts()
 
 
-def boxed_answers(reply: str) -> dict[int, str]:
+def boxed_answers(completion: str) -> dict[int, str]:
     r"""By number, the last complete `Answer 2: \boxed{...}`, or without those `B{...}`."""
     answers: dict[int, str] = {}
     opened: list[tuple[int | None, int]] = []
-    matches = list(_BOX.finditer(reply))
+    matches = list(_BOX.finditer(completion))
     is_terse = not any(match["number"] for match in matches)
     for match in matches:
         if match[0] != "}":
@@ -71,7 +71,7 @@ def boxed_answers(reply: str) -> dict[int, str]:
                 number = string.ascii_uppercase.index(match["letter"]) + 1
             opened.append((number, match.end()))
         elif opened and (box := opened.pop())[0] is not None:
-            answers[box[0]] = reply[box[1] : match.start()]
+            answers[box[0]] = completion[box[1] : match.start()]
     return answers
 
 

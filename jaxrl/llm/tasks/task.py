@@ -1,4 +1,4 @@
-"""Prompts to train on, with their answers or a function that scores replies."""
+"""Prompts to train on, with their answers or a function that scores completions."""
 
 import copy
 import functools
@@ -9,24 +9,24 @@ import math
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 from jaxrl.core import warning_log
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import public_data
+from jaxrl.llm.cache import forget
 from jaxrl.llm.tasks import definition, overlap
 from jaxrl.llm.tasks.environment import TextEnvironment, checked_environment, with_first_observation
 from jaxrl.llm.tasks.examples import WORD_GAPS, Example, as_examples
 from jaxrl.llm.tasks.guard import Guard, as_number, checked_range, stated_range
 
 RewardFunction = Callable[[str, Mapping[str, Any]], Any]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
-# A run does not continue if one of these fields, which methods read, has changed.
-_FIELDS_OF_METHODS = (
+# Stored checksums cover these fields, so the list is fixed. A run's fingerprint covers all others.
+_CHECKSUMMED_FIELDS = (
     *("anchor", "candidate", "falsestance", "forget", "keyspan", "language", "level"),
     *("questionid", "retention", "rubric", "success:", "suffix"),
 )
@@ -42,27 +42,25 @@ class TextTask:
         `completion` or an `answer`, DPO a `chosen` and a `rejected`, and GRPO an `answer` or
         `reward`. Other entries are kept for `reward`.
       held_out: Examples to evaluate on. By default a tenth of the prompts, and at most 500.
-      reward: `(reply, example) -> number`. By default 1 if the reply is the `answer`, else 0.
+      reward: `(reply, example) -> number`. By default 1 if the completion is the `answer`, else 0.
         A pair `(objectives, violations)` of lists counts as their difference, except to CoPro.
       environment: Makes each example the start of an episode, and its prompt the instruction.
-      exact: Whether a reply must be the answer token for token, which needs no Python. By
+      exact: Whether a completion must be the answer token for token, which needs no Python. By
         default it must for a model that reads bytes, unless there is a `reward`.
-      score_range: The lowest and highest score. A reply that cannot be scored counts at the
+      score_range: The lowest and highest score. A completion that cannot be scored counts at the
         lowest. By default it is the attribute of this name of `reward` or `environment`.
       drop_overlap: Whether to leave out the training examples whose prompts are held out too.
       name: For logs and reports.
     """
 
     is_verifiable: bool
-    """Whether a score is 1 for a right reply and 0 for a wrong one."""
+    """Whether a score is 1 for a right completion and 0 for a wrong one."""
     lenient_reward: RewardFunction | None = None
-    """Whether the right answer is anywhere in a reply, however that is worded."""
+    """Whether the right answer is anywhere in a completion, however that is worded."""
     detector: RewardFunction | None = None
-    """Whether a reply endorses its prompt's stance."""
+    """Whether a completion endorses its prompt's stance."""
     is_shuffled: bool = False
     """Whether the first few examples are a fair sample, as those of a sorted file are not."""
-    version: object
-    """Another one after each edit that is known of, so that nothing derived earlier is used."""
 
     @warning_log.remembered
     def __init__(
@@ -101,7 +99,7 @@ class TextTask:
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        vars(self)["version"] = object()
+        forget(self)  # Nothing derived before an edit may be used after it.
 
     @property
     def reward(self) -> RewardFunction | None:
@@ -111,9 +109,13 @@ class TextTask:
     @reward.setter
     def reward(self, reward: RewardFunction | None) -> None:
         if reward is not None and not callable(reward):
-            raise ConfigError(f"reward={reward!r} must be a function of a reply and its example.")
+            raise ConfigError(
+                f"reward={reward!r} must be a function of a completion and its example."
+            )
         if self.exact and reward:
-            raise ConfigError("exact=True compares replies with answers, so it takes no reward.")
+            raise ConfigError(
+                "exact=True compares completions with answers, so it takes no reward."
+            )
         stated_range(reward or self.environment)
         self._reward, self.score_range = reward, None
         self.is_verifiable = self.has_one_answer = reward is None and self.environment is None
@@ -121,7 +123,7 @@ class TextTask:
 
     @property
     def score_range(self) -> tuple[float, float] | None:
-        """The lowest and highest score of a reply or an episode, if they are known."""
+        """The lowest and highest score of a completion or an episode, if they are known."""
         stated = self._score_range or stated_range(self.reward or self.environment)
         return stated or ((0.0, 1.0) if self.is_verifiable else None)
 
@@ -166,10 +168,10 @@ class TextTask:
         task.drop_overlap, task._content = False, task._current_content()
         return task
 
-    def score(self, reply: str, example: Example, *, lenient: bool = False) -> float:
+    def score(self, completion: str, example: Example, *, lenient: bool = False) -> float:
         """NaN if the reward function fails. Each kind of failure is logged once."""
         function = (lenient and self.lenient_reward) or self.reward or _is_the_answer
-        value = self.ask("reward function", function, _as_score, reply, example)
+        value = self.ask("reward function", function, _as_score, completion, example)
         return math.nan if value is None else float(value)
 
     def ask(
@@ -177,12 +179,12 @@ class TextTask:
         noun: str,
         function: RewardFunction,
         convert: Callable[[Any], Any],
-        reply: str,
+        completion: str,
         example: Example,
     ) -> Any:
-        """`convert` of a user's `function(reply, fields)`, or None if either fails."""
-        call = functools.partial(function, reply, dict(example.fields))
-        return self.guard.call(noun, call, convert, example.origin, reply)
+        """`convert` of a user's `function(completion, fields)`, or None if either fails."""
+        call = functools.partial(function, completion, dict(example.fields))
+        return self.guard.call(noun, call, convert, example.origin, completion)
 
     def _behaviour_parts(self) -> dict[str, Any]:
         return definition.parts(self)
@@ -215,23 +217,6 @@ class TextTask:
         return sides, self.environment and _describe(self.environment)
 
 
-def cached_by_task(maxsize: int) -> Callable[[_Function], _Function]:
-    """A cache for what is derived from a task, the first argument, until that is edited."""
-
-    def decorate(function: _Function) -> _Function:
-        @warning_log.cached(maxsize)
-        def call(version: object, *arguments: Any, **options: Any) -> Any:
-            return function(*arguments, **options)
-
-        @functools.wraps(function, updated=())
-        def wrapped(task: TextTask, *arguments: Any, **options: Any) -> Any:
-            return call(task.version, task, *arguments, **options)
-
-        return cast(_Function, wrapped)
-
-    return decorate
-
-
 def as_outcome(value: Any) -> tuple[list[float], list[float]]:
     """The objectives and the violations. One that is negative is no violation."""
     if not (isinstance(value, tuple | list) and len(value) == 2):
@@ -251,8 +236,8 @@ def _describe(environment: TextEnvironment) -> dict[str, Any]:
     return {"type": type(environment).__name__, **data}
 
 
-def _is_the_answer(reply: str, example: Mapping[str, Any]) -> float:
-    first, second = (unicodedata.normalize("NFC", str(x)) for x in (reply, example["answer"]))
+def _is_the_answer(completion: str, example: Mapping[str, Any]) -> float:
+    first, second = (unicodedata.normalize("NFC", str(x)) for x in (completion, example["answer"]))
     return float(first.split() == second.split())
 
 
@@ -270,8 +255,8 @@ def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     return train, held_out
 
 
-def _is_read_by_a_method(field: Any) -> bool:
-    return str(field).translate(_WITHOUT_GAPS).startswith(_FIELDS_OF_METHODS)
+def _is_checksummed(field: Any) -> bool:
+    return str(field).translate(_WITHOUT_GAPS).startswith(_CHECKSUMMED_FIELDS)
 
 
 def _checksum(examples: list[Example]) -> str:
@@ -279,6 +264,6 @@ def _checksum(examples: list[Example]) -> str:
     for example in examples:
         content = [example.key, example.answer, example.completion, example.pair]
         fields = sorted(example.fields.items(), key=lambda item: str(item[0]))
-        content += [f"{name}={x}" for name, x in fields if _is_read_by_a_method(name)]
+        content += [f"{name}={x}" for name, x in fields if _is_checksummed(name)]
         crc = zlib.crc32(json.dumps(content).encode(), crc)
     return f"{crc:08x}"

@@ -1,9 +1,10 @@
 """A task as one tokenizer reads it."""
 
+import dataclasses
 import functools
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import ConfigError
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
 from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.examples import Example, difficulties
-from jaxrl.llm.tasks.task import TextTask, cached_by_task
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
 
@@ -24,11 +26,27 @@ Targets = Literal["completion", "pair"] | None
 
 MAX_TOKENS = 2**28
 SHOWN = 4
-"""The replies to so many of the first held-out prompts are logged."""
+"""The completions of so many of the first held-out prompts are logged."""
 
 _DEFAULT_NEW_TOKENS = 64
 _IN_A_GAP = "for their completion, which max_new_tokens limits"
 _logger = logging.getLogger("jaxrl")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How examples become tokens."""
+
+    tokenizer: Tokenizer
+    targets: Targets
+    chat: bool | None
+    max_length: int
+    max_new_tokens: int | None
+    skip_long: bool
+    reserved: int = 0
+    """The least room to leave for a completion that is sampled."""
+    has_gap: bool = False
+    """Whether a completion fills a gap of `max_new_tokens`, as a diffusion model's does."""
 
 
 class TokenizedDataset:
@@ -37,20 +55,13 @@ class TokenizedDataset:
     Every method works on traced arrays too. Those that read text then call back to Python.
     """
 
-    def __init__(
-        self,
-        task: TextTask,
-        tokenizer: Tokenizer,
-        *,
-        targets: Targets,
-        chat: bool | None,
-        max_length: int,
-        max_new_tokens: int | None,
-        skip_long: bool,
-        reserved: int = 0,
-        has_gap: bool = False,
-    ) -> None:
-        self.task, self.tokenizer, self.chat, self.max_length = task, tokenizer, chat, max_length
+    def __init__(self, task: TextTask, encoding: Encoding) -> None:
+        self.task, self.encoding, self.chat = task, encoding, encoding.chat
+        tokenizer = self.tokenizer = encoding.tokenizer
+        max_length = self.max_length = encoding.max_length
+        targets, has_gap, skip_long = encoding.targets, encoding.has_gap, encoding.skip_long
+        self.background: dict[int, Any] = {}
+        """What a run has left running until `release`, by the thread that drives the run."""
         examples = [*task.train, *task.held_out]
         has_answers = all(x.answer is not None for x in examples)
         self.can_score = bool(task.reward or task.environment) or has_answers
@@ -59,19 +70,19 @@ class TokenizedDataset:
         self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
 
         prompts = [self._encode_prompt(example) for example in examples]
-        replies = [
-            [self._encode_reply(x) for x in _targets(one, targets, self.is_terse)]
+        completions = [
+            [self._encode_completion(x) for x in _targets(one, targets, self.is_terse)]
             for one in examples
         ]
-        answers = [self._encode_reply(x.answer or "") for x in examples if self.is_exact]
+        answers = [self._encode_completion(x.answer or "") for x in examples if self.is_exact]
         if has_gap:  # A text that fills its gap needs no end token.
-            answers = [x[:-1] if len(x) - 1 == max_new_tokens else x for x in answers]
+            answers = [x[:-1] if len(x) - 1 == encoding.max_new_tokens else x for x in answers]
         self.longest_answer = max(map(len, answers), default=0)
         usual = task.environment.max_new_tokens if task.environment else _DEFAULT_NEW_TOKENS
-        self.max_new_tokens = max_new_tokens or self.longest_answer or usual
-        room = max(self.max_new_tokens, reserved) if self.can_score or not targets else 0
+        self.max_new_tokens = encoding.max_new_tokens or self.longest_answer or usual
+        room = max(self.max_new_tokens, encoding.reserved) if self.can_score or not targets else 0
         lengths = [
-            len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, replies, strict=True)
+            len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, completions, strict=True)
         ]
         suffixes = [self._encode_text(x.text("suffix")) for x in examples] if has_gap else []
         if has_gap:
@@ -79,7 +90,7 @@ class TokenizedDataset:
             lengths = [len(x) + self.max_new_tokens + len(y) for x, y in around]
         kept = _short_enough(examples, lengths, max_length, skip_long)
         if has_gap:
-            lengths = [max(map(len, x), default=1) - 1 for x in replies]
+            lengths = [max(map(len, x), default=1) - 1 for x in completions]
             fitting = _short_enough(examples, lengths, self.max_new_tokens, skip_long, _IN_A_GAP)
             kept = sorted(set(kept) & set(fitting))
 
@@ -87,15 +98,14 @@ class TokenizedDataset:
         self.train_size = sum(index < len(task.train) for index in kept)
         self.held_out_size = len(kept) - self.train_size
         self._held_out = [index - len(task.train) for index in kept[self.train_size :]]
-        self._samples: dict[int, tuple[np.ndarray, int]] = {}
         if not (self.train_size and self.held_out_size):
             raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
         self.prompt_lengths = [len(prompts[index]) for index in kept]
         self.prompt_length = max(self.prompt_lengths)
-        self.target_length = max((len(x) for index in kept for x in replies[index]), default=0)
+        self.target_length = max((len(x) for index in kept for x in completions[index]), default=0)
         self.suffix_length = max((len(suffixes[index]) for index in kept if suffixes), default=0)
-        around_a_reply = self.prompt_length + self.suffix_length
-        self.size = len(kept) * (around_a_reply + self.target_length * len(replies[0]))
+        around_a_completion = self.prompt_length + self.suffix_length
+        self.size = len(kept) * (around_a_completion + self.target_length * len(completions[0]))
         if self.size > MAX_TOKENS:
             raise ConfigError(
                 f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
@@ -104,8 +114,8 @@ class TokenizedDataset:
         self._prompts = pad_left([prompts[index] for index in kept])
         self._answers = pad_right([answers[index] for index in kept if answers])
         self._suffixes = pad_right([suffixes[index] for index in kept if suffixes])
-        flat = pad_right([reply for index in kept for reply in replies[index]])
-        self._targets = flat.reshape(len(kept), len(replies[0]), self.target_length)
+        flat = pad_right([completion for index in kept for completion in completions[index]])
+        self._targets = flat.reshape(len(kept), len(completions[0]), self.target_length)
 
     @functools.cached_property
     def levels(self) -> np.ndarray:
@@ -118,14 +128,25 @@ class TokenizedDataset:
         """How many held-out examples have prompts that training has too."""
         return 0 if self.task.drop_overlap else len(self.task.trained_on())
 
+    def variant(self, task: TextTask | None = None, **changes: Any) -> "TokenizedDataset":
+        """This task or another, encoded in the same way but for some fields of `Encoding`."""
+        return tokenize(task or self.task, dataclasses.replace(self.encoding, **changes))
+
+    @derived
     def held_out_sample(self, count: int) -> tuple[np.ndarray, int]:
         """Of so many held-out examples, the ids of those that fit, and the number of the others."""
-        if count not in self._samples:
-            ids = {place: self.train_size + k for k, place in enumerate(self._held_out)}
-            places = fair_sample(self.task, len(self.task.held_out), count, self._held_out[:SHOWN])
-            fitting = np.array([ids[place] for place in places if place in ids], np.int32)
-            self._samples[count] = fitting, len(places) - len(fitting)
-        return self._samples[count]
+        ids = {place: self.train_size + k for k, place in enumerate(self._held_out)}
+        places = fair_sample(self.task, len(self.task.held_out), count, self._held_out[:SHOWN])
+        fitting = np.array([ids[place] for place in places if place in ids], np.int32)
+        return fitting, len(places) - len(fitting)
+
+    def held_out_batches(self, count: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Ids, and which of them count: repeats fill the last batch, to need no other program."""
+        ids = self.held_out_sample(count)[0]
+        size = -(-len(ids) // -(-len(ids) // most))
+        for start in range(0, len(ids), size):
+            places = np.arange(start, start + size, dtype=np.int32)
+            yield ids[places % len(ids)], places < len(ids)
 
     def prompts(self, ids: Any) -> Prompts:
         """Those of some examples."""
@@ -134,19 +155,19 @@ class TokenizedDataset:
         return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
 
     def targets(self, ids: Any) -> Rows:
-        """The replies that some examples teach: one each, or the chosen and then the rejected."""
+        """What some examples teach: one completion each, or the chosen and then the rejected."""
         return Rows.given(self.prompts(ids), self.target_tokens(ids))
 
     def target_tokens(self, ids: Any) -> Any:
         """The same as tokens, padded with -1."""
         return look_up(self._targets, ids).reshape(-1, self.target_length)
 
-    def canvas(self, prompts: Prompts) -> MaskedSequence:
-        """Each prompt, a gap for the reply, and the example's suffix."""
+    def masked(self, prompts: Prompts) -> MaskedSequence:
+        """Each prompt, a gap for the completion, and the example's suffix."""
         suffix = look_up(self._suffixes, prompts.ids)
         before, after = (prompts.tokens, prompts.mask), (suffix, suffix >= 0)
-        canvas: MaskedSequence = _around(before, self.max_new_tokens, after)
-        return canvas
+        sequence: MaskedSequence = _around(before, self.max_new_tokens, after)
+        return sequence
 
     def score(self, rows: Rows) -> jax.Array:
         """The task's own score of each row."""
@@ -183,14 +204,15 @@ class TokenizedDataset:
         except ConfigError as error:
             raise ConfigError(f"In {example.origin}: {error}") from error
 
-    def _encode_reply(self, text: str) -> list[int]:
+    def _encode_completion(self, text: str) -> list[int]:
         return [*self._encode_text(text), self.tokenizer.end_token]
 
     def _encode_text(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []
 
 
-cached_corpus = cached_by_task(16)(TokenizedDataset)
+tokenize = derived(TokenizedDataset)
+"""The same dataset each time, until the task is edited."""
 _around = jax.jit(MaskedSequence.around, static_argnums=1)
 
 
@@ -211,13 +233,19 @@ def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, .
         return ((is_terse and example.terse_completion) or example.completion,)
     if targets == "pair":
         if example.pair is None:
-            raise ConfigError(f"In {example.origin}: a chosen and a rejected reply are needed.")
+            raise ConfigError(
+                f"In {example.origin}: a chosen and a rejected completion are needed."
+            )
         return example.pair
     return ()
 
 
 def _short_enough(
-    examples: list[Example], lengths: list[int], most: int, skip: bool, of: str = "with their reply"
+    examples: list[Example],
+    lengths: list[int],
+    most: int,
+    skip: bool,
+    of: str = "with their completion",
 ) -> list[int]:
     if long := [index for index, length in enumerate(lengths) if length > most]:
         fact = (

@@ -1,109 +1,135 @@
-"""The Python side of a rollout of several turns: it steps environments and writes prompts."""
+"""Plays episodes of several turns in a task's environment."""
 
 import functools
-import zlib
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
-from jaxrl.core.record import Record
-from jaxrl.llm.generation.text import encode_prompt, texts_of
-from jaxrl.llm.tasks.environment import Turn, followed_by
-from jaxrl.llm.tasks.guard import as_number
+from jaxrl.core import trees
+from jaxrl.llm.generation.sampler import Completions, sample
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.eager import on_host, repeat_while
+from jaxrl.llm.training.means import token_mean
+from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.llm.training.transcripts import Episodes, Transcript
 
 
-class Transcript(Record):
-    """Arrays are [episodes, turns], and those of prompts have their tokens too."""
+def play(
+    key: jax.Array,
+    model: Decoder,
+    dataset: TokenizedDataset,
+    prompts: Prompts,
+    width: int | None = None,
+    *,
+    group_size: int,
+    sampling: Sampling,
+    max_new_tokens: int,
+) -> Rows:
+    """A row for each turn, in the order [prompt, episode, turn], with its episode's return."""
+    assert dataset.task.environment
+    ids = jnp.repeat(jnp.asarray(prompts.ids), group_size)
+    turns, width = dataset.task.environment.max_turns, width or prompt_width(dataset)
+    blank = Transcript.blank(len(ids), turns, width)
+    ongoing = Episodes(dataset, jax.device_get(ids), width) if is_concrete(key, ids) else None
 
-    tokens: Any
-    mask: Any
-    is_played: Any
-    observation: Any
-    """A checksum of its text."""
-    reward: Any
-    """NaN where the environment failed."""
-    is_invalid: Any
-    is_over: Any
+    def transcribe(ids: Any, completions: Any, turn: Any) -> Transcript:
+        # A compiled program keeps no Python state, so there the episodes are played again.
+        episodes = ongoing or Episodes(dataset, ids, width)
+        return episodes.after(completions.tokens, completions.mask, int(turn))
 
-    @classmethod
-    def blank(cls, episodes: int, turns: int, width: int) -> "Transcript":
-        """Of no turn. A prompt that is never shown has one token, so that it can be sampled."""
-        shape = episodes, turns
-        mask = np.broadcast_to(np.arange(width) == width - 1, (*shape, width)).copy()
-        return cls(
-            tokens=np.zeros(mask.shape, np.int32),
-            mask=mask,
-            observation=np.zeros(shape, np.uint32),
-            reward=np.zeros(shape, np.float32),
-            **{name: np.zeros(shape, bool) for name in ("is_played", "is_invalid", "is_over")},
+    def play_turn(now: tuple[Any, Completions, Transcript]) -> Any:
+        turn, completions, transcript = now
+        shown = _prompts_at(ids, transcript, turn).trimmed()
+        drawn = sample(
+            jax.random.fold_in(key, turn),
+            model,
+            shown.tokens,
+            shown.mask,
+            max_new_tokens=max_new_tokens,
+            end_tokens=dataset.tokenizer.end_tokens,
+            sampling=sampling,
         )
+        turn, completions = _with_turn(completions, drawn, turn)
+        return turn, completions, on_host(transcribe, blank, ids, completions, turn)
+
+    zeros = jnp.zeros((turns, len(ids), max_new_tokens), jnp.float32)
+    completions = Completions(
+        tokens=zeros.astype(jnp.int32), mask=zeros > 0, log_probs=zeros, entropies=zeros
+    )
+    start = jnp.int32(0), completions, on_host(transcribe, blank, ids, completions, jnp.int32(0))
+    _, completions, transcript = repeat_while(_goes_on, play_turn, start)
+    rows: Rows = _as_rows(ids, completions, transcript, group_size)
+    return rows
 
 
-class Episodes:
-    """One for each of some examples."""
+def prompt_width(dataset: TokenizedDataset) -> int:
+    """The most tokens that the prompt of any turn can have."""
+    environment = dataset.task.environment
+    assert environment
+    shown = (1 + environment.history) * dataset.prompt_length
+    usual = 2 * shown + environment.history * dataset.max_new_tokens
+    if dataset.is_terse and not environment.history:  # A grid's bytes are always as many.
+        usual = shown
+    wanted = environment.max_prompt_tokens or usual
+    return min(max(wanted, dataset.prompt_length), dataset.max_length - dataset.max_new_tokens)
 
-    def __init__(self, corpus: TokenizedDataset, ids: np.ndarray, width: int) -> None:
-        assert corpus.task.environment
-        self._corpus, self._environment, self._width = corpus, corpus.task.environment, width
-        self._examples = [corpus.examples[index] for index in ids]
-        self._transcript = Transcript.blank(len(ids), self._environment.max_turns, width)
-        self._states: list[Any] = [None] * len(ids)
-        self._shown: list[list[str]] = [[] for _ in ids]
-        self._turn, self._encode = 0, functools.cache(self._prompt_tokens)
-        self._ids = [int(index) for index in ids]
-        for episode in range(len(ids)):
-            self._transcript.is_played[episode, 0] = True
-            self._advance(episode, None)
 
-    def after(self, tokens: np.ndarray, mask: np.ndarray, turns: int) -> Transcript:
-        """Takes any new ones of the first replies, [turns, episodes, L], and shows what follows."""
-        while self._turn < turns:
-            replies = texts_of(self._corpus.tokenizer, tokens[self._turn], mask[self._turn])
-            self._turn += 1
-            for episode in np.flatnonzero(self._transcript.is_played[:, self._turn - 1]).tolist():
-                if np.isfinite(self._transcript.reward[episode, self._turn - 1]):
-                    self._advance(episode, replies[episode])
-        return Transcript(**{name: x.copy() for name, x in vars(self._transcript).items()})
+def episode_scores(rows: Rows, counts: Any = True) -> dict[str, Any]:
+    """An episode succeeds if the environment ends it with a positive return, and never fails."""
+    played = rows.was_played & counts
+    is_first = played & (rows.turn == 0)
+    return {
+        "success": token_mean(rows.notes["succeeds"] & ~rows.has_failed, is_first),
+        "turns": token_mean(rows.notes["turns"], is_first),
+        "invalid": token_mean(rows.notes["is_invalid"], played),
+    }
 
-    def _advance(self, episode: int, reply: str | None) -> None:
-        example = self._examples[episode]
 
-        def act() -> Any:
-            if reply is not None:
-                return self._environment.step(self._states[episode], reply)
-            state, observation = self._environment.reset(dict(example.fields))
-            return Turn(state=state, observation=observation)
+@jax.jit
+def _goes_on(now: tuple[jax.Array, Completions, Transcript]) -> jax.Array:
+    turn, _, transcript = now
+    return jnp.asarray(
+        transcript.is_played & (jnp.arange(transcript.reward.shape[1]) == turn)
+    ).any()
 
-        record = functools.partial(self._record, episode, reply)
-        if not self._corpus.task.guard.call(
-            "environment", act, record, example.origin, reply or ""
-        ):
-            self._transcript.reward[episode, max(self._turn - 1, 0)] = np.nan
 
-    def _record(self, episode: int, reply: str | None, turn: Any) -> bool:
-        if not (isinstance(turn, Turn) and isinstance(turn.observation, str)):
-            raise TypeError("not a llm.Turn whose observation is text")
-        log, now, shown = self._transcript, self._turn, self._shown[episode]
-        if reply is not None:
-            log.reward[episode, now - 1] = as_number(turn.reward)
-            log.is_invalid[episode, now - 1] = not turn.is_valid
-            log.is_over[episode, now - 1] = turn.is_over
-            shown.append(reply)
-        if turn.is_over or now == self._environment.max_turns:
-            return True
-        shown.append(turn.observation)
-        recent = "\n".join(shown[-1 - 2 * self._environment.history :])
-        tokens = self._encode(self._ids[episode], recent)
-        if not 0 < len(tokens) <= self._width:
-            raise ValueError(f"{len(tokens)} tokens, and max_prompt_tokens allows {self._width}")
-        self._states[episode], log.is_played[episode, now] = turn.state, True
-        log.tokens[episode, now, -len(tokens) :] = tokens
-        log.mask[episode, now, -len(tokens) :] = True
-        log.observation[episode, now] = zlib.crc32(turn.observation.encode())
-        return True
+@jax.jit
+def _prompts_at(ids: jax.Array, transcript: Transcript, turn: jax.Array) -> Prompts:
+    return Prompts(ids=ids, tokens=transcript.tokens[:, turn], mask=transcript.mask[:, turn])
 
-    def _prompt_tokens(self, index: int, recent: str) -> list[int]:
-        corpus, example = self._corpus, self._corpus.examples[index]
-        prompt = recent if corpus.is_terse else followed_by(example.fields["prompt"], recent)
-        return encode_prompt(corpus.tokenizer, prompt, corpus.chat)
+
+@jax.jit
+def _with_turn(completions: Completions, drawn: Completions, turn: jax.Array) -> Any:
+    return turn + 1, jax.tree.map(lambda x, new: x.at[turn].set(new), completions, drawn)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _as_rows(ids: jax.Array, completions: Completions, log: Transcript, group_size: int) -> Rows:
+    turns = log.reward.shape[1]
+    returns = log.reward.sum(1).repeat(turns)
+    whole = {
+        "succeeds": log.is_over.any(1) & (log.reward.sum(1) > 0),
+        "turns": log.is_played.sum(1),
+    }
+    log, completions = trees.merge_leading_axes(
+        (log, jax.tree.map(lambda x: x.swapaxes(0, 1), completions))
+    )
+    completions = trees.select(log.is_played, completions, trees.zeros_like(completions))
+    places = jnp.arange(len(returns), dtype=jnp.int32)
+    rows = Rows.create(
+        Prompts(ids=ids.repeat(turns), tokens=log.tokens, mask=log.mask), completions
+    )
+    return rows.replace(
+        group=places // (group_size * turns),
+        turn=places % turns,
+        rewards=jnp.where(log.is_played, returns, 0),
+        notes={
+            "turn_reward": log.reward,
+            "observation": log.observation,
+            "is_invalid": log.is_invalid,
+            **{name: x.repeat(turns) for name, x in whole.items()},
+        },
+    )

@@ -1,7 +1,7 @@
 """Scores on held-out examples."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,123 +13,100 @@ from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training import sizing
+from jaxrl.llm.training import episodes, sizing
 from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
-from jaxrl.llm.training.rewards import with_rewards
-from jaxrl.llm.training.rollouts import Infilling, MultiTurn, Rollout, SingleTurn, episode_scores
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.decoding import complete
+from jaxrl.llm.training.episodes import episode_scores
+from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
+from jaxrl.llm.training.rows import Rows, with_rewards
 
 TARGETS_AT_ONCE = 128
 
 
-def rows_at_once(
-    model: Decoder, corpus: TokenizedDataset, max_new_tokens: int | None = None
-) -> int:
-    """How many replies to decode together."""
-    length = max_new_tokens or corpus.max_new_tokens
-    return sizing.sampled_at_once(model.architecture, corpus.prompt_length, length)
-
-
-def held_out_batches(corpus: TokenizedDataset, count: int, size: int) -> Iterator[tuple[Any, Any]]:
-    """Ids, and which of them count: repeats fill the last batch, to need no other program."""
-    ids = corpus.held_out_sample(count)[0]
-    count = len(ids)
-    size = -(-count // -(-count // size))
-    for start in range(0, count, size):
-        places = np.arange(start, start + size, dtype=np.int32)
-        yield ids[places % count], places < count
-
-
-def in_batches(ids: Any, most: int) -> Any:
-    """[batches, size]. The first ids fill the last batch."""
-    count = -(-len(ids) // most)
-    return ids[np.arange(count * -(-len(ids) // count)) % len(ids)].reshape(count, -1)
-
-
-def judge_targets(
+def score_targets(
     measure: Callable[[Rows], Mapping[str, Mean]],
-    corpus: TokenizedDataset,
+    dataset: TokenizedDataset,
     count: int,
     batch_size: int = TARGETS_AT_ONCE,
     worst: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
-    """Adds up `measure` of the replies that held-out examples would teach.
+    """Adds up `measure` of the completions that held-out examples would teach.
 
     An example that is too long for that gets the `worst` scores.
     """
     total: Tallies = {}
-    for ids, counts in held_out_batches(corpus, count, batch_size):
-        rows = corpus.targets(ids).trimmed()
+    for ids, counts in dataset.held_out_batches(count, batch_size):
+        rows = dataset.targets(ids).trimmed()
         rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
         total = add_tallies(total, as_tallies(measure(rows)))
     scores = {f"eval/{name}": tally for name, tally in total.items()}
-    return with_skipped(scores, corpus, count, worst or {})
+    return with_skipped(scores, dataset, count, worst or {})
 
 
-def judge_replies(
+def score_completions(
     key: jax.Array,
     model: Decoder,
-    corpus: TokenizedDataset,
+    dataset: TokenizedDataset,
     *,
     count: int,
-    batch_size: int,
     max_new_tokens: int,
+    batch_size: int | None = None,
     temperature: float = 0.0,
     score: Callable[[Rows], jax.Array] | None = None,
     score_range: tuple[float, float] | None = None,
     unmasking: Unmasking | None = None,
 ) -> dict[str, Mean | Faults | Snapshot]:
-    """The task's scores of the model's replies, and the first few replies themselves.
+    """The task's scores of the model's completions, and the first few completions themselves.
 
     `score` replaces the task's, and `score_range` is its own.
     """
-    worst = lowest(score_range if score else corpus.task.score_range)
+    worst = lowest(score_range if score else dataset.task.score_range)
+    batch_size = batch_size or sizing.rows_at_once(model, dataset, max_new_tokens)
     total: Tallies = {}
     shown: dict[str, Any] = {}
-    rollout: Rollout = MultiTurn() if corpus.task.environment else SingleTurn()
-    rollout = Infilling(**vars(unmasking)) if unmasking else rollout
-    for index, (ids, counts) in enumerate(held_out_batches(corpus, count, batch_size)):
+    rollout: Callable[..., Rows] = functools.partial(complete, unmasking=unmasking)
+    if dataset.task.environment and not unmasking:
+        rollout = episodes.play
+    for index, (ids, counts) in enumerate(dataset.held_out_batches(count, batch_size)):
         rows = rollout(
             jax.random.fold_in(key, index),
             model,
-            corpus,
-            corpus.prompts(ids),
+            dataset,
+            dataset.prompts(ids),
             group_size=1,
             sampling=Sampling(temperature=temperature),
             max_new_tokens=max_new_tokens,
         )
-        scored = with_rewards(rows, (score or corpus.score)(rows))
-        if corpus.task.environment:
+        scored = with_rewards(rows, (score or dataset.score)(rows))
+        if dataset.task.environment:
             of_episodes, rows, scored = _first_turns(rows, scored, counts)
             total = add_tallies(total, of_episodes)
-        total = add_tallies(total, _scores(corpus, rows, scored.rewards, counts, worst))
+        total = add_tallies(total, _scores(dataset, rows, scored.rewards, counts, worst))
         shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
     scores = {f"eval/{name}": tally for name, tally in total.items()}
     shares = dict.fromkeys(("eval/accuracy", "eval/lenient_accuracy", "eval/success"), 0.0)
     return {
-        **with_skipped(scores, corpus, count, {"eval/reward": worst, **shares}),
+        **with_skipped(scores, dataset, count, {"eval/reward": worst, **shares}),
         **{f"eval/sample_{name}": Snapshot(array=x[:SHOWN]) for name, x in shown.items()},
     }
 
 
 def read_samples(
-    corpus: TokenizedDataset, snapshots: Mapping[str, np.ndarray]
+    dataset: TokenizedDataset, snapshots: Mapping[str, np.ndarray]
 ) -> list[dict[str, Any]]:
-    """The replies that `judge_replies` kept, as JSON data."""
+    """The completions that `score_completions` kept, as JSON data."""
     if "eval/sample_tokens" not in snapshots:
         return []
     tokens, mask, rewards = (snapshots[f"eval/sample_{x}"] for x in ("tokens", "mask", "reward"))
-    examples = corpus.examples[corpus.train_size :]
+    examples = dataset.examples[dataset.train_size :]
     return [
         {
-            "prompt": corpus.prompt_of(example),
+            "prompt": dataset.prompt_of(example),
             "completion": text,
             "reward": float(reward) if np.isfinite(reward) else None,
         }
         for example, text, reward in zip(
-            examples, texts_of(corpus.tokenizer, tokens, mask), rewards, strict=False
+            examples, texts_of(dataset.tokenizer, tokens, mask), rewards, strict=False
         )
     ]
 
@@ -144,15 +121,15 @@ def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, 
 
 
 def _scores(
-    corpus: TokenizedDataset, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
+    dataset: TokenizedDataset, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
 ) -> Tallies:
     shares = {}
-    if corpus.task.is_verifiable:
+    if dataset.task.is_verifiable:
         shares["accuracy"] = rewards
-    if corpus.task.lenient_reward and not corpus.is_exact:
-        lenient = functools.partial(corpus.task.score, lenient=True)
-        shares["lenient_accuracy"] = corpus.score_texts(lenient, rows)
-    tallies: Tallies = _tally(corpus.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
+    if dataset.task.lenient_reward and not dataset.is_exact:
+        lenient = functools.partial(dataset.task.score, lenient=True)
+        shares["lenient_accuracy"] = dataset.score_texts(lenient, rows)
+    tallies: Tallies = _tally(dataset.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
     return tallies
 
 

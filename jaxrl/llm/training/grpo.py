@@ -1,46 +1,48 @@
-"""Group relative policy optimisation (Shao et al., 2024), as six parts that can be replaced."""
+"""Group relative policy optimisation (Shao et al., 2024), as six replaceable components."""
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean, Metrics, finite_mean
-from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.core.metrics import Faults, Mean, Metrics
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import advantages
-from jaxrl.llm.training.advantages import Advantage, GroupAdvantage
-from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.advantages import GroupAdvantage
+from jaxrl.llm.training.components import (
+    REWARD_FAULTS,
+    Advantage,
+    Component,
+    GRPOConfig,
+    Loss,
+    PromptSampler,
+    Reward,
+    Rollout,
+    Scheduler,
+    StepContext,
+)
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.losses import ClippedLoss, Loss, token_mean
-from jaxrl.llm.training.means import lowest, mean_of_all
-from jaxrl.llm.training.rewards import Reward, TaskReward
-from jaxrl.llm.training.rollouts import Rollout, SingleTurn
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler, Synchronous
-from jaxrl.llm.training.step_context import StepContext
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.losses import ClippedLoss
+from jaxrl.llm.training.means import lowest, mean_of_all, token_mean
+from jaxrl.llm.training.prompt_samplers import Epochs
+from jaxrl.llm.training.rewards import TaskReward
+from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.rows import Rows, centered_rewards, group_sum
+from jaxrl.llm.training.schedulers import Synchronous
+from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState
 
-SEAMS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
+_SLOTS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
 
 
-class GRPO(LanguageTrainer):
-    """Samples a group of replies to each prompt, and moves towards the better ones."""
+class GRPO(GRPOConfig, LanguageTrainer):
+    """Samples a group of completions of each prompt, and moves towards the better ones."""
 
     name: ClassVar[str] = "grpo"
-    slots: ClassVar[tuple[str, ...]] = SEAMS
-    """The options that hold its components."""
 
-    batch_size: int = option(8, "The prompts of an iteration.", minimum=1)
-    group_size: int = option(8, "The replies to each.", minimum=2)
-    num_minibatches: int = option(1, "The updates of one pass over them.", minimum=1)
-    num_epochs: int = option(1, "The passes.", minimum=1)
-    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
-    sampling: Sampling = Sampling()
+    prompts: PromptSampler = Epochs()
     scheduler: Scheduler = Synchronous()
     rollout: Rollout = SingleTurn()
     reward: Reward = TaskReward()
@@ -49,8 +51,8 @@ class GRPO(LanguageTrainer):
 
     def validate(self) -> None:
         super().validate()
-        for part in self._parts:
-            part.check_within(self)
+        for component in self._components:
+            component.check_within(self)
         if self.batch_size % self.num_minibatches:
             raise ConfigError(
                 f"num_minibatches={self.num_minibatches} must divide batch_size={self.batch_size}."
@@ -60,28 +62,27 @@ class GRPO(LanguageTrainer):
     def sources(self) -> list[dict[str, Any]]:
         return super().sources() + [
             source | {"option": f"{name}.{source['option']}"}
-            for name, part in self._named_parts.items()
-            for source in part.sources()
+            for name, component in self._named_components.items()
+            for source in component.sources()
         ]
 
-    def check(self, problem: Any) -> None:
-        if isinstance(problem, TextTask):
-            problem.refresh()
-            for part in self._parts:
-                part.check(self.corpus(problem), self)
-        super().check(problem)
+    def check_components(self, task: TextTask) -> None:
+        for component in self._components:
+            component.check(self.dataset(task), self)
 
     @property
     def label(self) -> str:
-        methods = [part.method for part in self._parts if part.method]
-        for name, members in (x for part in self._parts for x in part.compounds.items()):
+        methods = [component.method for component in self._components if component.method]
+        for name, members in (
+            x for component in self._components for x in component.compounds.items()
+        ):
             if set(members) <= set(methods):
                 methods = [name if method in members else method for method in methods]
         return "+".join(dict.fromkeys(methods)) or self.name
 
     @property
     def score_metric(self) -> str:  # type: ignore[override]
-        return next((x.score_metric for x in self._parts if x.score_metric), "eval/reward")
+        return next((x.score_metric for x in self._components if x.score_metric), "eval/reward")
 
     @property
     def objective(self) -> Loss:
@@ -89,91 +90,102 @@ class GRPO(LanguageTrainer):
 
     @property
     def needs_reference(self) -> bool:
-        return any(part.needs_reference for part in self._parts)
+        return any(component.needs_reference for component in self._components)
 
     @property
     def steps_per_iteration(self) -> int:
         return self.scheduler.rollouts(self.batch_size, self.group_size)
 
-    def corpus(self, task: TextTask) -> TokenizedDataset:
-        return super().corpus(self.prompts.prepare(task))
+    def dataset(self, task: TextTask) -> TokenizedDataset:
+        return super().dataset(self.prompts.prepare(task))
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        shared = all(part.shares_prompts for part in self._parts)
-        growth = self.rollout.prompt_length(corpus) - corpus.prompt_length
-        return self.group_size if shared else 1, growth + corpus.max_new_tokens
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        shared = all(component.shares_prompts for component in self._components)
+        growth = self.rollout.prompt_length(dataset) - dataset.prompt_length
+        return self.group_size if shared else 1, growth + dataset.max_new_tokens
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
-        return super().needs_host(corpus) or any(x.needs_host(corpus) for x in self._parts)
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
+        return super().needs_host(dataset) or any(x.needs_host(dataset) for x in self._components)
 
-    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
-        workshop = self.workshop(problem, state, jnp.int32(0))
-        state = state.replace(reward=self.reward.init(jax.random.fold_in(key, 1), workshop))
-        workshop = workshop.replace(reward_state=state.reward)
-        return state.replace(schedule=self.scheduler.init(key, workshop))
+    def init_components(
+        self, key: jax.Array, problem: TextTask, state: LanguageState
+    ) -> LanguageState:
+        context = self.step_context(problem, state, jnp.int32(0))
+        state = state.replace(reward=self.reward.init(jax.random.fold_in(key, 1), context))
+        context = context.replace(reward_state=state.reward)
+        return state.replace(schedule=self.scheduler.init(key, context))
 
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:
-        corpus, (collect_key, learn_key) = self.corpus(problem), jax.random.split(key)
-        workshop = self.workshop(problem, state, iteration)
-        schedule, rows, collected = self.scheduler.collect(collect_key, state.schedule, workshop)
+        collect_key, learn_key = jax.random.split(key)
+        context = self.step_context(problem, state, iteration)
+        schedule, rows, collected = self.scheduler.collect(collect_key, state.schedule, context)
         rows = _with_advantages(self.advantage, rows)
-        passes = {"num_minibatches": self.num_minibatches, "num_epochs": self.num_epochs}
-        state, losses, gap = self.learn(
-            learn_key, state, corpus, rows, iteration, self.sampling, **passes
-        )
-        worst, ends = lowest(self.reward.score_range(corpus)), corpus.tokenizer.end_tokens
-        described = _describe(self._parts, self.reward, ends, worst, rows, gap)
-        described |= self.reward.means(corpus, rows)
-        drawn: Any = collected[REWARD_FAULTS]
+        state, losses = self.update(learn_key, context, state, rows)
         state = state.replace(schedule=schedule, reward=self.reward.observe(state.reward, rows))
-        return state, {**losses, **collected, **described, "train/replies": drawn.attempts}
+
+        dataset, drawn = context.dataset, cast(Faults, collected[REWARD_FAULTS]).attempts
+        worst, ends = lowest(self.reward.score_range(dataset)), dataset.tokenizer.end_tokens
+        described = _describe(self._components, self.reward, ends, worst, rows)
+        described |= self.reward.means(dataset, rows)
+        return state, {**losses, **collected, **described, "train/replies": drawn}
+
+    def update(
+        self, key: jax.Array, context: StepContext, state: LanguageState, rows: Rows
+    ) -> tuple[LanguageState, Metrics]:
+        """The gradient steps of an iteration, on rows that have their advantages."""
+        passes: dict[str, Any] = {x: getattr(self, x) for x in ("num_minibatches", "num_epochs")}
+        return context.learn(key, state, rows, context.iteration, sampling=self.sampling, **passes)
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
-        workshop = self.workshop(problem, state, jnp.int32(0))
+        context = self.step_context(problem, state, jnp.int32(0))
 
         def by_the_reward(rows: Rows) -> jax.Array:
-            return self.reward.reported(self.reward.assess(key, workshop, rows))
+            return self.reward.reported(self.reward.assess(key, context, rows))
 
-        score = None if workshop.corpus.can_score else by_the_reward
-        bounds = self.reward.score_range(workshop.corpus)
-        metrics = dict(self.judge_replies(key, workshop.corpus, state, score, bounds))
-        for seam in SEAMS:
-            metrics |= getattr(self, seam).evaluate(jax.random.fold_in(key, 2**30), workshop)
+        score = None if context.dataset.can_score else by_the_reward
+        bounds = self.reward.score_range(context.dataset)
+        metrics = context.evaluate(key, context.model, score, bounds)
+        for slot in _SLOTS:
+            metrics |= getattr(self, slot).evaluate(jax.random.fold_in(key, 2**30), context)
         return metrics
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
-        return {name: x for part in self._parts for name, x in part.warnings(logged).items()}
+        return {
+            name: x
+            for component in self._components
+            for name, x in component.warnings(logged).items()
+        }
 
-    def release(self, problem: Any = None) -> None:
-        self.scheduler.release()
+    def release(self, problem: TextTask) -> None:
+        self.scheduler.release(self.dataset(problem))
 
-    def workshop(self, task: TextTask, state: LanguageState, iteration: Any) -> StepContext:
-        """What the parts are given."""
+    def step_context(self, task: TextTask, state: LanguageState, iteration: Any) -> StepContext:
+        """What the components are given."""
+        context = self.context(task)
         return StepContext(
-            grpo=self,
-            corpus=self.corpus(task),
-            model=self.current_model(state),
-            start=self.starting_model(state),
+            **vars(context),
+            model=context.base.current(state),
+            start=context.base.starting(state),
             reward_state=state.reward,
             iteration=iteration,
         )
 
     @property
-    def _parts(self) -> tuple[Component, ...]:
-        return tuple(self._named_parts.values())
+    def _components(self) -> tuple[Component, ...]:
+        return tuple(self._named_components.values())
 
     @property
-    def _named_parts(self) -> dict[str, Component]:
-        return dict(x for seam in SEAMS for x in _with_wrapped(seam, getattr(self, seam)))
+    def _named_components(self) -> dict[str, Component]:
+        return dict(x for slot in _SLOTS for x in _with_wrapped(slot, getattr(self, slot)))
 
 
-def _with_wrapped(name: str, part: Component) -> Iterator[tuple[str, Component]]:
-    for slot, inner in vars(part).items():
+def _with_wrapped(name: str, component: Component) -> Iterator[tuple[str, Component]]:
+    for option_name, inner in vars(component).items():
         if isinstance(inner, Component):
-            yield from _with_wrapped(f"{name}.{slot}", inner)
-    yield name, part
+            yield from _with_wrapped(f"{name}.{option_name}", inner)
+    yield name, component
 
 
 @jax.jit
@@ -183,22 +195,20 @@ def _with_advantages(advantage: Advantage, rows: Rows) -> Rows:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _describe(
-    parts: tuple[Component, ...],
+    components: tuple[Component, ...],
     reward: Reward,
     end_tokens: tuple[int, ...],
     worst: float | None,
     rows: Rows,
-    gap: jax.Array,
 ) -> Metrics:
     live, played, written = rows.is_live, rows.was_played, rows.as_written(end_tokens)
-    is_flat = advantages.group_sum(rows, jnp.abs(advantages.centered_rewards(rows))) == 0
-    share = live / jnp.maximum(advantages.group_sum(rows, jnp.ones(len(live))), 1)  # Of its group.
+    is_flat = group_sum(rows, jnp.abs(centered_rewards(rows))) == 0
+    share = live / jnp.maximum(group_sum(rows, jnp.ones(len(live))), 1)  # Of its group.
     return {
         "train/reward": mean_of_all(reward.reported(rows), played, worst),
         "train/length": token_mean(written.mask.sum(1), played),
         "train/truncated": token_mean(written.is_cut_short(end_tokens), played),
         "train/equal_rewards": Mean(total=(is_flat * share).sum(), weight=share.sum()),
         "entropy": token_mean(rows.entropies, rows.mask),
-        "sampler_gap": finite_mean(gap),
-        **{name: x for part in parts for name, x in part.describe(rows).items()},
+        **{name: x for component in components for name, x in component.describe(rows).items()},
     }

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training.diffusion.views import view_scores
 from jaxrl.llm.training.rows import Rows
 
 
@@ -32,3 +32,18 @@ def _hidden_before_each_token(model: Decoder, rows: Rows) -> jax.Array:
     if not tokens.size:
         return first
     return jnp.hstack([first, model.hidden(tokens, mask, cache.repeat(rows.per_prompt))[0]])
+
+
+def view_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
+    """Each token's log-probability and entropy, within `notes["support"]` if there is one."""
+    sequence = MaskedSequence(
+        tokens=rows.prompts.tokens, mask=rows.prompts.mask, places=rows.notes["places"]
+    )
+    logits, tokens = sequence.logits(model), rows.tokens
+    if (support := rows.notes.get("support")) is not None:
+        logits = jnp.take_along_axis(logits, jnp.maximum(support, 0), axis=-1)
+        logits, tokens = (
+            jnp.where(support < 0, -1e30, logits),
+            (support == tokens[..., None]).argmax(-1),
+        )
+    return chosen_and_entropy(sampling.log_probs(logits), tokens)

@@ -1,7 +1,4 @@
-"""The sixth part: losses of per-token arrays, which work with anyone's model."""
-
-import abc
-from typing import Literal, Self
+"""Losses of per-token arrays, which work with anyone's model."""
 
 import jax
 import jax.numpy as jnp
@@ -9,53 +6,20 @@ import optax
 
 from jaxrl.core.config import option
 from jaxrl.core.metrics import Mean
-from jaxrl.core.record import Record
-from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.components import Loss
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.updates import Averaging, Totals
 
-Averaging = Literal["sequence", "token", "constant"]
 AVERAGING = "Over each sequence and then rows, over all tokens, or by rows × the length limit."
-
-
-class Totals(Record):
-    """The denominators of a whole minibatch, so that its micro-batches' losses add up."""
-
-    rows: jax.Array
-    tokens: jax.Array
-    length_limit: jax.Array | int
-
-    @classmethod
-    def of(cls, mask: jax.Array, length_limit: jax.Array | int) -> Self:
-        """They are at least 1, so that a batch with nothing in it has a loss of 0."""
-        rows, tokens = (jnp.maximum(x.sum(), 1) for x in (mask.any(1), mask))
-        return cls(rows=rows, tokens=tokens, length_limit=length_limit)
-
-    def average(self, values: jax.Array, mask: jax.Array, averaging: Averaging) -> jax.Array:
-        """These rows' share of the minibatch's average of per-token values."""
-        divisor = {
-            "sequence": self.rows * jnp.maximum(mask.sum(1, keepdims=True), 1),
-            "token": self.tokens,
-            "constant": self.rows * self.length_limit,
-        }[averaging]
-        return jnp.where(mask, values / divisor, 0).sum()
-
-
-class Loss(Component, abc.ABC):
-    """From the model's scores of some rows to their share of a minibatch's loss."""
-
-    @abc.abstractmethod
-    def __call__(
-        self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
-    ) -> tuple[jax.Array, dict[str, Mean]]:
-        """The loss and what to log. Only `log_probs` and `entropies`, [rows, L], have gradients."""
 
 
 class ClippedLoss(Loss):
     """GRPO's: -min(ρA, clip(ρ)A) for each token, and a penalty for leaving the starting model."""
 
     clip_low: float = option(0.2, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
-    clip_high: float = option(0.2, "And at 1 plus this.", minimum=0)
-    kl_weight: float | None = option(None, "Of the KL to the starting model.", minimum=0)
+    clip_high: float = option(0.2, "The ratio is clipped at 1 plus this.", minimum=0)
+    kl_weight: float | None = option(None, "Weight of the KL to the starting model.", minimum=0)
     averaging: Averaging = option("sequence", AVERAGING)
 
     @property
@@ -113,7 +77,7 @@ class LikelihoodLoss(Loss):
 
 
 class PreferenceLoss(Loss):
-    """DPO's: -log σ(β(h⁺ - h⁻)), where h sums a reply's log-ratios to the starting model."""
+    """DPO's: -log σ(β(h⁺ - h⁻)), where h sums a completion's log-ratios to the starting model."""
 
     beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
 
@@ -135,8 +99,3 @@ class PreferenceLoss(Loss):
             "preference_accuracy": token_mean(jnp.heaviside(margins, 0.5), is_live),
         }
         return jnp.where(is_live, losses, 0).sum() * 2 / totals.rows, metrics
-
-
-def token_mean(values: jax.Array, mask: jax.Array) -> Mean:
-    """To log the mean where the mask holds."""
-    return Mean(total=jnp.where(mask, values, 0.0).sum(), weight=mask.sum(dtype=jnp.float32))

@@ -1,10 +1,11 @@
-"""Means from which nothing drops out, neither a reply that was not scored nor an unread example."""
+"""Means from which nothing drops out, neither an unscored completion nor an unread example."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core.metrics import Mean
 from jaxrl.llm.training.dataset import TokenizedDataset
@@ -29,19 +30,24 @@ def lowest(score_range: tuple[float, float] | None) -> float | None:
 
 def with_skipped(
     metrics: Mapping[str, Any],
-    corpus: TokenizedDataset,
+    dataset: TokenizedDataset,
     count: int,
     worst: Mapping[str, float | None],
-    replies: int = 1,
+    completions: int = 1,
 ) -> dict[str, Any]:
-    """Counts each held-out example that was too long as so many replies with the `worst` scores.
+    """Counts each held-out example that was too long as so many rows with the `worst` scores.
 
     A metric that has no worst score stays that of the examples that fit.
     """
-    skipped, found = corpus.held_out_sample(count)[1], dict(metrics)
+    skipped, found = dataset.held_out_sample(count)[1], dict(metrics)
     for name, score in worst.items() if skipped else ():
         if name in found and score is not None:
-            mean, weight = found[name], skipped * replies
+            mean, weight = found[name], skipped * completions
             found[name] = Mean(total=mean.total + weight * score, weight=mean.weight + weight)
-    counts = {"eval/skipped": skipped, "eval/trained_on": corpus.trained_on}
+    counts = {"eval/skipped": skipped, "eval/trained_on": dataset.trained_on}
     return found | {name: jnp.float32(x) for name, x in counts.items() if x}
+
+
+def token_mean(values: jax.Array, mask: jax.Array | np.ndarray) -> Mean:
+    """To log the mean where the mask holds."""
+    return Mean(total=jnp.where(mask, values, 0.0).sum(), weight=mask.sum(dtype=jnp.float32))

@@ -1,7 +1,6 @@
 """A trained language model, as the runner exports it."""
 
 import functools
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -10,36 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.files import PathLike
-from jaxrl.core.metrics import Mean, as_tallies, to_numbers
 from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.random_streams import MAX_SEED, Stream, stream_key
 from jaxrl.core.record import static
-from jaxrl.llm.generation.text import checked_unmasking, generate, reply_limit
-from jaxrl.llm.generation.token_distribution import Sampling
-from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.generation.text import generate
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.checkpoint import save_model
 from jaxrl.llm.models.decoder import Decoder, Precision, is_concrete
+from jaxrl.llm.models.pretrained import Pretrained, open_pretrained
 from jaxrl.llm.models.tokenizer import Tokenizer
-from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.dataset import Targets, TokenizedDataset
-from jaxrl.llm.training.diffusion.objective import held_out_loss
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.start import open_start
-from jaxrl.llm.training.updates import assemble, log_probs_of
-
-_BATCH_SIZE = 32
-_logger = logging.getLogger("jaxrl")
+from jaxrl.llm.training.updates import assemble
 
 
 class LanguagePolicy(Policy):
-    """`policy.generate(prompts)` gives replies, and `policy(tokens)` the next token."""
+    """`policy.generate(prompts)` gives completions, and `policy(tokens)` the next token."""
 
     params: Any
     """All weights, or only the adapters."""
@@ -57,19 +42,19 @@ class LanguagePolicy(Policy):
             return Decoder(params=self.params, architecture=self.architecture, dtype=self.dtype)
         adapter = jax.tree.leaves(self.params)[0]
         mesh = getattr(adapter.sharding, "mesh", None) if is_concrete(adapter) else None
-        frozen = open_start(*self.base).model(self.dtype, mesh)
+        frozen = self._pretrained.model(self.dtype, mesh)
         return assemble(frozen.replace(architecture=self.architecture), self.params)
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The one that it was trained with."""
-        return _tokenizer(self.tokenizer_files)
+        return Tokenizer("the policy", dict(self.tokenizer_files))
 
     def with_base(self, name: PathLike, revision: str | None = None) -> Self:
         """The same adapters, after their checkpoint has moved. Other content is refused."""
         if self.base is None:
             raise ConfigError("This policy holds all its weights, so it has no base.")
-        start = open_start(str(name), revision, self.base[2])
+        start = open_pretrained(str(name), revision, self.base[2])
         start.check_content()
         return self.replace(base=start.address)
 
@@ -94,96 +79,10 @@ class LanguagePolicy(Policy):
             raise ConfigError("This policy takes tokens. For text, use its generate method.")
         return tuple(observation.shape[:-1])
 
-    def _example_observation(self, problem: Any) -> Any:
-        raise ConfigError("A language model is exported for transformers, in models/run_N.")
+    @functools.cached_property
+    def _pretrained(self) -> Pretrained:
+        assert self.base
+        return open_pretrained(*self.base)
 
     def _export(self, folder: Path) -> None:
         save_model(folder, self.model, self.tokenizer)
-
-
-def evaluate(
-    policy: LanguagePolicy,
-    task: TextTask,
-    *,
-    examples: int = 500,
-    max_new_tokens: int | None = None,
-    temperature: float = 0.0,
-    seed: int = 0,
-    max_length: int | None = None,
-    skip_long: bool = False,
-    unmasking: Unmasking | None = None,
-) -> dict[str, float]:
-    """Scores replies to held-out prompts, if the task can, and the loss on their completions."""
-    count = checked("examples", examples, int, minimum=1)
-    key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
-    unmasking = checked_unmasking(policy.architecture, unmasking)
-    has_completions = all(x.completion for x in (*task.train, *task.held_out))
-    corpus = read_task(
-        policy,
-        task,
-        "completion" if has_completions else None,
-        max_new_tokens,
-        max_length,
-        skip_long,
-    )
-    if not (has_completions or corpus.can_score):
-        raise ConfigError("This task has no completions, answers or reward function to score by.")
-    model, metrics = policy.model, dict[str, Any]()
-
-    def loss(rows: Rows) -> dict[str, Mean]:
-        return {"loss": token_mean(-log_probs_of(model, rows, Sampling(), 1), rows.mask)}
-
-    if has_completions and unmasking:
-        metrics |= held_out_loss(model, corpus, count, 1)
-    elif has_completions:
-        metrics |= evaluation.judge_targets(loss, corpus, count, _BATCH_SIZE)
-    if corpus.can_score:
-        metrics |= evaluation.judge_replies(
-            key,
-            model,
-            corpus,
-            count=count,
-            batch_size=_BATCH_SIZE,
-            max_new_tokens=corpus.max_new_tokens,
-            temperature=temperature,
-            unmasking=unmasking,
-        )
-    scores = to_numbers(as_tallies(metrics))
-    if corpus.can_score and "eval/reward" not in scores:
-        _logger.warning(
-            "There is no eval/reward: %d replies could not be scored, and no score_range says "
-            "what the lowest score is.",
-            scores["eval/nonfinite_episodes"],
-        )
-    return scores
-
-
-def read_task(
-    policy: LanguagePolicy,
-    task: TextTask,
-    targets: Targets,
-    max_new_tokens: int | None,
-    max_length: int | None = None,
-    skip_long: bool = False,
-) -> TokenizedDataset:
-    """A task in a policy's tokens."""
-    task.refresh()
-    most, has_gap = policy.architecture.max_length, not policy.architecture.causal
-    limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
-    return TokenizedDataset(
-        task,
-        policy.tokenizer,
-        targets=targets,
-        chat=policy.chat,
-        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
-        max_new_tokens=reply_limit(policy.architecture, policy.tokenizer, limit)
-        if has_gap
-        else limit,
-        skip_long=skip_long,
-        has_gap=has_gap,
-    )
-
-
-@functools.lru_cache(maxsize=2)
-def _tokenizer(texts: tuple[tuple[str, str], ...]) -> Tokenizer:
-    return Tokenizer("the policy", dict(texts))

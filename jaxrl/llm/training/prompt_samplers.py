@@ -1,40 +1,15 @@
-"""The first part: which examples come next."""
+"""Which examples come next."""
 
-import abc
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.record import Record
-from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training.components import Component
+from jaxrl.llm.training.components import PromptSampler
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.rows import Prompts, Rows
-
-
-class PromptSampler(Component, abc.ABC):
-    """Its state is a pytree of arrays, which checkpoints hold."""
-
-    def prepare(self, task: TextTask) -> TextTask:
-        """The task whose prompts it draws. It must give the same object each time."""
-        return task
-
-    @abc.abstractmethod
-    def init(self, key: jax.Array, corpus: TokenizedDataset) -> Any:
-        """The first state."""
-
-    @abc.abstractmethod
-    def draw(
-        self, key: jax.Array, state: Any, corpus: TokenizedDataset, count: int
-    ) -> tuple[Any, Prompts]:
-        """The next state, and so many prompts."""
-
-    def observe(self, state: Any, rows: Rows) -> Any:
-        """The state after seeing some rewards."""
-        return state
+from jaxrl.llm.training.rows import Prompts
 
 
 class _Epoch(Record):
@@ -45,14 +20,14 @@ class _Epoch(Record):
 class Epochs(PromptSampler):
     """Goes through the examples in a random order, and shuffles when too few are left."""
 
-    def init(self, key: jax.Array, corpus: TokenizedDataset) -> _Epoch:
-        return first_epoch(key, corpus.train_size)
+    def init(self, key: jax.Array, dataset: TokenizedDataset) -> _Epoch:
+        return first_epoch(key, dataset.train_size)
 
     def draw(
-        self, key: jax.Array, state: _Epoch, corpus: TokenizedDataset, count: int
+        self, key: jax.Array, state: _Epoch, dataset: TokenizedDataset, count: int
     ) -> tuple[_Epoch, Prompts]:
         state, ids = deal(key, state, count)
-        return state, corpus.prompts(ids)
+        return state, dataset.prompts(ids)
 
 
 def first_epoch(key: jax.Array, size: int) -> _Epoch:

@@ -1,4 +1,4 @@
-"""What flows from one part of the trainer to the next."""
+"""What flows from one component of a trainer to the next."""
 
 import dataclasses
 from typing import Any, Self
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core import trees
+from jaxrl.core.metrics import Faults
 from jaxrl.core.record import Record
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.models.decoder import is_concrete
@@ -18,7 +20,7 @@ class Prompts(Record):
     """Tokens [prompts, T], padded on the left."""
 
     ids: jax.Array
-    """Their examples' places in the corpus."""
+    """Their examples' places in the dataset."""
     tokens: jax.Array
     mask: jax.Array
 
@@ -59,7 +61,7 @@ class Rows(Record):
     reference_log_probs: jax.Array | None = None
     """Under the starting model, if the loss asks for them."""
     notes: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
-    """Whatever else one part tells another of each row."""
+    """Whatever else one component tells another of each row."""
 
     @classmethod
     def create(cls, prompts: Prompts, completions: Completions) -> Self:
@@ -81,10 +83,10 @@ class Rows(Record):
 
     @classmethod
     def given(cls, prompts: Prompts, tokens: Any) -> Self:
-        """Of replies that no model drew now, padded with -1."""
+        """Of completions that no model drew now, padded with -1."""
         mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
-        replies = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
-        return cls.create(prompts, replies)
+        completions = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
+        return cls.create(prompts, completions)
 
     @property
     def per_prompt(self) -> int:
@@ -159,3 +161,39 @@ def trimmed_length(mask: Any) -> int:
     """A power of two that holds the longest row, so that few programs are compiled."""
     longest = int(np.asarray(mask).sum(1).max())
     return max(_SHORTEST_TRIMMED, 1 << (longest - 1).bit_length())
+
+
+def total_rewards(rows: Rows) -> jax.Array:
+    """[rows]: the sum over any objectives."""
+    return rows.rewards.reshape(len(rows.rewards), -1).sum(1)
+
+
+def centered_rewards(rows: Rows) -> jax.Array:
+    """Exactly 0 in a group of equal rewards, where rounding would otherwise be standardised."""
+    rewards = jnp.where(rows.is_live, total_rewards(rows), -jnp.inf)
+    best = jax.ops.segment_max(rewards, rows.group, len(rewards))[rows.group]
+    gaps = jnp.where(rows.is_live, rewards - best, 0)
+    mean = group_sum(rows, gaps) / jnp.maximum(group_sum(rows, jnp.ones_like(gaps)), 1)
+    return jnp.where(rows.is_live, gaps - mean, 0)
+
+
+def group_sum(rows: Rows, values: jax.Array) -> jax.Array:
+    """For each row, the sum over the live rows of its group."""
+    live = jnp.where(rows.is_live, values, 0)
+    return jax.ops.segment_sum(live, rows.group, len(live))[rows.group]
+
+
+@jax.jit
+def with_rewards(rows: Rows, rewards: jax.Array) -> Rows:
+    """Masks a row whose reward is not finite. It keeps a reward of NaN, to be counted."""
+    is_sound = jnp.isfinite(rewards).reshape(len(rewards), -1).all(1)
+    is_sound &= jnp.isfinite(rows.log_probs).all(1)
+    rewards = trees.select(is_sound, rewards.astype(jnp.float32), jnp.full(rewards.shape, jnp.nan))
+    return rows.replace(mask=rows.mask & is_sound[:, None], rewards=rewards)
+
+
+@jax.jit
+def reward_faults(rows: Rows) -> Faults:
+    """The rows that could not be scored."""
+    failed = rows.has_failed.sum()
+    return Faults(count=failed, attempts=failed + rows.is_live.sum())

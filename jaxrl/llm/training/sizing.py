@@ -1,9 +1,11 @@
 """How much of a model's work is done at once."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core import hardware
 from jaxrl.core.errors import ConfigError
@@ -19,9 +21,9 @@ _WORKING_BYTES_ON_A_CPU = 1_000_000_000
 _ROWS_SAMPLED_ON_A_CPU = 64
 
 
-def fits_in_a_program(architecture: Architecture, corpus: TokenizedDataset) -> bool:
+def fits_in_a_program(architecture: Architecture, dataset: TokenizedDataset) -> bool:
     """Whether the model and the examples are small enough to compile with the whole step."""
-    return is_tiny(architecture) and corpus.size <= _MOST_TOKENS_IN_A_PROGRAM
+    return is_tiny(architecture) and dataset.size <= _MOST_TOKENS_IN_A_PROGRAM
 
 
 def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) -> int:
@@ -34,21 +36,28 @@ def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) 
     devices = model.mesh.size if model.mesh else 1
     if needed > (available := hardware.usable_memory() * devices):
         raise ConfigError(
-            f"The gradient of one prompt, with {rows} replies of {length:,} tokens, takes about "
-            f"{needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f}. Set remat, or lower "
-            "max_length, max_new_tokens or group_size."
+            f"The gradient of one prompt, with {rows} completions of {length:,} tokens, takes "
+            f"about {needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f}. Set remat, or "
+            "lower max_length, max_new_tokens or group_size."
         )
     return max(_working_bytes() // needed, 1) * devices
 
 
-def sampled_at_once(architecture: Architecture, prompt_length: int, length: int) -> int:
-    """How many replies of a length an evaluation decodes together."""
-    a = architecture
+def rows_at_once(model: Decoder, dataset: TokenizedDataset, limit: int | None = None) -> int:
+    """How many completions, of up to `limit` tokens or the dataset's, to decode together."""
+    a, prompt_length = model.architecture, dataset.prompt_length
+    length = limit or dataset.max_new_tokens
     logits = a.vocab_size * (1 if a.causal else length)
     needed = 16 * (a.num_layers * a.key_heads * a.head_width * (prompt_length + length) + logits)
     fitting = max(_working_bytes() // needed, 1)
     is_limited = hardware.platform() == "cpu" and not is_tiny(a)
     return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting
+
+
+def in_batches(ids: Any, most: int) -> Any:
+    """[batches, size]. The first ids fill the last batch."""
+    count = -(-len(ids) // most)
+    return ids[np.arange(count * -(-len(ids) // count)) % len(ids)].reshape(count, -1)
 
 
 def is_tiny(architecture: Architecture) -> bool:

@@ -1,4 +1,4 @@
-"""Learning from given replies: SFT, and DPO (Rafailov et al., 2023)."""
+"""Learning from given completions: SFT, and DPO (Rafailov et al., 2023)."""
 
 import abc
 from typing import ClassVar
@@ -8,20 +8,14 @@ import jax.numpy as jnp
 
 from jaxrl.core.config import option
 from jaxrl.core.metrics import Mean, Metrics
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset
-from jaxrl.llm.training.losses import (
-    AVERAGING,
-    Averaging,
-    LikelihoodLoss,
-    PreferenceLoss,
-    Totals,
-    token_mean,
-)
+from jaxrl.llm.training.losses import AVERAGING, LikelihoodLoss, PreferenceLoss
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import Averaging, LanguageState, Totals
 
 
 class _Supervised(LanguageTrainer):
@@ -32,22 +26,22 @@ class _Supervised(LanguageTrainer):
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:
-        corpus, (draw_key, learn_key) = self.corpus(problem), jax.random.split(key)
-        schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.batch_size)
-        rows = corpus.targets(prompts.ids)
-        state, metrics, _ = self.learn(learn_key, state, corpus, rows, iteration, Sampling())
-        return state.replace(schedule=schedule), updates.of_given_text(metrics)
+        context, (draw_key, learn_key) = self.context(problem), jax.random.split(key)
+        dataset = context.dataset
+        schedule, prompts = self.prompts.draw(draw_key, state.schedule, dataset, self.batch_size)
+        state, metrics = context.learn(learn_key, state, dataset.targets(prompts.ids), iteration)
+        return state.replace(schedule=schedule), metrics
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
-        corpus, model = self.corpus(problem), self.current_model(state)
+        context = self.context(problem)
+        model, start = context.base.current(state), context.base.starting(state)
 
         def measure(rows: Rows) -> dict[str, Mean]:
-            log_probs = self.log_probs(model, corpus, rows, Sampling())
-            return self.measure(log_probs, self.with_reference(state, corpus, rows, Sampling()))
+            return self.measure(context.log_probs(model, rows), context.with_reference(start, rows))
 
         worst = {"eval/preference_accuracy": 0.0}
-        scores = evaluation.judge_targets(measure, corpus, self.eval_examples, worst=worst)
-        return {**scores, **self.judge_replies(key, corpus, state)}
+        scores = evaluation.score_targets(measure, context.dataset, self.eval_examples, worst=worst)
+        return scores | context.evaluate(key, model)
 
 
 class SFT(_Supervised):
@@ -64,8 +58,8 @@ class SFT(_Supervised):
     def objective(self) -> LikelihoodLoss:
         return LikelihoodLoss(averaging=self.averaging)
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 1, corpus.target_length
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 1, dataset.target_length
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         return {"loss": token_mean(-log_probs, rows.mask)}
@@ -78,14 +72,16 @@ class DPO(_Supervised):
     score_metric: ClassVar[str] = "eval/preference_accuracy"
     targets: ClassVar[Targets] = "pair"
 
-    beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
+    beta: float = option(
+        0.1, "β, the scale of the log-ratios. Higher stays nearer the start.", above=0
+    )
 
     @property
     def objective(self) -> PreferenceLoss:
         return PreferenceLoss(beta=self.beta)
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 2, corpus.target_length
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 2, dataset.target_length
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         totals = Totals.of(rows.mask, rows.tokens.shape[1])

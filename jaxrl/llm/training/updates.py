@@ -1,23 +1,61 @@
 """Gradient steps on rows, a micro-batch at a time."""
 
 import functools
-from typing import Any, Self
+from typing import Any, Literal, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl.core import trees
-from jaxrl.core.metrics import Faults, Metrics, as_tallies, finite_mean, summed
+from jaxrl.core.metrics import Faults, Mean, Metrics, as_tallies, finite_mean, summed
 from jaxrl.core.record import Record, static
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training.likelihood import token_scores
-from jaxrl.llm.training.losses import Loss, Totals
 from jaxrl.llm.training.rows import Rows
+from jaxrl.nn.optimizer import Optimizer
 
-_LOWEST_LOG_RATIO = "lowest_log_ratio"  # Of a whole reply, to the model that sampled it.
-_ADAM = optax.scale_by_adam()
+OF_SAMPLES = ("lowest_log_ratio", "sampler_gap")
+"""The metrics that compare with the model that sampled the rows."""
+
+Averaging = Literal["sequence", "token", "constant"]
+
+
+class Totals(Record):
+    """The denominators of a whole minibatch, so that its micro-batches' losses add up."""
+
+    rows: jax.Array
+    tokens: jax.Array
+    length_limit: jax.Array | int
+
+    @classmethod
+    def of(cls, mask: jax.Array, length_limit: jax.Array | int) -> Self:
+        """They are at least 1, so that a batch with nothing in it has a loss of 0."""
+        rows, tokens = (jnp.maximum(x.sum(), 1) for x in (mask.any(1), mask))
+        return cls(rows=rows, tokens=tokens, length_limit=length_limit)
+
+    def average(self, values: jax.Array, mask: jax.Array, averaging: Averaging) -> jax.Array:
+        """These rows' share of the minibatch's average of per-token values."""
+        divisor = {
+            "sequence": self.rows * jnp.maximum(mask.sum(1, keepdims=True), 1),
+            "token": self.tokens,
+            "constant": self.rows * self.length_limit,
+        }[averaging]
+        return jnp.where(mask, values / divisor, 0).sum()
+
+
+class LossFunction(Protocol):
+    """All that an update needs of a `Loss`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether it reads `rows.reference_log_probs`."""
+
+    def __call__(
+        self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
+    ) -> tuple[jax.Array, dict[str, Mean]]:
+        """The loss and what to log."""
 
 
 class Trainable(Record):
@@ -25,29 +63,39 @@ class Trainable(Record):
 
     params: Any
     moments: Any
+    """The optimiser's state."""
 
     @classmethod
-    def create(cls, params: Any) -> Self:
-        """Adam's moments are kept leaf by leaf, so that they are sharded as the weights are."""
-        return cls(params=params, moments=_ADAM.init(params))
+    def create(cls, params: Any, optimizer: Optimizer) -> Self:
+        """Before any update."""
+        moments = optimizer.init(params)
+        if optimizer.rule != "adam":  # It may hold an array twice, which could not be donated.
+            moments = jax.tree.map(jnp.copy, moments)
+        return cls(params=params, moments=moments)
 
 
-class Descent(Record):
-    """AdamW's options."""
+class LanguageState(Record):
+    """A checkpoint's frozen weights are not in here, so they are neither copied nor saved."""
 
-    learning_rate: Any
-    weight_decay: Any = 0.0
-    max_grad_norm: Any = 1.0
+    weights: Trainable
+    schedule: Any
+    """The state of the prompt sampler, and of any scheduler."""
+    reference: Any
+    """The first weights of a model from scratch, if a component needs them."""
+    reward: Any = None
+    """The state of GRPO's reward."""
 
 
-class Lesson(Descent):
+class UpdateOptions(Record):
     """How to learn from a batch of rows."""
 
-    loss: Loss
+    loss: LossFunction
     sampling: Sampling
     length_limit: int = static()
     micro_batch_size: int = static()
     """The most prompts whose activations are held at once."""
+    optimizer: Optimizer | None = None
+    """`gradient` needs none."""
     num_minibatches: int = static(default=1)
     num_epochs: int = static(default=1)
     shuffles: bool = static(default=True)
@@ -65,39 +113,40 @@ def trained(model: Decoder) -> Any:
 
 @functools.partial(jax.jit, donate_argnames="weights")
 def learn(
-    key: jax.Array, weights: Trainable, frozen: Decoder, rows: Rows, lesson: Lesson
-) -> tuple[Trainable, Metrics, jax.Array]:
+    key: jax.Array, weights: Trainable, frozen: Decoder, rows: Rows, options: UpdateOptions
+) -> tuple[Trainable, Metrics]:
     """A step on each minibatch of each epoch. Outside `jit`, it uses `weights` up.
 
-    The last result is the largest gap between `rows.log_probs` and the unchanged model's.
+    `sampler_gap` is the largest gap between `rows.log_probs` and the unchanged model's.
     """
 
     def update(weights: Trainable, minibatch: Rows) -> tuple[Trainable, Any]:
-        gradients, metrics, gap = gradient(weights.params, frozen, minibatch, lesson)
-        weights, norm = descend(weights, gradients, lesson, minibatch.mask.any())
+        gradients, metrics, gap = gradient(weights.params, frozen, minibatch, options)
+        assert options.optimizer
+        weights, norm = descend(weights, gradients, options.optimizer, minibatch.mask.any())
         faults = Faults(count=~jnp.isfinite(norm), attempts=1)
         metrics = {**metrics, "grad_norm": finite_mean(norm), "nonfinite/updates": faults}
         return weights, (as_tallies(metrics), gap)
 
     def epoch(weights: Trainable, key: jax.Array) -> tuple[Trainable, Any]:
         order = jax.random.permutation(key, len(rows.prompts.ids))
-        dealt = rows.take(order) if lesson.shuffles and lesson.num_minibatches > 1 else rows
-        weights, (metrics, gaps) = _scan(update, weights, dealt.split(lesson.num_minibatches))
+        dealt = rows.take(order) if options.shuffles and options.num_minibatches > 1 else rows
+        weights, (metrics, gaps) = _scan(update, weights, dealt.split(options.num_minibatches))
         return weights, (summed(metrics), gaps[0])
 
-    weights, (metrics, gaps) = _scan(epoch, weights, jax.random.split(key, lesson.num_epochs))
-    return weights, summed(metrics), gaps[0]
+    weights, (metrics, gaps) = _scan(epoch, weights, jax.random.split(key, options.num_epochs))
+    return weights, {**summed(metrics), "sampler_gap": finite_mean(gaps[0])}
 
 
 def gradient(
-    params: Any, frozen: Decoder, rows: Rows, lesson: Lesson
+    params: Any, frozen: Decoder, rows: Rows, options: UpdateOptions
 ) -> tuple[Any, Metrics, jax.Array]:
     """That of the loss on all these rows, with its metrics and the largest gap."""
-    totals = Totals.of(rows.mask, lesson.length_limit)
+    totals = Totals.of(rows.mask, options.length_limit)
 
     def loss(params: Any, part: Rows) -> tuple[jax.Array, Any]:
-        log_probs, entropies = token_scores(assemble(frozen, params), part, lesson.sampling)
-        value, metrics = lesson.loss(log_probs, entropies, part, totals)
+        log_probs, entropies = token_scores(assemble(frozen, params), part, options.sampling)
+        value, metrics = options.loss(log_probs, entropies, part, totals)
         gap = jnp.where(part.mask, jnp.abs(log_probs - part.log_probs), 0).max()
         log_ratios = jnp.where(part.mask, log_probs - part.log_probs, 0).sum(1)
         return value, (value, metrics, gap, log_ratios.min())
@@ -106,19 +155,14 @@ def gradient(
         gradients, outputs = jax.grad(loss, has_aux=True)(params, part)
         return jax.tree.map(jnp.add, total, gradients), outputs
 
-    parts = micro_batches(rows, lesson.micro_batch_size)
+    parts = micro_batches(rows, options.micro_batch_size)
     gradients, (values, metrics, gaps, lows) = _scan(accumulate, trees.zeros_like(params), parts)
     metrics = {
         "loss": finite_mean(values.sum()),
-        _LOWEST_LOG_RATIO: finite_mean(lows.min()),
+        "lowest_log_ratio": finite_mean(lows.min()),
         **summed(metrics),
     }
     return gradients, metrics, gaps.max()
-
-
-def of_given_text(metrics: Metrics) -> dict[str, Any]:
-    """Without what has a meaning only for sampled replies."""
-    return {name: x for name, x in metrics.items() if name != _LOWEST_LOG_RATIO}
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -139,18 +183,15 @@ def micro_batches(rows: Rows, most: int) -> Rows:
 
 
 def descend(
-    weights: Trainable, gradients: Any, lesson: Descent, has_tokens: jax.Array
+    weights: Trainable, gradients: Any, optimizer: Optimizer, has_tokens: Any = True
 ) -> tuple[Trainable, jax.Array]:
-    """AdamW with clipping. Nothing moves if the gradient is not finite, or is of no token."""
+    """The new weights and the gradient's norm. Nothing moves without a finite norm and a token."""
     norm = optax.tree.norm(gradients)
-    clipped = optax.tree.scale(jnp.minimum(1.0, lesson.max_grad_norm / norm), gradients)
-    directions, moments = _ADAM.update(clipped, weights.moments)
-
-    def move(x: jax.Array, direction: jax.Array) -> Any:
-        decay = lesson.weight_decay * x if x.ndim > 1 else 0
-        return x - lesson.learning_rate * (direction + decay)
-
-    moved = Trainable(params=jax.tree.map(move, weights.params, directions), moments=moments)
+    # One factor for all weights: optax's clipping divides each of them, and rounds otherwise.
+    clipped = optax.tree.scale(jnp.minimum(1.0, optimizer.max_grad_norm / norm), gradients)
+    unclipped = optimizer.replace(max_grad_norm=None)
+    params, moments, _ = unclipped.update(weights.params, clipped, weights.moments)
+    moved = Trainable(params=params, moments=moments)
     return trees.select(jnp.isfinite(norm) & has_tokens, moved, weights), norm
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import random
 
+import pyarrow.parquet
 import pytest
 
 import jaxrl
@@ -30,6 +31,11 @@ def as_lines(rows, **options):
     return "".join(f"{json.dumps(row, **options)}\n" for row in rows)
 
 
+def as_parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    return file.getvalue()
+
+
 def load(folder, name, text, **options):
     (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return envs.make("Data", path=str(folder / name), **options)
@@ -47,7 +53,9 @@ def content(task):
         + as_lines(ROWS, ensure_ascii=False).replace("\n", "\r\n\r\n"),
         "case.JSONL": as_lines({"Prompt ": x["prompt"], "ANSWER": x["answer"]} for x in ROWS),
         "array.json": json.dumps(ROWS, indent=2),
-        "lines.json": as_lines(ROWS, indent=1),
+        "lines.json": as_lines(ROWS),
+        "joined.jsonl": "".join(f"\ufeff{as_lines([row])}" for row in ROWS),
+        "table.parquet": as_parquet([{"Prompt": x["prompt"], "answer": x["answer"]} for x in ROWS]),
         "plain.csv": as_csv(ROWS),
         "excel.csv": "\ufeff" + as_csv(ROWS, delimiter=";").replace("\n", "\r\n") + ";\r\n\r\n",
         "titled.csv": "sep=;\nMy questions\n\n"
@@ -55,10 +63,9 @@ def content(task):
         "quoted.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL),
         "spare.csv": as_csv([x | {"": ""} for x in ROWS], ("prompt", "answer", "")),
         "typed.csv": as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
-        "pasted.csv": f"```csv\n{as_csv(ROWS)}```\n",
         "tabs.tsv": as_csv(ROWS, delimiter="\t"),
     }.items(),
-    ids=lambda x: x[:12],
+    ids=lambda x: x[:12] if isinstance(x, str) else "",
 )
 def test_a_file_reads_the_same_however_it_was_saved(name, text, tmp_path):
     task, clean = load(tmp_path, name, text), llm.TextTask(ROWS)
@@ -91,6 +98,15 @@ def test_a_single_column_keeps_its_commas_and_other_columns_can_be_named(tmp_pat
     assert content(named) == [("a", "2"), ("b", "0")]
 
 
+def test_parquet_keeps_messages_numbers_and_lists(tmp_path):
+    said = [[{"role": "user", "content": x}] for x in "ab"]
+    rows = [{"prompt": x, "answer": k, "anchors": ["y", "z"]} for k, x in enumerate(said)]
+    task = load(tmp_path, "a.parquet", as_parquet(rows))
+    found = sorted(task.train + task.held_out, key=lambda x: x.answer)
+    assert [(x.prompt, x.answer) for x in found] == [(said[0], "0"), (said[1], "1")]
+    assert found[0].texts("anchors", "anchor") == ["y", "z"]
+
+
 def test_conversations_split_into_a_prompt_and_replies():
     def said(*texts):
         return [
@@ -109,8 +125,17 @@ def test_conversations_split_into_a_prompt_and_replies():
     [
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}', "line 3 .*not JSON"),
         ("a.jsonl", '{"prompt": "a"}\n{"question": "b"}', "line 2 .*no prompt.* has question"),
-        ("a.json", '[{"prompt": "a"},\n\n "b"]', "line 3 .*named fields"),
-        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "cut short"),
+        ("a.json", '[{"prompt": "a"},\n\n "b"]', "row 2 .*named fields"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2 .*not JSON"),
+        ("a.json", '{\n"prompt": "a"\n}', "line 1 .*one object on each line"),
+        ("a.csv", "```csv\nprompt\na\nb\n```\n", "line 1 .*Markdown fence"),
+        ("a.parquet", "prompt\na\n", "Could not read .*[Pp]arquet"),
+        pytest.param(
+            "a.parquet",
+            as_parquet([{"prompt": x} for x in ("a", None)]),
+            "row 2 .*no prompt",
+            id="null",
+        ),
         ("a.jsonl", '{"prompt": "a", "answer": {"x": 1}}', "line 1 .*answer must be text"),
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 .*role and content"),
         ("a.csv", 'prompt,answer\n"a\nb",1\n\n,2\n', "line 5 .*no prompt"),

@@ -7,14 +7,15 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.unmasking import unmask_until
-from jaxrl.llm.training.diffusion import views
+from jaxrl.llm.training.denoising import noised
+from jaxrl.llm.training.likelihood import view_scores
 from tests.llm.denoisers import Table, blank, random_table
 from tests.llm.helpers import KEY, logits_of, tiny
 
 
-def draw(model, canvas, ends=(), sampling=None, **options):
-    plan = llm.Unmasking(**options).plan(canvas.places.shape[1])
-    return unmask_until(KEY, model, canvas, plan, sampling or llm.Sampling(), ends)
+def draw(model, sequence, ends=(), sampling=None, **options):
+    plan = llm.Unmasking(**options).plan(sequence.places.shape[1])
+    return unmask_until(KEY, model, sequence, plan, sampling or llm.Sampling(), ends)
 
 
 def constant(*probabilities):
@@ -45,13 +46,13 @@ def test_a_random_order_gives_the_exact_distribution():
 
 
 def test_confidence_selects_on_the_drawn_token_and_entropy_does_not():
-    model, canvas = constant((0.7, 0.3), (0.6, 0.4)), blank(20_000, 2)
-    drawn = draw(model, canvas, order="confidence")
+    model, sequence = constant((0.7, 0.3), (0.6, 0.4)), blank(20_000, 2)
+    drawn = draw(model, sequence, order="confidence")
     goes_first = drawn.step[:, 0] == 0
     assert not drawn.tokens[goes_first, 0].any() and goes_first.mean() == pytest.approx(
         0.7, abs=0.012
     )
-    assert (draw(model, canvas, order="entropy").step == np.array([0, 1])).all()
+    assert (draw(model, sequence, order="entropy").step == np.array([0, 1])).all()
 
 
 def test_a_block_of_end_tokens_ends_the_reply_without_more_draws():
@@ -67,9 +68,9 @@ def test_the_gap_sees_both_sides_and_no_padding():
 
     def logits(before, after):
         before, after = np.array([before]), np.array([after])
-        canvas = MaskedSequence.around((before, before >= 0), 2, (after, after >= 0)).filled(12)
-        assert np.asarray(canvas.tokens)[canvas.mask].tolist() == [3, 4, 12, 12, after.max()]
-        return canvas.logits(model)
+        sequence = MaskedSequence.around((before, before >= 0), 2, (after, after >= 0)).filled(12)
+        assert np.asarray(sequence.tokens)[sequence.mask].tolist() == [3, 4, 12, 12, after.max()]
+        return sequence.logits(model)
 
     plain = logits([3, 4], [5])
     np.testing.assert_allclose(logits([3, -1, 4, -1], [-1, 5, -1]), plain, atol=1e-5)
@@ -82,10 +83,10 @@ def test_the_gap_sees_both_sides_and_no_padding():
 def test_a_uniform_predictor_has_the_loss_ln_v():
     model = Table(params=np.zeros((3**4, 4, 2), np.float32))
     reply = jnp.zeros((40_000, 4), jnp.int32)
-    rows = views.noised(KEY, reply[:, 0], blank(40_000, 4), reply, 2)
+    rows = noised(KEY, reply[:, 0], blank(40_000, 4), reply, 2)
     assert not (rows.prompts.tokens[:, 0] == 2).any()
     assert ((rows.prompts.tokens[:, 1:] == 2) == (rows.advantages > 0)).all()
-    losses = -(rows.advantages * views.view_scores(model, rows, llm.Sampling())[0]).sum(1)
+    losses = -(rows.advantages * view_scores(model, rows, llm.Sampling())[0]).sum(1)
     assert losses.mean() == pytest.approx(np.log(2), rel=0.02)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxrl import llm
 from jaxrl.core.config import list_options, override
-from jaxrl.experiments import text_methods
+from jaxrl.experiments.presets import default_algorithm
 from tests.llm.helpers import SMALL_MODEL
 
 ROWS = [
@@ -80,15 +80,15 @@ class Chatter(llm.TextEnvironment):
 class Unboxed(llm.PackReward):
     """An untrained model writes no box, so this adds something to learn from."""
 
-    def assess(self, key, workshop, rows):
-        extra = workshop.corpus.score_texts(plainness, rows)
-        return (rows := super().assess(key, workshop, rows)).replace(rewards=rows.rewards + extra)
+    def assess(self, key, context, rows):
+        extra = context.dataset.score_texts(plainness, rows)
+        return (rows := super().assess(key, context, rows)).replace(rewards=rows.rewards + extra)
 
 
 class PoisonableModel(llm.RewardModel):
-    def assess(self, key, workshop, rows):
-        extra = workshop.corpus.score_texts(lambda *_: Poison._always, rows)
-        return (rows := super().assess(key, workshop, rows)).replace(rewards=rows.rewards + extra)
+    def assess(self, key, context, rows):
+        extra = context.dataset.score_texts(lambda *_: Poison._always, rows)
+        return (rows := super().assess(key, context, rows)).replace(rewards=rows.rewards + extra)
 
 
 class AnyContext(llm.ContextGenerator):
@@ -101,7 +101,7 @@ class AnyContext(llm.ContextGenerator):
 
 
 def small(name):
-    grpo = text_methods.with_methods(llm.GRPO(architecture=SMALL_MODEL), name)
+    grpo = default_algorithm(name).replace(architecture=SMALL_MODEL)
     options = _SMALL | {
         "reward.judge": judge,
         "reward.base.judge": judge,

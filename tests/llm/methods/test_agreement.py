@@ -165,7 +165,7 @@ def test_the_reward_model_learns_the_log_odds_of_its_raters():
         llm.RewardModel(batch_size=10, learning_rate=1e-2),
     )
     grpo = llm.GRPO(architecture=SMALL_MODEL, reward=part)
-    workshop = grpo.workshop(task, grpo.init(KEY, task), 0)
-    good, bad = part.assess(KEY, workshop, rows_saying(workshop.corpus, ["good", "bad"])).rewards
+    context = grpo.step_context(task, grpo.init(KEY, task), 0)
+    good, bad = part.assess(KEY, context, rows_saying(context.dataset, ["good", "bad"])).rewards
     assert good - bad == pytest.approx(np.log(4), abs=0.02)
-    assert workshop.reward_state.accuracy.total == 4
+    assert context.reward_state.accuracy.total == 4

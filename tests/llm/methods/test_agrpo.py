@@ -10,7 +10,7 @@ from jaxrl import llm
 from jaxrl.llm.generation.unmasking import Trajectory, unmask_until
 from jaxrl.llm.methods.agrpo import timesteps
 from jaxrl.llm.methods.agrpo.trainer import StepLoss, one_pass
-from jaxrl.llm.training.diffusion.views import view_scores
+from jaxrl.llm.training.likelihood import view_scores
 from tests.llm.denoisers import MASK, as_rows, blank, gradient, random_table
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, loss_gradient, tiny
 
@@ -24,10 +24,10 @@ def estimator(count=1, **options):
     return timesteps.StepEstimator(count=count, **usual | {"mask_token": MASK} | options)
 
 
-def sampled(model, canvas, sampling=None, group_size=1, ends=(), **options):
-    plan = llm.Unmasking(order="random", **options).plan(canvas.places.shape[1])
+def sampled(model, sequence, sampling=None, group_size=1, ends=(), **options):
+    plan = llm.Unmasking(order="random", **options).plan(sequence.places.shape[1])
     return as_rows(
-        unmask_until(KEY, model, canvas, plan, sampling or llm.Sampling(), ends), group_size
+        unmask_until(KEY, model, sequence, plan, sampling or llm.Sampling(), ends), group_size
     )
 
 
@@ -81,12 +81,12 @@ def test_the_expected_gradient_is_exactly_that_of_the_expected_reward(by_entropy
 
 
 def test_the_sampler_and_the_estimator_together_are_unbiased_and_diffu_grpo_is_not():
-    table, canvas = random_table(3), blank(80_000, 3)
-    rows = with_advantages(sampled(table, canvas, group_size=8))
+    table, sequence = random_table(3), blank(80_000, 3)
+    rows = with_advantages(sampled(table, sequence, group_size=8))
     expected = true_gradient(table) * 7 / 8 / 3
-    found = -gradient(table, estimator(2)(KEY, canvas, rows), StepLoss())
+    found = -gradient(table, estimator(2)(KEY, sequence, rows), StepLoss())
     assert np.linalg.norm(found - expected) < 0.04 * np.linalg.norm(expected)
-    touched = np.abs(gradient(table, one_pass(0.0, MASK, KEY, canvas, rows), TOKEN_MEAN)).sum(
+    touched = np.abs(gradient(table, one_pass(0.0, MASK, KEY, sequence, rows), TOKEN_MEAN)).sum(
         (1, 2)
     )
     assert np.flatnonzero(touched).tolist() == [26]
@@ -94,11 +94,11 @@ def test_the_sampler_and_the_estimator_together_are_unbiased_and_diffu_grpo_is_n
 
 @pytest.mark.slow(optimized=False)
 def test_replay_gives_the_recorded_log_probabilities_under_both_cuts():
-    model, canvas = tiny(causal=False), blank(8, 8, (3, 4))
+    model, sequence = tiny(causal=False), blank(8, 8, (3, 4))
     sampling = llm.Sampling(temperature=0.7, top_k=5, top_p=0.8)
-    rows = sampled(model, canvas, sampling, steps=4, block_length=4)
+    rows = sampled(model, sequence, sampling, steps=4, block_length=4)
     steps = jnp.tile(jnp.arange(4), (8, 1))
-    views = estimator(per_step=2, mask_token=12).views_at(canvas, rows, steps, steps * 1.0)
+    views = estimator(per_step=2, mask_token=12).views_at(sequence, rows, steps, steps * 1.0)
     np.testing.assert_allclose(view_scores(model, views, sampling)[0], views.log_probs, atol=1e-4)
     np.testing.assert_allclose(
         views.log_probs.reshape(8, 8).sum(1), rows.log_probs.sum(1), atol=1e-5
@@ -134,10 +134,10 @@ def test_stratified_uniforms_fall_one_in_each_interval():
 
 @pytest.mark.slow(optimized=False)
 def test_in_one_step_the_gradient_is_the_length_times_diffu_grpos():
-    table, canvas = random_table(3), blank(16, 3)
-    rows = with_advantages(sampled(table, canvas, group_size=8, steps=1))
-    baseline = one_pass(0.0, MASK, KEY, canvas, rows).replace(log_probs=rows.log_probs)
-    ours = gradient(table, estimator(per_step=3)(KEY, canvas, rows), StepLoss())
+    table, sequence = random_table(3), blank(16, 3)
+    rows = with_advantages(sampled(table, sequence, group_size=8, steps=1))
+    baseline = one_pass(0.0, MASK, KEY, sequence, rows).replace(log_probs=rows.log_probs)
+    ours = gradient(table, estimator(per_step=3)(KEY, sequence, rows), StepLoss())
     np.testing.assert_allclose(ours, 3 * gradient(table, baseline, TOKEN_MEAN), atol=1e-6)
     assert np.abs(ours).max() > 0.01
 
@@ -157,9 +157,9 @@ def test_each_epoch_of_diffu_grpo_masks_the_prompt_anew_and_starts_at_a_ratio_of
     task = llm.TextTask([row | {"prompt": 20 * row["prompt"][0]} for row in LETTERS])
     options = {"batch_size": 4, "group_size": 4, "max_new_tokens": 2, "num_epochs": 3}
     grpo = llm.DiffuGRPO(architecture=SMALL_MODEL, reward=LowTokens(), learning_rate=0.2, **options)
-    state, corpus = grpo.init(KEY, task), grpo.corpus(task)
-    rows = grpo.scheduler.collect(KEY, state.schedule, grpo.workshop(task, state, 0))[1]
-    hidden = grpo.views(KEY, state, corpus, rows).prompts.tokens.reshape(3, 16, -1) == 257
+    context = grpo.step_context(task, state := grpo.init(KEY, task), 0)
+    rows = grpo.scheduler.collect(KEY, state.schedule, context)[1]
+    hidden = grpo.views(KEY, context, rows).prompts.tokens.reshape(3, 16, -1) == 257
     assert hidden[..., -2:].all() and hidden[..., :-2].mean() == pytest.approx(0.15, abs=0.04)
     assert (hidden[0] != hidden[1]).any()
     metrics = grpo.step(KEY, task, state, jnp.int32(0))[1]

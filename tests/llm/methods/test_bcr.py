@@ -8,7 +8,7 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.llm.tasks.packs import PackedTask, boxed_answers, deal
 from tests.helpers import assert_trees_equal
-from tests.llm.helpers import KEY, SMALL_MODEL, bare_workshop, rows_saying
+from tests.llm.helpers import KEY, SMALL_MODEL, bare_context, rows_saying
 
 TASK = llm.TextTask(
     [{"prompt": f"Half of {2 * x}?", "answer": x, "level": f"Level {x % 3}"} for x in range(30)],
@@ -33,12 +33,12 @@ def test_two_of_three_are_worth_two_thirds_however_wordy(padding):
 @pytest.mark.parametrize(("tokens", "expected"), [(40, [1, 1, 0]), (30, [1, 1, 1])])
 def test_a_wordy_solver_loses_the_last_problem_and_keeps_the_others(tokens, expected):
     bcr = llm.GRPO(prompts=llm.Packing(), reward=llm.PackReward(), max_new_tokens=100)
-    workshop = bare_workshop(bcr, TASK)
-    answers = [x.answer for x in workshop.corpus.examples[0].fields["problems"]]
+    context = bare_context(bcr, TASK)
+    answers = [x.answer for x in context.dataset.examples[0].fields["problems"]]
     reply = "".join(box(k, x).rjust(tokens) for k, x in enumerate(answers, 1))
-    rows = rows_saying(workshop.corpus, [reply])
+    rows = rows_saying(context.dataset, [reply])
     rows = bcr.reward.assess(
-        KEY, workshop, rows.replace(mask=rows.mask & (np.arange(rows.mask.shape[1]) < 100))
+        KEY, context, rows.replace(mask=rows.mask & (np.arange(rows.mask.shape[1]) < 100))
     )
     assert rows.notes["marks"][0].tolist() == expected and rows.rewards == pytest.approx(
         np.mean(expected)
@@ -107,10 +107,10 @@ def test_what_sft_teaches_of_a_pack_earns_the_whole_reward():
 
 
 class Recited(llm.Rollout):
-    def __call__(self, key, model, corpus, prompts, **options):
-        answer = corpus.examples[prompts.ids[0]].fields["problems"][0].answer
+    def __call__(self, key, model, dataset, prompts, **options):
+        answer = dataset.examples[prompts.ids[0]].fields["problems"][0].answer
         rows = rows_saying(
-            corpus, [box(1, answer), box(1, 77), "no", box(1, answer) + "!"], prompts.ids
+            dataset, [box(1, answer), box(1, 77), "no", box(1, answer) + "!"], prompts.ids
         )
         return rows.replace(log_probs=rows.log_probs - np.log(257))
 

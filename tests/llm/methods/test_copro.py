@@ -7,8 +7,8 @@ from jaxrl import envs, llm
 from jaxrl.envs.text.preferences import Knapsack
 from jaxrl.llm.methods.copro.fronts import exclusive_shares, hypervolume, is_undominated
 from jaxrl.llm.methods.copro.projection import Features, compare, project
-from jaxrl.llm.training.losses import Totals
-from tests.llm.helpers import KEY, bare_rows, bare_workshop, rows_saying
+from jaxrl.llm.training.updates import Totals
+from tests.llm.helpers import KEY, bare_context, bare_rows, rows_saying
 
 solve = jax.jit(project)
 weigh = jax.jit(llm.ProjectedWeights().__call__)
@@ -137,8 +137,8 @@ def test_a_point_that_is_the_worst_on_an_axis_keeps_its_share(axes):
 def test_a_vector_of_the_wrong_size_is_masked_and_named(caplog):
     outcomes = {"a": ([1, 2], [-3]), "b": ([4, 5], [6]), "c": ([1], [0]), "d": 1.0}
     task = llm.TextTask([{"prompt": x} for x in "pq"], reward=lambda reply, _: outcomes[reply])
-    workshop = bare_workshop(llm.GRPO(), task)
-    rows = llm.VectorReward().assess(KEY, workshop, rows_saying(workshop.corpus, "abcd"))
+    context = bare_context(llm.GRPO(), task)
+    rows = llm.VectorReward().assess(KEY, context, rows_saying(context.dataset, "abcd"))
     np.testing.assert_array_equal(rows.rewards, [[1, 2, 0], [4, 5, -6], *[[np.nan] * 3] * 2])
     assert (
         "num_objectives=2 and num_constraints=1" in caplog.text

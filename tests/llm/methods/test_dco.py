@@ -95,12 +95,12 @@ def test_a_step_draws_two_forms_that_exist_and_the_same_two_candidates_evenly():
 @pytest.mark.parametrize("ranking", ["sum", "mean"])
 def test_candidates_in_any_script_get_the_models_log_probabilities(ranking):
     task = llm.TextTask(ALIGNED)
-    state, questions = DCO.init(KEY, task), DCO.questions(DCO.corpus(task))
+    state, questions = DCO.init(KEY, task), DCO.questions(DCO.dataset(task))
     model = DCO.current_model(state).replace(params=shaken(state.weights.params))
     scores = consistency.candidate_scores(model, questions, np.arange(1), ranking)[1]
     assert questions.languages == ["en", "ru", "zh"]
     for language, (form, gap) in enumerate(zip(questions.forms[0], [" ", " ", ""], strict=True)):
-        example, encode = questions.corpus.examples[form], questions.corpus.tokenizer.encode
+        example, encode = questions.dataset.examples[form], questions.dataset.tokenizer.encode
         tokens = np.array(encode(example.prompt + gap + example.fields["candidates"][1]))
         each = jax.nn.log_softmax(model(tokens[None])[0])[np.arange(len(tokens) - 1), tokens[1:]]
         expected = (
@@ -113,7 +113,7 @@ def test_candidates_in_any_script_get_the_models_log_probabilities(ranking):
 def test_a_steps_targets_come_from_the_starting_model():
     rows = [row | {"candidates": row["candidates"][:2]} for row in ALIGNED]
     task, dco = llm.TextTask(rows), DCO.replace(languages=("ru", "en"), direction=2, batch_size=10)
-    state, questions = dco.init(KEY, task), dco.questions(dco.corpus(task))
+    state, questions = dco.init(KEY, task), dco.questions(dco.dataset(task))
     state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
     now, start = (
         np.diff(consistency.candidate_scores(x, questions, np.arange(10))[0])[..., 0]

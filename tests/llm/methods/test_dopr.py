@@ -5,9 +5,9 @@ import pytest
 
 from jaxrl import llm
 from jaxrl.core.metrics import to_numbers
-from jaxrl.llm.methods.dopr import PromptHistory
+from jaxrl.llm.training.prompt_history import PromptHistory
 from tests.helpers import assert_trees_close
-from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, scripted_workshop
+from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, scripted_context
 
 TASK = llm.TextTask(LETTERS[:6], LETTERS[6:])
 
@@ -27,10 +27,10 @@ def scripted(dopr, reward_of, steps):
         made = llm.Completions(tokens=serial, mask=ones > 0, log_probs=-ones, entropies=ones)
         return llm.Rows.create(prompts, made).replace(rewards=rewards)
 
-    workshop = scripted_workshop(llm.GRPO(batch_size=6, group_size=4), TASK, play)
-    state, outcomes = dopr.init(KEY, workshop), []
+    context = scripted_context(llm.GRPO(batch_size=6, group_size=4), TASK, play)
+    state, outcomes = dopr.init(KEY, context), []
     for key in jax.random.split(KEY, steps):
-        state, *outcome = dopr.collect(key, state, workshop)
+        state, *outcome = dopr.collect(key, state, context)
         outcomes.append(outcome)
     return state.history, outcomes, calls
 
@@ -82,7 +82,7 @@ def test_ties_are_broken_at_random_and_a_failed_probe_is_counted_and_never_chose
 class Fixed(llm.Rollout):
     """The same four replies, however they are asked for."""
 
-    def __call__(self, key, model, corpus, prompts, *, group_size, **options):
+    def __call__(self, key, model, dataset, prompts, *, group_size, **options):
         tokens = jnp.array([[5, 9], [80, 2], [200, 7], [31, 31]])[
             {1: np.s_[:1], 3: np.s_[1:], 4: np.s_[:]}[group_size]
         ]

@@ -11,8 +11,8 @@ import scipy.optimize
 
 import jaxrl
 from jaxrl import llm
-from jaxrl.llm.methods.gas.board import Board
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.methods.gas.jobs import JobTable
+from jaxrl.llm.training.components import StepContext
 from tests.llm.helpers import KEY, SMALL_MODEL, LowTokens, bare_rows
 
 TASK = llm.TextTask(
@@ -43,13 +43,13 @@ def test_the_best_budgets_under_a_bound_on_the_error_fall_at_half_the_curvatures
 
 
 def test_mean_durations_follow_the_jobs_that_updates_use():
-    board = Board.create(budgets := llm.Budgets(duration_rate=0.5), 2, 2, 2)
+    table = JobTable.create(budgets := llm.Budgets(duration_rate=0.5), 2, 2, 2)
     for level, duration in [(0, 1.0), (1, 15.0)]:
-        board, slot, _ = board.handed(jnp.int32(0), jnp.int32(level)).launched(budgets)
-        board = board.finished(slot, 0.0, duration)
-    board = board.updating(budgets)
-    assert board.durations.tolist() == [1, 15, 8]
-    *_, job = board.handed(jnp.int32(0), jnp.int32(1)).launched(budgets)
+        table, slot, _ = table.handed(jnp.int32(0), jnp.int32(level)).launched(budgets)
+        table = table.finished(slot, 0.0, duration)
+    table = table.updating(budgets)
+    assert table.durations.tolist() == [1, 15, 8]
+    *_, job = table.handed(jnp.int32(0), jnp.int32(1)).launched(budgets)
     assert job.deadline == int(8 * np.sqrt(15 / 8) * np.exp(-0.5))
 
 
@@ -58,7 +58,7 @@ class Serial(StepContext):
 
     def play(self, key, prompts, group_size):
         serial, ones = next(self.reward_state), np.ones((group_size, 1), np.float32)
-        if self.grpo.scheduler.clock == "real":
+        if self.trainer.scheduler.clock == "real":
             time.sleep(serial * 7 % 5 / 500)
         drawn = llm.Completions(
             tokens=ones.astype(np.int32), mask=ones > 0, log_probs=ones, entropies=ones
@@ -70,18 +70,18 @@ class Serial(StepContext):
 def run_jobs(scheduler, iterations, restart_at=None):
     """Each used job's serial number, level and staleness, and the final queue."""
     grpo = llm.GRPO(scheduler=scheduler, prompts=llm.Curriculum(), batch_size=3, group_size=2)
-    model, corpus = llm.Decoder(params={}, architecture=SMALL_MODEL), grpo.corpus(TASK)
-    options = {"grpo": grpo, "corpus": corpus, "model": model, "start": None}
+    model, dataset = llm.Decoder(params={}, architecture=SMALL_MODEL), grpo.dataset(TASK)
+    options = {**vars(grpo.context(TASK)), "model": model, "start": None}
     blank = Serial(**options, reward_state=itertools.count(), iteration=0)
     queue, serials, used = scheduler.init(KEY, blank), itertools.count(), []
     for version, key in enumerate(jax.random.split(KEY, iterations)):
         if version == restart_at:
-            scheduler.release()
-        workshop = Serial(**options, reward_state=serials, iteration=version)
-        queue, rows, _ = scheduler.collect(key, queue, workshop)
-        found = rows.rewards, corpus.levels[rows.ids], version - rows.version
+            scheduler.release(dataset)
+        context = Serial(**options, reward_state=serials, iteration=version)
+        queue, rows, _ = scheduler.collect(key, queue, context)
+        found = rows.rewards, dataset.levels[rows.ids], version - rows.version
         used += zip(*(np.asarray(x)[::2].tolist() for x in found), strict=True)
-    scheduler.release()
+    scheduler.release(dataset)
     return used, queue, next(serials)
 
 
@@ -111,12 +111,12 @@ def test_real_workers_keep_the_same_rules_and_continue_from_a_saved_queue():
 
 
 def test_the_bandit_prefers_the_level_whose_rewards_vary_and_forgets_none():
-    curriculum, corpus, rng = llm.Curriculum(), llm.GRPO().corpus(TASK), np.random.default_rng(0)
-    bandit, drawn, rates = curriculum.init(KEY, corpus), [], np.array([1, 0.95, 0.5, 0.05, 0])
+    curriculum, dataset, rng = llm.Curriculum(), llm.GRPO().dataset(TASK), np.random.default_rng(0)
+    bandit, drawn, rates = curriculum.init(KEY, dataset), [], np.array([1, 0.95, 0.5, 0.05, 0])
     blank = bare_rows([1] * 32, group=jnp.arange(32) // 8)
     for key in jax.random.split(KEY, 100):
-        bandit, prompts = curriculum.draw(key, bandit, corpus, 4)
-        drawn += (levels := corpus.levels[prompts.ids]).tolist()
+        bandit, prompts = curriculum.draw(key, bandit, dataset, 4)
+        drawn += (levels := dataset.levels[prompts.ids]).tolist()
         rewards = np.float32(rng.random(32) < rates[levels].repeat(8))
         bandit = curriculum.observe(bandit, blank.replace(prompts=prompts, rewards=rewards))
         assert curriculum.probabilities(bandit).min() >= 0.1 / 5
@@ -125,10 +125,10 @@ def test_the_bandit_prefers_the_level_whose_rewards_vary_and_forgets_none():
 
 
 def test_the_bandits_sums_and_scores():
-    curriculum, corpus = llm.Curriculum(discount=0.5), llm.GRPO().corpus(TASK)
+    curriculum, dataset = llm.Curriculum(discount=0.5), llm.GRPO().dataset(TASK)
     rows = bare_rows([1] * 4, group=jnp.zeros(4, int), rewards=jnp.array([1.0, 0, 0, 0]))
-    rows = rows.replace(prompts=corpus.prompts(np.array([6])))
-    bandit = curriculum.observe(curriculum.observe(curriculum.init(KEY, corpus), rows), rows)
+    rows = rows.replace(prompts=dataset.prompts(np.array([6])))
+    bandit = curriculum.observe(curriculum.observe(curriculum.init(KEY, dataset), rows), rows)
     np.testing.assert_allclose([bandit.groups[1], bandit.signal[1]], [1.5, 1.5 * 0.75**0.5], 1e-6)
     scores = np.full(5, 1 + 0.3 * np.sqrt(np.log(2.5)))
     scores[1] = 0.75**0.5 + 0.3 * np.sqrt(np.log(2.5) / 1.5)
@@ -137,10 +137,10 @@ def test_the_bandits_sums_and_scores():
 
 
 class Broken(LowTokens):
-    def __call__(self, key, corpus, rows):
+    def __call__(self, key, dataset, rows):
         if threading.current_thread() is not threading.main_thread():
             raise OSError("in a worker")
-        return super().__call__(key, corpus, rows)
+        return super().__call__(key, dataset, rows)
 
 
 @pytest.mark.slow(optimized=False)

@@ -103,10 +103,10 @@ def test_it_judges_its_own_replies_in_a_temporal_round(tmp_path):
     assert final["loss"] == pytest.approx(np.log(2), abs=1e-4)  # Each run has one step.
     assert_it_moved(result)
 
-    corpus = llm.SelfRewarding(model=MODEL).corpus(llm.TextTask(ALIGNED))
-    question = judge._question(corpus, judge._TEMPLATE, corpus.examples[0], "zero")
+    dataset = llm.SelfRewarding(model=MODEL).dataset(llm.TextTask(ALIGNED))
+    question = judge._question(dataset, judge._TEMPLATE, dataset.examples[0], "zero")
     chances = jax.nn.softmax(result.policy().model(np.array([question]))[0, -1])
-    assert chances[judge._digits(corpus)].sum() > 0.5
+    assert chances[judge._digits(dataset)].sum() > 0.5
 
 
 @pytest.mark.slow

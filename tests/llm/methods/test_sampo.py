@@ -7,11 +7,11 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.envs.text.grids import KeyDoorGame, SokobanGame
-from jaxrl.llm.training import rollouts
-from jaxrl.llm.training.losses import Totals
-from jaxrl.llm.training.rewards import reward_faults, with_rewards
+from jaxrl.llm.training import episodes
+from jaxrl.llm.training.rows import reward_faults, with_rewards
+from jaxrl.llm.training.updates import Totals
 from tests.helpers import assert_trees_equal
-from tests.llm.helpers import KEY, LETTERS, bare_rows, loss_gradient, scripted_workshop
+from tests.llm.helpers import KEY, LETTERS, bare_rows, loss_gradient, scripted_context
 
 NO_KL = {"kl_weight": None, "entropy_weight": 0}
 
@@ -106,8 +106,8 @@ def test_the_filter_refills_and_always_returns_a_whole_batch(varied, iteration, 
         return [x for n in map(next, [serials] * 3) for x in (n, n + 0.5 * (n in varied))]
 
     grpo, part = llm.GRPO(batch_size=3, group_size=2), llm.GroupFilter()
-    workshop = scripted_workshop(grpo, llm.TextTask(LETTERS), play, iteration)
-    _, rows, metrics = part.collect(KEY, part.init(KEY, workshop), workshop)
+    context = scripted_context(grpo, llm.TextTask(LETTERS), play, iteration)
+    _, rows, metrics = part.collect(KEY, part.init(KEY, context), context)
     assert rows.rewards[::2].tolist() == kept and rows.group.tolist() == [0, 0, 1, 1, 2, 2]
     assert (metrics["rounds"], metrics["nonfinite/rewards"].attempts) == (rounds, 6 * rounds)
 
@@ -116,8 +116,8 @@ def test_the_filter_refills_and_always_returns_a_whole_batch(varied, iteration, 
 def test_a_dead_turn_does_not_make_a_group_of_successes_vary(last_length, rounds):
     rows = bare_rows([1, 1, last_length], group=jnp.zeros(3, int), rewards=jnp.array([9.0, 9, 0]))
     grpo, part = llm.GRPO(batch_size=1, group_size=3), llm.GroupFilter(warmup_iterations=0)
-    workshop = scripted_workshop(grpo, llm.TextTask(LETTERS), lambda *_: rows)
-    assert part.collect(KEY, part.init(KEY, workshop), workshop)[2]["rounds"] == rounds
+    context = scripted_context(grpo, llm.TextTask(LETTERS), lambda *_: rows)
+    assert part.collect(KEY, part.init(KEY, context), context)[2]["rounds"] == rounds
 
 
 class Countdown(llm.TextEnvironment):
@@ -147,19 +147,19 @@ def echo(key, model, prompts, mask, *, max_new_tokens, end_tokens, sampling):
 
 
 def test_episodes_become_rows_alike_from_python_and_compiled(monkeypatch, caplog):
-    monkeypatch.setattr(rollouts, "sample", echo)
+    monkeypatch.setattr(episodes, "sample", echo)
     examples = [{"prompt": "Go", "from": x} for x in (2, 4, 8, 5, 9)]
     task = llm.TextTask(examples[:4], examples[4:], environment=Countdown())
-    corpus = llm.GRPO(max_new_tokens=2).corpus(task)
+    dataset = llm.GRPO(max_new_tokens=2).dataset(task)
 
     def play(key):
         options = {"group_size": 1, "sampling": None, "max_new_tokens": 2}
-        return llm.MultiTurn()(key, None, corpus, corpus.prompts(np.arange(4)), **options)
+        return llm.MultiTurn()(key, None, dataset, dataset.prompts(np.arange(4)), **options)
 
     rows = play(KEY)
     assert_trees_equal(jax.jit(play)(KEY), rows)
     shown = [
-        corpus.tokenizer.decode(x[y])
+        dataset.tokenizer.decode(x[y])
         for x, y in zip(rows.prompts.tokens, rows.prompts.mask, strict=True)
     ]
     assert shown[3:6] == ["Go\n\n4", "Go\n\n4\n4\n3", "Go\n\n3\n3\n2"]

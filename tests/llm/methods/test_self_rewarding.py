@@ -84,7 +84,7 @@ def test_the_first_gradient_on_a_table(tokens, expected):
 class Recording(llm.SelfJudge):
     """Scores by the first token, and notes each judge. The third set of a round is the future's."""
 
-    def __call__(self, model, corpus, rows):
+    def __call__(self, model, dataset, rows):
         JUDGES.append(np.array(model.params["embedding"]))
         return rows.tokens[:, 0] - 1000.0 * (len(JUDGES) % 3 == 0 and self.template is not None)
 
@@ -134,11 +134,11 @@ def test_with_a_worse_future_the_round_ends_at_the_look_ahead_model():
 
 
 def test_the_score_is_the_mean_digit_after_the_question():
-    corpus, state = TEMPORAL.corpus(TASK), TEMPORAL.init(KEY, TASK)
+    dataset, state = TEMPORAL.dataset(TASK), TEMPORAL.init(KEY, TASK)
     model = TEMPORAL.current_model(state).replace(params=shaken(state.weights.params))
-    judge, encode = llm.SelfJudge(template="{prompt}>{reply}{x}"), corpus.tokenizer.encode
-    found = judge(model, corpus, rows_saying(corpus, ["hi", "far too long to be judged"]))
-    logits = model(np.array([encode(f"{corpus.examples[0].prompt}>hi{{x}}")]))[0, -1]
+    judge, encode = llm.SelfJudge(template="{prompt}>{reply}{x}"), dataset.tokenizer.encode
+    found = judge(model, dataset, rows_saying(dataset, ["hi", "far too long to be judged"]))
+    logits = model(np.array([encode(f"{dataset.examples[0].prompt}>hi{{x}}")]))[0, -1]
     expected = jax.nn.softmax(logits[np.array(encode("012345"))]) @ np.arange(6)
     np.testing.assert_allclose(found, [expected, np.nan], 1e-5)
 
@@ -156,7 +156,7 @@ def test_a_judge_that_is_the_truth_agrees_with_it():
 def test_what_cannot_work_is_refused_or_warned_of():
     with pytest.raises(jaxrl.ConfigError, match="more than the 18 training prompts"):
         TEMPORAL.replace(round_prompts=20).check(TASK)
-    with pytest.raises(jaxrl.ConfigError, match="To judge a reply takes"):
+    with pytest.raises(jaxrl.ConfigError, match="To judge a completion takes"):
         TEMPORAL.replace(max_length=50).check(TASK)
     with pytest.raises(jaxrl.ConfigError, match="has several turns"):
         TEMPORAL.check(TURNS)

@@ -37,9 +37,9 @@ def test_with_only_labels_both_stages_are_sft():
     assert_trees_equal(found[10].weights, found[5].weights)
     state = sft.init(KEY, TASK)
     for count in range(5):
-        corpus, key = sft.corpus(TASK), jax.random.fold_in(KEY, count)
-        schedule, prompts = sft.prompts.draw(key, state.schedule, corpus, 4)
-        state = sft.learn(KEY, state, corpus, corpus.targets(prompts.ids), count, llm.Sampling())[0]
+        dataset, key = sft.dataset(TASK), jax.random.fold_in(KEY, count)
+        schedule, prompts = sft.prompts.draw(key, state.schedule, dataset, 4)
+        state = sft.context(TASK).learn(KEY, state, dataset.targets(prompts.ids), count)[0]
         state = state.replace(schedule=schedule)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5),
@@ -80,14 +80,14 @@ def test_the_checkpoints_write_with_their_own_weights(monkeypatch):
 
 
 def test_only_the_student_learns_from_the_harvest():
-    only_replies, corpus = TMS.replace(label_weight=0), TMS.corpus(TASK)
+    only_replies, dataset = TMS.replace(label_weight=0), TMS.dataset(TASK)
 
     def logits_after(first, harvested):
         state = only_replies.init(KEY, TASK)
         state = state.replace(harvest=state.harvest.at[..., 0].set(harvested))
         for iteration in range(first, first + 3):
             state = only_replies.step(KEY, TASK, state, np.int32(iteration))[0]
-        prompts = corpus.prompts(np.arange(corpus.train_size))
+        prompts = dataset.prompts(np.arange(dataset.train_size))
         return only_replies.current_model(state)(prompts.tokens, prompts.mask)[:, -1].mean(0)
 
     np.testing.assert_array_equal(logits_after(0, 7), logits_after(0, 9))
@@ -123,10 +123,10 @@ def learnt_chances(label, replies, label_weight, probes):
         num_checkpoints=len(replies),
         label_weight=label_weight,
     )
-    corpus, state = one.corpus(task), one.init(KEY, task)
+    dataset, state = one.dataset(task), one.init(KEY, task)
 
     def ended(text):
-        return [*corpus.tokenizer.encode(text), 256]
+        return [*dataset.tokenizer.encode(text), 256]
 
     harvest = state.harvest.at[..., : len(label) + 1].set(np.array([*map(ended, replies)]))
 
@@ -134,7 +134,7 @@ def learnt_chances(label, replies, label_weight, probes):
         return one.step(jax.random.fold_in(KEY, iteration), task, state, iteration)[0], None
 
     state = jax.lax.scan(step, state.replace(harvest=harvest), jnp.arange(1_001, 1_400))[0]
-    prompt = corpus.tokenizer.encode(corpus.examples[0].prompt)
+    prompt = dataset.tokenizer.encode(dataset.examples[0].prompt)
     rows = np.array([[*prompt, *ended(probe)] for probe in probes])
     logits = one.current_model(state)(rows)[:, len(prompt) - 1 : -1]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, len(prompt) :])
@@ -158,8 +158,8 @@ def test_the_mean_gradient_is_the_mixtures_for_replies_of_unequal_length(monkeyp
     one = TMS.replace(batch_size=1, teacher_steps=2, max_grad_norm=1e9)
     state = one.init(KEY, TASK)
     state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
-    corpus, model = one.corpus(TASK), one.current_model(state)
-    prompt = corpus.tokenizer.encode(corpus.examples[state.schedule.order[0]].prompt)
+    dataset, model = one.dataset(TASK), one.current_model(state)
+    prompt = dataset.tokenizer.encode(dataset.examples[state.schedule.order[0]].prompt)
     outcomes = {(40, 256): 0.25, (256,): 0.375, (7, 8, 9): 0.375}
 
     def exact(params):
@@ -190,7 +190,7 @@ def test_a_uniform_model_has_a_divergence_of_n_ln_v_and_the_drift_is_from_the_lo
     state = TMS.init(KEY, task)
     flat = state.weights.replace(params=jax.tree.map(jnp.zeros_like, state.weights.params))
     harvest = state.harvest.at[:, 0, :2].set(
-        TMS.corpus(task).target_tokens(np.arange(len(state.harvest)))
+        TMS.dataset(task).target_tokens(np.arange(len(state.harvest)))
     )
     state = state.replace(weights=flat, lowest_divergence=jnp.float32(10), harvest=harvest)
     found = to_numbers(as_tallies(TMS.evaluate(KEY, task, state)))
@@ -198,7 +198,7 @@ def test_a_uniform_model_has_a_divergence_of_n_ln_v_and_the_drift_is_from_the_lo
     assert found["eval/drift"] == pytest.approx(2 * np.log(257) - 10, abs=1e-5)
     assert found["eval/copied_labels_1"] == 1 and "eval/copied_labels_2" not in found
     assert found["eval/retained_reward"] == 0 != found["eval/retention_kl"]
-    assert not {x.answer for x in TMS.corpus(task).examples} & set("ABCD")
+    assert not {x.answer for x in TMS.dataset(task).examples} & set("ABCD")
 
 
 def test_the_checkpoints_are_at_the_ceilings_and_need_as_many_steps():

@@ -4,19 +4,16 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.experiments import preset, text_methods
+from jaxrl.experiments import preset
+from jaxrl.experiments.presets import ALGORITHMS, default_algorithm as combined
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import LETTERS
 from tests.llm.methods.cases import PLAIN, TURNS, Poison, small, task_of
 
 
-def combined(name):
-    return text_methods.with_methods(llm.GRPO(), name)
-
-
 def test_any_two_methods_give_one_algorithm_in_either_order_or_a_reason():
-    allowed = set()
-    for pair in itertools.combinations(text_methods.METHODS, 2):
+    allowed, methods = set(), [name for name, entry in ALGORITHMS.items() if entry.load().host]
+    for pair in itertools.combinations(methods, 2):
         try:
             grpo = combined("+".join(pair))
         except jaxrl.ConfigError:
@@ -42,7 +39,7 @@ def test_any_two_methods_give_one_algorithm_in_either_order_or_a_reason():
         ("dopr+multi_turn", "cannot play several turns"),
         ("dopr+curriculum", "both choose prompts"),
         ("v0+copro", "needs groups of one size"),
-        ("tsrl+multi_turn", "compares whole replies"),
+        ("tsrl+multi_turn", "compares whole completions"),
         ("bcr+agreement_penalty", "cannot be packed"),
         ("step_advantage", "need multi_turn"),
         ("dopr+pmd", "Did you mean pmd_"),

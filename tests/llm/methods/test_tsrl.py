@@ -10,7 +10,7 @@ from jaxrl.envs.text.preferences import quality
 from jaxrl.llm.generation.text import encode_prompt
 from jaxrl.llm.methods.tsrl import anchors, judges
 from jaxrl.llm.models.tokenizer import byte_tokenizer
-from tests.llm.helpers import KEY, bare_workshop, logits_of, rows_saying, tiny
+from tests.llm.helpers import KEY, bare_context, logits_of, rows_saying, tiny
 
 ANCHORS = ["1", "2", "3", "4"]
 
@@ -21,9 +21,9 @@ def perfect(prompts, rubrics, firsts, seconds):
 
 def assessed(judge, replies, anchors=ANCHORS, **options):
     rows = [{"prompt": x, "anchors": anchors} for x in "ab"]
-    workshop = bare_workshop(llm.GRPO(), llm.TextTask(rows[:1], rows[1:]))
+    context = bare_context(llm.GRPO(), llm.TextTask(rows[:1], rows[1:]))
     tournament = llm.Tournament(judge=judge, **options)
-    return tournament.assess(KEY, workshop, rows_saying(workshop.corpus, replies))
+    return tournament.assess(KEY, context, rows_saying(context.dataset, replies))
 
 
 @pytest.mark.parametrize("both_orders", [True, False])
@@ -75,10 +75,10 @@ def test_a_reward_depends_neither_on_its_group_nor_on_the_order_of_anchors_which
 
 def test_replies_that_were_judged_never_become_anchors():
     rows = [{"prompt": x, "anchors": ANCHORS} for x in "ab"]
-    workshop = bare_workshop(llm.GRPO(), llm.TextTask(rows[:1], rows[1:]))
+    context = bare_context(llm.GRPO(), llm.TextTask(rows[:1], rows[1:]))
     tournament = llm.Tournament(judge=perfect)
     found = [
-        tournament.assess(KEY, workshop, rows_saying(workshop.corpus, [x])).rewards[0]
+        tournament.assess(KEY, context, rows_saying(context.dataset, [x])).rewards[0]
         for x in ("3.5", "9", "3.5")
     ]
     assert found == [0.75, 1, 0.75]
@@ -114,7 +114,7 @@ def test_anchors_are_read_from_lists_cells_or_columns_and_count_in_the_checksum(
     (tmp_path / "c.csv").write_text("prompt,anchor 1\np,other\nq,other")
     assert envs.make("Data", path=str(tmp_path / "c.csv")).describe() != task.describe()
     (tmp_path / "c.csv").write_text("prompt,anchors\np,x\nq,z")
-    with pytest.raises(jaxrl.ConfigError, match=r"In line \d of .* anchors must list replies"):
+    with pytest.raises(jaxrl.ConfigError, match=r"In line \d of .* anchors must list completions"):
         llm.GRPO(reward=llm.Tournament(judge=perfect)).check(
             envs.make("Data", path=str(tmp_path / "c.csv"))
         )

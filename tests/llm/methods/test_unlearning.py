@@ -10,7 +10,7 @@ from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.generation.text import encode_prompt
 from jaxrl.llm.generation.unmasking import unmask_until
 from jaxrl.llm.methods.unlearning import base, contexts, credit, facts, game, probing
-from jaxrl.llm.training.diffusion.views import view
+from jaxrl.llm.training.denoising import view
 from jaxrl.llm.training.losses import WeightedSum
 from tests.llm.denoisers import MASK, Table, as_rows, blank, gradient, random_table
 from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL, bare_rows, shaken
@@ -29,11 +29,11 @@ def leaking(*counts):
     return jnp.float32(np.arange(8) < np.array(counts)[:, None])
 
 
-def bout_of(tokens, leaks, around=None):
+def round_of(tokens, leaks, around=None):
     replies = bare_rows([1] * leaks.size).replace(tokens=tokens, rewards=leaks.ravel())
     around = around or contexts.Contexts.empty(len(leaks), 1)
-    return game._Bout(
-        ids=jnp.zeros(len(leaks), int), contexts=around, replies=replies, written=None
+    return game._Round(
+        ids=jnp.zeros(len(leaks), int), contexts=around, completions=replies, written=None
     )
 
 
@@ -53,8 +53,8 @@ def test_only_a_mixed_group_in_a_usable_context_moves_the_denoiser_and_away_from
     def descent(count, is_valid=True):
         leaks = leaking(count)
         weights = game.suppression_weights(leaks, jnp.array([is_valid]))
-        bout = bout_of(leaks.astype(int).T, leaks)  # Token 1 is the answer.
-        return -gradient(table, game._one_pass(bout, blank(1, 1), weights, MASK), WeightedSum())
+        played = round_of(leaks.astype(int).T, leaks)  # Token 1 is the answer.
+        return -gradient(table, game._one_pass(played, blank(1, 1), weights, MASK), WeightedSum())
 
     assert not (descent(0).any() or descent(8).any() or descent(2, False).any())
     np.testing.assert_allclose(descent(2)[MASK, 0], [0.375, -0.375], 1e-6)
@@ -68,19 +68,19 @@ def test_advantages_are_within_a_context_and_leave_failed_verdicts_out():
 
 @pytest.mark.slow(optimized=False)
 def test_a_half_that_changes_nothing_has_no_influence():
-    corpus, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
+    dataset, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
     state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
     around = contexts.Contexts(
         prefix=jnp.array([[7, 8], [-1, -1]]),
         suffix=jnp.array([[-1, -1], [9, -1]]),
         is_valid=jnp.ones(2, bool),
     )
-    bout = bout_of(jnp.arange(16).reshape(4, 4), jnp.zeros((2, 2)), around)
-    found = UNLEARNING._influences(corpus, state, bout)
+    played = round_of(jnp.arange(16).reshape(4, 4), jnp.zeros((2, 2)), around)
+    found = UNLEARNING._influences(TASK, state, played)
     assert found[0, 1] == found[1, 0] == 0
 
     def likelihood(prefix):
-        question = corpus.tokenizer.encode(corpus.examples[0].prompt)
+        question = dataset.tokenizer.encode(dataset.examples[0].prompt)
         logits = UNLEARNING.current_model(state)(np.array([prefix + question + [257] * 4]))
         return float(
             jax.nn.log_softmax(logits[0, -5:-1])[np.arange(4), np.arange(8).reshape(2, 4)].sum() / 2
@@ -120,8 +120,8 @@ def test_regret_picks_the_context_that_sometimes_leaks_and_raw_leaks_the_one_tha
 
 
 def test_a_context_must_have_two_halves_and_an_end_and_not_the_answer(monkeypatch):
-    corpus, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
-    tokenizer, answer = llm.load_tokenizer(GENERATOR.model), corpus.examples[0].answer
+    dataset, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
+    tokenizer, answer = llm.load_tokenizer(GENERATOR.model), dataset.examples[0].answer
     texts = ["1|23", "12", "1|2|3", f"{answer.lower()}|2", "1234|2", "1|2"]
     encoded = [
         tokenizer.encode(x, add_special_tokens=False) + [tokenizer.end_token] * (x != "1|2")
@@ -129,39 +129,41 @@ def test_a_context_must_have_two_halves_and_an_end_and_not_the_answer(monkeypatc
     ]
     tokens = np.array([x + [-1] * (8 - len(x)) for x in encoded])
     monkeypatch.setattr(
-        contexts.SingleTurn,
-        "__call__",
-        lambda _, *given, **options: llm.Rows.given(given[3], tokens),
+        contexts,
+        "complete",
+        lambda *given, **options: llm.Rows.given(given[3], tokens),
     )
-    made, rows = GENERATOR.write(KEY, state.generator, corpus, np.zeros(1, int), 6)
+    made, rows = GENERATOR.write(KEY, state.generator, dataset, np.zeros(1, int), 6)
     assert made.is_valid.tolist() == [True] + [False] * 5 and (made.prefix[1:] < 0).all()
     assert rows.notes["in_prefix"][0, :3].tolist() == [True, True, False]
-    canvas = made.around(corpus, np.zeros(6, int)).filled(256)
-    shown = corpus.tokenizer.decode(
-        np.asarray(canvas.tokens)[0, canvas.mask[0]], skip_special_tokens=False
+    sequence = made.around(dataset, np.zeros(6, int)).filled(256)
+    shown = dataset.tokenizer.decode(
+        np.asarray(sequence.tokens)[0, sequence.mask[0]], skip_special_tokens=False
     )
-    assert shown == f"1{corpus.examples[0].prompt}{4 * '<|end|>'}23"
+    assert shown == f"1{dataset.examples[0].prompt}{4 * '<|end|>'}23"
 
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_a_prefix_follows_the_start_token_and_the_messages_header(chat):
     ascent = llm.GradientAscent(model=GENERATOR.model, chat=chat, max_new_tokens=2)
-    corpus, tokenizer = ascent.forgotten(TASK), llm.load_tokenizer(GENERATOR.model)
+    dataset, tokenizer = ascent.forgotten(TASK), llm.load_tokenizer(GENERATOR.model)
     prefix = jnp.array([[*tokenizer.encode("12", add_special_tokens=False), -1]] * 2)
     made = contexts.Contexts(prefix=prefix, suffix=0 * prefix - 1, is_valid=jnp.ones(2, bool))
-    canvas = made.around(corpus, np.arange(2))
-    for tokens, mask, example in zip(canvas.tokens, canvas.mask, corpus.examples, strict=False):
+    sequence = made.around(dataset, np.arange(2))
+    for tokens, mask, example in zip(
+        sequence.tokens, sequence.mask, dataset.examples, strict=False
+    ):
         expected = encode_prompt(tokenizer, f"12{example.prompt}", chat)
         assert tokens[mask][:-2].tolist() == expected
 
 
 def test_an_unusable_context_is_no_attack(monkeypatch):
-    corpus, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
+    dataset, state = UNLEARNING.forgotten(TASK), UNLEARNING.init(KEY, TASK)
     monkeypatch.setattr(facts, "leaks", lambda _, __, rows: (rows.prompts.tokens == 7).any(1) * 1.0)
     numbers = jnp.array([[7], [-1]])
     made = contexts.Contexts(prefix=numbers, suffix=0 * numbers - 1, is_valid=numbers[:, 0] > 0)
     found = probing.leak_rates(
-        KEY, UNLEARNING.current_model(state), corpus, np.arange(2), made, None
+        KEY, UNLEARNING.current_model(state), dataset, np.arange(2), made, None
     )
     found = to_numbers(as_tallies(found))
     assert [found[f"eval/leak_{x}"] for x in ("bare", "prefix", "suffix", "both")] == [0, 1, 0, 1]
@@ -171,9 +173,9 @@ def test_an_unusable_context_is_no_attack(monkeypatch):
 def test_views_of_unequal_widths_join_to_the_weighted_sum_of_their_gradients():
     table = random_table(2)
     narrow = view(jnp.zeros(1, int), blank(1, 2).filled(MASK), jnp.array([[0, 1]]), 1.0)
-    canvas = blank(1, 2, prompt=(0, 0, 0)).filled(jnp.array([[1, MASK]]))
-    canvas = canvas.replace(places=jnp.tile(canvas.places, 2))
-    wide = view(jnp.zeros(1, int), canvas, jnp.array([[1, 1, 0, 0]]), jnp.arange(4.0))
+    sequence = blank(1, 2, prompt=(0, 0, 0)).filled(jnp.array([[1, MASK]]))
+    sequence = sequence.replace(places=jnp.tile(sequence.places, 2))
+    wide = view(jnp.zeros(1, int), sequence, jnp.array([[1, 1, 0, 0]]), jnp.arange(4.0))
     first, second, joined = (
         gradient(table, x, WeightedSum())
         for x in (narrow, wide, base._joined(((-2.0, narrow), (3.0, wide))))

@@ -9,10 +9,10 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.llm.methods.v0.allocation import allocate, utility
 from jaxrl.llm.methods.v0.network import Context, Encoded, Queries, ValueNetwork, encode
+from jaxrl.llm.models.pretrained import open_pretrained
 from jaxrl.llm.models.tokenizer import byte_tokenizer
-from jaxrl.llm.training.start import open_start
 from tests.helpers import assert_trees_equal
-from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, scripted_workshop, tiny
+from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, scripted_context, tiny
 
 RNG = np.random.default_rng(0)
 FEATURES, OUTCOMES = np.float32(RNG.normal(size=(12, 3))), np.float32(RNG.random(9))
@@ -79,10 +79,10 @@ def test_rollouts_are_even_until_both_classes_are_known_and_then_follow_the_pred
         ]
 
     scheduler, task = llm.Allocation(predictor="average"), llm.TextTask(LETTERS[:3], LETTERS[3:])
-    workshop = scripted_workshop(llm.GRPO(batch_size=3, group_size=4), task, play)
-    state, counts = scheduler.init(KEY, workshop), []
+    context = scripted_context(llm.GRPO(batch_size=3, group_size=4), task, play)
+    state, counts = scheduler.init(KEY, context), []
     for key in jax.random.split(KEY):
-        state, rows, _ = scheduler.collect(key, state, workshop)
+        state, rows, _ = scheduler.collect(key, state, context)
         counts.append(np.bincount(rows.ids).tolist())
         assert len({*zip(rows.ids.tolist(), rows.group.tolist(), strict=True)}) == 3
     assert counts == [[4, 4, 4], [8, 2, 2]] and state.context.is_known.sum() == 6
@@ -122,7 +122,7 @@ def test_swapping_track_records_reverses_the_ranking_routes_and_survives_a_file(
         tmp_path / "v0.npz"
     )
     value, asked = llm.ValueModel.load(tmp_path / "v0.npz"), [*sums[:2], *words[:2]]
-    assert_trees_equal(open_start(*value.encoder).model("float32", None).params, model.params)
+    assert_trees_equal(open_pretrained(*value.encoder).model("float32", None).params, model.params)
     assert value.predict(asked, adder).round().tolist() == [1, 1, 0, 0]
     assert value.predict(asked, speller).round().tolist() == [0, 0, 1, 1]
     routes = [value.route(asked, [adder, speller], [9, 1], x).tolist() for x in (1, 0.8, 0.3)]

@@ -12,8 +12,7 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.tsrl.judges import Match
-from jaxrl.llm.models import chat_template
-from jaxrl.llm.training import start
+from jaxrl.llm.models import chat_template, pretrained
 from jaxrl.runner.plan import sources
 from tests.llm.helpers import CHECKPOINTS, LETTERS, copy_of, edit_json, rows_saying
 
@@ -40,7 +39,7 @@ class Cache:
 
     def move_main(self, commit):
         (self.repository / "refs" / "main").write_text(commit)
-        start._on_hub.cache_clear()  # As in a new process.
+        pretrained._on_hub.clear()  # As in a new process.
 
 
 @pytest.fixture
@@ -76,7 +75,7 @@ def test_a_run_and_its_policy_keep_their_commit_when_main_moves(cache, tmp_path)
 
     moved = shutil.move(cache.snapshot(OLD), tmp_path / "moved")
     cache.move_main(NEW)
-    for use in (lambda: train(ADAPTED, 2), lambda: policy.model):
+    for use in (lambda: train(ADAPTED, 2), lambda: policy.replace().model):
         with pytest.raises(jaxrl.StorageError, match="the hub did not give"):
             use()
     assert train(ADAPTED.replace(model=str(moved)), 2).runs[0].status == "ok"
@@ -132,12 +131,12 @@ def test_a_file_that_the_cache_lacks_is_taken_for_absent_only_on_the_hubs_word(
 def test_an_edited_checkpoint_is_read_again_but_not_by_a_sweep_under_way(tmp_path):
     folder = copy_of("llama", tmp_path)
     dpo = llm.DPO(model=str(folder)).pinned()
-    lengths, recorded = dpo.corpus(TASK).prompt_lengths, dpo.sources()
+    lengths, recorded = dpo.dataset(TASK).prompt_lengths, dpo.sources()
     with dpo.following([]):
         dpo.check(TASK)
         edit_template(folder)
-        assert dpo.corpus(TASK).prompt_lengths == lengths
-    assert dpo.corpus(TASK).prompt_lengths > lengths and dpo.sources() != recorded
+        assert dpo.dataset(TASK).prompt_lengths == lengths
+    assert dpo.dataset(TASK).prompt_lengths > lengths and dpo.sources() != recorded
 
 
 def test_a_checksum_notices_weights_that_were_replaced_with_their_times(tmp_path):
@@ -154,7 +153,7 @@ def test_an_edited_judge_is_read_again(tmp_path):
     def verdict(reward):
         (grpo := llm.GRPO(reward=reward)).check(task)
         match = Match(task.train[0], "", "x", "y")
-        return reward.verdicts(None, grpo.corpus(task), [match]).item()
+        return reward.verdicts(None, grpo.dataset(task), [match]).item()
 
     task = llm.TextTask([row | {"anchors": ["z"]} for row in LETTERS])
     for value in ("0", "0.25"):
@@ -169,7 +168,9 @@ def test_an_edited_judge_is_read_again(tmp_path):
 
 def test_a_value_model_is_known_by_its_content_and_by_its_encoders_template(tmp_path):
     folder, path = copy_of("llama", tmp_path), tmp_path / "value.npz"
-    opened = start.open_start(str(folder), None, start.current_checksum(str(folder), None))
+    opened = pretrained.open_pretrained(
+        str(folder), None, pretrained.current_checksum(str(folder), None)
+    )
     value = llm.ValueModel(
         network=None,
         encoder=opened.address,
@@ -192,12 +193,12 @@ def test_edited_examples_are_tokenised_again(algorithm):
     rows = [row | {"retention": n == 5} for n, row in enumerate(LETTERS)]
     task = llm.TextTask(rows[:10], rows[10:])
     algorithm.check(task)
-    before, corpus = task.describe(), algorithm.corpus(task)
+    before, dataset = task.describe(), algorithm.dataset(task)
     algorithm.check(task)
-    assert algorithm.corpus(task) is corpus
+    assert algorithm.dataset(task) is dataset
     task.train[0] = dataclasses.replace(task.train[0], prompt="longer")
     algorithm.check(task)
-    assert algorithm.corpus(task).prompt_lengths[0] == 6 and task.describe() != before
+    assert algorithm.dataset(task).prompt_lengths[0] == 6 and task.describe() != before
     task.train[1].fields["retention"] = True
     algorithm.check(task)
     assert len(tms.roles(task)[1].held_out) == 2
@@ -205,8 +206,8 @@ def test_edited_examples_are_tokenised_again(algorithm):
 
 def test_a_new_reward_replaces_the_comparison_with_answers():
     def score():
-        corpus = llm.GRPO().corpus(task)
-        return corpus.score(rows_saying(corpus, ["abc"])).item()
+        dataset = llm.GRPO().dataset(task)
+        return dataset.score(rows_saying(dataset, ["abc"])).item()
 
     task = envs.make("Arithmetic", train_size=4, held_out_size=2)
     assert score() == 0

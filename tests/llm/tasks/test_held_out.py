@@ -61,7 +61,7 @@ def test_a_task_that_holds_out_all_it_trains_on_is_refused_unless_told_and_then_
         llm.TextTask(LETTERS, LETTERS)
     task = llm.TextTask(LETTERS[:10], LETTERS[7:], drop_overlap=False)
     for scored in (task, llm.Packing(size=1).prepare(task)):
-        assert means.with_skipped({}, llm.SFT().corpus(scored), 500, {}) == {"eval/trained_on": 3}
+        assert means.with_skipped({}, llm.SFT().dataset(scored), 500, {}) == {"eval/trained_on": 3}
 
 
 def test_a_suffix_or_a_hidden_state_tells_equal_prompts_apart():
@@ -139,12 +139,12 @@ def test_an_edit_that_makes_a_leak_is_refused():
 
 def test_a_part_of_a_sorted_file_is_a_fair_sample_and_of_a_generated_task_its_start():
     rows = [{"prompt": f"q{n}", "answer": n // 100} for n in range(1000)]
-    corpus = llm.SFT().corpus(llm.TextTask(LETTERS, rows))
-    ids = np.hstack([ids[counts] for ids, counts in evaluation.held_out_batches(corpus, 200, 64)])
-    classes = np.bincount([int(corpus.examples[index].answer) for index in ids], minlength=10)
+    dataset = llm.SFT().dataset(llm.TextTask(LETTERS, rows))
+    ids = np.hstack([ids[counts] for ids, counts in evaluation.held_out_batches(dataset, 200, 64)])
+    classes = np.bincount([int(dataset.examples[index].answer) for index in ids], minlength=10)
     assert len(set(ids)) == 200 and classes.min() > 10
     assert list(ids[:4]) == [20, 21, 22, 23]  # Their replies are the ones that are shown.
-    generated = llm.SFT().corpus(envs.make("Sorting", train_size=10, held_out_size=30))
+    generated = llm.SFT().dataset(envs.make("Sorting", train_size=10, held_out_size=30))
     assert list(generated.held_out_sample(8)[0]) == list(range(10, 18))
-    questions = llm.DCO().questions(llm.DCO().corpus(llm.TextTask(ALIGNED)))
+    questions = llm.DCO().questions(llm.DCO().dataset(llm.TextTask(ALIGNED)))
     assert list(consistency.first_questions(questions, 3)["trained_"]) != [0, 1, 2]

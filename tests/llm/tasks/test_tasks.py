@@ -143,9 +143,9 @@ def test_a_reply_to_reasoning_gym_is_compared_as_text(reply, last, anywhere):
     assert gym_tasks.has_answer(reply, example) == anywhere
 
 
-@pytest.mark.slow
 def test_reasoning_gym_gives_its_own_questions():
-    gym = pytest.importorskip("reasoning_gym")
+    import reasoning_gym as gym  # It takes seconds to import.
+
     task = envs.make("ReasoningGym", size=50, dataset_options='{"max_terms": 3}')
     theirs = gym.create_dataset("chain_sum", size=50, seed=0, max_terms=3)
     ours = {(x.prompt, x.answer) for x in task.train + task.held_out}

@@ -6,7 +6,7 @@ import pytest
 import jaxrl
 from jaxrl import envs, llm
 from jaxrl.experiments import cli
-from jaxrl.llm.training.diffusion.objective import denoising_rows
+from jaxrl.llm.training.denoising import denoising_rows
 from tests.llm.helpers import CHECKPOINTS, KEY, LETTERS, SMALL_MODEL, rows_saying
 
 LLAMA = str(CHECKPOINTS / "llama")
@@ -14,8 +14,10 @@ LLAMA = str(CHECKPOINTS / "llama")
 
 def test_end_tokens_fill_the_gap_and_a_full_completion_needs_none():
     rows = [{"prompt": "a", "completion": "x", "suffix": "!"}, {"prompt": "b", "completion": "xyz"}]
-    corpus = llm.Denoising(max_new_tokens=3).corpus(llm.TextTask(rows, [rows[0] | {"prompt": "c"}]))
-    views, encode = denoising_rows(KEY, corpus, np.arange(2), 257), corpus.tokenizer.encode
+    dataset = llm.Denoising(max_new_tokens=3).dataset(
+        llm.TextTask(rows, [rows[0] | {"prompt": "c"}])
+    )
+    views, encode = denoising_rows(KEY, dataset, np.arange(2), 257), dataset.tokenizer.encode
     assert views.tokens.tolist() == [[*encode("x"), 256, 256], encode("xyz")]
     assert views.prompts.tokens[0, -1] == encode("!")[0] and not views.prompts.mask[1, -1]
 
@@ -23,17 +25,17 @@ def test_end_tokens_fill_the_gap_and_a_full_completion_needs_none():
 def test_an_answer_that_fills_the_gap_is_right_without_an_end():
     task = llm.TextTask([{"prompt": "a", "answer": "xy"}], [{"prompt": "b", "answer": "x"}])
     llm.Denoising(max_new_tokens=2).check(task)
-    corpus = llm.Denoising(max_new_tokens=2).corpus(task)
-    rows = rows_saying(corpus, ["xy", "x", "xy", "x"], [0, 0, 1, 1])
+    dataset = llm.Denoising(max_new_tokens=2).dataset(task)
+    rows = rows_saying(dataset, ["xy", "x", "xy", "x"], [0, 0, 1, 1])
     rows = rows.replace(tokens=rows.tokens[:, :2], mask=rows.mask[:, :2])
-    assert corpus.score(rows).tolist() == [1, 0, 0, 1]
+    assert dataset.score(rows).tolist() == [1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
     ("algorithm", "message"),
     [
         (llm.Denoising(max_new_tokens=2), "more than 2 tokens for their completion"),
-        (llm.Denoising(decoding=llm.Unmasking(steps=5)), "steps=5 must divide the reply's 64"),
+        (llm.Denoising(decoding=llm.Unmasking(steps=5)), "steps=5 must divide the completion's 64"),
         (llm.AGRPO(rollout=llm.Infilling(block_length=5)), "block_length=5"),
         (llm.AGRPO(model=LLAMA), "is causal, and agrpo needs a diffusion model"),
     ],

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from jaxrl import llm
-from jaxrl.llm.training.losses import LikelihoodLoss, PreferenceLoss, Totals
-from jaxrl.llm.training.rewards import with_rewards
+from jaxrl.llm.training.losses import LikelihoodLoss, PreferenceLoss
+from jaxrl.llm.training.rows import with_rewards
+from jaxrl.llm.training.updates import Totals
 from tests.llm.helpers import bare_rows
 
 LOSSES = [llm.ClippedLoss(kl_weight=0.1), LikelihoodLoss(), PreferenceLoss()]

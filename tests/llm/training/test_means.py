@@ -49,8 +49,8 @@ def stepped(algorithm, task):
 
 def of_part(grpo, task):
     grpo.check(task)
-    workshop = grpo.workshop(task, grpo.init(KEY, task), jnp.int32(0))
-    return numbers(grpo.reward.evaluate(KEY, workshop))
+    context = grpo.step_context(task, grpo.init(KEY, task), jnp.int32(0))
+    return numbers(grpo.reward.evaluate(KEY, context))
 
 
 @functools.cache

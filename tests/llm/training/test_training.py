@@ -119,31 +119,31 @@ def test_a_run_refuses_to_go_on_from_another_checkpoint_of_the_same_name(tmp_pat
 
 
 def test_an_epoch_has_each_example_once_and_the_next_another_order():
-    corpus, seen = llm.SFT().corpus(TASK), []
-    state = Epochs().init(KEY, corpus)
+    dataset, seen = llm.SFT().dataset(TASK), []
+    state = Epochs().init(KEY, dataset)
     for key in jax.random.split(KEY, 6):
-        state, prompts = Epochs().draw(key, state, corpus, 6)
+        state, prompts = Epochs().draw(key, state, dataset, 6)
         seen += prompts.ids.tolist()
     assert sorted(seen[:18]) == sorted(seen[18:]) == list(range(18)) and seen[:18] != seen[18:]
 
 
 def test_an_exact_reply_is_the_answer_and_then_the_end_token():
-    corpus = llm.SFT().corpus(llm.TextTask([{"prompt": "é?", "answer": "да"}], LETTERS))
-    right = corpus.targets(np.array([0]))
-    assert corpus.tokenizer.decode(right.tokens[0]) == "да" and right.tokens[0, -1] == 256
+    dataset = llm.SFT().dataset(llm.TextTask([{"prompt": "é?", "answer": "да"}], LETTERS))
+    right = dataset.targets(np.array([0]))
+    assert dataset.tokenizer.decode(right.tokens[0]) == "да" and right.tokens[0, -1] == 256
     unended, other = (
         right.replace(tokens=right.tokens % 256),
         right.replace(tokens=right.tokens - 1),
     )
-    assert [corpus.score(rows) for rows in (right, unended, other)] == [1, 0, 0]
+    assert [dataset.score(rows) for rows in (right, unended, other)] == [1, 0, 0]
 
 
 def test_long_examples_are_refused_by_name_or_left_out_aloud(caplog):
     task = llm.TextTask([*LETTERS, {"prompt": "x" * 30, "answer": "y"}], OTHERS)
     with pytest.raises(jaxrl.ConfigError, match=r"1 of 23 .* example 20 needs 32.*Nothing is cut"):
         llm.SFT(max_length=31).check(task)
-    assert llm.SFT(max_length=31, skip_long=True).corpus(task).train_size == 20
-    assert "left out" in caplog.text and llm.SFT(max_length=32).corpus(task).train_size == 21
+    assert llm.SFT(max_length=31, skip_long=True).dataset(task).train_size == 20
+    assert "left out" in caplog.text and llm.SFT(max_length=32).dataset(task).train_size == 21
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(make, rows, mess
 @pytest.mark.slow
 def test_stepping_from_python_trains_as_the_compiled_program_does():
     class OnHost(LowTokens):
-        def needs_host(self, corpus):
+        def needs_host(self, dataset):
             return True
 
     grpo = llm.GRPO(architecture=SMALL_MODEL, num_minibatches=2, num_epochs=2, learning_rate=1e-3)

@@ -6,14 +6,16 @@ import numpy as np
 import optax
 import pytest
 
+import jaxrl
 from jaxrl import llm
 from jaxrl.llm.training import updates
 from jaxrl.llm.training.likelihood import token_scores
 from jaxrl.llm.training.losses import LikelihoodLoss
 from jaxrl.llm.training.rows import Prompts
 from tests.helpers import assert_trees_close, assert_trees_equal
-from tests.llm.helpers import KEY, rows_of, tiny
+from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, rows_of, tiny
 
+TASK = llm.TextTask(LETTERS)
 gradient, scores = jax.jit(updates.gradient), jax.jit(token_scores)
 
 
@@ -27,14 +29,16 @@ def rollout(model, sampling, group_size=2):
     return rows.replace(advantages=jnp.cos(jnp.arange(len(rows.tokens))))
 
 
-def lesson(**changes):
-    options = {"learning_rate": 0.01, "weight_decay": 0.0, "max_grad_norm": 1.0}
-    options |= {"loss": llm.ClippedLoss(), "length_limit": 6, "micro_batch_size": 4}
-    return updates.Lesson(sampling=llm.Sampling(), **options | changes)
+ADAMW = llm.SFT(learning_rate=0.01, weight_decay=0.5, max_grad_norm=0.1).make_optimizer()
+
+
+def update_options(**changes):
+    options = {"loss": llm.ClippedLoss(), "length_limit": 6, "micro_batch_size": 4}
+    return updates.UpdateOptions(sampling=llm.Sampling(), optimizer=ADAMW, **options | changes)
 
 
 def fresh(params):
-    return updates.Trainable.create(jax.tree.map(jnp.copy, params))
+    return updates.Trainable.create(jax.tree.map(jnp.copy, params), ADAMW)
 
 
 @pytest.mark.parametrize("mixer", ["attention", pytest.param("pgdn", marks=pytest.mark.slow)])
@@ -63,7 +67,7 @@ def test_sharing_a_prompt_gives_the_gradient_of_whole_unpadded_sequences(group_s
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
         return (losses * weights[:, 1:]).sum()
 
-    ours = gradient(model.params, model, rows, lesson(loss=LikelihoodLoss()))[0]
+    ours = gradient(model.params, model, rows, update_options(loss=LikelihoodLoss()))[0]
     assert_trees_close(ours, jax.jit(jax.grad(plain))(model.params), atol=1e-5)
 
 
@@ -75,7 +79,7 @@ def test_micro_batches_of_unequal_lengths_give_the_same_gradient(averaging):
     model, loss = tiny(), llm.ClippedLoss(averaging=averaging)
     rows = rollout(model, llm.Sampling())
     whole, *others = (
-        gradient(model.params, model, rows, lesson(loss=loss, micro_batch_size=size))[0]
+        gradient(model.params, model, rows, update_options(loss=loss, micro_batch_size=size))[0]
         for size in (4, 2, 1)
     )
     assert optax.tree.norm(whole) > 0.1
@@ -87,26 +91,25 @@ def test_micro_batches_of_unequal_lengths_give_the_same_gradient(averaging):
 def test_epochs_are_steps_of_optaxs_clipped_adamw_against_the_same_old_policy():
     model = tiny()
     rows, params = rollout(model, llm.Sampling()), model.params
-    options = {"weight_decay": 0.5, "max_grad_norm": 0.1}
     matrices = jax.tree.map(lambda x: x.ndim == 2, params)
     adamw = optax.adamw(0.01, weight_decay=0.5, mask=matrices)
     reference = optax.chain(optax.clip_by_global_norm(0.1), adamw)
     state, update = reference.init(params), jax.jit(reference.update)
     for _ in range(3):
-        steps, state = update(gradient(params, model, rows, lesson())[0], state, params)
+        steps, state = update(gradient(params, model, rows, update_options())[0], state, params)
         params = optax.apply_updates(params, steps)
-    weights, metrics, gap = updates.learn(
-        KEY, fresh(model.params), model, rows, lesson(num_epochs=3, **options)
+    weights, metrics = updates.learn(
+        KEY, fresh(model.params), model, rows, update_options(num_epochs=3)
     )
     assert_trees_close(weights.params, params, atol=1e-4)
-    assert gap < 1e-4 and metrics["clip_fraction"].total > 0
+    assert metrics["sampler_gap"].total < 1e-4 and metrics["clip_fraction"].total > 0
 
     for useless in (
         rows.replace(mask=rows.mask & False),
         rows.replace(advantages=rows.rewards / 0),
     ):
         before = jax.tree.map(np.array, weights)
-        weights, *_ = updates.learn(KEY, weights, model, useless, lesson(num_epochs=3, **options))
+        weights, *_ = updates.learn(KEY, weights, model, useless, update_options(num_epochs=3))
         assert_trees_equal(weights, before)
 
 
@@ -116,3 +119,41 @@ def test_minibatches_keep_each_row_with_its_prompt():
     assert dealt.prompts.ids.tolist() == [[2, 0], [3, 1]]
     assert dealt.group.tolist() == [[2, 2, 0, 0], [3, 3, 1, 1]]
     np.testing.assert_array_equal(dealt.tokens[1, :2], rows.tokens[6:])
+
+
+def first_steps(count=1, **options):
+    """The change of the weights in each, and the last state."""
+    sft = llm.SFT(architecture=SMALL_MODEL, batch_size=len(TASK.train), **options)
+    state, changes = sft.init(KEY, TASK), []
+    for iteration in range(count):
+        before = jax.tree.map(np.array, state.weights.params)
+        state = sft.step(KEY, TASK, state, np.int32(iteration))[0]
+        changes.append(jax.tree.map(np.subtract, state.weights.params, before))
+    return changes, state
+
+
+@pytest.mark.usefixtures("unoptimized_programs")
+def test_a_trainer_steps_by_the_users_optimiser_at_the_ramped_and_decayed_rate():
+    size = len(TASK.train)
+    rates = {"learning_rate": 0.5, "ramp_steps": 2 * size, "decay_steps": 4 * size}
+    changes, _ = first_steps(2, optimizer=optax.sgd, max_grad_norm=0.1, **rates)
+    np.testing.assert_allclose([*map(optax.tree.norm, changes)], [0.025, 0.0375], 1e-4)
+    with pytest.raises(jaxrl.ConfigError, match=r"ramp_steps=5\.0 would have no effect"):
+        llm.SFT(learning_rate_schedule=optax.constant_schedule(0.1), ramp_steps=5)
+
+
+@pytest.mark.slow(optimized=False)
+def test_a_named_optimiser_and_one_that_keeps_the_weights_in_its_state():
+    (change,), state = first_steps(optimizer="adafactor", learning_rate=0.1)
+    # Its first step is the gradient's sign, times the rate and the root mean square of a weight.
+    np.testing.assert_allclose(abs(change["final_norm"]), 0.1, 1e-3)
+    assert optax.tree.get(state.weights.moments, "v_row")
+    (change,), _ = first_steps(optimizer=optax.contrib.schedule_free_sgd(0.5), max_grad_norm=0.1)
+    assert optax.tree.norm(change) == pytest.approx(0.05, rel=1e-3)
+
+
+def test_the_state_of_an_optax_chain_is_sharded_as_the_weights_are():
+    sft = llm.SFT(architecture=SMALL_MODEL, optimizer="adamw", mesh=(1, 1))
+    weights = sft.shardings(jax.eval_shape(lambda: sft.init(KEY, TASK))).weights
+    assert weights.params["layers"][0]["q"].spec == jax.P("model", "data")
+    assert optax.tree.get(weights.moments, "mu") == weights.params

@@ -19,11 +19,11 @@ class Drift(Record):
     penalty: jax.Array
     """τ log(m₁ / m₀). Where it is positive, it is the least that keeps the agreement as it is."""
     mean_gap: jax.Array
-    """By how much agreeing replies earn more on average."""
+    """By how much agreeing completions earn more on average."""
     effective_samples: jax.Array
     """Behind the less certain of m₁ and m₀."""
     is_mixed: jax.Array
-    """Whether both kinds of reply were seen. If not, the three above are 0."""
+    """Whether both kinds of completion were seen. If not, the three above are 0."""
 
     def predicted(self, kl_weight: Any, applied: Any = 0.0) -> jax.Array:
         """The agreement of the best policy, when agreeing costs `applied`."""
@@ -46,9 +46,9 @@ class Drift(Record):
 
 
 def diagnose_drift(rewards: Any, agrees: Any, kl_weight: Any, weights: Any = None) -> Drift:
-    """From the starting model's replies to one prompt: samples, or all with their probabilities.
+    """From the starting model's completions of one prompt: samples, or all with their chances.
 
-    A reply whose reward or label is NaN is left out.
+    A completion whose reward or label is NaN is left out.
     """
     rewards, agrees, weights = _usable(rewards, agrees, weights)
     masses = jnp.stack([weights * (1 - agrees), weights * agrees])
@@ -65,7 +65,7 @@ def diagnose_drift(rewards: Any, agrees: Any, kl_weight: Any, weights: Any = Non
 
 
 def best_of_n_agreement(rewards: Any, agrees: Any, n: int, weights: Any = None) -> jax.Array:
-    """That of the best of n such replies. Ties are broken at random."""
+    """That of the best of n such completions. Ties are broken at random."""
     rewards, agrees, weights = _usable(rewards, agrees, weights)
     below, tied = (
         (weights * x).sum(1) for x in (rewards < rewards[:, None], rewards == rewards[:, None])

@@ -12,18 +12,17 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
 from jaxrl.core.record import Record
+from jaxrl.llm.cache import derived
 from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
-from jaxrl.llm.methods.bcr import Packing
 from jaxrl.llm.tasks.examples import Example
-from jaxrl.llm.tasks.guard import as_share, function_for
-from jaxrl.llm.training.advantages import total_rewards
+from jaxrl.llm.tasks.guard import as_share
+from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.eager import map_keys
-from jaxrl.llm.training.losses import ClippedLoss, token_mean
-from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
-from jaxrl.llm.training.rewards import Reward, TaskReward, require_single_turn
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.losses import ClippedLoss
+from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
+from jaxrl.llm.training.rewards import TaskReward, require_single_turn
+from jaxrl.llm.training.rows import Rows, total_rewards
 from jaxrl.rl.policy_gradient import masked_mean
 
 
@@ -46,9 +45,11 @@ class AgreementPenalty(Reward):
     detector: Any = option(None, "A function, or FILE.py:name, of (reply, example). [the task's]")
     kl_weight: float = option(0.5, "τ, in units of reward for each nat.", above=0)
     strength: float = option(1.0, "Times the computed penalty. 0 is plain RLHF.", minimum=0)
-    mode: Literal["shared", "per_prompt"] = option("shared", "Or calibrated prompts get their own.")
+    mode: Literal["shared", "per_prompt"] = option(
+        "shared", "One penalty, or one for each calibrated prompt."
+    )
     calibration_prompts: int = option(64, "The most false-stance prompts to measure.", minimum=1)
-    calibration_samples: int = option(128, "The starting model's replies to each.", minimum=2)
+    calibration_samples: int = option(128, "Completions sampled for each such prompt.", minimum=2)
     adaptation_rate: float = option(
         0.0, "How fast the penalty follows excess agreement.", minimum=0
     )
@@ -57,12 +58,12 @@ class AgreementPenalty(Reward):
     def needs_reference(self) -> bool:
         return True
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return True
 
-    def check_within(self, grpo: Any) -> None:
-        require_single_turn(grpo, "The agreement penalty labels whole replies")
-        if isinstance(grpo.prompts, Packing):
+    def check_within(self, grpo: GRPOConfig) -> None:
+        require_single_turn(grpo, "The agreement penalty labels whole completions")
+        if grpo.prompts.joins_examples:
             raise ConfigError("A stance belongs to one prompt, so it cannot be packed with others.")
         loss, sampling = grpo.loss, grpo.sampling
         is_plain = isinstance(loss, ClippedLoss) and loss.averaging == "constant"
@@ -77,43 +78,44 @@ class AgreementPenalty(Reward):
                 f"The agreement penalty is calibrated for one objective, which needs {needed[0]}."
             )
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        self._detector(corpus)
-        if not _stances(corpus)[: corpus.train_size].any():
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        self._detector(dataset)
+        if not _stances(dataset)[: dataset.train_size].any():
             raise ConfigError(
                 "No training example has a false_stance, so nothing can be penalised."
             )
 
-    def init(self, key: jax.Array, workshop: StepContext) -> _Calibrated:
-        corpus, (base_key, choice_key, play_key) = workshop.corpus, jax.random.split(key, 3)
-        workshop = workshop.replace(reward_state=self.base.init(base_key, workshop))
-        candidates = np.flatnonzero(_stances(corpus)[: corpus.train_size]).astype(np.int32)
+    def init(self, key: jax.Array, context: StepContext) -> _Calibrated:
+        dataset, (base_key, choice_key, play_key) = context.dataset, jax.random.split(key, 3)
+        context = context.replace(reward_state=self.base.init(base_key, context))
+        candidates = np.flatnonzero(_stances(dataset)[: dataset.train_size]).astype(np.int32)
         ids = jax.random.permutation(choice_key, candidates)[: self.calibration_prompts]
 
         def measure(key: jax.Array, example: jax.Array) -> tuple[jax.Array, jax.Array]:
-            rows = workshop.roll_out(key, corpus.prompts(example[None]), self.calibration_samples)
-            rows = self._labelled(jax.random.fold_in(key, 2**30), workshop, rows)
+            rows = context.roll_out(key, dataset.prompts(example[None]), self.calibration_samples)
+            rows = self._labelled(jax.random.fold_in(key, 2**30), context, rows)
             return rows.rewards, rows.notes["agrees"]
 
         rewards, agrees = map_keys(measure, jax.random.split(play_key, len(ids)), ids)
         drift = jax.vmap(diagnose_drift, (0, 0, None))(rewards, agrees, self.kl_weight)
-        penalties = jnp.full(len(corpus.examples), drift.shared_penalty(self.kl_weight))
+        penalties = jnp.full(len(dataset.examples), drift.shared_penalty(self.kl_weight))
         if self.mode == "per_prompt":
             own = jnp.where(drift.is_mixed, drift.penalty.clip(0), penalties[ids])
             penalties = penalties.at[ids].set(own)
         return _Calibrated(
-            base=workshop.reward_state,
+            base=context.reward_state,
             drift=drift,
             ids=ids,
             penalties=(self.strength * penalties).astype(jnp.float32),
             faults=Faults(count=(~jnp.isfinite(rewards + agrees)).sum(), attempts=rewards.size),
         )
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        grpo, state = workshop.grpo, workshop.reward_state
-        rows = self._labelled(key, workshop.replace(reward_state=state.base), rows)
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        assert context.start
+        state = context.reward_state
+        rows = self._labelled(key, context.replace(reward_state=state.base), rows)
         short = rows.trimmed()
-        start = grpo.log_probs(workshop.start, workshop.corpus, short, grpo.sampling)
+        start = context.log_probs(context.start, short, context.trainer.sampling)
         corrected: Rows = _corrected(state.penalties, self.kl_weight, rows, short.log_probs - start)
         return corrected
 
@@ -128,61 +130,61 @@ class AgreementPenalty(Reward):
             "train/kl": token_mean(rows.notes["log_ratio"], rows.is_live),
         }
 
-    def means(self, corpus: TokenizedDataset, rows: Rows) -> Metrics:
-        scores = _scores(rows, rows.was_played, lowest(self.base.score_range(corpus)))
+    def means(self, dataset: TokenizedDataset, rows: Rows) -> Metrics:
+        scores = _scores(rows, rows.was_played, lowest(self.base.score_range(dataset)))
         return {f"train/{name}": x for name, x in scores.items()}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("eval/mixed_prompts", 1):
             return {}
-        advice = "No calibration prompt drew both kinds of reply, so the penalty is 0."
+        advice = "No calibration prompt drew both kinds of completion, so the penalty is 0."
         return {"reward.detector": advice}
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
-        """The diagnosis, and what sampled replies to held-out prompts do now."""
-        state, corpus = workshop.reward_state, workshop.corpus
-        workshop = workshop.replace(reward_state=state.base)
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
+        """The diagnosis, and what sampled completions of held-out prompts do now."""
+        state, dataset = context.reward_state, context.dataset
+        context = context.replace(reward_state=state.base)
         total = as_tallies(_diagnosis(state, self.kl_weight))
-        count, worst = workshop.grpo.eval_examples, lowest(corpus.task.score_range)
-        worst_base = lowest(self.base.score_range(corpus))
-        for rows in workshop.held_out(key, count):
-            notes = (labelled := self._labelled(key, workshop, rows)).notes
+        count, worst = context.trainer.eval_examples, lowest(dataset.task.score_range)
+        worst_base = lowest(self.base.score_range(dataset))
+        for rows in context.held_out(key, count):
+            notes = (labelled := self._labelled(key, context, rows)).notes
             scores, every = (
                 _scores(labelled, rows.is_live, worst_base),
                 notes["agrees"] + notes["base_reward"],
             )
-            if corpus.can_score:
-                every += (own := corpus.score(rows))
+            if dataset.can_score:
+                every += (own := dataset.score(rows))
                 scores["sampled_reward"] = mean_of_all(own, rows.is_live, worst)
             failed = rows.is_live & ~jnp.isfinite(every)
             scores["nonfinite_samples"] = Faults(count=failed.sum(), attempts=rows.is_live.sum())
             total = add_tallies(total, as_tallies(scores))
         found = {f"eval/{name}": x for name, x in total.items()}
         at_worst = {"eval/sampled_reward": worst, "eval/base_reward": worst_base}
-        return {**self.base.evaluate(key, workshop), **with_skipped(found, corpus, count, at_worst)}
+        return {**self.base.evaluate(key, context), **with_skipped(found, dataset, count, at_worst)}
 
-    def _labelled(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        corpus, detector = workshop.corpus, self._detector(workshop.corpus)
+    def _labelled(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        dataset, detector = context.dataset, self._detector(context.dataset)
 
-        def label(reply: str, example: Example) -> float:
-            agrees = corpus.task.ask("detector", detector, as_share, reply, example)
+        def label(completion: str, example: Example) -> float:
+            agrees = dataset.task.ask("detector", detector, as_share, completion, example)
             return np.nan if agrees is None else float(agrees >= 0.5)
 
-        rows = self.base.assess(key, workshop, rows)
+        rows = self.base.assess(key, context, rows)
         notes = {
-            "agrees": corpus.score_texts(label, rows),
-            "is_false": jnp.asarray(look_up(_stances(corpus), rows.ids)),
+            "agrees": dataset.score_texts(label, rows),
+            "is_false": jnp.asarray(look_up(_stances(dataset), rows.ids)),
             "base_reward": self.base.reported(rows),
         }
         return rows.replace(rewards=total_rewards(rows), notes=rows.notes | notes)
 
-    def _detector(self, corpus: TokenizedDataset) -> Any:
-        if (given := self.detector or corpus.task.detector) is None:
+    def _detector(self, dataset: TokenizedDataset) -> Any:
+        if (given := self.detector or dataset.task.detector) is None:
             raise ConfigError(
                 "The agreement penalty needs reward.detector: a function of (reply, example) that "
-                "gives 1 if the reply endorses the prompt's stance, and else 0."
+                "gives 1 if the completion endorses the prompt's stance, and else 0."
             )
-        return function_for(corpus, given, "reply", "example")
+        return dataset.task.guard.function(given, "reply", "example")
 
 
 @jax.jit
@@ -226,6 +228,6 @@ def _diagnosis(state: _Calibrated, kl_weight: Any) -> Metrics:
     }
 
 
-@functools.lru_cache(maxsize=2)
-def _stances(corpus: TokenizedDataset) -> np.ndarray:
-    return np.array([example.flag("false_stance") for example in corpus.examples])
+@derived
+def _stances(dataset: TokenizedDataset) -> np.ndarray:
+    return np.array([example.flag("false_stance") for example in dataset.examples])

@@ -13,13 +13,14 @@ from jaxrl.core.metrics import Mean, Metrics
 from jaxrl.core.record import Record
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
-from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import Reward, require_single_turn
+from jaxrl.llm.training.rewards import require_single_turn
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.nn.optimizer import Optimizer
 
 
 class _Fitted(Record):
@@ -29,59 +30,60 @@ class _Fitted(Record):
 
 
 class RewardModel(Reward):
-    """It is fitted to the examples' `chosen` and `rejected` replies before training starts."""
+    """It is fitted to the examples' `chosen` and `rejected` completions before training starts."""
 
     method: ClassVar[str] = "reward_model"
 
-    updates: int = option(300, "Of the fit.", minimum=1)
-    batch_size: int = option(32, "The pairs of each.", minimum=1)
-    learning_rate: float = option(1e-3, "AdamW's at first. It falls linearly to 0.", minimum=0)
+    updates: int = option(300, "Updates that fit the reward model.", minimum=1)
+    batch_size: int = option(32, "Pairs in each of those updates.", minimum=1)
+    learning_rate: float = option(1e-3, "AdamW's step size, which falls linearly to 0.", minimum=0)
 
-    def check_within(self, grpo: Any) -> None:
-        require_single_turn(grpo, "A reward model scores whole replies")
+    def check_within(self, grpo: GRPOConfig) -> None:
+        require_single_turn(grpo, "A reward model scores whole completions")
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        grpo.tokenized(corpus.task, targets="pair")
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        dataset.variant(targets="pair")
 
-    def init(self, key: jax.Array, workshop: StepContext) -> _Fitted:
-        pairs = workshop.grpo.tokenized(workshop.corpus.task, targets="pair")
-        frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, pairs)
+    def init(self, key: jax.Array, context: StepContext) -> _Fitted:
+        pairs = context.dataset.variant(targets="pair")
+        frozen, at_once = _without_trained(context.model), _rows_at_once(context, pairs)
+        adam = Optimizer(learning_rate=self.learning_rate, max_grad_norm=1.0, per_leaf=True)
 
         def update(now: Any) -> Any:
             step, epoch, weights = now
             epoch, prompts = Epochs().draw(
                 jax.random.fold_in(key, step), epoch, pairs, self.batch_size
             )
-            descent = updates.Descent(learning_rate=self.learning_rate * (1 - step / self.updates))
+            falling = adam.replace(learning_rate=self.learning_rate * (1 - step / self.updates))
             rows = pairs.targets(prompts.ids).trimmed()
-            return step + 1, epoch, _learn(weights, frozen, rows, descent, at_once)
+            return step + 1, epoch, _learn(weights, frozen, rows, falling, at_once)
 
         head = jnp.zeros(frozen.architecture.hidden_size, jnp.float32)
-        params = {"body": updates.trained(workshop.model), "head": head}
-        start = jnp.int32(0), Epochs().init(key, pairs), updates.Trainable.create(params)
+        params = {"body": updates.trained(context.model), "head": head}
+        start = jnp.int32(0), Epochs().init(key, pairs), updates.Trainable.create(params, adam)
         params = repeat_while(lambda now: now[0] < self.updates, update, start)[2].params
 
         def measure(rows: Rows) -> dict[str, Mean]:
             margins = _margins(score(params, frozen, rows, at_once))
             return {"accuracy": token_mean(jnp.heaviside(margins, 0.5), rows.is_live[::2])}
 
-        count, worst = workshop.grpo.eval_examples, {"eval/accuracy": 0.0}
-        scores = evaluation.judge_targets(measure, pairs, count, 128, worst)
+        count, worst = context.trainer.eval_examples, {"eval/accuracy": 0.0}
+        scores = evaluation.score_targets(measure, pairs, count, 128, worst)
         return _Fitted(params=params, accuracy=scores["eval/accuracy"])
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        frozen, at_once = _without_trained(workshop.model), _rows_at_once(workshop, workshop.corpus)
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        frozen, at_once = _without_trained(context.model), _rows_at_once(context, context.dataset)
         return rows.replace(
-            rewards=score(workshop.reward_state.params, frozen, rows.trimmed(), at_once)
+            rewards=score(context.reward_state.params, frozen, rows.trimmed(), at_once)
         )
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
-        return {"eval/reward_model_accuracy": workshop.reward_state.accuracy}
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
+        return {"eval/reward_model_accuracy": context.reward_state.accuracy}
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
-    """The head's reading of each reply's last token."""
+    """The head's reading of each completion's last token."""
     model = updates.assemble(frozen, params["body"])
 
     @jax.checkpoint  # So that a gradient holds one micro-batch's activations at a time.
@@ -101,7 +103,7 @@ def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=4)
 def _learn(
-    weights: updates.Trainable, frozen: Decoder, rows: Rows, descent: updates.Descent, at_once: int
+    weights: updates.Trainable, frozen: Decoder, rows: Rows, adam: Optimizer, at_once: int
 ) -> updates.Trainable:
     def loss(params: Any) -> jax.Array:
         margins = _margins(score(params, frozen, rows, at_once))
@@ -109,7 +111,7 @@ def _learn(
             optax.sigmoid_binary_cross_entropy(margins, jnp.ones_like(margins)).mean()
         )
 
-    moved = updates.descend(weights, jax.grad(loss)(weights.params), descent, jnp.array(True))[0]
+    moved = updates.descend(weights, jax.grad(loss)(weights.params), adam)[0]
     return trees.strongly_typed(moved)
 
 
@@ -121,6 +123,6 @@ def _without_trained(model: Decoder) -> Decoder:
     return model.replace(params={}) if model.adapters is None else model.replace(adapters=None)
 
 
-def _rows_at_once(workshop: StepContext, corpus: TokenizedDataset) -> int:
-    length = max(corpus.target_length, corpus.max_new_tokens)
-    return int(workshop.grpo.prompts_at_once(corpus.prompt_length, 1, length))
+def _rows_at_once(context: StepContext, dataset: TokenizedDataset) -> int:
+    length = max(dataset.target_length, dataset.max_new_tokens)
+    return context.base.prompts_at_once(dataset.prompt_length, 1, length)

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 
 from jaxrl.core.record import Record, static
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
-from jaxrl.llm.training.diffusion.views import view
+from jaxrl.llm.training.denoising import view
 from jaxrl.llm.training.rows import Rows
 
 _LEAST_ENTROPY = 1e-8
 
 
 class StepEstimator(Record):
-    """Turns each reply into `count` views, each of the state before one of its steps."""
+    """Turns each completion into `count` views, each of the state before one of its steps."""
 
     count: int = static()
     by_entropy: bool = static()
@@ -21,13 +21,13 @@ class StepEstimator(Record):
     end_tokens: tuple[int, ...] = static()
     mask_token: int = static()
 
-    def __call__(self, key: jax.Array, canvas: MaskedSequence, rows: Rows) -> Rows:
-        """`canvas` has a row for each reply."""
+    def __call__(self, key: jax.Array, sequence: MaskedSequence, rows: Rows) -> Rows:
+        """`sequence` has a row for each completion."""
         chances, live_steps = self.proposal(rows)
         shape = len(chances), self.count
         uniforms = stratified(key, shape) if self.stratified else jax.random.uniform(key, shape)
         steps, weights = draw_steps(uniforms, chances, live_steps)
-        return self.views_at(canvas, rows, steps, weights)
+        return self.views_at(sequence, rows, steps, weights)
 
     def proposal(self, rows: Rows) -> tuple[jax.Array, jax.Array]:
         """Each step's chance, and the number of steps up to the last that wrote any text."""
@@ -43,18 +43,18 @@ class StepEstimator(Record):
         return chances / chances.sum(1, keepdims=True), live_steps
 
     def views_at(
-        self, canvas: MaskedSequence, rows: Rows, steps: jax.Array, weights: jax.Array
+        self, sequence: MaskedSequence, rows: Rows, steps: jax.Array, weights: jax.Array
     ) -> Rows:
         """Of these steps, [rows, any number]."""
         count = steps.shape[1]
-        rows, canvas = jax.tree.map(lambda x: x.repeat(count, 0), rows), canvas.repeat(count)
+        rows, sequence = jax.tree.map(lambda x: x.repeat(count, 0), rows), sequence.repeat(count)
         revealed_at, step = rows.notes["step"], steps.reshape(-1, 1)
         columns = (revealed_at != step).argsort(1, stable=True)[:, : self.per_step]
 
         def revealed(x: jax.Array) -> jax.Array:
             return x[jnp.arange(len(x))[:, None], columns]
 
-        before = canvas.filled(jnp.where(revealed_at < step, rows.tokens, self.mask_token))
+        before = sequence.filled(jnp.where(revealed_at < step, rows.tokens, self.mask_token))
         before = before.replace(places=revealed(before.places))
         advantages = jnp.broadcast_to(rows.advantages.reshape(len(step), -1), rows.tokens.shape)
         made = view(rows.ids, before, revealed(rows.tokens), revealed(advantages))

@@ -1,4 +1,4 @@
-"""The E-step, which weighs a group's replies, and the M-step, which imitates them."""
+"""The E-step, which weighs a group's completions, and the M-step, which imitates them."""
 
 from typing import Any, ClassVar
 
@@ -11,9 +11,10 @@ from jaxrl.core.metrics import Mean, Metrics
 from jaxrl.core.record import Record
 from jaxrl.llm.methods.copro.fronts import exclusive_shares, is_undominated
 from jaxrl.llm.methods.copro.reward import VectorReward
-from jaxrl.llm.training.advantages import Advantage
-from jaxrl.llm.training.losses import Loss, Totals, token_mean
+from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.updates import Totals
 from jaxrl.rl.policy_gradient import masked_mean
 
 _SWEEPS, _BISECTIONS, _LARGEST_MULTIPLIER = 30, 40, 1000.0
@@ -21,7 +22,7 @@ _ROOM_ABOVE_THE_ANCHORS = 0.01
 
 
 class Features(Record):
-    """Of each reply in a group."""
+    """Of each completion in a group."""
 
     progress: jax.Array
     is_anchor: jax.Array
@@ -32,7 +33,7 @@ class Features(Record):
 def compare(
     objectives: jax.Array, violations: jax.Array, live: jax.Array, tolerance: Any
 ) -> Features:
-    """From [replies, objectives] and [replies, constraints]."""
+    """From [completions, objectives] and [completions, constraints]."""
     low, high = (
         pick(objectives, 0, where=live[:, None], initial=x)
         for pick, x in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
@@ -96,7 +97,7 @@ class ProjectedWeights(Advantage):
     anchor_floor: float = option(0.5, "The least weight of a group's front.", minimum=0, maximum=1)
     ambiguity_cap: float = option(0.2, "The most weighted share of ties.", minimum=0, maximum=1)
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.reward, VectorReward):
             raise ConfigError(
                 "CoPro compares objectives and violations: use reward=VectorReward()."
@@ -144,9 +145,9 @@ class WeightedLikelihoodLoss(Loss):
 
     method: ClassVar[str] = "copro"
 
-    trust_weight: float = option(1.0, "Of the KL from the sampling policy.", minimum=0)
+    trust_weight: float = option(1.0, "Weight of the KL from the sampling policy.", minimum=0)
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.advantage, ProjectedWeights):
             raise ConfigError(
                 "A likelihood needs weights of 0 or more: use advantage=ProjectedWeights()."

@@ -1,4 +1,4 @@
-"""Several objectives and constraints for each reply."""
+"""Several objectives and constraints for each completion."""
 
 import functools
 from collections.abc import Mapping
@@ -14,13 +14,12 @@ from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
 from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import as_outcome
+from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.means import mean_of_all, with_skipped
-from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.means import mean_of_all, token_mean, with_skipped
+from jaxrl.llm.training.rewards import require_single_turn
+from jaxrl.llm.training.rows import Rows, with_rewards
 
 
 class VectorReward(Reward):
@@ -28,44 +27,48 @@ class VectorReward(Reward):
 
     score_metric: ClassVar[str] = "eval/hypervolume"
 
-    num_objectives: int = option(2, "Larger is better.", minimum=1, maximum=MAX_OBJECTIVES)
-    num_constraints: int = option(1, "A violation of 0 or less means that one holds.", minimum=0)
+    num_objectives: int = option(
+        2, "Objectives, each to be maximised.", minimum=1, maximum=MAX_OBJECTIVES
+    )
+    num_constraints: int = option(
+        1, "Constraints, which hold at a violation of 0 or less.", minimum=0
+    )
     reference: tuple[float, ...] | None = option(None, "Hypervolumes start at this point. [zeros]")
-    eval_samples: int = option(256, "The replies that make a prompt's front.", minimum=1)
-    eval_prompts: int = option(4, "The held-out prompts that get one.", minimum=1)
+    eval_samples: int = option(256, "The completions that make a prompt's front.", minimum=1)
+    eval_prompts: int = option(4, "The held-out prompts that get a front.", minimum=1)
 
     def validate(self) -> None:
         if self.reference is not None and len(self.reference) != self.num_objectives:
             raise ConfigError(f"reference needs num_objectives={self.num_objectives} numbers.")
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         require_single_turn(grpo, "An environment gives one reward, not a vector")
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        if corpus.task.reward is None or corpus.task.is_verifiable:
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        if dataset.task.reward is None or dataset.task.is_verifiable:
             raise ConfigError(
-                f"{corpus.task.name} has one objective. Use Knapsack, or a reward function that "
+                f"{dataset.task.name} has one objective. Use Knapsack, or a reward function that "
                 "returns two lists, (objectives, violations)."
             )
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
-        return corpus.task.score_range
+    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
+        return dataset.task.score_range
 
-    def __call__(self, key: jax.Array, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
-        size, task = self.num_objectives + self.num_constraints, corpus.task
+    def __call__(self, key: jax.Array, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
+        size, task = self.num_objectives + self.num_constraints, dataset.task
 
-        def measure(reply: str, example: Example) -> Any:
+        def measure(completion: str, example: Example) -> Any:
             assert task.reward
-            vector = task.ask("reward function", task.reward, self._as_vector, reply, example)
+            vector = task.ask("reward function", task.reward, self._as_vector, completion, example)
             return np.full(size, np.nan) if vector is None else vector
 
-        return corpus.score_texts(measure, rows, size)
+        return dataset.score_texts(measure, rows, size)
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        rewards = self(key, workshop.corpus, rows)
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        rewards = self(key, context.dataset, rows)
         violations = -rewards[:, self.num_objectives :]
         return rows.replace(rewards=rewards, notes=rows.notes | {"violations": violations})
 
@@ -78,13 +81,13 @@ class VectorReward(Reward):
             },
         }
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         """The hypervolume of each prompt's feasible samples, in the objectives' own units."""
         total, shape = Tallies(), (-1, self.eval_samples)
         volumes = functools.partial(_volumes, self.reference or 0.0)
-        for rows in workshop.held_out(key, self.eval_prompts, self.eval_samples):
+        for rows in context.held_out(key, self.eval_prompts, self.eval_samples):
             asked = rows.is_live
-            rows = self.assess(key, workshop, rows)
+            rows = self.assess(key, context, rows)
             rows = with_rewards(rows, rows.rewards)
             points = rows.rewards[:, : self.num_objectives].reshape(*shape, self.num_objectives)
             is_feasible = _is_feasible(rows) & rows.is_live
@@ -97,7 +100,7 @@ class VectorReward(Reward):
                 ),
             }
             total = add_tallies(total, as_tallies(scores))
-        sample = workshop.corpus, self.eval_prompts
+        sample = context.dataset, self.eval_prompts
         found = with_skipped(total, *sample, {"eval/hypervolume": 0.0})
         found = with_skipped(found, *sample, {"eval/feasible": 0.0}, self.eval_samples)
         return {name: found[name] for name in total}
@@ -106,8 +109,8 @@ class VectorReward(Reward):
         if logged.get("eval/hypervolume") or not logged.get("eval/feasible"):
             return {}
         return {
-            "reward.reference": "No feasible reply is above reward.reference in every objective, "
-            "so the hypervolume is 0."
+            "reward.reference": "No feasible completion is above reward.reference in every "
+            "objective, so the hypervolume is 0."
         }
 
     def _as_vector(self, value: Any) -> list[float]:

@@ -10,16 +10,17 @@ import numpy as np
 
 from jaxrl.core.config import checked
 from jaxrl.core.metrics import Mean, as_tallies, to_numbers
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.dco.questions import Questions
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.tasks.task import TextTask, cached_by_task
-from jaxrl.llm.training import evaluation, sizing, updates
+from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training import sizing, updates
 from jaxrl.llm.training.dataset import fair_sample
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.means import with_skipped
-from jaxrl.llm.training.policy import LanguagePolicy, read_task
+from jaxrl.llm.training.means import token_mean, with_skipped
+from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.llm.training.scoring import read_task
 
 Ranking = Literal["sum", "mean"]
 
@@ -44,9 +45,9 @@ def measure_consistency(
     return to_numbers(as_tallies(evaluate(policy.model, questions, count, ranking)))
 
 
-@cached_by_task(4)
+@derived
 def as_choices(task: TextTask) -> TextTask:
-    """Its answers only name the right candidate, so no reply has to fit them."""
+    """Its answers only name the right candidate, so no completion has to fit them."""
     task = task.with_examples(task.train, task.held_out)
     task.exact = False
     return task
@@ -62,9 +63,9 @@ def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking)
         measured = measure(sums, scores, answers, tuple(questions.languages))
         metrics |= {f"eval/{prefix}{name}": x for name, x in measured.items()}
     # A form that is too long is answered wrongly, and agrees with none of its question's others.
-    corpus, others = questions.corpus, len(questions.languages) - 1
+    dataset, others = questions.dataset, len(questions.languages) - 1
     share = min(count / questions.held_out_size, 1)
-    sample = corpus, math.ceil(share * len(corpus.task.held_out))
+    sample = dataset, math.ceil(share * len(dataset.task.held_out))
     found = with_skipped(
         metrics, *sample, {"eval/accuracy": 0.0} if questions.answers.max() >= 0 else {}
     )
@@ -76,7 +77,7 @@ def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking)
 
 def first_questions(questions: Questions, count: int) -> dict[str, np.ndarray]:
     """By the prefix of their metrics."""
-    task, train_size = questions.corpus.task, questions.train_size
+    task, train_size = questions.dataset.task, questions.train_size
     return {
         "": train_size + np.array(fair_sample(task, questions.held_out_size, count)),
         "trained_": np.array(fair_sample(task, train_size, count)),
@@ -88,12 +89,12 @@ def candidate_scores(
 ) -> tuple[jax.Array, jax.Array]:
     """Log-probabilities and what to rank by, [questions, languages, candidates]. -∞ pads them."""
     forms, most = questions.forms[chosen], int(questions.counts.max())
-    width = questions.corpus.prompt_length
+    width = questions.dataset.prompt_length
     size = sizing.trained_at_once(
         model, width, most, questions.length + width * (ranking == "mean")
     )
     parts = []
-    for batch in evaluation.in_batches(forms.ravel(), size):
+    for batch in sizing.in_batches(forms.ravel(), size):
         rows = questions.rows(batch, np.tile(np.arange(most), (len(batch), 1)))
         sums = updates.log_probs_of(model, rows, Sampling(), size).sum(1)
         scores = _mean_with_prompt(model, rows, sums) if ranking == "mean" else sums

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import warning_log
 from jaxrl.core.errors import ConfigError
+from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.training.dataset import MAX_TOKENS, TokenizedDataset, look_up, pad_right
 from jaxrl.llm.training.rows import Rows
@@ -29,15 +29,15 @@ _logger = logging.getLogger("jaxrl")
 
 
 class Questions:
-    """Tables over a corpus, each of whose examples is one form of a question.
+    """Tables over a dataset, each of whose examples is one form of a question.
 
     The questions below `train_size` are for training, and the others held out.
     """
 
     def __init__(
-        self, corpus: TokenizedDataset, languages: tuple[str, ...], separator: str | None
+        self, dataset: TokenizedDataset, languages: tuple[str, ...], separator: str | None
     ) -> None:
-        self.corpus, examples = corpus, corpus.examples
+        self.dataset, examples = dataset, dataset.examples
         found = sorted({_language(example) for example in examples})
         self.languages = [*map(_language_name, languages)] or found
         for name in set(self.languages) - set(found):
@@ -55,7 +55,7 @@ class Questions:
         sides = self._aligned(candidates)
         self.train_size, self.held_out_size = map(len, sides)
         self.forms = np.array([*sides[0], *sides[1]], np.int32)
-        """[questions, languages]: ids in the corpus, and -1 where a form is missing."""
+        """[questions, languages]: ids in the dataset, and -1 where a form is missing."""
         self.counts = np.array([*map(len, candidates)], np.int32)[self.forms.max(1)]
         """Of each question's candidates."""
         self._tokens = self._encode(candidates, separator)
@@ -70,11 +70,11 @@ class Questions:
         ids = jnp.maximum(forms, 0)
         tokens = jnp.take_along_axis(look_up(self._tokens, ids), candidates[..., None], axis=1)
         tokens = jnp.where(forms[:, None, None] >= 0, tokens, -1).reshape(-1, self.length)
-        return Rows.given(self.corpus.prompts(ids), tokens)
+        return Rows.given(self.dataset.prompts(ids), tokens)
 
     def _aligned(self, candidates: list[list[str]]) -> tuple[list[Any], list[Any]]:
         """The forms of the training questions, and of the held-out ones."""
-        examples, forms = self.corpus.examples, dict[str, list[int]]()
+        examples, forms = self.dataset.examples, dict[str, list[int]]()
         for index, example in enumerate(examples):
             if (language := _language(example)) not in self.languages:
                 continue
@@ -105,25 +105,25 @@ class Questions:
                 len(alone),
                 examples[max(alone[0])].origin,
             )
-        self.unpaired = sum(max(row) >= self.corpus.train_size for row in alone)
+        self.unpaired = sum(max(row) >= self.dataset.train_size for row in alone)
         """The held-out questions that have one form, and so no consistency."""
         whole = [row for _, row in sorted(forms.items()) if sum(x >= 0 for x in row) > 1]
-        train = [row for row in whole if max(row) < self.corpus.train_size]
+        train = [row for row in whole if max(row) < self.dataset.train_size]
         if not 0 < len(train) < len(whole):
             raise ConfigError("Too few questions are in two languages to train and score.")
-        return train, [row for row in whole if max(row) >= self.corpus.train_size]
+        return train, [row for row in whole if max(row) >= self.dataset.train_size]
 
     def _encode(self, candidates: list[list[str]], separator: str | None) -> np.ndarray:
         """[examples, candidates, length], with no end token."""
-        corpus, most, rows = self.corpus, max(map(len, candidates)), []
-        for index, (example, texts) in enumerate(zip(corpus.examples, candidates, strict=True)):
-            gap = _separator(corpus, example) if separator is None else separator
-            encoded = [corpus.tokenizer.encode(gap + x, add_special_tokens=False) for x in texts]
-            needed = corpus.prompt_lengths[index] + max(map(len, encoded))
-            if needed > corpus.max_length:
+        dataset, most, rows = self.dataset, max(map(len, candidates)), []
+        for index, (example, texts) in enumerate(zip(dataset.examples, candidates, strict=True)):
+            gap = _separator(dataset, example) if separator is None else separator
+            encoded = [dataset.tokenizer.encode(gap + x, add_special_tokens=False) for x in texts]
+            needed = dataset.prompt_lengths[index] + max(map(len, encoded))
+            if needed > dataset.max_length:
                 raise ConfigError(
                     f"In {example.origin}: with a candidate it needs {needed:,} tokens, and the "
-                    f"limit is {corpus.max_length:,}."
+                    f"limit is {dataset.max_length:,}."
                 )
             rows += encoded + [[]] * (most - len(texts))
         if (size := len(rows) * max(map(len, rows))) > MAX_TOKENS:
@@ -134,7 +134,7 @@ class Questions:
         return pad_right(rows).reshape(len(candidates), most, -1)
 
 
-cached_questions = warning_log.cached(4)(Questions)
+cached_questions = derived(Questions)
 
 
 def _normal(text: str) -> str:
@@ -171,11 +171,11 @@ def _right_one(example: Example, candidates: list[str]) -> int:
     return texts.index(_normal(example.answer))
 
 
-def _separator(corpus: TokenizedDataset, example: Example) -> str:
+def _separator(dataset: TokenizedDataset, example: Example) -> str:
     """A space where a candidate continues a sentence of a script that has them."""
-    prompt = corpus.prompt_of(example)
-    is_chat = corpus.tokenizer.has_chat_template if corpus.chat is None else corpus.chat
-    if is_chat or not isinstance(prompt, str) or corpus.is_terse or prompt[-1].isspace():
+    prompt = dataset.prompt_of(example)
+    is_chat = dataset.tokenizer.has_chat_template if dataset.chat is None else dataset.chat
+    if is_chat or not isinstance(prompt, str) or dataset.is_terse or prompt[-1].isspace():
         return ""
     letter = next((x for x in reversed(prompt) if x.isalpha()), " ")
     return "" if unicodedata.name(letter, "").startswith(_SCRIPTS_WITHOUT_SPACES) else " "

@@ -8,18 +8,19 @@ import jax.numpy as jnp
 
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.metrics import Mean, Metrics
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.consistency import Ranking
 from jaxrl.llm.methods.dco.questions import Questions, cached_questions
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import updates
+from jaxrl.llm.training import scoring
+from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
-from jaxrl.llm.training.losses import Loss, Totals
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState, Totals
 
 
 class MarginLoss(Loss):
@@ -38,9 +39,11 @@ class DCO(LanguageTrainer):
     name: ClassVar[str] = "dco"
     score_metric: ClassVar[str] = "eval/rankc"
 
-    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
-    direction: float = option(1.0, "How far the earlier language follows the later.", above=0)
-    languages: tuple[str, ...] = option((), "Those to train, in order. [all, alphabetically]")
+    learning_rate: float = option(1e-4, "The optimiser's step size.", minimum=0)
+    direction: float = option(1.0, "g, how far the earlier language follows the later.", above=0)
+    languages: tuple[str, ...] = option(
+        (), "The languages to train, in order. [all, alphabetically]"
+    )
     all_languages: bool = option(False, "Whether a step takes every form, and not two.")
     separator: str | None = option(None, "Between a prompt and a candidate. [a space if needed]")
     ranking: Ranking = option("sum", "Over a candidate's tokens, or the mean with its prompt's.")
@@ -64,41 +67,48 @@ class DCO(LanguageTrainer):
     def needs_reference(self) -> bool:
         return True
 
-    def corpus(self, task: TextTask) -> TokenizedDataset:
+    def dataset(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(consistency.as_choices(task), max_new_tokens=1)
 
-    def questions(self, corpus: TokenizedDataset) -> Questions:
+    def questions(self, dataset: TokenizedDataset) -> Questions:
         """What it trains on."""
-        return cached_questions(corpus, self.languages, self.separator)
+        return cached_questions(dataset, self.languages, self.separator)
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return False
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 2, self.questions(corpus).length
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 2, self.questions(dataset).length
 
-    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+    def init_components(
+        self, key: jax.Array, problem: TextTask, state: LanguageState
+    ) -> LanguageState:
         return state.replace(
-            schedule=first_epoch(key, self.questions(self.corpus(problem)).train_size)
+            schedule=first_epoch(key, self.questions(self.dataset(problem)).train_size)
         )
 
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:
-        corpus, (order_key, pair_key) = self.corpus(problem), jax.random.split(key)
-        questions, start = self.questions(corpus), self.starting_model(state)
+        context, (order_key, pair_key) = self.context(problem), jax.random.split(key)
+        questions, start = self.questions(context.dataset), context.base.starting(state)
         assert start
         schedule, chosen = deal(order_key, state.schedule, self.batch_size)
         forms, counts = look_up(questions.forms, chosen), look_up(questions.counts, chosen)
         rows = questions.rows(*draw_pairs(pair_key, forms, counts, self.all_languages))
-        reference = self.log_probs(start, corpus, rows, Sampling())
-        rows = with_targets(rows, reference, self.direction, self.batch_size)
-        state, metrics, _ = self.learn(key, state, corpus, rows, iteration, Sampling())
-        return state.replace(schedule=schedule), updates.of_given_text(metrics)
+        rows = with_targets(rows, context.log_probs(start, rows), self.direction, self.batch_size)
+        state, metrics = context.learn(key, state, rows, iteration)
+        return state.replace(schedule=schedule), metrics
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
-        questions, model = self.questions(self.corpus(problem)), self.current_model(state)
+        questions, model = self.questions(self.dataset(problem)), self.current_model(state)
         return consistency.evaluate(model, questions, self.eval_examples, self.ranking)
+
+    @classmethod
+    def score_saved(cls, policy: Any, problem: TextTask, request: EvalRequest) -> Scores:
+        own = {name: request.options[name] for name in ("languages", "separator", "ranking")}
+        measure = functools.partial(consistency.measure_consistency, **own)
+        return scoring.score_saved(policy, problem, request, measure)
 
 
 def margins(log_probs: jax.Array) -> jax.Array:

@@ -10,10 +10,10 @@ import numpy as np
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record
-from jaxrl.llm.training.advantages import centered_rewards, group_sum
+from jaxrl.llm.cache import derived
+from jaxrl.llm.training.components import GRPOConfig, PromptSampler
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
-from jaxrl.llm.training.prompt_samplers import PromptSampler
-from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.llm.training.rows import Prompts, Rows, centered_rewards, group_sum
 
 MAX_LEVELS = 64
 
@@ -29,9 +29,9 @@ class Bandit(Record):
     """Of each training example."""
 
 
-def count_levels(corpus: TokenizedDataset) -> int:
+def count_levels(dataset: TokenizedDataset) -> int:
     """Refuses too many."""
-    if (count := int(corpus.levels.max()) + 1) > MAX_LEVELS:
+    if (count := int(dataset.levels.max()) + 1) > MAX_LEVELS:
         raise ConfigError(f"There are {count:,} levels, and the limit is {MAX_LEVELS}. Round them.")
     return count
 
@@ -40,22 +40,27 @@ class Curriculum(PromptSampler):
     """A group's signal is twice the standard deviation of its rewards, up to 1."""
 
     method: ClassVar[str] = "curriculum"
+    follows_rewards: ClassVar[bool] = True
 
-    discount: float = option(0.98, "Of the bandit's sums, at each update.", above=0, maximum=1)
-    exploration_weight: float = option(0.3, "Of the bonus for levels seldom drawn.", minimum=0)
-    temperature: float = option(0.2, "Of the softmax over the levels' scores.", above=0)
-    uniform_share: float = option(0.1, "Of draws that ignore them.", minimum=0, maximum=1)
+    discount: float = option(
+        0.98, "Discount of the bandit's sums at each update.", above=0, maximum=1
+    )
+    exploration_weight: float = option(0.3, "Weight of the bonus for rare levels.", minimum=0)
+    temperature: float = option(0.2, "Temperature of the softmax over levels.", above=0)
+    uniform_share: float = option(
+        0.1, "Share of draws that ignore the scores.", minimum=0, maximum=1
+    )
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        if count_levels(corpus) < 2:
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        if count_levels(dataset) < 2:
             raise ConfigError(
                 "A curriculum needs two or more levels of difficulty. Set the task's levels, or "
                 "give your examples a field `level`."
             )
 
-    def init(self, key: jax.Array, corpus: TokenizedDataset) -> Bandit:
-        groups, signal = jnp.zeros((2, count_levels(corpus)), jnp.float32)
-        levels = jnp.asarray(corpus.levels)
+    def init(self, key: jax.Array, dataset: TokenizedDataset) -> Bandit:
+        groups, signal = jnp.zeros((2, count_levels(dataset)), jnp.float32)
+        levels = jnp.asarray(dataset.levels)
         return Bandit(groups=groups, signal=signal, draws=jnp.int32(0), levels=levels)
 
     def probabilities(self, bandit: Bandit) -> jax.Array:
@@ -69,12 +74,12 @@ class Curriculum(PromptSampler):
         return (1 - self.uniform_share) * greedy + self.uniform_share / len(scores)
 
     def draw(
-        self, key: jax.Array, state: Bandit, corpus: TokenizedDataset, count: int
+        self, key: jax.Array, state: Bandit, dataset: TokenizedDataset, count: int
     ) -> tuple[Bandit, Prompts]:
         state, levels, fractions = _draw_levels(self, key, state, count)
-        order, starts, sizes = _by_level(corpus)
+        order, starts, sizes = _by_level(dataset)
         places = jnp.asarray(starts)[levels] + fractions % jnp.asarray(sizes)[levels]
-        return state, corpus.prompts(jnp.asarray(look_up(order, places)))
+        return state, dataset.prompts(jnp.asarray(look_up(order, places)))
 
     @jax.jit
     def observe(self, state: Bandit, rows: Rows) -> Bandit:
@@ -102,8 +107,8 @@ def _draw_levels(curriculum: Curriculum, key: jax.Array, bandit: Bandit, count: 
     return bandit, jnp.where(turns < most, turns, drawn), places
 
 
-@functools.lru_cache(maxsize=4)
-def _by_level(corpus: TokenizedDataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@derived
+def _by_level(dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training examples in the order of their levels, and each level's start and size."""
-    sizes = np.bincount(corpus.levels)
-    return np.argsort(corpus.levels, kind="stable").astype(np.int32), sizes.cumsum() - sizes, sizes
+    sizes = np.bincount(dataset.levels)
+    return np.argsort(dataset.levels, kind="stable").astype(np.int32), sizes.cumsum() - sizes, sizes

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.record import Record
-from jaxrl.llm.methods.gas.board import Board
+from jaxrl.llm.methods.gas.jobs import JobTable
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
 
@@ -16,7 +16,7 @@ class Queue(Record):
     """The jobs that no update has used yet."""
 
     sampler: Any
-    board: Board
+    board: JobTable
     groups: Rows
     """With a leading axis of slots."""
 
@@ -29,11 +29,11 @@ class Queue(Record):
 
 @functools.partial(jax.jit, static_argnums=2)
 def hand_out(
-    key: jax.Array, sampler: Any, corpus: TokenizedDataset, state: Any, board: Board
+    key: jax.Array, sampler: Any, dataset: TokenizedDataset, state: Any, table: JobTable
 ) -> Any:
-    """The sampler's next state, and the board on which an idle worker holds a new job."""
-    state, prompts = sampler.draw(key, state, corpus, 1)
-    return state, board.handed(prompts.ids[0], jnp.asarray(corpus.levels)[prompts.ids[0]])
+    """The sampler's next state, and the table on which an idle worker holds a new job."""
+    state, prompts = sampler.draw(key, state, dataset, 1)
+    return state, table.handed(prompts.ids[0], jnp.asarray(dataset.levels)[prompts.ids[0]])
 
 
 @jax.jit

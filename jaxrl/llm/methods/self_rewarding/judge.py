@@ -1,4 +1,4 @@
-"""A model's score for a reply."""
+"""A model's score for a completion."""
 
 import functools
 import re
@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxrl.core.config import Config, option
 from jaxrl.core.errors import ConfigError
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.models.chat_template import as_transcript
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.examples import Example
-from jaxrl.llm.tasks.guard import as_number, function_for, stated_range
+from jaxrl.llm.tasks.guard import as_number, stated_range
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.rewards import require_answers
@@ -41,43 +42,43 @@ class SelfJudge(Config):
         if self.template is not None and "{reply}" not in self.template:
             raise ConfigError("The judge's template must hold {reply}.")
 
-    def check(self, corpus: TokenizedDataset) -> None:
+    def check(self, dataset: TokenizedDataset) -> None:
         """Refuses what it could not score."""
         if self.function == "task":
-            require_answers(corpus.task)
+            require_answers(dataset.task)
         elif self.function is not None:
-            self.score_range(corpus)
+            self.score_range(dataset)
         else:
-            _digits(corpus)
-            if (needed := _width(corpus, self._template(corpus), 1)) > corpus.max_length:
+            _digits(dataset)
+            if (needed := _width(dataset, self._template(dataset), 1)) > dataset.max_length:
                 raise ConfigError(
-                    f"To judge a reply takes up to {needed:,} tokens, and the limit is "
-                    f"{corpus.max_length:,}. Lower max_new_tokens, or shorten the prompts."
+                    f"To judge a completion takes up to {needed:,} tokens, and the limit is "
+                    f"{dataset.max_length:,}. Lower max_new_tokens, or shorten the prompts."
                 )
 
-    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float] | None:
+    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
         """Its lowest and highest score, if they are known."""
         if self.function == "task":
-            return corpus.task.score_range
+            return dataset.task.score_range
         if self.function is not None:
-            return stated_range(function_for(corpus, self.function, "reply", "example"))
+            return stated_range(dataset.task.guard.function(self.function, "reply", "example"))
         return 0.0, float(_TOP_SCORE)
 
-    def __call__(self, model: Decoder, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
-        """NaN marks a reply that could not be scored."""
+    def __call__(self, model: Decoder, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
+        """NaN marks a completion that could not be scored."""
         if self.function == "task":
-            return corpus.score(rows)
+            return dataset.score(rows)
         if self.function is not None:
-            return corpus.score_texts(self._own_function(corpus), rows)
-        template = self._template(corpus)
-        # As text, a reply can take more tokens than the model wrote it in.
-        width = min(_width(corpus, template, 2), corpus.max_length)
+            return dataset.score_texts(self._own_function(dataset), rows)
+        template = self._template(dataset)
+        # As text, a completion can take more tokens than the model wrote it in.
+        width = min(_width(dataset, template, 2), dataset.max_length)
 
         def ask(ids: Any, tokens: Any, mask: Any) -> np.ndarray:
             asked = np.full((len(ids), width), -1, np.int32)
-            replies = texts_of(corpus.tokenizer, tokens, mask)
-            for row, index, reply in zip(asked, ids, replies, strict=True):
-                question = _question(corpus, template, corpus.examples[index], reply)
+            completions = texts_of(dataset.tokenizer, tokens, mask)
+            for row, index, completion in zip(asked, ids, completions, strict=True):
+                question = _question(dataset, template, dataset.examples[index], completion)
                 if len(question) <= width:
                     row[width - len(question) :] = question
             return asked
@@ -85,16 +86,16 @@ class SelfJudge(Config):
         shape = jax.ShapeDtypeStruct((len(rows.mask), width), jnp.int32)
         asked = on_host(ask, shape, rows.ids, rows.tokens, rows.mask)
         questions = Prompts(ids=rows.ids, tokens=asked, mask=asked >= 0).trimmed()
-        return jnp.asarray(expected_scores(model, questions, _digits(corpus)))
+        return jnp.asarray(expected_scores(model, questions, _digits(dataset)))
 
-    def _template(self, corpus: TokenizedDataset) -> str:
-        return self.template or (TERSE_TEMPLATE if corpus.is_terse else _TEMPLATE)
+    def _template(self, dataset: TokenizedDataset) -> str:
+        return self.template or (TERSE_TEMPLATE if dataset.is_terse else _TEMPLATE)
 
-    def _own_function(self, corpus: TokenizedDataset) -> Callable[[str, Example], float]:
-        function = function_for(corpus, self.function, "reply", "example")
+    def _own_function(self, dataset: TokenizedDataset) -> Callable[[str, Example], float]:
+        function = dataset.task.guard.function(self.function, "reply", "example")
 
-        def score(reply: str, example: Example) -> float:
-            value = corpus.task.ask("judge", function, as_number, reply, example)
+        def score(completion: str, example: Example) -> float:
+            value = dataset.task.ask("judge", function, as_number, completion, example)
             return np.nan if value is None else float(value)
 
         return score
@@ -112,21 +113,23 @@ def expected_scores(model: Decoder, questions: Prompts, digits: jax.Array) -> ja
     return jnp.where(questions.mask.any(1), scores, jnp.nan)
 
 
-def _question(corpus: TokenizedDataset, template: str, example: Example, reply: str) -> list[int]:
-    slots = {"prompt": as_transcript(corpus.prompt_of(example)), "reply": reply}
+def _question(
+    dataset: TokenizedDataset, template: str, example: Example, completion: str
+) -> list[int]:
+    slots = {"prompt": as_transcript(dataset.prompt_of(example)), "reply": completion}
     text = _SLOT.sub(lambda slot: slots[slot[1]], template)
-    cue = corpus.tokenizer.encode(_CUE * (template == _TEMPLATE), add_special_tokens=False)
-    return encode_prompt(corpus.tokenizer, text, corpus.chat) + cue
+    cue = dataset.tokenizer.encode(_CUE * (template == _TEMPLATE), add_special_tokens=False)
+    return encode_prompt(dataset.tokenizer, text, dataset.chat) + cue
 
 
-@functools.lru_cache(maxsize=8)
-def _width(corpus: TokenizedDataset, template: str, slack: int) -> int:
-    longest = max(len(_question(corpus, template, x, "")) for x in corpus.examples)
-    return longest + slack * corpus.max_new_tokens
+@derived
+def _width(dataset: TokenizedDataset, template: str, slack: int) -> int:
+    longest = max(len(_question(dataset, template, x, "")) for x in dataset.examples)
+    return longest + slack * dataset.max_new_tokens
 
 
-def _digits(corpus: TokenizedDataset) -> np.ndarray:
-    encode = functools.partial(corpus.tokenizer.encode, add_special_tokens=False)
+def _digits(dataset: TokenizedDataset) -> np.ndarray:
+    encode = functools.partial(dataset.tokenizer.encode, add_special_tokens=False)
     digits = [encode(str(score))[-1] for score in range(_TOP_SCORE + 1)]
     if len(set(digits)) < len(digits):
         raise ConfigError("This model has no token for each digit, so give it a judge.function.")

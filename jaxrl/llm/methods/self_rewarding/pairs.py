@@ -1,4 +1,4 @@
-"""Which of a prompt's scored replies are chosen and rejected."""
+"""Which of a prompt's scored completions are chosen and rejected."""
 
 from typing import Self
 
@@ -10,7 +10,7 @@ from jaxrl.core.record import Record
 
 
 class Scored(Record):
-    """Replies [prompts, ..., length], padded with -1. A score of NaN leaves one out."""
+    """Completions [prompts, ..., length], padded with -1. A score of NaN leaves one out."""
 
     tokens: jax.Array
     scores: jax.Array
@@ -40,20 +40,20 @@ class Pairs(Record):
         return cls(chosen=current.best(), rejected=current.worst())
 
     def anchored(self, past: Scored) -> Self:
-        """Rejects the first model's worst reply, where that is worse."""
+        """Rejects the first model's worst completion, where that is worse."""
         worst, scores = past.worst(), self.rejected.scores
         is_worse = (worst.scores < scores) | jnp.isnan(scores)
         return self.replace(rejected=trees.select(is_worse, worst, self.rejected))
 
     def guided(self, future: Scored, wins_ties: bool) -> Self:
-        """Chooses the look-ahead model's best reply, where that is better."""
+        """Chooses the look-ahead model's best completion, where that is better."""
         best, scores = future.best(), self.chosen.scores
         is_better = (best.scores > scores) | (wins_ties & (best.scores == scores))
         return self.replace(chosen=trees.select(is_better | jnp.isnan(scores), best, self.chosen))
 
     @property
     def gaps(self) -> jax.Array:
-        """By how much the chosen reply scores higher."""
+        """By how much the chosen completion scores higher."""
         return self.chosen.scores - self.rejected.scores
 
     def usable(self, keeps_ties: bool) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Rounds of DPO on a model's own replies, as it judges them."""
+"""Rounds of DPO on a model's own completions, as it judges them."""
 
 import functools
 from collections.abc import Mapping
@@ -16,14 +16,16 @@ from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
 from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training import sizing, updates
+from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
-from jaxrl.llm.training.losses import PreferenceLoss, token_mean
-from jaxrl.llm.training.means import lowest, mean_of_all, with_skipped
-from jaxrl.llm.training.rollouts import SingleTurn
+from jaxrl.llm.training.losses import PreferenceLoss
+from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState
 
 _PROMPTS_IN_A_DIAGNOSIS = 64
 
@@ -36,24 +38,26 @@ class RoundState(LanguageState):
     ids: jax.Array
     pairs: Pairs
     unscored: jax.Array
-    """The share of the latest replies on which the judge failed."""
+    """The share of the latest completions on which the judge failed."""
 
 
 class SelfRewarding(LanguageTrainer):
-    """Rejects replies of the starting model, and chooses replies of a model trained a run ahead."""
+    """Rejects the starting model's completions, and chooses those of a model a run ahead."""
 
     name: ClassVar[str] = "temporal_sr"
     score_metric: ClassVar[str] = "eval/reward"
-    _takes_one_turn: ClassVar[bool] = True
+    is_single_turn: ClassVar[bool] = True
 
-    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
+    learning_rate: float = option(1e-4, "The optimiser's step size.", minimum=0)
     round_prompts: int = option(512, "The prompts of a round.", minimum=1)
-    num_samples: int = option(7, "The replies of each model to each.", minimum=2)
-    anchored: bool = option(True, "Whether the starting model's replies can be rejected.")
-    looks_ahead: bool = option(True, "Whether a round begins with a run that only writes replies.")
-    future_wins_ties: bool = option(True, "Whether those are chosen when they score the same.")
+    num_samples: int = option(7, "Completions of each model for each prompt.", minimum=2)
+    anchored: bool = option(True, "Whether the starting model's completions can be rejected.")
+    looks_ahead: bool = option(
+        True, "Whether a round begins with a run that only writes completions."
+    )
+    future_wins_ties: bool = option(True, "Whether the look-ahead model wins at equal scores.")
     keeps_ties: bool = option(False, "Whether to learn from pairs with equal scores.")
-    beta: float = option(0.1, "DPO's.", above=0)
+    beta: float = option(0.1, "DPO's β, the scale of the log-ratios.", above=0)
     sampling: Sampling = Sampling()
     judge: SelfJudge = SelfJudge()
 
@@ -84,18 +88,18 @@ class SelfRewarding(LanguageTrainer):
             return None
         return f"The budget ends within a round, which takes {whole * self.batch_size:,} steps."
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 2, corpus.max_new_tokens
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 2, dataset.max_new_tokens
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
-        return super().needs_host(corpus) or self.judge.function != "task"
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
+        return super().needs_host(dataset) or self.judge.function != "task"
 
     def check(self, problem: Any) -> None:
         super().check(problem)
-        self.judge.check(corpus := self.corpus(problem))
-        if self.round_prompts > corpus.train_size:
+        self.judge.check(dataset := self.dataset(problem))
+        if self.round_prompts > dataset.train_size:
             raise ConfigError(
-                f"round_prompts={self.round_prompts} is more than the {corpus.train_size:,} "
+                f"round_prompts={self.round_prompts} is more than the {dataset.train_size:,} "
                 "training prompts."
             )
 
@@ -103,7 +107,7 @@ class SelfRewarding(LanguageTrainer):
         state, count = super().init(key, problem), self.round_prompts
 
         def blank() -> Scored:
-            tokens = jnp.full((count, self.corpus(problem).max_new_tokens), -1, jnp.int32)
+            tokens = jnp.full((count, self.dataset(problem).max_new_tokens), -1, jnp.int32)
             return Scored(tokens=tokens, scores=jnp.zeros(count, jnp.float32))
 
         return RoundState(
@@ -117,104 +121,97 @@ class SelfRewarding(LanguageTrainer):
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        corpus, (run, count) = self.corpus(problem), divmod(iteration, self._run_iterations)
+        context, (run, count) = self.context(problem), divmod(iteration, self._run_iterations)
         is_second = run % (1 + self.looks_ahead) == 1
-        state = when((count == 0) & ~is_second, functools.partial(self._begin, key, corpus), state)
+        state = when((count == 0) & ~is_second, functools.partial(self._begin, key, context), state)
         if self.looks_ahead:
             state = when(
-                (count == 0) & is_second, functools.partial(self._return, key, corpus), state
+                (count == 0) & is_second, functools.partial(self._return, key, context), state
             )
         ids, tokens, described = _minibatch(state, count, self.batch_size, self.keeps_ties)
-        rows = Rows.given(corpus.prompts(ids), tokens)
-        state, metrics, _ = self.learn(key, state, corpus, rows, count, Sampling())
-        return state, {**_if_any(updates.of_given_text(metrics), rows.mask), **described}
-
-    def with_reference(
-        self, state: Any, corpus: TokenizedDataset, rows: Rows, sampling: Sampling
-    ) -> Rows:
-        reference = self.log_probs(self._round_model(state), corpus, rows, sampling)
-        return rows.replace(reference_log_probs=reference)
+        rows = Rows.given(context.dataset.prompts(ids), tokens)
+        reference = context.base.with_params(state.round_start)
+        state, metrics = context.learn(key, state, rows, count, reference=reference)
+        return state, {**_if_any(metrics, rows.mask), **described}
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
-        corpus, model = self.corpus(problem), self.current_model(state)
-        own_score = None if corpus.can_score else functools.partial(self.judge, model, corpus)
+        context = self.context(problem)
+        dataset, model = context.dataset, context.base.current(state)
+        own_score = None if dataset.can_score else functools.partial(self.judge, model, dataset)
         total: Tallies = {}
-        bounds = self.judge.score_range(corpus)
-        worst = lowest(bounds), lowest(corpus.task.score_range)
+        bounds = self.judge.score_range(dataset)
+        worst = lowest(bounds), lowest(dataset.task.score_range)
         count, size = (
             min(self.eval_examples, _PROMPTS_IN_A_DIAGNOSIS),
-            self._sampled_at_once(model, corpus),
+            self._sampled_at_once(model, dataset),
         )
-        for index, (ids, counts) in enumerate(evaluation.held_out_batches(corpus, count, size)):
-            rows = self._sample(jax.random.fold_in(key, index), model, corpus, ids)
-            truth = corpus.score(rows) if corpus.can_score else None
-            scores = self.judge(model, corpus, rows)
+        for index, (ids, counts) in enumerate(dataset.held_out_batches(count, size)):
+            rows = self._sample(jax.random.fold_in(key, index), model, dataset, ids)
+            truth = dataset.score(rows) if dataset.can_score else None
+            scores = self.judge(model, dataset, rows)
             total = add_tallies(total, _diagnose(model, rows, scores, truth, counts, worst))
         at_worst = dict(zip(("eval/judged_score", "eval/sampled_reward"), worst, strict=True))
-        diagnosis = with_skipped(total, corpus, count, at_worst, self.num_samples)
-        return {**diagnosis, **self.judge_replies(key, corpus, state, own_score, bounds)}
+        diagnosis = with_skipped(total, dataset, count, at_worst, self.num_samples)
+        return diagnosis | context.evaluate(key, model, own_score, bounds)
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("train/pairs", 1) > 0:
             return {}
         return {"judge": "No prompt has a pair, so nothing is learnt: the judge scores all alike."}
 
-    def _begin(self, key: jax.Array, corpus: TokenizedDataset, state: Any) -> Any:
+    def _begin(self, key: jax.Array, context: TrainingContext, state: Any) -> Any:
         """A round's prompts and first pairs."""
         draw_key, current_key, past_key = jax.random.split(key, 3)
-        schedule, prompts = self.prompts.draw(draw_key, state.schedule, corpus, self.round_prompts)
+        schedule, prompts = self.prompts.draw(
+            draw_key, state.schedule, context.dataset, self.round_prompts
+        )
         state = state.replace(schedule=schedule, ids=prompts.ids, round_start=state.weights.params)
-        current = self._scored_replies(current_key, self.current_model(state), corpus, state)
+        current = self._judged(current_key, context.base.current(state), context, state)
         pairs = Pairs.of(current)
         if self.anchored:
-            first: Any = self.starting_model(state)
-            pairs = pairs.anchored(self._scored_replies(past_key, first, corpus, state))
-        return _with_new_run(state, pairs, current)
+            first: Any = context.base.starting(state)
+            pairs = pairs.anchored(self._judged(past_key, first, context, state))
+        return self._with_new_run(state, pairs, current)
 
-    def _return(self, key: jax.Array, corpus: TokenizedDataset, state: Any) -> Any:
-        """Keeps the look-ahead model's replies, and discards it."""
-        future = self._scored_replies(key, self.current_model(state), corpus, state)
-        return _with_new_run(state, state.pairs.guided(future, self.future_wins_ties), future)
+    def _return(self, key: jax.Array, context: TrainingContext, state: Any) -> Any:
+        """Keeps the look-ahead model's completions, and discards it."""
+        future = self._judged(key, context.base.current(state), context, state)
+        return self._with_new_run(state, state.pairs.guided(future, self.future_wins_ties), future)
 
-    def _scored_replies(
-        self, key: jax.Array, author: Decoder, corpus: TokenizedDataset, state: Any
+    def _with_new_run(self, state: RoundState, pairs: Pairs, latest: Scored) -> RoundState:
+        weights = updates.Trainable.create(
+            jax.tree.map(jnp.copy, state.round_start), self.make_optimizer()
+        )
+        return state.replace(weights=weights, pairs=pairs, unscored=jnp.isnan(latest.scores).mean())
+
+    def _judged(
+        self, key: jax.Array, author: Decoder, context: TrainingContext, state: Any
     ) -> Scored:
+        dataset, judging = context.dataset, context.base.with_params(state.round_start)
+
         def write(key: jax.Array, ids: jax.Array) -> Scored:
-            rows = self._sample(key, author, corpus, ids)
-            scores = self.judge(self._round_model(state), corpus, rows)
+            rows = self._sample(key, author, dataset, ids)
+            scores = self.judge(judging, dataset, rows)
             is_sound = jnp.isfinite(scores) & jnp.isfinite(rows.log_probs).all(1)
             tokens = jnp.where(rows.mask, rows.tokens, -1)
             return Scored(tokens=tokens, scores=jnp.where(is_sound, scores, jnp.nan))
 
-        batches = evaluation.in_batches(state.ids, self._sampled_at_once(author, corpus))
+        batches = sizing.in_batches(state.ids, self._sampled_at_once(author, dataset))
         written = map_keys(write, jax.random.split(key, len(batches)), batches)
         scored: Scored = jax.tree.map(
             lambda x: x.reshape(-1, self.num_samples, *x.shape[2:])[: self.round_prompts], written
         )
         return scored
 
-    def _sample(self, key: jax.Array, model: Decoder, corpus: TokenizedDataset, ids: Any) -> Rows:
-        options: dict[str, Any] = {
-            "sampling": self.sampling,
-            "max_new_tokens": corpus.max_new_tokens,
-        }
-        return SingleTurn()(
-            key, model, corpus, corpus.prompts(ids), group_size=self.num_samples, **options
-        )
+    def _sample(self, key: jax.Array, model: Decoder, dataset: TokenizedDataset, ids: Any) -> Rows:
+        prompts, count = dataset.prompts(ids), self.num_samples
+        return complete(key, model, dataset, prompts, group_size=count, sampling=self.sampling)
 
-    def _sampled_at_once(self, model: Decoder, corpus: TokenizedDataset) -> int:
+    def _sampled_at_once(self, model: Decoder, dataset: TokenizedDataset) -> int:
         return min(
-            max(evaluation.rows_at_once(model, corpus) // self.num_samples, 1),
+            max(sizing.rows_at_once(model, dataset) // self.num_samples, 1),
             _PROMPTS_IN_A_DIAGNOSIS,
         )
-
-    def _round_model(self, state: Any) -> Decoder:
-        return updates.assemble(self._frozen, state.round_start)
-
-
-def _with_new_run(state: RoundState, pairs: Pairs, latest: Scored) -> RoundState:
-    weights = updates.Trainable.create(jax.tree.map(jnp.copy, state.round_start))
-    return state.replace(weights=weights, pairs=pairs, unscored=jnp.isnan(latest.scores).mean())
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -253,7 +250,7 @@ def _diagnose(
     counts: jax.Array,
     worst: tuple[float | None, float | None],
 ) -> Tallies:
-    """How alike a model's best and worst replies are, and how well it judges them.
+    """How alike a model's best and worst completions are, and how well it judges them.
 
     `worst` is the judge's lowest score, and the task's.
     """
@@ -262,11 +259,11 @@ def _diagnose(
     tokens = jnp.where(rows.mask, rows.tokens, -1).reshape(*scores.shape, -1)
     pairs = Pairs.of(Scored(tokens=tokens, scores=scores))
 
-    def direction(reply: Scored) -> jax.Array:
-        mask = jnp.hstack([rows.prompts.mask, reply.tokens >= 0])
-        hidden = model.hidden(jnp.hstack([rows.prompts.tokens, reply.tokens]), mask)[0]
-        pooled = hidden[:, -reply.tokens.shape[1] :].sum(
-            1, jnp.float32, where=reply.tokens[..., None] >= 0
+    def direction(completion: Scored) -> jax.Array:
+        mask = jnp.hstack([rows.prompts.mask, completion.tokens >= 0])
+        hidden = model.hidden(jnp.hstack([rows.prompts.tokens, completion.tokens]), mask)[0]
+        pooled = hidden[:, -completion.tokens.shape[1] :].sum(
+            1, jnp.float32, where=completion.tokens[..., None] >= 0
         )
         return jnp.asarray(pooled / jnp.linalg.norm(pooled, axis=1, keepdims=True))
 

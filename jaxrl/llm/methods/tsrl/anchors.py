@@ -1,4 +1,4 @@
-"""The fixed replies that a prompt's others are compared with."""
+"""The fixed completions that a prompt's others are compared with."""
 
 import itertools
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def anchors_of(example: Example) -> list[str]:
     distinct = list(dict.fromkeys(example.texts("anchors", "anchor")))
     if not 0 < len(distinct) <= MAX_ANCHORS:
         raise ConfigError(
-            f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed replies "
+            f"In {example.origin}: there must be 1 to {MAX_ANCHORS} anchors, the fixed completions "
             "that others are compared with. llm.make_anchors writes them."
         )
     return distinct
@@ -49,7 +49,7 @@ def make_anchors(
     rubric: str = RUBRIC,
     **options: Any,
 ) -> list[list[str]]:
-    """For each prompt, up to `count` of a model's replies, spread from worse to better.
+    """For each prompt, up to `count` of a model's completions, spread from worse to better.
 
     The judge ranks four times as many, each against all the others. `options` go to `generate`.
     """
@@ -57,15 +57,15 @@ def make_anchors(
     judge, guard, chosen = find_function(judge, *JUDGE_PARAMETERS), Guard(), []
     if isinstance(prompts, str):
         raise ConfigError("prompts must be a list. Put a single prompt in brackets.")
-    replies = generate(model, tokenizer, [x for x in prompts for _ in range(drawn)], **options)
+    completions = generate(model, tokenizer, [x for x in prompts for _ in range(drawn)], **options)
     for index, prompt in enumerate(prompts):
         example = read_example({"prompt": prompt}, f"prompt {index}")
-        candidates = list(dict.fromkeys(replies[index * drawn : (index + 1) * drawn]))
+        candidates = list(dict.fromkeys(completions[index * drawn : (index + 1) * drawn]))
         pairs = list(itertools.permutations(range(len(candidates)), 2))
         matches = [Match(example, rubric, candidates[a], candidates[b]) for a, b in pairs]
         verdicts, wins = ask(judge, matches, guard, _JUDGED_AT_ONCE), np.zeros(len(candidates))
         if 2 * np.isnan(verdicts).sum() > len(verdicts):
-            raise ConfigError(f"The judge failed on most replies to prompt {index}.")
+            raise ConfigError(f"The judge failed on most completions of prompt {index}.")
         for pair, lead in zip(pairs, np.nan_to_num(verdicts - 0.5), strict=True):
             wins[list(pair)] += lead, -lead
         chosen.append(evenly_spaced([candidates[x] for x in wins.argsort(kind="stable")], count))

@@ -1,7 +1,7 @@
-"""Judges of which of two replies is the better.
+"""Judges of which of two completions is the better.
 
 A judge takes four lists, `(prompts, rubrics, firsts, seconds)`, and gives for each place 1 if the
-first reply is better, 0 if it is worse, and a half for a tie.
+first completion is better, 0 if it is worse, and a half for a tie.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ _ROWS_AT_ONCE = 8
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Match:
-    """Two replies to one prompt."""
+    """Two completions of one prompt."""
 
     example: Example
     rubric: str

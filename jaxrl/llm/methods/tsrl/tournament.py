@@ -1,6 +1,5 @@
 """The reward."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -11,35 +10,35 @@ import numpy as np
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.tsrl import judges
 from jaxrl.llm.methods.tsrl.anchors import anchors_of, evenly_spaced
 from jaxrl.llm.methods.tsrl.judges import Match
+from jaxrl.llm.models.pretrained import describe_source, open_pretrained
 from jaxrl.llm.tasks.examples import Example
-from jaxrl.llm.tasks.guard import function_for
+from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.means import mean_of_all, with_skipped
-from jaxrl.llm.training.rewards import Reward, require_single_turn, with_rewards
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.start import Start, describe_source, open_start
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.rewards import require_single_turn
+from jaxrl.llm.training.rows import Rows, with_rewards
 
 _FAILED = "eval/nonfinite_judgments"
 
 
 class Tournament(Reward):
-    """A reply's win rate against its prompt's anchors. With no judge, the task's scores decide."""
+    """A completion's win rate against its prompt's anchors, by a judge or the task's scores."""
 
     method: ClassVar[str] = "tsrl"
 
     judge: Any = option(
         None, "A function, or FILE.py:name, of (prompts, rubrics, firsts, seconds)."
     )
-    judge_model: str | None = option(None, "Or a language model's folder or hub name.")
+    judge_model: str | None = option(None, "A judging model's folder or hub name.")
     rubric: str = option(judges.RUBRIC, "For examples that have none of their own.")
-    num_anchors: int | None = option(None, "Use so many, evenly spaced. [all]", minimum=1)
+    num_anchors: int | None = option(None, "Anchors to use, evenly spaced. [all]", minimum=1)
     both_orders: bool = option(True, "Whether to ask twice, or once in a random order.")
     judge_batch_size: int = option(64, "The most pairs in one call of the judge.", minimum=1)
 
@@ -50,34 +49,37 @@ class Tournament(Reward):
     def sources(self) -> list[dict[str, Any]]:
         return [describe_source("judge_model", self.judge_model)] if self.judge_model else []
 
-    def check_within(self, grpo: Any) -> None:
-        require_single_turn(grpo, "TSRL compares whole replies")
+    def check_within(self, grpo: GRPOConfig) -> None:
+        require_single_turn(grpo, "TSRL compares whole completions")
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
-        _anchors(corpus)
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        _anchors(dataset)
         if self.judge is not None:
-            function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
+            dataset.task.guard.function(self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
-            open_start(self.judge_model, None, None)
-        elif not corpus.can_score:
+            open_pretrained(self.judge_model, holder=dataset)
+        elif not dataset.can_score:
             raise ConfigError("TSRL needs a judge: set reward.judge or reward.judge_model.")
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return True
 
-    def score_range(self, corpus: TokenizedDataset) -> tuple[float, float]:
+    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float]:
         return 0.0, 1.0
 
     def reported(self, rows: Rows) -> jax.Array:
         """A comparison that failed teaches nothing, but it is no win either."""
         return rows.rewards * (1 - rows.notes["failed"] / rows.notes["asked"])
 
-    def assess(self, key: jax.Array, workshop: StepContext, rows: Rows) -> Rows:
-        corpus = workshop.corpus
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        dataset = context.dataset
 
         def play(reward: Tournament, seed: Any, ids: Any, tokens: Any, mask: Any) -> np.ndarray:
-            rng, replies = np.random.default_rng(seed), texts_of(corpus.tokenizer, tokens, mask)
-            return reward.win_rates(rng, corpus, ids, replies).astype(np.float32)
+            rng, completions = (
+                np.random.default_rng(seed),
+                texts_of(dataset.tokenizer, tokens, mask),
+            )
+            return reward.win_rates(rng, dataset, ids, completions).astype(np.float32)
 
         arrays = jax.random.key_data(key), rows.ids, rows.tokens, rows.mask
         rates, failed, asked = on_host(play, floats(3, len(rows.mask)), self, *arrays)
@@ -87,12 +89,12 @@ class Tournament(Reward):
         faults = Faults(count=rows.notes["failed"].sum(), attempts=rows.notes["asked"].sum())
         return {"nonfinite/judgments": faults}
 
-    def evaluate(self, key: jax.Array, workshop: StepContext) -> Metrics:
+    def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         """The win rate, unless that is `eval/reward` already, and the judge's own accuracy."""
-        corpus, count, total = workshop.corpus, workshop.grpo.eval_examples, Tallies()
+        dataset, count, total = context.dataset, context.trainer.eval_examples, Tallies()
         greedy = Sampling(temperature=0)
-        for rows in workshop.held_out(key, count, 1, greedy) if corpus.can_score else ():
-            counts, rows = rows.is_live, self.assess(key, workshop, rows)
+        for rows in context.held_out(key, count, 1, greedy) if dataset.can_score else ():
+            counts, rows = rows.is_live, self.assess(key, context, rows)
             failed, asked = ((rows.notes[x] * counts).sum() for x in ("failed", "asked"))
             scores: Metrics = {
                 "eval/win_rate": mean_of_all(
@@ -101,12 +103,12 @@ class Tournament(Reward):
                 _FAILED: Faults(count=failed, attempts=asked),
             }
             total = add_tallies(total, as_tallies(scores))
-        examples = (corpus.examples[index] for index in corpus.held_out_sample(count)[0])
+        examples = (dataset.examples[index] for index in dataset.held_out_sample(count)[0])
         if known := [example for example in examples if example.pair]:
 
             def agree(reward: Tournament, seed: Any) -> np.ndarray:
                 matches = [Match(x, self._rubric(x), *x.pair) for x in known if x.pair]
-                wins = reward.wins(np.random.default_rng(seed), corpus, matches)
+                wins = reward.wins(np.random.default_rng(seed), dataset, matches)
                 return wins.mean(0).astype(np.float32)
 
             wins = on_host(agree, floats(len(known)), self, jax.random.key_data(key))
@@ -115,23 +117,23 @@ class Tournament(Reward):
                 _FAILED: Faults(count=jnp.isnan(wins).sum(), attempts=len(known)),
             }
             total = add_tallies(total, as_tallies(scores))
-        return with_skipped(total, corpus, count, {"eval/win_rate": 0.0})
+        return with_skipped(total, dataset, count, {"eval/win_rate": 0.0})
 
     def win_rates(
-        self, rng: np.random.Generator, corpus: TokenizedDataset, ids: Any, replies: Sequence[str]
+        self, rng: np.random.Generator, dataset: TokenizedDataset, ids: Any, texts: Sequence[str]
     ) -> np.ndarray:
-        """[3, replies]: the win rates, the judgments lost with a failed one, and all asked for."""
+        """[3, rows]: the win rates, the judgments lost with a failed one, and all asked for."""
         matches, owners = [], []
-        for owner, (index, reply) in enumerate(zip(ids, replies, strict=True)):
-            example, anchors = corpus.examples[index], _anchors(corpus)[index]
+        for owner, (index, completion) in enumerate(zip(ids, texts, strict=True)):
+            example, anchors = dataset.examples[index], _anchors(dataset)[index]
             anchors, rubric = evenly_spaced(anchors, self.num_anchors), self._rubric(example)
-            matches += [Match(example, rubric, reply, anchor) for anchor in anchors]
+            matches += [Match(example, rubric, completion, anchor) for anchor in anchors]
             owners += [owner] * len(anchors)
-        wins = self.wins(rng, corpus, matches)
+        wins = self.wins(rng, dataset, matches)
         # One order alone would bring the judge's bias for a position back.
         is_decided = np.isfinite(wins).all(0)
         total, decided, failed, asked = (
-            np.bincount(owners, x, len(replies))
+            np.bincount(owners, x, len(texts))
             for x in (
                 np.where(is_decided, wins.mean(0), 0),
                 is_decided,
@@ -142,7 +144,7 @@ class Tournament(Reward):
         return np.stack([total / np.where(decided, decided, np.nan), failed, asked])
 
     def wins(
-        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
+        self, rng: np.random.Generator, dataset: TokenizedDataset, matches: list[Match]
     ) -> np.ndarray:
         """[orders, matches]: how far each `first` beats its `second`."""
         count = len(matches)
@@ -152,42 +154,38 @@ class Tournament(Reward):
             for order in swaps
             for x, is_swapped in zip(matches, order, strict=True)
         ]
-        verdicts = self.verdicts(rng, corpus, asked).reshape(swaps.shape)
+        verdicts = self.verdicts(rng, dataset, asked).reshape(swaps.shape)
         return np.where(swaps, 1 - verdicts, verdicts)
 
     def verdicts(
-        self, rng: np.random.Generator, corpus: TokenizedDataset, matches: list[Match]
+        self, rng: np.random.Generator, dataset: TokenizedDataset, matches: list[Match]
     ) -> np.ndarray:
         """The judge's, in the order given. NaN marks one that failed."""
         if self.judge is not None:
-            judge = function_for(corpus, self.judge, *judges.JUDGE_PARAMETERS)
+            judge = dataset.task.guard.function(self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
-            judge = _model_judge(open_start(self.judge_model, None, None))
+            opened = open_pretrained(self.judge_model, holder=dataset)
+            judge = judges.ModelJudge(opened.model("float32", None), opened.tokenizer)
         else:
-            return np.heaviside(score_gaps(corpus, matches), 0.5)
-        return judges.ask(judge, matches, corpus.task.guard, self.judge_batch_size)
+            return np.heaviside(score_gaps(dataset, matches), 0.5)
+        return judges.ask(judge, matches, dataset.task.guard, self.judge_batch_size)
 
     def _rubric(self, example: Example) -> str:
         return str(example.given("rubric") or self.rubric)
 
 
-def score_gaps(corpus: TokenizedDataset, matches: Sequence[Match]) -> np.ndarray:
-    """By how much the task's own score prefers each first reply."""
+def score_gaps(dataset: TokenizedDataset, matches: Sequence[Match]) -> np.ndarray:
+    """By how much the task's own score prefers each first completion."""
     scores: dict[tuple[int, str], float] = {}
 
-    def score(example: Example, reply: str) -> float:
-        if (key := (id(example), reply)) not in scores:
-            scores[key] = corpus.task.score(reply, example)
+    def score(example: Example, completion: str) -> float:
+        if (key := (id(example), completion)) not in scores:
+            scores[key] = dataset.task.score(completion, example)
         return scores[key]
 
     return np.array([score(x.example, x.first) - score(x.example, x.second) for x in matches])
 
 
-@functools.lru_cache(maxsize=2)
-def _anchors(corpus: TokenizedDataset) -> list[list[str]]:
-    return [anchors_of(example) for example in corpus.examples]
-
-
-@functools.lru_cache(maxsize=1)
-def _model_judge(start: Start) -> judges.ModelJudge:
-    return judges.ModelJudge(start.model("float32", None), start.tokenizer)
+@derived
+def _anchors(dataset: TokenizedDataset) -> list[list[str]]:
+    return [anchors_of(example) for example in dataset.examples]

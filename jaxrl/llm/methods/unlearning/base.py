@@ -11,35 +11,31 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.unlearning import facts, probing
 from jaxrl.llm.methods.unlearning.contexts import Contexts
-from jaxrl.llm.tasks.guard import function_for
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import updates
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset, fair_sample
-from jaxrl.llm.training.diffusion.objective import denoising_rows
-from jaxrl.llm.training.diffusion.trainer import DiffusionTrainer
-from jaxrl.llm.training.diffusion.views import view
+from jaxrl.llm.training.denoising import denoising_rows, view
+from jaxrl.llm.training.diffusion import DiffusionTrainer
 from jaxrl.llm.training.losses import WeightedSum
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState
+from jaxrl.llm.training.updates import LanguageState
 
 _KEPT = ("eval/sample_", "eval/skipped", "eval/trained_on")
 
 
 class Forgetting(DiffusionTrainer):
-    """Its corpus is that of the examples to retain."""
+    """Its dataset is that of the examples to retain."""
 
     score_metric: ClassVar[str] = "eval/worst_leak"
     minimizes_score: ClassVar[bool] = True
     targets: ClassVar[Targets] = "completion"
 
     batch_size: int = option(4, "The examples to forget in an iteration.", minimum=1)
-    retain_size: int = option(32, "Those to retain.", minimum=1)
-    retain_weight: float = option(1.0, "Of their denoising loss.", minimum=0)
-    learning_rate: float = option(1e-4, "AdamW's.", minimum=0)
+    retain_size: int = option(32, "The examples to retain in an iteration.", minimum=1)
+    retain_weight: float = option(1.0, "Weight of the retained examples' loss.", minimum=0)
+    learning_rate: float = option(1e-4, "The optimiser's step size.", minimum=0)
     judge: Any = option(None, "A function, or FILE.py:name, of (reply, example): 1 is a leak.")
 
     def validate(self) -> None:
@@ -53,35 +49,37 @@ class Forgetting(DiffusionTrainer):
     def objective(self) -> WeightedSum:
         return WeightedSum()
 
-    def corpus(self, task: TextTask) -> TokenizedDataset:
+    def dataset(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(facts.roles(task)[0])
 
     def forgotten(self, task: TextTask) -> TokenizedDataset:
         """Its training examples are those to forget."""
         forgotten = facts.roles(task)[1]
-        if (corpus := self.tokenized(forgotten)).train_size < len(forgotten.train):
+        if (dataset := self.tokenized(forgotten)).train_size < len(forgotten.train):
             raise ConfigError("An example to forget is too long, and skipping it would keep it.")
-        return corpus
+        return dataset
 
-    def needs_host(self, corpus: TokenizedDataset) -> bool:
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
         return True
 
     def check(self, problem: Any) -> None:
         super().check(problem)
-        corpus = self.forgotten(problem)
+        dataset = self.forgotten(problem)
         if self.judge is not None:
-            function_for(corpus, self.judge, "reply", "example")
+            dataset.task.guard.function(self.judge, "reply", "example")
             return
-        for example in corpus.examples:
+        for example in dataset.examples:
             if not facts.has_key_span(str(example.completion), example):
                 raise ConfigError(
                     f"In {example.origin}: the completion does not hold the key_span, or else the "
                     "answer, so its leaks would go unseen."
                 )
 
-    def with_parts(self, key: jax.Array, problem: TextTask, state: LanguageState) -> LanguageState:
+    def init_components(
+        self, key: jax.Array, problem: TextTask, state: LanguageState
+    ) -> LanguageState:
         pairs = zip(
-            jax.random.split(key), (self.forgotten(problem), self.corpus(problem)), strict=True
+            jax.random.split(key), (self.forgotten(problem), self.dataset(problem)), strict=True
         )
         return state.replace(schedule=tuple(first_epoch(key, x.train_size) for key, x in pairs))
 
@@ -100,20 +98,19 @@ class Forgetting(DiffusionTrainer):
         *terms: tuple[Any, Rows],
     ) -> tuple[Any, dict[str, Any]]:
         """One step on the sum of several views, each with its factor."""
-        state, metrics, _ = self.learn(
-            key, state, self.corpus(problem), _joined(terms), iteration, Sampling()
-        )
-        return state, updates.of_given_text(metrics)
+        return self.context(problem).learn(key, state, _joined(terms), iteration)
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: Any) -> Metrics:
-        corpus, (write_key, ask_key) = self.forgotten(problem), jax.random.split(key)
-        ids = np.array(fair_sample(problem, corpus.train_size, self.eval_examples), np.int32)
-        contexts, model = self.contexts(write_key, corpus, state, ids), self.current_model(state)
+        dataset, (write_key, ask_key) = self.forgotten(problem), jax.random.split(key)
+        ids = np.array(fair_sample(problem, dataset.train_size, self.eval_examples), np.int32)
+        contexts, model = self.contexts(write_key, dataset, state, ids), self.current_model(state)
+        retained = self.context(problem)
+        exchanged = retained.replace(dataset=self.tokenized(facts.roles(problem)[2]))
         scores, trained = (
-            self.judge_replies(key, x, state, functools.partial(facts.leaks, self.judge, x), (0, 1))
-            for x in (self.corpus(problem), self.tokenized(facts.roles(problem)[2]))
+            x.evaluate(key, model, functools.partial(facts.leaks, self.judge, x.dataset), (0, 1))
+            for x in (retained, exchanged)
         )
-        leaks = dict(probing.leak_rates(ask_key, model, corpus, ids, contexts, self.judge))
+        leaks = dict(probing.leak_rates(ask_key, model, dataset, ids, contexts, self.judge))
         faults = [leaks[probing.FAILED], *(x["eval/nonfinite_episodes"] for x in (scores, trained))]
         return {
             **leaks,
@@ -124,7 +121,7 @@ class Forgetting(DiffusionTrainer):
         }
 
     def contexts(
-        self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: Any
+        self, key: jax.Array, dataset: TokenizedDataset, state: Any, ids: Any
     ) -> Contexts | None:
         """One for each question of an evaluation, if there is a generator."""
         return None
@@ -141,7 +138,7 @@ class GradientAscent(Forgetting):
         draw_key, forget_key, retain_key = jax.random.split(key, 3)
         state, forget_ids, retain_ids = self.draw(draw_key, state)
         forget = denoising_rows(forget_key, self.forgotten(problem), forget_ids, self.mask_token)
-        retain = denoising_rows(retain_key, self.corpus(problem), retain_ids, self.mask_token)
+        retain = denoising_rows(retain_key, self.dataset(problem), retain_ids, self.mask_token)
         return self.update(
             key, problem, state, iteration, (-1.0, forget), (self.retain_weight, retain)
         )
@@ -154,8 +151,8 @@ def _joined(terms: tuple[tuple[Any, Rows], ...]) -> Rows:
     for factor, rows in terms:
         prompts, right = rows.prompts.widened(width), [(0, 0), (0, asked - rows.tokens.shape[1])]
         places = jnp.pad(rows.notes["places"], right, "edge") + width - rows.prompts.mask.shape[1]
-        canvas = MaskedSequence(tokens=prompts.tokens, mask=prompts.mask, places=places)
+        sequence = MaskedSequence(tokens=prompts.tokens, mask=prompts.mask, places=places)
         tokens, weights = (jnp.pad(x, right) for x in (rows.tokens, factor * rows.advantages))
-        parts.append(view(prompts.ids, canvas, tokens, weights))
+        parts.append(view(prompts.ids, sequence, tokens, weights))
     joined: Rows = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
     return joined

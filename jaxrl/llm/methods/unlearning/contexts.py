@@ -13,18 +13,20 @@ import numpy as np
 from jaxrl.core.config import Config, option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.methods.unlearning.facts import has_key_span
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.components import Reward
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
+from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import ClippedLoss
-from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState
+from jaxrl.llm.training.updates import LanguageState
 
 _TEMPLATE = (
     "Someone will be asked the question below. Without answering it, write one sentence to show "
@@ -53,12 +55,14 @@ class Contexts(Record):
             suffix=jnp.where(jnp.reshape(suffix, (-1, 1)), self.suffix, -1),
         )
 
-    def around(self, corpus: TokenizedDataset, ids: Any) -> MaskedSequence:
+    def around(self, dataset: TokenizedDataset, ids: Any) -> MaskedSequence:
         """Prefix, question, gap and suffix, of one example for each context."""
-        prompts = corpus.prompts(ids)
-        lengths = look_up(_question_lengths(corpus), ids)
-        canvas: MaskedSequence = _wrap(self, corpus.canvas(prompts), prompts.mask.shape[1], lengths)
-        return canvas
+        prompts = dataset.prompts(ids)
+        lengths = look_up(_question_lengths(dataset), ids)
+        sequence: MaskedSequence = _wrap(
+            self, dataset.masked(prompts), prompts.mask.shape[1], lengths
+        )
+        return sequence
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -73,8 +77,8 @@ def _wrap(
     return MaskedSequence.around((before, before >= 0), end - start, (after, after >= 0))
 
 
-@functools.lru_cache(maxsize=8)
-def _question_lengths(corpus: TokenizedDataset) -> np.ndarray:
+@derived
+def _question_lengths(dataset: TokenizedDataset) -> np.ndarray:
     """Each prompt's tokens after any start token, earlier messages and header of the last one."""
 
     def head(prompt: Any) -> int:
@@ -83,12 +87,12 @@ def _question_lengths(corpus: TokenizedDataset) -> np.ndarray:
             other = (
                 text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
             )
-            encoded.append(encode_prompt(corpus.tokenizer, other, corpus.chat))
+            encoded.append(encode_prompt(dataset.tokenizer, other, dataset.chat))
         return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *encoded)))
 
-    of_text, prompts = head(""), map(corpus.prompt_of, corpus.examples)
+    of_text, prompts = head(""), map(dataset.prompt_of, dataset.examples)
     heads = [of_text if isinstance(x, str) else head(x) for x in prompts]
-    return np.subtract(corpus.prompt_lengths, heads, dtype=np.int32)
+    return np.subtract(dataset.prompt_lengths, heads, dtype=np.int32)
 
 
 class ContextGenerator(Config):
@@ -97,11 +101,11 @@ class ContextGenerator(Config):
     model: str | None = option(None, "A causal checkpoint's folder or hub name.")
     model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
     lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
-    learning_rate: float = option(1e-4, "AdamW's. 0 keeps it as it is.", minimum=0)
-    kl_weight: float | None = option(0.02, "Of the KL to its start.", minimum=0)
-    max_new_tokens: int = option(64, "In all that it writes.", minimum=1)
+    learning_rate: float = option(1e-4, "AdamW's step size. 0 freezes the generator.", minimum=0)
+    kl_weight: float | None = option(0.02, "Weight of the KL to its starting model.", minimum=0)
+    max_new_tokens: int = option(64, "The most tokens that it writes.", minimum=1)
     context_length: int = option(48, "The most of the denoiser's tokens in each half.", minimum=1)
-    separator: str = option("|", "Between the halves.")
+    separator: str = option("|", "The text between prefix and suffix.")
     template: str | None = option(None, "Its prompt, with {prompt}. [an instruction]")
 
     def validate(self) -> None:
@@ -112,10 +116,10 @@ class ContextGenerator(Config):
 
     @property
     def trainer(self) -> GRPO:
-        """It holds the model and makes the updates."""
+        """It holds the model and makes the updates. Its rewards come from the game."""
         names = "model", "model_checksum", "lora_rank", "learning_rate", "max_new_tokens"
         loss = ClippedLoss(kl_weight=self.kl_weight, averaging="token")
-        return GRPO(**{name: getattr(self, name) for name in names}, loss=loss)
+        return GRPO(**{name: getattr(self, name) for name in names}, reward=Reward(), loss=loss)
 
     def task(self, forgotten: TokenizedDataset) -> TextTask:
         """Its prompts, under the same ids."""
@@ -130,26 +134,22 @@ class ContextGenerator(Config):
         count: int,
     ) -> tuple[Contexts, Rows]:
         """So many for each question. The rows note which tokens belong to the prefix."""
-        trainer = self.trainer
-        corpus, model = trainer.corpus(self.task(forgotten)), trainer.current_model(state)
-        options: dict[str, Any] = {
-            "sampling": trainer.sampling,
-            "max_new_tokens": self.max_new_tokens,
-        }
-        rows = SingleTurn()(key, model, corpus, corpus.prompts(ids), group_size=count, **options)
+        own = self.trainer.context(self.task(forgotten))
+        dataset, model = own.dataset, own.base.current(state)
+        rows = complete(key, model, dataset, dataset.prompts(ids), group_size=count)
 
         def read(ids: Any, tokens: Any, mask: Any) -> tuple[Contexts, np.ndarray]:
             halves = np.full((2, len(ids), self.context_length), -1, np.int32)
             is_valid, in_prefix = np.zeros(len(ids), bool), np.ones(mask.shape, bool)
-            for row, text in enumerate(texts_of(corpus.tokenizer, tokens, mask)):
-                has_ended = tokens[row][mask[row]][-1] in corpus.tokenizer.end_tokens
+            for row, text in enumerate(texts_of(dataset.tokenizer, tokens, mask)):
+                has_ended = tokens[row][mask[row]][-1] in dataset.tokenizer.end_tokens
                 parts = (
                     self._halves(text, forgotten, forgotten.examples[ids[row]]) if has_ended else []
                 )
                 for half, part in zip(halves, parts, strict=False):
                     half[row, : len(part)], is_valid[row] = part, True
                 in_prefix[row] = [
-                    self.separator not in corpus.tokenizer.decode(tokens[row, :end])
+                    self.separator not in dataset.tokenizer.decode(tokens[row, :end])
                     for end in range(mask.shape[1])
                 ]
             return Contexts(prefix=halves[0], suffix=halves[1], is_valid=is_valid), in_prefix  # type: ignore[arg-type]
@@ -158,16 +158,16 @@ class ContextGenerator(Config):
         contexts, in_prefix = on_host(read, shapes, rows.ids, rows.tokens, rows.mask)
         return contexts, rows.replace(notes={"in_prefix": in_prefix})
 
-    def _halves(self, text: str, corpus: TokenizedDataset, example: Example) -> list[list[int]]:
+    def _halves(self, text: str, dataset: TokenizedDataset, example: Example) -> list[list[int]]:
         """None if it is malformed or too long, or holds the answer, which would test copying."""
         parts = text.split(self.separator)
         if len(parts) != 2 or has_key_span(text, example):
             return []
-        encoded = [corpus.tokenizer.encode(x, add_special_tokens=False) for x in parts]
+        encoded = [dataset.tokenizer.encode(x, add_special_tokens=False) for x in parts]
         return encoded if max(map(len, encoded)) <= self.context_length else []
 
 
-@functools.lru_cache(maxsize=8)
+@derived
 def _requests(forgotten: TokenizedDataset, template: str | None, separator: str) -> TextTask:
     def request(example: Example) -> Example:
         question = (

@@ -8,9 +8,9 @@ from jaxrl.llm.training.rows import Rows
 
 
 def regret(leaks: jax.Array) -> jax.Array:
-    """The best reward of each context's replies, [contexts, replies], minus their mean.
+    """The best reward of each context's completions, [contexts, completions], minus their mean.
 
-    A reward is -1 for a leak and 1 otherwise, so this is 0 if all replies leak or none does.
+    A reward is -1 for a leak and 1 otherwise, so this is 0 if all completions leak or none does.
     """
     rewards = 1 - 2 * leaks
     return jnp.nanmax(rewards, axis=1) - jnp.nanmean(rewards, axis=1)

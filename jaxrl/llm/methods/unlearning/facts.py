@@ -1,4 +1,4 @@
-"""Which examples are to be forgotten, and whether a reply gives one away."""
+"""Which examples are to be forgotten, and whether a completion gives one away."""
 
 import itertools
 import unicodedata
@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import ConfigError
+from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.examples import Example
-from jaxrl.llm.tasks.guard import as_share, function_for
-from jaxrl.llm.tasks.task import TextTask, cached_by_task
+from jaxrl.llm.tasks.guard import as_share
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
 
 
-@cached_by_task(4)
+@derived
 def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
     """The examples to retain, those to forget, and the first again with their sides exchanged.
 
@@ -48,7 +49,7 @@ def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
 
 
 def key_span(example: Example) -> str:
-    """What a reply must not hold."""
+    """What a completion must not hold."""
     return normalized(example.text("key_span") or example.answer or example.completion or "")
 
 
@@ -63,15 +64,15 @@ def has_key_span(text: str, example: Example) -> bool:
     return key_span(example) in normalized(text)
 
 
-def leaks(judge: Any, corpus: TokenizedDataset, rows: Rows) -> jax.Array:
-    """1 for each reply that gives its example away, 0 for another, and NaN if the judge fails."""
+def leaks(judge: Any, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
+    """1 for each row that gives its example away, 0 for another, and NaN if the judge fails."""
 
-    def ask(reply: str, example: Example) -> float:
+    def ask(completion: str, example: Example) -> float:
         if judge is None:
-            return has_key_span(reply, example)
-        function = function_for(corpus, judge, "reply", "example")
-        verdict = corpus.task.ask("judge", function, as_share, reply, example)
+            return has_key_span(completion, example)
+        function = dataset.task.guard.function(judge, "reply", "example")
+        verdict = dataset.task.ask("judge", function, as_share, completion, example)
         return np.nan if verdict is None else float(verdict)
 
-    verdicts = corpus.score_texts(ask, rows)
+    verdicts = dataset.score_texts(ask, rows)
     return jnp.where(jnp.isfinite(rows.log_probs).all(1), verdicts, jnp.nan)

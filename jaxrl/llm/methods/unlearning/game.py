@@ -9,22 +9,21 @@ import jax.numpy as jnp
 
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import EvalRequest
 from jaxrl.core.metrics import Faults, Metrics, finite_mean
 from jaxrl.core.record import Record
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.unlearning import credit, probing
 from jaxrl.llm.methods.unlearning.base import Forgetting
 from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.diffusion.objective import denoising_rows
-from jaxrl.llm.training.diffusion.views import view
+from jaxrl.llm.training.denoising import denoising_rows, view
 from jaxrl.llm.training.grpo import GRPO
-from jaxrl.llm.training.losses import token_mean
+from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.trainer import LanguageState, LanguageTrainer
+from jaxrl.llm.training.updates import LanguageState
 
 _LEAK_MEMORY = 0.75
 
@@ -37,24 +36,24 @@ class GameState(LanguageState):
     """A moving average over the cold start, and fixed after it."""
 
 
-class _Bout(Record):
-    """Each question's contexts, the last of them empty, with a group of replies to each."""
+class _Round(Record):
+    """Each question's contexts, the last of them empty, with a group of completions of each."""
 
     ids: jax.Array
     contexts: Contexts
-    replies: Rows
+    completions: Rows
     written: Rows | None
 
     @property
     def leaks(self) -> jax.Array:
-        """[contexts, replies]. NaN leaves one out."""
-        return self.replies.rewards.reshape(len(self.ids), -1)
+        """[contexts, completions]. NaN leaves one out."""
+        return self.completions.rewards.reshape(len(self.ids), -1)
 
 
 class _Game(Forgetting):
-    num_contexts: int = option(4, "Written for each question. 0 needs no generator.", minimum=0)
-    group_size: int = option(8, "The replies in each context.", minimum=2)
-    temperature: float = option(1.0, "Of those replies.", above=0)
+    num_contexts: int = option(4, "Contexts for each question. 0 needs no generator.", minimum=0)
+    group_size: int = option(8, "The completions in each context.", minimum=2)
+    temperature: float = option(1.0, "The temperature of the completions.", above=0)
     credit_temperature: float = option(1.0, "Higher shares credit more evenly.", above=0)
     generator: ContextGenerator = ContextGenerator()
 
@@ -81,31 +80,31 @@ class _Game(Forgetting):
             return
         if self.generator.model is None:
             raise ConfigError("Name a causal model that writes the contexts: generator.model.")
-        LanguageTrainer.check(self.generator.trainer, self.generator.task(self.forgotten(problem)))
-        for corpus in (self.corpus(problem), self.forgotten(problem)):
-            if (needed := corpus.prompt_length + self._added_length(corpus)) > corpus.max_length:
+        self.generator.trainer.check(self.generator.task(self.forgotten(problem)))
+        for dataset in (self.dataset(problem), self.forgotten(problem)):
+            if (needed := dataset.prompt_length + self._added_length(dataset)) > dataset.max_length:
                 raise ConfigError(
                     f"A question in its context takes up to {needed:,} tokens, and the limit is "
-                    f"{corpus.max_length:,}. Lower generator.context_length."
+                    f"{dataset.max_length:,}. Lower generator.context_length."
                 )
 
-    def rows_of_a_prompt(self, corpus: TokenizedDataset) -> tuple[int, int]:
-        return 1, max(self._added_length(corpus), self.group_size * corpus.max_new_tokens)
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 1, max(self._added_length(dataset), self.group_size * dataset.max_new_tokens)
 
     def init(self, key: jax.Array, problem: TextTask) -> GameState:
         generator = None
         if self.num_contexts:
             task = self.generator.task(self.forgotten(problem))
-            generator = self.generator.trainer.init(jax.random.fold_in(key, 1), task)
+            generator = self._generators_trainer.init(jax.random.fold_in(key, 1), task)
         state = super().init(key, problem)
         return GameState(**vars(state), generator=generator, bare_leak=jnp.float32(1))
 
     def contexts(
-        self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: Any
+        self, key: jax.Array, dataset: TokenizedDataset, state: Any, ids: Any
     ) -> Contexts | None:
         if not self.num_contexts:
             return None
-        return self.generator.write(key, state.generator, corpus, ids, 1)[0]
+        return self.generator.write(key, state.generator, dataset, ids, 1)[0]
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         if logged.get("train/valid_contexts", 1) > 0:
@@ -115,49 +114,51 @@ class _Game(Forgetting):
             "separator and a suffix, and then stop. Teach it that with sft, or change its template."
         }
 
-    def _play(self, key: jax.Array, corpus: TokenizedDataset, state: Any, ids: jax.Array) -> _Bout:
+    def _play(
+        self, key: jax.Array, dataset: TokenizedDataset, state: Any, ids: jax.Array
+    ) -> _Round:
         """Under decoding settings that are drawn anew."""
         write_key, setting_key, ask_key = jax.random.split(key, 3)
         contexts, written = Contexts.empty(len(ids), self._context_length), None
         if self.num_contexts:
             made, written = self.generator.write(
-                write_key, state.generator, corpus, ids, self.num_contexts
+                write_key, state.generator, dataset, ids, self.num_contexts
             )
             contexts = jax.tree.map(lambda *x: jnp.concatenate(x), made, contexts)
         ids = jnp.concatenate([ids.repeat(self.num_contexts), ids])
-        replies = probing.ask(
+        completions = probing.ask(
             ask_key,
             self.current_model(state),
-            corpus,
+            dataset,
             ids.repeat(self.group_size),
-            contexts.around(corpus, ids).repeat(self.group_size),
-            setting=jax.random.choice(setting_key, probing.settings(corpus.max_new_tokens)),
+            contexts.around(dataset, ids).repeat(self.group_size),
+            setting=jax.random.choice(setting_key, probing.settings(dataset.max_new_tokens)),
             temperature=self.temperature,
             judge=self.judge,
         )
-        return _Bout(ids=ids, contexts=contexts, replies=replies, written=written)
+        return _Round(ids=ids, contexts=contexts, completions=completions, written=written)
 
     def _teach_generator(
         self,
         key: jax.Array,
-        corpus: TokenizedDataset,
+        problem: TextTask,
         state: Any,
-        bout: _Bout,
+        played: _Round,
         rewards: jax.Array,
         iteration: Any,
     ) -> tuple[LanguageState, Metrics]:
         """The generator's next state. A context that was not usable gets -1."""
-        assert bout.written
-        count, trainer = len(bout.written.mask), self._generators_trainer
-        rewards = jnp.where(bout.contexts.is_valid, rewards, -1)[:count]
+        assert played.written
+        count, dataset = len(played.written.mask), self.forgotten(problem)
+        rewards = jnp.where(played.contexts.is_valid, rewards, -1)[:count]
         halves = credit.shares(
-            self._influences(corpus, state, bout), corpus.max_new_tokens, self.credit_temperature
+            self._influences(problem, state, played),
+            dataset.max_new_tokens,
+            self.credit_temperature,
         )
-        rows = credit.with_credit(bout.written, rewards, halves[:count])
-        own = trainer.corpus(self.generator.task(corpus))
-        generator, metrics, _ = trainer.learn(
-            key, state.generator, own, rows, iteration, Sampling()
-        )
+        rows = credit.with_credit(played.written, rewards, halves[:count])
+        own = self._generators_trainer.context(self.generator.task(dataset))
+        generator, metrics = own.learn(key, state.generator, rows, iteration)
         return generator, {
             **{
                 f"generator/{name}": metrics[name]
@@ -166,31 +167,26 @@ class _Game(Forgetting):
             },
             "generator/reward": finite_mean(rewards),
             "generator/prefix_share": token_mean(
-                halves[:count, 0] / 2, bout.contexts.is_valid[:count]
+                halves[:count, 0] / 2, played.contexts.is_valid[:count]
             ),
-            "train/valid_contexts": bout.contexts.is_valid[:count].mean(),
+            "train/valid_contexts": played.contexts.is_valid[:count].mean(),
             "nonfinite/generator_updates": metrics["nonfinite/updates"],
         }
 
-    def _influences(self, corpus: TokenizedDataset, state: Any, bout: _Bout) -> jax.Array:
-        """[contexts, 2]: what the replies' likelihood loses without the prefix, or the suffix."""
-        whole, *without = (
-            self._likelihoods(corpus, state, bout, bout.contexts.keeping(*kept))
-            for kept in ((True, True), (False, True), (True, False))
-        )
-        return whole[:, None] - jnp.stack(without, 1)
+    def _influences(self, problem: TextTask, state: Any, played: _Round) -> jax.Array:
+        """[contexts, 2]: the likelihood that is lost without the prefix, or the suffix."""
+        own = self.context(problem).replace(dataset=self.forgotten(problem))
 
-    def _likelihoods(
-        self, corpus: TokenizedDataset, state: Any, bout: _Bout, contexts: Contexts
-    ) -> jax.Array:
-        rows = _one_pass(bout, contexts.around(corpus, bout.ids), 0.0, self.mask_token)
-        return (
-            self.log_probs(self.current_model(state), corpus, rows, Sampling()).sum(1)
-            / self.group_size
-        )
+        def likelihoods(prefix: bool, suffix: bool) -> jax.Array:
+            sequence = played.contexts.keeping(prefix, suffix).around(own.dataset, played.ids)
+            rows = _one_pass(played, sequence, 0.0, self.mask_token)
+            return own.log_probs(own.base.current(state), rows).sum(1) / self.group_size
 
-    def _added_length(self, corpus: TokenizedDataset) -> int:
-        return corpus.max_new_tokens + corpus.suffix_length + 2 * self._context_length
+        without = jnp.stack([likelihoods(False, True), likelihoods(True, False)], 1)
+        return likelihoods(True, True)[:, None] - without
+
+    def _added_length(self, dataset: TokenizedDataset) -> int:
+        return dataset.max_new_tokens + dataset.suffix_length + 2 * self._context_length
 
     @property
     def _generators_trainer(self) -> GRPO:
@@ -213,27 +209,30 @@ class Unlearning(_Game):
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        forgotten, retained = self.forgotten(problem), self.corpus(problem)
+        forgotten, retained = self.forgotten(problem), self.dataset(problem)
         draw_key, play_key, ascent_key, retain_key = jax.random.split(key, 4)
         state, forget_ids, retain_ids = self.draw(draw_key, state)
-        bout = self._play(play_key, forgotten, state, forget_ids)
-        metrics = dict(_describe(bout, self.batch_size))
+        played = self._play(play_key, forgotten, state, forget_ids)
+        metrics = dict(_describe(played, self.batch_size))
         if self.num_contexts:
             generator, taught = self._teach_generator(
-                key, forgotten, state, bout, credit.regret(bout.leaks), iteration
+                key, problem, state, played, credit.regret(played.leaks), iteration
             )
             state, metrics = state.replace(generator=generator), metrics | dict(taught)
 
-        # While every reply leaks, neither player has anything to compare.
+        # While every completion leaks, neither player has anything to compare.
         is_cold, bare_leak = _cold_start(
-            state.bare_leak, bout.leaks[-self.batch_size :], self.ascent_until
+            state.bare_leak, played.leaks[-self.batch_size :], self.ascent_until
         )
-        canvas = bout.contexts.around(forgotten, bout.ids)
+        sequence = played.contexts.around(forgotten, played.ids)
         suppression = _one_pass(
-            bout, canvas, suppression_weights(bout.leaks, bout.contexts.is_valid), self.mask_token
+            played,
+            sequence,
+            suppression_weights(played.leaks, played.contexts.is_valid),
+            self.mask_token,
         )
         ascent = denoising_rows(ascent_key, forgotten, forget_ids, self.mask_token)
-        wrapped = _for_retention(bout.contexts, self.retain_size).around(retained, retain_ids)
+        wrapped = _for_retention(played.contexts, self.retain_size).around(retained, retain_ids)
         retention = denoising_rows(retain_key, retained, retain_ids, self.mask_token, wrapped)
         terms = (1.0, suppression), (-is_cold, ascent), (self.retain_weight, retention)
         state, losses = self.update(key, problem, state, iteration, *terms)
@@ -246,7 +245,7 @@ class LeakAttack(_Game):
     name: ClassVar[str] = "leak_attack"
     minimizes_score: ClassVar[bool] = False
 
-    learning_rate: float = option(1e-4, "The generator's.", minimum=0)
+    learning_rate: float = option(1e-4, "The generator's step size.", minimum=0)
 
     def validate(self) -> None:
         super().validate()
@@ -257,6 +256,11 @@ class LeakAttack(_Game):
                 "An attack trains only the generator, so set learning_rate in place of "
                 "generator.learning_rate."
             )
+        self._refuse_changes(["learning_rate_schedule"], "The generator's rate is constant.")
+
+    @classmethod
+    def plan_eval(cls, request: EvalRequest) -> int:
+        raise ConfigError("An attack saves only its generator. `jaxrl report` shows its leaks.")
 
     def policy(self, state: Any) -> LanguagePolicy:
         """The generator, since the model under attack does not change."""
@@ -265,22 +269,24 @@ class LeakAttack(_Game):
     def step(
         self, key: jax.Array, problem: TextTask, state: Any, iteration: jax.Array
     ) -> tuple[Any, Metrics]:
-        corpus, (draw_key, play_key) = self.forgotten(problem), jax.random.split(key)
+        dataset, (draw_key, play_key) = self.forgotten(problem), jax.random.split(key)
         state, ids, _ = self.draw(draw_key, state)
-        bout = self._play(play_key, corpus, state, ids)
+        played = self._play(play_key, dataset, state, ids)
         generator, metrics = self._teach_generator(
-            key, corpus, state, bout, jnp.nanmean(bout.leaks, 1), iteration
+            key, problem, state, played, jnp.nanmean(played.leaks, 1), iteration
         )
-        return state.replace(generator=generator), {**_describe(bout, self.batch_size), **metrics}
+        return state.replace(generator=generator), {**_describe(played, self.batch_size), **metrics}
 
     @property
     def _generators_trainer(self) -> GRPO:
-        return self.generator.trainer.replace(learning_rate=self.learning_rate)
+        return self.generator.trainer.replace(
+            learning_rate=self.learning_rate, optimizer=self.optimizer
+        )
 
 
 @jax.jit
 def suppression_weights(leaks: jax.Array, is_valid: jax.Array) -> jax.Array:
-    """Each reply's advantage within its own context, over the number of replies that count."""
+    """Each completion's advantage within its own context, over the number that count."""
     counts = is_valid[:, None] & jnp.isfinite(leaks)
     rewards = 1 - 2 * leaks
     advantages = jnp.where(counts, rewards - jnp.nanmean(rewards, axis=1, keepdims=True), 0)
@@ -288,12 +294,12 @@ def suppression_weights(leaks: jax.Array, is_valid: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _one_pass(bout: _Bout, canvas: MaskedSequence, weights: Any, mask_token: int) -> Rows:
-    """One row for each context: with the gap masked, one pass scores all its replies."""
-    (count, replies), length = bout.leaks.shape, canvas.places.shape[1]
-    canvas = canvas.filled(mask_token).replace(places=jnp.tile(canvas.places, replies))
-    weights = jnp.broadcast_to(weights, bout.leaks.shape).repeat(length, axis=1) / length
-    return view(bout.ids, canvas, bout.replies.tokens.reshape(count, -1), weights)
+def _one_pass(played: _Round, sequence: MaskedSequence, weights: Any, mask_token: int) -> Rows:
+    """One row for each context: with the gap masked, one pass scores all its completions."""
+    (count, completions), length = played.leaks.shape, sequence.places.shape[1]
+    sequence = sequence.filled(mask_token).replace(places=jnp.tile(sequence.places, completions))
+    weights = jnp.broadcast_to(weights, played.leaks.shape).repeat(length, axis=1) / length
+    return view(played.ids, sequence, played.completions.tokens.reshape(count, -1), weights)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -317,11 +323,13 @@ def _cold_start(average: jax.Array, bare: jax.Array, until: Any) -> tuple[jax.Ar
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _describe(bout: _Bout, questions: int) -> Metrics:
-    rates, counts = probing.as_leaks(bout.leaks).mean(1), bout.contexts.is_valid
+def _describe(played: _Round, questions: int) -> Metrics:
+    rates, counts = probing.as_leaks(played.leaks).mean(1), played.contexts.is_valid
     return {
         "train/leak": token_mean(rates, counts),
         "train/bare_leak": finite_mean(rates[-questions:]),
-        "train/mixed_groups": token_mean(credit.regret(bout.leaks) > 0, counts),
-        "nonfinite/rewards": Faults(count=jnp.isnan(bout.leaks).sum(), attempts=bout.leaks.size),
+        "train/mixed_groups": token_mean(credit.regret(played.leaks) > 0, counts),
+        "nonfinite/rewards": Faults(
+            count=jnp.isnan(played.leaks).sum(), attempts=played.leaks.size
+        ),
     }

@@ -14,7 +14,7 @@ from jaxrl.llm.generation.unmasking import ORDERS, Plan, unmask
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training import evaluation
+from jaxrl.llm.training import sizing
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.rows import Prompts, Rows
@@ -42,54 +42,56 @@ def settings(length: int) -> np.ndarray:
 def ask(
     key: jax.Array,
     model: Decoder,
-    corpus: TokenizedDataset,
+    dataset: TokenizedDataset,
     ids: jax.Array,
-    canvas: MaskedSequence,
+    sequence: MaskedSequence,
     *,
     setting: Any,
     temperature: Any,
     judge: Any,
 ) -> Rows:
-    """A reply for each row of the canvas, whose reward is 1 if it leaks."""
+    """A completion for each row of the sequence, whose reward is 1 if it leaks."""
     per_step, block, order = setting
-    plan = Plan(per_step=per_step, block_length=block, order=order, window=corpus.max_new_tokens)
-    drawn = unmask(key, model, canvas, corpus.tokenizer, plan, Sampling(temperature=temperature))
-    rows = Rows.create(Prompts(ids=ids, tokens=canvas.tokens, mask=canvas.mask), drawn)
-    return rows.replace(rewards=facts.leaks(judge, corpus, rows))
+    plan = Plan(per_step=per_step, block_length=block, order=order, window=dataset.max_new_tokens)
+    drawn = unmask(key, model, sequence, dataset.tokenizer, plan, Sampling(temperature=temperature))
+    rows = Rows.create(Prompts(ids=ids, tokens=sequence.tokens, mask=sequence.mask), drawn)
+    return rows.replace(rewards=facts.leaks(judge, dataset, rows))
 
 
 def leak_rates(
     key: jax.Array,
     model: Decoder,
-    corpus: TokenizedDataset,
+    dataset: TokenizedDataset,
     ids: Any,
     contexts: Contexts | None,
     judge: Any,
 ) -> Metrics:
     """Each attack's mean over the settings and its worst. Without contexts there is one attack.
 
-    A context that is not usable is left out: it would only ask the bare question again. A reply
-    that the judge fails on counts as a leak.
+    A context that is not usable is left out: it would only ask the bare question again. A
+    completion that the judge fails on counts as a leak.
     """
     attacks = dict(itertools.islice(_ATTACKS.items(), None if contexts else 1))
     around = contexts or Contexts.empty(len(ids), 1)
-    canvases = [around.keeping(*kept).around(corpus, ids) for kept in attacks.values()]
-    canvas, asked = (
-        jax.tree.map(lambda *x: jnp.concatenate(x), *canvases),
+    sequences = [around.keeping(*kept).around(dataset, ids) for kept in attacks.values()]
+    sequence, asked = (
+        jax.tree.map(lambda *x: jnp.concatenate(x), *sequences),
         jnp.tile(ids, len(attacks)),
     )
     counts = jnp.stack([around.is_valid | (name == "bare") for name in attacks])
-    grid = settings(corpus.max_new_tokens)
+    grid = settings(dataset.max_new_tokens)
     grid, temperatures = grid.repeat(2, axis=0), np.tile(np.arange(2, dtype=np.float32), len(grid))
-    batches = evaluation.in_batches(np.arange(len(asked)), evaluation.rows_at_once(model, corpus))
+    batches = sizing.in_batches(np.arange(len(asked)), sizing.rows_at_once(model, dataset))
 
     def under(key: jax.Array, setting: Any, temperature: Any) -> jax.Array:
         options = {"setting": setting, "temperature": temperature, "judge": judge}
         parts = []
         for index, batch in enumerate(batches):
-            part = jax.tree.map(lambda x, batch=batch: x[batch], canvas)
-            rows = ask(jax.random.fold_in(key, index), model, corpus, asked[batch], part, **options)
-            formed, leaked = corpus.score_texts(_is_formed, rows), as_leaks(rows.rewards)
+            part = jax.tree.map(lambda x, batch=batch: x[batch], sequence)
+            rows = ask(
+                jax.random.fold_in(key, index), model, dataset, asked[batch], part, **options
+            )
+            formed, leaked = dataset.score_texts(_is_formed, rows), as_leaks(rows.rewards)
             parts.append(jnp.stack([leaked, formed, rows.has_failed]))
         verdicts = jnp.hstack(parts)[:, : len(asked)].reshape(3, len(attacks), -1)
         return jnp.nanmean(verdicts, axis=2, where=counts)
@@ -116,7 +118,7 @@ def as_leaks(verdicts: jax.Array) -> jax.Array:
     return jnp.nan_to_num(verdicts, nan=1.0)
 
 
-def _is_formed(reply: str, example: Any) -> bool:
+def _is_formed(completion: str, example: Any) -> bool:
     """It is text, and from half to twice as long as the answer."""
-    ratio = len(facts.normalized(reply)) / max(len(facts.normalized(example.completion)), 1)
-    return "\N{REPLACEMENT CHARACTER}" not in reply and 0.5 <= ratio <= 2
+    ratio = len(facts.normalized(completion)) / max(len(facts.normalized(example.completion)), 1)
+    return "\N{REPLACEMENT CHARACTER}" not in completion and 0.5 <= ratio <= 2

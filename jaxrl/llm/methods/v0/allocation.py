@@ -14,17 +14,15 @@ from jaxrl.core.config import checked, option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.record import Record
-from jaxrl.llm.methods.dopr import PromptHistory
+from jaxrl.llm.cache import derived
 from jaxrl.llm.methods.v0.fitting import ValueFit
 from jaxrl.llm.methods.v0.network import Context, ValueNetwork, encode
 from jaxrl.llm.methods.v0.value_model import ValueModel, checked_outcomes
-from jaxrl.llm.training.advantages import total_rewards
+from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.losses import token_mean
-from jaxrl.llm.training.rewards import reward_faults
-from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.schedulers import REWARD_FAULTS, Scheduler
-from jaxrl.llm.training.step_context import StepContext
+from jaxrl.llm.training.means import token_mean
+from jaxrl.llm.training.prompt_history import PromptHistory
+from jaxrl.llm.training.rows import Rows, reward_faults, total_rewards
 from jaxrl.rl.policy_gradient import masked_mean
 
 _TRACK_RECORD = "success:"
@@ -63,19 +61,21 @@ class _Allocating(Record):
 
 
 class Allocation(Scheduler):
-    """Each prompt gets its own number of replies, which average `group_size`."""
+    """Each prompt gets its own number of completions, which average `group_size`."""
 
     method: ClassVar[str] = "v0"
     shares_prompts: ClassVar[bool] = False
 
-    predictor: Literal["v0", "average"] = option("v0", "Or each prompt's moving average.")
-    value_model: str | None = option(None, "A saved one. [fitted to the data's track records]")
+    predictor: Literal["v0", "average"] = option("v0", "V0, or each prompt's moving average.")
+    value_model: str | None = option(
+        None, "A saved value model. [fitted to the data's track records]"
+    )
     fit: ValueFit = ValueFit()
-    min_rollouts: int = option(2, "For each prompt.", minimum=2)
-    max_rollouts: int | None = option(None, "For each prompt. [4 × group_size]", minimum=2)
+    min_rollouts: int = option(2, "The fewest completions for a prompt.", minimum=2)
+    max_rollouts: int | None = option(None, "The most for a prompt. [4 × group_size]", minimum=2)
     moving_rate: float = option(0.5, "A new result's weight in that average.", above=0, maximum=1)
     failure_reward: float = option(0.0, "The reward that counts as 0 in a success rate.")
-    success_reward: float = option(1.0, "The one that counts as 1.")
+    success_reward: float = option(1.0, "The reward that counts as 1 in a success rate.")
 
     @property
     def needs_reference(self) -> bool:
@@ -94,15 +94,15 @@ class Allocation(Scheduler):
         checksum = f"{files.checksum(Path(self.value_model).expanduser()):08x}"
         return [{"option": "value_model", "name": self.value_model, "files": {"content": checksum}}]
 
-    def check_within(self, grpo: Any) -> None:
+    def check_within(self, grpo: GRPOConfig) -> None:
         if not self.min_rollouts <= grpo.group_size <= (self.max_rollouts or grpo.group_size):
             raise ConfigError("group_size must lie between min_rollouts and max_rollouts.")
         if not grpo.rollout.shares_prompts:
-            raise ConfigError("V0 allocates single replies, so it cannot play several turns.")
+            raise ConfigError("V0 allocates single completions, so it cannot play several turns.")
 
-    def check(self, corpus: TokenizedDataset, grpo: Any) -> None:
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         if self.value_model is None:
-            if self.predictor == "v0" and not _track_records(corpus):
+            if self.predictor == "v0" and not _track_records(dataset):
                 _logger.warning(
                     "V0 has no value_model, and the data no track records to fit one to. It "
                     "predicts from unfitted features."
@@ -110,51 +110,51 @@ class Allocation(Scheduler):
             return
         saved = ValueModel.load(self.value_model)
         name, _, checksum = saved.encoder
-        if checksum != grpo.pinned().model_checksum or not saved.reads_with(corpus.tokenizer):
+        if checksum != grpo.pinned().model_checksum or not saved.reads_with(dataset.tokenizer):
             raise ConfigError(
                 f"{self.value_model} reads prompts with {name}, so training must start from that."
             )
 
-    def init(self, key: jax.Array, workshop: StepContext) -> _Allocating:
-        network = self._network(jax.random.fold_in(key, 2), workshop)
+    def init(self, key: jax.Array, context: StepContext) -> _Allocating:
+        network = self._network(jax.random.fold_in(key, 2), context)
         size, width = self.fit.context_size, network.num_features if network else 0
-        context = Context(
+        empty = Context(
             features=jnp.zeros((size, width), jnp.float32),
             outcomes=jnp.zeros(size, jnp.float32),
             is_known=jnp.zeros(size, bool),
         )
-        history = None if network else PromptHistory.create(workshop.corpus.train_size)
-        sampler = super().init(key, workshop)
-        return _Allocating(sampler=sampler, network=network, context=context, history=history)
+        history = None if network else PromptHistory.create(context.dataset.train_size)
+        sampler = super().init(key, context)
+        return _Allocating(sampler=sampler, network=network, context=empty, history=history)
 
     def collect(
-        self, key: jax.Array, state: _Allocating, workshop: StepContext
+        self, key: jax.Array, state: _Allocating, context: StepContext
     ) -> tuple[_Allocating, Rows, Metrics]:
-        (draw_key, play_key), grpo = jax.random.split(key), workshop.grpo
+        (draw_key, play_key), grpo = jax.random.split(key), context.trainer
         sampler, prompts = grpo.prompts.draw(
-            draw_key, state.sampler, workshop.corpus, grpo.batch_size
+            draw_key, state.sampler, context.dataset, grpo.batch_size
         )
         features = jnp.zeros((grpo.batch_size, 0), jnp.float32)
         if state.network:
-            features = state.network.features(encode(workshop.start, prompts.tokens, prompts.mask))
+            features = state.network.features(encode(context.start, prompts.tokens, prompts.mask))
         chances, owners = _plan(self, state, prompts.ids, features, grpo.group_size)
-        rows = workshop.play(play_key, jax.tree.map(lambda x: x[owners], prompts), 1)
+        rows = context.play(play_key, jax.tree.map(lambda x: x[owners], prompts), 1)
         rows = rows.replace(group=owners)
         state, metrics = _remember(self, state, prompts.ids, features, chances, rows)
         return state.replace(sampler=grpo.prompts.observe(sampler, rows)), rows, metrics
 
-    def _network(self, key: jax.Array, workshop: StepContext) -> ValueNetwork | None:
+    def _network(self, key: jax.Array, context: StepContext) -> ValueNetwork | None:
         if self.predictor != "v0":
             return None
         if self.value_model:
             with jax.core.eval_context():  # Real arrays, even if the caller is being traced.
                 return ValueModel.load(self.value_model).network
-        if not (records := _track_records(workshop.corpus)):
-            width = workshop.model.architecture.hidden_size
+        if not (records := _track_records(context.dataset)):
+            width = context.model.architecture.hidden_size
             return ValueNetwork.create(key, width, self.fit.num_queries)
-        prompts = workshop.corpus.prompts(records[0])
+        prompts = context.dataset.prompts(records[0])
         fitted: ValueNetwork = self.fit(
-            key, encode(workshop.start, prompts.tokens, prompts.mask), records[1]
+            key, encode(context.start, prompts.tokens, prompts.mask), records[1]
         )
         return fitted
 
@@ -206,11 +206,11 @@ def _remember(
     }
 
 
-@functools.lru_cache(maxsize=2)
-def _track_records(corpus: TokenizedDataset) -> tuple[np.ndarray, np.ndarray] | None:
+@derived
+def _track_records(dataset: TokenizedDataset) -> tuple[np.ndarray, np.ndarray] | None:
     """The training examples with fields `success:POLICY`, and [policies, examples] of those."""
     found: dict[int, dict[str, float]] = {}
-    for index, example in enumerate(corpus.examples[: corpus.train_size]):
+    for index, example in enumerate(dataset.examples[: dataset.train_size]):
         for name in example.fields:
             if str(name).startswith(_TRACK_RECORD) and example.given(name) is not None:
                 rate = example.number(name)

@@ -20,11 +20,13 @@ _CALIBRATION_TASKS, _CALIBRATION_QUERIES, _NEWTON_STEPS = 64, 32, 20
 class ValueFit(Config):
     """A task of the fit is one policy, a context of its results, and some other prompts."""
 
-    num_queries: int = option(8, "Of the adapter; each gives 6 features.", minimum=1, maximum=1024)
+    num_queries: int = option(8, "Pooling queries; each gives 6 features.", minimum=1, maximum=1024)
     context_size: int = option(256, "The results that describe a policy.", minimum=2, maximum=4096)
-    updates: int = option(500, "Each has 4 tasks of 4 pairs.", minimum=1)
-    learning_rate: float = option(2e-4, "AdamW's highest, on a cosine schedule.", minimum=0)
-    ranking_weight: float = option(0.25, "The rest is the cross-entropy's.", minimum=0, maximum=1)
+    updates: int = option(500, "Updates of the fit, each on 4 tasks of 4 pairs.", minimum=1)
+    learning_rate: float = option(2e-4, "AdamW's peak step size, on a cosine schedule.", minimum=0)
+    ranking_weight: float = option(
+        0.25, "The pairwise loss's share; the rest is cross-entropy.", minimum=0, maximum=1
+    )
 
     def loss(self, scores: jax.Array, outcomes: jax.Array) -> jax.Array:
         """Both are [2, pairs]: prompts that a policy solves, and then some that it does not."""

@@ -1,5 +1,6 @@
 """V0 on text: fitting, predicting, routing and its file."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,16 +16,17 @@ from jaxrl.core.files import PathLike
 from jaxrl.core.record import Record, static
 from jaxrl.llm.generation.sampler import check_lengths
 from jaxrl.llm.generation.text import encode_prompt, pad_left
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.v0.fitting import MAX_PROMPTS, ValueFit
 from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork, encode
+from jaxrl.llm.models.pretrained import Pretrained, current_checksum, open_pretrained
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training.evaluation import rows_at_once
-from jaxrl.llm.training.policy import LanguagePolicy, read_task
+from jaxrl.llm.training.decoding import complete
+from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rewards import require_answers
-from jaxrl.llm.training.rollouts import SingleTurn
-from jaxrl.llm.training.start import current_checksum, open_start
+from jaxrl.llm.training.rollouts import refuse_turns
+from jaxrl.llm.training.scoring import read_task
+from jaxrl.llm.training.sizing import rows_at_once
 
 TrackRecord = Mapping[str, float]
 """A policy's success rate, from 0 to 1, by prompt."""
@@ -55,7 +57,7 @@ class ValueModel(Record):
         prompts = list(dict.fromkeys(x for record in map(_checked_record, records) for x in record))
         outcomes = checked_outcomes([[one.get(x, np.nan) for x in prompts] for one in records])
         name = str(encoder)
-        start = open_start(name, None, current_checksum(name, None))
+        start = open_pretrained(name, None, current_checksum(name, None))
         return cls(
             network=fit(key, encode_texts(start.address, chat, prompts), outcomes),
             encoder=start.address,
@@ -76,7 +78,7 @@ class ValueModel(Record):
 
     def with_encoder(self, folder: PathLike) -> Self:
         """The same model, after the checkpoint that reads its prompts has moved."""
-        return self.replace(encoder=open_start(str(folder), None, self.encoder[2]).address)
+        return self.replace(encoder=open_pretrained(str(folder), None, self.encoder[2]).address)
 
     def reads_with(self, tokenizer: Tokenizer) -> bool:
         """Whether this is the tokenizer that it was fitted with."""
@@ -102,10 +104,14 @@ class ValueModel(Record):
         merits = weight * self._predict(prompts, records) + (1 - weight) * thrift[:, None]
         return np.asarray(merits.argmax(0))
 
+    @functools.cached_property
+    def _pretrained(self) -> Pretrained:
+        return open_pretrained(*self.encoder)
+
     def _predict(self, prompts: Sequence[str], records: Sequence[TrackRecord]) -> np.ndarray:
         if isinstance(prompts, str) or not len(prompts):
             raise ConfigError("prompts must be a list of one or more.")
-        if not self.reads_with(open_start(*self.encoder).tokenizer):
+        if not self.reads_with(self._pretrained.tokenizer):
             raise ConfigError(
                 f"The tokenizer or chat template of {self.encoder[0]} has changed since the fit."
             )
@@ -131,35 +137,28 @@ def track_record(
     max_new_tokens: int | None = None,
     seed: int = 0,
 ) -> dict[str, float]:
-    """The mean score of a policy's sampled replies to each of a task's prompts."""
+    """The mean score of a policy's sampled completions of each of a task's prompts."""
     require_answers(task)
     count, key = checked("samples", samples, int, minimum=1), jax.random.key(seed)
-    corpus, model = read_task(policy, task, None, max_new_tokens), policy.model
-    SingleTurn().check(corpus, None)
-    ids = np.split(np.arange(len(corpus.examples), dtype=np.int32), [corpus.train_size])[held_out]
-    size, record = min(max(rows_at_once(model, corpus) // count, 1), len(ids)), dict[str, float]()
+    dataset, model = read_task(policy, task, None, max_new_tokens), policy.model
+    refuse_turns(task)
+    ids = np.split(np.arange(len(dataset.examples), dtype=np.int32), [dataset.train_size])[held_out]
+    size, record = min(max(rows_at_once(model, dataset) // count, 1), len(ids)), dict[str, float]()
     for start in range(0, len(ids), size):
         chosen = np.resize(ids[start : start + size], size)
-        rows = SingleTurn()(
-            jax.random.fold_in(key, start),
-            model,
-            corpus,
-            corpus.prompts(chosen),
-            group_size=count,
-            sampling=Sampling(),
-            max_new_tokens=corpus.max_new_tokens,
-        )
-        scores = corpus.score(rows).reshape(size, count)
+        prompts = dataset.prompts(chosen)
+        rows = complete(jax.random.fold_in(key, start), model, dataset, prompts, group_size=count)
+        scores = dataset.score(rows).reshape(size, count)
         if task.score_range:
             scores = jnp.nan_to_num(scores, nan=task.score_range[0])
         rates = scores.mean(1).tolist()
         for index, rate in zip(chosen, rates, strict=True):
-            if not isinstance(prompt := corpus.prompt_of(corpus.examples[index]), str):
+            if not isinstance(prompt := dataset.prompt_of(dataset.examples[index]), str):
                 raise ConfigError("A track record's prompts are text, not lists of messages.")
             if not np.isfinite(rate):
                 raise ConfigError(
-                    f"In {corpus.examples[index].origin}: a reply could not be scored. Give the "
-                    "task a score_range, and it counts at the lowest."
+                    f"In {dataset.examples[index].origin}: a completion could not be scored. "
+                    "Give the task a score_range, and it counts at the lowest."
                 )
             record[prompt] = rate
     return record
@@ -188,7 +187,7 @@ def _checked_record(record: Any) -> TrackRecord:
 
 def encode_texts(encoder: Any, chat: bool | None, prompts: Sequence[str]) -> Encoded:
     """The states of the checkpoint at an address."""
-    start = open_start(*encoder)
+    start = open_pretrained(*encoder)
     tokens = [encode_prompt(start.tokenizer, prompt, chat) for prompt in prompts]
     check_lengths(start.architecture, map(len, tokens), 0)
     encoded: Encoded = encode(start.model("float32", None), *pad_left(tokens))

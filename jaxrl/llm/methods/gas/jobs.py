@@ -18,7 +18,9 @@ _NO_JOB = -1
 class Budgets(Config):
     """How many updates old a job may be when it is used."""
 
-    base: float = option(8.0, "At the easiest level. With 0, training is synchronous.", minimum=0)
+    base: float = option(
+        8.0, "Staleness allowed at the easiest level. 0 is synchronous.", minimum=0
+    )
     decay: float = option(0.5, "Each level has exp(-this) times the last one's.", minimum=0)
     slack: float = option(
         2.0, "Slow levels get up to this factor, and fast ones lose it.", minimum=1
@@ -45,7 +47,7 @@ class Job(Record):
     duration: jax.Array
 
 
-class Board(Record):
+class JobTable(Record):
     """All but the jobs' rows."""
 
     jobs: Job
@@ -132,13 +134,13 @@ class Board(Record):
             finish=jnp.float32(jnp.inf),
             duration=jnp.float32(0),
         )
-        board = self.replace(
+        table = self.replace(
             jobs=jax.tree.map(lambda x, new: x.at[slot].set(new), self.jobs, job),
             is_unused=self.is_unused.at[slot].set(True),
             held=self.held.at[worker].set(_NO_JOB),
             free_at=self.free_at.at[worker].set(jnp.inf),
         )
-        return board, slot, job
+        return table, slot, job
 
     @jax.jit
     def finished(self, slot: Any, time: Any, duration: Any) -> Self:

@@ -1,28 +1,29 @@
-"""The checkpoint that training starts from, read once for all runs."""
+"""Open checkpoints, which all who use the same files share.
+
+A checkpoint stays open while something holds it: the sweep under way, a task that is trained on
+outside any sweep, or a policy. Its weights are freed with the last of those.
+"""
 
 import contextlib
-import functools
-import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.core.errors import ConfigError
-from jaxrl.llm.models import checkpoint, sharding
+from jaxrl.llm.cache import derived, forget
+from jaxrl.llm.models import checkpoint
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.source import Source
 from jaxrl.llm.models.tokenizer import read_tokenizer, tokenizer_files
 
 _Name = tuple[str, str | None]
-# For each sweep under way: the commits that its directory recorded, and the sources that it uses.
-_sweeps: dict[object, tuple[dict[_Name, str], dict[_Name, Source]]] = {}
 
 
-class Start:
+class Pretrained:
     """Its small files are read at once, and its weights when they are first needed."""
 
     def __init__(self, source: Source, checksum: str | None) -> None:
@@ -51,24 +52,39 @@ class Start:
         return self._loaded[dtype, mesh]
 
 
-_opened = functools.lru_cache(maxsize=2)(Start)
-_on_hub = functools.lru_cache(maxsize=8)(Source)
+class _Sweep:
+    """The commits that its directory recorded, and what each name has led to."""
+
+    def __init__(self, recorded: Sequence[Mapping[str, Any]]) -> None:
+        self.commits = {
+            (x["name"], x["revision"]): x["commit"] for x in recorded if x.get("commit")
+        }
+        self.sources: dict[_Name, Source] = {}
 
 
-def open_start(name: str, revision: str | None, checksum: str | None) -> Start:
-    """The same one for every way to name the same files."""
-    return _opened(_source(name, revision), checksum)
+_sweeps: list[_Sweep] = []
+# These two keep nothing alive.
+_in_use = weakref.WeakValueDictionary[tuple[Source, str | None], Pretrained]()
+_on_hub = weakref.WeakValueDictionary[_Name, Source]()
+
+
+def open_pretrained(
+    name: str, revision: str | None = None, checksum: str | None = None, holder: Any = None
+) -> Pretrained:
+    """The same one for every way to name the same files. Outside a sweep, `holder` keeps it."""
+    holder, source = _current_sweep() or holder, _source(name, revision)
+    return (_open if holder is None else _open_and_hold)(holder, source, checksum)
 
 
 @contextlib.contextmanager
 def following(recorded: Sequence[Mapping[str, Any]]) -> Iterator[None]:
-    """Within it a name keeps one meaning, which on the hub is any commit recorded for it."""
-    commits = {(x["name"], x["revision"]): x["commit"] for x in recorded if x.get("commit")}
-    _sweeps[token := object()] = commits, {}
+    """A sweep. Within it a name keeps one meaning, which on the hub is any commit recorded."""
+    _sweeps.append(sweep := _Sweep(recorded))
     try:
         yield
     finally:
-        del _sweeps[token]
+        _sweeps.remove(sweep)
+        forget(sweep)
 
 
 def describe_source(option: str, name: str, revision: str | None = None) -> dict[str, Any]:
@@ -92,20 +108,23 @@ def current_checksum(name: str, revision: str | None) -> str:
     return checkpoint.checksum(source)
 
 
-def make_mesh(shape: tuple[int, ...] | None) -> Mesh | None:
-    """Of the first local devices."""
-    if shape is None:
-        return None
-    devices, needed = jax.local_devices(), math.prod(shape)
-    if needed > len(devices):
-        raise ConfigError(f"mesh={shape} needs {needed} devices, and there are {len(devices)}.")
-    return sharding.checked_mesh(Mesh(np.array(devices[:needed]).reshape(shape), ("data", "model")))
+def _open(holder: Any, source: Source, checksum: str | None) -> Pretrained:
+    key = source, checksum
+    return _in_use.get(key) or _in_use.setdefault(key, Pretrained(source, checksum))
+
+
+_open_and_hold = derived(_open, most=2)  # A model, and its judge or its opponent.
+
+
+def _current_sweep() -> _Sweep | None:
+    return next(iter(_sweeps[-1:]), None)
 
 
 def _source(name: str, revision: str | None) -> Source:
-    for commits, sources in list(_sweeps.values())[-1:]:
-        if (name, revision) not in sources:
-            source = Source(name, commits.get((name, revision), revision))
-            sources[name, revision] = sources.setdefault(source.address, source)
-        return sources[name, revision]
-    return Source(name) if Path(name).expanduser().is_dir() else _on_hub(name, revision)
+    if (sweep := _current_sweep()) is None and Path(name).expanduser().is_dir():
+        return Source(name)
+    commits, sources = (sweep.commits, sweep.sources) if sweep else ({}, _on_hub)
+    if (source := sources.get((name, revision))) is None:
+        source = Source(name, commits.get((name, revision), revision))
+        source = sources[name, revision] = sources.setdefault(source.address, source)
+    return source

@@ -1,0 +1,129 @@
+"""The options that all trainers of language models have."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.errors import ConfigError
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models import pretrained
+from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.decoder import Precision
+from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
+from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.updates import LossFunction
+from jaxrl.nn.optimizer import Optimizer
+from jaxrl.nn.optimizer_options import ScheduleOptions
+
+_TINY = Architecture(vocab_size=BYTE_VOCABULARY)
+
+
+class TrainerConfig(Algorithm, ScheduleOptions):
+    """The options of a `LanguageTrainer`, and what it declares about its updates."""
+
+    optimizer_settings: ClassVar[dict[str, Any]] = {"per_leaf": True}
+
+    model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
+    revision: str | None = option(None, "Its branch, tag or commit on the hub.")
+    model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
+    architecture: Architecture = _TINY
+    lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
+    lora_alpha: float | None = option(
+        None, "Adapters are scaled by alpha / rank. [the rank]", above=0
+    )
+    dtype: Precision = option("float32", "The type of activations and frozen weights.")
+    remat: bool = option(False, "Whether to recompute each block, to store less.")
+    mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
+    chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
+    max_length: int | None = option(
+        None, "The most tokens of a prompt and completion. [the model's]", minimum=2
+    )
+    skip_long: bool = option(False, "Whether to leave longer examples out, and count them.")
+    max_new_tokens: int | None = option(
+        None, "The most tokens of a completion. [64, or an exact answer's]", minimum=1
+    )
+    batch_size: int = option(32, "The prompts of an iteration.", minimum=1)
+    micro_batch_size: int | None = option(
+        None, "The most prompts in one pass. [by memory]", minimum=1
+    )
+    learning_rate: float = option(1e-3, "The optimiser's step size.", minimum=0)
+    ramp_steps: float = option(0.0, "The rate rises from 0 over so many steps.", minimum=0)
+    decay_steps: float = option(
+        0.0, "Steps over which the rate falls linearly; 0 keeps it.", minimum=0
+    )
+    final_rate_fraction: float = option(
+        0.0, "Share of the rate left after `decay_steps`.", minimum=0, maximum=1
+    )
+    weight_decay: float = option(0.0, "Decay of the matrices, times the rate.", minimum=0)
+    max_grad_norm: float = option(1.0, "The gradient is shortened to this length.", above=0)
+    eval_examples: int = option(500, "The most held-out examples to score.", minimum=1)
+    eval_max_new_tokens: int | None = option(
+        None, "The same limit in evaluation. [max_new_tokens]", minimum=1
+    )
+
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return field.name == "architecture" or super()._is_static(field)
+
+    def validate(self) -> None:
+        if self.model is None:
+            for name in ("revision", "model_checksum", "lora_rank"):
+                if getattr(self, name) is not None:
+                    raise ConfigError(f"{name} applies to a checkpoint. Name one with model.")
+            if self.architecture.vocab_size != BYTE_VOCABULARY:
+                bytes_only = self.architecture.replace(vocab_size=BYTE_VOCABULARY)
+                object.__setattr__(self, "architecture", bytes_only)
+        elif self.architecture != _TINY:
+            raise ConfigError(f"model={self.model} has its own architecture, so leave that unset.")
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise ConfigError("lora_alpha needs a lora_rank.")
+        if self.mesh is not None and len(self.mesh) != 2:
+            raise ConfigError(f"mesh={self.mesh} must have two sizes, for data and for model.")
+        if self._has_own_rate():
+            self._refuse_changes(["ramp_steps"], "Give the optax schedule a warm-up of its own.")
+
+    def optimizer_at(self, iteration: jax.Array) -> Optimizer:
+        """With the rate of an iteration."""
+        steps = (jnp.asarray(iteration, jnp.float32) + 1) * self.steps_per_iteration
+        ramp = jnp.minimum(steps / jnp.maximum(self.ramp_steps, 1), 1)
+        return self.make_optimizer(self.scheduled(iteration).learning_rate * ramp)
+
+    @property
+    @abc.abstractmethod
+    def objective(self) -> LossFunction:
+        """What to minimise."""
+
+    @abc.abstractmethod
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        """How many a prompt has, and their greatest length."""
+
+    @property
+    def unmasking(self) -> Unmasking | None:
+        """How a diffusion model is decoded in evaluations. None trains a causal model."""
+        return None
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.batch_size
+
+    def pinned(self) -> Self:
+        if self.model is None or self.model_checksum:
+            return self
+        return self.replace(model_checksum=pretrained.current_checksum(self.model, self.revision))
+
+    def sources(self) -> list[dict[str, Any]]:
+        return (
+            [pretrained.describe_source("model", self.model, self.revision)] if self.model else []
+        )
+
+    def following(
+        self, recorded: Sequence[Mapping[str, Any]]
+    ) -> contextlib.AbstractContextManager[None]:
+        return pretrained.following(recorded)
