@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxrl import envs
 from jaxrl.control import PixelSAC
-from jaxrl.control.actor_critic.off_policy import Minibatch
 from jaxrl.core import trees
 from jaxrl.core.config import describe
 from jaxrl.core.environment import check_environment
@@ -26,6 +25,7 @@ from jaxrl.experiments.benchmarks.workers import Worker
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.papers.pamd.presets import camera, shrunk
 from jaxrl.experiments.presets import default_algorithm, preset
+from jaxrl.rl.experience import Minibatch
 from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 TASKS = ("CartpoleSwingup", "CheetahRun")

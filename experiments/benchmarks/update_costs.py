@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.control import MFPO, PAVE, SAC, TD3
-from jaxrl.control.actor_critic.off_policy import OffPolicy
 from jaxrl.core.config import describe
 from jaxrl.core.environment import Box, Environment, TimeStep
 from jaxrl.experiments.benchmarks.products import iteration_flops, product_jobs, product_size
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.comparison.tables import Row, table_of
 from jaxrl.nn.networks import MLP
+from jaxrl.rl.off_policy import OffPolicy
 
 _ROUNDS, _SECONDS_A_ROUND = 9, 1.0
 

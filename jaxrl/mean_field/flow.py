@@ -10,7 +10,7 @@ from jaxrl.core import trees
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
 from jaxrl.mean_field import kernel
-from jaxrl.mean_field.game import Aggregate, MeanFieldGame
+from jaxrl.mean_field.game import Aggregate, MeanFieldGame, aggregate_of
 from jaxrl.mean_field.policies import PopulationPolicy
 
 
@@ -106,10 +106,10 @@ def _play(
         (now, memory, agents), (next_noise, key) = carry, inputs
         memory, table = tabulate(memory, kernel.observe(game, now))
         distribution, agents, record = advance(now, jax.lax.stop_gradient(table), agents, key)
-        after = kernel.aggregate_of(game, now.time + 1, distribution, next_noise)
+        after = aggregate_of(game, now.time + 1, distribution, next_noise)
         return trees.strongly_typed((after, memory, agents)), (after, table, record)
 
-    first = kernel.aggregate_of(game, jnp.zeros((), int), first_distribution, _entry(noise, 0))
+    first = aggregate_of(game, jnp.zeros((), int), first_distribution, _entry(noise, 0))
     start = trees.strongly_typed((first, policy.initial_carry(), agents))
     inputs = _entry(noise, slice(1, None)), keys
     _, (later, tables, records) = jax.lax.scan(step, start, inputs, length=game.horizon)

@@ -1,12 +1,13 @@
 """Independent PPO for mean-field games, with and without memory."""
 
+import functools
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.core.config import option
-from jaxrl.core.metrics import Faults, Metrics, finite_mean, summed
+from jaxrl.core.metrics import Metrics, summed
 from jaxrl.core.policy import Decision
 from jaxrl.core.record import Record
 from jaxrl.core.trees import merge_leading_axes
@@ -21,13 +22,14 @@ from jaxrl.nn.networks import Params
 from jaxrl.nn.normalizer import Moments
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.on_policy import estimate_advantages, run_epochs
 from jaxrl.rl.policy_gradient import (
     clipped_surrogate_loss,
-    generalized_advantages,
     masked_mean,
     standardize,
 )
-from jaxrl.rl.shuffling import check_minibatches, permutations
+from jaxrl.rl.shuffling import check_minibatches
+from jaxrl.rl.updates import Loss, UpdateReport
 
 
 class IPPOState(Record):
@@ -95,14 +97,18 @@ class IPPO(ModelFreeLearner):
         state: IPPOState,
         iteration: jax.Array,
     ) -> tuple[IPPOState, Metrics]:
+        update = functools.partial(descend, self.scheduled(iteration), view)
+
         def improve(carry: tuple[IPPOState, EnvSlot], key: jax.Array) -> tuple[Any, Metrics]:
             (state, slots), (rollout_key, shuffle_key) = carry, jax.random.split(key)
             slots, rollout, rollout_metrics = collector.collect(
                 rollout_key, view, behaviour(state.policy, view), slots, self.unroll_length
             )
             state, samples = prepare_samples(self, view, state, rollout)
-            state, update_metrics = run_epochs(self, shuffle_key, view, state, samples, iteration)
-            return (state, slots), {**rollout_metrics, **update_metrics}
+            state, reports = run_epochs(
+                shuffle_key, update, state, samples, self.num_epochs, self.batch_size
+            )
+            return (state, slots), {**rollout_metrics, **reports.metrics()}
 
         keys = jax.random.split(key, self.num_rollouts)
         (state, _), metrics = jax.lax.scan(improve, (state, slots), keys)
@@ -145,16 +151,9 @@ def prepare_samples(
     )
     outputs = jax.lax.map(lambda x: networks.outputs(state.critic_params, terms_of(x)), visited)
     values = state.target_moments.denormalize(outputs[..., 0])
-    valid = rollout.valid & _successor_is_known(rollout)
-    advantages = generalized_advantages(
-        rewards=rollout.reward,
-        values=values[:-1],
-        next_values=values[1:],
-        terminated=rollout.terminated,
-        truncated=rollout.truncated,
-        valid=valid,
-        gamma=view.gamma,
-        gae_lambda=ippo.gae_lambda,
+    rollout = rollout.replace(valid=rollout.valid & _successor_is_known(rollout))
+    advantages, targets = estimate_advantages(
+        rollout, values[:-1], values[1:], view.gamma, ippo.gae_lambda
     )
     samples = merge_leading_axes(
         AgentSamples(
@@ -163,8 +162,8 @@ def prepare_samples(
             log_prob=rollout.extras,
             advantage=advantages,
             value=outputs[:-1, :, 0],
-            value_target=values[:-1] + advantages,
-            valid=valid,
+            value_target=targets,
+            valid=rollout.valid,
         )
     )
     moments = state.target_moments.update(samples.value_target, samples.valid)
@@ -184,7 +183,7 @@ def losses(
     policy: PopulationNetwork,
     critic_params: Params,
     batch: AgentSamples,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
+) -> Loss:
     """The sum of the actor's and the critic's loss, which share no weights, and their parts."""
     actor_terms, critic_terms = (
         first_layer(params, policy, view)(batch.observation)
@@ -208,40 +207,26 @@ def losses(
     return total + parts["loss/value"], parts
 
 
-def run_epochs(
-    ippo: IPPO,
-    key: jax.Array,
-    view: IndexedView,
-    state: IPPOState,
-    samples: AgentSamples,
-    iteration: jax.Array,
-) -> tuple[IPPOState, Metrics]:
-    """Descends both losses over shuffled minibatches, each with its own optimiser."""
-
-    def descend(state: IPPOState, rows: jax.Array) -> tuple[IPPOState, Any]:
-        policy, batch = state.policy, jax.tree.map(lambda x: x[rows], samples)
-        (actor_gradients, critic_gradients), parts = jax.grad(
-            lambda actor, critic: losses(ippo, view, policy.replace(params=actor), critic, batch),
-            argnums=(0, 1),
-            has_aux=True,
-        )(policy.params, state.critic_params)
-        actor, actor_optimizer_state, actor_skipped = ippo.descend(
-            policy.params, actor_gradients, state.actor_optimizer_state, iteration
-        )
-        critic, critic_optimizer_state, critic_skipped = ippo.descend(
-            state.critic_params, critic_gradients, state.critic_optimizer_state, iteration
-        )
-        state = state.replace(
-            policy=policy.replace(params=actor),
-            critic_params=critic,
-            actor_optimizer_state=actor_optimizer_state,
-            critic_optimizer_state=critic_optimizer_state,
-        )
-        return state, (parts, actor_skipped | critic_skipped)
-
-    minibatches = permutations(key, ippo.num_epochs, len(samples.valid))
-    state, (parts, skipped) = jax.lax.scan(descend, state, minibatches.reshape(-1, ippo.batch_size))
-    return state, {
-        **{name: finite_mean(x) for name, x in parts.items()},
-        "nonfinite/updates": Faults(count=skipped.sum(), attempts=skipped.size),
-    }
+def descend(
+    ippo: IPPO, view: IndexedView, state: IPPOState, batch: AgentSamples
+) -> tuple[IPPOState, UpdateReport]:
+    """One step on both losses, each with its own optimiser."""
+    policy, optimizer = state.policy, ippo.make_optimizer()
+    (actor_gradients, critic_gradients), parts = jax.grad(
+        lambda actor, critic: losses(ippo, view, policy.replace(params=actor), critic, batch),
+        argnums=(0, 1),
+        has_aux=True,
+    )(policy.params, state.critic_params)
+    actor, actor_optimizer_state, actor_skipped = optimizer.update(
+        policy.params, actor_gradients, state.actor_optimizer_state
+    )
+    critic, critic_optimizer_state, critic_skipped = optimizer.update(
+        state.critic_params, critic_gradients, state.critic_optimizer_state
+    )
+    state = state.replace(
+        policy=policy.replace(params=actor),
+        critic_params=critic,
+        actor_optimizer_state=actor_optimizer_state,
+        critic_optimizer_state=critic_optimizer_state,
+    )
+    return state, UpdateReport(values=parts, skipped=actor_skipped | critic_skipped)

@@ -17,15 +17,6 @@ _OUTCOMES_APART = 4
 _CLIPPED: dict[str, Any] = {"mode": "clip", "wrap_negative_indices": False}
 
 
-def aggregate_of(game: MeanFieldGame, time: Any, distribution: Any, noise: Any) -> Aggregate:
-    """The aggregate state with its summary. No gradient flows into it."""
-    now = Aggregate(
-        time=time, distribution=jnp.asarray(distribution, float), noise=noise, summary=()
-    )
-    now = now.replace(summary=game.summarize(now))
-    return jax.lax.stop_gradient(jax.tree.map(jnp.asarray, now))
-
-
 def observe(game: MeanFieldGame, now: Aggregate) -> jax.Array:
     """The public observation as a vector."""
     return as_vector(game.observe(now))

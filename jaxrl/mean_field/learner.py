@@ -128,12 +128,6 @@ class NetworkLearner(GameAlgorithm, ScheduleOptions):
             beta_head=bool(beta_head),
         )
 
-    def descend(
-        self, params: Params, gradients: Params, optimizer_state: Any, iteration: jax.Array
-    ) -> tuple[Params, Any, jax.Array]:
-        """One clipped step at that iteration's rate."""
-        return self.scheduled(iteration).make_optimizer().update(params, gradients, optimizer_state)
-
     def elapsed(self, iteration: jax.Array) -> jax.Array:
         """The rate follows iterations, however many steps each takes."""
         return iteration

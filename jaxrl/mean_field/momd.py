@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import host_waits, trees
+from jaxrl.core import trees
 from jaxrl.core.config import option, planned
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics, finite_mean, summed
+from jaxrl.core.metrics import Metrics, summed
 from jaxrl.core.policy import Decision
 from jaxrl.core.record import Record
 from jaxrl.mean_field import networks
@@ -18,10 +18,12 @@ from jaxrl.mean_field.model_free import Behaviour, ModelFreeLearner, first_layer
 from jaxrl.mean_field.policies import PopulationNetwork
 from jaxrl.nn.networks import Params
 from jaxrl.nn.optimizer_options import falling_share
-from jaxrl.rl import collector
-from jaxrl.rl.collector import EnvSlot, Transition
-from jaxrl.rl.policy_gradient import masked_mean
+from jaxrl.rl.collector import EnvSlot
+from jaxrl.rl.experience import Experience, Minibatch
+from jaxrl.rl.off_policy import OffPolicyLoop, OffPolicyState
+from jaxrl.rl.q_learning import epsilon_greedy, of_action
 from jaxrl.rl.replay import Replay
+from jaxrl.rl.updates import Loss, UpdateReport
 
 _MIN_PROBABILITY = 1e-6
 
@@ -33,6 +35,10 @@ class MOMDState(Record):
     """Its network is Q."""
     target_params: Params
     optimizer_state: Any
+
+    def inputs(self, observations: Any) -> tuple[Any, Any]:
+        """Q takes an agent's observations as they are."""
+        return observations, observations
 
 
 class MOMD(ModelFreeLearner):
@@ -56,7 +62,7 @@ class MOMD(ModelFreeLearner):
         "Iterations over which the share of random actions falls from 1.",
         minimum=0,
     )
-    final_epsilon: float = option(0.1, "That share afterwards.", minimum=0, maximum=1)
+    final_epsilon: float = option(0.1, "The final share of random actions.", minimum=0, maximum=1)
 
     def validate(self) -> None:
         super().validate()
@@ -66,13 +72,13 @@ class MOMD(ModelFreeLearner):
             )
 
     @property
-    def _warmup_rollouts(self) -> int:
+    def warmup_rollouts(self) -> int:
         """The rollouts that come before the one that the first update follows."""
         return max(self.warmup_steps - 1, 0) // (self.num_agents * self.unroll_length)
 
     @property
     def steps_per_agent(self) -> int:
-        return (self._warmup_rollouts + self.num_updates) * self.unroll_length
+        return (self.warmup_rollouts + self.num_updates) * self.unroll_length
 
     def budget_warning(self, iterations: int) -> str | None:
         if iterations >= self.exploration_iterations:
@@ -95,58 +101,107 @@ class MOMD(ModelFreeLearner):
         state: MOMDState,
         iteration: jax.Array,
     ) -> tuple[MOMDState, Metrics]:
-        last_policy, epsilon = state.policy, exploration_share(self, iteration)
-
-        def collect(key: jax.Array, policy: PopulationNetwork, slots: EnvSlot) -> tuple[Any, ...]:
-            explorer = epsilon_greedy(policy, view, epsilon)
-            slots, rollout, metrics = collector.collect(
-                key, view, explorer, slots, self.unroll_length
-            )
-            return slots, trees.merge_leading_axes(rollout), metrics
-
-        def act_and_learn(carry: Any, inputs: Any) -> tuple[Any, Metrics]:
-            (state, slots, replay), (key, index) = carry, inputs
-            rollout_key, batch_key = jax.random.split(key)
-            slots, rows, rollout_metrics = collect(rollout_key, state.policy, slots)
-            replay = replay.add(rows, rows.valid)
-            batch = replay.sample(batch_key, self.batch_size)
-            branches = (
-                lambda: update(self, view, state, last_policy, batch, iteration, index),
-                lambda: (state, _update_metrics(jnp.zeros(0), jnp.zeros(0, bool))),
-            )
-            if host_waits.branches_wait():  # The GPU's preset warms up for 1 rollout of 51.
-                state, update_metrics = trees.select(index >= 0, *(x() for x in branches))
-            else:
-                state, update_metrics = jax.lax.cond(index >= 0, *branches)
-            return (state, slots, replay), {**rollout_metrics, **update_metrics}
-
-        rows = jax.eval_shape(collect, key, last_policy, slots)[1]
-        example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows)
-        replay = Replay.create(example, min(self.replay_size, self.steps_per_iteration))
-        indices = jnp.arange(-self._warmup_rollouts, self.num_updates)
-        (state, _, _), metrics = jax.lax.scan(
-            act_and_learn, (state, slots, replay), (jax.random.split(key, len(indices)), indices)
+        loop = MirrorDescentStep(self, view, state.policy, iteration)
+        agent = jax.tree.map(lambda x: x[0], slots.episode.observation)
+        capacity = min(self.replay_size, self.steps_per_iteration)
+        replay = Replay.create(Experience.blank(agent, view.action_space), capacity)
+        rollouts = self.warmup_rollouts + self.num_updates
+        end, metrics = jax.lax.scan(
+            lambda inner, now: loop.step(now[0], view, inner, now[1]),
+            OffPolicyState(learner=state, replay=replay, slots=slots),
+            (jax.random.split(key, rollouts), jnp.arange(rollouts, dtype=jnp.int32)),
         )
-        return state, summed(metrics)
+        return end.learner, summed(metrics)
 
     def policy(self, state: MOMDState) -> PopulationNetwork:
         return state.policy
 
 
+class MirrorDescentStep(OffPolicyLoop):
+    """One iteration of M-OMD: Q-learning against a frozen population, tied to the last policy."""
+
+    warms_up_briefly: ClassVar[bool] = True  # The GPU's preset warms up for 1 rollout of 51.
+
+    def __init__(
+        self, momd: MOMD, view: IndexedView, last_policy: PopulationNetwork, iteration: jax.Array
+    ) -> None:
+        self.momd, self.view, self.last_policy = momd.scheduled(iteration), view, last_policy
+        self.unroll_length, self.batch_size = momd.unroll_length, momd.batch_size
+        self.num_updates, self.gamma = 1, view.gamma
+        self.epsilon = falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
+        # The updates of earlier iterations, modulo the period, so that no count overflows.
+        period = momd.target_period
+        self.earlier_updates = iteration % period * (momd.num_updates % period)
+
+    @property
+    def warmup_iterations(self) -> int:
+        return self.momd.warmup_rollouts + 1
+
+    def update_keys(self, key: jax.Array) -> jax.Array:
+        return key[None, None]
+
+    def explorer(self, problem: Any, state: OffPolicyState, iteration: jax.Array) -> Behaviour:
+        policy = state.learner.policy
+        terms_of = first_layer(policy.params, policy, self.view)
+
+        def decide(key: jax.Array, observation: Any) -> Decision:
+            draws, best = (
+                jax.random.uniform(key, (2,)),
+                policy.logits(terms_of(observation)).argmax(),
+            )
+            action = epsilon_greedy(draws, best, policy.num_actions, self.epsilon)
+            return Decision(action=action, extras=action.astype(jnp.int32))
+
+        return Behaviour(decide=decide)
+
+    def update(
+        self, key: jax.Array, learner: MOMDState, batch: Minibatch, count: jax.Array
+    ) -> tuple[MOMDState, UpdateReport]:
+        momd, now, after = self.momd, batch.critic_inputs, batch.next_critic_inputs
+        targets = munchausen_targets(
+            rewards=momd.reward_scale * batch.reward,
+            discounts=batch.discount,
+            probabilities=of_action(self._last_probabilities(now), batch.action),
+            next_probabilities=self._last_probabilities(after),
+            next_action_values=self._action_values(learner.target_params, after),
+            temperature=momd.temperature,
+            munchausen_weight=momd.munchausen_weight,
+        )
+
+        def loss(policy: PopulationNetwork) -> Loss:
+            values = of_action(self._action_values(policy.params, now), batch.action)
+            error = jnp.square(values - targets).mean()
+            return error, {"loss/value": error}
+
+        policy, optimizer_state, values, skipped = momd.make_optimizer().descend(
+            loss, learner.policy, learner.optimizer_state
+        )
+        is_due = (self.earlier_updates + count + 1) % momd.target_period == 0
+        target = trees.select(is_due, policy.params, learner.target_params)
+        learner = MOMDState(policy=policy, target_params=target, optimizer_state=optimizer_state)
+        return learner, UpdateReport(values=values, skipped=skipped)
+
+    def _action_values(self, params: Params, agents: Any) -> jax.Array:
+        return networks.outputs(params, first_layer(params, self.last_policy, self.view)(agents))
+
+    def _last_probabilities(self, agents: Any) -> jax.Array:
+        values = self._action_values(self.last_policy.params, agents)
+        return jax.nn.softmax(values / self.momd.temperature)
+
+
 def munchausen_targets(
     *,
     rewards: jax.Array,
-    terminated: jax.Array,
+    discounts: jax.Array,
     probabilities: jax.Array,
     next_probabilities: jax.Array,
     next_action_values: jax.Array,
-    gamma: Any,
     temperature: Any,
     munchausen_weight: Any,
 ) -> jax.Array:
     """With the last policy's probabilities of the action taken, and of every next action:
 
-    y = r + α τ log π(a|s) + γ (1 - terminated) Σ_a' π(a'|s') [Q(s',a') - τ log π(a'|s')]
+    y = r + α τ log π(a|s) + discount Σ_a' π(a'|s') [Q(s',a') - τ log π(a'|s')]
     """
 
     def scaled_log(probabilities: jax.Array) -> jax.Array:
@@ -154,78 +209,4 @@ def munchausen_targets(
 
     later = (next_probabilities * (next_action_values - scaled_log(next_probabilities))).sum(-1)
     bonus = munchausen_weight * scaled_log(probabilities)
-    return jax.lax.stop_gradient(rewards + bonus + gamma * jnp.where(terminated, 0.0, later))
-
-
-def exploration_share(momd: MOMD, iteration: jax.Array) -> jax.Array:
-    """The probability of a random action."""
-    return falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
-
-
-def epsilon_greedy(policy: PopulationNetwork, view: IndexedView, epsilon: jax.Array) -> Behaviour:
-    """Mostly the action of the highest value."""
-    terms_of = first_layer(policy.params, policy, view)
-
-    def decide(key: jax.Array, observation: Any) -> Decision:
-        coin, die = jax.random.uniform(key, (2,))
-        greedy = policy.logits(terms_of(observation)).argmax()
-        random = (die * policy.num_actions).astype(greedy.dtype)
-        return Decision(action=jnp.where(coin < epsilon, random, greedy))
-
-    return Behaviour(decide=decide)
-
-
-def update(
-    momd: MOMD,
-    view: IndexedView,
-    state: MOMDState,
-    last_policy: PopulationNetwork,
-    batch: Transition,
-    iteration: jax.Array,
-    index: jax.Array,
-) -> tuple[MOMDState, Metrics]:
-    """An iteration's gradient step number `index`, and the target's copy if it is due."""
-
-    def action_values(params: Params, observation: Any) -> jax.Array:
-        return networks.outputs(params, first_layer(params, last_policy, view)(observation))
-
-    def last_probabilities(observation: Any) -> jax.Array:
-        return jax.nn.softmax(action_values(last_policy.params, observation) / momd.temperature)
-
-    def of_action(table: jax.Array) -> jax.Array:
-        return table.sum(-1, where=jax.nn.one_hot(batch.action, table.shape[-1], dtype=bool))
-
-    targets = munchausen_targets(
-        rewards=momd.reward_scale * batch.reward,
-        terminated=batch.terminated,
-        probabilities=of_action(last_probabilities(batch.observation)),
-        next_probabilities=last_probabilities(batch.next_observation),
-        next_action_values=action_values(state.target_params, batch.next_observation),
-        gamma=view.gamma,
-        temperature=momd.temperature,
-        munchausen_weight=momd.munchausen_weight,
-    )
-
-    def loss(params: Params) -> jax.Array:
-        errors = of_action(action_values(params, batch.observation)) - targets
-        return masked_mean(errors**2, batch.valid)
-
-    error, gradients = jax.value_and_grad(loss)(state.policy.params)
-    params, optimizer_state, skipped = momd.descend(
-        state.policy.params, gradients, state.optimizer_state, iteration
-    )
-    period = momd.target_period
-    is_due = (iteration % period * (momd.num_updates % period) + index + 1) % period == 0
-    state = MOMDState(
-        policy=state.policy.replace(params=params),
-        target_params=trees.select(is_due, params, state.target_params),
-        optimizer_state=optimizer_state,
-    )
-    return state, _update_metrics(error[None], skipped[None])
-
-
-def _update_metrics(errors: jax.Array, skipped: jax.Array) -> Metrics:
-    return {
-        "loss/value": finite_mean(errors),
-        "nonfinite/updates": Faults(count=skipped.sum(), attempts=jnp.asarray(skipped.size)),
-    }
+    return jax.lax.stop_gradient(rewards + bonus + discounts * later)

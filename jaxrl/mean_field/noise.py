@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.record import Record
-from jaxrl.mean_field.game import MeanFieldGame
+from jaxrl.mean_field.game import MeanFieldGame, as_arrays
 
 MAX_ENUMERATED = 256
 
@@ -27,17 +27,6 @@ def listed_paths(game: MeanFieldGame) -> Paths | None:
         weights, paths = zip(*((p, as_arrays(path)) for p, path in listed if p > 0), strict=True)
     noise = jax.tree.map(lambda *parts: np.stack(parts), *paths)
     return Paths(noise=noise, weights=np.array(weights, float))
-
-
-def as_arrays(path: Any) -> Any:
-    """A path with its lists and tuples of numbers turned into arrays."""
-
-    def is_series(node: Any) -> bool:
-        if isinstance(node, tuple):
-            return all(isinstance(x, list | tuple) or np.isscalar(x) for x in node)
-        return isinstance(node, list)
-
-    return jax.tree.map(lambda x: jnp.asarray(x) if is_series(x) else x, path, is_leaf=is_series)
 
 
 def choose_paths(key: jax.Array, game: MeanFieldGame, draws: int, enumerate_up_to: int) -> Paths:

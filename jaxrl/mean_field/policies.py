@@ -42,10 +42,6 @@ class PopulationPolicy(Policy):
             raise ConfigError('This policy observes {"state": index, "public": vector}.')
         return jnp.shape(observation["state"])
 
-    def _example_observation(self, problem: Any) -> Any:
-        size = getattr(self, "observation_size", 0)
-        return {"state": np.int32(0), "public": np.zeros(size, np.float32)}
-
 
 class PopulationTable(PopulationPolicy):
     """Probabilities by time, state and action. Its carry is the time."""

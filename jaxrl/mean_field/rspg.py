@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxrl.core import trees
 from jaxrl.core.batching import map_in_pieces
 from jaxrl.core.config import option
-from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.metrics import Metrics
 from jaxrl.core.record import Record
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.flow import exact_flow
@@ -18,6 +18,7 @@ from jaxrl.mean_field.noise import Paths
 from jaxrl.mean_field.policies import PopulationNetwork
 from jaxrl.mean_field.values import logit_gradient, policy_values
 from jaxrl.nn.networks import Params
+from jaxrl.rl.updates import UpdateReport
 
 # Activations of about 64 MB: enough to fill an accelerator, whatever the size of the game.
 _EXAMPLES_ON_ACCELERATOR = 2**17
@@ -49,16 +50,11 @@ class SPG(NetworkLearner):
     ) -> tuple[SPGState, Metrics]:
         paths = self.training_paths(key, problem)
         mean_return, gradients = structural_gradient(state.policy, problem, paths)
-        params, optimizer_state, skipped = self.descend(
-            state.policy.params,
-            jax.tree.map(jnp.negative, gradients),
-            state.optimizer_state,
-            iteration,
+        optimizer = self.scheduled(iteration).make_optimizer()
+        params, optimizer_state, skipped = optimizer.update(
+            state.policy.params, jax.tree.map(jnp.negative, gradients), state.optimizer_state
         )
-        metrics: Metrics = {
-            "train/return": finite_mean(mean_return),
-            "nonfinite/updates": Faults(count=skipped, attempts=1),
-        }
+        metrics = UpdateReport(values={"train/return": mean_return}, skipped=skipped).metrics()
         policy = state.policy.replace(params=params)
         return SPGState(policy=policy, optimizer_state=optimizer_state), metrics
 

@@ -1,22 +1,26 @@
 """What the two Q-learners share: their exploration and their evaluation."""
 
 import abc
+import dataclasses
 import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.core import host_waits, trees
 from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import option
+from jaxrl.core.config import checked, option
 from jaxrl.core.environment import Environment
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Decision, Policy
 from jaxrl.risk.objective import cvar
 from jaxrl.risk.policies import BudgetCarry, CVaRPolicy
 from jaxrl.rl import evaluation
+from jaxrl.rl.q_learning import epsilon_greedy
 
 # The CVaR of a sample with fewer episodes in its tail is noisy, and too high.
 _TAIL_EPISODES = 10
@@ -32,6 +36,7 @@ class CVaRLearner(Algorithm):
     """Learns the values of all budgets from every transition, and so a policy for every α."""
 
     score_metric: ClassVar[str] = "eval/cvar"
+    score_options: ClassVar[tuple[str, ...]] = ("alpha", "gamma")
 
     alpha: float = option(
         0.1, "The worst share of episodes, in scores. Training ignores it.", above=0, maximum=1
@@ -46,6 +51,7 @@ class CVaRLearner(Algorithm):
     )
 
     def validate(self) -> None:
+        super().validate()
         if isinstance(self.alpha, float) and least_episodes(self.alpha) > evaluation.MAX_EPISODES:
             raise ConfigError(
                 f"Scoring alpha={self.alpha:g} needs {least_episodes(self.alpha):,} episodes, and "
@@ -62,44 +68,61 @@ class CVaRLearner(Algorithm):
         """The greedy policy for `alpha`."""
 
     @abc.abstractmethod
-    def diagnose(self, problem: Any, policy: Any, played: evaluation.EpisodeResult) -> Metrics:
+    def diagnose(self, problem: Any, policy: Any, episodes: evaluation.EpisodeResult) -> Metrics:
         """The method's own `eval/` metrics."""
 
     def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
         policy = self.policy(state)
-        played, score = _play_for_cvar(key, problem, policy, self.eval_episodes)
+        episodes, score = _play_for_cvar(key, problem, policy, self.eval_episodes)
         return {
-            **played.metrics(),
-            **risk_metrics(policy, played.discounted_returns),
+            **episodes.metrics(),
+            **risk_metrics(policy, episodes.discounted_returns),
             "eval/cvar": score,
-            **self.diagnose(problem, policy, played),
+            **self.diagnose(problem, policy, episodes),
         }
+
+    @classmethod
+    def plan_eval(cls, request: EvalRequest) -> int:
+        """The worst of a few episodes is better than a CVaR, so the tail must hold enough."""
+        alpha = {**request.options, **request.policy_changes}["alpha"]
+        needed = least_episodes(checked("alpha", alpha, float, above=0))
+        return min(max(request.episodes, needed), evaluation.MAX_EPISODES)
+
+    @classmethod
+    def score_saved(cls, policy: CVaRPolicy, problem: Any, request: EvalRequest) -> Scores:
+        scores = super().score_saved(policy, problem, request)
+        returns = np.array(scores.by_episode["discounted_returns"], np.float32)
+        risks = {name: float(x) for name, x in risk_metrics(policy, returns).items()}
+        alpha = request.policy_changes.get("alpha")
+        share = "each run's alpha" if alpha is None else f"alpha={alpha:g}"
+        heading = f"CVaR of the discounted return at {share} over {request.episodes} episodes"
+        return dataclasses.replace(scores, metrics={**risks, **scores.metrics}, heading=heading)
 
 
 def _play_for_cvar(
-    key: jax.Array, env: Environment, policy: CVaRPolicy, episodes: int
+    key: jax.Array, env: Environment, policy: CVaRPolicy, count: int
 ) -> tuple[evaluation.EpisodeResult, jax.Array]:
     """One round of episodes, and the CVaR of as many rounds as α needs.
 
     α is traced, so the rounds cannot size an array. Only the worst returns are kept.
     """
-    rounds = jnp.ceil(_ROUNDING * _TAIL_EPISODES / (policy.alpha * episodes)).astype(jnp.int32)
-    kept = max(episodes, 2 * _TAIL_EPISODES)
+    rounds = jnp.ceil(_ROUNDING * _TAIL_EPISODES / (policy.alpha * count)).astype(jnp.int32)
+    kept = max(count, 2 * _TAIL_EPISODES)
 
     @jax.jit  # So that finding the shapes does not trace the environment again.
     def play(number: jax.Array) -> evaluation.EpisodeResult:
         own = jax.lax.select(number > 0, jax.random.fold_in(key, number), key)
-        keys = jax.random.split(own, episodes)
+        keys = jax.random.split(own, count)
         return evaluation.play(keys, env, policy, gamma=policy.grid.gamma)
 
     def add_round(done: jax.Array, loop: Any) -> Any:
-        played = play(rounds - 1 - done)
-        return played, jnp.sort(jnp.append(loop[1], played.discounted_returns))[:kept]
+        episodes = play(rounds - 1 - done)
+        return episodes, jnp.sort(jnp.append(loop[1], episodes.discounted_returns))[:kept]
 
     start = trees.zeros_like(play.eval_shape(rounds)), jnp.full(kept, jnp.inf, jnp.float32)
     with host_waits.usual_turns(1):
-        played, worst = jax.lax.fori_loop(jnp.zeros_like(rounds), rounds, add_round, start)
-    return played, cvar(worst, jnp.minimum(policy.alpha * rounds * episodes / kept, 1))
+        episodes, worst = jax.lax.fori_loop(jnp.zeros_like(rounds), rounds, add_round, start)
+    return episodes, cvar(worst, jnp.minimum(policy.alpha * rounds * count / kept, 1))
 
 
 def risk_metrics(policy: CVaRPolicy, discounted_returns: Any) -> dict[str, jax.Array]:
@@ -124,17 +147,12 @@ class BudgetExplorer(Policy):
         return self.greedy.initial_carry()
 
     def act(self, key: Any, carry: BudgetCarry, observation: Any, reward: Any) -> Decision:
-        budget_draw, explore_draw, action_draw = jax.random.uniform(key, (3,), jnp.float32)
-        fresh = carry.replace(position=_pick(budget_draw, self.greedy.grid.size))
+        draws, size = jax.random.uniform(key, (3,), jnp.float32), self.greedy.grid.size
+        fresh = carry.replace(position=jnp.minimum(jnp.floor(draws[0] * size), size - 1))
         carry = trees.select(carry.started, carry, fresh)
         decision = self.greedy.act(None, carry, observation, reward)
-        at_random = _pick(action_draw, self.greedy.num_choices).astype(jnp.int32)
-        choice = jnp.where(explore_draw < self.epsilon, at_random, decision.extras)
+        choice = epsilon_greedy(draws[1:], decision.extras, self.greedy.num_choices, self.epsilon)
         return decision.replace(action=self.greedy.to_action(choice), extras=choice)
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.greedy.batch_shape(observation)
-
-
-def _pick(uniform: jax.Array, count: int) -> jax.Array:
-    return jnp.minimum(jnp.floor(uniform * count), count - 1)

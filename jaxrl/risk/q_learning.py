@@ -66,9 +66,13 @@ class CVaRQ(CVaRLearner):
     unroll_length: int = option(64, "Steps of each environment in an iteration.", minimum=1)
     epsilon: float = option(1.0, "The share of random actions.", minimum=0, maximum=1)
     learning_rate: float = option(1.0, "The first step size.", minimum=0, maximum=1)
-    rate_decay: float = option(0.01, "After N visits it is 1 / (1 + this * N) of that.", minimum=0)
-    decay_power: float = option(1.0, "The power of that fraction.", minimum=0, maximum=1)
-    final_rate_fraction: float = option(1e-4, "The least that it falls to.", minimum=0, maximum=1)
+    rate_decay: float = option(
+        0.01, "After N visits the step is divided by 1 + this * N.", minimum=0
+    )
+    decay_power: float = option(1.0, "The exponent of that divisor.", minimum=0, maximum=1)
+    final_rate_fraction: float = option(
+        1e-4, "The least share of the first step size.", minimum=0, maximum=1
+    )
     eval_diagnostics: bool = option(True, "Also evaluate the distance from value iteration.")
 
     def check(self, problem: Any) -> None:
@@ -113,11 +117,11 @@ class CVaRQ(CVaRLearner):
         return self._greedy(state.table, state.grid, start_values)
 
     def diagnose(
-        self, problem: TabularMDP, policy: TabularCVaRPolicy, played: EpisodeResult
+        self, problem: TabularMDP, policy: TabularCVaRPolicy, episodes: EpisodeResult
     ) -> Metrics:
         metrics = {}
         if not follows_tables(problem):
-            outside = abs(played.discounted_returns) > 1.01 * problem.return_limit
+            outside = abs(episodes.discounted_returns) > 1.01 * problem.return_limit
             metrics["eval/returns_off_grid"] = outside.mean()
         if not self.eval_diagnostics:
             return metrics

@@ -40,6 +40,11 @@ class Transition(Record):
         """Whether this is its episode's last step."""
         return self.terminated | self.truncated | ~self.valid
 
+    def outcomes(self) -> dict[str, jax.Array]:
+        """The rewards and the episodes' ends, by the keywords that functions of returns take."""
+        ends = {"terminated": self.terminated, "truncated": self.truncated, "valid": self.valid}
+        return {"rewards": self.reward, **ends}
+
 
 class Episode(Record):
     """An episode under way."""

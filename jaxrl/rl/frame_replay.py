@@ -121,7 +121,7 @@ class FrameReplay(Record):
         def newest(stacks: jax.Array) -> jax.Array:
             return stacks.reshape(*self.shown.shape, -1)[:, -1]
 
-        # EnvSlot by slot: an episode's first frame if this is its first step, then the successor.
+        # Slot by slot: an episode's first frame if this is its first step, then the successor.
         pixels = jnp.stack([newest(rows.observation), newest(rows.next_observation)], axis=1)
         wanted = jnp.stack([valid & self.is_starting, valid], axis=1).ravel()
         frames = {

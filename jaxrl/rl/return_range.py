@@ -1,13 +1,16 @@
 """The range of a task's discounted returns, for critics whose values lie on a grid."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import trees
+from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.batching import any_in_batch
+from jaxrl.core.config import option
 from jaxrl.core.record import Record
 from jaxrl.rl.collector import Transition
 
@@ -20,6 +23,24 @@ TOLERATED_CLIPPING = 0.02
 
 _SIDES = np.array([-1, 1], np.float32)
 _HEADROOM = 1.25
+
+
+class BoundedValues(Algorithm):
+    """For an algorithm whose critics can represent only the returns between two ends."""
+
+    derived_options: ClassVar[tuple[str, ...]] = ENDS
+
+    min_value: float | None = option(None, "The critics' lowest value; or it follows the returns.")
+    max_value: float | None = option(None, "The critics' highest value; or it follows the returns.")
+
+    @classmethod
+    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
+        return field.name not in ENDS and super()._is_static(field)
+
+    @property
+    def follows_returns(self) -> bool:
+        """Whether training finds an end."""
+        return self.min_value is None or self.max_value is None
 
 
 class ReturnRange(Record):

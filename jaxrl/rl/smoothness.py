@@ -28,9 +28,9 @@ def smoothness_score(actions: Any, length: Any = None) -> jax.Array:
         )
     length = jnp.clip(len(actions) if length is None else length, 1, len(actions))
     index = jnp.arange(len(actions))
-    played = (index < length)[:, None]
+    valid = (index < length)[:, None]
     # The mean falls in the bin of weight 0, but its rounding error would not.
-    centered = jnp.where(played, actions - jnp.mean(actions, axis=0, where=played), 0)
+    centered = jnp.where(valid, actions - jnp.mean(actions, axis=0, where=valid), 0)
     weights = jnp.where(index < length // 2, 2 * index / jnp.square(length.astype(float)), 0)
     return jnp.sum(weights * _amplitudes(centered.T, length), axis=1).mean()
 

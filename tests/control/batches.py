@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxrl.control.actor_critic.off_policy import Minibatch
+from jaxrl.rl.experience import Minibatch
 
 
 def random_batch(rows=32, state_size=3, action_size=2, seed=0):

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.nn.normalizer import ObservationNormalizer
-from jaxrl.rl.stochastic_actor import Actor
+from jaxrl.rl.actors import Actor
 from tests.helpers import assert_trees_equal
 from tests.toys import Clock, Constant
 

@@ -13,6 +13,7 @@ from jaxrl.mean_field.model_free import first_layer
 from jaxrl.mean_field.tabular import greedy
 from jaxrl.nn.normalizer import Moments
 from jaxrl.rl import collector
+from jaxrl.rl.off_policy import OffPolicyState
 from tests.helpers import assert_trees_equal
 from tests.mean_field.helpers import TINY_NETWORK, at, small
 
@@ -112,11 +113,10 @@ def test_the_rate_follows_iterations_and_not_gradient_steps(algorithm):
 def test_munchausens_target_by_hand():
     targets = momd.munchausen_targets(
         rewards=jnp.array([1.0, 2.0]),
-        terminated=jnp.array([False, True]),
+        discounts=jnp.array([0.9, 0]),
         probabilities=jnp.array([0.5, 0.0]),
         next_probabilities=jnp.array([[0.25, 0.75, 0]] * 2),
         next_action_values=jnp.array([[4.0, 8.0, 99.0]] * 2),
-        gamma=0.9,
         temperature=2.0,
         munchausen_weight=0.5,
     )
@@ -128,13 +128,14 @@ def test_munchausens_target_by_hand():
 @pytest.mark.slow(optimized=False)
 def test_momds_exploration_and_its_targets_period():
     algorithm = TINY_MOMD.replace(exploration_iterations=10)
-    shares = [momd.exploration_share(algorithm, iteration) for iteration in (0, 5, 10, 99)]
-    np.testing.assert_allclose(shares, [1, 0.55, 0.1, 0.1], 1e-6)
     state, view, _ = frozen(algorithm)
-    rollout = rollout_of(momd.epsilon_greedy(state.policy, view, 0.35), view, 2000, 1)
+    loops = [momd.MirrorDescentStep(algorithm, view, state.policy, i) for i in (0, 5, 10, 99)]
+    np.testing.assert_allclose([x.epsilon for x in loops], [1, 0.55, 0.1, 0.1], 1e-6)
+    explorer = loops[1].explorer(view, OffPolicyState(learner=state, replay=(), slots=()), 0)
+    rollout = rollout_of(explorer, view, 2000, 1)
     terms = first_layer(state.policy.params, state.policy, view)(rollout.observation)
     is_greedy = rollout.action == state.policy.logits(terms).argmax(-1)
-    assert is_greedy.mean() == pytest.approx(0.65 + 0.35 / 7, abs=0.03)
+    assert is_greedy.mean() == pytest.approx(0.45 + 0.55 / 7, abs=0.03)
 
     step, copied = jax.jit(lambda state, i: algorithm.step(KEY, GAME, state, i)), []
     for iteration in range(3):

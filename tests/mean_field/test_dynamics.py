@@ -9,6 +9,7 @@ import jaxrl
 from jaxrl import envs, mean_field
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import sampled_flow
+from jaxrl.mean_field.game import aggregate_of
 from jaxrl.mean_field.noise import choose_paths
 from jaxrl.mean_field.policies import PopulationTable
 from tests.mean_field.helpers import SMALL_GAMES, at, random_logits, small, some_path, tilted
@@ -24,7 +25,7 @@ def random_flow(game):
 def test_the_expectation_is_the_adjoint_of_the_push_which_keeps_mass_and_sign(game):
     @jax.jit
     def both_ways(shares, table, values, time):
-        now = kernel.aggregate_of(game, time, shares, at(some_path(game), 3))
+        now = aggregate_of(game, time, shares, at(some_path(game), 3))
         return kernel.push_forward(game, now, table), kernel.expected_next(game, now, values)
 
     for seed in range(5):

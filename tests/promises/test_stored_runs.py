@@ -30,11 +30,16 @@ NEVER_STORED = {
     "CVaRPolicy",
     "Behaviour",
     "BudgetExplorer",
+    "EpsilonGreedy",
     "_Explorer",
     "_UniformPolicy",
 }
 """The abstract policies, and those that only collect."""
-RENAMED_STATES = {"jaxrl.Slot": "jaxrl.EnvSlot"}
+RENAMED_STATES = {
+    "jaxrl.Board": "jaxrl.JobTable",
+    "jaxrl.Slot": "jaxrl.EnvSlot",
+    "jaxrl.CVaRNetworks": "jaxrl.QNetworks",
+}
 """A checkpoint holds the names of a state's fields, and not that of its class."""
 # Rounding may change. A continuation that lost any of its state is off by far more.
 ACTING, CONTINUING = {"rtol": 1e-4, "atol": 1e-5}, {"rtol": 1e-3, "atol": 1e-4}

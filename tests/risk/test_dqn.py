@@ -9,10 +9,12 @@ from jaxrl.experiments import preset
 from jaxrl.risk import dqn
 from jaxrl.risk.action_grids import action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
-from jaxrl.rl.collector import Transition
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.q_learning import QNetworks
 from tests.risk import exact
 from tests.toys import Clock
 
+KEY = jax.random.key(0)
 LINEAR = jaxrl.CVaRDQN(
     critic=jaxrl.MLP(hidden_sizes=()),
     gamma=0.8,
@@ -24,15 +26,13 @@ LINEAR = jaxrl.CVaRDQN(
 
 
 def random_networks(algorithm):
-    online = jax.jit(lambda key: algorithm._untrained(key, Clock(), jnp.zeros(2)))(
-        jax.random.key(0)
-    )
+    online = jax.jit(algorithm.init_learner)(KEY, jnp.zeros(2), Clock.action_space).online
     random = np.random.default_rng(0)
     params, target = (
         jax.tree.map(lambda x: random.normal(size=x.shape).astype(np.float32), online.params)
         for _ in range(2)
     )
-    return dqn.CVaRNetworks(
+    return QNetworks(
         online=online.replace(params=params),
         target_params=target,
         optimizer_state=LINEAR.make_optimizer().init(params),
@@ -46,15 +46,14 @@ def linear_q_values(params, observation):
 
 
 def step_with(reward, terminated=False):
-    return Transition(
-        observation=np.array([0.3, -1.0], np.float32),
-        action=np.zeros(1),
-        extras=np.int32(2),
+    return Minibatch(
+        actor_inputs=(),
+        next_actor_inputs=(),
+        critic_inputs=np.array([0.3, -1.0], np.float32),
+        next_critic_inputs=np.array([1.0, 0.5], np.float32),
+        action=np.int32(2),
         reward=np.float32(reward),
-        next_observation=np.array([1.0, 0.5], np.float32),
-        terminated=np.bool_(terminated),
-        truncated=np.bool_(True),
-        valid=np.bool_(True),
+        discount=np.float32(0.8 * (not terminated)),
     )
 
 
@@ -62,8 +61,8 @@ def test_targets_are_double_q_values_read_at_the_next_budgets():
     networks, budgets = random_networks(LINEAR), np.linspace(-3, 7, 5)
     for reward, terminated in [(-1.3, False), (2.1, False), (-1.3, True)]:
         step = step_with(reward, terminated)
-        chosen = linear_q_values(networks.online.params, step.next_observation).argmax(axis=0)
-        values = linear_q_values(networks.target_params, step.next_observation)[chosen, range(5)]
+        chosen = linear_q_values(networks.online.params, step.next_critic_inputs).argmax(axis=0)
+        values = linear_q_values(networks.target_params, step.next_critic_inputs)[chosen, range(5)]
         shortfalls = np.maximum(np.maximum(-budgets, 0) - values, 0)
         moved = ((reward + budgets) / 0.8).clip(-3, 7)
         following = np.maximum(-moved, 0) - np.interp(moved, budgets, shortfalls)
@@ -75,10 +74,10 @@ def test_targets_are_double_q_values_read_at_the_next_budgets():
 def test_an_update_descends_the_squared_error_of_the_action_taken():
     networks, step = random_networks(LINEAR), step_with(-1.3)
     batch = jax.tree.map(lambda x: x[None], step)
-    after, error, _ = jax.jit(dqn.update)(LINEAR.replace(learning_rate=0.1), networks, batch)
-    residual = linear_q_values(networks.online.params, step.observation)[2]
+    after, report = jax.jit(LINEAR.replace(learning_rate=0.1).update)(KEY, networks, batch, 0)
+    residual = linear_q_values(networks.online.params, step.critic_inputs)[2]
     residual -= jax.jit(dqn.td_targets)(networks, step)
-    assert error == pytest.approx(float(np.mean(residual**2)), rel=1e-5)
+    assert report.values["loss/critic"] == pytest.approx(float(np.mean(residual**2)), rel=1e-5)
     old, new, target, new_target = (
         params["output"]["bias"].reshape(4, 5)
         for params in (
@@ -97,8 +96,8 @@ def test_one_budget_gives_ordinary_double_q_learning():
         random_networks(LINEAR.replace(grid_size=1, min_value=0, max_value=10)),
         step_with(1.5),
     )
-    chosen = linear_q_values(networks.online.params, step.next_observation).argmax()
-    value = linear_q_values(networks.target_params, step.next_observation)[chosen]
+    chosen = linear_q_values(networks.online.params, step.next_critic_inputs).argmax()
+    value = linear_q_values(networks.target_params, step.next_critic_inputs)[chosen]
     np.testing.assert_allclose(jax.jit(dqn.td_targets)(networks, step), 1.5 + 0.8 * value, 1e-5)
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.control.actor_critic.off_policy import Experience
 from jaxrl.core import trees
+from jaxrl.rl.experience import Experience
 from jaxrl.rl.frame_replay import FrameReplay
 
 SLOTS, UNROLL = 3, 2

@@ -1,4 +1,4 @@
-"""The shape of a critic along played episodes, which PAVE's theory ties to smooth actions."""
+"""The shape of a critic along whole episodes, which PAVE's theory ties to smooth actions."""
 
 import functools
 from typing import Any
@@ -18,15 +18,15 @@ def geometry_metrics(
     measure = jax.vmap(functools.partial(_geometry_at, q))
     # One episode at a time, because Hessians take far more memory than anything in training.
     gradients, mixed_norms, concave = jax.lax.map(lambda xs: measure(*xs), (inputs, actions))
-    played = jnp.arange(actions.shape[1]) < valid_steps[:, None]
+    valid = jnp.arange(actions.shape[1]) < valid_steps[:, None]
     flipped = jnp.sum(gradients[:, 1:] * gradients[:, :-1], axis=-1) < 0
     return {
         # Training may never need this derivative, so its failure must not fail the run.
         "eval/max_mixed_partial": mixed_norms.max(
-            where=played & jnp.isfinite(mixed_norms), initial=0
+            where=valid & jnp.isfinite(mixed_norms), initial=0
         ),
-        "eval/concave_share": Mean(total=jnp.sum(concave & played), weight=played.sum()),
-        "eval/flip_rate": Mean(total=jnp.sum(flipped & played[:, 1:]), weight=played[:, 1:].sum()),
+        "eval/concave_share": Mean(total=jnp.sum(concave & valid), weight=valid.sum()),
+        "eval/flip_rate": Mean(total=jnp.sum(flipped & valid[:, 1:]), weight=valid[:, 1:].sum()),
     }
 
 

@@ -2,24 +2,28 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.control.actor_critic.critic_geometry import geometry_metrics
-from jaxrl.control.actor_critic.critics import ActionValues, Critics
-from jaxrl.control.actor_critic.off_policy import Learner, Minibatch, OffPolicy
-from jaxrl.control.actor_critic.regularizers import ActorRegularizer, CriticRegularizer, Penalty
-from jaxrl.core import extrema, trees
+from jaxrl.control.actor_critic.regularizers import ActorRegularizer, CriticRegularizer
+from jaxrl.core import extrema
 from jaxrl.core.config import option
 from jaxrl.core.environment import abstract_key
 from jaxrl.core.metrics import Metrics
+from jaxrl.rl.actor_critic import ActorCritic, OffPolicyActorCritic
+from jaxrl.rl.algorithm import blank_observation
+from jaxrl.rl.critics import ActionValues
 from jaxrl.rl.evaluation import EpisodeResult
-from jaxrl.rl.update_loop import UpdateReport
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.updates import Loss, UpdateReport
+
+Learner = TypeVar("Learner", bound=ActorCritic)
 
 
-class DoubleQ(OffPolicy):
+class DoubleQ(OffPolicyActorCritic):
     """An off-policy method whose actor climbs the gradient of scalar critics."""
 
     critic_regularizer: CriticRegularizer | None = option(
@@ -40,26 +44,20 @@ class DoubleQ(OffPolicy):
             return
 
         def check_critic(key: jax.Array) -> None:
-            observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
+            observation = blank_observation(problem)
             critics = self.init_critics(key, observation, problem.action_space.size).online
             action = jnp.zeros(problem.action_space.size, jnp.float32)
             regularizer.check(critics.scalar(0), critics.normalizer(observation), action)
 
         jax.eval_shape(check_critic, abstract_key())
 
-    def init_critics(self, key: jax.Array, observation: Any, action_size: int) -> Critics:
-        """Untrained critics."""
-        normalizer = self.normalizer(observation, self.critic_keys)
-        optimizer = self.make_optimizer()
-        return Critics.create(key, self.critic, normalizer, observation, action_size, optimizer)
-
     def diagnose(
-        self, keys: jax.Array, problem: Any, learner: Learner, played: EpisodeResult
+        self, keys: jax.Array, problem: Any, learner: ActorCritic, episodes: EpisodeResult
     ) -> Metrics:
         critics = learner.critics.online
-        inputs = critics.normalizer(played.trace.observation)
-        actions = problem.action_space.to_unit(played.trace.action)
-        return geometry_metrics(critics.scalar(0), inputs, actions, played.valid_steps)
+        inputs = critics.normalizer(episodes.trace.observation)
+        actions = problem.action_space.to_unit(episodes.trace.action)
+        return geometry_metrics(critics.scalar(0), inputs, actions, episodes.valid_steps)
 
 
 def lower_value(critics: ActionValues, inputs: Any, actions: jax.Array) -> jax.Array:
@@ -74,7 +72,7 @@ def critic_loss(
     next_values: jax.Array,
     error_weight: float,
     critics: ActionValues,
-) -> Penalty:
+) -> Loss:
     """error_weight · Σ_k mean (Q_k(s, a) - y)², with y = r + γ (1 - terminated) V(s')."""
     targets = batch.reward + batch.discount * next_values
     values = critics.batch_outputs(batch.critic_inputs, batch.action)[..., 0]
@@ -90,27 +88,26 @@ def critic_loss(
 def update_critics(
     host: DoubleQ,
     key: jax.Array,
-    learner: Any,
+    learner: Learner,
     batch: Minibatch,
     next_values: jax.Array,
     error_weight: float,
-) -> tuple[Any, UpdateReport]:
+) -> tuple[Learner, UpdateReport]:
     """Descends `critic_loss`."""
     loss = functools.partial(critic_loss, host, key, batch, next_values, error_weight)
-    critics, parts, skipped = learner.critics.descend(loss, host.make_optimizer())
-    return learner.replace(critics=critics), UpdateReport(values=parts, skipped=skipped)
+    return learner.descend_critics(loss, host.make_optimizer())
 
 
 def update_actor(
     host: DoubleQ,
     key: jax.Array,
-    learner: Any,
+    learner: Learner,
     batch: Minibatch,
-    own_loss: Callable[[Any], Penalty],
-) -> tuple[Any, UpdateReport]:
+    own_loss: Callable[[Any], Loss],
+) -> tuple[Learner, UpdateReport]:
     """Descends the host's loss of an actor, with the regulariser's."""
 
-    def loss(actor: Any) -> Penalty:
+    def loss(actor: Any) -> Loss:
         total, parts = own_loss(actor)
         parts = {**parts, "loss/actor": total}
         if regularizer := host.actor_regularizer:
@@ -118,11 +115,7 @@ def update_actor(
             total, parts = total + penalty, parts | as_losses(terms)
         return total, parts
 
-    actor, state, parts, skipped = host.make_optimizer().descend(
-        loss, learner.actor, learner.actor_optimizer_state
-    )
-    learner = learner.replace(actor=actor, actor_optimizer_state=state)
-    return learner, UpdateReport(values=parts, skipped=skipped)
+    return learner.descend_actor(loss, host.make_optimizer())
 
 
 def as_losses(terms: dict[str, jax.Array]) -> dict[str, jax.Array]:

@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrl.control.actor_critic.off_policy import Minibatch
 from jaxrl.core.config import Config
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.updates import Loss
 
 QFunction = Callable[[Any, jax.Array], jax.Array]
 """One observation, as a network takes it, and one action in [-1, 1], to a scalar."""
-Penalty = tuple[jax.Array, dict[str, jax.Array]]
-"""What is added to a loss, and the unweighted terms to log."""
 
 
 class CriticRegularizer(Config, abc.ABC):
@@ -25,8 +24,8 @@ class CriticRegularizer(Config, abc.ABC):
         """Raises `ConfigError` if it cannot work on this critic. It is called while tracing."""
 
     @abc.abstractmethod
-    def penalty(self, key: jax.Array, q: QFunction, batch: Minibatch) -> Penalty:
-        """The penalty on one critic. Both get the same key."""
+    def penalty(self, key: jax.Array, q: QFunction, batch: Minibatch) -> Loss:
+        """The penalty on one critic, and its unweighted terms. Both get the same key."""
 
 
 class ActorRegularizer(Config, abc.ABC):
@@ -35,5 +34,5 @@ class ActorRegularizer(Config, abc.ABC):
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def penalty(self, key: jax.Array, act: Callable[[Any], jax.Array], batch: Minibatch) -> Penalty:
+    def penalty(self, key: jax.Array, act: Callable[[Any], jax.Array], batch: Minibatch) -> Loss:
         """`act` maps one observation to the deterministic action in [-1, 1]."""

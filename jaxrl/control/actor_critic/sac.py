@@ -1,37 +1,29 @@
 """Soft actor-critic (Haarnoja et al., 2018)."""
 
 import functools
-import math
 from typing import Any, ClassVar
 
 import jax
 
 from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.control.actor_critic.off_policy import Learner, Minibatch
-from jaxrl.control.actor_critic.regularizers import Penalty
-from jaxrl.control.actor_critic.temperature import Temperature
-from jaxrl.core.config import option
 from jaxrl.core.environment import Box
-from jaxrl.rl.stochastic_actor import Actor
-from jaxrl.rl.update_loop import UpdateReport
+from jaxrl.rl.actor_critic import ActorCritic
+from jaxrl.rl.actors import Actor
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.temperature import Temperature, TemperatureOptions
+from jaxrl.rl.updates import Loss, UpdateReport
 
 
-class SACLearner(Learner):
+class SACLearner(ActorCritic):
     """SAC's networks and optimisers."""
 
     temperature: Temperature
 
 
-class SAC(DoubleQ):
+class SAC(DoubleQ, TemperatureOptions):
     """Maximum-entropy control with a Gaussian policy that tanh squashes into the bounds."""
 
     name: ClassVar[str] = "sac"
-
-    initial_temperature: float = option(1.0, "The first weight of entropy.", above=0)
-    learn_temperature: bool = option(True, "Tune that weight to meet the target entropy.")
-    target_entropy_per_dim: float = option(
-        -1.0, "Of actions scaled to [-1, 1], for each dimension.", maximum=math.log(2)
-    )
 
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> SACLearner:
         actor_key, critic_key = jax.random.split(key)
@@ -63,8 +55,7 @@ class SAC(DoubleQ):
         next_values = soft_next_values(next_key, learner, batch)
         learner, critic_report = update_critics(self, critic_key, learner, batch, next_values, 0.5)
         learner, report = update_actor_and_temperature(self, sample_key, actor_key, learner, batch)
-        learner = learner.replace(critics=learner.critics.track(self.polyak_rate))
-        return learner, critic_report | report
+        return learner.track_critics(self.polyak_rate), critic_report | report
 
 
 def update_actor_and_temperature(
@@ -88,7 +79,7 @@ def soft_next_values(key: jax.Array, learner: SACLearner, batch: Minibatch) -> j
     return values - learner.temperature.value * log_probs
 
 
-def soft_actor_loss(key: jax.Array, learner: SACLearner, batch: Minibatch, actor: Any) -> Penalty:
+def soft_actor_loss(key: jax.Array, learner: SACLearner, batch: Minibatch, actor: Any) -> Loss:
     """The mean of α log π(a|s) - min_k Q_k(s, a), with a reparameterised."""
     actions, log_probs = jax.vmap(actor.distribution)(batch.actor_inputs).sample_squashed(key)
     values = lower_value(learner.critics.online, batch.critic_inputs, actions)

@@ -7,45 +7,17 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.control.actor_critic.off_policy import Learner, Minibatch
-from jaxrl.control.actor_critic.regularizers import Penalty
 from jaxrl.core.config import option
 from jaxrl.core.environment import Box
-from jaxrl.core.policy import Decision, Policy
 from jaxrl.core.random_streams import normal
-from jaxrl.nn import networks
-from jaxrl.nn.networks import Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer
-from jaxrl.rl.update_loop import UpdateReport, update_if
-
-# Small first outputs keep tanh away from its flat ends.
-_ACTOR_OUTPUT_GAIN = 0.01
+from jaxrl.nn.networks import Params
+from jaxrl.rl.actor_critic import ActorCritic
+from jaxrl.rl.actors import DeterministicActor
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.updates import Loss, UpdateReport, update_if
 
 
-class DeterministicActor(Policy):
-    """tanh of a network's outputs. Sampling adds Gaussian noise, and clips to the bounds."""
-
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
-    action_space: Box
-    noise_std: jax.Array
-
-    def unit_action(self, inputs: Any) -> jax.Array:
-        """The action in [-1, 1] for one normalised observation."""
-        return jnp.tanh(networks.apply_with_output(self.network, self.params, inputs))
-
-    def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
-        action = self.unit_action(self.normalizer(observation))
-        if key is not None:
-            action += self.noise_std * normal(key, action.shape, action.dtype)
-        return Decision(action=self.action_space.from_unit(action.clip(-1, 1)))
-
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)
-
-
-class TD3Learner(Learner):
+class TD3Learner(ActorCritic):
     """TD3's networks and optimisers."""
 
     target_actor_params: Params
@@ -70,21 +42,19 @@ class TD3(DoubleQ):
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> TD3Learner:
         actor_key, critic_key = jax.random.split(key)
         normalizer = self.normalizer(observation, self.actor_keys)
-        params = networks.init_with_output(
-            self.actor, actor_key, normalizer(observation), action_space.size, _ACTOR_OUTPUT_GAIN
-        )
-        actor = DeterministicActor(
-            network=self.actor,
-            params=params,
-            normalizer=normalizer,
-            action_space=action_space,
-            noise_std=jnp.asarray(self.exploration_std, jnp.float32),
+        actor = DeterministicActor.create(
+            actor_key,
+            self.actor,
+            normalizer,
+            observation,
+            action_space,
+            noise_std=self.exploration_std,
         )
         return TD3Learner(
             actor=actor,
-            actor_optimizer_state=self.make_optimizer().init(params),
+            actor_optimizer_state=self.make_optimizer().init(actor.params),
             critics=self.init_critics(critic_key, observation, action_space.size),
-            target_actor_params=params,
+            target_actor_params=actor.params,
             actor_skipped=jnp.array(False),
         )
 
@@ -119,7 +89,7 @@ def update_actor_and_targets(
     """The actor climbs the first critic, and then every target moves."""
     first_critic = jax.vmap(learner.critics.online.scalar(0))
 
-    def own_loss(actor: DeterministicActor) -> Penalty:
+    def own_loss(actor: DeterministicActor) -> Loss:
         actions = jax.vmap(actor.unit_action)(batch.actor_inputs)
         return -first_critic(batch.critic_inputs, actions).mean(), {}
 
@@ -127,9 +97,5 @@ def update_actor_and_targets(
     target_params = optax.incremental_update(
         learner.actor.params, learner.target_actor_params, td3.polyak_rate
     )
-    learner = learner.replace(
-        target_actor_params=target_params,
-        critics=learner.critics.track(td3.polyak_rate),
-        actor_skipped=report.skipped,
-    )
-    return learner, report
+    learner = learner.replace(target_actor_params=target_params, actor_skipped=report.skipped)
+    return learner.track_critics(td3.polyak_rate), report

@@ -8,7 +8,7 @@ from jaxrl.control.diffsim.short_horizon import ShortHorizon
 from jaxrl.core.config import option
 from jaxrl.core.environment import Box
 from jaxrl.nn.normalizer import ObservationNormalizer
-from jaxrl.rl.stochastic_actor import Actor
+from jaxrl.rl.actors import Actor
 
 
 class SHAC(ShortHorizon):

@@ -1,6 +1,7 @@
 """The loop of SHAC and RFO: climb the gradient of a short window's return through the simulator."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,26 +9,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl.control.diffsim import ensemble
 from jaxrl.control.diffsim.window_returns import lambda_returns, window_objective
 from jaxrl.core import trees
-from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Environment, check_continuous, check_environment
-from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.environment import Box, Environment, check_continuous
+from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import LayerNormMLP, Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
-from jaxrl.nn.optimizer_options import ScheduleOptions
+from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
+from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation, check_observed
 from jaxrl.rl.collector import EnvSlot, Transition
+from jaxrl.rl.critics import Critic
 from jaxrl.rl.evaluation import play
-from jaxrl.rl.policy_gradient import masked_mean
-from jaxrl.rl.shuffling import check_minibatches, permutations
-from jaxrl.rl.stochastic_actor import Critic
+from jaxrl.rl.on_policy import run_epochs
+from jaxrl.rl.shuffling import check_minibatches
+from jaxrl.rl.updates import UpdateReport
 
-# Adam forgets quickly, because the gradient of one window says little about the next.
 _SPREAD_SAMPLES = 32
 
 Regularizers = dict[str, tuple[Any, Callable[[Any], jax.Array]]]
@@ -57,26 +58,22 @@ class Window(Record):
     metrics: Metrics
 
 
-class ShortHorizon(Algorithm, ScheduleOptions):
+class ShortHorizon(RolloutAlgorithm):
     """The shared options and loop. A method supplies an actor whose samples are reparameterised."""
 
     differentiates_problem: ClassVar[bool] = True
-
+    # Adam forgets quickly, because the gradient of one window says little about the next.
     optimizer_settings: ClassVar[dict[str, Any]] = {"betas": (0.7, 0.95), "epsilon": 1e-5}
 
     num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
     unroll_length: int = option(32, "The horizon H, beyond which no gradient flows.", minimum=1)
     num_epochs: int = option(16, "The critics' passes over each window.", minimum=1)
-    batch_size: int = option(512, "Their minibatch; must divide the window's steps.", minimum=1)
+    batch_size: int = option(512, "The critics' minibatch; must divide the window.", minimum=1)
     learning_rate: float = option(2e-3, "The actor's step size at the start.", minimum=0)
     critic_learning_rate: float = option(2e-3, "The critics' step size at the start.", minimum=0)
-    decay_steps: float = option(
-        0.0, "Environment steps over which both rates fall; 0 keeps them.", minimum=0
-    )
     final_rate_fraction: float = option(
         0.005, "Share of the rates that remains after `decay_steps`.", minimum=0, maximum=1
     )
-    gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
     gae_lambda: float = option(0.95, "The λ of the critics' TD(λ) targets.", minimum=0, maximum=1)
     max_grad_norm: float = option(
         1.0, "Limit for the actor, and for the critics together.", above=0
@@ -85,8 +82,6 @@ class ShortHorizon(Algorithm, ScheduleOptions):
     polyak_rate: float = option(
         0.8, "How fast the target critics follow; 1 means none.", above=0, maximum=1
     )
-    normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
-    stagger_resets: bool = option(True, "Cut the first episodes short, so that later ones overlap.")
     actor: Network = option(
         LayerNormMLP(hidden_sizes=(128, 64, 32), activation="elu"), "The policy's hidden layers."
     )
@@ -97,7 +92,6 @@ class ShortHorizon(Algorithm, ScheduleOptions):
     critic_keys: tuple[str, ...] | None = option(
         None, "Observation entries for the critics; or all."
     )
-    eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
 
     @abc.abstractmethod
     def init_actor(
@@ -123,40 +117,26 @@ class ShortHorizon(Algorithm, ScheduleOptions):
         check_minibatches(self.num_envs, self.unroll_length, self.batch_size)
 
     def check(self, problem: Environment) -> None:
-        observation = check_environment(problem)
+        check_observed(problem, self.actor_keys, self.critic_keys)
         check_continuous(problem, type(self).__name__)
-        select_keys(observation, self.actor_keys)
-        select_keys(observation, self.critic_keys)
         problem.for_gradients()
-
-    @property
-    def steps_per_iteration(self) -> int:
-        return self.num_envs * self.unroll_length
 
     def init(self, key: jax.Array, problem: Any) -> ShortHorizonState:
         actor_key, critic_key, env_key = jax.random.split(key, 3)
-        observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
-        for_actor, for_critics = (
-            ObservationNormalizer.create(observation, keys, self.normalize_observations)
-            for keys in (self.actor_keys, self.critic_keys)
-        )
-
-        def init_critic(key: jax.Array) -> Critic:
-            return Critic.create(key, self.critic, for_critics, observation)
-
+        observation = blank_observation(problem)
+        for_actor = self.normalizer(observation, self.actor_keys)
+        for_critics = self.normalizer(observation, self.critic_keys)
         actor = self.init_actor(actor_key, for_actor, observation, problem.action_space)
-        critic_keys = jax.random.split(critic_key, self.num_critics)
-        params = jax.vmap(lambda key: init_critic(key).params)(critic_keys)
-        critics = init_critic(critic_key).replace(params=params)
+        critics = ensemble.create(
+            critic_key, self.critic, for_critics, observation, self.num_critics
+        )
         return ShortHorizonState(
             actor=actor,
             actor_optimizer_state=self.make_optimizer().init(actor.params),
             critics=critics,
             target_critics=critics,
-            critic_optimizer_state=self.make_optimizer().init(params),
-            slots=collector.init_slots(
-                env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
-            ),
+            critic_optimizer_state=self.make_optimizer().init(critics.params),
+            slots=self.init_slots(env_key, problem, actor),
             recent=self.init_recent(observation, problem.action_space),
         )
 
@@ -171,23 +151,16 @@ class ShortHorizon(Algorithm, ScheduleOptions):
         steps = trees.merge_leading_axes(window.rollout)
         recent, regularizers = self.regularize(actor_key, state.recent, steps)
         state = state.replace(slots=window.slots, recent=recent)
-        state, actor_values, actor_skipped = update_actor(
-            now, state, (loss, gradients), regularizers
-        )
+        state, actor_report = update_actor(now, state, (loss, gradients), regularizers)
         targets = lambda_returns(
-            **_outcomes(window.rollout),
+            **window.rollout.outcomes(),
             next_values=window.next_values,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
         ).ravel()
         state = update_statistics(state, steps, targets)
-        state, errors, critics_skipped = fit_critics(now, critic_key, state, steps, targets)
-        values = {**actor_values, "loss/value": errors}
-        return state, {
-            **window.metrics,
-            **{name: finite_mean(x) for name, x in values.items()},
-            "nonfinite/updates": Faults(count=actor_skipped | critics_skipped, attempts=1),
-        }
+        state, critic_report = update_critics(now, critic_key, state, steps, targets)
+        return state, {**window.metrics, **(actor_report | critic_report).metrics()}
 
     def evaluate(self, key: jax.Array, problem: Any, state: ShortHorizonState) -> Metrics:
         play_key, spread_key = jax.random.split(key)
@@ -217,13 +190,8 @@ def window_loss(
     fresh = jax.vmap(actor.initial_carry, axis_size=method.num_envs)()
     slots = state.slots.replace(episode=episodes.replace(carry=fresh))
     slots, rollout, metrics = collector.collect(key, env, actor, slots, method.unroll_length)
-
-    def values_by(params: Params) -> jax.Array:
-        critic = state.target_critics.replace(params=params)
-        return jax.vmap(jax.vmap(critic.value))(rollout.next_observation)
-
-    next_values = jax.vmap(values_by)(state.target_critics.params).mean(axis=0)
-    objective = window_objective(**_outcomes(rollout), next_values=next_values, gamma=method.gamma)
+    next_values = ensemble.mean_values(state.target_critics, rollout.next_observation)
+    objective = window_objective(**rollout.outcomes(), next_values=next_values, gamma=method.gamma)
     return -objective, Window(
         slots=slots, rollout=rollout, next_values=next_values, metrics=metrics
     )
@@ -234,7 +202,7 @@ def update_actor(
     state: ShortHorizonState,
     return_term: tuple[jax.Array, Params],
     regularizers: Regularizers,
-) -> tuple[ShortHorizonState, dict[str, jax.Array], jax.Array]:
+) -> tuple[ShortHorizonState, UpdateReport]:
     """One clipped step on the window's loss and gradient, plus those of the regularisers."""
     actor, total = state.actor, return_term[1]
     values = {"loss/return": return_term[0], "gradient_norm/return": optax.tree.norm(total)}
@@ -247,7 +215,8 @@ def update_actor(
         actor.params, total, state.actor_optimizer_state
     )
     actor = method.constrain(actor.replace(params=params))
-    return state.replace(actor=actor, actor_optimizer_state=optimizer_state), values, skipped
+    report = UpdateReport(values=values, skipped=skipped)
+    return state.replace(actor=actor, actor_optimizer_state=optimizer_state), report
 
 
 def update_statistics(
@@ -261,43 +230,32 @@ def update_statistics(
     )
 
 
-def fit_critics(
+def update_critics(
     method: ShortHorizon,
     key: jax.Array,
     state: ShortHorizonState,
     steps: Transition,
     targets: jax.Array,
-) -> tuple[ShortHorizonState, jax.Array, jax.Array]:
+) -> tuple[ShortHorizonState, UpdateReport]:
     """Regresses each critic on the targets, and moves the target critics after them."""
     critics, optimizer = state.critics, method.make_optimizer(method.critic_learning_rate)
-    data = critics.normalizer(steps.observation), critics.target_moments.normalize(targets)
-
-    def error(params: Params, rows: jax.Array) -> jax.Array:
-        inputs, wanted = jax.tree.map(lambda x: x[rows], data)
-        values = jax.vmap(critics.replace(params=params).standardized_value)(inputs)
-        return masked_mean(jnp.square(values - wanted), steps.valid[rows])
-
-    def descend(carry: tuple[Params, Any], rows: jax.Array) -> tuple[tuple[Params, Any], Any]:
-        params, optimizer_state = carry
-        errors, gradients = jax.vmap(jax.value_and_grad(error), (0, None))(params, rows)
-        params, optimizer_state, skipped = optimizer.update(params, gradients, optimizer_state)
-        return (params, optimizer_state), (errors, skipped)
-
-    orders = permutations(key, method.num_epochs, method.steps_per_iteration)
-    (params, optimizer_state), (errors, skipped) = jax.lax.scan(
-        descend,
-        (critics.params, state.critic_optimizer_state),
-        orders.reshape(-1, method.batch_size),
+    inputs, targets = (
+        critics.normalizer(steps.observation),
+        critics.target_moments.normalize(targets),
     )
-    critics = critics.replace(params=params)
+    (critics, optimizer_state), reports = run_epochs(
+        key,
+        functools.partial(ensemble.regress, optimizer),
+        (critics, state.critic_optimizer_state),
+        (inputs, targets, steps.valid),
+        method.num_epochs,
+        method.batch_size,
+    )
     # Their statistics follow too, or their values would move at once whatever the rate.
     followers = optax.incremental_update(critics, state.target_critics, method.polyak_rate)
-    state = state.replace(
-        critics=critics,
-        target_critics=followers,
-        critic_optimizer_state=optimizer_state,
-    )
-    return state, errors, skipped.any()
+    state = state.replace(critics=critics, target_critics=followers)
+    report = reports.replace(skipped=reports.skipped.any())
+    return state.replace(critic_optimizer_state=optimizer_state), report
 
 
 def action_spread(key: jax.Array, actor: Any, observations: Any) -> jax.Array:
@@ -310,12 +268,3 @@ def action_spread(key: jax.Array, actor: Any, observations: Any) -> jax.Array:
     keys = fast_keys(key, (_SPREAD_SAMPLES, len(jax.tree.leaves(observations)[0])))
     actions = jax.vmap(jax.vmap(sample), (0, None))(keys, observations)
     return jnp.sqrt(actions.var(axis=0, ddof=1)).mean()
-
-
-def _outcomes(rollout: Transition) -> dict[str, jax.Array]:
-    return {
-        "rewards": rollout.reward,
-        "terminated": rollout.terminated,
-        "truncated": rollout.truncated,
-        "valid": rollout.valid,
-    }

@@ -12,7 +12,7 @@ from jaxrl.control.gorl.diffusion import denoising_loss, sample_ddim
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record, static
 from jaxrl.nn import networks
@@ -21,6 +21,7 @@ from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.nn.optimizer_options import OptimizerOptions
 from jaxrl.rl.replay import Replay
+from jaxrl.rl.updates import Loss, UpdateReport
 
 Kind = Literal["flow", "diffusion", "gaussian"]
 
@@ -133,24 +134,17 @@ def refit(
     decoder = decoder.replace(normalizer=normalizer, fitted=jnp.array(True))
     optimizer = options.make_optimizer()
 
-    def descend(carry: tuple[Params, Any], keys: jax.Array) -> tuple[tuple[Params, Any], Any]:
-        params, optimizer_state = carry
+    def update(learner: tuple[FrozenDecoder, Any], keys: jax.Array) -> tuple[Any, UpdateReport]:
         batch = pairs.sample(keys[0], options.batch_size)
         loss = functools.partial(_batch_loss, options, keys[1], batch, fixed_prior)
-        fitted, optimizer_state, value, skipped = optimizer.descend(
-            loss, decoder.replace(params=params), optimizer_state
-        )
-        return (fitted.params, optimizer_state), (value, skipped)
+        fitted, optimizer_state, values, skipped = optimizer.descend(loss, *learner)
+        return (fitted, optimizer_state), UpdateReport(values=values, skipped=skipped)
 
     updates = -(-options.num_epochs * pairs.capacity // options.batch_size)
-    start = decoder.params, optimizer.init(decoder.params)
-    (params, _), (losses, skipped) = jax.lax.scan(
-        descend, start, fast_keys(update_key, (updates, 2))
-    )
-    return decoder.replace(params=params), {
-        "loss/decoder": finite_mean(losses[-max(1, updates // options.num_epochs) :]),
-        "nonfinite/updates": Faults(count=skipped.sum(), attempts=updates),
-    }
+    start = decoder, optimizer.init(decoder.params)
+    (decoder, _), reports = jax.lax.scan(update, start, fast_keys(update_key, (updates, 2)))
+    last_epoch = reports.values["loss/decoder"][-max(1, updates // options.num_epochs) :]
+    return decoder, reports.replace(values={"loss/decoder": last_epoch}).metrics()
 
 
 def _batch_loss(
@@ -159,14 +153,14 @@ def _batch_loss(
     batch: DecodedPair,
     fixed_prior: bool,
     decoder: FrozenDecoder,
-) -> tuple[jax.Array, jax.Array]:
+) -> Loss:
     draws = 1 if options.kind == "gaussian" else options.noise_draws
     noise, t = draw_noise_and_time(key, (draws, *batch.latent.shape))
     if not fixed_prior:
         noise = jnp.broadcast_to(batch.latent, noise.shape)
     data = decoder.normalizer(batch.observation), batch.decoded
     loss = jax.vmap(jax.vmap(decoder.loss), (None, None, 0, 0))(*data, noise, t).mean()
-    return loss, loss
+    return loss, {"loss/decoder": loss}
 
 
 def _first(rows: jax.Array) -> jax.Array:

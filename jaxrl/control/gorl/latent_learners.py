@@ -6,19 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.actor_critic import off_policy
 from jaxrl.control.actor_critic.sac import SAC
 from jaxrl.control.gorl.decoders import FrozenDecoder
-from jaxrl.control.ppo import trainer
-from jaxrl.control.ppo.trainer import PPO
+from jaxrl.control.ppo.algorithm import PPO
 from jaxrl.core import trees
 from jaxrl.core.environment import Box, Environment
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Decision, Policy
 from jaxrl.nn.distributions import Gaussian
 from jaxrl.nn.networks import Params
+from jaxrl.rl.actors import Actor
 from jaxrl.rl.collector import Transition
-from jaxrl.rl.stochastic_actor import Actor
 
 
 class LatentPolicy(Policy):
@@ -54,6 +52,7 @@ class LatentPolicy(Policy):
 def learn(
     learner: PPO | SAC,
     key: jax.Array,
+    env: Environment,
     state: Any,
     rollout: Transition,
     iteration: jax.Array,
@@ -62,10 +61,10 @@ def learn(
     """The learner's own update, on a rollout of a `LatentPolicy`. It never sees the decoder."""
     if isinstance(learner, PPO):
         penalty = functools.partial(_second_moment, latent_penalty)
-        return trainer.learn(learner, key, state, rollout, iteration, penalty)
+        return learner.scheduled(iteration).learn(key, state, rollout, penalty)
     # SAC's critics take its samples squashed, which loses nothing of the latent.
     rollout = rollout.replace(extras=jnp.tanh(rollout.extras["sample"]))
-    return off_policy.learn(learner, key, state, rollout, iteration)
+    return learner.run_updates(key, learner.remember(env, state, rollout, iteration), iteration)
 
 
 def begin_stage(

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.actor_critic.critics import ActionValues
 from jaxrl.control.flows.paths import Field, sample_flow
 from jaxrl.control.mfpo.categorical_values import expected_value
 from jaxrl.core.environment import Box
@@ -16,6 +15,7 @@ from jaxrl.core.record import Record, static
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.rl.critics import ActionValues
 
 # Low frequencies let the networks reach t = 1 and long jumps, which training seldom draws.
 _FREQUENCY_STD = 0.2

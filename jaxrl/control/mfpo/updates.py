@@ -1,34 +1,33 @@
 """The steps of one MFPO update."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.control.actor_critic.critics import ActionValues
-from jaxrl.control.actor_critic.off_policy import Learner, Minibatch
-from jaxrl.control.actor_critic.temperature import Temperature
 from jaxrl.control.flows.paths import estimate_divergence, interpolate, mean_flow_residual
 from jaxrl.control.mfpo.boltzmann import blended_velocity, gaussian_proposal, policy_log_weights
 from jaxrl.control.mfpo.categorical_values import expected_value, soft_target
 from jaxrl.control.mfpo.flow_policy import CategoricalValues, DivergenceNetwork, FlowActor
+from jaxrl.control.mfpo.options import MFPOOptions
 from jaxrl.core.batching import map_in_pieces
 from jaxrl.core.random_streams import normal
 from jaxrl.core.record import Record
+from jaxrl.rl.actor_critic import ActorCritic
+from jaxrl.rl.critics import ActionValues
+from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.return_range import ReturnRange
-from jaxrl.rl.update_loop import UpdateReport
-
-if TYPE_CHECKING:
-    from jaxrl.control.mfpo.trainer import MFPO
+from jaxrl.rl.temperature import Temperature
+from jaxrl.rl.updates import Loss, UpdateReport
 
 _TIME_LOGIT_MEAN = -0.4
 # The estimators divide by t and by 1 - t.
 _TIME_MARGIN = 1e-3
 
 
-class MFPOLearner(Learner):
+class MFPOLearner(ActorCritic):
     """MFPO's networks and optimisers."""
 
     divergence: DivergenceNetwork | None
@@ -57,13 +56,13 @@ class VelocityTargets(Record):
     """The effective sample size of each proposal."""
 
 
-def atoms_of(mfpo: "MFPO", learner: MFPOLearner) -> jax.Array:
+def atoms_of(mfpo: MFPOOptions, learner: MFPOLearner) -> jax.Array:
     """The returns that the critics' outputs stand for."""
     ends: Any = (mfpo.min_value, mfpo.max_value) if learner.support is None else learner.support
     return jnp.linspace(ends[0], ends[1], mfpo.num_atoms, dtype=jnp.float32)
 
 
-def values_of(mfpo: "MFPO", learner: MFPOLearner, critics: ActionValues) -> CategoricalValues:
+def values_of(mfpo: MFPOOptions, learner: MFPOLearner, critics: ActionValues) -> CategoricalValues:
     """Q, as the options define it."""
     atoms = atoms_of(mfpo, learner)
     return CategoricalValues(critics=critics, atoms=atoms, take_lower=mfpo.clipped_double_q)
@@ -95,26 +94,30 @@ def backup_rows(key: jax.Array, learner: MFPOLearner, batch: Minibatch) -> dict[
 
 
 def update_critics(
-    mfpo: "MFPO", key: jax.Array, learner: MFPOLearner, batch: Minibatch
+    mfpo: MFPOOptions, key: jax.Array, learner: MFPOLearner, batch: Minibatch
 ) -> tuple[MFPOLearner, UpdateReport]:
     """A cross-entropy step towards the soft target, after which the targets move."""
     atoms, rows = atoms_of(mfpo, learner), backup_rows(key, learner, batch)
     targets, outside = jax.vmap(
         lambda row: soft_target(**row, atoms=atoms, take_lower=mfpo.clipped_double_q)
     )(rows)
+    below, above = outside.mean(axis=0)
 
-    def loss(critics: ActionValues) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def loss(critics: ActionValues) -> Loss:
         logits = critics.batch_outputs(batch.critic_inputs, batch.action)
         total = optax.softmax_cross_entropy(logits, targets).mean(axis=1).sum()
-        return total, {"loss/critic": total, "critic/value": expected_value(logits, atoms).mean()}
+        return total, {
+            "loss/critic": total,
+            "critic/value": expected_value(logits, atoms).mean(),
+            "critic/mass_below_support": below,
+            "critic/mass_above_support": above,
+        }
 
-    critics, values, skipped = learner.critics.descend(loss, mfpo.make_optimizer())
-    values["critic/mass_below_support"], values["critic/mass_above_support"] = outside.mean(axis=0)
-    learner = learner.replace(critics=critics.track(mfpo.polyak_rate))
-    return learner, UpdateReport(values=values, skipped=skipped)
+    learner, report = learner.descend_critics(loss, mfpo.make_optimizer())
+    return learner.track_critics(mfpo.polyak_rate), report
 
 
-def draw_queries(mfpo: "MFPO", key: jax.Array, actions: jax.Array) -> FlowQuery:
+def draw_queries(mfpo: MFPOOptions, key: jax.Array, actions: jax.Array) -> FlowQuery:
     """A logit-normal pair of times for each action, and the action noised to the later one."""
     time_key, noise_key = jax.random.split(key)
     logits = _TIME_LOGIT_MEAN + normal(time_key, (2, len(actions)), actions.dtype)
@@ -127,7 +130,7 @@ def draw_queries(mfpo: "MFPO", key: jax.Array, actions: jax.Array) -> FlowQuery:
 
 
 def velocity_targets(
-    mfpo: "MFPO",
+    mfpo: MFPOOptions,
     key: jax.Array,
     learner: MFPOLearner,
     batch: Minibatch,
@@ -161,29 +164,26 @@ def velocity_targets(
 
 
 def update_actor(
-    mfpo: "MFPO", learner: MFPOLearner, batch: Minibatch, targets: VelocityTargets
+    mfpo: MFPOOptions, learner: MFPOLearner, batch: Minibatch, targets: VelocityTargets
 ) -> tuple[MFPOLearner, UpdateReport]:
     """Regresses the average velocity by the MeanFlow identity."""
+    sizes = {f"proposal/{name}_ess": x.mean() for name, x in targets.sample_sizes.items()}
 
-    def loss(actor: FlowActor) -> tuple[jax.Array, jax.Array]:
+    def loss(actor: FlowActor) -> Loss:
         def residual(inputs: Any, query: FlowQuery, velocity: jax.Array) -> jax.Array:
             return mean_flow_residual(
                 actor.velocity(inputs), **vars(query), velocity=velocity, instantaneous=velocity
             )
 
         residuals = jax.vmap(residual)(batch.actor_inputs, targets.query, targets.velocity)
-        return (jnp.square(residuals).mean(),) * 2
+        total = jnp.square(residuals).mean()
+        return total, {**sizes, "loss/actor": total}
 
-    actor, state, total, skipped = mfpo.make_optimizer().descend(
-        loss, learner.actor, learner.actor_optimizer_state
-    )
-    values = {f"proposal/{name}_ess": x.mean() for name, x in targets.sample_sizes.items()}
-    learner = learner.replace(actor=actor, actor_optimizer_state=state)
-    return learner, UpdateReport(values={**values, "loss/actor": total}, skipped=skipped)
+    return learner.descend_actor(loss, mfpo.make_optimizer())
 
 
 def update_divergence(
-    mfpo: "MFPO", key: jax.Array, learner: MFPOLearner, batch: Minibatch, actions: jax.Array
+    mfpo: MFPOOptions, key: jax.Array, learner: MFPOLearner, batch: Minibatch, actions: jax.Array
 ) -> tuple[MFPOLearner, UpdateReport]:
     """Regresses the average divergence of the actor's own velocity, by the same identity."""
     if learner.divergence is None:

@@ -1,23 +1,21 @@
 """Fits the atoms of MFPO's critics to the task's returns, and measures what they clip."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.actor_critic.off_policy import OffPolicyState, draw_minibatch
-from jaxrl.control.mfpo import updates as updates
+from jaxrl.control.mfpo import updates
 from jaxrl.control.mfpo.categorical_values import resample_logits
+from jaxrl.control.mfpo.options import MFPOOptions
 from jaxrl.control.mfpo.updates import MFPOLearner
 from jaxrl.core import trees
 from jaxrl.core.environment import Environment
 from jaxrl.core.metrics import Metrics
 from jaxrl.rl import return_range
 from jaxrl.rl.collector import Transition
+from jaxrl.rl.off_policy import OffPolicyState
 from jaxrl.rl.return_range import ReturnRange
-
-if TYPE_CHECKING:
-    from jaxrl.control.mfpo.trainer import MFPO
 
 # For each dimension of the action. The flow's noise has 1.42, and a trained policy far less.
 _LARGEST_ENTROPY = 1.5
@@ -27,7 +25,7 @@ _SLACK, _WIDEST = 1.5, 2.0
 _STRAY_MASS, _STRAY_ATOMS = 0.05, 3
 
 
-def support_for(mfpo: "MFPO", returns: ReturnRange, margin: jax.Array) -> jax.Array:
+def support_for(mfpo: MFPOOptions, returns: ReturnRange, margin: jax.Array) -> jax.Array:
     """The lowest and the highest atom, with a margin for the entropy's part of the values."""
     low, high = returns.ends
     low = jnp.minimum(low, low if mfpo.max_value is None else mfpo.max_value) - margin
@@ -38,7 +36,11 @@ def support_for(mfpo: "MFPO", returns: ReturnRange, margin: jax.Array) -> jax.Ar
 
 
 def follow_returns(
-    mfpo: "MFPO", env: Environment, learner: MFPOLearner, rollout: Transition, iteration: jax.Array
+    mfpo: MFPOOptions,
+    env: Environment,
+    learner: MFPOLearner,
+    rollout: Transition,
+    iteration: jax.Array,
 ) -> MFPOLearner:
     """Moves the atoms to hold a rollout's returns, and keeps what the critics have learnt."""
     if learner.returns is None or (old := learner.support) is None:
@@ -69,11 +71,11 @@ def follow_returns(
     )
 
 
-def metrics(mfpo: "MFPO", key: jax.Array, state: OffPolicyState) -> Metrics:
+def metrics(mfpo: MFPOOptions, key: jax.Array, state: OffPolicyState) -> Metrics:
     """The support's ends, and an estimate of how far each biases the values."""
     batch_key, action_key = jax.random.split(key)
     learner, atoms = state.learner, updates.atoms_of(mfpo, state.learner)
-    batch = draw_minibatch(mfpo, batch_key, learner, state.replay, return_range.CHECKED_ROWS)
+    batch = mfpo.minibatch(batch_key, learner, state.replay, return_range.CHECKED_ROWS)
     rows = updates.backup_rows(action_key, learner, batch)
     shares = jax.nn.softmax(rows["next_logits"]).mean(axis=1)
     values = atoms + rows["entropy_bonus"][:, None]

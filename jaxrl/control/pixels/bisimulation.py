@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.control.actor_critic.regularizers import Penalty
 from jaxrl.control.pixels.distances import Distance
 from jaxrl.control.pixels.representation import Latents, Representation
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, LayerNormMLP, Network, Params
+from jaxrl.rl.updates import Loss
 
 _STD_RANGE = (1e-4, 10.0)
 _MAX_COSINE = 1 - 1e-6
@@ -42,7 +42,7 @@ class Bisimulation(Representation):
 class ModelBased(Bisimulation):
     """Takes the successors from a model of the latent dynamics, which trains the encoder too."""
 
-    model_weight: float = option(1.0, "Of the models' losses.", minimum=0)
+    model_weight: float = option(1.0, "Weight of the dynamics and reward losses.", minimum=0)
     model_weight_decay: float = option(1e-7, "An L2 penalty on the models' weights.", minimum=0)
 
     def _model_penalty(self, errors: jax.Array, params: Params) -> jax.Array:
@@ -56,10 +56,10 @@ class DBC(ModelBased):
 
     name: ClassVar[str] = "dbc"
 
-    metric_weight: float = option(0.5, "Of the distance's loss.", minimum=0)
+    metric_weight: float = option(0.5, "Weight of the distance loss.", minimum=0)
     probabilistic: bool = option(False, "Predict a Gaussian for the next latent, not a point.")
     model: Network = option(
-        LayerNormMLP(hidden_sizes=(512,), activation="relu"), "Of the dynamics and of the reward."
+        LayerNormMLP(hidden_sizes=(512,), activation="relu"), "Hidden layers of both models."
     )
 
     def validate(self) -> None:
@@ -79,7 +79,7 @@ class DBC(ModelBased):
             "reward": networks.init_with_output(self.model, reward_key, latent, 1, 1.0),
         }
 
-    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
+    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Loss:
         z, reward = batch.now, self.reward_scale * batch.reward
         mean, std = self.predict(params, z, batch.action)
         j = jax.random.permutation(key, len(z))
@@ -114,9 +114,11 @@ class SimSR(ModelBased):
     name: ClassVar[str] = "simsr"
     unit_latents: ClassVar[bool] = True
 
-    metric_weight: float = option(1.0, "Of the distance's loss.", minimum=0)
+    metric_weight: float = option(1.0, "Weight of the distance loss.", minimum=0)
     num_models: int = option(5, "Gaussian models of the dynamics.", minimum=1)
-    model: Network = option(MLP(hidden_sizes=(512, 512), activation="relu"), "Of each of them.")
+    model: Network = option(
+        MLP(hidden_sizes=(512, 512), activation="relu"), "Hidden layers of each model."
+    )
 
     def init(self, key: jax.Array, latent_size: int, action_size: int) -> Params:
         distance_key, dynamics_key = jax.random.split(key)
@@ -126,7 +128,7 @@ class SimSR(ModelBased):
         )(jax.random.split(dynamics_key, self.num_models))
         return {"distance": self._init_distance(distance_key, latent_size), "dynamics": members}
 
-    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
+    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Loss:
         sample_key, pair_key = jax.random.split(key)
         z, reward = batch.now, self.reward_scale * batch.reward
         n = self._sample_next(sample_key, params, batch.slow_now, batch.action)
@@ -161,8 +163,10 @@ class MICo(Bisimulation):
 
     name: ClassVar[str] = "mico"
 
-    metric_weight: float = option(1e-5, "Its share of the critics' step.", minimum=0, maximum=1)
-    angle_weight: float = option(0.1, "Of the angle, in MICo's own distance.", minimum=0)
+    metric_weight: float = option(
+        1e-5, "Weight of its loss; the critics' gets the rest.", minimum=0, maximum=1
+    )
+    angle_weight: float = option(0.1, "Weight of the angle in MICo's distance.", minimum=0)
     target_period: int = option(8000, "Updates between copies of the encoder.", minimum=1)
 
     @property
@@ -176,7 +180,7 @@ class MICo(Bisimulation):
     def init(self, key: jax.Array, latent_size: int, action_size: int) -> Params:
         return {"distance": self._init_distance(key, latent_size)}
 
-    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
+    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Loss:
         j, reward = jax.random.permutation(key, len(batch.now)), self.reward_scale * batch.reward
         pairs, next_pairs = (batch.now, batch.slow_now[j]), (batch.slow_next, batch.slow_next[j])
         d: Callable[..., jax.Array] = self._diffuse_distance

@@ -43,7 +43,7 @@ class PAMD(Distance):
     name: ClassVar[str] = "pamd"
 
     hidden_sizes: tuple[int, ...] = option((128, 128), "The network's ReLU layers.", minimum=1)
-    anisotropy_weight: float = option(1e-3, "Of the bonus for G's distance from I/p.", minimum=0)
+    anisotropy_weight: float = option(1e-3, "Weight of the bonus for G far from I/p.", minimum=0)
     ridge: float = option(0.0, "Added to G's diagonal, before the trace divides it.", minimum=0)
     structure: Literal["full", "diagonal", "shared_diagonal", "fixed"] = option(
         "full", "Of G: full, diagonal, shared_diagonal (for all pairs) or fixed (I/p)."

@@ -14,7 +14,7 @@ from jaxrl.core.record import Record, static
 from jaxrl.nn.convolutions import as_channels
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
-from jaxrl.rl.stochastic_actor import Actor
+from jaxrl.rl.actors import Actor
 
 # Scoring on another background, or on none, is a common test of what an encoder has learnt.
 _SCENERY = ("background_discs", "blank")
@@ -102,13 +102,16 @@ class PixelPolicy(Policy):
         """The same policy, to be scored on purpose on frames unlike those that it trained on."""
         return self.replace(camera="{}")
 
+    def _for_changed_task(self) -> Self:
+        return self.for_any_camera()
+
     def _check_task(self, env: Any) -> None:
         known, given = json.loads(self.camera), json.loads(camera_of(env))
         changed = [x for x in known if x not in _SCENERY and given.get(x, known[x]) != known[x]]
         if changed:
             then, now = (", ".join(f"{x}={one[x]!r}" for x in changed) for one in (known, given))
             raise ConfigError(
-                f"The policy was trained with Pixels({then}), and {env.name} has {now}. Film it "
+                f"The policy was trained with Pixels({then}), and {env.name} has {now}. Render it "
                 "as in training, or score policy.for_any_camera() to test the difference."
             )
 
@@ -123,7 +126,7 @@ class PixelPolicy(Policy):
 
 
 def camera_of(env: Any) -> str:
-    """How a task is filmed, as JSON. It is empty for a task that makes its own frames."""
+    """How a task is rendered, as JSON. It is empty for a task that makes its own frames."""
     return json.dumps(env.describe().get("pixels", {}))
 
 

@@ -7,17 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.control.actor_critic.double_q import as_losses, critic_loss
-from jaxrl.control.actor_critic.off_policy import Experience, Minibatch, OffPolicyState
-from jaxrl.control.actor_critic.regularizers import Penalty
 from jaxrl.control.actor_critic.sac import (
     SAC,
-    SACLearner,
     soft_next_values,
     update_actor_and_temperature,
 )
-from jaxrl.control.actor_critic.temperature import Temperature
 from jaxrl.control.pixels.distances import MAX_LATENT_SIZE
 from jaxrl.control.pixels.encoder import Encoder, PixelPolicy, Projection, as_image, camera_of
+from jaxrl.control.pixels.learner import PixelLearner
 from jaxrl.control.pixels.representation import Latents, Representation
 from jaxrl.core import trees
 from jaxrl.core.config import option
@@ -25,48 +22,18 @@ from jaxrl.core.environment import Box, Environment, abstract_key, check_environ
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record, static
 from jaxrl.nn.convolutions import ConvNet
-from jaxrl.nn.networks import Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.nn.networks import Network
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.evaluation import EpisodeResult
+from jaxrl.rl.experience import Experience, Minibatch
 from jaxrl.rl.frame_replay import FrameReplay, check_stacks, frame_stack
+from jaxrl.rl.off_policy import OffPolicyState
 from jaxrl.rl.replay import MAX_REPLAY_SIZE
-from jaxrl.rl.update_loop import UpdateReport, update_if
+from jaxrl.rl.temperature import Temperature
+from jaxrl.rl.updates import Loss, UpdateReport, update_if
 
 _FOR_STATES = ("critic_regularizer", "actor_regularizer", "actor_keys", "critic_keys")
-
-
-class Weights(Record):
-    """Several parts that take one step together."""
-
-    params: dict[str, Params]
-
-
-class PixelLearner(SACLearner):
-    """SAC's own parts take the trunk's features (the actor) and the latents (the critics)."""
-
-    normalizer: ObservationNormalizer
-    encoder: Encoder
-    target_encoder_params: Params
-    copied_encoder_params: Params
-    """Empty, unless the representation has a `copy_period`."""
-    representation_params: Params
-    representation_optimizer_state: Any
-    """The encoder is in this one and in the critics', so it has two independent states."""
-    actor_skipped: jax.Array
-    """Whether the actor's latest update was skipped, so that a lasting fault shows every time."""
-    camera: str = static(default="{}")
-
-    @property
-    def target_encoder(self) -> Encoder:
-        """φ̄."""
-        return self.encoder.replace(params=self.target_encoder_params)
-
-    def inputs(self, observations: Any) -> tuple[Any, Any]:
-        images = jax.vmap(as_image, (None, 0))(self.normalizer, observations)
-        return images, images
 
 
 class PixelSAC(SAC):
@@ -74,6 +41,7 @@ class PixelSAC(SAC):
 
     name: ClassVar[str] = "pixel_sac"
     wraps: ClassVar[str] = "representation"
+    has_encoder: ClassVar[bool] = True
 
     batch_size: int = option(128, "Transitions in a minibatch.", minimum=1)
     replay_size: int = option(
@@ -83,7 +51,9 @@ class PixelSAC(SAC):
     learning_rate: float = option(1e-3, "The first step size of every network.", minimum=0)
     initial_temperature: float = option(0.1, "The first weight of entropy.", above=0)
     encoder: Network = option(ConvNet(), "The layers that the actor and the critics share.")
-    latent_size: int = option(50, "Of φ(o).", minimum=2, maximum=MAX_LATENT_SIZE)
+    latent_size: int = option(
+        50, "p, the size of the latent φ(o).", minimum=2, maximum=MAX_LATENT_SIZE
+    )
     encoder_polyak_rate: float = option(0.005, "How fast φ's target follows.", above=0, maximum=1)
     policy_delay: int = option(2, "Critic updates for each of the actor and targets.", minimum=1)
     representation: Representation | None = option(None, "DBC(), SimSR() or MICo().")
@@ -112,7 +82,7 @@ class PixelSAC(SAC):
         jax.eval_shape(self._init_encoder, abstract_key(), image)
 
     def init(self, key: jax.Array, problem: Any) -> OffPolicyState:
-        state = super().init(key, problem)
+        state: OffPolicyState = super().init(key, problem)
         return state.replace(learner=state.learner.replace(camera=camera_of(problem)))
 
     def _init_encoder(self, key: jax.Array, observation: Any) -> Encoder:
@@ -124,10 +94,8 @@ class PixelSAC(SAC):
 
     def init_learner(self, key: jax.Array, observation: Any, action_space: Box) -> PixelLearner:
         encoder_key, actor_key, critic_key, plug_in_key = fast_keys(key, (4,))
-        normalizer, encoder = (
-            self.normalizer(observation, None),
-            self._init_encoder(encoder_key, observation),
-        )
+        normalizer = self.normalizer(observation, None)
+        encoder = self._init_encoder(encoder_key, observation)
         features = encoder.features(as_image(normalizer, observation)[None])
         heads = SAC(actor=encoder.projection.replace(head=self.actor), critic=self.critic)
         actor = heads.init_actor(actor_key, features[0], action_space)
@@ -165,8 +133,8 @@ class PixelSAC(SAC):
     def init_replay(self, problem: Environment, example: Experience) -> FrameReplay:
         return FrameReplay.create(example, self.replay_size, self.num_envs, frame_stack(problem))
 
-    def store(self, replay: FrameReplay, rows: Experience, rollout: Transition) -> FrameReplay:
-        return replay.add(rows, rollout.valid, rollout.ended)
+    def store(self, replay: FrameReplay, rollout: Transition) -> FrameReplay:
+        return replay.add(Experience.of(rollout), rollout.valid, rollout.ended)
 
     def update(  # type: ignore[override]
         self, key: jax.Array, learner: PixelLearner, batch: Minibatch, count: jax.Array
@@ -191,7 +159,7 @@ class PixelSAC(SAC):
         return transition.replace(observation=(), next_observation=())
 
     def diagnose(
-        self, keys: jax.Array, problem: Any, learner: Any, played: EpisodeResult
+        self, keys: jax.Array, problem: Any, learner: Any, episodes: EpisodeResult
     ) -> Metrics:
         return {}
 
@@ -218,8 +186,7 @@ def update_critics_and_encoder(
     next_values = soft_next_values(next_key, learner, encoded)
     own_weight = sac.representation.critic_weight if sac.representation else None
 
-    def loss(weights: Weights) -> Penalty:
-        moved = _with_weights(learner, weights)
+    def loss(moved: PixelLearner) -> Loss:
         latents = moved.encoder(batch.critic_inputs)
         seen = encoded.replace(critic_inputs=latents)
         total, parts = critic_loss(sac, key, seen, next_values, 1.0, moved.critics.online)
@@ -229,7 +196,8 @@ def update_critics_and_encoder(
         return total, parts
 
     names = ("critics", "encoder") + ("representation",) * (not sac.has_representation_step)
-    learner, state, report = _descend(sac, loss, learner, names, learner.critics.optimizer_state)
+    state = learner.critics.optimizer_state
+    learner, state, report = learner.descend_together(loss, names, sac.make_optimizer(), state)
     return learner.replace(critics=learner.critics.replace(optimizer_state=state)), report
 
 
@@ -238,13 +206,12 @@ def update_representation(
 ) -> tuple[PixelLearner, UpdateReport]:
     """The plug-in's step, on φ and on its own weights."""
 
-    def loss(weights: Weights) -> Penalty:
-        moved = _with_weights(learner, weights)
+    def loss(moved: PixelLearner) -> Loss:
         latents = moved.encoder(batch.critic_inputs)
         return representation_loss(sac, key, learner, moved, latents, batch)
 
     names, state = ("encoder", "representation"), learner.representation_optimizer_state
-    learner, state, report = _descend(sac, loss, learner, names, state)
+    learner, state, report = learner.descend_together(loss, names, sac.make_optimizer(), state)
     return learner.replace(representation_optimizer_state=state), report
 
 
@@ -255,7 +222,7 @@ def representation_loss(
     moved: PixelLearner,
     latents: jax.Array,
     batch: Minibatch,
-) -> Penalty:
+) -> Loss:
     """The plug-in's loss. The latents that it does not read are never computed."""
     assert sac.representation
     slow = fixed.encoder.replace(params=fixed.copied_encoder_params or fixed.target_encoder_params)
@@ -281,34 +248,5 @@ def update_actor_and_targets(
     target_params = optax.incremental_update(
         learner.encoder.params, learner.target_encoder_params, sac.encoder_polyak_rate
     )
-    learner = learner.replace(
-        critics=learner.critics.track(sac.polyak_rate),
-        target_encoder_params=target_params,
-        actor_skipped=report.skipped,
-    )
-    return learner, report
-
-
-def _descend(
-    sac: PixelSAC, loss: Any, learner: PixelLearner, names: tuple[str, ...], state: Any
-) -> tuple[PixelLearner, Any, UpdateReport]:
-    weights = Weights(params={name: _weights_of(learner)[name] for name in names})
-    weights, state, parts, skipped = sac.make_optimizer().descend(loss, weights, state)
-    return _with_weights(learner, weights), state, UpdateReport(values=parts, skipped=skipped)
-
-
-def _weights_of(learner: PixelLearner) -> dict[str, Params]:
-    return {
-        "critics": learner.critics.online.params,
-        "encoder": learner.encoder.params,
-        "representation": learner.representation_params,
-    }
-
-
-def _with_weights(learner: PixelLearner, weights: Weights) -> PixelLearner:
-    params, critics = _weights_of(learner) | weights.params, learner.critics
-    return learner.replace(
-        critics=critics.replace(online=critics.online.replace(params=params["critics"])),
-        encoder=learner.encoder.replace(params=params["encoder"]),
-        representation_params=params["representation"],
-    )
+    learner = learner.replace(target_encoder_params=target_params, actor_skipped=report.skipped)
+    return learner.track_critics(sac.polyak_rate), report

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import jax
 
-from jaxrl.control.actor_critic.regularizers import Penalty
 from jaxrl.core.config import Config
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import Params
+from jaxrl.rl.updates import Loss
 
 
 class Latents(Record):
@@ -52,5 +52,5 @@ class Representation(Config, abc.ABC):
         """Draws weights."""
 
     @abc.abstractmethod
-    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Penalty:
+    def loss(self, key: jax.Array, params: Params, batch: Latents, gamma: float) -> Loss:
         """The weighted loss, and its unweighted terms."""

@@ -1,27 +1,29 @@
 """PPO for a policy with a memory, by backpropagation through each environment's rollout."""
 
-from typing import Any, ClassVar, Self
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.ppo import trainer
+from jaxrl.control.ppo.algorithm import PPO, DistributionPenalty
 from jaxrl.control.ppo.memory import GRU, DeltaMemory, Memory
-from jaxrl.control.ppo.trainer import PPO, PPOState, Samples
+from jaxrl.control.ppo.samples import PPOState, Samples, prepare_samples
 from jaxrl.core import host_waits, trees
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.config import option
-from jaxrl.core.environment import Environment
+from jaxrl.core.environment import Box, Discrete
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Decision
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.normalizer import ObservationNormalizer
-from jaxrl.rl import collector
+from jaxrl.rl.actors import Actor
 from jaxrl.rl.collector import Transition
-from jaxrl.rl.shuffling import permutations
-from jaxrl.rl.stochastic_actor import Actor, Critic
+from jaxrl.rl.critics import Critic
+from jaxrl.rl.on_policy import estimate_advantages
+from jaxrl.rl.updates import Loss
 
 
 class RecurrentActor(Actor):
@@ -53,16 +55,12 @@ class RecurrentActor(Actor):
         return self.decide(key, features).replace(carry=carry)
 
 
-class Replays(Record):
+class Sequences(Record):
     """A rollout ready for the loss, one row for each environment."""
 
     first_carry: Any
     ended: jax.Array
     samples: Samples
-
-    def take(self, rows: jax.Array) -> Self:
-        """A minibatch."""
-        return jax.tree.map(lambda x: x[rows], self)
 
 
 class RecurrentPPO(PPO):
@@ -70,6 +68,7 @@ class RecurrentPPO(PPO):
 
     name: ClassVar[str] = "recurrent_ppo"
     wraps: ClassVar[str | None] = "memory"
+    has_encoder: ClassVar[bool] = True
 
     num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
     unroll_length: int = option(64, "Steps of a rollout, and so a gradient's reach.", minimum=1)
@@ -94,45 +93,53 @@ class RecurrentPPO(PPO):
             )
         super().validate()
 
-    def init(self, key: jax.Array, problem: Environment) -> PPOState:
-        actor_key, critic_key, env_key = jax.random.split(key, 3)
-        observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
-        actor = _untrained_actor(self, actor_key, problem, observation)
-        features = actor.observe(actor.initial_carry(), observation)[1]
-        own = ObservationNormalizer.create(
-            observation, self.critic_keys, self.normalize_observations
-        )
-        inputs = features, own(observation)
-        critic = Critic.on_inputs(critic_key, self.critic, own, inputs)
-        slots = collector.init_slots(
-            env_key, problem, actor, self.num_envs, stagger=self.stagger_resets
-        )
-        optimizer_state = self.make_optimizer().init((actor.params, critic.params))
-        return PPOState(actor=actor, critic=critic, optimizer_state=optimizer_state, slots=slots)
+    def init_networks(
+        self, actor_key: jax.Array, critic_key: jax.Array, observation: Any, space: Box | Discrete
+    ) -> tuple[RecurrentActor, Critic]:
+        encoder_key, memory_key, head_key = jax.random.split(actor_key, 3)
+        normalizer = self.normalizer(observation, self.actor_keys)
+        encoder = self.encoder.init(encoder_key, normalizer(observation))
+        encoded = self.encoder.apply(encoder, normalizer(observation))
+        memory = self.memory.init(memory_key, encoded)
+        recalled = self.memory.step(memory, self.memory.initial_carry(), encoded)[1]
+        features = jnp.concatenate([encoded, recalled])
+        as_they_are = ObservationNormalizer.create(features, None, False)
+        head = self.init_actor(head_key, as_they_are, features, space)
+        params = {**head.params, "encoder": encoder, "memory": memory}
+        fields: dict[str, Any] = vars(head) | {"params": params, "normalizer": normalizer}
+        actor = RecurrentActor(**fields, encoder=self.encoder, memory=self.memory)
+        own = self.normalizer(observation, self.critic_keys)
+        return actor, Critic.on_inputs(critic_key, self.critic, own, (features, own(observation)))
 
-    def step(
-        self, key: jax.Array, problem: Environment, state: PPOState, iteration: jax.Array
+    def learn(
+        self,
+        key: jax.Array,
+        state: PPOState,
+        rollout: Transition,
+        penalty: DistributionPenalty | None = None,
     ) -> tuple[PPOState, Metrics]:
-        rollout_key, shuffle_key = jax.random.split(key)
         first_carry = state.slots.episode.carry
-        slots, rollout, rollout_metrics = collector.collect(
-            rollout_key, problem, state.actor, state.slots, self.unroll_length
-        )
         values, next_values = evaluate_states(state.actor, state.critic, first_carry, rollout)
-        advantages, targets = trainer.advantages_from(self, rollout, values, next_values)
-        state, samples = trainer.prepare_samples(
-            state.replace(slots=slots), rollout, advantages, targets
+        advantages, targets = estimate_advantages(
+            rollout, values, next_values, self.gamma, self.gae_lambda
         )
-        replays = by_environment(first_carry, rollout, samples)
-        orders = permutations(shuffle_key, self.num_epochs, self.num_envs)
-        state, update_metrics = trainer.descend(
-            self,
-            state,
-            lambda actor, critic, rows: loss(self, actor, critic, replays.take(rows)),
-            orders.reshape(-1, self.batch_size // self.unroll_length),
-            self.scheduled(iteration).make_optimizer(),
-        )
-        return state, {**rollout_metrics, **update_metrics}
+        state, samples = prepare_samples(state, rollout, advantages, targets)
+        sequences = by_environment(first_carry, rollout, samples)
+        loss = functools.partial(self.sequence_loss, penalty=penalty)
+        return self.descend(key, state, loss, sequences, self.batch_size // self.unroll_length)
+
+    def sequence_loss(
+        self,
+        actor: RecurrentActor,
+        critic: Critic,
+        batch: Sequences,
+        penalty: DistributionPenalty | None = None,
+    ) -> Loss:
+        """PPO's loss, on features that the present weights make from the rollout's first carry."""
+        features = actor.unroll(batch.first_carry, batch.samples.actor_inputs, batch.ended)
+        critic_inputs = features, batch.samples.critic_inputs
+        samples = batch.samples.replace(actor_inputs=features, critic_inputs=critic_inputs)
+        return self.loss(actor, critic, trees.merge_leading_axes(samples), penalty)
 
 
 def evaluate_states(
@@ -162,44 +169,8 @@ def evaluate_states(
     return values, jnp.where(is_cut, last_values, jnp.roll(values, -1, axis=0))
 
 
-def by_environment(first_carry: Any, rollout: Transition, samples: Samples) -> Replays:
+def by_environment(first_carry: Any, rollout: Transition, samples: Samples) -> Sequences:
     """Regroups the rows of `samples`, which run through the slots at each time."""
     shape = rollout.valid.shape
     samples = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), samples)
-    return Replays(first_carry=first_carry, ended=rollout.ended.T, samples=samples)
-
-
-def loss(
-    options: RecurrentPPO, actor: Any, critic: Critic, batch: Replays
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """PPO's loss, on features that the present weights make from the rollout's first carry."""
-    features = actor.unroll(batch.first_carry, batch.samples.actor_inputs, batch.ended)
-    critic_inputs = features, batch.samples.critic_inputs
-    samples = batch.samples.replace(actor_inputs=features, critic_inputs=critic_inputs)
-    return trainer.loss(options, actor, critic, trees.merge_leading_axes(samples))
-
-
-def _untrained_actor(
-    options: RecurrentPPO, key: jax.Array, problem: Environment, observation: Any
-) -> RecurrentActor:
-    encoder_key, memory_key, head_key = jax.random.split(key, 3)
-    normalizer = ObservationNormalizer.create(
-        observation, options.actor_keys, options.normalize_observations
-    )
-    encoder = options.encoder.init(encoder_key, normalizer(observation))
-    encoded = options.encoder.apply(encoder, normalizer(observation))
-    memory = options.memory.init(memory_key, encoded)
-    recalled = options.memory.step(memory, options.memory.initial_carry(), encoded)[1]
-    features = jnp.concatenate([encoded, recalled])
-    head = Actor.create(
-        head_key,
-        options.actor,
-        ObservationNormalizer.create(features, None, False),
-        features,
-        problem.action_space,
-        initial_std=options.initial_std,
-        state_dependent_std=options.state_dependent_std,
-    )
-    params = {**head.params, "encoder": encoder, "memory": memory}
-    fields: dict[str, Any] = vars(head) | {"params": params, "normalizer": normalizer}
-    return RecurrentActor(**fields, encoder=options.encoder, memory=options.memory)
+    return Sequences(first_carry=first_carry, ended=rollout.ended.T, samples=samples)

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.actor_critic.off_policy import Minibatch
-from jaxrl.control.actor_critic.regularizers import ActorRegularizer, Penalty
+from jaxrl.control.actor_critic.regularizers import ActorRegularizer
 from jaxrl.core import trees
 from jaxrl.core.config import option
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.updates import Loss
 
 
 def caps_losses(
@@ -36,7 +37,7 @@ class CAPS(ActorRegularizer):
     spatial_weight: float = option(0.5, "λ_S, on change under state noise.", minimum=0)
     noise_std: float = option(0.2, "The deviation of the state noise.", minimum=0)
 
-    def penalty(self, key: jax.Array, act: Callable[[Any], jax.Array], batch: Minibatch) -> Penalty:
+    def penalty(self, key: jax.Array, act: Callable[[Any], jax.Array], batch: Minibatch) -> Loss:
         rows = {
             "state": batch.actor_inputs,
             "next_state": batch.next_actor_inputs,

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxrl.control.actor_critic.off_policy import Minibatch
-from jaxrl.control.actor_critic.regularizers import CriticRegularizer, Penalty, QFunction
+from jaxrl.control.actor_critic.regularizers import CriticRegularizer, QFunction
 from jaxrl.core import trees
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
+from jaxrl.rl.experience import Minibatch
+from jaxrl.rl.updates import Loss
 
 
 def pave_losses(
@@ -60,7 +61,7 @@ class PAVE(CriticRegularizer):
                 "hidden layers with critic.activation=silu."
             )
 
-    def penalty(self, key: jax.Array, q: QFunction, batch: Minibatch) -> Penalty:
+    def penalty(self, key: jax.Array, q: QFunction, batch: Minibatch) -> Loss:
         noise_key, probe_key = jax.random.split(key)
         losses = jax.vmap(
             lambda row: pave_losses(q, **row, margin=self.curvature_margin),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.control.gorl import latent_learners, trainer as gorl_module
+from jaxrl.control.gorl import algorithm as gorl_module, latent_learners
 from jaxrl.core import trees
 from jaxrl.core.config import override
 from jaxrl.core.metrics import as_tallies, to_numbers
@@ -136,7 +136,9 @@ def test_the_update_on_a_batch_ignores_the_decoder_and_the_penalty_is_the_second
 
     def learn(rollout, rate, weight=0.3):
         ppo = GORL.learner.replace(learning_rate=rate)
-        return jax.jit(latent_learners.learn)(ppo, KEY, state.learner, rollout, 0, weight)
+        return jax.jit(latent_learners.learn, static_argnums=2)(
+            ppo, KEY, ENV, state.learner, rollout, 0, weight
+        )
 
     assert_trees_equal(learn(rollout, 0.01)[0].actor, learn(other, 0.01)[0].actor)
     held, free = (learn(rollout, 0.01, weight)[0].actor.params["log_std"] for weight in (99.0, 0.0))

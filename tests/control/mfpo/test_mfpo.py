@@ -10,10 +10,10 @@ import pytest
 from scipy import integrate, special, stats
 
 import jaxrl
-from jaxrl.control.actor_critic.off_policy import OffPolicyState
 from jaxrl.control.mfpo import updates as updates
 from jaxrl.control.mfpo.categorical_values import expected_value, resample_logits
 from jaxrl.core.random_streams import fast_keys
+from jaxrl.rl.off_policy import OffPolicyState
 from jaxrl.runner.compile.xla_options import compiler_options
 from tests.control.batches import random_batch, shaken
 from tests.helpers import assert_trees_close

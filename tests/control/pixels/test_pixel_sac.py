@@ -8,11 +8,11 @@ import scipy.signal
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.control.actor_critic.off_policy import Minibatch
 from jaxrl.control.actor_critic.sac import soft_actor_loss
 from jaxrl.control.pixels import pixel_sac
 from jaxrl.core import trees
 from jaxrl.nn import convolutions
+from jaxrl.rl.experience import Minibatch
 from tests.control.batches import shaken
 from tests.helpers import assert_trees_close, assert_trees_equal
 from tests.toys import UNIT_BOX, Aim, Spot

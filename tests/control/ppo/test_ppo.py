@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 import jaxrl
-from jaxrl.control.ppo import trainer as ppo_module
-from jaxrl.control.ppo.trainer import Samples
+from jaxrl.control.ppo.samples import Samples
 from tests.helpers import assert_trees_close
 from tests.toys import Aim, Clock, Featureless
 
@@ -92,7 +91,7 @@ def test_the_loss_equals_a_calculation_by_hand_on_the_valid_rows():
         value_target=jnp.array([1.0, 3.0, 9.0]),
         valid=jnp.array([True, True, False]),
     )
-    total, parts = ppo_module.loss(ppo, state.actor, state.critic, batch)
+    total, parts = ppo.loss(state.actor, state.critic, batch)
     expected = (-1.2 + 3.3) / 2 + 0.25 * (1 + 9) / 2 - 0.1 * stats.norm(0, 2).entropy()
     np.testing.assert_allclose(total, expected, rtol=1e-5)
     assert parts["policy/clip_fraction"] == 0.5

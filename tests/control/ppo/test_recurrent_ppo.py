@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.control.ppo import recurrent, trainer
+from jaxrl.control.ppo import recurrent
+from jaxrl.control.ppo.samples import prepare_samples
 from jaxrl.experiments import preset
 from jaxrl.nn import gru
 from jaxrl.rl import collector
@@ -50,7 +51,7 @@ def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
         state, rollout = mid_training(algorithm, Clock(episode_length=5))
         carry = state.slots.episode.carry
         values, _ = recurrent.evaluate_states(state.actor, state.critic, carry, rollout)
-        samples = trainer.prepare_samples(state, rollout, values, values)[1]
+        samples = prepare_samples(state, rollout, values, values)[1]
         replays = recurrent.by_environment(
             carry, rollout, samples.replace(value_target=values.ravel())
         )
@@ -59,7 +60,7 @@ def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
             "first_carry": jax.tree.map(jnp.zeros_like, carry),
         }
         batches = [replays, *(replays.replace(**{name: x}) for name, x in faults.items())]
-        return [recurrent.loss(algorithm, state.actor, state.critic, x)[1] for x in batches]
+        return [algorithm.sequence_loss(state.actor, state.critic, x)[1] for x in batches]
 
     right, *wrong = parts()
     assert right["policy/approx_kl"] < 1e-8 and right["loss/value"] < 1e-8

@@ -1,4 +1,4 @@
-"""An iteration's updates on replayed minibatches, and what they tell the log."""
+"""Repeated and conditional updates, and what they tell the log."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.core import host_waits
-from jaxrl.core.metrics import Faults, Mean, Metrics
+from jaxrl.core import host_waits, trees
+from jaxrl.core.metrics import Faults, Mean, Metrics, finite_mean
 from jaxrl.core.record import Record
+
+Loss = tuple[jax.Array, dict[str, jax.Array]]
+"""What an optimiser descends, and the values to log."""
 
 
 class UpdateReport(Record):
@@ -22,18 +25,27 @@ class UpdateReport(Record):
     def __or__(self, other: "UpdateReport") -> "UpdateReport":
         return UpdateReport(values=self.values | other.values, skipped=self.skipped | other.skipped)
 
+    def metrics(self) -> Metrics:
+        """The mean of each value and the count of skipped updates, of one report or a stack."""
+        faults = Faults(count=self.skipped.sum(), attempts=self.skipped.size)
+        means = {name: finite_mean(values) for name, values in self.values.items()}
+        return {**means, "nonfinite/updates": faults}
+
 
 def repeat_update(
     update: Callable[[jax.Array, Any, bool | None], tuple[Any, UpdateReport]],
     learner: Any,
     times: int,
     is_due: jax.Array,
+    *,
     period: int = 1,
+    is_usually_due: bool = False,
 ) -> tuple[Any, Metrics]:
     """Applies `update(index, learner, ends_period)` so many times, if that is due.
 
     `ends_period` says whether `index + 1` is a multiple of `period`, or is None. It spares a GPU
-    the wait at `update_if`, where `period` divides `times`.
+    the wait at `update_if`, where `period` divides `times`. `is_usually_due` spares it the wait at
+    `is_due`, by computing the updates anyway.
     """
     # So that finding the report's names does not trace it again.
     jitted = jax.jit(update, static_argnums=2)
@@ -66,7 +78,9 @@ def repeat_update(
     names = sorted(jitted.eval_shape(zero, learner, knows_periods or None)[1].values)
     blank = jnp.zeros(len(names), jnp.float32)
     start = learner, blank, blank, zero
-    if host_waits.branches_wait():
+    if host_waits.branches_wait() and is_usually_due:
+        end = trees.select(is_due, all_updates(start), start)
+    elif host_waits.branches_wait():
         end = jax.lax.cond(is_due, all_updates, lambda same: same, start)
     else:
         end = jax.lax.fori_loop(zero, count.astype(jnp.int32), update_and_tally, start)

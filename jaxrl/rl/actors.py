@@ -1,4 +1,4 @@
-"""A stochastic actor and a state-value critic, each with its own input statistics."""
+"""Actors: policies that are one network of the normalised observation."""
 
 from typing import Any, Self
 
@@ -7,13 +7,15 @@ import jax.numpy as jnp
 
 from jaxrl.core.environment import Box, Discrete
 from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import Record, static
+from jaxrl.core.random_streams import normal
+from jaxrl.core.record import static
 from jaxrl.nn import networks
 from jaxrl.nn.distributions import Categorical, Gaussian
 from jaxrl.nn.networks import Network, Params
-from jaxrl.nn.normalizer import Moments, ObservationNormalizer
+from jaxrl.nn.normalizer import ObservationNormalizer
 
-# Small first outputs start every state with the same, broad distribution.
+# Small first outputs start every state with the same, broad distribution, and keep tanh away from
+# its flat ends.
 _ACTOR_OUTPUT_GAIN = 0.01
 _LOG_STD_RANGE = (-7.0, 2.0)
 
@@ -94,44 +96,45 @@ class Actor(Policy):
         return self.normalizer.batch_shape(observation)
 
 
-class Critic(Record):
-    """A state value. The network predicts it standardised, so the rewards' scale is immaterial."""
+class DeterministicActor(Policy):
+    """tanh of a network's outputs. Sampling adds Gaussian noise, and clips to the bounds."""
 
     network: Network
     params: Params
     normalizer: ObservationNormalizer
-    target_moments: Moments
+    action_space: Box
+    noise_std: jax.Array
 
     @classmethod
     def create(
-        cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, observation: Any
+        cls,
+        key: jax.Array,
+        network: Network,
+        normalizer: ObservationNormalizer,
+        observation: Any,
+        action_space: Box,
+        *,
+        noise_std: Any,
     ) -> Self:
-        """An untrained critic, whose values are all zero."""
-        return cls.on_inputs(key, network, normalizer, normalizer(observation))
-
-    @classmethod
-    def on_inputs(
-        cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, inputs: Any
-    ) -> Self:
-        """The same, for a network that sees more than the normalised observation."""
-        params = networks.init_with_output(network, key, inputs, 1, gain=0.0)
+        """An untrained actor."""
+        inputs, size = normalizer(observation), action_space.size
         return cls(
-            network=network, params=params, normalizer=normalizer, target_moments=Moments.create()
+            network=network,
+            params=networks.init_with_output(network, key, inputs, size, _ACTOR_OUTPUT_GAIN),
+            normalizer=normalizer,
+            action_space=action_space,
+            noise_std=jnp.asarray(noise_std, jnp.float32),
         )
 
-    def observe(self, observations: Any, targets: jax.Array, valid: jax.Array) -> Self:
-        """Adds the valid rows of a batch to the statistics of inputs and of values."""
-        return self.replace(
-            normalizer=self.normalizer.update(observations, valid),
-            target_moments=self.target_moments.update(targets, valid),
-        )
+    def unit_action(self, inputs: Any) -> jax.Array:
+        """The action in [-1, 1] for one normalised observation."""
+        return jnp.tanh(networks.apply_with_output(self.network, self.params, inputs))
 
-    def standardized_value(self, inputs: Any) -> jax.Array:
-        """The network's output for one normalised observation."""
-        return networks.apply_with_output(self.network, self.params, inputs)[0]
+    def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
+        action = self.unit_action(self.normalizer(observation))
+        if key is not None:
+            action += self.noise_std * normal(key, action.shape, action.dtype)
+        return Decision(action=self.action_space.from_unit(action.clip(-1, 1)))
 
-    def value(self, observation: Any) -> jax.Array:
-        """The value of one raw observation, in the units of the reward."""
-        return self.target_moments.denormalize(
-            self.standardized_value(self.normalizer(observation))
-        )
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return self.normalizer.batch_shape(observation)

@@ -17,20 +17,19 @@ from jaxrl.control.gorl.decoders import (
     refit,
 )
 from jaxrl.control.gorl.latent_learners import LatentPolicy
-from jaxrl.control.pixels.pixel_sac import PixelSAC
-from jaxrl.control.ppo.recurrent import RecurrentPPO
-from jaxrl.control.ppo.trainer import PPO
+from jaxrl.control.ppo.algorithm import PPO
 from jaxrl.core import host_waits, trees
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import option, planned
-from jaxrl.core.environment import Environment, check_continuous, check_environment
+from jaxrl.core.environment import Environment, check_continuous
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics, Tallies, add_tallies, as_tallies
 from jaxrl.core.record import Record
-from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
+from jaxrl.rl.algorithm import blank_observation, check_observed
 from jaxrl.rl.collector import Transition
-from jaxrl.rl.evaluation import play
+from jaxrl.rl.evaluation import episode_metrics
 from jaxrl.rl.replay import Replay
 
 # The learner gets the keys that it would get alone. None of its splits reaches this index.
@@ -90,7 +89,7 @@ class GoRL(Algorithm):
                 )
         if self.decoder.kind == "gaussian" and not self.fixed_prior:
             raise ConfigError("fixed_prior=False needs a decoder of the kind flow or diffusion.")
-        if isinstance(self.learner, PixelSAC | RecurrentPPO):
+        if self.learner.has_encoder:
             raise ConfigError(
                 f"GoRL cannot wrap {self.learner.label}. "
                 "It takes PPO or SAC on states, with no memory."
@@ -102,10 +101,8 @@ class GoRL(Algorithm):
             )
 
     def check(self, problem: Environment) -> None:
-        observation = check_environment(problem)
+        check_observed(problem, self.learner.actor_keys, self.learner.critic_keys)
         check_continuous(problem, type(self).__name__)
-        select_keys(observation, self.learner.actor_keys)
-        select_keys(observation, self.learner.critic_keys)
 
     def budget_warning(self, iterations: int) -> str | None:
         refitted = [x for x in self.first_iterations if x + self.refit_iterations <= iterations]
@@ -142,7 +139,7 @@ class GoRL(Algorithm):
         return self.refit_iterations + max(1, self.learner.warmup_iterations)
 
     def init(self, key: jax.Array, problem: Any) -> GoRLState:
-        observation = trees.zeros_like(jax.eval_shape(problem.reset, key)[1])
+        observation = blank_observation(problem)
         action = jnp.zeros(problem.action_space.size, jnp.float32)
         pair = DecodedPair(observation=observation, latent=action, decoded=action)
         normalizer = ObservationNormalizer.create(observation, self.learner.actor_keys, True)
@@ -167,7 +164,7 @@ class GoRL(Algorithm):
 
         def learn(learner: Any) -> tuple[Any, Metrics]:
             return latent_learners.learn(
-                self.learner, learner_key, learner, rollout, age, self.latent_penalty
+                self.learner, learner_key, problem, learner, rollout, age, self.latent_penalty
             )
 
         def consolidate(state: GoRLState) -> tuple[GoRLState, Metrics]:
@@ -183,8 +180,7 @@ class GoRL(Algorithm):
         }
 
     def evaluate(self, key: jax.Array, problem: Environment, state: GoRLState) -> Metrics:
-        keys = jax.random.split(key, self.learner.eval_episodes)
-        return play(keys, problem, self.policy(state)).metrics()
+        return episode_metrics(key, problem, self.policy(state), self.learner.eval_episodes)
 
     def evaluation_cost(self, problem: Environment) -> float:
         return self.learner.evaluation_cost(problem)

@@ -1,0 +1,65 @@
+"""What all algorithms share that train networks on rollouts of an `Environment`."""
+
+from typing import Any, ClassVar
+
+import jax
+
+from jaxrl.core import trees
+from jaxrl.core.algorithm import Algorithm
+from jaxrl.core.config import option
+from jaxrl.core.environment import Environment, abstract_key, check_environment
+from jaxrl.core.metrics import Metrics
+from jaxrl.core.policy import Policy
+from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
+from jaxrl.nn.optimizer_options import ScheduleOptions
+from jaxrl.rl import collector
+from jaxrl.rl.collector import EnvSlot
+from jaxrl.rl.evaluation import episode_metrics
+
+
+class RolloutAlgorithm(Algorithm, ScheduleOptions):
+    """The options of rollouts and of the learning rate. A subclass may give them other defaults."""
+
+    has_encoder: ClassVar[bool] = False
+    """Whether its actor sees the features of an encoder or a memory, and not the observation."""
+
+    num_envs: int = option(128, "Parallel environments in each run.", minimum=1)
+    unroll_length: int = option(32, "Steps of each environment in a rollout.", minimum=1)
+    learning_rate: float = option(1e-3, "The step size at the start.", minimum=0)
+    decay_steps: float = option(
+        0.0, "Environment steps over which the learning rate falls; 0 keeps it.", minimum=0
+    )
+    final_rate_fraction: float = option(
+        0.1, "Share of the rate that remains after `decay_steps`.", minimum=0, maximum=1
+    )
+    gamma: float = option(0.99, "Discount factor.", minimum=0, maximum=1)
+    normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
+    stagger_resets: bool = option(True, "Cut the first episodes short, so that later ones overlap.")
+    eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return self.num_envs * self.unroll_length
+
+    def evaluate(self, key: jax.Array, problem: Environment, state: Any) -> Metrics:
+        return episode_metrics(key, problem, self.policy(state), self.eval_episodes)
+
+    def init_slots(self, key: jax.Array, env: Environment, policy: Policy) -> EnvSlot:
+        """`num_envs` environments, each at the start of an episode."""
+        return collector.init_slots(key, env, policy, self.num_envs, stagger=self.stagger_resets)
+
+    def normalizer(self, observation: Any, keys: tuple[str, ...] | None) -> ObservationNormalizer:
+        """The preprocessing for a network that sees `keys`."""
+        return ObservationNormalizer.create(observation, keys, self.normalize_observations)
+
+
+def blank_observation(env: Environment) -> Any:
+    """Zeros in the shape of one observation."""
+    return trees.zeros_like(jax.eval_shape(env.reset, abstract_key())[1])
+
+
+def check_observed(env: Environment, *selections: tuple[str, ...] | None) -> None:
+    """Checks an environment's interface, and that it has the keys that each network selects."""
+    observation = check_environment(env)
+    for keys in selections:
+        select_keys(observation, keys)

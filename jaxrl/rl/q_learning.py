@@ -1,0 +1,113 @@
+"""The off-policy loop for discrete actions, with one network Q and ε-greedy exploration."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.core.config import option, planned
+from jaxrl.core.policy import Decision, Policy
+from jaxrl.core.record import Record
+from jaxrl.nn.networks import MLP, Network, Params
+from jaxrl.nn.optimizer import Optimizer
+from jaxrl.nn.optimizer_options import falling_share
+from jaxrl.rl.off_policy import OffPolicy
+from jaxrl.rl.replay import MAX_REPLAY_SIZE
+from jaxrl.rl.updates import Loss, UpdateReport
+
+
+class QNetworks(Record):
+    """What the updates of Q-learning change."""
+
+    online: Any
+    """The greedy policy, which has Q's `params` and `normalizer`."""
+    target_params: Params
+    optimizer_state: Any
+
+    @classmethod
+    def create(cls, online: Any, optimizer: Optimizer) -> Self:
+        """With a target that equals the online network."""
+        state = optimizer.init(online.params)
+        return cls(online=online, target_params=online.params, optimizer_state=state)
+
+    @property
+    def actor(self) -> Any:
+        """The online network acts."""
+        return self.online
+
+    @property
+    def target(self) -> Any:
+        """The target network."""
+        return self.online.replace(params=self.target_params)
+
+    def inputs(self, observations: Any) -> tuple[Any, Any]:
+        """A batch of observations as Q takes them, once as the actor and once as the critic."""
+        return (self.online.normalizer(observations),) * 2
+
+    def descend(
+        self, loss: Callable[[Any], Loss], optimizer: Optimizer
+    ) -> tuple[Self, UpdateReport]:
+        """One step on a loss of the online network. A skipped step logs no loss."""
+        online, state, values, skipped = optimizer.descend(loss, self.online, self.optimizer_state)
+        values = {name: jnp.where(skipped, jnp.nan, value) for name, value in values.items()}
+        report = UpdateReport(values=values, skipped=skipped)
+        return self.replace(online=online, optimizer_state=state), report
+
+    def track(self, polyak_rate: Any) -> Self:
+        """Moves the target towards the online network."""
+        moved = optax.incremental_update(self.online.params, self.target_params, polyak_rate)
+        return self.replace(target_params=moved)
+
+
+class QLearning(OffPolicy):
+    """The options and the schedule of exploration that `DQN` and `CVaRDQN` share."""
+
+    num_envs: int = option(16, "Parallel environments in each run.", minimum=1)
+    batch_size: int = option(128, "Transitions in a minibatch.", minimum=1)
+    replay_size: int = option(
+        200_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
+    )
+    warmup_steps: int = option(5000, "Steps of random actions before any update.", minimum=0)
+    exploration_steps: float = option(
+        planned(1e5, steps=4e5),
+        "Steps over which the share of random actions falls from 1.",
+        minimum=0,
+    )
+    final_epsilon: float = option(0.1, "The final share of random actions.", minimum=0, maximum=1)
+    polyak_rate: float = option(0.02, "How fast the target follows.", above=0, maximum=1)
+    critic: Network = option(MLP(hidden_sizes=(64, 64), activation="relu"), "Q's hidden layers.")
+    critic_keys: tuple[str, ...] | None = option(None, "Observation entries for Q; or all.")
+
+    def epsilon(self, iteration: jax.Array) -> jax.Array:
+        """The share of random actions."""
+        share = falling_share(self.elapsed(iteration), self.exploration_steps, self.final_epsilon)
+        return jnp.where(iteration < self.warmup_iterations, 1.0, share)
+
+
+class EpsilonGreedy(Policy):
+    """Explores around a greedy policy. Decisions carry the action as `extras` too."""
+
+    greedy: Any
+    epsilon: jax.Array
+
+    def act(self, key: Any, carry: Any, observation: Any, reward: Any) -> Decision:
+        best = self.greedy.act(None, carry, observation, reward).action
+        draws = jax.random.uniform(key, (2,))
+        action = epsilon_greedy(draws, best, self.greedy.action_space.size, self.epsilon)
+        return Decision(action=action, extras=action)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return tuple(self.greedy.batch_shape(observation))
+
+
+def epsilon_greedy(draws: jax.Array, greedy: jax.Array, count: int, epsilon: Any) -> jax.Array:
+    """With probability ε any of `count` actions, and else `greedy`, given two uniform draws."""
+    coin, die = draws
+    return jnp.where(coin < epsilon, (die * count).astype(greedy.dtype), greedy)
+
+
+def of_action(table: jax.Array, action: jax.Array) -> jax.Array:
+    """Each row's entry for its action. Unlike indexing, its gradient needs no scatter."""
+    return table.sum(-1, where=jax.nn.one_hot(action, table.shape[-1], dtype=bool))
