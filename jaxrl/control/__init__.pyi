@@ -9,20 +9,20 @@ from .equations import (
     smoothness_score as smoothness_score,
 )
 from .flows.paths import mean_flow_residual as mean_flow_residual, sample_flow as sample_flow
-from .gorl.decoders import ActionDecoder as ActionDecoder
 from .gorl.algorithm import GoRL as GoRL
+from .gorl.decoders import ActionDecoder as ActionDecoder
+from .mfpo.algorithm import MFPO as MFPO
 from .mfpo.boltzmann import (
     blended_velocity as blended_velocity,
     gaussian_proposal as gaussian_proposal,
     policy_log_weights as policy_log_weights,
 )
 from .mfpo.categorical_values import project_distribution as project_distribution
-from .mfpo.algorithm import MFPO as MFPO
 from .pixels.bisimulation import DBC as DBC, MICo as MICo, SimSR as SimSR
 from .pixels.distances import PAMD as PAMD, MLPDistance as MLPDistance
 from .pixels.pixel_sac import PixelSAC as PixelSAC
+from .ppo.algorithm import PPO as PPO
 from .ppo.memory import GRU as GRU, DeltaMemory as DeltaMemory
 from .ppo.recurrent import RecurrentPPO as RecurrentPPO
-from .ppo.algorithm import PPO as PPO
 from .smoothing.caps import CAPS as CAPS, caps_losses as caps_losses
 from .smoothing.pave import PAVE as PAVE, pave_losses as pave_losses
