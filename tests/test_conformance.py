@@ -89,9 +89,9 @@ class PoisonableReward(LowTokens):
 
     _always = 0.0
 
-    def __call__(self, key, corpus, rows):
+    def __call__(self, key, dataset, rows):
         always = poison_of(self)
-        return super().__call__(key, corpus, rows) + always
+        return super().__call__(key, dataset, rows) + always
 
 
 class CompiledGRPO(jaxrl.GRPO):

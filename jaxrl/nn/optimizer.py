@@ -117,10 +117,3 @@ def _matrices(params: Params) -> Any:
 
 def _apply(stateless: optax.GradientTransformation, updates: Any, params: Params) -> Any:
     return stateless.update(updates, stateless.init(params), params)[0]
-
-
-def remaining_share(algorithm: Any, iteration: jax.Array) -> jax.Array:
-    """The share of the first rate that is left, by `decay_steps` and `final_rate_fraction`."""
-    steps = jnp.asarray(iteration, jnp.float32) * algorithm.steps_per_iteration
-    passed = jnp.where(algorithm.decay_steps > 0, steps / jnp.maximum(algorithm.decay_steps, 1), 0)
-    return jnp.asarray(1 - (1 - algorithm.final_rate_fraction) * jnp.minimum(passed, 1.0))
