@@ -45,10 +45,11 @@ def fingerprint(task):
     return json.loads(json.dumps(fingerprints.of_task(task)))
 
 
-def changes(text, old, new, *, other_jax=False):
+def changes(text, old, new, *, other_jax=False, before=None):
     """What replacing `old` by `new` changes in the task that the text calls `task`."""
     assert old in text
-    before, after = (fingerprint(cell(x).task) for x in (text, text.replace(old, new)))
+    before = dict(before or fingerprint(cell(text).task))
+    after = fingerprint(cell(text.replace(old, new)).task)
     if other_jax:  # It traces every function to other operations.
         before |= {"tracer": "earlier", "traces": dict.fromkeys(before["traces"], "earlier")}
     return comparison.task_changes(before, after)

@@ -7,8 +7,9 @@ import pytest
 from jaxrl import envs
 from jaxrl.core.behaviour import comparison
 from jaxrl.envs.physics.definition import model_digests
-from tests.core.behaviour.notebook import changes, fingerprint
+from tests.core.behaviour.notebook import cell, changes, fingerprint
 
+pytestmark = pytest.mark.usefixtures("unoptimized_programs")
 MODEL = """
 <mujoco>
   <option cone="pyramidal" impratio="1"/>
@@ -46,6 +47,11 @@ task = envs.make(definition)
 """
 
 
+@pytest.fixture(scope="module")
+def before():
+    return fingerprint(cell(TASK).task)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "array"),
     [
@@ -59,8 +65,8 @@ task = envs.make(definition)
         ('qpos="0.1"', 'qpos="0.2"', "key_qpos"),
     ],
 )
-def test_an_edit_of_the_model_is_named(old, new, array):
-    (message,) = changes(TASK, old, new)
+def test_an_edit_of_the_model_is_named(old, new, array, before):
+    (message,) = changes(TASK, old, new, before=before)
     assert message.startswith("the model has changed in: ")
     assert array in message.partition(": ")[2].split(", ")
 
@@ -74,12 +80,12 @@ def test_an_edit_of_the_model_is_named(old, new, array):
         ("pose(0.02)", "pose(0.03)", "start.noise: 0.02 -> 0.03"),
     ],
 )
-def test_an_edit_of_its_functions_is_named(old, new, message, other_jax):
-    assert changes(TASK, old, new, other_jax=other_jax)[0] == message
+def test_an_edit_of_its_functions_is_named(old, new, message, other_jax, before):
+    assert changes(TASK, old, new, other_jax=other_jax, before=before)[0] == message
 
 
-def test_reading_the_state_before_and_not_after_is_a_change():
-    found = changes(TASK, "after.qpos", "before.qpos")
+def test_reading_the_state_before_and_not_after_is_a_change(before):
+    found = changes(TASK, "after.qpos", "before.qpos", before=before)
     assert found[-1] == "the task computes something else for: reward"
 
 
