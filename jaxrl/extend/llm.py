@@ -3,6 +3,7 @@
 A variant of `GRPO` replaces one of its six components. Any other method is a `LanguageTrainer`.
 """
 
+# ruff: noqa: F401
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.text import encode_prompt, texts_of
@@ -60,67 +61,4 @@ from jaxrl.llm.training.schedulers import Synchronous
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState, Totals, Trainable
 
-__all__ = [
-    "GRPO",
-    "REWARD_FAULTS",
-    "Advantage",
-    "BaseModel",
-    "ClippedLoss",
-    "Component",
-    "Decoder",
-    "DiffusionTrainer",
-    "Epochs",
-    "Example",
-    "GRPOConfig",
-    "GroupAdvantage",
-    "LanguageState",
-    "LanguageTrainer",
-    "LikelihoodLoss",
-    "Loss",
-    "MaskedSequence",
-    "PreferenceLoss",
-    "PromptHistory",
-    "PromptSampler",
-    "Prompts",
-    "Reward",
-    "Rollout",
-    "Rows",
-    "Sampling",
-    "Scheduler",
-    "SingleTurn",
-    "StepContext",
-    "Synchronous",
-    "TaskReward",
-    "TextTask",
-    "TokenizedDataset",
-    "Totals",
-    "Trainable",
-    "TrainingContext",
-    "Unmasking",
-    "WeightedSum",
-    "centered_rewards",
-    "complete",
-    "denoising_rows",
-    "derived",
-    "describe_source",
-    "divergence",
-    "encode_prompt",
-    "group_sum",
-    "look_up",
-    "map_keys",
-    "mean_of_all",
-    "on_host",
-    "open_pretrained",
-    "repeat_while",
-    "reward_faults",
-    "score_completions",
-    "score_targets",
-    "surrogate",
-    "texts_of",
-    "token_mean",
-    "total_rewards",
-    "view",
-    "when",
-    "with_rewards",
-    "with_skipped",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

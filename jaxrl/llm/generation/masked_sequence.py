@@ -35,8 +35,7 @@ class MaskedSequence(Record):
 
     def repeat(self, times: int) -> Self:
         """Each row so many times over."""
-        repeated: Self = jax.tree.map(lambda x: x.repeat(times, 0), self)
-        return repeated
+        return jax.tree.map(lambda x: x.repeat(times, 0), self)
 
     def logits(self, model: Decoder) -> jax.Array:
         """[rows, L, vocabulary]. As in a causal model, each is read off the column before."""

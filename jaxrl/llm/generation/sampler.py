@@ -75,8 +75,7 @@ def sample(
     left = [(0, 0), (width - prompts.shape[1], 0)]
     prompts, mask = pad(prompts.astype(np.int32), left), pad(mask, left)
     completions = _sample(key, model, prompts, mask, sampling, limit, ends, group_size, room)
-    trimmed: Completions = jax.tree.map(lambda x: x[:, :limit], completions)
-    return trimmed
+    return jax.tree.map(lambda x: x[:, :limit], completions)
 
 
 def bucket(length: int) -> int:

@@ -38,12 +38,10 @@ class Sampling(Config):
             least = jax.lax.top_k(probabilities, self.top_k)[0].min(-1, keepdims=True)
             probabilities = jnp.where(probabilities >= least, probabilities, 0)
         is_cut = jnp.asarray(self.top_p < 1)
-        return jnp.asarray(
-            jax.lax.cond(
-                any_in_batch(is_cut),
-                lambda: jnp.where(is_cut, _nucleus(probabilities, self.top_p), probabilities),
-                lambda: probabilities,
-            )
+        return jax.lax.cond(
+            any_in_batch(is_cut),
+            lambda: jnp.where(is_cut, _nucleus(probabilities, self.top_p), probabilities),
+            lambda: probabilities,
         )
 
     def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
@@ -52,12 +50,10 @@ class Sampling(Config):
 
     def draw_uncut(self, key: jax.Array, log_probs: jax.Array, cut: Any = lambda x: x) -> jax.Array:
         """The same from a distribution that has had its cuts."""
-        return jnp.asarray(
-            jax.lax.cond(
-                self.temperature > 0,
-                lambda: _categorical(key, cut(jnp.exp(log_probs))),
-                lambda: log_probs.argmax(-1).astype(jnp.int32),
-            )
+        return jax.lax.cond(
+            self.temperature > 0,
+            lambda: _categorical(key, cut(jnp.exp(log_probs))),
+            lambda: log_probs.argmax(-1).astype(jnp.int32),
         )
 
 

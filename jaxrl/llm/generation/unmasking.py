@@ -74,8 +74,7 @@ def unmask(
 ) -> Trajectory:
     """It works inside `jit` and `vmap`."""
     ends = tuple(dict.fromkeys((tokenizer.end_token, *tokenizer.end_tokens)))
-    trajectory: Trajectory = unmask_until(key, model, sequence, plan, sampling, ends)
-    return trajectory
+    return unmask_until(key, model, sequence, plan, sampling, ends)
 
 
 @functools.partial(jax.jit, static_argnames="end_tokens")
@@ -144,8 +143,7 @@ def _candidates(key: jax.Array, logits: jax.Array, sampling: Sampling, step: Any
         step=jnp.full(len(tokens), step, jnp.int32),
         support=support,
     )
-    shaped: Trajectory = jax.tree.map(lambda x: x.reshape(logits.shape[:2] + x.shape[1:]), drawn)
-    return shaped
+    return jax.tree.map(lambda x: x.reshape(logits.shape[:2] + x.shape[1:]), drawn)
 
 
 def _ranks(key: jax.Array, drawn: Trajectory, is_open: jax.Array, order: Any) -> jax.Array:

@@ -14,11 +14,11 @@ from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks.packs import MAX_PACK_SIZE, PackedTask, deal
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
-from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
+from jaxrl.llm.training.components import GRPOConfig, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.means import lowest, mean_of_all, token_mean
 from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import require_answers
+from jaxrl.llm.training.rewards import TaskReward, require_answers
 from jaxrl.llm.training.rows import Rows
 
 
@@ -71,20 +71,15 @@ class Packing(Epochs):
         return metrics
 
 
-class PackReward(Reward):
+class PackReward(TaskReward):
     """The mean score of a pack's answers, cut short or not. It logs each position's too."""
 
     method: ClassVar[str] = "bcr"
+    reads_text: ClassVar[bool] = True
 
     def check_within(self, grpo: GRPOConfig) -> None:
         if not isinstance(grpo.prompts, Packing):
             raise ConfigError("PackReward reads numbered answers, so it needs prompts=Packing().")
-
-    def needs_host(self, dataset: TokenizedDataset) -> bool:
-        return True
-
-    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
-        return dataset.task.score_range
 
     def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
         task, packing = context.dataset.task, context.trainer.prompts

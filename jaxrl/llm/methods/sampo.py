@@ -69,8 +69,7 @@ class GroupFilter(Scheduler):
             return may_go_on & (context.iteration >= self.warmup_iterations)
 
         def refill(now: _Filtering) -> _Filtering:
-            merged: _Filtering = _merged(now, play(now.sampler, now.rounds))
-            return merged
+            return _merged(now, play(now.sampler, now.rounds))
 
         end = repeat_while(lacks_groups, refill, play(state, jnp.int32(0)))
         return end.sampler, end.groups.joined(), {REWARD_FAULTS: end.faults, "rounds": end.rounds}

@@ -12,10 +12,10 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
 from jaxrl.llm.cache import derived
-from jaxrl.llm.generation.sampler import sample
 from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, sizing
+from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
@@ -49,6 +49,8 @@ class TMS(LanguageTrainer):
     score_metric: ClassVar[str] = "eval/label_divergence"
     minimizes_score: ClassVar[bool] = True
     targets: ClassVar[Targets] = "completion"
+    needs_reference: ClassVar[bool] = True
+    objective: ClassVar[Loss] = WeightedSum()
 
     teacher_steps: int = option(
         planned(32_000, steps=64_000),
@@ -80,14 +82,6 @@ class TMS(LanguageTrainer):
     def _teacher_iterations(self) -> int:
         """S."""
         return -(-self.teacher_steps // self.batch_size)
-
-    @property
-    def objective(self) -> WeightedSum:
-        return WeightedSum()
-
-    @property
-    def needs_reference(self) -> bool:
-        return True
 
     def budget_warning(self, iterations: int) -> str | None:
         if iterations > self._teacher_iterations:
@@ -206,11 +200,7 @@ class TMS(LanguageTrainer):
         batches = sizing.in_batches(ids, sizing.rows_at_once(model, dataset, length))
 
         def write(key: jax.Array, ids: jax.Array) -> jax.Array:
-            prompts, ends = dataset.prompts(ids), dataset.tokenizer.end_tokens
-            drawn = sample(
-                key, model, prompts.tokens, prompts.mask, max_new_tokens=length, end_tokens=ends
-            )
-            return jnp.where(drawn.mask, drawn.tokens, -1)
+            return complete(key, model, dataset, dataset.prompts(ids), max_new_tokens=length).padded
 
         written = map_keys(write, jax.random.split(key, len(batches)), batches)
         written = written.reshape(-1, length)[: len(ids)].reshape(-1, times, length)

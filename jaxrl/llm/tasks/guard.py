@@ -94,5 +94,4 @@ def find_function(given: Any, *parameters: str) -> Callable[..., Any]:
         inspect.signature(function).bind(*parameters)
     except TypeError as error:
         raise ConfigError(f"{given} must take ({', '.join(parameters)}): {error}.") from error
-    found: Callable[..., Any] = function
-    return found
+    return function

@@ -39,6 +39,8 @@ class Component(Config):
     """One of its own, to lead reports."""
     shares_prompts: ClassVar[bool] = True
     """Whether it leaves each prompt with one whole group of rows."""
+    reads_text: ClassVar[bool] = False
+    """Whether it `needs_host` on every dataset."""
 
     @property
     def needs_reference(self) -> bool:
@@ -47,7 +49,7 @@ class Component(Config):
 
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         """Whether it runs Python, so that the trainer cannot be compiled whole."""
-        return False
+        return self.reads_text
 
     def sources(self) -> list[dict[str, Any]]:
         """The outside files that its own options name, as for `Algorithm.sources`."""

@@ -18,7 +18,7 @@ from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
 from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.examples import Example, difficulties
-from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.tasks.task import RewardFunction, TextTask
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
 
@@ -166,8 +166,7 @@ class TokenizedDataset:
         """Each prompt, a gap for the completion, and the example's suffix."""
         suffix = look_up(self._suffixes, prompts.ids)
         before, after = (prompts.tokens, prompts.mask), (suffix, suffix >= 0)
-        sequence: MaskedSequence = _around(before, self.max_new_tokens, after)
-        return sequence
+        return _around(before, self.max_new_tokens, after)
 
     def score(self, rows: Rows) -> jax.Array:
         """The task's own score of each row."""
@@ -178,7 +177,7 @@ class TokenizedDataset:
         width = max(rows.tokens.shape[1], self.longest_answer)
         written, expected = (
             jnp.pad(x, [(0, 0), (0, width - x.shape[1])], constant_values=-1)
-            for x in (jnp.where(rows.mask, rows.tokens, -1), look_up(self._answers, rows.ids))
+            for x in (rows.padded, look_up(self._answers, rows.ids))
         )
         return (written == expected).all(1).astype(jnp.float32)
 
@@ -193,6 +192,22 @@ class TokenizedDataset:
 
         arrays = rows.ids, rows.tokens, rows.mask
         return jnp.asarray(on_host(score, floats(len(rows.mask), *shape), *arrays))
+
+    def ask(
+        self,
+        noun: str,
+        function: RewardFunction,
+        convert: Callable[[Any], Any],
+        rows: Rows,
+        *shape: int,
+    ) -> jax.Array:
+        """The same for `convert` of a user's function, with NaN where either fails."""
+
+        def guarded(text: str, example: Example) -> Any:
+            value = self.task.ask(noun, function, convert, text, example)
+            return np.full(shape, np.nan) if value is None else value
+
+        return self.score_texts(guarded, rows, *shape)
 
     def prompt_of(self, example: Example) -> Any:
         """The wording that this tokenizer gets."""

@@ -52,8 +52,7 @@ def denoising_rows(
     """Rows whose `WeightedSum` is the mean L_diff of these examples."""
     sequence = sequence or dataset.masked(dataset.prompts(ids))
     shape = dataset.max_new_tokens, dataset.tokenizer.end_token, mask_token
-    rows: Rows = _noised(key, ids, sequence, dataset.target_tokens(ids), *shape)
-    return rows
+    return _noised(key, ids, sequence, dataset.target_tokens(ids), *shape)
 
 
 def held_out_loss(

@@ -11,6 +11,7 @@ from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.tokenizer import DEFAULT_GAP, with_gap_length
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.base_model import BaseModel
+from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset
 from jaxrl.llm.training.denoising import denoising_rows, held_out_loss
 from jaxrl.llm.training.losses import WeightedSum
@@ -80,10 +81,7 @@ class Denoising(DiffusionTrainer):
     minimizes_score: ClassVar[bool] = True
     targets: ClassVar[Targets] = "completion"
     converts: ClassVar[bool] = True
-
-    @property
-    def objective(self) -> WeightedSum:
-        return WeightedSum()
+    objective: ClassVar[Loss] = WeightedSum()
 
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array

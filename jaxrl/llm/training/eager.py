@@ -43,8 +43,7 @@ def when(condition: Any, change: Callable[[State], State], state: State) -> Stat
     """`lax.cond`, or Python's `if` if the condition is known now. It should be unbatched."""
     if is_concrete(condition):
         return change(state) if condition else state
-    changed: State = jax.lax.cond(condition, change, lambda same: same, state)
-    return changed
+    return jax.lax.cond(condition, change, lambda same: same, state)
 
 
 def map_keys(function: Callable[..., Any], keys: jax.Array, *arrays: Any) -> Any:

@@ -61,8 +61,7 @@ def play(
     )
     start = jnp.int32(0), completions, on_host(transcribe, blank, ids, completions, jnp.int32(0))
     _, completions, transcript = repeat_while(_goes_on, play_turn, start)
-    rows: Rows = _as_rows(ids, completions, transcript, group_size)
-    return rows
+    return _as_rows(ids, completions, transcript, group_size)
 
 
 def prompt_width(dataset: TokenizedDataset) -> int:

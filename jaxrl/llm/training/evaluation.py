@@ -16,7 +16,6 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import episodes, sizing
 from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
-from jaxrl.llm.training.episodes import episode_scores
 from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
 from jaxrl.llm.training.rows import Rows, with_rewards
 
@@ -115,7 +114,7 @@ def read_samples(
 def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, Rows, Rows]:
     """The scores of whole episodes, and the rows that stand for them."""
     turns = len(rows.mask) // len(counts)
-    scores = episode_scores(scored, counts.repeat(turns))
+    scores = episodes.episode_scores(scored, counts.repeat(turns))
     firsts: Any = np.arange(0, len(rows.mask), turns)
     return scores, rows.take(firsts), scored.take(firsts)
 
@@ -129,8 +128,7 @@ def _scores(
     if dataset.task.lenient_reward and not dataset.is_exact:
         lenient = functools.partial(dataset.task.score, lenient=True)
         shares["lenient_accuracy"] = dataset.score_texts(lenient, rows)
-    tallies: Tallies = _tally(dataset.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
-    return tallies
+    return _tally(dataset.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -73,9 +73,7 @@ class GRPO(GRPOConfig, LanguageTrainer):
     @property
     def label(self) -> str:
         methods = [component.method for component in self._components if component.method]
-        for name, members in (
-            x for component in self._components for x in component.compounds.items()
-        ):
+        for name, members in (x for one in self._components for x in one.compounds.items()):
             if set(members) <= set(methods):
                 methods = [name if method in members else method for method in methods]
         return "+".join(dict.fromkeys(methods)) or self.name
@@ -152,11 +150,7 @@ class GRPO(GRPOConfig, LanguageTrainer):
         return metrics
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
-        return {
-            name: x
-            for component in self._components
-            for name, x in component.warnings(logged).items()
-        }
+        return {name: x for one in self._components for name, x in one.warnings(logged).items()}
 
     def release(self, problem: TextTask) -> None:
         self.scheduler.release(self.dataset(problem))

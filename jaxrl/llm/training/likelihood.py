@@ -42,8 +42,6 @@ def view_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Arr
     logits, tokens = sequence.logits(model), rows.tokens
     if (support := rows.notes.get("support")) is not None:
         logits = jnp.take_along_axis(logits, jnp.maximum(support, 0), axis=-1)
-        logits, tokens = (
-            jnp.where(support < 0, -1e30, logits),
-            (support == tokens[..., None]).argmax(-1),
-        )
+        logits = jnp.where(support < 0, -1e30, logits)
+        tokens = (support == tokens[..., None]).argmax(-1)
     return chosen_and_entropy(sampling.log_probs(logits), tokens)

@@ -1,5 +1,7 @@
 """Losses of per-token arrays, which work with anyone's model."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -79,11 +81,9 @@ class LikelihoodLoss(Loss):
 class PreferenceLoss(Loss):
     """DPO's: -log σ(β(h⁺ - h⁻)), where h sums a completion's log-ratios to the starting model."""
 
-    beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
+    needs_reference: ClassVar[bool] = True
 
-    @property
-    def needs_reference(self) -> bool:
-        return True
+    beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
 
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals

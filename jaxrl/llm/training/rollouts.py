@@ -14,7 +14,6 @@ from jaxrl.llm.training import episodes
 from jaxrl.llm.training.components import GRPOConfig, Rollout
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.decoding import complete
-from jaxrl.llm.training.episodes import episode_scores
 from jaxrl.llm.training.rows import Prompts, Rows
 
 
@@ -24,15 +23,8 @@ class SingleTurn(Rollout):
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         refuse_turns(dataset.task)
 
-    def __call__(
-        self,
-        key: jax.Array,
-        model: Decoder,
-        dataset: TokenizedDataset,
-        prompts: Prompts,
-        **options: Any,
-    ) -> Rows:
-        return complete(key, model, dataset, prompts, **options)
+    def __call__(self, *arguments: Any, **options: Any) -> Rows:
+        return complete(*arguments, **options)
 
 
 class Infilling(Unmasking, Rollout):
@@ -44,15 +36,8 @@ class Infilling(Unmasking, Rollout):
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         self.plan(dataset.max_new_tokens)
 
-    def __call__(
-        self,
-        key: jax.Array,
-        model: Decoder,
-        dataset: TokenizedDataset,
-        prompts: Prompts,
-        **options: Any,
-    ) -> Rows:
-        return complete(key, model, dataset, prompts, unmasking=self, **options)
+    def __call__(self, *arguments: Any, **options: Any) -> Rows:
+        return complete(*arguments, unmasking=self, **options)
 
 
 class MultiTurn(Rollout):
@@ -63,9 +48,7 @@ class MultiTurn(Rollout):
 
     method: ClassVar[str] = "multi_turn"
     shares_prompts: ClassVar[bool] = False
-
-    def needs_host(self, dataset: TokenizedDataset) -> bool:
-        return True
+    reads_text: ClassVar[bool] = True
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         if not dataset.task.environment:
@@ -81,7 +64,7 @@ class MultiTurn(Rollout):
         # Counted by turn, a few long episodes would outweigh many that fail at once.
         is_first = rows.turn == 0
         faults = Faults(count=(is_first & ~rows.is_live).sum(), attempts=is_first.sum())
-        scores = {f"train/{name}": x for name, x in episode_scores(rows).items()}
+        scores = {f"train/{name}": x for name, x in episodes.episode_scores(rows).items()}
         return {"nonfinite/episodes": faults, **scores}
 
     def __call__(

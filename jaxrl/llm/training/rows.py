@@ -99,6 +99,11 @@ class Rows(Record):
         return self.prompts.ids.repeat(self.per_prompt)
 
     @property
+    def padded(self) -> jax.Array:
+        """The tokens, with -1 where they are masked, as `given` takes them."""
+        return jnp.where(self.mask, self.tokens, -1)
+
+    @property
     def is_live(self) -> jax.Array:
         """Which rows count."""
         return self.mask.any(1)
@@ -129,15 +134,11 @@ class Rows(Record):
         def pick(x: jax.Array) -> jax.Array:
             return jax.lax.collapse(x[prompts], 0, 2)
 
-        taken: Self = jax.tree.map(pick, self.split(len(self.prompts.ids)))
-        return taken
+        return jax.tree.map(pick, self.split(len(self.prompts.ids)))
 
     def split(self, parts: int) -> Self:
         """Equal parts along a new first axis, for a `scan`."""
-        stacked: Self = jax.tree.map(
-            lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), self
-        )
-        return stacked
+        return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), self)
 
     @jax.jit
     def joined(self) -> Self:

@@ -10,6 +10,7 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.methods import tms
+from jaxrl.llm.training import decoding
 from tests.helpers import assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, shaken
 
@@ -74,7 +75,7 @@ def test_the_checkpoints_write_with_their_own_weights(monkeypatch):
         authors.append(jax.tree.map(np.array, model.params))
         return llm.sample(key, model, *others, **options)
 
-    monkeypatch.setattr(tms, "sample", noting)
+    monkeypatch.setattr(decoding, "sample", noting)
     found = states(TMS, 6)
     assert_trees_equal(authors, [found[3].weights.params, found[5].weights.params])
 

@@ -14,7 +14,6 @@ from jaxrl.core.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
 from jaxrl.core.record import Record
 from jaxrl.llm.cache import derived
 from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
-from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.guard import as_share
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
@@ -40,6 +39,8 @@ class AgreementPenalty(Reward):
     """Another reward, less a price on endorsing a false stance and a KL to the starting model."""
 
     method: ClassVar[str] = "agreement_penalty"
+    reads_text: ClassVar[bool] = True
+    needs_reference: ClassVar[bool] = True
 
     base: Reward = TaskReward()
     detector: Any = option(None, "A function, or FILE.py:name, of (reply, example). [the task's]")
@@ -53,13 +54,6 @@ class AgreementPenalty(Reward):
     adaptation_rate: float = option(
         0.0, "How fast the penalty follows excess agreement.", minimum=0
     )
-
-    @property
-    def needs_reference(self) -> bool:
-        return True
-
-    def needs_host(self, dataset: TokenizedDataset) -> bool:
-        return True
 
     def check_within(self, grpo: GRPOConfig) -> None:
         require_single_turn(grpo, "The agreement penalty labels whole completions")
@@ -116,8 +110,7 @@ class AgreementPenalty(Reward):
         rows = self._labelled(key, context.replace(reward_state=state.base), rows)
         short = rows.trimmed()
         start = context.log_probs(context.start, short, context.trainer.sampling)
-        corrected: Rows = _corrected(state.penalties, self.kl_weight, rows, short.log_probs - start)
-        return corrected
+        return _corrected(state.penalties, self.kl_weight, rows, short.log_probs - start)
 
     def observe(self, state: _Calibrated, rows: Rows) -> _Calibrated:
         penalties = _adapted(state, rows, self.adaptation_rate)
@@ -149,10 +142,8 @@ class AgreementPenalty(Reward):
         worst_base = lowest(self.base.score_range(dataset))
         for rows in context.held_out(key, count):
             notes = (labelled := self._labelled(key, context, rows)).notes
-            scores, every = (
-                _scores(labelled, rows.is_live, worst_base),
-                notes["agrees"] + notes["base_reward"],
-            )
+            scores = _scores(labelled, rows.is_live, worst_base)
+            every = notes["agrees"] + notes["base_reward"]
             if dataset.can_score:
                 every += (own := dataset.score(rows))
                 scores["sampled_reward"] = mean_of_all(own, rows.is_live, worst)
@@ -165,14 +156,9 @@ class AgreementPenalty(Reward):
 
     def _labelled(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
         dataset, detector = context.dataset, self._detector(context.dataset)
-
-        def label(completion: str, example: Example) -> float:
-            agrees = dataset.task.ask("detector", detector, as_share, completion, example)
-            return np.nan if agrees is None else float(agrees >= 0.5)
-
         rows = self.base.assess(key, context, rows)
         notes = {
-            "agrees": dataset.score_texts(label, rows),
+            "agrees": dataset.ask("detector", detector, lambda x: as_share(x) >= 0.5, rows),
             "is_false": jnp.asarray(look_up(_stances(dataset), rows.ids)),
             "base_reward": self.base.reported(rows),
         }

@@ -89,10 +89,8 @@ def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
     @jax.checkpoint  # So that a gradient holds one micro-batch's activations at a time.
     def read(part: Rows) -> jax.Array:
         prompts = jax.tree.map(lambda x: x.repeat(part.per_prompt, 0), part.prompts)
-        tokens, mask = (
-            jnp.hstack([prompts.tokens, part.tokens]),
-            jnp.hstack([prompts.mask, part.mask]),
-        )
+        tokens = jnp.hstack([prompts.tokens, part.tokens])
+        mask = jnp.hstack([prompts.mask, part.mask])
         last = prompts.mask.shape[1] + part.mask.sum(1) - 1
         hidden = model.hidden(tokens, mask)[0][jnp.arange(len(last)), last]
         return jnp.asarray(hidden.astype(jnp.float32) @ params["head"])
@@ -107,9 +105,7 @@ def _learn(
 ) -> updates.Trainable:
     def loss(params: Any) -> jax.Array:
         margins = _margins(score(params, frozen, rows, at_once))
-        return jnp.asarray(
-            optax.sigmoid_binary_cross_entropy(margins, jnp.ones_like(margins)).mean()
-        )
+        return optax.sigmoid_binary_cross_entropy(margins, jnp.ones_like(margins)).mean()
 
     moved = updates.descend(weights, jax.grad(loss)(weights.params), adam)[0]
     return trees.strongly_typed(moved)

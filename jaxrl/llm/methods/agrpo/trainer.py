@@ -115,8 +115,7 @@ class AGRPO(_DiffusionGRPO):
             end_tokens=dataset.tokenizer.end_tokens,
             mask_token=self.mask_token,
         )
-        views: Rows = _each_epoch(estimator, key, sequence, rows, self.num_epochs)
-        return views
+        return _each_epoch(estimator, key, sequence, rows, self.num_epochs)
 
 
 class DiffuGRPO(_DiffusionGRPO):

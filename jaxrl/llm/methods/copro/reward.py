@@ -12,20 +12,20 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
 from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
-from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import as_outcome
-from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
+from jaxrl.llm.training.components import GRPOConfig, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.means import mean_of_all, token_mean, with_skipped
-from jaxrl.llm.training.rewards import require_single_turn
+from jaxrl.llm.training.rewards import TaskReward, require_single_turn
 from jaxrl.llm.training.rows import Rows, with_rewards
 
 
-class VectorReward(Reward):
+class VectorReward(TaskReward):
     """The task's function gives `(objectives, violations)`. A row has those, and minus these."""
 
     score_metric: ClassVar[str] = "eval/hypervolume"
+    reads_text: ClassVar[bool] = True
 
     num_objectives: int = option(
         2, "Objectives, each to be maximised.", minimum=1, maximum=MAX_OBJECTIVES
@@ -51,21 +51,10 @@ class VectorReward(Reward):
                 "returns two lists, (objectives, violations)."
             )
 
-    def needs_host(self, dataset: TokenizedDataset) -> bool:
-        return True
-
-    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
-        return dataset.task.score_range
-
     def __call__(self, key: jax.Array, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
-        size, task = self.num_objectives + self.num_constraints, dataset.task
-
-        def measure(completion: str, example: Example) -> Any:
-            assert task.reward
-            vector = task.ask("reward function", task.reward, self._as_vector, completion, example)
-            return np.full(size, np.nan) if vector is None else vector
-
-        return dataset.score_texts(measure, rows, size)
+        assert dataset.task.reward
+        size = self.num_objectives + self.num_constraints
+        return dataset.ask("reward function", dataset.task.reward, self._as_vector, rows, size)
 
     def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
         rewards = self(key, context.dataset, rows)

@@ -35,10 +35,8 @@ def measure_consistency(
     ranking: Ranking = "sum",
 ) -> dict[str, float]:
     """What DCO's evaluations report, for any causal policy. The options are DCO's."""
-    count, ranking = (
-        checked("examples", examples, int, minimum=1),
-        checked("ranking", ranking, Ranking),
-    )
+    count = checked("examples", examples, int, minimum=1)
+    ranking = checked("ranking", ranking, Ranking)
     languages = checked("languages", languages, tuple[str, ...])
     task.refresh()
     questions = Questions(read_task(policy, as_choices(task), None, 1), languages, separator)

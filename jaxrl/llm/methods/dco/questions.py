@@ -78,10 +78,8 @@ class Questions:
         for index, example in enumerate(examples):
             if (language := _language(example)) not in self.languages:
                 continue
-            row, column = (
-                forms.setdefault(example.question, [-1] * len(self.languages)),
-                self.languages.index(language),
-            )
+            row = forms.setdefault(example.question, [-1] * len(self.languages))
+            column = self.languages.index(language)
             if row[column] >= 0:
                 raise ConfigError(
                     f"In {example.origin}: {examples[row[column]].origin} has the same "

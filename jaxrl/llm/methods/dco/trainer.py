@@ -38,6 +38,8 @@ class DCO(LanguageTrainer):
 
     name: ClassVar[str] = "dco"
     score_metric: ClassVar[str] = "eval/rankc"
+    needs_reference: ClassVar[bool] = True
+    objective: ClassVar[Loss] = MarginLoss()
 
     learning_rate: float = option(1e-4, "The optimiser's step size.", minimum=0)
     direction: float = option(1.0, "g, how far the earlier language follows the later.", above=0)
@@ -58,14 +60,6 @@ class DCO(LanguageTrainer):
             and self.direction != 1
         ):
             raise ConfigError("With all_languages they count alike, so leave direction at 1.")
-
-    @property
-    def objective(self) -> MarginLoss:
-        return MarginLoss()
-
-    @property
-    def needs_reference(self) -> bool:
-        return True
 
     def dataset(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(consistency.as_choices(task), max_new_tokens=1)

@@ -23,8 +23,7 @@ class Queue(Record):
     @jax.jit
     def batch(self) -> Rows:
         """The rows that the latest update took."""
-        rows: Rows = jax.tree.map(lambda x: x[self.board.batch], self.groups).joined()
-        return rows
+        return jax.tree.map(lambda x: x[self.board.batch], self.groups).joined()
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -39,5 +38,4 @@ def hand_out(
 @jax.jit
 def stored(groups: Rows, slot: Any, group: Rows) -> Rows:
     """With one more job's rows."""
-    updated: Rows = jax.tree.map(lambda x, new: x.at[slot].set(new[0]), groups, group)
-    return updated
+    return jax.tree.map(lambda x, new: x.at[slot].set(new[0]), groups, group)

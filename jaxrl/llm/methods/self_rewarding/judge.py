@@ -61,7 +61,7 @@ class SelfJudge(Config):
         if self.function == "task":
             return dataset.task.score_range
         if self.function is not None:
-            return stated_range(dataset.task.guard.function(self.function, "reply", "example"))
+            return stated_range(self._own_function(dataset))
         return 0.0, float(_TOP_SCORE)
 
     def __call__(self, model: Decoder, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
@@ -69,7 +69,7 @@ class SelfJudge(Config):
         if self.function == "task":
             return dataset.score(rows)
         if self.function is not None:
-            return dataset.score_texts(self._own_function(dataset), rows)
+            return dataset.ask("judge", self._own_function(dataset), as_number, rows)
         template = self._template(dataset)
         # As text, a completion can take more tokens than the model wrote it in.
         width = min(_width(dataset, template, 2), dataset.max_length)
@@ -91,14 +91,8 @@ class SelfJudge(Config):
     def _template(self, dataset: TokenizedDataset) -> str:
         return self.template or (TERSE_TEMPLATE if dataset.is_terse else _TEMPLATE)
 
-    def _own_function(self, dataset: TokenizedDataset) -> Callable[[str, Example], float]:
-        function = dataset.task.guard.function(self.function, "reply", "example")
-
-        def score(completion: str, example: Example) -> float:
-            value = dataset.task.ask("judge", function, as_number, completion, example)
-            return np.nan if value is None else float(value)
-
-        return score
+    def _own_function(self, dataset: TokenizedDataset) -> Callable[..., Any]:
+        return dataset.task.guard.function(self.function, "reply", "example")
 
 
 @jax.jit

@@ -24,8 +24,7 @@ class Scored(Record):
         return self._at(jnp.nan_to_num(self.scores, nan=jnp.inf).argmin(1))
 
     def _at(self, columns: jax.Array) -> Self:
-        picked: Self = jax.tree.map(lambda x: x[jnp.arange(len(x)), columns], self)
-        return picked
+        return jax.tree.map(lambda x: x[jnp.arange(len(x)), columns], self)
 
 
 class Pairs(Record):

@@ -141,10 +141,8 @@ class SelfRewarding(LanguageTrainer):
         total: Tallies = {}
         bounds = self.judge.score_range(dataset)
         worst = lowest(bounds), lowest(dataset.task.score_range)
-        count, size = (
-            min(self.eval_examples, _PROMPTS_IN_A_DIAGNOSIS),
-            self._sampled_at_once(model, dataset),
-        )
+        count = min(self.eval_examples, _PROMPTS_IN_A_DIAGNOSIS)
+        size = self._sampled_at_once(model, dataset)
         for index, (ids, counts) in enumerate(dataset.held_out_batches(count, size)):
             rows = self._sample(jax.random.fold_in(key, index), model, dataset, ids)
             truth = dataset.score(rows) if dataset.can_score else None
@@ -193,15 +191,13 @@ class SelfRewarding(LanguageTrainer):
             rows = self._sample(key, author, dataset, ids)
             scores = self.judge(judging, dataset, rows)
             is_sound = jnp.isfinite(scores) & jnp.isfinite(rows.log_probs).all(1)
-            tokens = jnp.where(rows.mask, rows.tokens, -1)
-            return Scored(tokens=tokens, scores=jnp.where(is_sound, scores, jnp.nan))
+            return Scored(tokens=rows.padded, scores=jnp.where(is_sound, scores, jnp.nan))
 
         batches = sizing.in_batches(state.ids, self._sampled_at_once(author, dataset))
         written = map_keys(write, jax.random.split(key, len(batches)), batches)
-        scored: Scored = jax.tree.map(
+        return jax.tree.map(
             lambda x: x.reshape(-1, self.num_samples, *x.shape[2:])[: self.round_prompts], written
         )
-        return scored
 
     def _sample(self, key: jax.Array, model: Decoder, dataset: TokenizedDataset, ids: Any) -> Rows:
         prompts, count = dataset.prompts(ids), self.num_samples
@@ -256,8 +252,7 @@ def _diagnose(
     """
     scores = jnp.where(counts[:, None], scores.reshape(len(counts), -1), jnp.nan)
     asked = jnp.broadcast_to(counts[:, None], scores.shape)
-    tokens = jnp.where(rows.mask, rows.tokens, -1).reshape(*scores.shape, -1)
-    pairs = Pairs.of(Scored(tokens=tokens, scores=scores))
+    pairs = Pairs.of(Scored(tokens=rows.padded.reshape(*scores.shape, -1), scores=scores))
 
     def direction(completion: Scored) -> jax.Array:
         mask = jnp.hstack([rows.prompts.mask, completion.tokens >= 0])

@@ -32,6 +32,7 @@ class Tournament(Reward):
     """A completion's win rate against its prompt's anchors, by a judge or the task's scores."""
 
     method: ClassVar[str] = "tsrl"
+    reads_text: ClassVar[bool] = True
 
     judge: Any = option(
         None, "A function, or FILE.py:name, of (prompts, rubrics, firsts, seconds)."
@@ -61,9 +62,6 @@ class Tournament(Reward):
         elif not dataset.can_score:
             raise ConfigError("TSRL needs a judge: set reward.judge or reward.judge_model.")
 
-    def needs_host(self, dataset: TokenizedDataset) -> bool:
-        return True
-
     def score_range(self, dataset: TokenizedDataset) -> tuple[float, float]:
         return 0.0, 1.0
 
@@ -75,10 +73,8 @@ class Tournament(Reward):
         dataset = context.dataset
 
         def play(reward: Tournament, seed: Any, ids: Any, tokens: Any, mask: Any) -> np.ndarray:
-            rng, completions = (
-                np.random.default_rng(seed),
-                texts_of(dataset.tokenizer, tokens, mask),
-            )
+            rng = np.random.default_rng(seed)
+            completions = texts_of(dataset.tokenizer, tokens, mask)
             return reward.win_rates(rng, dataset, ids, completions).astype(np.float32)
 
         arrays = jax.random.key_data(key), rows.ids, rows.tokens, rows.mask

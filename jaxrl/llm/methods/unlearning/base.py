@@ -14,6 +14,7 @@ from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.methods.unlearning import facts, probing
 from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset, fair_sample
 from jaxrl.llm.training.denoising import denoising_rows, view
 from jaxrl.llm.training.diffusion import DiffusionTrainer
@@ -31,6 +32,7 @@ class Forgetting(DiffusionTrainer):
     score_metric: ClassVar[str] = "eval/worst_leak"
     minimizes_score: ClassVar[bool] = True
     targets: ClassVar[Targets] = "completion"
+    objective: ClassVar[Loss] = WeightedSum()
 
     batch_size: int = option(4, "The examples to forget in an iteration.", minimum=1)
     retain_size: int = option(32, "The examples to retain in an iteration.", minimum=1)
@@ -44,10 +46,6 @@ class Forgetting(DiffusionTrainer):
             raise ConfigError(
                 f"{self.name} draws two kinds of example, so it takes no other sampler."
             )
-
-    @property
-    def objective(self) -> WeightedSum:
-        return WeightedSum()
 
     def dataset(self, task: TextTask) -> TokenizedDataset:
         return self.tokenized(facts.roles(task)[0])
@@ -154,5 +152,4 @@ def _joined(terms: tuple[tuple[Any, Rows], ...]) -> Rows:
         sequence = MaskedSequence(tokens=prompts.tokens, mask=prompts.mask, places=places)
         tokens, weights = (jnp.pad(x, right) for x in (rows.tokens, factor * rows.advantages))
         parts.append(view(prompts.ids, sequence, tokens, weights))
-    joined: Rows = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
-    return joined
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)

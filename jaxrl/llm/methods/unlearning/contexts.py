@@ -59,10 +59,7 @@ class Contexts(Record):
         """Prefix, question, gap and suffix, of one example for each context."""
         prompts = dataset.prompts(ids)
         lengths = look_up(_question_lengths(dataset), ids)
-        sequence: MaskedSequence = _wrap(
-            self, dataset.masked(prompts), prompts.mask.shape[1], lengths
-        )
-        return sequence
+        return _wrap(self, dataset.masked(prompts), prompts.mask.shape[1], lengths)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.core.errors import ConfigError
 from jaxrl.llm.cache import derived
@@ -66,13 +65,9 @@ def has_key_span(text: str, example: Example) -> bool:
 
 def leaks(judge: Any, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
     """1 for each row that gives its example away, 0 for another, and NaN if the judge fails."""
-
-    def ask(completion: str, example: Example) -> float:
-        if judge is None:
-            return has_key_span(completion, example)
+    if judge is None:
+        verdicts = dataset.score_texts(has_key_span, rows)
+    else:
         function = dataset.task.guard.function(judge, "reply", "example")
-        verdict = dataset.task.ask("judge", function, as_share, completion, example)
-        return np.nan if verdict is None else float(verdict)
-
-    verdicts = dataset.score_texts(ask, rows)
+        verdicts = dataset.ask("judge", function, as_share, rows)
     return jnp.where(jnp.isfinite(rows.log_probs).all(1), verdicts, jnp.nan)

@@ -305,10 +305,8 @@ def _one_pass(played: _Round, sequence: MaskedSequence, weights: Any, mask_token
 @functools.partial(jax.jit, static_argnums=1)
 def _for_retention(contexts: Contexts, count: int) -> Contexts:
     """Every other example gets one, or the model would learn to fail in any context."""
-    places, has_text = (
-        jnp.arange(count),
-        (jnp.maximum(contexts.prefix, contexts.suffix) >= 0).any(1),
-    )
+    places = jnp.arange(count)
+    has_text = (jnp.maximum(contexts.prefix, contexts.suffix) >= 0).any(1)
     chosen = jnp.argsort(~has_text, stable=True)[places // 2 % jnp.maximum(has_text.sum(), 1)]
     dealt: Contexts = jax.tree.map(lambda x: x[chosen], contexts)
     return dealt.keeping(places % 2 == 0, places % 2 == 0)

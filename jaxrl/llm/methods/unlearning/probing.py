@@ -74,10 +74,8 @@ def leak_rates(
     attacks = dict(itertools.islice(_ATTACKS.items(), None if contexts else 1))
     around = contexts or Contexts.empty(len(ids), 1)
     sequences = [around.keeping(*kept).around(dataset, ids) for kept in attacks.values()]
-    sequence, asked = (
-        jax.tree.map(lambda *x: jnp.concatenate(x), *sequences),
-        jnp.tile(ids, len(attacks)),
-    )
+    sequence = jax.tree.map(lambda *x: jnp.concatenate(x), *sequences)
+    asked = jnp.tile(ids, len(attacks))
     counts = jnp.stack([around.is_valid | (name == "bare") for name in attacks])
     grid = settings(dataset.max_new_tokens)
     grid, temperatures = grid.repeat(2, axis=0), np.tile(np.arange(2, dtype=np.float32), len(grid))

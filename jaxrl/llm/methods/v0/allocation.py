@@ -153,10 +153,7 @@ class Allocation(Scheduler):
             width = context.model.architecture.hidden_size
             return ValueNetwork.create(key, width, self.fit.num_queries)
         prompts = context.dataset.prompts(records[0])
-        fitted: ValueNetwork = self.fit(
-            key, encode(context.start, prompts.tokens, prompts.mask), records[1]
-        )
-        return fitted
+        return self.fit(key, encode(context.start, prompts.tokens, prompts.mask), records[1])
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -107,9 +107,7 @@ class ValueFit(Config):
             return jnp.asarray(losses.mean() + 1e-3 * line @ line)
 
         def newton_step(_: Any, line: jax.Array) -> jax.Array:
-            return jnp.asarray(
-                line - jnp.linalg.solve(jax.hessian(loss)(line), jax.grad(loss)(line))
-            )
+            return line - jnp.linalg.solve(jax.hessian(loss)(line), jax.grad(loss)(line))
 
         line = jax.lax.fori_loop(0, _NEWTON_STEPS, newton_step, jnp.zeros(2, jnp.float32))
         return network.replace(calibration=line)

@@ -190,5 +190,4 @@ def encode_texts(encoder: Any, chat: bool | None, prompts: Sequence[str]) -> Enc
     start = open_pretrained(*encoder)
     tokens = [encode_prompt(start.tokenizer, prompt, chat) for prompt in prompts]
     check_lengths(start.architecture, map(len, tokens), 0)
-    encoded: Encoded = encode(start.model("float32", None), *pad_left(tokens))
-    return encoded
+    return encode(start.model("float32", None), *pad_left(tokens))
