@@ -14,7 +14,7 @@ from jaxrl.core.differences import differences
 from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.unlearning import facts
-from jaxrl.llm.training import evaluation, means
+from jaxrl.llm.training import means
 from tests.llm.helpers import LETTERS
 from tests.llm.methods.cases import ALIGNED
 
@@ -140,7 +140,7 @@ def test_an_edit_that_makes_a_leak_is_refused():
 def test_a_part_of_a_sorted_file_is_a_fair_sample_and_of_a_generated_task_its_start():
     rows = [{"prompt": f"q{n}", "answer": n // 100} for n in range(1000)]
     dataset = llm.SFT().dataset(llm.TextTask(LETTERS, rows))
-    ids = np.hstack([ids[counts] for ids, counts in evaluation.held_out_batches(dataset, 200, 64)])
+    ids = np.hstack([ids[counts] for ids, counts in dataset.held_out_batches(200, 64)])
     classes = np.bincount([int(dataset.examples[index].answer) for index in ids], minlength=10)
     assert len(set(ids)) == 200 and classes.min() > 10
     assert list(ids[:4]) == [20, 21, 22, 23]  # Their replies are the ones that are shown.
