@@ -24,7 +24,7 @@ from jaxrl.storage.paths import (
     policy_path,
     snapshots_path,
 )
-from jaxrl.storage.progress import ROW_LABELS, Row, Run as Run
+from jaxrl.storage.progress import ROW_LABELS, Row, Run
 
 # A command that starts replaces the files one after another, so for a moment they may disagree.
 _PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
