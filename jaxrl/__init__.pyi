@@ -12,6 +12,7 @@ from . import (
 from .control import (
     CAPS as CAPS,
     DBC as DBC,
+    DQN as DQN,
     GRU as GRU,
     MFPO as MFPO,
     PAMD as PAMD,

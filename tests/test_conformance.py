@@ -34,7 +34,7 @@ from tests.llm.helpers import CHECKPOINTS, LETTERS, SMALL_MODEL, LowTokens
 from tests.llm.methods import cases
 from tests.mean_field.helpers import SMALL_GAMES, TINY_NETWORK
 from tests.mean_field.test_baselines import TINY_IPPO, TINY_MOMD, TINY_RIPPO
-from tests.toys import Aim, Spot
+from tests.toys import Aim, DiscreteAim, Spot
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")
 
@@ -49,12 +49,13 @@ class Case:
     is_tabular: bool = False
     """No allowed rate makes it blow up, and every seed starts from the same table."""
 
-    text: jaxrl.llm.TextTask | None = None
+    task: object = None
+    """Where the usual one of its kind does not fit."""
 
     @property
     def problem(self):
-        if self.text:
-            return self.text
+        if self.task:
+            return self.task
         if isinstance(self.algorithm, CompiledGRPO):
             return cases.task_of(self.algorithm)
         if self.reads_text:
@@ -169,6 +170,10 @@ CASES = {
     "td3": Case(algorithm=jaxrl.TD3(**OFF_POLICY)),
     "td3_caps": Case(algorithm=jaxrl.TD3(**OFF_POLICY, **CAPS)),
     "td3_pave": Case(algorithm=jaxrl.TD3(**OFF_POLICY, **PAVE)),
+    "dqn": Case(
+        algorithm=jaxrl.DQN(**{k: x for k, x in OFF_POLICY.items() if "actor" not in k}),
+        task=DiscreteAim(),
+    ),
     "mfpo": Case(
         algorithm=MFPO.replace(critic_keys=("state",)), signed=(*ENTROPY, "min_value", "max_value")
     ),
@@ -215,10 +220,10 @@ CASES = {
     "diffu_grpo": Case(
         algorithm=jaxrl.llm.DiffuGRPO(**DIFFUSION, group_size=4, reward=GRPO.reward, num_epochs=2)
     ),
-    "unlearning": Case(algorithm=compiled(jaxrl.llm.Unlearning(**GAME)), text=cases.SECRETS),
-    "leak_attack": Case(algorithm=compiled(jaxrl.llm.LeakAttack(**GAME)), text=cases.SECRETS),
+    "unlearning": Case(algorithm=compiled(jaxrl.llm.Unlearning(**GAME)), task=cases.SECRETS),
+    "leak_attack": Case(algorithm=compiled(jaxrl.llm.LeakAttack(**GAME)), task=cases.SECRETS),
     "gradient_ascent": Case(
-        algorithm=compiled(jaxrl.llm.GradientAscent(**FORGETTING)), text=cases.SECRETS
+        algorithm=compiled(jaxrl.llm.GradientAscent(**FORGETTING)), task=cases.SECRETS
     ),
     # Their resumed runs stop between two stages.
     "tms": Case(algorithm=jaxrl.llm.TMS(**LANGUAGE, teacher_steps=8, num_checkpoints=2)),
@@ -226,7 +231,7 @@ CASES = {
     "self_rewarding": Case(
         algorithm=compiled(SELF_REWARDING.replace(anchored=False, looks_ahead=False))
     ),
-    "dco": Case(algorithm=jaxrl.llm.DCO(**LANGUAGE), text=jaxrl.llm.TextTask(cases.ALIGNED)),
+    "dco": Case(algorithm=jaxrl.llm.DCO(**LANGUAGE), task=jaxrl.llm.TextTask(cases.ALIGNED)),
     "rspg": Case(algorithm=jaxrl.RSPG(**TINY_NETWORK, memory_size=4, num_envs=1)),
     "spg": Case(algorithm=jaxrl.SPG(**TINY_NETWORK, head="beta")),
     "ippo": Case(algorithm=TINY_IPPO),

@@ -65,6 +65,15 @@ class Aim(jaxrl.Environment):
         return target, jaxrl.TimeStep(observation=observation, reward=reward)
 
 
+class DiscreteAim(Aim):
+    """The same with five actions, which span the box."""
+
+    action_space = jaxrl.Discrete(size=5)
+
+    def step(self, key, state, action):
+        return super().step(key, state, 10 + 2.5 * action[None])
+
+
 class Constant(Policy):
     """Always the same action. Remembers how often it has acted, and the rewards that it saw."""
 

@@ -129,7 +129,7 @@ def check_itself(device):
     """The CPU's code waits at every step and update, so the check must fail it."""
     with tracing_as("cpu"):
         found = "\n".join(results.faults(measure(Case("td3", "Pendulum-v1", seeds=1), device)))
-    for file in ("collector.py", "update_loop.py", "evaluation.py"):
+    for file in ("collector.py", "updates.py", "evaluation.py"):
         if file not in found:
             sys.exit(f"The check no longer finds the wait in the CPU's branch of {file}.\n{found}")
     print(f"The CPU's branches fail, as they should:\n{found}\n", flush=True)
