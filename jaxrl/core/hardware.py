@@ -86,7 +86,7 @@ def devices() -> list[Any]:
     return [chosen] if isinstance(chosen, jax.Device) else list(jax.local_devices(backend=chosen))
 
 
-def lanes() -> list[Any]:
+def workers() -> list[Any]:
     """The device of each batch that can train at the same time as the others.
 
     A CPU comes once for each core, since XLA gets little from several on small networks. Calls from

@@ -20,6 +20,7 @@ from jaxrl import envs
 from jaxrl.core import hardware
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
+from jaxrl.experiments.comparison.results import write
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.program import Program
 from jaxrl.runner.compile.xla_options import compiler_options
@@ -158,7 +159,7 @@ def store(path, name, result):
     """Keeps the other programs' results, in the order of the cases."""
     stored = load(path) | {name: result}
     programs = {case.name: stored[case.name] for case in CASES if case.name in stored}
-    path.write_text(json.dumps({"card": CARD, "programs": programs}, indent=1) + "\n")
+    write(path, {"card": CARD, "programs": programs})
 
 
 def main():

@@ -24,9 +24,11 @@ class Case:
 def _usual_cases(name):
     """On a task that compiles quickly."""
     entry = ALGORITHMS[name]
+    if name == "dqn":
+        return [Case(name, "CartPole-v1")]
     if entry.family == "control":
         engines = ["mjx"] if default_algorithm(name).differentiates_problem else ["mjx", "warp"]
-        seeds = 1 if entry.camera("CartpoleSwingup", True) else 8  # A run has gigabytes of frames.
+        seeds = 1 if entry.paper == "pamd" else 8  # A run has gigabytes of frames.
         return [Case(name, "CartpoleSwingup", engine, seeds) for engine in engines]
     if entry.family == "text":
         options = {"levels": (1, 2)} if name == "gas" else {}

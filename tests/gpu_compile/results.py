@@ -4,7 +4,7 @@ from jaxrl.core.files import format_bytes
 from tests.gpu_compile.programs import CASES, EXCEPTIONS, exception_for
 from tests.helpers import ROOT
 
-STORED = ROOT / "experiments/results/gpu_compile.json"
+STORED = ROOT / "tests/gpu_compile/h100.json"
 # The plan leaves out seeds, options, scores and constants, which are usually small.
 UNPLANNED_BYTES = 1_000_000
 

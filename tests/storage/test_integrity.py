@@ -227,7 +227,7 @@ def test_a_run_can_be_read_at_every_moment_of_its_extension(run, monkeypatch):
 
     for name in ("append", "write_atomically"):
         monkeypatch.setattr(files, name, then_read(getattr(files, name)))
-    monkeypatch.setattr(jaxrl.core.hardware, "lanes", lambda: jaxrl.core.hardware.devices()[:1])
+    monkeypatch.setattr(jaxrl.core.hardware, "workers", lambda: jaxrl.core.hardware.devices()[:1])
     train(run, 8, seeds=range(3))
     assert {("ok", 40, 40), ("unfinished", 40, 60), ("ok", 80, 80)} <= seen
 

@@ -29,7 +29,7 @@ class Capacity:
         self.runs_at_once: int | None = checked("runs_at_once", runs_at_once, int | None, minimum=1)
         limit = checked("max_memory_gb", max_memory_gb, float | None, above=0)
         self.memory = hardware.usable_memory() if limit is None else int(limit * 1e9)
-        self.workers = hardware.lanes()
+        self.workers = hardware.workers()
         self._workers_are_cores = len(self.workers) > len(hardware.devices())
         self._sharers, self._efficient_width = 1, 2**31
         if hardware.platform() == "cpu":
