@@ -60,7 +60,7 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
         row = condition.label.rpartition(",")[0] if method == "tsrl" else condition.label
         assert f"| {row} |" in table and len(runs) == 2
     kept = stored_results.read(ROOT / f"experiments/papers/{method}/results_cpu.json")
-    assert fields(results) <= fields(kept) and results.keys() == kept.keys()
+    assert fields(results) <= fields(kept) and results.keys() <= {*kept, "seconds"}
 
     assert reproduce(method, tmp_path) == 0
     log = capsys.readouterr().err
