@@ -1,3 +1,0 @@
-from jaxrl.experiments.papers.cvar import reproduction as cvar
-
-__all__ = ["cvar"]
