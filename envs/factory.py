@@ -10,21 +10,15 @@ from typing import Any, Literal
 import jax
 
 from jaxrl.core import warning_log
+from jaxrl.core.behaviour.fingerprints import look_at
 from jaxrl.core.config import Config, checked, override
 from jaxrl.core.environment import Environment
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.problem import (
-    BUILT_IN,
-    MADE_WITH,
-    SHARED_IDENTITY,
-    Problem,
-    with_options,
-    wrapped_problems,
-)
+from jaxrl.core.problem import BUILT_IN, MADE_WITH, SHARED_IDENTITY, Problem, with_options
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
+from jaxrl.envs.physics.mjx_patches import default_to_a_local_device
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.environment import PixelEnv, Pixels
 from jaxrl.envs.pixels.video_frames import RenderedEnv
@@ -141,7 +135,7 @@ def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, 
         return adapters.make(library, task, physics, options)
     if isinstance(task, Problem):
         simulation.refuse(name := f"The finished task {task.describe()['name']}")
-        for part in (task, *wrapped_problems(task)) if physics != "auto" else ():
+        for part in (task, *look_at(task).wrapped.values()) if physics != "auto" else ():
             if isinstance(own := getattr(part, "physics", None), str) and own != physics:
                 raise ConfigError(
                     f"{name} has physics={own}. To choose another, give its MujocoTask, or a "

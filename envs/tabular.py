@@ -68,44 +68,14 @@ class ToyText(TabularTaskFactory):
         return TabularMDP.from_gymnasium(gymnasium.make(self.task), gamma=self.gamma)
 
 
-class FrozenLake(ToyText):
-    """The slippery 4 × 4 lake."""
-
-    task: ClassVar[str] = "FrozenLake-v1"
-
-
-class LargeFrozenLake(ToyText):
-    """The slippery 8 × 8 lake."""
-
-    task: ClassVar[str] = "FrozenLake8x8-v1"
-
-
-class CliffWalking(ToyText):
-    """The cliff, without chance."""
-
-    task: ClassVar[str] = "CliffWalking-v1"
-
-
-class SlipperyCliffWalking(ToyText):
-    """The cliff, where two moves in three go sideways."""
-
-    task: ClassVar[str] = "CliffWalkingSlippery-v1"
-
-
-class Taxi(ToyText):
-    """Fetch and deliver a passenger, from a random start."""
-
-    task: ClassVar[str] = "Taxi-v4"
-
-
-TASKS = {
-    factory.task: factory
-    for factory in (
-        CraterWalk,
-        FrozenLake,
-        LargeFrozenLake,
-        CliffWalking,
-        SlipperyCliffWalking,
-        Taxi,
-    )
+_TOY_TEXT = {
+    "FrozenLake-v1": "The slippery 4 × 4 lake.",
+    "FrozenLake8x8-v1": "The slippery 8 × 8 lake.",
+    "CliffWalking-v1": "The cliff, without chance.",
+    "CliffWalkingSlippery-v1": "The cliff, where two moves in three go sideways.",
+    "Taxi-v4": "Fetch and deliver a passenger, from a random start.",
+}
+TASKS = {"CraterWalk": CraterWalk} | {
+    name: type(name, (ToyText,), {"task": name, "__doc__": doc, "__module__": __name__})
+    for name, doc in _TOY_TEXT.items()
 }

@@ -7,10 +7,9 @@ from jaxrl.core.config import checked
 from jaxrl.core.environment import Environment
 from jaxrl.core.errors import ConfigError
 
-# Each module here has `load(name, options)` and `adapt(env, options)`.
-_MODULES = {"playground": "playground_tasks", "brax": "brax_tasks", "gymnax": "gymnax_tasks"}
+# Each has a module `LIBRARY_tasks` here, with `load(name, options)` and `adapt(env, options)`.
 _PACKAGES = {"playground": "mujoco_playground", "brax": "brax", "gymnax": "gymnax"}
-PREFIXES = tuple(f"{library}/" for library in _MODULES)
+PREFIXES = tuple(f"{library}/" for library in _PACKAGES)
 
 
 def library_of(task: Any) -> str | None:
@@ -27,7 +26,7 @@ def make(library: str, task: Any, physics: str, options: dict[str, Any]) -> Envi
     if library != "gymnax" and physics not in ("auto", "mjx"):
         raise ConfigError(f"A task of {library} runs on MJX in JAX, not with physics={physics}.")
     try:
-        module = importlib.import_module(f"{__name__}.{_MODULES[library]}")
+        module = importlib.import_module(f"{__name__}.{library}_tasks")
     except ModuleNotFoundError as error:
         raise ConfigError(f"This task needs {error.name}: pip install {library}") from error
     options = dict(options)

@@ -22,9 +22,7 @@ def load(name: str, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
 
 def adapt(env: Any, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
     """One that the user has built."""
-    env, wrapped = mjx_tasks.without_training_wrappers(env)
-    timing = wrapped | mjx_tasks.take_timing(options)
-    mjx_tasks.refuse_options(options)
+    env, timing = mjx_tasks.unwrapped(env, options)
     system = getattr(env, "sys", None)
     if system is not None and env.backend != "mjx":
         raise ConfigError(f"brax's {env.backend} backend fails on this MuJoCo. Use backend='mjx'.")

@@ -123,8 +123,8 @@ class MjxAdapter(Environment):
         )
 
 
-def without_training_wrappers(env: Any) -> tuple[Any, dict[str, int]]:
-    """The task inside them, and the time limit and action repeat that they held."""
+def unwrapped(env: Any, options: dict[str, Any]) -> tuple[Any, dict[str, int]]:
+    """The task inside training wrappers, with its time limit and action repeat."""
     timing = {}
     while type(env).__name__ in _TRAINING_WRAPPERS:
         if type(env).__name__ == "EpisodeWrapper":
@@ -135,15 +135,12 @@ def without_training_wrappers(env: Any) -> tuple[Any, dict[str, int]]:
         if (name := type(layer).__name__) in _TRAINING_WRAPPERS | _BATCHED_WRAPPERS:
             raise ConfigError(f"Pass the task without its {name}: jaxrl batches and resets it.")
         layer = vars(layer).get("env")
+    timing |= take_timing(options)
+    if options:
+        raise ConfigError(f"This task is already built, so {', '.join(options)} cannot be set.")
     return env, timing
 
 
 def take_timing(options: dict[str, Any]) -> dict[str, int]:
     """Removes the two options that are ours, and returns them."""
     return {x: options.pop(x) for x in ("episode_length", "action_repeat") if x in options}
-
-
-def refuse_options(options: dict[str, Any]) -> None:
-    """A finished environment takes only those two."""
-    if options:
-        raise ConfigError(f"This task is already built, so {', '.join(options)} cannot be set.")

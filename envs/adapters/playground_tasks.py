@@ -27,10 +27,9 @@ def load(name: str, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
 
 def adapt(env: Any, options: dict[str, Any]) -> mjx_tasks.MjxAdapter:
     """One that the user has built."""
-    env, wrapped = mjx_tasks.without_training_wrappers(env)
+    env, timing = mjx_tasks.unwrapped(env, options)
     config = env.unwrapped._config.to_dict()
-    timing = mjx_tasks.take_timing(config) | wrapped | mjx_tasks.take_timing(options)
-    mjx_tasks.refuse_options(options)
+    timing = mjx_tasks.take_timing(config) | timing
     # On Warp, all simulations share one buffer of contacts, so none can be reset alone.
     if env.mjx_model.impl.value != "jax":
         raise ConfigError("Load this task with config_overrides={'impl': 'jax'}.")

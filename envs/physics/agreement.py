@@ -1,7 +1,7 @@
 """What MJX and Warp simulate as the C engine does. Anything else is refused by name.
 
 The lists say what is allowed, so a value that a later MuJoCo adds is refused too. Each entry is
-compared with the C engine in tests/envs/test_agreement.py.
+compared with the C engine in tests/envs/physics/test_agreement.py.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl.envs.physics import models, pairs, reviewed
 
-_SENSOR = mujoco.mjtSensor
+_SENSOR, _OFF = mujoco.mjtSensor, mujoco.mjtDisableBit
 _ON_BOTH = {
     "integrator": "euler rk4 implicitfast",
     "solver": "newton cg",
@@ -93,14 +93,18 @@ def disagreements(engine: str, model: mujoco.MjModel, fields: tuple[str, ...]) -
     """Each thing for which the engine would give other values of these fields than `c` does."""
     if engine == "c":
         return []
-    senses = "sensordata" in fields and not _is_off(model, "SENSOR")
+    senses = "sensordata" in fields and not model.opt.disableflags & _OFF.mjDSBL_SENSOR
     found: dict[tuple[str, str], str] = {}
     for kind, value, remark in used(model, senses=senses):
         if value not in allowed(engine, kind):
             found.setdefault((kind, value), f"the {kind} {value}{remark}")
-    reads_forces = "cfrc_ext" in fields or (senses and _has(model, "FORCE", "TORQUE"))
-    others = _of_mjx if engine == "mjx" else _of_warp
-    cases = _of_both(model) | others(model, senses, reads_forces)
+    has_force_sensor = any(len(_sensors(model, kind)) for kind in ("FORCE", "TORQUE"))
+    reads_forces = "cfrc_ext" in fields or (senses and has_force_sensor)
+    cases = _of_both(model)
+    if engine == "mjx":
+        cases |= _of_mjx(model, senses, reads_forces)
+    elif reads_forces and model.tendon_armature[_is_spatial(model)].any():
+        cases["cfrc_ext or a force sensor, with a spatial tendon's armature"] = True
     return [
         *found.values(),
         *(name for name, is_there in cases.items() if is_there),
@@ -117,7 +121,7 @@ def used(model: mujoco.MjModel, *, senses: bool) -> Iterator[tuple[str, str, str
         "cone": (mujoco.mjtCone, options.cone),
         "fricmix": (mujoco.mjtFricMix, options.fricmix),
         "solmix": (mujoco.mjtSolMix, options.solmix),
-        "disabled flag": (mujoco.mjtDisableBit, _bits(options.disableflags)),
+        "disabled flag": (_OFF, _bits(options.disableflags)),
         "enabled flag": (mujoco.mjtEnableBit, _bits(options.enableflags)),
         "joint": (mujoco.mjtJoint, model.jnt_type),
         "equality": (mujoco.mjtEq, model.eq_type),
@@ -181,13 +185,6 @@ def _of_both(model: mujoco.MjModel) -> dict[str, Any]:
     }
 
 
-def _of_warp(model: mujoco.MjModel, senses: bool, reads_forces: bool) -> dict[str, Any]:
-    return {
-        "cfrc_ext or a force sensor, with a spatial tendon's armature": reads_forces
-        and model.tendon_armature[_is_spatial(model)].any(),
-    }
-
-
 def _of_mjx(model: mujoco.MjModel, senses: bool, reads_forces: bool) -> dict[str, Any]:
     options = model.opt
     is_narrow = [
@@ -238,16 +235,8 @@ def _is_spatial(model: mujoco.MjModel) -> np.ndarray:
     return np.asarray(model.tendon_type == mujoco.mjtTendon.mjTENDON_SPATIAL)
 
 
-def _is_off(model: mujoco.MjModel, flag: str) -> bool:
-    return bool(model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{flag}"))
-
-
 def _sensors(model: mujoco.MjModel, kind: str) -> np.ndarray:
     return np.flatnonzero(model.sensor_type == getattr(_SENSOR, f"mjSENS_{kind}"))
-
-
-def _has(model: mujoco.MjModel, *kinds: str) -> bool:
-    return any(len(_sensors(model, kind)) for kind in kinds)
 
 
 def _bits(flags: int) -> list[int]:

@@ -16,7 +16,7 @@ from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
 from jaxrl.envs.physics.host_calls import Fill, call_on_host
 from jaxrl.envs.physics.models import checksum
-from jaxrl.envs.physics.simulators import SimulatorPool
+from jaxrl.envs.physics.simulators import Layout, SimulatorPool
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
 
 _WARM_START = "qacc_warmstart"
@@ -94,16 +94,15 @@ class _Host:
     def __init__(
         self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...]
     ) -> None:
-        self._model, self._random_factors = model, random_factors
-        defaults = default_fields(model)
+        self._model, defaults = model, default_fields(model)
         self.shapes = {name: defaults[name].shape for name in sorted(fields)}
         self.width = sum(defaults[name].size for name in fields)
         centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
         centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
         centers |= {FACTORS: Dynamics().lowest} if random_factors else {}
-        self._inputs = sorted(centers)
-        self._centers = np.concatenate([centers[name] for name in self._inputs])
-        self.input_names = np.repeat(self._inputs, [centers[x].size for x in self._inputs])
+        self._layout = Layout(inputs := sorted(centers), sorted(fields), random_factors)
+        self._centers = np.concatenate([centers[name] for name in inputs])
+        self.input_names = np.repeat(inputs, [centers[x].size for x in inputs])
         self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])
         self._pools: dict[bool, SimulatorPool] = {}
 
@@ -141,6 +140,5 @@ class _Host:
             model = copy.copy(self._model)
             if cold:
                 model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_WARMSTART
-            pool = SimulatorPool(model, self._inputs, list(self.shapes), self._random_factors)
-            self._pools[cold] = pool
+            self._pools[cold] = pool = SimulatorPool(model, self._layout)
         return pool

@@ -10,9 +10,8 @@ from mujoco import mjx
 from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import mjx_contacts, mjx_corrections
 from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
-from jaxrl.envs.physics.mjx_devices import default_to_a_local_device
 from jaxrl.envs.physics.mjx_gradients import differentiable
-from jaxrl.envs.physics.mjx_patches import patched
+from jaxrl.envs.physics.mjx_patches import default_to_a_local_device, patched
 from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import Fields, without_idle_gradients
 

@@ -1,7 +1,5 @@
 """Which geoms of a model can touch, and how they can lie."""
 
-from collections.abc import Iterator
-
 import mujoco
 import numpy as np
 
@@ -28,12 +26,10 @@ def shape_name(kind: int) -> str:
 
 def sampled_axes(model: mujoco.MjModel) -> np.ndarray:
     """[geom, pose, 3]: each geom's z axis in a few random poses."""
-
-    def axes() -> Iterator[np.ndarray]:
-        data, rng = mujoco.MjData(model), np.random.default_rng(0)
-        for _ in range(_POSES):
-            mujoco.mj_integratePos(model, data.qpos, rng.normal(size=model.nv), 1.0)
-            mujoco.mj_kinematics(model, data)
-            yield data.geom_xmat[:, 2::3].copy()
-
-    return np.stack(list(axes()), axis=1)
+    data, rng = mujoco.MjData(model), np.random.default_rng(0)
+    axes = np.empty((model.ngeom, _POSES, 3))
+    for pose in range(_POSES):
+        mujoco.mj_integratePos(model, data.qpos, rng.normal(size=model.nv), 1.0)
+        mujoco.mj_kinematics(model, data)
+        axes[:, pose] = data.geom_xmat[:, 2::3]
+    return axes

@@ -6,20 +6,7 @@ import mujoco
 import numpy as np
 
 # Appearance, what the compiler derives for its own use, and features that are refused whole.
-_FAMILIES = (
-    "_",
-    "flex",
-    "skin",
-    "tex_",
-    "mat_",
-    "light_",
-    "name",
-    "mesh_",
-    "bvh_",
-    "oct_",
-    "plugin",
-    "efm",
-)
+_PREFIXES = "_ flex skin tex_ mat_ light_ name mesh_ bvh_ oct_ plugin efm"
 _OPTIONS = """
 ccd_iterations ccd_tolerance cone density disableactuator disableflags enableflags fricmix gravity
 impratio integrator iterations jacobian ls_iterations ls_tolerance magnetic noslip_iterations
@@ -77,7 +64,7 @@ def newer_settings(model: mujoco.MjModel) -> Iterator[str]:
         if name[0] != "_" and np.any(getattr(model.opt, name) != getattr(defaults, name)):
             yield name
     for name in sorted(set(dir(model)) - set(_ARRAYS.split())):
-        if name.startswith(_FAMILIES):
+        if name.startswith(tuple(_PREFIXES.split())):
             continue
         if isinstance(values := getattr(model, name), np.ndarray) and values.any():
             yield name

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import operator
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -25,25 +26,25 @@ _FIXED_WORK = 4
 _WORK_PER_THREAD = 160
 
 
+class Layout(NamedTuple):
+    """The fields in a row that goes in and in one that comes out, and the groups to scale."""
+
+    inputs: list[str]
+    outputs: list[str]
+    random_factors: tuple[str, ...]
+
+
 class Simulator:
     """A fixed number of simulations. Each call overwrites their state."""
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        size: int,
-        threads: int,
-        inputs: list[str],
-        outputs: list[str],
-        random_factors: tuple[str, ...],
-    ) -> None:
-        self._batch = Batch(model, size, threads)
-        self._factors, self._random_factors = np.tile(Dynamics().lowest, (size, 1)), random_factors
+    def __init__(self, model: mujoco.MjModel, size: int, threads: int, layout: Layout) -> None:
+        self._batch, self._layout = Batch(model, size, threads), layout
+        self._factors = np.tile(Dynamics().lowest, (size, 1))
         self._inputs = [
             self._factors if name == FACTORS else self._batch.bind(name).reshape(size, -1)
-            for name in inputs
+            for name in layout.inputs
         ]
-        self._outputs = [self._batch.bind(name).reshape(size, -1) for name in outputs]
+        self._outputs = [self._batch.bind(name).reshape(size, -1) for name in layout.outputs]
 
     def run(self, rows: np.ndarray, active: np.ndarray, substeps: int, output: np.ndarray) -> None:
         """Fills `output`, with NaN for the simulations that are inactive or fail."""
@@ -76,10 +77,10 @@ class Simulator:
 
     def _scaled_fields(self) -> list[tuple[str, np.ndarray]]:
         """Each simulation's own values of the model's."""
-        if not self._random_factors:
+        if not (groups := self._layout.random_factors):
             return []
         with np.errstate(divide="ignore", invalid="ignore"):  # An idle slot may hold zeros.
-            return list(scaled_fields(self._batch.model, self._random_factors, self._factors))
+            return list(scaled_fields(self._batch.model, groups, self._factors))
 
 
 class ContactForceSimulator(Simulator):
@@ -89,20 +90,13 @@ class ContactForceSimulator(Simulator):
     step than Gymnasium's. So `Batch` only holds the state here, and Python threads do the steps.
     """
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        size: int,
-        threads: int,
-        inputs: list[str],
-        outputs: list[str],
-        random_factors: tuple[str, ...],
-    ) -> None:
-        super().__init__(model, size, threads, inputs, outputs, random_factors)
-        self._names = outputs
+    def __init__(self, model: mujoco.MjModel, size: int, threads: int, layout: Layout) -> None:
+        super().__init__(model, size, threads, layout)
         self._outputs = [np.zeros(field.shape) for field in self._outputs]
         self._workspaces = [mujoco.MjData(model) for _ in range(self._batch.nthread)]
-        self._models = [copy.copy(model) if random_factors else model for _ in self._workspaces]
+        self._models = [
+            copy.copy(model) if layout.random_factors else model for _ in self._workspaces
+        ]
         self._threads = ThreadPoolExecutor(self._batch.nthread)
 
     def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
@@ -127,7 +121,7 @@ class ContactForceSimulator(Simulator):
                 if not succeeded:
                     failed.append(index)
                     mujoco.mj_resetData(model, data)
-                for name, field in zip(self._names, self._outputs, strict=True):
+                for name, field in zip(self._layout.outputs, self._outputs, strict=True):
                     field[index] = np.ravel(getattr(data, name))
 
         list(self._threads.map(work, self._models, self._workspaces))
@@ -137,15 +131,9 @@ class ContactForceSimulator(Simulator):
 class SimulatorPool:
     """Simulators of any size. Each serves one call at a time, so several threads may call."""
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        inputs: list[str],
-        outputs: list[str],
-        random_factors: tuple[str, ...] = (),
-    ) -> None:
-        self._model, self._layout = model, (inputs, outputs, random_factors)
-        self._kind = ContactForceSimulator if "cfrc_ext" in outputs else Simulator
+    def __init__(self, model: mujoco.MjModel, layout: Layout) -> None:
+        self._model, self._layout = model, layout
+        self._kind = ContactForceSimulator if "cfrc_ext" in layout.outputs else Simulator
         stages = 4 if model.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4 else 1
         self._work = stages * (_FIXED_WORK + model.nv)
         self._idle: dict[tuple[int, int], list[Simulator]] = collections.defaultdict(list)
@@ -159,6 +147,6 @@ class SimulatorPool:
         try:
             simulator = idle.pop()
         except IndexError:
-            simulator = self._kind(self._model, len(rows), threads, *self._layout)
+            simulator = self._kind(self._model, len(rows), threads, self._layout)
         simulator.run(rows, active, substeps, output)
         idle.append(simulator)

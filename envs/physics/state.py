@@ -14,6 +14,7 @@ Fields = dict[str, jax.Array]
 
 # These determine the next step, and go into the engine.
 STATE_FIELDS = ("time", "qpos", "qvel", "act", "qacc_warmstart", "mocap_pos", "mocap_quat")
+POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 # These only come out of it, and only if the task reads them.
 DERIVED_FIELDS = (
     *("xpos", "xquat", "xmat", "xipos", "ximat", "xanchor", "xaxis"),

@@ -11,7 +11,7 @@ from mujoco import mjtCamLight
 from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.physics.state import Fields
 
-POSE_FIELDS = ("xpos", "xmat", "subtree_com")
+BODY_FIELDS = ("xpos", "xmat", "subtree_com")
 FREE_CAMERA = -1
 """MuJoCo's default view of the whole model, for one that has no camera."""
 

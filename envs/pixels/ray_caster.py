@@ -46,7 +46,7 @@ class RayCaster:
         self._ray_spacing = 2 * half_view / (raster.size * raster.samples)
         defaults = default_fields(model)
         poses = [f"{part.kind}_{name}" for part in self._parts for name in ("xpos", "xmat")]
-        wanted = {*STATE_FIELDS, *cameras.POSE_FIELDS, *poses}
+        wanted = {*STATE_FIELDS, *cameras.BODY_FIELDS, *poses}
         self._fields = tuple(sorted(name for name in wanted if defaults[name].size))
         self._engine = make_engine(physics, model, self._fields, contacts)
 

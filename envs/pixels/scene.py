@@ -8,6 +8,7 @@ import mujoco
 import numpy as np
 
 from jaxrl.core.errors import ConfigError
+from jaxrl.envs.physics.pairs import shape_name
 from jaxrl.envs.pixels.shapes import PLANE, SHAPES
 
 VISIBLE_GROUPS = (0, 1, 2)
@@ -54,10 +55,9 @@ def check_primitive(model: mujoco.MjModel, parts: list[Part]) -> None:
         if part.opacity < 1:
             _logger.warning("The translucent %s %r is drawn opaque.", part.kind, name)
         if part.shape not in SHAPES:
-            shape = mujoco.mjtGeom(part.shape).name.removeprefix("mjGEOM_").lower()
             raise ConfigError(
                 f"The jax renderer draws only primitive shapes, and {part.kind} {name!r} is a "
-                f'{shape}. Hide it with group="3", or use renderer=warp.'
+                f'{shape_name(part.shape)}. Hide it with group="3", or use renderer=warp.'
             )
     if model.nflex or model.nskin:
         raise ConfigError("The jax renderer draws neither flexes nor skins.")

@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 
 from jaxrl.envs.physics.environment import MujocoEnv, MujocoState
-from jaxrl.envs.physics.state import STATE_FIELDS, default_fields
+from jaxrl.envs.physics.state import POSE_FIELDS, STATE_FIELDS, default_fields
 from jaxrl.envs.pixels import cameras, scene
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.ray_caster import RayCaster
@@ -18,7 +18,6 @@ from jaxrl.envs.pixels.shapes import SHAPES
 
 Pose = Mapping[str, Any]
 
-_POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 _AMBIENT_LIGHT, _SKY = 0.35, (0.75, 0.82, 0.9)
 
 
@@ -41,7 +40,7 @@ class VideoRenderer:
 
     def picture(self, fields: Pose, size: int, camera: str | None) -> np.ndarray:
         """Bytes [size, size, 3] of the pose in some fields of `mujoco.MjData`."""
-        pose = {name: fields[name] for name in _POSE_FIELDS if name in fields}
+        pose = {name: fields[name] for name in POSE_FIELDS if name in fields}
         colors = np.asarray(self._renderer(size, camera)(pose)).reshape(size, size, 3)
         return np.clip(255 * colors + 0.5, 0, 255).astype(np.uint8)
 

@@ -10,12 +10,10 @@ import mujoco
 from jaxrl.core.batching import unbatched
 from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_support
-from jaxrl.envs.physics.state import Fields
+from jaxrl.envs.physics.state import POSE_FIELDS, Fields
 from jaxrl.envs.pixels import cameras, scene
 from jaxrl.envs.pixels.raster import Raster
 from jaxrl.envs.pixels.shapes import PLANE, Vector
-
-_POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 
 
 def obstacle(model: mujoco.MjModel, camera: int) -> str | None:
@@ -41,10 +39,10 @@ class WarpRenderer:
         self._model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # Unused, but Warp refuses PGS.
         warp_engine.checked_model(self._model)
         self._camera, self._raster, self._side = camera, raster, raster.size * raster.samples
-        self.external_memory = warp_calls.WarpMemory()
+        self._calls, self.external_memory = warp_calls, warp_calls.WarpMemory()
 
     def expose(self, state: Fields) -> Any:
-        pose = {name: state[name].astype(jnp.float32) for name in _POSE_FIELDS if name in state}
+        pose = {name: state[name].astype(jnp.float32) for name in POSE_FIELDS if name in state}
         return unbatched(self._render_batch)(pose)
 
     def develop(self, exposed: Any) -> tuple[Vector, jax.Array]:
@@ -54,20 +52,16 @@ class WarpRenderer:
         return channels, self._raster.arrange((geoms < 0) | is_plane[geoms])
 
     def _render_batch(self, poses: Fields) -> tuple[jax.Array, jax.Array]:
-        from jaxrl.envs.physics import warp_calls
-
         shape = len(poses["qpos"]), self._side, self._side
         outputs = {
             "colors": jax.ShapeDtypeStruct(shape, jnp.uint32),
             "objects": jax.ShapeDtypeStruct((*shape, 2), jnp.int32),  # Each is an ID and a type.
         }
-        frames = warp_calls.call(self._allocate, ["draw"], poses, outputs)
+        frames = self._calls.call(self._allocate, ["draw"], poses, outputs)
         return frames["colors"], frames["objects"][..., 0]
 
     def _allocate(self, count: int) -> Any:
         from mujoco.mjx.third_party import mujoco_warp as mjw
-
-        from jaxrl.envs.physics import warp_calls
 
         host = self._model
         model, data = mjw.put_model(host), mjw.make_data(host, nworld=count, naconmax=0, njmax=0)
@@ -88,8 +82,8 @@ class WarpRenderer:
             mjw.refit_bvh(model, data, context)
             mjw.render(model, data, context)
 
-        return warp_calls.Workspace(
-            inputs={name: getattr(data, name) for name in _POSE_FIELDS},
+        return self._calls.Workspace(
+            inputs={name: getattr(data, name) for name in POSE_FIELDS},
             outputs={"colors": context.rgb_data, "objects": context.seg_data},
             stages={"draw": draw},
         )

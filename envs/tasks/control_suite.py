@@ -26,13 +26,6 @@ def random_angles(key: jax.Array, model: mujoco.MjModel, first: int = 0) -> jax.
     return angles.at[:first].set(0.0)
 
 
-def with_target_at(model: mujoco.MjModel, axes: list[int], position: jax.Array) -> jax.Array:
-    """The mocap positions with the body `target` moved along the given axes."""
-    target = model.body("target")
-    positions = jnp.zeros((model.nmocap, 3)).at[target.mocapid[0]].set(target.pos)
-    return positions.at[target.mocapid[0], np.array(axes)].set(position)
-
-
 def log_touch(physics: Physics, *sensors: str) -> jax.Array:
     """Touch forces on a logarithmic scale."""
     return jnp.log1p(jnp.concatenate([physics.sensor(name).data for name in sensors]))

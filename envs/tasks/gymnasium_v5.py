@@ -1,6 +1,7 @@
 """Gymnasium's MuJoCo tasks, version 5, with their default arguments."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import mujoco
 
 from jaxrl.envs.physics.models import published_model
 from jaxrl.envs.physics.state import Physics
-from jaxrl.envs.physics.task import MujocoTask, Start, near_default_pose
+from jaxrl.envs.physics.task import MujocoTask, near_default_pose
 
 
 def hopper(name: str) -> MujocoTask:
@@ -143,13 +144,11 @@ def _runner(
     file: str,
     *,
     substeps: int,
-    start: Start,
-    observe: Callable[[Physics], jax.Array],
     progress: Callable[[Physics], jax.Array],
     cost: Callable[[jax.Array, Physics], jax.Array],
-    max_contacts: int,
     healthy: Callable[[Physics], jax.Array] = lambda physics: jnp.array(True),
     healthy_reward: float = 0.0,
+    **definition: Any,
 ) -> MujocoTask:
     """A task that pays for the rate of `progress` and for health, and ends when unhealthy."""
     model = _model(file)
@@ -161,12 +160,10 @@ def _runner(
     return MujocoTask(
         name=name,
         model=model,
-        start=start,
-        observe=observe,
         reward=reward,
         terminated=lambda physics: ~healthy(physics),
         substeps=substeps,
-        max_contacts=max_contacts,
+        **definition,
     )
 
 

@@ -5,19 +5,11 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import mujoco
+import numpy as np
 
 from jaxrl.envs.physics.state import Physics
 from jaxrl.envs.physics.task import MujocoTask
-from jaxrl.envs.tasks.control_suite import (
-    XZ,
-    X,
-    Y,
-    Z,
-    log_touch,
-    random_angles,
-    suite_model,
-    with_target_at,
-)
+from jaxrl.envs.tasks.control_suite import XZ, X, Y, Z, log_touch, random_angles, suite_model
 from jaxrl.envs.tasks.shaping import bell, excess
 
 _SPIN_SPEED = 15.0
@@ -37,7 +29,7 @@ def reacher(name: str, *, target_radius: float) -> MujocoTask:
         )
         return {
             "qpos": random_angles(pose_key, model),
-            "mocap_pos": with_target_at(model, [X, Y], target),
+            "mocap_pos": _with_target_at(model, [X, Y], target),
         }
 
     def to_target(physics: Physics) -> jax.Array:
@@ -83,7 +75,7 @@ def finger_turn(name: str, *, target_radius: float) -> MujocoTask:
         target = hinge + tip_radius * _random_direction(angle_key)
         return {
             "qpos": random_angles(pose_key, model),
-            "mocap_pos": with_target_at(model, [X, Z], target),
+            "mocap_pos": _with_target_at(model, [X, Z], target),
         }
 
     def gap(physics: Physics) -> jax.Array:
@@ -118,7 +110,7 @@ def fish_swim(name: str) -> MujocoTask:
         target = jax.random.uniform(target_key, (3,), minval=low, maxval=high)
         return {
             "qpos": jnp.concatenate([jnp.zeros(3), attitude / jnp.linalg.norm(attitude), joints]),
-            "mocap_pos": with_target_at(model, [X, Y, Z], target),
+            "mocap_pos": _with_target_at(model, [X, Y, Z], target),
         }
 
     def to_target(physics: Physics) -> jax.Array:
@@ -164,3 +156,10 @@ def _observe_finger(physics: Physics) -> jax.Array:
     joints = [physics.sensor(name).data for name in ("proximal", "distal")]
     touch = log_touch(physics, "touchtop", "touchbottom")
     return jnp.concatenate([*joints, _from_spinner(physics, "tip"), physics.qvel, touch])
+
+
+def _with_target_at(model: mujoco.MjModel, axes: list[int], position: jax.Array) -> jax.Array:
+    """The mocap positions with the body `target` moved along the given axes."""
+    target = model.body("target")
+    positions = jnp.zeros((model.nmocap, 3)).at[target.mocapid[0]].set(target.pos)
+    return positions.at[target.mocapid[0], np.array(axes)].set(position)

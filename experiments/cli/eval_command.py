@@ -86,9 +86,7 @@ def _reviewed(
     if scored is None or _has_failed(scored):
         run, label = dataclasses.replace(run, status="diverged"), f"{label}, diverged"
         config, metric = result.config, result.config["score_metric"]
-        scores[metric] = worst_of(
-            stated_range(config, metric), config.get("minimizes_score", False)
-        )
+        scores[metric] = worst_of(stated_range(config, metric), config["minimizes_score"])
     if values.json:
         line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "status": run.status}
         numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}

@@ -16,13 +16,7 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.experiments.cli import cluster, compilation_cache, tasks
-from jaxrl.experiments.cli.parsing import (
-    parse_settings,
-    parse_sweep,
-    parse_task_flags,
-    parse_value,
-)
+from jaxrl.experiments.cli import cluster, compilation_cache, parsing, tasks
 from jaxrl.experiments.presets import Preset, preset
 from jaxrl.runner.plan.sweep import MAX_RUNS
 
@@ -69,7 +63,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
     def number(name: str, kind: type = int) -> int | None:
         text = values[name].value
-        return None if text is None else parse_value(name, text, kind)
+        return None if text is None else parsing.parse_value(name, text, kind)
 
     def required(name: str) -> str:
         if not values[name].value:
@@ -80,12 +74,10 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     algo, task = required("algo"), tasks.find_task(required("env"))
     base = _starting_point(algo, task, values)
     task_flags = *tasks.option_types(task, base.pixels), vars(base.algorithm)
-    task_options, assignments = parse_task_flags("set", values.set or [], *task_flags)
-    task_sweep, swept = parse_task_flags("sweep", values.sweep or [], *task_flags)
-    settings, sweep = (
-        parse_settings(base.algorithm, assignments),
-        parse_sweep(base.algorithm, swept),
-    )
+    task_options, assignments = parsing.parse_task_flags("set", values.set or [], *task_flags)
+    task_sweep, swept = parsing.parse_task_flags("sweep", values.sweep or [], *task_flags)
+    settings = parsing.parse_settings(base.algorithm, assignments)
+    sweep = parsing.parse_sweep(base.algorithm, swept)
     task_sweep = {name: tasks.as_typed(name, choices) for name, choices in task_sweep.items()}
     if both := sorted((settings.keys() & sweep.keys()) | (task_options.keys() & task_sweep.keys())):
         raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
@@ -134,7 +126,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 def _starting_point(algo: str, task: Any, values: flags.FlagValues) -> Preset:
     if not user_code.is_address(algo):
         given = dict(assignment.partition("=")[::2] for assignment in values.set or [])
-        revision = parse_value("revision", given.get("revision", "none"), str | None)
+        revision = parsing.parse_value("revision", given.get("revision", "none"), str | None)
         return preset(algo, task, hardware=values.preset, model=values.model, revision=revision)
     algorithm = tasks.load_algorithm(algo)
     changes = {} if values.model is None else {"model": values.model}

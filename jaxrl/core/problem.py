@@ -61,11 +61,6 @@ def is_built_in(problem: Problem) -> bool:
     return getattr(problem, BUILT_IN, None) == (type(problem), problem.describe()["name"])
 
 
-def wrapped_problems(problem: Any) -> list[Any]:
-    """Those of ours that a user's own problem holds and uses."""
-    return list(fingerprints.look_at(problem).wrapped.values())
-
-
 def with_options(problem: Any, changes: Mapping[str, Any]) -> Any:
     """A problem with some of its options changed, by its own `with_options` or as a dataclass."""
     if hasattr(problem, "with_options"):

@@ -31,10 +31,6 @@ class Comparison:
         """One for each of these tasks."""
         return [self.methods[method][task] for task in self.tasks]
 
-    def is_all_of(self, method: str) -> bool:
-        """Whether it has no other tasks."""
-        return len(self.methods[method]) == len(self.tasks)
-
     @property
     def scores(self) -> dict[str, list[np.ndarray]]:
         """By method and task, its seeds' normalised scores, if every task has a range."""

@@ -61,10 +61,8 @@ def _profiles(comparison: Comparison, names: dict[str, str], width: float) -> Fi
     profiles = [comparison.profile(method) for method in methods]
     first, last = min(map(min, profiles)), max(map(max, profiles))
     for index, own in enumerate(profiles):
-        profile, (color, dash) = (
-            {first: own[min(own)], **own, last: own[max(own)]},
-            line_style(index),
-        )
+        profile = {first: own[min(own)], **own, last: own[max(own)]}
+        color, dash = line_style(index)
         value, low, high = np.array([(x.value, x.low, x.high) for x in profile.values()]).T
         axes.step(list(profile), value, where="post", color=color, linestyle=dash)
         axes.fill_between(list(profile), low, high, step="post", color=color, alpha=0.15, lw=0)

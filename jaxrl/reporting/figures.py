@@ -121,7 +121,8 @@ def curves_figure(groups: Sequence[Group], metric: str, size: tuple[float, float
     axes.set_xlabel(family.x_label)
     if metric in family.log_scale:
         drawn = [x.value for curve in curves for x in curve.values()]
-        apart = [y for lines in _seed_lines(axes) for line in lines for y in line[:, 1]]
+        seeds = (x for x in axes.collections if isinstance(x, LineCollection))
+        apart = [y for x in seeds for line in x.get_segments() for y in line[:, 1]]
         scale_logarithmically(axes, drawn + apart)
     return figure
 
@@ -135,10 +136,6 @@ def _draw_remaining_seeds(axes: Axes, index: int, places: list[int], values: np.
         lines = [np.c_[places, np.where(x, y, np.nan)] for x, y in zip(masks, values, strict=True)]
         axes.add_collection(LineCollection(lines, color=line_style(index)[0], lw=0.5, alpha=0.5))
         axes.autoscale_view()
-
-
-def _seed_lines(axes: Axes) -> list[Any]:
-    return [x.get_segments() for x in axes.collections if isinstance(x, LineCollection)]
 
 
 def scale_logarithmically(axes: Axes, values: Sequence[float]) -> None:

@@ -47,7 +47,7 @@ class Group:
     @property
     def minimizes(self) -> bool:
         """Whether a lower score is better."""
-        return bool(self.settings.config.get("minimizes_score"))
+        return bool(self.settings.config["minimizes_score"])
 
     @property
     def family(self) -> Family:

@@ -30,13 +30,13 @@ class Settings:
     @classmethod
     def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Settings":
         """`overrides` are the values that a sweep gave it."""
-        task, simulation = _split_task(_described_task(config), overrides)
+        task, simulation = _split_task(without_addresses(config["env"]), overrides)
         options = _flattened(without_addresses(config["algorithm"]))
         for name, value in _swept(overrides, of_task=False).items():
             options = {x: y for x, y in options.items() if not f"{x}.".startswith(f"{name}.")}
             options |= _flattened({name: value})
         metric = config["score_metric"]
-        task |= {"metric": metric, "minimized": bool(config.get("minimizes_score"))}
+        task |= {"metric": metric, "minimized": config["minimizes_score"]}
         task |= {x: options[x] for x in config["score_options"] if x in options}
         budget = {x: config[x] for x in ("steps", "iterations") if config.get(x) is not None}
         method = options | budget | simulation | {"precision": _precision(config)}
@@ -55,7 +55,7 @@ class Settings:
 
     def task_changes(self, other: "Settings") -> list[str]:
         """What makes them two tasks, although their `task` settings are equal."""
-        first, second = _described_task(self.config), _described_task(other.config)
+        first, second = (without_addresses(x.config["env"]) for x in (self, other))
         found = self._moved_files(other, "env")
         if self.config["built_in_task"] != other.config["built_in_task"]:
             found.append("only one is built in")
@@ -103,10 +103,6 @@ def differing(settings: list[dict[str, Any]]) -> list[str]:
     """The names whose values are not the same in all."""
     names = sorted({name for one in settings for name in one})
     return [x for x in names if any(one.get(x) != settings[0].get(x) for one in settings)]
-
-
-def _described_task(config: dict[str, Any]) -> dict[str, Any]:
-    return dict(without_addresses(config["env"]))
 
 
 def _addresses(settings: dict[str, Any]) -> dict[str, Any]:

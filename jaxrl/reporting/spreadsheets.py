@@ -93,7 +93,10 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
         return {"statistic": statistic, "method": method, **cells, **counts, "tasks": tasks}
 
     # So that a method has one `iqm`, whichever others are in the report.
-    subset = {x: "" if comparison.is_all_of(x) else "_of_subset" for x in comparison.methods}
+    subset = {
+        x: "_of_subset" * (len(own) > len(comparison.tasks))
+        for x, own in comparison.methods.items()
+    }
     for method, mean in comparison.interquartile_means().items():
         ends = {"low": mean.value - mean.margin, "high": mean.value + mean.margin}
         yield row(f"iqm{subset[method]}", method, value=mean.value, **ends)

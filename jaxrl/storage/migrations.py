@@ -125,6 +125,7 @@ def _inferred(stored: Mapping[str, Any]) -> dict[str, Any]:
     is_built_in, is_cvar = _was_built_in(stored), stored.get("score_metric") == "eval/cvar"
     base = _SCORED_BY.get(stored["algorithm"].get("name"), "jaxrl.Algorithm")
     return {
+        "minimizes_score": False,
         "built_in_task": is_built_in,
         "algorithm_base": "jaxrl.CVaRLearner" if is_cvar else base,
         "score_options": ["alpha", "gamma"] if is_cvar else [],

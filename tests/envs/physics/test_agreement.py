@@ -240,7 +240,7 @@ def test_a_rangefinder_on_mjx_needs_no_material():
 def test_the_installed_mujoco_has_been_reviewed_and_a_later_setting_is_refused(monkeypatch):
     model = model_of(["hinge"])
     arrays = {x for x in dir(model) if isinstance(getattr(model, x), np.ndarray)}
-    assert {x for x in arrays if not x.startswith(reviewed._FAMILIES)} == {
+    assert {x for x in arrays if not x.startswith(tuple(reviewed._PREFIXES.split()))} == {
         *reviewed._ARRAYS.split()
     }
     assert {x for x in dir(model.opt) if x[0] != "_"} == {*reviewed._OPTIONS.split()}
