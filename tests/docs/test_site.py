@@ -19,9 +19,25 @@ def test_every_link_leads_to_a_file_of_the_repository():
             assert (path.parent / target).is_file(), f"{path.name} links to {target}."
 
 
+def test_every_path_of_the_repository_that_a_page_names_exists():
+    for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        named = re.findall(
+            r"[`= ]((?:\.ci|docs|envs|experiments|jaxrl|tests)/[\w./-]*)", page(path)
+        )
+        lost = [x for x in named if "NAME" not in x and not (ROOT / x.rstrip(".")).exists()]
+        assert not lost, f"{path.name} names {lost}."
+
+
 def test_every_task_is_described():
     guides = "".join(page(path) for path in ROOT.glob("docs/*/*.md"))
     assert [name for name in envs.names("all") if f"`{name}`" not in guides] == []
+
+
+@pytest.mark.parametrize("name", ["ddpg.py", "language_methods.py"])
+def test_a_guide_shows_the_method_that_the_tests_train(name):
+    _, code = page(f"tests/extend/{name}").split('"""\n\n', 1)
+    block = f'```python title="{name}"\n{code}```'
+    assert any(block in page(path) for path in ROOT.glob("docs/guides/*.md"))
 
 
 @pytest.fixture
