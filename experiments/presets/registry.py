@@ -34,6 +34,7 @@ ENTRIES = (
     Entry("td3", family="control", paper="td3"),
     Entry("td3_caps", family="control", paper="pave"),
     Entry("td3_pave", family="control", paper="pave"),
+    Entry("dqn", family="control", paper="dqn"),
     Entry("mfpo", family="control", paper="mfpo"),
     Entry("gorl", family="control", paper="gorl"),
     Entry("gorl_sac", family="control", paper="gorl"),

@@ -85,6 +85,12 @@ COMMANDS = {
     ),
     "sac_pave": _train("sac_pave", _PENDULUM, _OFF_POLICY),
     "td3_caps": _train("td3_caps", _PENDULUM, _OFF_POLICY),
+    "dqn": _train(
+        "dqn",
+        "--env=CartPole-v1",
+        "critic.hidden_sizes=8 learning_rate=0.01 eval_episodes=2 num_envs=4 unroll_length=4",
+        "num_updates=3 batch_size=8 replay_size=64 warmup_steps=16 target_period=2 polyak_rate=0.5",
+    ),
     "mfpo": _train(
         "mfpo",
         "--env=FourGoals",
