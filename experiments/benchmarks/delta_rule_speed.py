@@ -16,7 +16,7 @@ from jaxrl.experiments.benchmarks.peers import peer_command
 from jaxrl.experiments.benchmarks.rates import ratio_cell
 from jaxrl.experiments.benchmarks.rounds import Job, time_in_turns
 from jaxrl.experiments.benchmarks.workers import ask
-from jaxrl.experiments.comparison.tables import markdown_table
+from jaxrl.experiments.comparison.tables import markdown_table, table_by_columns
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
 from jaxrl.kernels.layers import Rule
 from jaxrl.reporting.tables import format_number
@@ -118,7 +118,7 @@ def tables(results: dict[str, Any]) -> str:
             [found[implementation, x, n] for n in results["lengths"]] for x in results["rules"]
         ]
         title = f"**`{implementation}`**, {shape}: ms forward / ms with backward / MB with backward"
-        parts += [title, _length_table(columns)]
+        parts += [title, table_by_columns([*map(_length_column, columns)])]
     ours = [x for x in chunkwise if x != "fla"]
     compared = [results["compared_length"], *results["lengths"][-1:] * ("fla" in chunkwise)]
     for length in compared:
@@ -134,20 +134,16 @@ def _milliseconds(timed: dict[str, Any]) -> float:
     return float(1e3 * statistics.median(timed["seconds"]))
 
 
-def _length_table(columns: Sequence[Sequence[Timing]]) -> str:
-    lengths = [timing["length"] for timing in columns[0]]
-    rows = [["Tokens"], *([f"{length:,}"] for length in lengths), ["Fitted power of the length"]]
-    for column in columns:
-        costs = [
-            (*(_milliseconds(x[name]) for name in _PASSES), x["both"]["bytes"] / 1e6)
-            for x in column
-        ]
-        powers = np.polyfit(np.log(lengths), np.log(costs), 1)[0]
-        cells = [" / ".join(map(format_number, cost)) for cost in costs]
-        cells = [column[0]["rule"].upper(), *cells, " / ".join(f"{x:.2f}" for x in powers)]
-        for row, cell in zip(rows, cells, strict=True):
-            row.append(cell)
-    return markdown_table(rows)
+def _length_column(timings: Sequence[Timing]) -> dict[str, str]:
+    lengths = [timing["length"] for timing in timings]
+    costs = [
+        [*(_milliseconds(x[name]) for name in _PASSES), x["both"]["bytes"] / 1e6] for x in timings
+    ]
+    column = {"Tokens": timings[0]["rule"].upper()}
+    for length, cost in zip(lengths, costs, strict=True):
+        column[f"{length:,}"] = " / ".join(map(format_number, cost))
+    powers = np.polyfit(np.log(lengths), np.log(costs), 1)[0]
+    return column | {"Fitted power of the length": " / ".join(f"{x:.2f}" for x in powers)}
 
 
 def _comparison(

@@ -1,40 +1,25 @@
 """`jaxrl bench off_policy_scores`: what the presets of SAC, TD3 and MFPO reach, seed by seed."""
 
 import itertools
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.comparison import conditions
-from jaxrl.experiments.comparison.results import describe
-from jaxrl.experiments.comparison.tables import score_row, table_of
-from jaxrl.experiments.comparison.training import train
-from jaxrl.experiments.presets import preset
+from jaxrl.experiments.benchmarks.preset_scores import score_row, train
+from jaxrl.experiments.comparison.tables import table_of
 
 TASKS = ("CheetahRun", "CartpoleSwingup", "Pendulum-v1")
 
 _ALGORITHMS = ("mfpo", "sac", "td3")
 # These would double its time, so they train only if `--env` asks for their task.
-_LEFT_OUT = {("mfpo", "CheetahRun"), ("td3", "CheetahRun")}
+_LEFT_OUT = {("CheetahRun", "mfpo"), ("CheetahRun", "td3")}
 _SEEDS = 4
 
 
 def measure(options: Options) -> dict[str, Any]:
     """Trains each preset for its own budget."""
-    listed = []
-    for task, name in itertools.product(options.tasks, _ALGORITHMS):
-        if (name, task) not in _LEFT_OUT or options.tasks != TASKS:
-            found = preset(name, task)
-            steps = 1 if options.quick else found.steps
-            listed += conditions.compare(
-                task, {name: found.algorithm}, steps, _SEEDS, evaluations=5
-            )
-    with tempfile.TemporaryDirectory() as workdir:
-        where = conditions.Options(
-            scale="cpu", workdir=Path(workdir), tasks=options.tasks, physics=options.physics
-        )
-        return {"conditions": [describe(*pair) for pair in train(listed, where)]}
+    pairs = itertools.product(options.tasks, _ALGORITHMS)
+    chosen = [pair for pair in pairs if pair not in _LEFT_OUT or options.tasks != TASKS]
+    return {"conditions": train(chosen, _SEEDS, options, side_by_side=True)}
 
 
 def tables(results: dict[str, Any]) -> str:

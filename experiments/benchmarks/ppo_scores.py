@@ -6,27 +6,25 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-import jaxrl
-from jaxrl import envs
 from jaxrl.experiments.benchmarks import Options
+from jaxrl.experiments.benchmarks.preset_scores import score_row, train
 from jaxrl.experiments.comparison import panels
-from jaxrl.experiments.comparison.results import OF_A_SWEEP, describe_seeds, read
+from jaxrl.experiments.comparison.results import read
 from jaxrl.experiments.comparison.scores import mean_curve
-from jaxrl.experiments.comparison.tables import score_row, table_of
-from jaxrl.experiments.presets import preset
+from jaxrl.experiments.comparison.tables import table_of
 from jaxrl.reporting.figures import draw_curve, style_step_axis
 
 TASKS = (
     *("CartPole-v1", "Pendulum-v1", "CartpoleBalance", "CartpoleSwingup", "CheetahRun"),
     *("ReacherEasy", "Reacher-v5", "Hopper-v5"),
 )
-_SEEDS = range(4)
 _PICTURED = ("CheetahRun", "CartpoleSwingup", "ReacherEasy", "Hopper-v5")
 
 
-def measure(options: Options) -> dict[str, Any]:
+def measure(options: Options, seeds: int = 4) -> dict[str, Any]:
     """Trains each task's preset for its own budget."""
-    return {"tasks": [train(task, options, _SEEDS) for task in options.tasks]}
+    pairs = [(task, "ppo") for task in options.tasks]
+    return {"tasks": train(pairs, seeds, options, side_by_side=False)}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -44,17 +42,6 @@ def figure(results: dict[str, Any]) -> Figure:
         axes.set_title(name, fontsize="medium")
     made.axes[0].set_ylabel("return")
     return made
-
-
-def train(task: str, options: Options, chosen: range) -> dict[str, Any]:
-    """The settings and the curves of these seeds."""
-    print(task, file=sys.stderr)
-    tuned = preset("ppo", task)
-    steps = 1 if options.quick else tuned.steps
-    env = envs.make(task, physics=options.physics)
-    result = jaxrl.train(tuned.algorithm, env, steps=steps, seeds=chosen, eval_every=-(-steps // 5))
-    config = {name: result.config.get(name) for name in OF_A_SWEEP}
-    return {**config, "seeds": describe_seeds(result)}
 
 
 if __name__ == "__main__":

@@ -1,15 +1,8 @@
 """`jaxrl bench ppo_sweep`: the scores of the README's sweep of eight seeds."""
 
-from typing import Any
+import functools
 
-from jaxrl.experiments.benchmarks import Options, ppo_scores
+from jaxrl.experiments.benchmarks import ppo_scores
 
 TASKS = ("CheetahRun",)
-
-
-def measure(options: Options) -> dict[str, Any]:
-    """Trains the preset for its own budget."""
-    return {"tasks": [ppo_scores.train(task, options, range(8)) for task in options.tasks]}
-
-
-tables = ppo_scores.tables
+measure, tables = functools.partial(ppo_scores.measure, seeds=8), ppo_scores.tables

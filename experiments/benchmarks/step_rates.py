@@ -15,12 +15,8 @@ from jaxrl.experiments.presets import ALGORITHMS, preset
 TASKS = ("ppo", "sac_pave", "mfpo", "gorl", "rfo", "dbc_pamd", "rspg", "cvar_q", "grpo")
 ALLOWED_TASKS = tuple(ALGORITHMS)
 
-_PROBLEMS = {
-    "control": "CartpoleSwingup",
-    "mean_field": "ClassicBeachBar",
-    "tabular": "CraterWalk",
-    "text": "Arithmetic",
-}
+# Any other family trains on its first task.
+_PROBLEMS = {"control": "CartpoleSwingup", "mean_field": "ClassicBeachBar"}
 
 
 def measure(options: Options) -> dict[str, Any]:
@@ -28,7 +24,8 @@ def measure(options: Options) -> dict[str, Any]:
     runs, described = {}, list[dict[str, Any]]()
     for name in options.tasks:
         print(f"Compiling {name}", file=sys.stderr)
-        found = preset(name, task := _PROBLEMS[ALGORITHMS[name].family])
+        family = ALGORITHMS[name].family
+        found = preset(name, task := _PROBLEMS.get(family) or envs.names(family)[0])
         engine = resolve_engine(options.physics, gradients=found.algorithm.differentiates_problem)
         problem = envs.make(task, physics=engine, pixels=found.pixels)
         runs[name] = Rounds(found.algorithm, problem)

@@ -34,6 +34,11 @@ class Condition(Record):
     evaluations: int = 10
     task_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return f"{self.task}: {self.label}"
+
     def directory(self, workdir: Path) -> Path:
         """Its run directory."""
         return workdir / self.task / re.sub(r"[^a-z0-9]+", "_", self.label.lower()).strip("_")

@@ -21,31 +21,17 @@ _LIKE = "otherwise_as_condition"
 
 
 def describe(
-    condition: Condition, result: jaxrl.Result, metric: str = "eval/return", **kept: Any
-) -> Described:
-    """A condition's settings, its machine and its seeds. `kept` is as for `describe_seeds`."""
-    return {
-        "task": condition.task,
-        "label": condition.label,
-        **{name: result.config.get(name) for name in OF_A_SWEEP},
-        "metric": metric,
-        "cpu_cores": result.config["machines"][-1]["cpu_cores"],
-        "seconds": sum(result.timing[name] or 0 for name in ("compile_seconds", "run_seconds")),
-        "seeds": describe_seeds(result, metric, **kept),
-    }
-
-
-def describe_seeds(
+    condition: Condition,
     result: jaxrl.Result,
     metric: str = "eval/return",
     *,
     finals: Collection[str] = (),
     series: Collection[str] = (),
     examine: Callable[[Any, int], dict[str, Any]] | None = None,
-) -> list[dict[str, Any]]:
-    """Each has the curve of `metric` as its `returns`.
+) -> Described:
+    """A condition's settings, and for each seed the curve of `metric` as its `returns`.
 
-    It also keeps the final values of `finals` and the curves of `series`, if it logged them.
+    A seed also keeps the final values of `finals` and the curves of `series`, if it logged them.
     One that did not diverge adds what `examine(policy, seed)` gives.
     """
     seeds = []
@@ -64,7 +50,15 @@ def describe_seeds(
         if examine and run.status == "ok":
             seed |= examine(result.policy(run.run), run.seed)
         seeds.append(seed)
-    return seeds
+    return {
+        "task": condition.task,
+        "label": condition.label,
+        **{name: result.config.get(name) for name in OF_A_SWEEP},
+        "metric": metric,
+        "cpu_cores": result.config["machines"][-1]["cpu_cores"],
+        "seconds": sum(result.timing[name] or 0 for name in ("compile_seconds", "run_seconds")),
+        "seeds": seeds,
+    }
 
 
 def write(path: Path, results: dict[str, Any]) -> None:

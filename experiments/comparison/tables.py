@@ -1,11 +1,9 @@
 """Markdown tables, as the manual shows them."""
 
-import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from jaxrl.experiments.comparison import cells, scores
+from jaxrl.experiments.comparison import scores
 from jaxrl.experiments.comparison.results import Described
-from jaxrl.reporting.tables import format_number
 
 Row = Mapping[str, str]
 """Cells by the title of their column."""
@@ -42,17 +40,3 @@ def heading(conditions: Sequence[Described]) -> str:
     """What the conditions of one task share."""
     first = conditions[0]
     return f"**{first['task']}**, {first['steps']:,} steps, {len(first['seeds'])} seeds"
-
-
-def score_row(sweep: Described, title: str = "Task") -> dict[str, str]:
-    """The scores that a preset reached on a task."""
-    finals = [seed["returns"][-1] for seed in scores.counted_seeds(sweep)]
-    diverged = len(finals) - len(scores.finished_seeds(sweep))
-    return {
-        title: sweep["env"]["name"],
-        "Steps": f"{sweep['steps']:,}",
-        "Untrained": cells.untrained(sweep),
-        "Mean": cells.estimate(finals),
-        "Median": format_number(statistics.median(finals)),
-        "Seeds": ", ".join(f"{x:.0f}" for x in finals) + f" ({diverged} diverged)" * bool(diverged),
-    }

@@ -1,6 +1,5 @@
 """Trains conditions, one after another or each in a process of its own."""
 
-import dataclasses
 import importlib
 import os
 import signal
@@ -9,9 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
 
 import jax
 
@@ -40,78 +38,91 @@ def train(
     if side_by_side and options.scale != "smoke" and processes > 1 and hardware.platform() == "cpu":
         _train_side_by_side(chosen, options, processes)
     else:
-        for one in chosen:
-            _announce(chosen, one)
-            _train(one, options.workdir, options.physics, progress=True)
+        for job in _announced(chosen, options):
+            job.train(progress=True)
     return [(one, jaxrl.load_result(one.directory(options.workdir))) for one in chosen]
 
 
-def _announce(conditions: Sequence[Condition], one: Condition) -> None:
-    place = f"{conditions.index(one) + 1}/{len(conditions)}"
-    print(f"[{place}] {one.task}: {one.label}", file=sys.stderr)
-
-
-def _train(condition: Condition, workdir: Path, physics: str, **options: Any) -> None:
-    try:
-        jaxrl.train(
-            condition.algorithm,
-            envs.make(condition.task, physics=physics, **condition.task_options),
-            steps=condition.steps,
-            seeds=range(condition.num_seeds),
-            eval_every=-(-condition.steps // condition.evaluations),
-            workdir=condition.directory(workdir),
-            **options,
-        )
-    except DivergedError as error:
-        print(error, file=sys.stderr)
-
-
-class _Assignment(Record):
+class _Job(Record):
     condition: Condition
     workdir: str
     physics: str
-    cores: list[int] | None
-    max_memory_gb: float
+    cores: list[int] | None = None
+    max_memory_gb: float | None = None
+
+    def train(self, *, progress: bool) -> None:
+        condition = self.condition
+        try:
+            jaxrl.train(
+                condition.algorithm,
+                envs.make(condition.task, physics=self.physics, **condition.task_options),
+                steps=condition.steps,
+                seeds=range(condition.num_seeds),
+                eval_every=-(-condition.steps // condition.evaluations),
+                workdir=condition.directory(Path(self.workdir)),
+                progress=progress,
+                max_memory_gb=self.max_memory_gb,
+            )
+        except DivergedError as error:
+            print(error, file=sys.stderr)
 
 
-@dataclasses.dataclass(frozen=True)
 class _Child:
-    condition: Condition
-    process: subprocess.Popen[bytes]
-    errors: IO[bytes]
+    """The process of a job, which it gets through the file `path`."""
+
+    def __init__(self, job: _Job, path: Path) -> None:
+        archive.save(path, job)
+        settings = jax.config.values
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "JAX_ENABLE_COMPILATION_CACHE": str(settings["jax_enable_compilation_cache"]),
+            "JAX_COMPILATION_CACHE_DIR": settings["jax_compilation_cache_dir"] or "",
+        }
+        script = f"import sys, {__name__} as training; training.serve(*sys.argv[1:])"
+        papers = sorted(x for x in sys.modules if x.startswith("jaxrl.experiments.papers."))
+        self.name, self.errors = job.condition.name, path.with_suffix(".log")
+        with self.errors.open("wb") as errors:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", script, path, *papers],
+                stdin=subprocess.PIPE,
+                stderr=errors,
+                env=environment,
+                process_group=0,  # So that Ctrl-C reaches it once, through this process.
+            )
 
     def finish(self) -> None:
         """Passes on its warnings, or raises its error."""
         self.process.communicate()
-        with self.errors:
-            self.errors.seek(0)
-            text = self.errors.read().decode(errors="replace").strip()
-        name = f"{self.condition.task}: {self.condition.label}"
+        text = self.errors.read_text("utf-8", errors="replace").strip()
         if self.process.returncode:
-            raise JaxrlError(f"{name}: {text or f'exit status {self.process.returncode}'}")
+            raise JaxrlError(f"{self.name}: {text or f'exit status {self.process.returncode}'}")
         if text:
-            print(f"{name}: {text}", file=sys.stderr)
+            print(f"{self.name}: {text}", file=sys.stderr)
+
+
+def _announced(conditions: Sequence[Condition], options: Options) -> Iterator[_Job]:
+    for place, one in enumerate(conditions, start=1):
+        print(f"[{place}/{len(conditions)}] {one.name}", file=sys.stderr)
+        yield _Job(condition=one, workdir=str(options.workdir), physics=options.physics)
 
 
 def _train_side_by_side(conditions: Sequence[Condition], options: Options, processes: int) -> None:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    waiting, running = list(conditions), dict[int, _Child]()
+    waiting, running = _announced(conditions, options), dict[int, _Child]()
+    memory = hardware.usable_memory() / processes / 1e9
     with tempfile.TemporaryDirectory() as scratch, deferred_interrupts() as interrupted:
         try:
-            while (waiting or running) and not interrupted.is_set():
+            while not interrupted.is_set():
                 for place in range(processes):
                     if place in running and running[place].process.poll() is not None:
                         running.pop(place).finish()
-                    if place not in running and waiting:
-                        _announce(conditions, waiting[0])
-                        assignment = _Assignment(
-                            condition=waiting.pop(0),
-                            workdir=str(options.workdir.resolve()),
-                            physics=options.physics,
-                            cores=cores and cores[place::processes],
-                            max_memory_gb=hardware.usable_memory() / processes / 1e9,
-                        )
-                        running[place] = _start(assignment, Path(scratch) / f"{place}.npz")
+                    if place not in running and (job := next(waiting, None)):
+                        own = cores and cores[place::processes]
+                        job = job.replace(cores=own, max_memory_gb=memory)
+                        running[place] = _Child(job, Path(scratch) / f"{place}.npz")
+                if not running:
+                    break
                 time.sleep(0.1)
         finally:
             for child in running.values():
@@ -119,30 +130,6 @@ def _train_side_by_side(conditions: Sequence[Condition], options: Options, proce
             for child in running.values():
                 child.process.wait()  # Before closing its input, which would signal it again.
                 child.process.communicate()
-                child.errors.close()
-
-
-def _start(assignment: _Assignment, path: Path) -> _Child:
-    archive.save(path, assignment)
-    settings = jax.config.values
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "JAX_ENABLE_COMPILATION_CACHE": str(settings["jax_enable_compilation_cache"]),
-        "JAX_COMPILATION_CACHE_DIR": settings["jax_compilation_cache_dir"] or "",
-    }
-    errors = tempfile.TemporaryFile()  # noqa: SIM115
-    script = f"import sys, {__name__} as training; training.serve(*sys.argv[1:])"
-    papers = sorted(x for x in sys.modules if x.startswith("jaxrl.experiments.papers."))
-    # In its own group, so that Ctrl-C reaches it once, through this process.
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", script, path, *papers],
-        stdin=subprocess.PIPE,
-        stderr=errors,
-        env=environment,
-        process_group=0,
-    )
-    return _Child(assignment.condition, process, errors)
 
 
 def _stop_with_parent() -> None:
@@ -159,7 +146,6 @@ def serve(path: str, *modules: str) -> None:
     if job.cores:
         os.sched_setaffinity(0, job.cores)  # Before XLA starts its threads.
     try:
-        options = {"progress": False, "max_memory_gb": job.max_memory_gb}
-        _train(job.condition, Path(job.workdir), job.physics, **options)
+        job.train(progress=False)
     except JaxrlError as error:
         sys.exit(str(error))

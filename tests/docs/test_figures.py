@@ -73,8 +73,8 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
 
 
 def test_the_stored_mqar_runs_are_of_todays_grid():
-    grid, stored = MQAR_GRIDS["cpu"], reproduced("delta_rule")
-    expected = itertools.product(map(describe, grid.sizes), grid.rules, grid.rates)
+    (sizes, rules, rates), stored = MQAR_GRIDS["cpu"], reproduced("delta_rule")
+    expected = itertools.product(map(describe, sizes), rules, rates)
     assert [(x["sizes"], x["rule"], x["rate"]) for x in stored["mqar"]] == list(expected)
 
 

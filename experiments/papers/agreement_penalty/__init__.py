@@ -1,1 +1,0 @@
-"""The agreement penalty, and the reward model that it corrects."""

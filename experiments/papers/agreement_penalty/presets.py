@@ -1,4 +1,4 @@
-"""The reward model and the agreement penalty, as variants of GRPO."""
+"""The agreement penalty, and the reward model that it corrects."""
 
 from typing import Any
 

@@ -1,1 +1,0 @@
-"""AGRPO and diffu-GRPO, for masked diffusion models."""

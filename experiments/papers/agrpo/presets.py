@@ -1,4 +1,4 @@
-"""The budgets of AGRPO and diffu-GRPO."""
+"""AGRPO and diffu-GRPO, for masked diffusion models."""
 
 from jaxrl import llm
 from jaxrl.experiments.presets.language import trainer

@@ -1,1 +1,0 @@
-"""BCR, which packs several problems into one prompt."""

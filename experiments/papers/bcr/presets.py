@@ -1,4 +1,4 @@
-"""BCR as a variant of GRPO."""
+"""BCR, which packs several problems into one prompt."""
 
 from jaxrl import llm
 from jaxrl.experiments.papers.grpo.presets import grpo

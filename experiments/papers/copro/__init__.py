@@ -1,1 +1,0 @@
-"""CoPro, for several objectives under constraints."""

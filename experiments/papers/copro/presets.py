@@ -1,4 +1,4 @@
-"""CoPro as a variant of GRPO."""
+"""CoPro, for several objectives under constraints."""
 
 from jaxrl import llm
 from jaxrl.experiments.papers.grpo.presets import grpo

@@ -1,1 +1,0 @@
-"""Static CVaR, with a table and with a network."""

@@ -10,19 +10,13 @@ from jaxrl import envs
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import describe
 from jaxrl.experiments.comparison.training import train
-from jaxrl.experiments.papers.cvar.presentation import (
-    CRATER,
-    CURVES,
-    ICE,
-    SHOWN_ALPHAS,
-    figure,
-    tables,
-)
+from jaxrl.experiments.papers.cvar import presentation
+from jaxrl.experiments.papers.cvar.presentation import CRATER, CURVES, ICE, SHOWN_ALPHAS
 from jaxrl.experiments.presets import preset
 from jaxrl.nn.networks import MLP
 from jaxrl.risk import CVaRPolicy, cvar, cvar_value_iteration
 
-__all__ = ["conditions", "figure", "measure", "tables"]
+tables, figure = presentation.tables, presentation.figure
 
 _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9, 1.0)
 _ICE_ALPHAS = (0.1, 1.0)

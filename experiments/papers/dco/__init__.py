@@ -1,1 +1,0 @@
-"""DCO, for consistency between languages."""

@@ -1,4 +1,4 @@
-"""DCO's budgets."""
+"""DCO, for consistency between languages."""
 
 from jaxrl import llm
 from jaxrl.experiments.presets.language import trainer

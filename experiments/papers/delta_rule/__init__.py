@@ -1,1 +1,0 @@
-"""Preconditioned delta rules."""

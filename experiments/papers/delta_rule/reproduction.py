@@ -1,10 +1,9 @@
 """`jaxrl reproduce delta_rule`: regression and MQAR with and without preconditioning, and a cue."""
 
-import dataclasses
-import functools
 import itertools
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +30,6 @@ OTHER_TASKS = _REGRESSION, _MQAR
 _MEMORIES = {"ppo_delta": "Delta rule", "ppo_gru": "GRU", "ppo": "No memory"}
 _SEEDS = {"smoke": 2, "cpu": 3, "paper": 3}
 _REGRESSION_SEEDS = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class _Grid:
-    sizes: tuple[Mqar, ...]
-    rules: tuple[Rule, ...]
-    rates: tuple[float, ...]
-
-
 _SMALL = Mqar(
     vocabulary=64,
     length=64,
@@ -54,11 +44,12 @@ _LARGE = _SMALL.replace(
     vocabulary=8192, width=128, key_size=64, hidden_ratio=4, batch_size=256, updates=22_500
 )
 _PAPER_TASKS = (64, 512), (64, 1024), (64, 2048), (128, 1024), (256, 1024), (256, 2048)
-MQAR_GRIDS = {
-    "smoke": _Grid((_SMALL.replace(length=8, pairs=2, updates=2),), ("dn", "pdn"), (1e-2,)),
-    "cpu": _Grid((_SMALL,), ("dn", "pdn"), (5e-3, 1e-2)),
-    "paper": _Grid(
-        tuple(_LARGE.replace(pairs=pairs, length=length) for pairs, length in _PAPER_TASKS),
+# The sizes, the rules and the learning rates.
+MQAR_GRIDS: dict[str, tuple[Sequence[Mqar], Sequence[Rule], Sequence[float]]] = {
+    "smoke": ([_SMALL.replace(length=8, pairs=2, updates=2)], ("dn", "pdn"), (1e-2,)),
+    "cpu": ([_SMALL], ("dn", "pdn"), (5e-3, 1e-2)),
+    "paper": (
+        [_LARGE.replace(pairs=pairs, length=length) for pairs, length in _PAPER_TASKS],
         ("dn", "pdn", "gdn", "pgdn"),
         (1e-3, 3.2e-3, 1e-2, 3.2e-2),
     ),
@@ -84,8 +75,8 @@ def measure(options: Options) -> dict[str, Any]:
         results["regression"] = regression.measure(_REGRESSION_SEEDS)
     results["conditions"] = [describe(*pair) for pair in train(conditions(options.scale), options)]
     if _MQAR in options.tasks:
-        grid, seeds = MQAR_GRIDS[options.scale], range(_SEEDS[options.scale])
-        for sizes, rule, rate in itertools.product(grid.sizes, grid.rules, grid.rates):
+        seeds = range(_SEEDS[options.scale])
+        for sizes, rule, rate in itertools.product(*MQAR_GRIDS[options.scale]):
             runs = [_stored_run(options.workdir / _MQAR, sizes, rule, rate, x) for x in seeds]
             results["mqar"].append(
                 {"sizes": config.describe(sizes), "rule": rule, "rate": rate, "seeds": runs}
@@ -97,8 +88,7 @@ def _stored_run(folder: Path, sizes: Mqar, rule: Rule, rate: float, seed: int) -
     path = folder / f"{sizes.pairs}_pairs_{sizes.length}_tokens_{rule}_{rate:g}_seed_{seed}.json"
     if not path.exists():
         print(f"{_MQAR}: {path.stem}", file=sys.stderr)
-        with files.writing(folder):
-            folder.mkdir(exist_ok=True)
+        files.check_writable(path)
         run = mqar.train(sizes, rule, rate, seed)
         files.write_document(path, {"sizes": config.describe(sizes), "run": run})
     stored = files.read_document(path, "sizes", "run")
@@ -158,12 +148,7 @@ def _mqar_table(group: list[dict[str, Any]]) -> list[str]:
 
 def figure(results: dict[str, Any]) -> Figure:
     """Errors on uneven keys, each rule's best rate on the last size of MQAR, and returns."""
-    cue = functools.partial(panels.draw_means, title=_CUE, ylim=(0, 1.02))
-    painters: dict[str, Any] = {
-        "regression": _draw_regression,
-        "mqar": _draw_mqar,
-        "conditions": cue,
-    }
+    painters = {"regression": _draw_regression, "mqar": _draw_mqar, "conditions": _draw_cue}
     chosen = [name for name in painters if results[name]]
     made, places = panels.grid(len(chosen), len(chosen), (4, 3.2))
     for axes, name in zip(places, chosen, strict=True):
@@ -188,6 +173,9 @@ def _draw_mqar(axes: Axes, measured: list[dict[str, Any]]) -> None:
         points = map(mean, np.transpose([seed["accuracies"] for seed in best["seeds"]]))
         label = f"{rule.upper()}, {best['rate']:g}"
         curves[label] = dict(zip(best["seeds"][0]["updates"], points, strict=True))
-    panels.draw_curves(
-        axes, curves, title=_MQAR, xlabel="updates", ylabel="accuracy", ylim=(0, 1.02)
-    )
+    panels.draw_curves(axes, curves)
+    axes.set(title=_MQAR, xlabel="updates", ylabel="accuracy", ylim=(0, 1.02))
+
+
+def _draw_cue(axes: Axes, described: list[Described]) -> None:
+    panels.draw_means(axes, described, title=_CUE, ylim=(0, 1.02))

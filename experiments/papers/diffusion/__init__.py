@@ -1,1 +1,0 @@
-"""Supervised training of masked diffusion models."""

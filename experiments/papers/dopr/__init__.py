@@ -1,1 +1,0 @@
-"""DoPR, which trains on one chosen prompt a step."""

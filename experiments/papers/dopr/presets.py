@@ -1,4 +1,4 @@
-"""DoPR as a variant of GRPO."""
+"""DoPR, which trains on one chosen prompt a step."""
 
 from typing import Any
 

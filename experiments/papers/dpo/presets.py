@@ -1,4 +1,4 @@
-"""DPO's settings."""
+"""Direct preference optimisation."""
 
 from jaxrl import llm
 from jaxrl.experiments.presets.language import trainer

@@ -1,1 +1,0 @@
-"""GAS: asynchronous training with a curriculum."""

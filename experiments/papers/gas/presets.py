@@ -1,4 +1,4 @@
-"""GAS and its two parts, as variants of GRPO."""
+"""GAS: asynchronous training with a curriculum."""
 
 from jaxrl import llm
 from jaxrl.experiments.papers.grpo.presets import grpo

@@ -1,1 +1,0 @@
-"""Generative online reinforcement learning."""

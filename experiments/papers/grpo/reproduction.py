@@ -73,11 +73,10 @@ def tables(results: dict[str, Any]) -> str:
     seeds, minutes = len(condition["seeds"]), format_number(condition["seconds"] / 60)
     title = "**{task}**, {steps:,} completions".format(**condition)
     title += f", {seeds} seed{'s' * (seeds > 1)}, {minutes} minutes"
+    pairs = zip(condition["first_samples"], condition["last_samples"], strict=False)
     replies = [
         [_code(x) for x in (before["prompt"], before["completion"], after["completion"])]
-        for before, after in zip(
-            condition["first_samples"], condition["last_samples"], strict=False
-        )
+        for before, after in pairs
     ]
     samples = markdown_table([["Prompt", "Untrained", "Trained"], *replies])
     return "\n\n".join([title, markdown_table(rows), samples])

@@ -1,1 +1,0 @@
-"""Mean flow policy optimisation."""

@@ -120,15 +120,10 @@ def _sampler(env: jaxrl.Environment, drawn: jaxrl.Run | None) -> Any:
     has_goals = env.name == _GOALS_TASK
     keys = jax.random.split(stream_key(0, Stream.TEST), 1000 if has_goals else 10)
 
-    @jax.jit
-    def play(policy: Policy) -> evaluation.EpisodeResult:
-        return evaluation.play(
-            keys,
-            env,
-            policy,
-            deterministic=False,
-            record=lambda step: step.next_observation if has_goals else (),
-        )
+    def record(step: Any) -> Any:
+        return step.next_observation if has_goals else ()
+
+    play = jax.jit(lambda x: evaluation.play(keys, env, x, deterministic=False, record=record))
 
     def measure_policy(policy: Policy, seed: int) -> dict[str, Any]:
         played = jax.device_get(play(policy))

@@ -1,1 +1,0 @@
-"""PAMD, and the representations for SAC from pixels that it plugs into."""

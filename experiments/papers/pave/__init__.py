@@ -1,1 +1,0 @@
-"""PAVE and CAPS, which smooth the actions of SAC and TD3."""

@@ -1,1 +1,0 @@
-"""PMD-mean and PMD-part, two forms of policy mirror descent."""

@@ -1,4 +1,4 @@
-"""PMD-mean and PMD-part, as variants of GRPO."""
+"""PMD-mean and PMD-part, two forms of policy mirror descent."""
 
 from typing import Any
 

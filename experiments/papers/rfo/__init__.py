@@ -1,1 +1,0 @@
-"""RFO and SHAC, which differentiate the simulator."""

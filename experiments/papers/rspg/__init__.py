@@ -1,1 +1,0 @@
-"""RSPG, and the other learners and solvers of mean-field games."""

@@ -1,1 +1,0 @@
-"""SAMPO, for tasks of several turns."""

@@ -1,4 +1,4 @@
-"""SAMPO and its four parts, as variants of GRPO."""
+"""SAMPO, for tasks of several turns."""
 
 from jaxrl import llm
 from jaxrl.experiments.papers.grpo.presets import grpo

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxrl import llm
 from jaxrl.experiments.comparison import summaries
-from jaxrl.experiments.comparison.conditions import Condition
+from jaxrl.experiments.comparison.conditions import compare
 from jaxrl.experiments.comparison.study import Study, course
 
 _GRPO = llm.GRPO(
@@ -28,21 +28,13 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "SAMPO with the paper's range": _FILTER | _STEPS | {"loss": _CLIP},
     "SAMPO": _FILTER | _STEPS | _WIDE_CLIP,
 }
+_METHODS = {label: _GRPO.replace(**changes) for label, changes in _CHANGES.items()}
+_PLAIN, *_OTHERS = compare("KeyDoor", _METHODS, 20 * 64, 3, evaluations=5)
 _TURNS = summaries.Cost.by_iteration("turns played", "train/replies")
 
 STUDY = Study(
     start=course("KeyDoor", 200, {"solver_noise": 0.3, "train_size": 2048}),
-    compared=[
-        Condition(
-            task="KeyDoor",
-            label=label,
-            algorithm=_GRPO.replace(**changes),
-            steps=20 * 64,
-            num_seeds=3 if changes else 8,  # Its seeds differ the most.
-            evaluations=5,
-        )
-        for label, changes in _CHANGES.items()
-    ],
+    compared=[_PLAIN.replace(num_seeds=8), *_OTHERS],  # Its seeds differ the most.
     series=("eval/success", "train/replies"),
     side_by_side=True,
 )

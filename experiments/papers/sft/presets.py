@@ -1,4 +1,4 @@
-"""SFT's settings."""
+"""Supervised fine-tuning."""
 
 from jaxrl import llm
 from jaxrl.experiments.presets.language import FROM_SCRATCH, trainer

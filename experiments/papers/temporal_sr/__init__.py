@@ -1,1 +1,0 @@
-"""Temporal self-rewarding, and plain self-rewarding."""

@@ -1,1 +1,0 @@
-"""TMS, which learns from a teacher's checkpoints."""

@@ -1,1 +1,0 @@
-"""TSRL, which rewards win rates in a tournament."""

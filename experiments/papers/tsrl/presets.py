@@ -1,4 +1,4 @@
-"""TSRL as a variant of GRPO."""
+"""TSRL, which rewards win rates in a tournament."""
 
 from typing import Any
 

@@ -1,1 +1,0 @@
-"""Adversarial unlearning, its baseline and its attack."""

@@ -1,1 +1,0 @@
-"""V0, which allocates rollouts by a value model."""

@@ -1,4 +1,4 @@
-"""Allocation by V0, as a variant of GRPO."""
+"""V0, which allocates rollouts by a value model."""
 
 from jaxrl import llm
 from jaxrl.experiments.papers.grpo.presets import grpo

@@ -46,9 +46,11 @@ def test_a_seed_keeps_only_the_metrics_that_are_asked_for_and_a_diverged_one_is_
     ]
     runs = [run(0, "ok"), run(1, "diverged")]
     result = types.SimpleNamespace(runs=runs, metrics=metrics, policy=lambda run: f"policy {run}")
-    finished, diverged = results.describe_seeds(
-        result, finals=["eval/kept"], series=["loss"], examine=lambda *given: {"seen": given}
-    )
+    result.config = {"machines": [{"cpu_cores": 1}]}
+    result.timing = {"compile_seconds": None, "run_seconds": 1}
+    kept = {"finals": ["eval/kept"], "series": ["loss"], "examine": lambda *given: {"seen": given}}
+    described = results.describe(types.SimpleNamespace(task="A", label="B"), result, **kept)
+    finished, diverged = described["seeds"]
     assert finished == {"seed": 10, "status": "ok", "steps": [0, 8], "returns": [1, 5]} | {
         "loss": [0.5],
         "final": {"eval/kept": 6},

@@ -1,8 +1,8 @@
 import math
 
+from jaxrl.experiments.benchmarks.preset_scores import score_row
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.scores import mean_curve
-from jaxrl.experiments.comparison.tables import score_row
 from tests.experiments.comparison.stored import stored_condition
 
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("unoptimized_programs")
 
 
 def quizzes(count, **changes):
-    sizes = reproduction.MQAR_GRIDS["cpu"].sizes[0].replace(**changes)
+    sizes = reproduction.MQAR_GRIDS["cpu"][0][0].replace(**changes)
     keys = jax.random.split(jax.random.key(0), count)
     return jax.device_get(jax.jit(jax.vmap(lambda x: mqar.draw_quiz(x, sizes)))(keys))
 
