@@ -8,6 +8,8 @@ from jaxrl.core.metrics import as_tallies, to_numbers
 from tests.extend.language_methods import BestOfN, ReinforceLoss, RunningBaseline
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens
 
+pytestmark = pytest.mark.usefixtures("unoptimized_programs")
+
 TASK = jaxrl.llm.TextTask(LETTERS)
 SIZES = {"architecture": SMALL_MODEL, "batch_size": 4, "learning_rate": 0.03}
 REINFORCE = jaxrl.GRPO(
@@ -31,7 +33,6 @@ def curves(algorithm, count=40):
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
-@pytest.mark.usefixtures("unoptimized_programs")
 def test_a_new_component_keeps_its_state_logs_its_metric_and_learns():
     found = curves(REINFORCE)
     rewards, baseline = found["train/reward"], found["baseline"]
@@ -40,7 +41,6 @@ def test_a_new_component_keeps_its_state_logs_its_metric_and_learns():
     assert rewards[0] < -0.4 and rewards[-1] > -0.25
 
 
-@pytest.mark.usefixtures("unoptimized_programs")
 def test_a_new_trainer_imitates_its_best_samples():
     found = curves(BEST_OF_N)
     assert found["loss"][0] == pytest.approx(np.log(257), abs=0.1)

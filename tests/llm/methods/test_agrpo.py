@@ -80,6 +80,7 @@ def test_the_expected_gradient_is_exactly_that_of_the_expected_reward(by_entropy
     assert (np.abs(expected).sum((1, 2)) > 0).sum() == 19
 
 
+@pytest.mark.slow(optimized=False)
 def test_the_sampler_and_the_estimator_together_are_unbiased_and_diffu_grpo_is_not():
     table, sequence = random_table(3), blank(80_000, 3)
     rows = with_advantages(sampled(table, sequence, group_size=8))

@@ -62,6 +62,7 @@ def edit_template(folder):
     path.write_text("!" + path.read_text())
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_run_and_its_policy_keep_their_commit_when_main_moves(cache, tmp_path):
     def train(algorithm, iterations):
         return jaxrl.train(algorithm, TASK, iterations=iterations, workdir=tmp_path / "run")

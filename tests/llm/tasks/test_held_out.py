@@ -9,12 +9,12 @@ import pytest
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.core import migrations
 from jaxrl.core.differences import differences
 from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.training import means
+from jaxrl.storage import migrations
 from tests.llm.helpers import LETTERS
 from tests.llm.methods.cases import ALIGNED
 
