@@ -25,10 +25,9 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxrl.core.family import Family, Scores, SnapshotFigure, register_family
-from jaxrl.core.metrics import Snapshot
-from jaxrl.extend import Algorithm, Config, Decision, option
 from jaxrl import Policy
+from jaxrl.extend import Algorithm, Config, Decision, Family, Scores, Snapshot, SnapshotFigure
+from jaxrl.extend import option, register_family
 
 
 class Slope(Config):

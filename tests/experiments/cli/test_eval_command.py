@@ -1,12 +1,16 @@
 """What `jaxrl eval` makes of runs and episodes that failed."""
 
 import json
+import types
 from pathlib import Path
 
 import pytest
+from absl import flags
 
 import jaxrl
 from jaxrl.experiments import cli
+from jaxrl.experiments.cli import saved_runs
+from tests.toys import Constant
 
 TASK = """
 import dataclasses
@@ -50,3 +54,18 @@ def test_a_diverged_run_and_one_whose_episodes_break_have_the_worst_score(evalua
     assert scores("--set=env.poison_at=3") == [("diverged", -1)] * 2
     (row,) = (x for x in evaluate("").splitlines() if x.startswith("walk break_at=2"))
     assert row.split()[2:7] == ["1", "(1", "diverged)", "70", "-1"]
+
+
+def test_only_a_policy_that_is_played_on_a_changed_task_is_told_so():
+    class Wary(Constant):
+        def _for_changed_task(self):
+            return self.replace(action=1)
+
+    def action(*arguments, **options):
+        saved_runs.define_flags(values := flags.FlagValues())
+        values(["eval", *arguments])
+        result = types.SimpleNamespace(policy=lambda run: Wary(action=0))
+        return saved_runs.policy_of(result, 0, values, **options).action
+
+    change = "--set=env.size=8"
+    assert [action(), action(change), action(change, is_played=False)] == [0, 1, 0]
