@@ -79,6 +79,7 @@ class Family:
       score: `(policy, problem, request)`, for `jaxrl eval`.
       package: Where its algorithms and its `evaluate` are, for error messages.
       tasks: The module whose `TASKS` maps names to what makes the built-in problems.
+      title: Their heading in `jaxrl list`, if it is not "NAME tasks".
       episode: `(policy, problem, seed=, deterministic=)` gives the steps that `play` renders.
       example_observation: `(policy, problem)` gives the shapes for which a policy is exported.
       file_options: The options of its tasks that name data files, which may move.
@@ -96,6 +97,7 @@ class Family:
     score: Callable[[Policy, Any, EvalRequest], Scores]
     package: str = "jaxrl"
     tasks: str | None = None
+    title: str | None = None
     episode: Callable[..., Iterator[Any]] | None = None
     example_observation: Callable[[Policy, Any], Any] | None = None
     file_options: tuple[str, ...] = ()

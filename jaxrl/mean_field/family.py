@@ -56,6 +56,7 @@ FAMILY = Family(
     score=_score,
     package="jaxrl.mean_field",
     tasks="jaxrl.envs.games.catalog",
+    title="Mean-field games",
     example_observation=_example_observation,
     # Some methods count steps of the population, and others those of one agent.
     x_axis="iteration",

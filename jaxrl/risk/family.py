@@ -4,4 +4,6 @@ import dataclasses
 
 from jaxrl.rl import family as control
 
-FAMILY = dataclasses.replace(control.FAMILY, name="tabular", tasks="jaxrl.envs.tabular")
+FAMILY = dataclasses.replace(
+    control.FAMILY, name="tabular", tasks="jaxrl.envs.tabular", title="Tabular MDPs"
+)

@@ -32,6 +32,7 @@ FAMILY = Family(
     name="control",
     score=_score,
     tasks="jaxrl.envs.tasks.catalog",
+    title="Tasks",
     episode=unfold_episode,
     example_observation=check_policy_fits,
 )
