@@ -12,17 +12,8 @@ from jaxrl.runner.compile import xla_options
 
 pytest_plugins = ["tests.slicing"]
 
-_FOLDERS_OF_SMALL_PROGRAMS = (
-    "control",
-    "core",
-    "envs",
-    "kernels",
-    "llm",
-    "mean_field",
-    "nn",
-    "risk",
-    "rl",
-)
+# Their promises are about the programs that users get.
+_OPTIMIZED_FOLDERS = ("runner", "storage")
 # XLA's older code generator takes half as long over a small kernel.
 _QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
@@ -70,17 +61,13 @@ def unoptimized_programs():
         yield
 
 
-def _has_small_programs(path):
-    folders = path.relative_to(Path(__file__).parent).parts
-    return folders[0] in _FOLDERS_OF_SMALL_PROGRAMS and "behaviour" not in folders
-
-
 @pytest.fixture(autouse=True)
 def _quick_compiler(request):
-    """The quick tests of equations and tasks spend their time compiling, not running."""
+    """Quick tests spend their time compiling, not running."""
     marks = filter(None, map(request.node.get_closest_marker, ("slow", "optimized")))
     needs_speed = any(mark.kwargs.get("optimized", True) for mark in marks)
-    if needs_speed or not _has_small_programs(request.path):
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    if needs_speed or folder in _OPTIMIZED_FOLDERS:
         yield
         return
     jax.config.update("jax_disable_most_optimizations", True)

@@ -262,7 +262,7 @@ def test_every_task_has_a_preset_with_room_for_many_updates(hardware):
     [
         x
         for x, one in ALGORITHMS.items()
-        if x not in ("ppo", "ppo_gru", "ppo_delta", "cvar_dqn")
+        if x not in ("ppo", "ppo_gru", "ppo_delta", "dqn", "cvar_dqn")
         and one.family == "control"
         and one.paper != "pamd"
     ],

@@ -69,3 +69,18 @@ def test_only_a_policy_that_is_played_on_a_changed_task_is_told_so():
 
     change = "--set=env.size=8"
     assert [action(), action(change), action(change, is_played=False)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("option", ["reward_function", "environment"])
+@pytest.mark.parametrize("env", [None, "named.py:task"])
+def test_a_directory_cannot_choose_code_to_run(option, env, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("named.py").write_text("def task(): return 'Data'")
+    Path("stored.py").write_text("open('ran', 'w').close()")
+    saved_runs.define_flags(values := flags.FlagValues())
+    values(["eval", *[f"--env={env}"] * bool(env)])
+    task = {"name": "Data", "family": "text", "options": {option: "stored.py:code"}}
+    result = types.SimpleNamespace(config={"env": task, "built_in_task": True})
+    with pytest.raises(jaxrl.ConfigError, match="your own code"):
+        saved_runs.RunTasks(result, values).of(types.SimpleNamespace(overrides={}))
+    assert not Path("ran").exists()
