@@ -11,8 +11,7 @@ from jaxrl.core.environment import Discrete, Environment
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.policy import Decision, Policy
 from jaxrl.nn import networks
-from jaxrl.nn.networks import Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.rl.actors import NetworkPolicy
 from jaxrl.rl.algorithm import check_observed
 from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.off_policy import OffPolicyState
@@ -22,24 +21,18 @@ from jaxrl.rl.updates import Loss, UpdateReport
 _LOSSES = {"huber": optax.huber_loss, "squared": optax.l2_loss}
 
 
-class QPolicy(Policy):
+class QPolicy(NetworkPolicy):
     """Takes the action of the highest value. It never samples."""
 
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
     action_space: Discrete
 
     def q_values(self, inputs: Any) -> jax.Array:
         """The value of each action, for one normalised observation."""
-        return networks.apply_with_output(self.network, self.params, inputs)
+        return self.outputs(inputs)
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
         values = self.q_values(self.normalizer(observation))
         return Decision(action=values.argmax().astype(jnp.int32))
-
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)
 
 
 class DQN(QLearning):

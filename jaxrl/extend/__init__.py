@@ -15,7 +15,7 @@ from jaxrl.nn.normalizer import Moments, ObservationNormalizer
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import OptimizerOptions, ScheduleOptions
 from jaxrl.rl.actor_critic import ActorCritic, OffPolicyActorCritic
-from jaxrl.rl.actors import Actor, DeterministicActor
+from jaxrl.rl.actors import Actor, DeterministicActor, NetworkPolicy
 from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation
 from jaxrl.rl.collector import Transition, collect, init_slots
 from jaxrl.rl.critics import Critic, Critics
@@ -50,6 +50,7 @@ __all__ = [
     "Mean",
     "Minibatch",
     "Moments",
+    "NetworkPolicy",
     "ObservationNormalizer",
     "OffPolicy",
     "OffPolicyActorCritic",

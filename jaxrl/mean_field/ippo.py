@@ -22,13 +22,8 @@ from jaxrl.nn.networks import Params
 from jaxrl.nn.normalizer import Moments
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
-from jaxrl.rl.on_policy import estimate_advantages, run_epochs
-from jaxrl.rl.policy_gradient import (
-    clipped_surrogate_loss,
-    masked_mean,
-    standardize,
-)
-from jaxrl.rl.shuffling import check_minibatches
+from jaxrl.rl.on_policy import check_minibatches, estimate_advantages, run_epochs
+from jaxrl.rl.policy_gradient import clipped_surrogate_loss, masked_mean, standardize
 from jaxrl.rl.updates import Loss, UpdateReport
 
 
@@ -113,9 +108,6 @@ class IPPO(ModelFreeLearner):
         keys = jax.random.split(key, self.num_rollouts)
         (state, _), metrics = jax.lax.scan(improve, (state, slots), keys)
         return state, summed(metrics)
-
-    def policy(self, state: IPPOState) -> PopulationNetwork:
-        return state.policy
 
 
 class RecurrentIPPO(IPPO):

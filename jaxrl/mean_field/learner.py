@@ -128,6 +128,10 @@ class NetworkLearner(GameAlgorithm, ScheduleOptions):
             beta_head=bool(beta_head),
         )
 
+    def policy(self, state: Any) -> PopulationNetwork:
+        network: PopulationNetwork = state.policy
+        return network
+
     def elapsed(self, iteration: jax.Array) -> jax.Array:
         """The rate follows iterations, however many steps each takes."""
         return iteration

@@ -113,9 +113,6 @@ class MOMD(ModelFreeLearner):
         )
         return end.learner, summed(metrics)
 
-    def policy(self, state: MOMDState) -> PopulationNetwork:
-        return state.policy
-
 
 class MirrorDescentStep(OffPolicyLoop):
     """One iteration of M-OMD: Q-learning against a frozen population, tied to the last policy."""

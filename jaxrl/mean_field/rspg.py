@@ -58,9 +58,6 @@ class SPG(NetworkLearner):
         policy = state.policy.replace(params=params)
         return SPGState(policy=policy, optimizer_state=optimizer_state), metrics
 
-    def policy(self, state: SPGState) -> PopulationNetwork:
-        return state.policy
-
 
 class RSPG(SPG):
     """SPG whose policy remembers the public observations."""

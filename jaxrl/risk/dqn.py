@@ -17,13 +17,12 @@ from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import init_with_output
 from jaxrl.risk import grid_checks
-from jaxrl.risk.action_grids import ActionLayout, action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
+from jaxrl.risk.grid_checks import ReturnSpread
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
 from jaxrl.risk.mdp import TabularMDP
-from jaxrl.risk.network_policy import NetworkCVaRPolicy
+from jaxrl.risk.network_policy import ActionLayout, NetworkCVaRPolicy, action_grid, count_actions
 from jaxrl.risk.objective import redistributed_reward
-from jaxrl.risk.spread import ReturnSpread
 from jaxrl.rl import collector, return_range
 from jaxrl.rl.algorithm import blank_observation, check_observed
 from jaxrl.rl.collector import EnvSlot, Transition
@@ -82,11 +81,7 @@ class CVaRDQN(CVaRLearner, QLearning, BoundedValues):
     mean_weight: float = option(0.2, "Actions maximise CVaR plus this times the mean.", minimum=0)
     action_bins: int = option(3, "Levels of each continuous action.", minimum=2, maximum=1001)
     action_layout: ActionLayout = option("full", "full, or axes: one coordinate at a time.")
-    exploration_steps: float = option(
-        planned(1e5, steps=4e5, grows=False),
-        "Steps over which the share of random actions falls from 1.",
-        minimum=0,
-    )
+    exploration_steps: float = planned(1e5, steps=4e5, grows=False)
 
     def validate(self) -> None:
         super().validate()

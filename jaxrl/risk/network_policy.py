@@ -1,10 +1,13 @@
-"""A CVaR policy whose values come from a network."""
+"""A CVaR policy whose values come from a network, and finite sets of continuous actions for it."""
 
-from typing import Any, Self
+import itertools
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxrl.core.environment import Box
 from jaxrl.core.record import static
 from jaxrl.nn.networks import Network, Params, apply_with_output
 from jaxrl.nn.normalizer import ObservationNormalizer
@@ -14,6 +17,7 @@ from jaxrl.risk.policies import CVaRPolicy
 
 # Outputs of order 1 then span the differences in value that matter.
 _OUTPUT_UNITS_IN_GRID = 10
+ActionLayout = Literal["full", "axes"]
 
 
 class NetworkCVaRPolicy(CVaRPolicy):
@@ -85,3 +89,22 @@ class NetworkCVaRPolicy(CVaRPolicy):
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
+
+
+def count_actions(space: Box, bins: int, layout: ActionLayout) -> int:
+    """The length of `action_grid`, without building it."""
+    return int(bins**space.size) if layout == "full" else 1 + space.size * (bins - bins % 2)
+
+
+def action_grid(space: Box, bins: int, layout: ActionLayout) -> np.ndarray:
+    """Actions from `bins` even levels of each coordinate, with both bounds among them.
+
+    `full` has every combination. `axes` has the box's centre, and moves one coordinate at a time.
+    """
+    levels = (2 * np.arange(bins) - (bins - 1)) / (bins - 1)
+    if layout == "full":
+        unit = np.array(list(itertools.product(levels, repeat=space.size)))
+    else:
+        moves = np.kron(np.eye(space.size), levels[levels != 0, None])
+        unit = np.vstack([np.zeros(space.size), moves])
+    return np.asarray(space.from_unit(unit), np.float32)  # type: ignore[arg-type]

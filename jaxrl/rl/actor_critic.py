@@ -66,14 +66,14 @@ class OffPolicyActorCritic(OffPolicy):
 
     learning_rate: float = option(3e-4, "The first step size of every network.", minimum=0)
     polyak_rate: float = option(0.005, "How fast the targets follow.", above=0, maximum=1)
-    normalize_observations: bool = option(False, "Standardise inputs by running statistics.")
+    normalize_observations: bool = False
     actor: Network = option(_HIDDEN_LAYERS, "The policy's hidden layers.")
     critic: Network = option(_HIDDEN_LAYERS, "The hidden layers of each critic.")
     actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
     critic_keys: tuple[str, ...] | None = option(
         None, "Observation entries for the critics; or all."
     )
-    eval_episodes: int = option(10, "Episodes in each evaluation.", minimum=1)
+    eval_episodes: int = 10
     eval_diagnostics: bool = option(True, "Also evaluate smoothness, and the method's diagnostics.")
 
     def check(self, problem: Environment) -> None:

@@ -20,15 +20,27 @@ _ACTOR_OUTPUT_GAIN = 0.01
 _LOG_STD_RANGE = (-7.0, 2.0)
 
 
-class Actor(Policy):
+class NetworkPolicy(Policy):
+    """A policy that is one network, with the statistics of its inputs."""
+
+    network: Network
+    params: Params
+    normalizer: ObservationNormalizer
+
+    def outputs(self, inputs: Any) -> jax.Array:
+        """The network's, for one normalised observation."""
+        return networks.apply_with_output(self.network, self.params, inputs)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        return self.normalizer.batch_shape(observation)
+
+
+class Actor(NetworkPolicy):
     """A categorical policy, or a Gaussian one whose samples tanh squashes into the bounds.
 
     Decisions carry the sample before squashing and its log-probability as `extras`.
     """
 
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
     action_space: Box | Discrete
     state_dependent_std: bool = static()
 
@@ -41,8 +53,8 @@ class Actor(Policy):
         observation: Any,
         action_space: Box | Discrete,
         *,
-        initial_std: Any,
-        state_dependent_std: bool,
+        initial_std: Any = 1.0,
+        state_dependent_std: bool = False,
     ) -> Self:
         """An untrained actor."""
         is_gaussian = isinstance(action_space, Box)
@@ -68,7 +80,7 @@ class Actor(Policy):
 
     def distribution(self, inputs: Any) -> Gaussian | Categorical:
         """The distribution before squashing, for one normalised observation."""
-        outputs = networks.apply_with_output(self.network, self.params, inputs)
+        outputs = self.outputs(inputs)
         if isinstance(self.action_space, Discrete):
             return Categorical(logits=outputs)
         size, log_std = self.action_space.size, self.params["log_std"]
@@ -92,16 +104,10 @@ class Actor(Policy):
         extras = {"sample": sample, "log_prob": distribution.log_prob(sample)}
         return Decision(action=action, extras=extras)
 
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)
 
-
-class DeterministicActor(Policy):
+class DeterministicActor(NetworkPolicy):
     """tanh of a network's outputs. Sampling adds Gaussian noise, and clips to the bounds."""
 
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
     action_space: Box
     noise_std: jax.Array
 
@@ -128,13 +134,10 @@ class DeterministicActor(Policy):
 
     def unit_action(self, inputs: Any) -> jax.Array:
         """The action in [-1, 1] for one normalised observation."""
-        return jnp.tanh(networks.apply_with_output(self.network, self.params, inputs))
+        return jnp.tanh(self.outputs(inputs))
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
         action = self.unit_action(self.normalizer(observation))
         if key is not None:
             action += self.noise_std * normal(key, action.shape, action.dtype)
         return Decision(action=self.action_space.from_unit(action.clip(-1, 1)))
-
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)

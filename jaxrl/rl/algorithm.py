@@ -1,5 +1,7 @@
 """What all algorithms share that train networks on rollouts of an `Environment`."""
 
+import dataclasses
+import inspect
 from typing import Any, ClassVar
 
 import jax
@@ -18,7 +20,10 @@ from jaxrl.rl.evaluation import episode_metrics
 
 
 class RolloutAlgorithm(Algorithm, ScheduleOptions):
-    """The options of rollouts and of the learning rate. A subclass may give them other defaults."""
+    """The options of rollouts and of the learning rate.
+
+    In a subclass, `num_envs: int = 8` changes an option's default, and keeps its help and bounds.
+    """
 
     has_encoder: ClassVar[bool] = False
     """Whether its actor sees the features of an encoder or a memory, and not the observation."""
@@ -36,6 +41,14 @@ class RolloutAlgorithm(Algorithm, ScheduleOptions):
     normalize_observations: bool = option(True, "Standardise inputs by running statistics.")
     stagger_resets: bool = option(True, "Cut the first episodes short, so that later ones overlap.")
     eval_episodes: int = option(16, "Episodes in each evaluation.", minimum=1)
+
+    def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls).keys() & vars(cls).keys():
+            known = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__bases__)
+            field, default = next(filter(None, known), None), vars(cls)[name]
+            if field and field.metadata and not isinstance(default, dataclasses.Field):
+                setattr(cls, name, dataclasses.field(default=default, metadata=field.metadata))
+        super().__init_subclass__()
 
     @property
     def steps_per_iteration(self) -> int:

@@ -24,16 +24,9 @@ class Critic(Record):
 
     @classmethod
     def create(
-        cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, observation: Any
-    ) -> Self:
-        """An untrained critic, whose values are all zero."""
-        return cls.on_inputs(key, network, normalizer, normalizer(observation))
-
-    @classmethod
-    def on_inputs(
         cls, key: jax.Array, network: Network, normalizer: ObservationNormalizer, inputs: Any
     ) -> Self:
-        """The same, for a network that sees more than the normalised observation."""
+        """An untrained critic of inputs such as `normalizer(observation)`. Its values are zero."""
         params = networks.init_with_output(network, key, inputs, 1, gain=0.0)
         return cls(
             network=network, params=params, normalizer=normalizer, target_moments=Moments.create()

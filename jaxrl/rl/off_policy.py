@@ -161,8 +161,8 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
     `QLearning` supply the exploration for continuous and for discrete actions.
     """
 
-    num_envs: int = option(1, "Parallel environments in each run.", minimum=1)
-    unroll_length: int = option(1, "Steps of each environment in an iteration.", minimum=1)
+    num_envs: int = 1
+    unroll_length: int = 1
     num_updates: int = option(1, "Updates in an iteration.", minimum=1)
     batch_size: int = option(256, "Transitions in a minibatch.", minimum=1)
     replay_size: int = option(

@@ -5,23 +5,26 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core.config import option
 from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.rl import collector
 from jaxrl.rl.algorithm import RolloutAlgorithm, check_observed
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.policy_gradient import generalized_advantages
-from jaxrl.rl.shuffling import check_minibatches, permutations
 from jaxrl.rl.updates import UpdateReport
 
 Learner = TypeVar("Learner")
+_MAX_INDEX_BITS = 16
+_MAX_ROLLOUT = 2**31 - 1
 
 
-class OnPolicy(RolloutAlgorithm):
-    """The base of PPO. A method writes `init`, `learn` and `policy`, and its state has `slots`."""
+class OnPolicyOptions(RolloutAlgorithm):
+    """The options of an actor and a critic that learn in passes over each rollout."""
 
     num_epochs: int = option(4, "Passes over each rollout.", minimum=1)
     batch_size: int = option(512, "Transitions in a minibatch; must divide the rollout.", minimum=1)
@@ -34,15 +37,19 @@ class OnPolicy(RolloutAlgorithm):
         None, "Observation entries for the critic; or all."
     )
 
-    @abc.abstractmethod
-    def learn(self, key: jax.Array, state: Any, rollout: Transition) -> tuple[Any, Metrics]:
-        """Updates on a [time, slot] rollout, given the state in which that began."""
-
     def validate(self) -> None:
         check_minibatches(self.num_envs, self.unroll_length, self.batch_size)
 
     def check(self, problem: Environment) -> None:
         check_observed(problem, self.actor_keys, self.critic_keys)
+
+
+class OnPolicy(OnPolicyOptions):
+    """The base of PPO. A method writes `init`, `learn` and `policy`, and its state has `slots`."""
+
+    @abc.abstractmethod
+    def learn(self, key: jax.Array, state: Any, rollout: Transition) -> tuple[Any, Metrics]:
+        """Updates on a [time, slot] rollout, given the state in which that began."""
 
     def step(
         self, key: jax.Array, problem: Environment, state: Any, iteration: jax.Array
@@ -87,3 +94,29 @@ def run_epochs(
 
     orders = permutations(key, num_epochs, len(jax.tree.leaves(samples)[0]))
     return jax.lax.scan(update_on, learner, orders.reshape(-1, batch_size))
+
+
+def check_minibatches(
+    num_envs: int, unroll_length: int, batch_size: int, envs_option: str = "num_envs"
+) -> None:
+    """Refuses a rollout that cannot be dealt into whole minibatches."""
+    rollout = num_envs * unroll_length
+    sizes = f"{envs_option} * unroll_length = {num_envs} * {unroll_length} = {rollout}"
+    if rollout > _MAX_ROLLOUT:
+        raise ConfigError(f"{sizes} is too large: the limit is {_MAX_ROLLOUT}.")
+    if rollout % batch_size:
+        divisors = [rollout // parts for parts in range(1, 1025) if rollout % parts == 0]
+        nearest = min(divisors, key=lambda size: abs(size - batch_size))
+        raise ConfigError(f"batch_size={batch_size} must divide {sizes}. Try batch_size={nearest}.")
+
+
+def permutations(key: jax.Array, count: int, size: int) -> jax.Array:
+    """`count` independent random orders of `range(size)`, one in each row."""
+    index_bits = size.bit_length()
+    if index_bits > _MAX_INDEX_BITS:
+        return jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(key, count))
+    # A CPU sorts one array of integers many times faster than `jax.random.permutation` sorts keys
+    # with values. So each index rides in the low bits of a random number; rare ties stay in order.
+    ranks = jax.random.bits(key, (count, size), jnp.uint32) << index_bits
+    packed = jax.lax.sort(ranks | jnp.arange(size, dtype=jnp.uint32), is_stable=False)
+    return (packed & (2**index_bits - 1)).astype(jnp.int32)

@@ -14,7 +14,6 @@ from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import falling_share
 from jaxrl.rl.off_policy import OffPolicy
-from jaxrl.rl.replay import MAX_REPLAY_SIZE
 from jaxrl.rl.updates import Loss, UpdateReport
 
 
@@ -64,12 +63,10 @@ class QNetworks(Record):
 class QLearning(OffPolicy):
     """The options and the schedule of exploration that `DQN` and `CVaRDQN` share."""
 
-    num_envs: int = option(16, "Parallel environments in each run.", minimum=1)
-    batch_size: int = option(128, "Transitions in a minibatch.", minimum=1)
-    replay_size: int = option(
-        200_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
-    )
-    warmup_steps: int = option(5000, "Steps of random actions before any update.", minimum=0)
+    num_envs: int = 16
+    batch_size: int = 128
+    replay_size: int = 200_000
+    warmup_steps: int = 5000
     exploration_steps: float = option(
         planned(1e5, steps=4e5),
         "Steps over which the share of random actions falls from 1.",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.core.config import find_option
 from tests.extend.ddpg import DDPG
 from tests.helpers import run_python
 from tests.toys import Aim
@@ -47,3 +48,12 @@ assert families() == set(), families()
 assert extend.llm.LanguageTrainer and "llm" in families()
 """
     run_python("-c", script)
+
+
+def test_a_subclass_that_changes_a_default_keeps_the_options_bounds():
+    class Wide(DDPG):
+        batch_size: int = 1024
+
+    assert Wide().batch_size == 1024 and find_option(Wide(), "batch_size").doc.startswith("Trans")
+    with pytest.raises(jaxrl.ConfigError, match="batch_size=0 must be a whole number at least 1"):
+        Wide(batch_size=0)

@@ -7,7 +7,7 @@ from scipy import special, stats
 from jaxrl.core.batching import any_in_batch, map_in_pieces, unbatched
 from jaxrl.nn.distributions import Categorical, Gaussian
 from jaxrl.nn.normalizer import Moments
-from jaxrl.rl.shuffling import permutations
+from jaxrl.rl.on_policy import permutations
 from tests.helpers import assert_trees_equal
 
 

@@ -26,6 +26,7 @@ REMEDIES: dict[str, list[str]] = {}
 an `earlier` value makes the refusal ask for."""
 NEVER_STORED = {
     "Policy",
+    "NetworkPolicy",
     "PopulationPolicy",
     "CVaRPolicy",
     "Behaviour",

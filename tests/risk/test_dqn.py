@@ -7,8 +7,8 @@ import jaxrl
 from jaxrl import envs, risk
 from jaxrl.experiments import preset
 from jaxrl.risk import dqn
-from jaxrl.risk.action_grids import action_grid, count_actions
 from jaxrl.risk.budgets import InterpolatedBudgetGrid
+from jaxrl.risk.network_policy import action_grid, count_actions
 from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.q_learning import QNetworks
 from tests.risk import exact

@@ -23,7 +23,7 @@ _ACCELERATOR = {
 def _preset(target: Target) -> Preset:
     """Its schedules run over the budget."""
     steps, changes = _TASKS.get(target.task, (_STEPS, {}))
-    options = {"num_updates": 4} | changes
+    options: dict[str, Any] = {"num_updates": 4} | changes
     if not target.on_cpu:
         options |= _ACCELERATOR
         steps = max(steps, least_steps(target.task, options["num_envs"]))

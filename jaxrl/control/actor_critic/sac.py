@@ -38,14 +38,9 @@ class SAC(DoubleQ, TemperatureOptions):
 
     def init_actor(self, key: jax.Array, observation: Any, action_space: Box) -> Actor:
         """An untrained actor."""
+        normalizer = self.normalizer(observation, self.actor_keys)
         return Actor.create(
-            key,
-            self.actor,
-            self.normalizer(observation, self.actor_keys),
-            observation,
-            action_space,
-            initial_std=1.0,
-            state_dependent_std=True,
+            key, self.actor, normalizer, observation, action_space, state_dependent_std=True
         )
 
     def update(

@@ -5,25 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.flows.networks import timed_field
-from jaxrl.control.flows.paths import Field, sample_flow
+from jaxrl.control.flows.paths import Field, sample_flow, timed_field
 from jaxrl.core.environment import Box
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core.policy import Decision
 from jaxrl.core.record import static
-from jaxrl.nn.networks import Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.rl.actors import NetworkPolicy
 
 
-class ChunkPolicy(Policy):
+class ChunkPolicy(NetworkPolicy):
     """Draws `chunk_length` actions at once, and plays them in turn whatever it then observes.
 
     Without a key the noise is zero. Decisions carry the `chunk` before tanh as `extras`, and
     whether it was `decided` at this step.
     """
 
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
     action_space: Box
     sampling_steps: int = static()
     chunk_length: int = static()
@@ -49,9 +44,6 @@ class ChunkPolicy(Policy):
             carry = {"chunk": chunk, "played": (played + 1) % self.chunk_length}
         action = self.action_space.from_unit(jnp.tanh(chunk.reshape(self.chunk_length, -1)[played]))
         return Decision(action=action, carry=carry, extras={"chunk": chunk, "decided": played == 0})
-
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)
 
     def _blank_chunk(self) -> jax.Array:
         size = self.chunk_length * self.action_space.size

@@ -19,7 +19,7 @@ def create(
     """`count` untrained critics, which share their statistics."""
 
     def one(key: jax.Array) -> Critic:
-        return Critic.create(key, network, normalizer, example)
+        return Critic.create(key, network, normalizer, normalizer(example))
 
     params = jax.vmap(lambda key: one(key).params)(jax.random.split(key, count))
     return one(key).replace(params=params)

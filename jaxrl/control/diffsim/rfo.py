@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.control.diffsim.chunk_policy import ChunkPolicy
 from jaxrl.control.diffsim.short_horizon import Regularizers, ShortHorizon
-from jaxrl.control.flows.networks import init_timed
-from jaxrl.control.flows.paths import draw_noise_and_time, flow_matching_loss
+from jaxrl.control.flows.paths import draw_noise_and_time, flow_matching_loss, init_timed
 from jaxrl.core.config import option
 from jaxrl.core.environment import Box
 from jaxrl.core.errors import ConfigError
@@ -40,20 +39,14 @@ class RFO(ShortHorizon):
 
     name: ClassVar[str] = "rfo"
 
-    critic_learning_rate: float = option(5e-4, "The critics' step size at the start.", minimum=0)
-    max_grad_norm: float = option(
-        0.5, "Limit for the actor, and for the critics together.", above=0
-    )
-    num_critics: int = option(2, "Critics, whose values are averaged.", minimum=1)
-    polyak_rate: float = option(
-        1.0, "How fast the target critics follow; 1 means none.", above=0, maximum=1
-    )
+    critic_learning_rate: float = 5e-4
+    max_grad_norm: float = 0.5
+    num_critics: int = 2
+    polyak_rate: float = 1.0
     actor: Network = option(
         LayerNormMLP(hidden_sizes=(128, 64, 32), activation="silu"), "The velocity's hidden layers."
     )
-    critic: Network = option(
-        LayerNormMLP(hidden_sizes=(64, 64), activation="silu"), "Each critic's hidden layers."
-    )
+    critic: Network = LayerNormMLP(hidden_sizes=(64, 64), activation="silu")
     sampling_steps: int = option(4, "Euler steps from noise to action.", minimum=1)
     past_weight: float = option(0.01, "Weight of L_past, in units of reward.", minimum=0)
     uniform_weight: float = option(0.003, "Weight of L_uni, in units of reward.", minimum=0)

@@ -23,15 +23,8 @@ class SHAC(ShortHorizon):
     def init_actor(
         self, key: jax.Array, normalizer: ObservationNormalizer, observation: Any, space: Box
     ) -> Actor:
-        return Actor.create(
-            key,
-            self.actor,
-            normalizer,
-            observation,
-            space,
-            initial_std=self.initial_std,
-            state_dependent_std=False,
-        )
+        std = self.initial_std
+        return Actor.create(key, self.actor, normalizer, observation, space, initial_std=std)
 
     def constrain(self, actor: Actor) -> Actor:
         return actor.within_bounds()

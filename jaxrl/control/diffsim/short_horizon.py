@@ -21,12 +21,11 @@ from jaxrl.core.record import Record
 from jaxrl.nn.networks import LayerNormMLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
-from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation, check_observed
+from jaxrl.rl.algorithm import blank_observation
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.critics import Critic
 from jaxrl.rl.evaluation import play
-from jaxrl.rl.on_policy import run_epochs
-from jaxrl.rl.shuffling import check_minibatches
+from jaxrl.rl.on_policy import OnPolicyOptions, run_epochs
 from jaxrl.rl.updates import UpdateReport
 
 _SPREAD_SAMPLES = 32
@@ -58,22 +57,20 @@ class Window(Record):
     metrics: Metrics
 
 
-class ShortHorizon(RolloutAlgorithm):
+class ShortHorizon(OnPolicyOptions):
     """The shared options and loop. A method supplies an actor whose samples are reparameterised."""
 
     differentiates_problem: ClassVar[bool] = True
     # Adam forgets quickly, because the gradient of one window says little about the next.
     optimizer_settings: ClassVar[dict[str, Any]] = {"betas": (0.7, 0.95), "epsilon": 1e-5}
 
-    num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
+    num_envs: int = 64
     unroll_length: int = option(32, "The horizon H, beyond which no gradient flows.", minimum=1)
     num_epochs: int = option(16, "The critics' passes over each window.", minimum=1)
     batch_size: int = option(512, "The critics' minibatch; must divide the window.", minimum=1)
     learning_rate: float = option(2e-3, "The actor's step size at the start.", minimum=0)
     critic_learning_rate: float = option(2e-3, "The critics' step size at the start.", minimum=0)
-    final_rate_fraction: float = option(
-        0.005, "Share of the rates that remains after `decay_steps`.", minimum=0, maximum=1
-    )
+    final_rate_fraction: float = 0.005
     gae_lambda: float = option(0.95, "The λ of the critics' TD(λ) targets.", minimum=0, maximum=1)
     max_grad_norm: float = option(
         1.0, "Limit for the actor, and for the critics together.", above=0
@@ -82,15 +79,9 @@ class ShortHorizon(RolloutAlgorithm):
     polyak_rate: float = option(
         0.8, "How fast the target critics follow; 1 means none.", above=0, maximum=1
     )
-    actor: Network = option(
-        LayerNormMLP(hidden_sizes=(128, 64, 32), activation="elu"), "The policy's hidden layers."
-    )
+    actor: Network = LayerNormMLP(hidden_sizes=(128, 64, 32), activation="elu")
     critic: Network = option(
         LayerNormMLP(hidden_sizes=(64, 64), activation="elu"), "Each critic's hidden layers."
-    )
-    actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
-    critic_keys: tuple[str, ...] | None = option(
-        None, "Observation entries for the critics; or all."
     )
 
     @abc.abstractmethod
@@ -113,11 +104,8 @@ class ShortHorizon(RolloutAlgorithm):
         """The actor after a step, brought back within its limits."""
         return actor
 
-    def validate(self) -> None:
-        check_minibatches(self.num_envs, self.unroll_length, self.batch_size)
-
     def check(self, problem: Environment) -> None:
-        check_observed(problem, self.actor_keys, self.critic_keys)
+        super().check(problem)
         check_continuous(problem, type(self).__name__)
         problem.for_gradients()
 

@@ -6,8 +6,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.flows.networks import init_timed, timed_field
-from jaxrl.control.flows.paths import draw_noise_and_time, flow_matching_loss, sample_flow
+from jaxrl.control.flows.paths import (
+    draw_noise_and_time,
+    flow_matching_loss,
+    init_timed,
+    sample_flow,
+    timed_field,
+)
 from jaxrl.control.gorl.diffusion import denoising_loss, sample_ddim
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.config import option

@@ -14,7 +14,7 @@ from jaxrl.core.random_streams import fast_key, normal
 from jaxrl.core.record import Record, static
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, Network, Params
-from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.rl.actors import NetworkPolicy
 from jaxrl.rl.critics import ActionValues
 
 # Low frequencies let the networks reach t = 1 and long jumps, which training seldom draws.
@@ -74,12 +74,9 @@ class DivergenceNetwork(Record):
         return lambda x, t, h: apply_field(self.network, self.params, inputs, x, t, h)[0]
 
 
-class FlowActor(Policy):
+class FlowActor(NetworkPolicy):
     """Carries Gaussian noise to an action in a few jumps, and clips it to the bounds."""
 
-    network: Network
-    params: Params
-    normalizer: ObservationNormalizer
     action_space: Box
     sampling_steps: int = static()
     average_velocity: bool = static()
@@ -114,9 +111,6 @@ class FlowActor(Policy):
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
         return Decision(action=self.action_space.from_unit(self.candidates(key, observation, 1)[0]))
-
-    def batch_shape(self, observation: Any) -> tuple[int, ...]:
-        return self.normalizer.batch_shape(observation)
 
 
 class CategoricalValues(Record):

@@ -1,6 +1,5 @@
 """MFPO's options, which its updates read."""
 
-import math
 from typing import Literal
 
 import jax
@@ -19,7 +18,7 @@ class MFPOOptions(OffPolicyActorCritic, BoundedValues, TemperatureOptions):
     """The options of `MFPO`, with their checks."""
 
     actor: Network = option(LayerNormMLP(), "Hidden layers of the velocity, and of the divergence.")
-    critic: Network = option(LayerNormMLP(), "The hidden layers of each of the two critics.")
+    critic: Network = LayerNormMLP()
     time_features: int = option(64, "Frequencies and width of each time embedding.", minimum=1)
     sampling_steps: int = option(2, "T, the jumps from noise to an action.", minimum=1)
     average_velocity: bool = option(True, "MeanFlow; false is flow matching with Euler steps.")
@@ -35,10 +34,8 @@ class MFPOOptions(OffPolicyActorCritic, BoundedValues, TemperatureOptions):
     divergence_probes: int = option(2, "M, the probes of each divergence estimate.", minimum=1)
     num_atoms: int = option(101, "Atoms of the critics' distributions.", minimum=2)
     clipped_double_q: bool = option(True, "Take the lower of the critics; false averages them.")
-    initial_temperature: float = option(0.01, "The first weight of entropy.", above=0)
-    target_entropy_per_dim: float = option(
-        -0.5, "Target entropy per dimension of an action in [-1, 1].", maximum=math.log(2)
-    )
+    initial_temperature: float = 0.01
+    target_entropy_per_dim: float = -0.5
     eval_candidates: int = option(10, "Evaluation plays the best of this many samples.", minimum=1)
 
     def validate(self) -> None:

@@ -7,11 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.control.actor_critic.double_q import as_losses, critic_loss
-from jaxrl.control.actor_critic.sac import (
-    SAC,
-    soft_next_values,
-    update_actor_and_temperature,
-)
+from jaxrl.control.actor_critic.sac import SAC, soft_next_values, update_actor_and_temperature
 from jaxrl.control.pixels.distances import MAX_LATENT_SIZE
 from jaxrl.control.pixels.encoder import Encoder, PixelPolicy, Projection, as_image, camera_of
 from jaxrl.control.pixels.learner import PixelLearner
@@ -43,13 +39,13 @@ class PixelSAC(SAC):
     wraps: ClassVar[str] = "representation"
     has_encoder: ClassVar[bool] = True
 
-    batch_size: int = option(128, "Transitions in a minibatch.", minimum=1)
+    batch_size: int = 128
     replay_size: int = option(
         100_000, "Frames that replay holds.", minimum=2, maximum=MAX_REPLAY_SIZE // 2
     )
-    warmup_steps: int = option(1000, "Steps of random actions before any update.", minimum=0)
-    learning_rate: float = option(1e-3, "The first step size of every network.", minimum=0)
-    initial_temperature: float = option(0.1, "The first weight of entropy.", above=0)
+    warmup_steps: int = 1000
+    learning_rate: float = 1e-3
+    initial_temperature: float = 0.1
     encoder: Network = option(ConvNet(), "The layers that the actor and the critics share.")
     latent_size: int = option(
         50, "p, the size of the latent φ(o).", minimum=2, maximum=MAX_LATENT_SIZE

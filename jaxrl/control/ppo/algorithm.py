@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,10 +17,7 @@ from jaxrl.rl.algorithm import blank_observation
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.critics import Critic
 from jaxrl.rl.on_policy import OnPolicy, estimate_advantages, run_epochs
-from jaxrl.rl.policy_gradient import (
-    clipped_surrogate_loss,
-    masked_mean,
-)
+from jaxrl.rl.policy_gradient import clipped_surrogate_loss, masked_mean
 from jaxrl.rl.updates import Loss, UpdateReport
 
 DistributionPenalty = Callable[[Any], jax.Array]
@@ -58,7 +54,7 @@ class PPO(OnPolicy):
         for_actor = self.normalizer(observation, self.actor_keys)
         for_critic = self.normalizer(observation, self.critic_keys)
         actor = self.init_actor(actor_key, for_actor, observation, space)
-        return actor, Critic.create(critic_key, self.critic, for_critic, observation)
+        return actor, Critic.create(critic_key, self.critic, for_critic, for_critic(observation))
 
     def init_actor(
         self, key: jax.Array, normalizer: ObservationNormalizer, example: Any, space: Box | Discrete
@@ -81,23 +77,45 @@ class PPO(OnPolicy):
         rollout: Transition,
         penalty: DistributionPenalty | None = None,
     ) -> tuple[PPOState, Metrics]:
-        value_of = jax.vmap(jax.vmap(state.critic.value))
-        values, next_values = value_of(rollout.observation), value_of(rollout.next_observation)
+        values, next_values = self.evaluate_states(state, rollout)
         advantages, targets = estimate_advantages(
             rollout, values, next_values, self.gamma, self.gae_lambda
         )
         state, samples = prepare_samples(state, rollout, advantages, targets)
-        loss = functools.partial(self.loss, penalty=penalty)
-        return self.descend(key, state, loss, samples, self.batch_size)
+        optimizer = self.make_optimizer()
+
+        def with_params(params: Params) -> tuple[Actor, Critic]:
+            return state.actor.replace(params=params[0]), state.critic.replace(params=params[1])
+
+        def update(learner: tuple[Params, Any], batch: Any) -> tuple[Any, UpdateReport]:
+            params, optimizer_state = learner
+            gradient = jax.grad(lambda x: self.loss(*with_params(x), batch, penalty), has_aux=True)
+            gradients, parts = gradient(params)
+            params, optimizer_state, skipped = optimizer.update(params, gradients, optimizer_state)
+            return (params, optimizer_state), UpdateReport(values=parts, skipped=skipped)
+
+        rows, rows_in_a_batch = self.as_rows(state, rollout, samples)
+        start = (state.actor.params, state.critic.params), state.optimizer_state
+        (params, optimizer_state), reports = run_epochs(
+            key, update, start, rows, self.num_epochs, rows_in_a_batch
+        )
+        actor, critic = with_params(params)
+        state = state.replace(actor=actor.within_bounds(), critic=critic)
+        return state.replace(optimizer_state=optimizer_state), reports.metrics()
+
+    def evaluate_states(self, state: PPOState, rollout: Transition) -> tuple[jax.Array, jax.Array]:
+        """The values of a [time, slot] rollout's observations, and of their true successors."""
+        value_of = jax.vmap(jax.vmap(state.critic.value))
+        return value_of(rollout.observation), value_of(rollout.next_observation)
+
+    def as_rows(self, state: PPOState, rollout: Transition, samples: Samples) -> tuple[Any, int]:
+        """The rows that are shuffled, and how many of them make a minibatch."""
+        return samples, self.batch_size
 
     def loss(
-        self,
-        actor: Actor,
-        critic: Critic,
-        batch: Samples,
-        penalty: DistributionPenalty | None = None,
+        self, actor: Any, critic: Critic, batch: Any, penalty: DistributionPenalty | None = None
     ) -> Loss:
-        """The loss on a minibatch, and its parts."""
+        """The loss on a minibatch of those rows, and its parts."""
         distribution = jax.vmap(actor.distribution)(batch.actor_inputs)
         log_ratios = jnp.where(
             batch.valid, distribution.log_prob(batch.sample) - batch.log_prob, 0.0
@@ -122,36 +140,6 @@ class PPO(OnPolicy):
             parts["loss/penalty"] = masked_mean(penalty(distribution), batch.valid)
             total += parts["loss/penalty"]
         return total, parts
-
-    def descend(
-        self,
-        key: jax.Array,
-        state: PPOState,
-        loss: Callable[[Any, Critic, Any], Loss],
-        samples: Any,
-        batch_size: int,
-    ) -> tuple[PPOState, Metrics]:
-        """Descends `loss(actor, critic, minibatch)` for `num_epochs` passes over the samples."""
-        optimizer = self.make_optimizer()
-
-        def with_params(params: Params) -> tuple[Actor, Critic]:
-            return state.actor.replace(params=params[0]), state.critic.replace(params=params[1])
-
-        def update(learner: tuple[Params, Any], batch: Any) -> tuple[Any, UpdateReport]:
-            params, optimizer_state = learner
-            gradients, parts = jax.grad(lambda x: loss(*with_params(x), batch), has_aux=True)(
-                params
-            )
-            params, optimizer_state, skipped = optimizer.update(params, gradients, optimizer_state)
-            return (params, optimizer_state), UpdateReport(values=parts, skipped=skipped)
-
-        start = (state.actor.params, state.critic.params), state.optimizer_state
-        (params, optimizer_state), reports = run_epochs(
-            key, update, start, samples, self.num_epochs, batch_size
-        )
-        actor, critic = with_params(params)
-        state = state.replace(actor=actor.within_bounds(), critic=critic)
-        return state.replace(optimizer_state=optimizer_state), reports.metrics()
 
     def policy(self, state: PPOState) -> Actor:
         return state.actor

@@ -1,6 +1,5 @@
 """PPO for a policy with a memory, by backpropagation through each environment's rollout."""
 
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -8,13 +7,12 @@ import jax.numpy as jnp
 
 from jaxrl.control.ppo.algorithm import PPO, DistributionPenalty
 from jaxrl.control.ppo.memory import GRU, DeltaMemory, Memory
-from jaxrl.control.ppo.samples import PPOState, Samples, prepare_samples
+from jaxrl.control.ppo.samples import PPOState, Samples
 from jaxrl.core import host_waits, trees
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.config import option
 from jaxrl.core.environment import Box, Discrete
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Decision
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import MLP, Network
@@ -22,7 +20,6 @@ from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.actors import Actor
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.critics import Critic
-from jaxrl.rl.on_policy import estimate_advantages
 from jaxrl.rl.updates import Loss
 
 
@@ -70,7 +67,7 @@ class RecurrentPPO(PPO):
     wraps: ClassVar[str | None] = "memory"
     has_encoder: ClassVar[bool] = True
 
-    num_envs: int = option(64, "Parallel environments in each run.", minimum=1)
+    num_envs: int = 64
     unroll_length: int = option(64, "Steps of a rollout, and so a gradient's reach.", minimum=1)
     batch_size: int = option(512, "Transitions in a minibatch, as whole rollouts.", minimum=1)
     encoder: Network = option(MLP(hidden_sizes=(64,)), "The layers before the memory.")
@@ -109,28 +106,44 @@ class RecurrentPPO(PPO):
         fields: dict[str, Any] = vars(head) | {"params": params, "normalizer": normalizer}
         actor = RecurrentActor(**fields, encoder=self.encoder, memory=self.memory)
         own = self.normalizer(observation, self.critic_keys)
-        return actor, Critic.on_inputs(critic_key, self.critic, own, (features, own(observation)))
+        return actor, Critic.create(critic_key, self.critic, own, (features, own(observation)))
 
-    def learn(
-        self,
-        key: jax.Array,
-        state: PPOState,
-        rollout: Transition,
-        penalty: DistributionPenalty | None = None,
-    ) -> tuple[PPOState, Metrics]:
-        first_carry = state.slots.episode.carry
-        values, next_values = evaluate_states(state.actor, state.critic, first_carry, rollout)
-        advantages, targets = estimate_advantages(
-            rollout, values, next_values, self.gamma, self.gae_lambda
-        )
-        state, samples = prepare_samples(state, rollout, advantages, targets)
-        sequences = by_environment(first_carry, rollout, samples)
-        loss = functools.partial(self.sequence_loss, penalty=penalty)
-        return self.descend(key, state, loss, sequences, self.batch_size // self.unroll_length)
+    def evaluate_states(self, state: Any, rollout: Transition) -> tuple[jax.Array, jax.Array]:
+        actor, critic, first_carry = state.actor, state.critic, state.slots.episode.carry
 
-    def sequence_loss(
+        def look(carry: Any, observation: Any) -> tuple[Any, jax.Array]:
+            carry, features = actor.observe(carry, observation)
+            value = critic.standardized_value((features, critic.normalizer(observation)))
+            return carry, critic.target_moments.denormalize(value)
+
+        def visit(carry: Any, inputs: tuple[Transition, jax.Array]) -> tuple[Any, Any]:
+            step, is_cut = inputs
+            carry, value = look(carry, step.observation)
+            # Where the rollout goes on to the successor, its value is found there.
+            if host_waits.branches_wait():  # Among a GPU's many slots, most steps cut one.
+                last_value = look(carry, step.next_observation)[1]
+            else:
+                last_value = jax.lax.cond(
+                    any_in_batch(is_cut),
+                    lambda: look(carry, step.next_observation)[1],
+                    lambda: value,
+                )
+            return trees.select(step.ended, actor.initial_carry(), carry), (value, last_value)
+
+        is_cut = rollout.ended.at[-1].set(True)
+        values, last_values = jax.lax.scan(jax.vmap(visit), first_carry, (rollout, is_cut))[1]
+        return values, jnp.where(is_cut, last_values, jnp.roll(values, -1, axis=0))
+
+    def as_rows(self, state: PPOState, rollout: Transition, samples: Samples) -> tuple[Any, int]:
+        """One row for each environment. Those of `samples` run through the slots at each time."""
+        shape, first_carry = rollout.valid.shape, state.slots.episode.carry
+        samples = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), samples)
+        sequences = Sequences(first_carry=first_carry, ended=rollout.ended.T, samples=samples)
+        return sequences, self.batch_size // self.unroll_length
+
+    def loss(
         self,
-        actor: RecurrentActor,
+        actor: Any,
         critic: Critic,
         batch: Sequences,
         penalty: DistributionPenalty | None = None,
@@ -139,38 +152,4 @@ class RecurrentPPO(PPO):
         features = actor.unroll(batch.first_carry, batch.samples.actor_inputs, batch.ended)
         critic_inputs = features, batch.samples.critic_inputs
         samples = batch.samples.replace(actor_inputs=features, critic_inputs=critic_inputs)
-        return self.loss(actor, critic, trees.merge_leading_axes(samples), penalty)
-
-
-def evaluate_states(
-    actor: Any, critic: Critic, first_carry: Any, rollout: Transition
-) -> tuple[jax.Array, jax.Array]:
-    """The values of a [time, slot] rollout's observations, and of their true successors."""
-
-    def look(carry: Any, observation: Any) -> tuple[Any, jax.Array]:
-        carry, features = actor.observe(carry, observation)
-        value = critic.standardized_value((features, critic.normalizer(observation)))
-        return carry, critic.target_moments.denormalize(value)
-
-    def visit(carry: Any, inputs: tuple[Transition, jax.Array]) -> tuple[Any, Any]:
-        step, is_cut = inputs
-        carry, value = look(carry, step.observation)
-        # Where the rollout goes on to the successor, its value is found there.
-        if host_waits.branches_wait():  # Among a GPU's many slots, most steps cut one.
-            last_value = look(carry, step.next_observation)[1]
-        else:
-            last_value = jax.lax.cond(
-                any_in_batch(is_cut), lambda: look(carry, step.next_observation)[1], lambda: value
-            )
-        return trees.select(step.ended, actor.initial_carry(), carry), (value, last_value)
-
-    is_cut = rollout.ended.at[-1].set(True)
-    values, last_values = jax.lax.scan(jax.vmap(visit), first_carry, (rollout, is_cut))[1]
-    return values, jnp.where(is_cut, last_values, jnp.roll(values, -1, axis=0))
-
-
-def by_environment(first_carry: Any, rollout: Transition, samples: Samples) -> Sequences:
-    """Regroups the rows of `samples`, which run through the slots at each time."""
-    shape = rollout.valid.shape
-    samples = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), samples)
-    return Sequences(first_carry=first_carry, ended=rollout.ended.T, samples=samples)
+        return super().loss(actor, critic, trees.merge_leading_axes(samples), penalty)

@@ -11,7 +11,7 @@ import jaxrl
 from jaxrl.control import sample_flow
 from jaxrl.control.diffsim import short_horizon
 from jaxrl.control.diffsim.rfo import ChunkTargets, matching_loss, uniform_chunks
-from jaxrl.control.flows.networks import timed_field
+from jaxrl.control.flows.paths import timed_field
 from jaxrl.core import trees
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.nn.normalizer import ObservationNormalizer

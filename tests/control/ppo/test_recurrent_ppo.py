@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.control.ppo import recurrent
 from jaxrl.control.ppo.samples import prepare_samples
 from jaxrl.experiments import preset
 from jaxrl.nn import gru
@@ -50,17 +49,15 @@ def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
     def parts():
         state, rollout = mid_training(algorithm, Clock(episode_length=5))
         carry = state.slots.episode.carry
-        values, _ = recurrent.evaluate_states(state.actor, state.critic, carry, rollout)
+        values, _ = algorithm.evaluate_states(state, rollout)
         samples = prepare_samples(state, rollout, values, values)[1]
-        replays = recurrent.by_environment(
-            carry, rollout, samples.replace(value_target=values.ravel())
-        )
+        replays = algorithm.as_rows(state, rollout, samples.replace(value_target=values.ravel()))[0]
         faults = {
             "ended": replays.ended & False,
             "first_carry": jax.tree.map(jnp.zeros_like, carry),
         }
         batches = [replays, *(replays.replace(**{name: x}) for name, x in faults.items())]
-        return [algorithm.sequence_loss(state.actor, state.critic, x)[1] for x in batches]
+        return [algorithm.loss(state.actor, state.critic, x)[1] for x in batches]
 
     right, *wrong = parts()
     assert right["policy/approx_kl"] < 1e-8 and right["loss/value"] < 1e-8
@@ -70,7 +67,7 @@ def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
 def test_a_successor_is_valued_with_its_own_episodes_memory():
     state, rollout = jax.jit(lambda: mid_training(RECURRENT, Clock(episode_length=5)))()
     actor, critic, first = state.actor, state.critic, state.slots.episode.carry
-    _, found = jax.jit(recurrent.evaluate_states)(actor, critic, first, rollout)
+    _, found = jax.jit(RECURRENT.evaluate_states)(state, rollout)
 
     @jax.jit
     def look(carry, observation, successor):
