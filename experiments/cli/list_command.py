@@ -10,6 +10,7 @@ from jaxrl import envs
 from jaxrl.core import user_code
 from jaxrl.core.config import Config, Option, describe, list_options
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.family import family_names, find_family
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.engine import ENGINE_NAMES
 from jaxrl.envs.registry import default_options
@@ -63,12 +64,10 @@ def _options_of(name: str) -> Config:
 
 
 def _print_names() -> None:
+    families = map(find_family, family_names())
     registered = {
         "Algorithms": ALGORITHMS,
-        "Tasks": envs.names(),
-        "Mean-field games": envs.names("mean_field"),
-        "Tabular MDPs": envs.names("tabular"),
-        "Text tasks": envs.names("text"),
+        **{x.title or f"{x.name.capitalize()} tasks": envs.names(x.name) for x in families},
         "Tasks of other libraries": [f"{prefix}NAME" for prefix in adapters.PREFIXES],
         "Physics": ENGINE_NAMES,
         "Reproductions": REPRODUCTIONS,
