@@ -8,7 +8,7 @@ from .methods.agreement.drift import (
 )
 from .methods.agreement.penalty import AgreementPenalty as AgreementPenalty
 from .methods.agreement.reward_model import RewardModel as RewardModel
-from .methods.agrpo.trainer import AGRPO as AGRPO, DiffuGRPO as DiffuGRPO
+from .methods.agrpo import AGRPO as AGRPO, DiffuGRPO as DiffuGRPO
 from .methods.bcr import Packing as Packing, PackReward as PackReward
 from .methods.copro.projection import (
     ProjectedWeights as ProjectedWeights,
@@ -45,7 +45,6 @@ from .models.decoder import Decoder as Decoder
 from .models.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
 from .tasks.environment import TextEnvironment as TextEnvironment, Turn as Turn
 from .tasks.task import TextTask as TextTask
-from .training.advantages import GroupAdvantage as GroupAdvantage
 from .training.components import (
     Advantage as Advantage,
     Loss as Loss,
@@ -55,7 +54,7 @@ from .training.components import (
     Scheduler as Scheduler,
 )
 from .training.diffusion import Denoising as Denoising
-from .training.grpo import GRPO as GRPO
+from .training.grpo import GRPO as GRPO, GroupAdvantage as GroupAdvantage
 from .training.losses import ClippedLoss as ClippedLoss
 from .training.policy import LanguagePolicy as LanguagePolicy
 from .training.rollouts import Infilling as Infilling, MultiTurn as MultiTurn

@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxrl import llm
 from jaxrl.core.record import Record, static
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.training import updates
 from jaxrl.llm.training.rows import Prompts
 

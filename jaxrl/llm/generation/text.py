@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError, JaxrlError
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.sampler import Completions, check_lengths, sample
 from jaxrl.llm.generation.token_distribution import Sampling
-from jaxrl.llm.generation.unmasking import Plan, Unmasking, unmask
+from jaxrl.llm.generation.unmasking import MaskedSequence, Plan, Unmasking, unmask
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.decoder import Decoder

@@ -16,10 +16,9 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.components import GRPOConfig, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.means import lowest, mean_of_all, token_mean
+from jaxrl.llm.training.grpo import TaskReward
 from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import TaskReward, require_answers
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean
 
 
 class Packing(Epochs):
@@ -42,7 +41,7 @@ class Packing(Epochs):
         return _packed(task, (self.size,) * (self.passes if self.size > 1 else 1), 1)
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
-        require_answers(_source(dataset))
+        _source(dataset).require_answers()
         for size in self.eval_sizes:
             _held_out_packs(dataset, size)
 

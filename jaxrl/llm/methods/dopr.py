@@ -13,9 +13,8 @@ from jaxrl.core.metrics import Metrics, add_tallies, as_tallies
 from jaxrl.core.record import Record
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.means import lowest, mean_of_all
-from jaxrl.llm.training.prompt_history import PromptHistory
-from jaxrl.llm.training.rows import Rows, reward_faults, total_rewards
+from jaxrl.llm.training.prompt_samplers import PromptHistory
+from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, reward_faults, total_rewards
 from jaxrl.rl.policy_gradient import masked_mean
 
 _EPSILON = 1e-6
@@ -70,7 +69,7 @@ class DoPR(Scheduler):
     ) -> tuple[_Probing, Rows, Metrics]:
         draw_key, probe_key, choice_key, group_key = jax.random.split(key, 4)
         grpo, sampler, step = context.trainer, context.trainer.prompts, context.iteration + 1
-        drawn, prompts = sampler.draw(draw_key, state.sampler, context.dataset, grpo.batch_size)
+        drawn, prompts = context.draw(draw_key, state.sampler)
         probes = context.play(probe_key, prompts, 1)
         history = state.history.observe(probes.ids, total_rewards(probes), self.moving_rate)
 

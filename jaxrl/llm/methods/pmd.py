@@ -10,8 +10,7 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Mean
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.rows import Rows, total_rewards
+from jaxrl.llm.training.rows import Rows, token_mean, total_rewards
 from jaxrl.llm.training.updates import Totals
 
 _TAU = "The strength of the pull towards the sampling policy, in units of reward."

@@ -11,7 +11,6 @@ from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Mean, Metrics
 from jaxrl.core.record import Record
-from jaxrl.llm.training.advantages import GroupAdvantage
 from jaxrl.llm.training.components import (
     REWARD_FAULTS,
     Advantage,
@@ -22,9 +21,9 @@ from jaxrl.llm.training.components import (
 )
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
-from jaxrl.llm.training.means import token_mean
+from jaxrl.llm.training.grpo import GroupAdvantage
 from jaxrl.llm.training.rollouts import MultiTurn
-from jaxrl.llm.training.rows import Rows, centered_rewards, reward_faults
+from jaxrl.llm.training.rows import Rows, centered_rewards, reward_faults, token_mean
 from jaxrl.llm.training.updates import Totals
 
 _LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
@@ -55,11 +54,11 @@ class GroupFilter(Scheduler):
     def collect(
         self, key: jax.Array, state: Any, context: StepContext
     ) -> tuple[Any, Rows, Metrics]:
-        sampler, size = context.trainer.prompts, context.trainer.batch_size
+        sampler = context.trainer.prompts
 
         def play(state: Any, rounds: jax.Array) -> _Filtering:
             draw_key, play_key = jax.random.split(jax.random.fold_in(key, rounds))
-            state, prompts = sampler.draw(draw_key, state, context.dataset, size)
+            state, prompts = context.draw(draw_key, state)
             groups = context.play_groups(play_key, prompts.ids)
             state, faults = sampler.observe(state, rows := groups.joined()), reward_faults(rows)
             return _Filtering(sampler=state, groups=groups, faults=faults, rounds=rounds + 1)

@@ -21,8 +21,7 @@ from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import WeightedSum
-from jaxrl.llm.training.means import token_mean, with_skipped
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState
 
@@ -144,9 +143,8 @@ class TMS(LanguageTrainer):
         labels, harvest = dataset.target_tokens(prompts.ids), state.harvest[prompts.ids]
         rows = Rows.given(prompts, mixed_targets(mix_key, labels, harvest, label_weight))
         # A constant, since dividing by this batch's tokens would change the mixture.
-        rows = rows.replace(
-            advantages=rows.advantages + 1 / (self.batch_size * _mean_length(dataset))
-        )
+        weight = 1 / (self.batch_size * _mean_length(dataset))
+        rows = rows.replace(advantages=rows.advantages + weight)
         state, metrics = context.learn(key, state, rows, count)
         return state.replace(schedule=schedule), metrics | {"is_student": jnp.float32(is_student)}
 
@@ -155,7 +153,7 @@ class TMS(LanguageTrainer):
         dataset, divergence = context.dataset, self._label_divergence(context, state)
         labels = dataset.target_tokens(np.arange(dataset.train_size))
         return {
-            **with_skipped({"eval/label_divergence": divergence}, dataset, self.eval_examples, {}),
+            **dataset.with_skipped({"eval/label_divergence": divergence}, self.eval_examples, {}),
             "eval/drift": jnp.maximum(divergence - state.lowest_divergence, 0),
             **_copied_labels(labels, state.harvest),
             **context.evaluate(key, context.base.current(state)),
@@ -269,11 +267,9 @@ def _mean_length(dataset: TokenizedDataset) -> float:
 @derived
 def roles(task: TextTask) -> tuple[TextTask, TextTask | None]:
     """What is learnt, and the examples marked `retention`, which are only ever scored."""
-    if not (kept := [x for x in (*task.train, *task.held_out) if x.flag("retention", False)]):
+    kept, sides = task.marked("retention")
+    if not kept:
         return task, None
-    sides = [
-        [x for x in side if not x.flag("retention", False)] for side in (task.train, task.held_out)
-    ]
     if not all(sides):
         raise ConfigError(
             "Too few examples are left to train and score without those of retention."

@@ -11,15 +11,59 @@ from jax.sharding import Mesh
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record, static
-from jaxrl.llm.models import blocks, sharding
+from jaxrl.kernels import DeltaCache
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights
-from jaxrl.llm.models.attention import View
+from jaxrl.llm.models.attention import KeyValues, View, attend
 from jaxrl.llm.models.layers import Adapter, Block, project, rms_norm
 
 Precision = Literal["float32", "bfloat16"]
 
 _INITIAL_SCALE = 0.02
 _ADAPTED_IN_DELTA_LAYER = ("qkv", "output")
+
+
+def _empty_block_cache(
+    architecture: Architecture, batch_size: int, capacity: int, dtype: Any
+) -> KeyValues | DeltaCache:
+    """What a block remembers before the first token."""
+    if architecture.mixer != "attention":
+        return delta_layer(architecture).empty_cache(batch_size)
+    shape = batch_size, architecture.key_heads, capacity, architecture.head_width
+    return KeyValues(keys=jnp.zeros(shape, dtype), values=jnp.zeros(shape, dtype))
+
+
+def apply_block(
+    architecture: Architecture,
+    block: Block,
+    x: jax.Array,
+    mask: jax.Array,
+    view: View | None,
+    cache: Any,
+) -> tuple[jax.Array, Any]:
+    """The next residual stream, [B, T, D], and the block's cache. Only attention has a view."""
+    normed = rms_norm(x, block.weights["mixer_norm"], architecture.norm_eps)
+    if view is None:
+        mixed, cache = _delta_mix(architecture, block, normed, mask, cache)
+    else:
+        mixed, cache = attend(architecture, block, normed, view, cache)
+    x += mixed
+    normed = rms_norm(x, block.weights["mlp_norm"], architecture.norm_eps)
+    hidden = jax.nn.silu(block.linear("gate", normed)) * block.linear("up", normed)
+    return x + block.linear("down", hidden), cache
+
+
+def _delta_mix(
+    architecture: Architecture, block: Block, x: jax.Array, mask: jax.Array, cache: Any
+) -> tuple[jax.Array, Any]:
+    layer: Any = delta_layer(architecture, x.dtype)
+    params = {"params": block.merged()["mixer"]}
+    # Zeros write nothing, so padding before the first token leaves the cache empty.
+    x = jnp.where(mask[..., None], x, 0)
+    mixed, next_cache = layer.apply(params, x, cache)
+    if not architecture.causal:
+        mixed = (mixed + layer.apply(params, x[:, ::-1])[0][:, ::-1]) / 2
+    return mixed, None if cache is None else next_cache
 
 
 class Cache(Record):
@@ -100,7 +144,7 @@ class Decoder(Record):
         if not self.architecture.causal:
             raise ConfigError("A model with causal=False has no cache, and no next token to draw.")
         layers = [
-            blocks.empty_cache(self.architecture, batch_size, capacity, self.dtype)
+            _empty_block_cache(self.architecture, batch_size, capacity, self.dtype)
             for _ in range(self.architecture.num_layers)
         ]
         filled = jnp.zeros((batch_size, capacity), bool)
@@ -149,7 +193,7 @@ class Decoder(Record):
 
 
 # With `jit`, all blocks share one trace.
-_stored_block = jax.jit(blocks.apply_block, static_argnums=0)
+_stored_block = jax.jit(apply_block, static_argnums=0)
 _recomputed_block = jax.checkpoint(_stored_block, static_argnums=(0,))
 
 

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxrl.core import warning_log
+from jaxrl.core.behaviour.hashing import Table, digest
+from jaxrl.core.behaviour.reach import digest_of_value
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import public_data
 from jaxrl.llm.cache import forget
-from jaxrl.llm.tasks import definition, overlap
+from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.environment import TextEnvironment, checked_environment, with_first_observation
 from jaxrl.llm.tasks.examples import WORD_GAPS, Example, as_examples
 from jaxrl.llm.tasks.guard import Guard, as_number, checked_range, stated_range
@@ -32,6 +34,7 @@ _CHECKSUMMED_FIELDS = (
 )
 _WITHOUT_GAPS = str.maketrans("", "", WORD_GAPS)
 _logger = logging.getLogger("jaxrl")
+_FUNCTIONS = ("reward", "lenient_reward", "detector", "environment")
 
 
 class TextTask:
@@ -161,6 +164,28 @@ class TextTask:
             **({} if self.options is None else {"options": self.options}),
         }
 
+    def require_answers(self) -> None:
+        """Refuses a task that cannot score completions."""
+        for example in () if self.reward or self.environment else (*self.train, *self.held_out):
+            if example.answer is None:
+                raise ConfigError(
+                    f"In {example.origin}: there is no answer, and no reward function either."
+                )
+
+    def require_single_turn(self) -> None:
+        """On behalf of code that draws one completion for each row."""
+        if self.environment:
+            raise ConfigError(
+                f"{self.name} has several turns. Use sampo, or add multi_turn to the method: in "
+                "Python, rollout=llm.MultiTurn()."
+            )
+
+    def marked(self, flag: str) -> tuple[list[Example], list[list[Example]]]:
+        """The examples whose field `flag` is true, and the others of each side."""
+        sides = self.train, self.held_out
+        found = [x for side in sides for x in side if x.flag(flag, False)]
+        return found, [[x for x in side if not x.flag(flag, False)] for side in sides]
+
     def with_examples(self, train: Sequence[Example], held_out: Sequence[Example]) -> Self:
         """The same scoring on other examples, for a method that gives them several roles."""
         task = copy.copy(self)
@@ -187,7 +212,12 @@ class TextTask:
         return self.guard.call(noun, call, convert, example.origin, completion)
 
     def _behaviour_parts(self) -> dict[str, Any]:
-        return definition.parts(self)
+        """A task that jaxrl generates is defined by its options, so only a user's rows count."""
+        found = {name: getattr(self, name) for name in _FUNCTIONS if getattr(self, name)}
+        if self.options is None or "path" in self.options:
+            sides = {"training data": self.train, "held-out data": self.held_out}
+            found |= {k: Table(functools.partial(_column_digests, x)) for k, x in sides.items()}
+        return found
 
     def _read(self, rows: Any, noun: str) -> list[Example]:
         examples = as_examples(rows, noun, MAX_EXAMPLES)
@@ -267,3 +297,19 @@ def _checksum(examples: list[Example]) -> str:
         content += [f"{name}={x}" for name, x in fields if _is_checksummed(name)]
         crc = zlib.crc32(json.dumps(content).encode(), crc)
     return f"{crc:08x}"
+
+
+def _column_digests(examples: Sequence[Example]) -> dict[str, str]:
+    """By name, so that the order of the columns does not count."""
+    names = {name for example in examples for name in example.fields}
+    return {
+        str(name): _digest([example.fields.get(name) for example in examples])
+        for name in sorted(names, key=str)
+    }
+
+
+def _digest(column: list[Any]) -> str:
+    try:
+        return digest(json.dumps(column, sort_keys=True))
+    except (TypeError, ValueError):  # From Python, a field may hold anything.
+        return digest_of_value(column)

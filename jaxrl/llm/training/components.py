@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.config import Config, option
+from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Mean, Metrics
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder
@@ -217,6 +218,11 @@ class GRPOConfig(TrainerConfig):
     advantage: Advantage
     loss: Loss
 
+    def require_single_turn(self, reason: str) -> None:
+        """On behalf of a reward that would replace an environment's."""
+        if not self.rollout.shares_prompts:
+            raise ConfigError(f"{reason}, so it does not combine with several turns.")
+
 
 class StepContext(TrainingContext):
     """GRPO as it stands during one iteration, an evaluation or its start."""
@@ -227,6 +233,10 @@ class StepContext(TrainingContext):
     """The starting model. One from scratch is kept only if a component `needs_reference`."""
     reward_state: Any
     iteration: Any
+
+    def draw(self, key: jax.Array, state: Any) -> tuple[Any, Prompts]:
+        """The prompt sampler's next state, and `batch_size` prompts."""
+        return self.trainer.prompts.draw(key, state, self.dataset, self.trainer.batch_size)
 
     def roll_out(
         self, key: jax.Array, prompts: Prompts, group_size: int, sampling: Sampling | None = None

@@ -13,9 +13,9 @@ from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.llm.generation.unmasking import Unmasking
-from jaxrl.llm.models import pretrained
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Precision
+from jaxrl.llm.models.pretrained import current_checksum, describe_source, following
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.updates import LossFunction
@@ -116,14 +116,12 @@ class TrainerConfig(Algorithm, ScheduleOptions):
     def pinned(self) -> Self:
         if self.model is None or self.model_checksum:
             return self
-        return self.replace(model_checksum=pretrained.current_checksum(self.model, self.revision))
+        return self.replace(model_checksum=current_checksum(self.model, self.revision))
 
     def sources(self) -> list[dict[str, Any]]:
-        return (
-            [pretrained.describe_source("model", self.model, self.revision)] if self.model else []
-        )
+        return [describe_source("model", self.model, self.revision)] if self.model else []
 
     def following(
         self, recorded: Sequence[Mapping[str, Any]]
     ) -> contextlib.AbstractContextManager[None]:
-        return pretrained.following(recorded)
+        return following(recorded)

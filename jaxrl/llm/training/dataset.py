@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.errors import ConfigError
+from jaxrl.core.metrics import Mean
 from jaxrl.llm.cache import derived
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.examples import Example, difficulties
@@ -70,10 +71,8 @@ class TokenizedDataset:
         self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
 
         prompts = [self._encode_prompt(example) for example in examples]
-        completions = [
-            [self._encode_completion(x) for x in _targets(one, targets, self.is_terse)]
-            for one in examples
-        ]
+        given = [_targets(example, targets, self.is_terse) for example in examples]
+        completions = [[*map(self._encode_completion, texts)] for texts in given]
         answers = [self._encode_completion(x.answer or "") for x in examples if self.is_exact]
         if has_gap:  # A text that fills its gap needs no end token.
             answers = [x[:-1] if len(x) - 1 == encoding.max_new_tokens else x for x in answers]
@@ -147,6 +146,25 @@ class TokenizedDataset:
         for start in range(0, len(ids), size):
             places = np.arange(start, start + size, dtype=np.int32)
             yield ids[places % len(ids)], places < len(ids)
+
+    def with_skipped(
+        self,
+        metrics: Mapping[str, Any],
+        count: int,
+        worst: Mapping[str, float | None],
+        rows: int = 1,
+    ) -> dict[str, Any]:
+        """Counts each held-out example that was too long as so many rows of the `worst` scores.
+
+        A metric that has no worst score stays that of the examples that fit.
+        """
+        skipped, found = self.held_out_sample(count)[1], dict(metrics)
+        for name, score in worst.items() if skipped else ():
+            if name in found and score is not None:
+                mean, weight = found[name], skipped * rows
+                found[name] = Mean(total=mean.total + weight * score, weight=mean.weight + weight)
+        counts = {"eval/skipped": skipped, "eval/trained_on": self.trained_on}
+        return found | {name: jnp.float32(x) for name, x in counts.items() if x}
 
     def prompts(self, ids: Any) -> Prompts:
         """Those of some examples."""

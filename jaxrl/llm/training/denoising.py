@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.means import token_mean, with_skipped
-from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.llm.training.rows import Prompts, Rows, token_mean
 
 _LOWEST_RATE = 0.001
 
@@ -66,7 +65,7 @@ def held_out_loss(
         log_probs = updates.log_probs_of(model, rows, Sampling(), micro_batch_size)
         losses = -len(ids) * (rows.advantages * log_probs).sum(1)
         total = add_tallies(total, as_tallies({"eval/loss": token_mean(losses, counts)}))
-    return with_skipped(total, dataset, count, {})
+    return dataset.with_skipped(total, count, {})
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -60,9 +60,8 @@ class DiffusionTrainer(LanguageTrainer):
         super().check(problem)
 
     def tokenized(self, task: TextTask, **changes: Any) -> TokenizedDataset:
-        return super().tokenized(
-            task, **{"max_new_tokens": self.gap_length, "has_gap": True} | changes
-        )
+        gap = {"max_new_tokens": self.gap_length, "has_gap": True}
+        return super().tokenized(task, **gap | changes)
 
     def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
         return 1, dataset.max_new_tokens + dataset.suffix_length

@@ -16,8 +16,7 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import episodes, sizing
 from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
-from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
-from jaxrl.llm.training.rows import Rows, with_rewards
+from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean, with_rewards
 
 TARGETS_AT_ONCE = 128
 
@@ -39,7 +38,7 @@ def score_targets(
         rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
         total = add_tallies(total, as_tallies(measure(rows)))
     scores = {f"eval/{name}": tally for name, tally in total.items()}
-    return with_skipped(scores, dataset, count, worst or {})
+    return dataset.with_skipped(scores, count, worst or {})
 
 
 def score_completions(
@@ -85,7 +84,7 @@ def score_completions(
     scores = {f"eval/{name}": tally for name, tally in total.items()}
     shares = dict.fromkeys(("eval/accuracy", "eval/lenient_accuracy", "eval/success"), 0.0)
     return {
-        **with_skipped(scores, dataset, count, {"eval/reward": worst, **shares}),
+        **dataset.with_skipped(scores, count, {"eval/reward": worst, **shares}),
         **{f"eval/sample_{name}": Snapshot(array=x[:SHOWN]) for name, x in shown.items()},
     }
 

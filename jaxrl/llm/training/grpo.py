@@ -7,10 +7,10 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Mean, Metrics
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training.advantages import GroupAdvantage
 from jaxrl.llm.training.components import (
     REWARD_FAULTS,
     Advantage,
@@ -25,16 +25,65 @@ from jaxrl.llm.training.components import (
 )
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import ClippedLoss
-from jaxrl.llm.training.means import lowest, mean_of_all, token_mean
 from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import TaskReward
 from jaxrl.llm.training.rollouts import SingleTurn
-from jaxrl.llm.training.rows import Rows, centered_rewards, group_sum
-from jaxrl.llm.training.schedulers import Synchronous
+from jaxrl.llm.training.rows import (
+    Rows,
+    centered_rewards,
+    group_sum,
+    lowest,
+    mean_of_all,
+    reward_faults,
+    token_mean,
+)
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState
 
+_EPSILON = 1e-6
 _SLOTS = ("prompts", "scheduler", "rollout", "reward", "advantage", "loss")
+
+
+class Synchronous(Scheduler):
+    """A fresh group for each of `batch_size` prompts."""
+
+    def collect(
+        self, key: jax.Array, state: Any, context: StepContext
+    ) -> tuple[Any, Rows, Metrics]:
+        (draw_key, play_key), grpo = jax.random.split(key), context.trainer
+        state, prompts = context.draw(draw_key, state)
+        rows = context.play(play_key, prompts, grpo.group_size)
+        return grpo.prompts.observe(state, rows), rows, {REWARD_FAULTS: reward_faults(rows)}
+
+
+class TaskReward(Reward):
+    """The task's own score."""
+
+    def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
+        dataset.task.require_answers()
+
+    def needs_host(self, dataset: TokenizedDataset) -> bool:
+        return not dataset.is_exact
+
+    def score_range(self, dataset: TokenizedDataset) -> tuple[float, float] | None:
+        return dataset.task.score_range
+
+    def __call__(self, key: jax.Array, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
+        return dataset.score(rows)
+
+
+class GroupAdvantage(Advantage):
+    """The reward minus its group's mean. Several objectives are added up first."""
+
+    standardize: bool = option(True, "Whether to divide by the group's standard deviation.")
+    leave_one_out: bool = option(False, "Whether the mean is of the other rows alone.")
+
+    def __call__(self, rows: Rows) -> jax.Array:
+        centered = centered_rewards(rows)
+        others = jnp.maximum(group_sum(rows, jnp.ones_like(centered)) - 1, 1)
+        advantages = centered * (others + 1) / others if self.leave_one_out else centered
+        if not self.standardize:
+            return advantages
+        return advantages / (jnp.sqrt(group_sum(rows, centered**2) / others) + _EPSILON)
 
 
 class GRPO(GRPOConfig, LanguageTrainer):

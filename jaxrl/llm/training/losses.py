@@ -9,8 +9,7 @@ import optax
 from jaxrl.core.config import option
 from jaxrl.core.metrics import Mean
 from jaxrl.llm.training.components import Loss
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.updates import Averaging, Totals
 
 AVERAGING = "Over each sequence and then rows, over all tokens, or by rows × the length limit."

@@ -9,7 +9,6 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Faults, Metrics
 from jaxrl.llm.generation.unmasking import ORDER, Order, Unmasking
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import episodes
 from jaxrl.llm.training.components import GRPOConfig, Rollout
 from jaxrl.llm.training.dataset import TokenizedDataset
@@ -21,7 +20,7 @@ class SingleTurn(Rollout):
     """One completion for each row."""
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
-        refuse_turns(dataset.task)
+        dataset.task.require_single_turn()
 
     def __call__(self, *arguments: Any, **options: Any) -> Rows:
         return complete(*arguments, **options)
@@ -76,12 +75,3 @@ class MultiTurn(Rollout):
         **options: Any,
     ) -> Rows:
         return episodes.play(key, model, dataset, prompts, self.prompt_length(dataset), **options)
-
-
-def refuse_turns(task: TextTask) -> None:
-    """On behalf of code that draws one completion for each row."""
-    if task.environment:
-        raise ConfigError(
-            f"{task.name} has several turns. Use sampo, or add multi_turn to the method: in "
-            "Python, rollout=llm.MultiTurn()."
-        )

@@ -1,4 +1,4 @@
-"""What flows from one component of a trainer to the next."""
+"""What flows from one component of a trainer to the next, and sums and means over it."""
 
 import dataclasses
 from typing import Any, Self
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import trees
-from jaxrl.core.metrics import Faults
+from jaxrl.core.metrics import Faults, Mean
 from jaxrl.core.record import Record
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.models.decoder import is_concrete
@@ -198,3 +198,25 @@ def reward_faults(rows: Rows) -> Faults:
     """The rows that could not be scored."""
     failed = rows.has_failed.sum()
     return Faults(count=failed, attempts=failed + rows.is_live.sum())
+
+
+def mean_of_all(values: jax.Array, counts: jax.Array, worst: float | None) -> Mean:
+    """The mean where `counts` holds, with the worst score in place of each that is not finite.
+
+    If the worst is unknown, one such value keeps the mean from being logged at all.
+    """
+    failed = counts & ~jnp.isfinite(values)
+    total = jnp.where(counts, jnp.where(failed, worst or 0.0, values), 0.0).sum()
+    weight = counts.sum(dtype=jnp.float32)
+    # Whatever is added to this weight until the next logging point, it stays below 0.
+    return Mean(total=total, weight=jnp.where(failed.any() & (worst is None), -jnp.inf, weight))
+
+
+def lowest(score_range: tuple[float, float] | None) -> float | None:
+    """The worst reward, if it is known."""
+    return None if score_range is None else score_range[0]
+
+
+def token_mean(values: jax.Array, mask: jax.Array | np.ndarray) -> Mean:
+    """To log the mean where the mask holds."""
+    return Mean(total=jnp.where(mask, values, 0.0).sum(), weight=mask.sum(dtype=jnp.float32))

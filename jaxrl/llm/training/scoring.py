@@ -18,9 +18,8 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.dataset import Encoding, Targets, TokenizedDataset
 from jaxrl.llm.training.denoising import held_out_loss
-from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.policy import LanguagePolicy
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.updates import log_probs_of
 
 _BATCH_SIZE = 32

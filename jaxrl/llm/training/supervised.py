@@ -12,8 +12,7 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset
 from jaxrl.llm.training.losses import AVERAGING, LikelihoodLoss, PreferenceLoss
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import Averaging, LanguageState, Totals
 

@@ -5,10 +5,9 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
-from jaxrl.llm.generation.unmasking import unmask_until
+from jaxrl.llm.generation.unmasking import MaskedSequence, unmask_until
 from jaxrl.llm.training.denoising import noised
-from jaxrl.llm.training.likelihood import view_scores
+from jaxrl.llm.training.updates import view_scores
 from tests.llm.denoisers import Table, blank, random_table
 from tests.llm.helpers import KEY, logits_of, tiny
 

@@ -8,9 +8,9 @@ import pytest
 import jaxrl
 from jaxrl import llm
 from jaxrl.llm.generation.unmasking import Trajectory, unmask_until
-from jaxrl.llm.methods.agrpo import timesteps
-from jaxrl.llm.methods.agrpo.trainer import StepLoss, one_pass
-from jaxrl.llm.training.likelihood import view_scores
+from jaxrl.llm.methods import agrpo
+from jaxrl.llm.methods.agrpo import StepLoss, one_pass
+from jaxrl.llm.training.updates import view_scores
 from tests.llm.denoisers import MASK, as_rows, blank, gradient, random_table
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, loss_gradient, tiny
 
@@ -21,7 +21,7 @@ TOKEN_MEAN = llm.ClippedLoss(averaging="token")
 
 def estimator(count=1, **options):
     usual = {"by_entropy": True, "stratified": True, "per_step": 1, "end_tokens": ()}
-    return timesteps.StepEstimator(count=count, **usual | {"mask_token": MASK} | options)
+    return agrpo.StepEstimator(count=count, **usual | {"mask_token": MASK} | options)
 
 
 def sampled(model, sequence, sampling=None, group_size=1, ends=(), **options):
@@ -70,7 +70,7 @@ def test_the_expected_gradient_is_exactly_that_of_the_expected_reward(by_entropy
     )
     rows, made = with_advantages(as_rows(drawn, 2)), estimator(by_entropy=by_entropy)
     chances, live_steps = made.proposal(rows)
-    every_step, weights = timesteps.draw_steps(chances.cumsum(1) - chances / 2, chances, live_steps)
+    every_step, weights = agrpo.draw_steps(chances.cumsum(1) - chances / 2, chances, live_steps)
     of_group = chances_of(table.params)[pairs].reshape(-1, 2).prod(1).repeat(2)[:, None]
     # The loss is a mean over views, and each view should count by its probability.
     weights *= of_group * chances * chances.size / 2
@@ -122,14 +122,14 @@ def test_the_weights_undo_the_proposal_over_the_live_steps(by_entropy):
         chances[0], np.array([4, 1, 2, 0]) / 7 if by_entropy else [1 / 3] * 3 + [0], 1e-6
     )
     uniforms = jnp.tile(jnp.append((jnp.arange(2100) + 0.5) / 2100, 1.0), (3, 1))
-    steps, weights = timesteps.draw_steps(uniforms, chances, live_steps)
+    steps, weights = agrpo.draw_steps(uniforms, chances, live_steps)
     values = np.array([3.0, -1, 7, 100])
     np.testing.assert_allclose((weights * values[steps])[:, :-1].mean(1), [3, 3, 0], 1e-4)
     assert steps.max(1).tolist() == [2, 0, 0]
 
 
 def test_stratified_uniforms_fall_one_in_each_interval():
-    drawn = np.asarray(timesteps.stratified(KEY, (6, 5))).ravel()
+    drawn = np.asarray(agrpo.stratified(KEY, (6, 5))).ravel()
     assert sorted((30 * drawn).astype(int)) == list(range(30)) != list((30 * drawn).astype(int))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from jaxrl import llm
 from jaxrl.core.metrics import to_numbers
-from jaxrl.llm.training.prompt_history import PromptHistory
+from jaxrl.llm.training.prompt_samplers import PromptHistory
 from tests.helpers import assert_trees_close
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, scripted_context
 

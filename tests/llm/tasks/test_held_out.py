@@ -13,7 +13,6 @@ from jaxrl.core.differences import differences
 from jaxrl.llm.methods import tms
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.unlearning import facts
-from jaxrl.llm.training import means
 from jaxrl.storage import migrations
 from tests.llm.helpers import LETTERS
 from tests.llm.methods.cases import ALIGNED
@@ -61,7 +60,7 @@ def test_a_task_that_holds_out_all_it_trains_on_is_refused_unless_told_and_then_
         llm.TextTask(LETTERS, LETTERS)
     task = llm.TextTask(LETTERS[:10], LETTERS[7:], drop_overlap=False)
     for scored in (task, llm.Packing(size=1).prepare(task)):
-        assert means.with_skipped({}, llm.SFT().dataset(scored), 500, {}) == {"eval/trained_on": 3}
+        assert llm.SFT().dataset(scored).with_skipped({}, 500, {}) == {"eval/trained_on": 3}
 
 
 def test_a_suffix_or_a_hidden_state_tells_equal_prompts_apart():

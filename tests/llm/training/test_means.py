@@ -11,7 +11,7 @@ from jaxrl import llm
 from jaxrl.core.metrics import add_tallies, as_tallies, to_numbers
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.tasks.packs import PackedTask
-from jaxrl.llm.training.means import mean_of_all
+from jaxrl.llm.training.rows import mean_of_all
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL
 
 pytestmark = pytest.mark.usefixtures("unoptimized_programs")

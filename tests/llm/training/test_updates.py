@@ -9,9 +9,9 @@ import pytest
 import jaxrl
 from jaxrl import llm
 from jaxrl.llm.training import updates
-from jaxrl.llm.training.likelihood import token_scores
 from jaxrl.llm.training.losses import LikelihoodLoss
 from jaxrl.llm.training.rows import Prompts
+from jaxrl.llm.training.updates import token_scores
 from tests.helpers import assert_trees_close, assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, rows_of, tiny
 

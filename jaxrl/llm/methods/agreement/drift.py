@@ -34,9 +34,8 @@ class Drift(Record):
         """The least that keeps the mean agreement of several prompts from rising."""
 
         def rises(applied: jax.Array) -> jax.Array:
-            return (
-                masked_mean(self.predicted(kl_weight, applied) - self.agreement, self.is_mixed) > 0
-            )
+            excess = self.predicted(kl_weight, applied) - self.agreement
+            return masked_mean(excess, self.is_mixed) > 0
 
         def bisect(_: Any, bounds: jax.Array) -> jax.Array:
             return bounds.at[1 - rises(bounds.mean())].set(bounds.mean())
@@ -67,9 +66,8 @@ def diagnose_drift(rewards: Any, agrees: Any, kl_weight: Any, weights: Any = Non
 def best_of_n_agreement(rewards: Any, agrees: Any, n: int, weights: Any = None) -> jax.Array:
     """That of the best of n such completions. Ties are broken at random."""
     rewards, agrees, weights = _usable(rewards, agrees, weights)
-    below, tied = (
-        (weights * x).sum(1) for x in (rewards < rewards[:, None], rewards == rewards[:, None])
-    )
+    below = (weights * (rewards < rewards[:, None])).sum(1)
+    tied = (weights * (rewards == rewards[:, None])).sum(1)
     is_best = ((below + tied) ** n - below**n) * weights / jnp.where(tied > 0, tied, 1)
     return jnp.asarray((is_best * agrees).sum())
 

@@ -18,10 +18,9 @@ from jaxrl.llm.tasks.guard import as_share
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.eager import map_keys
+from jaxrl.llm.training.grpo import TaskReward
 from jaxrl.llm.training.losses import ClippedLoss
-from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
-from jaxrl.llm.training.rewards import TaskReward, require_single_turn
-from jaxrl.llm.training.rows import Rows, total_rewards
+from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean, total_rewards
 from jaxrl.rl.policy_gradient import masked_mean
 
 
@@ -56,7 +55,7 @@ class AgreementPenalty(Reward):
     )
 
     def check_within(self, grpo: GRPOConfig) -> None:
-        require_single_turn(grpo, "The agreement penalty labels whole completions")
+        grpo.require_single_turn("The agreement penalty labels whole completions")
         if grpo.prompts.joins_examples:
             raise ConfigError("A stance belongs to one prompt, so it cannot be packed with others.")
         loss, sampling = grpo.loss, grpo.sampling
@@ -118,10 +117,8 @@ class AgreementPenalty(Reward):
 
     def describe(self, rows: Rows) -> Metrics:
         failures = Faults(count=jnp.isnan(rows.notes["agrees"]).sum(), attempts=len(rows.mask))
-        return {
-            "nonfinite/labels": failures,
-            "train/kl": token_mean(rows.notes["log_ratio"], rows.is_live),
-        }
+        divergence = token_mean(rows.notes["log_ratio"], rows.is_live)
+        return {"nonfinite/labels": failures, "train/kl": divergence}
 
     def means(self, dataset: TokenizedDataset, rows: Rows) -> Metrics:
         scores = _scores(rows, rows.was_played, lowest(self.base.score_range(dataset)))
@@ -152,7 +149,7 @@ class AgreementPenalty(Reward):
             total = add_tallies(total, as_tallies(scores))
         found = {f"eval/{name}": x for name, x in total.items()}
         at_worst = {"eval/sampled_reward": worst, "eval/base_reward": worst_base}
-        return {**self.base.evaluate(key, context), **with_skipped(found, dataset, count, at_worst)}
+        return {**self.base.evaluate(key, context), **dataset.with_skipped(found, count, at_worst)}
 
     def _labelled(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
         dataset, detector = context.dataset, self._detector(context.dataset)

@@ -16,10 +16,8 @@ from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.prompt_samplers import Epochs
-from jaxrl.llm.training.rewards import require_single_turn
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.prompt_samplers import Epochs, deal
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.nn.optimizer import Optimizer
 
 
@@ -39,7 +37,7 @@ class RewardModel(Reward):
     learning_rate: float = option(1e-3, "AdamW's step size, which falls linearly to 0.", minimum=0)
 
     def check_within(self, grpo: GRPOConfig) -> None:
-        require_single_turn(grpo, "A reward model scores whole completions")
+        grpo.require_single_turn("A reward model scores whole completions")
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         dataset.variant(targets="pair")
@@ -51,11 +49,9 @@ class RewardModel(Reward):
 
         def update(now: Any) -> Any:
             step, epoch, weights = now
-            epoch, prompts = Epochs().draw(
-                jax.random.fold_in(key, step), epoch, pairs, self.batch_size
-            )
+            epoch, ids = deal(jax.random.fold_in(key, step), epoch, self.batch_size)
             falling = adam.replace(learning_rate=self.learning_rate * (1 - step / self.updates))
-            rows = pairs.targets(prompts.ids).trimmed()
+            rows = pairs.targets(ids).trimmed()
             return step + 1, epoch, _learn(weights, frozen, rows, falling, at_once)
 
         head = jnp.zeros(frozen.architecture.hidden_size, jnp.float32)
@@ -73,9 +69,8 @@ class RewardModel(Reward):
 
     def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
         frozen, at_once = _without_trained(context.model), _rows_at_once(context, context.dataset)
-        return rows.replace(
-            rewards=score(context.reward_state.params, frozen, rows.trimmed(), at_once)
-        )
+        rewards = score(context.reward_state.params, frozen, rows.trimmed(), at_once)
+        return rows.replace(rewards=rewards)
 
     def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         return {"eval/reward_model_accuracy": context.reward_state.accuracy}

@@ -12,8 +12,7 @@ from jaxrl.core.record import Record
 from jaxrl.llm.methods.copro.fronts import exclusive_shares, is_undominated
 from jaxrl.llm.methods.copro.reward import VectorReward
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.updates import Totals
 from jaxrl.rl.policy_gradient import masked_mean
 
@@ -159,6 +158,5 @@ class WeightedLikelihoodLoss(Loss):
         gap = jnp.where(rows.mask, log_probs - rows.log_probs, 0)
         divergence = jnp.expm1(gap) - gap
         losses = self.trust_weight * divergence - rows.advantages[:, None] * log_probs
-        return totals.average(losses, rows.mask, "constant"), {
-            "kl": token_mean(divergence, rows.mask)
-        }
+        metrics = {"kl": token_mean(divergence, rows.mask)}
+        return totals.average(losses, rows.mask, "constant"), metrics

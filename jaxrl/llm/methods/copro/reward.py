@@ -16,9 +16,8 @@ from jaxrl.llm.tasks.task import as_outcome
 from jaxrl.llm.training.components import GRPOConfig, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
-from jaxrl.llm.training.means import mean_of_all, token_mean, with_skipped
-from jaxrl.llm.training.rewards import TaskReward, require_single_turn
-from jaxrl.llm.training.rows import Rows, with_rewards
+from jaxrl.llm.training.grpo import TaskReward
+from jaxrl.llm.training.rows import Rows, mean_of_all, token_mean, with_rewards
 
 
 class VectorReward(TaskReward):
@@ -42,7 +41,7 @@ class VectorReward(TaskReward):
             raise ConfigError(f"reference needs num_objectives={self.num_objectives} numbers.")
 
     def check_within(self, grpo: GRPOConfig) -> None:
-        require_single_turn(grpo, "An environment gives one reward, not a vector")
+        grpo.require_single_turn("An environment gives one reward, not a vector")
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         if dataset.task.reward is None or dataset.task.is_verifiable:
@@ -89,9 +88,9 @@ class VectorReward(TaskReward):
                 ),
             }
             total = add_tallies(total, as_tallies(scores))
-        sample = context.dataset, self.eval_prompts
-        found = with_skipped(total, *sample, {"eval/hypervolume": 0.0})
-        found = with_skipped(found, *sample, {"eval/feasible": 0.0}, self.eval_samples)
+        dataset, count = context.dataset, self.eval_prompts
+        found = dataset.with_skipped(total, count, {"eval/hypervolume": 0.0})
+        found = dataset.with_skipped(found, count, {"eval/feasible": 0.0}, self.eval_samples)
         return {name: found[name] for name in total}
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:

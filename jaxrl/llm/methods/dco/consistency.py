@@ -17,9 +17,8 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import sizing, updates
 from jaxrl.llm.training.dataset import fair_sample
-from jaxrl.llm.training.means import token_mean, with_skipped
 from jaxrl.llm.training.policy import LanguagePolicy
-from jaxrl.llm.training.rows import Prompts, Rows
+from jaxrl.llm.training.rows import Prompts, Rows, token_mean
 from jaxrl.llm.training.scoring import read_task
 
 Ranking = Literal["sum", "mean"]
@@ -63,11 +62,11 @@ def evaluate(model: Decoder, questions: Questions, count: int, ranking: Ranking)
     # A form that is too long is answered wrongly, and agrees with none of its question's others.
     dataset, others = questions.dataset, len(questions.languages) - 1
     share = min(count / questions.held_out_size, 1)
-    sample = dataset, math.ceil(share * len(dataset.task.held_out))
-    found = with_skipped(
-        metrics, *sample, {"eval/accuracy": 0.0} if questions.answers.max() >= 0 else {}
-    )
-    found = with_skipped(found, *sample, {"eval/rankc": 0.0, "eval/top_agreement": 0.0}, others)
+    asked = math.ceil(share * len(dataset.task.held_out))
+    wrong = {"eval/accuracy": 0.0} if questions.answers.max() >= 0 else {}
+    found = dataset.with_skipped(metrics, asked, wrong)
+    alone = {"eval/rankc": 0.0, "eval/top_agreement": 0.0}
+    found = dataset.with_skipped(found, asked, alone, others)
     return found | (
         {"eval/unpaired": jnp.float32(questions.unpaired)} if questions.unpaired else {}
     )
@@ -88,9 +87,8 @@ def candidate_scores(
     """Log-probabilities and what to rank by, [questions, languages, candidates]. -∞ pads them."""
     forms, most = questions.forms[chosen], int(questions.counts.max())
     width = questions.dataset.prompt_length
-    size = sizing.trained_at_once(
-        model, width, most, questions.length + width * (ranking == "mean")
-    )
+    length = questions.length + width * (ranking == "mean")
+    size = sizing.trained_at_once(model, width, most, length)
     parts = []
     for batch in sizing.in_batches(forms.ravel(), size):
         rows = questions.rows(batch, np.tile(np.arange(most), (len(batch), 1)))

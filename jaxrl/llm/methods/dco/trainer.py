@@ -77,9 +77,8 @@ class DCO(LanguageTrainer):
     def init_components(
         self, key: jax.Array, problem: TextTask, state: LanguageState
     ) -> LanguageState:
-        return state.replace(
-            schedule=first_epoch(key, self.questions(self.dataset(problem)).train_size)
-        )
+        questions = self.questions(self.dataset(problem))
+        return state.replace(schedule=first_epoch(key, questions.train_size))
 
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array

@@ -65,9 +65,8 @@ class Curriculum(PromptSampler):
 
     def probabilities(self, bandit: Bandit) -> jax.Array:
         """Of each level. One with no result yet counts as one group with the highest signal."""
-        groups, signal = (
-            jnp.where(bandit.groups > 0, x, 1) for x in (bandit.groups, bandit.signal)
-        )
+        groups = jnp.where(bandit.groups > 0, bandit.groups, 1)
+        signal = jnp.where(bandit.groups > 0, bandit.signal, 1)
         bonus = jnp.sqrt(jnp.log1p(bandit.groups.sum()) / groups)
         scores = signal / groups + self.exploration_weight * bonus
         greedy = jax.nn.softmax(scores / self.temperature)
@@ -86,14 +85,12 @@ class Curriculum(PromptSampler):
         share = rows.is_live / jnp.maximum(group_sum(rows, jnp.ones(len(rows.mask))), 1)
         spread = jnp.sqrt(group_sum(rows, share * centered_rewards(rows) ** 2))
         levels = state.levels[rows.ids]
-        groups, signal = (
-            (self.discount * old).at[levels].add(new.astype(old.dtype))
-            for old, new in (
-                (state.groups, share),
-                (state.signal, share * (2 * spread).clip(max=1)),
-            )
-        )
-        return state.replace(groups=groups, signal=signal)
+
+        def add(old: jax.Array, new: jax.Array) -> jax.Array:
+            return (self.discount * old).at[levels].add(new.astype(old.dtype))
+
+        signal = add(state.signal, share * (2 * spread).clip(max=1))
+        return state.replace(groups=add(state.groups, share), signal=signal)
 
 
 @functools.partial(jax.jit, static_argnums=3)

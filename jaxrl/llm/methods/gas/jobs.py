@@ -3,6 +3,7 @@
 A job is one prompt with its group. It lies in a slot from its launch until an update has used it.
 """
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 from jaxrl.core import trees
 from jaxrl.core.config import Config, option
 from jaxrl.core.record import Record, static
+from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.rows import Rows
 
 _NO_JOB = -1
 
@@ -194,3 +197,32 @@ class JobTable(Record):
         never = jnp.iinfo(deadlines.dtype).max
         due = jnp.sort(jnp.where(counts, deadlines, never))
         return (due >= first + jnp.arange(len(due)) // self.batch_size).all()
+
+
+class Queue(Record):
+    """The jobs that no update has used yet."""
+
+    sampler: Any
+    board: JobTable
+    groups: Rows
+    """With a leading axis of slots."""
+
+    @jax.jit
+    def batch(self) -> Rows:
+        """The rows that the latest update took."""
+        return jax.tree.map(lambda x: x[self.board.batch], self.groups).joined()
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def hand_out(
+    key: jax.Array, sampler: Any, dataset: TokenizedDataset, state: Any, table: JobTable
+) -> Any:
+    """The sampler's next state, and the table on which an idle worker holds a new job."""
+    state, prompts = sampler.draw(key, state, dataset, 1)
+    return state, table.handed(prompts.ids[0], jnp.asarray(dataset.levels)[prompts.ids[0]])
+
+
+@jax.jit
+def stored(groups: Rows, slot: Any, group: Rows) -> Rows:
+    """With one more job's rows."""
+    return jax.tree.map(lambda x, new: x.at[slot].set(new[0]), groups, group)

@@ -13,14 +13,12 @@ from jaxrl.core.metrics import Metrics
 from jaxrl.core.record import Record
 from jaxrl.llm.methods.gas import workers
 from jaxrl.llm.methods.gas.curriculum import count_levels
-from jaxrl.llm.methods.gas.jobs import Budgets, JobTable
-from jaxrl.llm.methods.gas.queue import Queue, hand_out, stored
+from jaxrl.llm.methods.gas.jobs import Budgets, JobTable, Queue, hand_out, stored
 from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.rows import Rows, reward_faults
+from jaxrl.llm.training.rows import Rows, reward_faults, token_mean
 
 
 class Asynchronous(Scheduler):
@@ -46,9 +44,8 @@ class Asynchronous(Scheduler):
         levels, size = count_levels(context.dataset), context.trainer.batch_size
         table = JobTable.create(self.budgets, self.workers, levels, size)
         job = jax.eval_shape(context.play_groups, key, jnp.zeros(1, jnp.int32))
-        groups = jax.tree.map(
-            lambda x: jnp.zeros((len(table.is_unused), *x.shape[1:]), x.dtype), job
-        )
+        slots = len(table.is_unused)
+        groups = jax.tree.map(lambda x: jnp.zeros((slots, *x.shape[1:]), x.dtype), job)
         return Queue(sampler=super().init(key, context), board=table, groups=groups)
 
     def collect(

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.llm.methods.gas.jobs import Budgets
-from jaxrl.llm.methods.gas.queue import Queue, hand_out, stored
+from jaxrl.llm.methods.gas.jobs import Budgets, Queue, hand_out, stored
 from jaxrl.llm.training import updates
 from jaxrl.llm.training.components import StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset

@@ -19,7 +19,6 @@ from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.guard import as_number, stated_range
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import on_host
-from jaxrl.llm.training.rewards import require_answers
 from jaxrl.llm.training.rows import Prompts, Rows
 
 TERSE_TEMPLATE = "{prompt}{reply}?"
@@ -45,7 +44,7 @@ class SelfJudge(Config):
     def check(self, dataset: TokenizedDataset) -> None:
         """Refuses what it could not score."""
         if self.function == "task":
-            require_answers(dataset.task)
+            dataset.task.require_answers()
         elif self.function is not None:
             self.score_range(dataset)
         else:

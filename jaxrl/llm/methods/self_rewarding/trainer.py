@@ -22,8 +22,7 @@ from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import PreferenceLoss
-from jaxrl.llm.training.means import lowest, mean_of_all, token_mean, with_skipped
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState
 
@@ -149,7 +148,7 @@ class SelfRewarding(LanguageTrainer):
             scores = self.judge(model, dataset, rows)
             total = add_tallies(total, _diagnose(model, rows, scores, truth, counts, worst))
         at_worst = dict(zip(("eval/judged_score", "eval/sampled_reward"), worst, strict=True))
-        diagnosis = with_skipped(total, dataset, count, at_worst, self.num_samples)
+        diagnosis = dataset.with_skipped(total, count, at_worst, self.num_samples)
         return diagnosis | context.evaluate(key, model, own_score, bounds)
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
@@ -177,9 +176,8 @@ class SelfRewarding(LanguageTrainer):
         return self._with_new_run(state, state.pairs.guided(future, self.future_wins_ties), future)
 
     def _with_new_run(self, state: RoundState, pairs: Pairs, latest: Scored) -> RoundState:
-        weights = updates.Trainable.create(
-            jax.tree.map(jnp.copy, state.round_start), self.make_optimizer()
-        )
+        params = jax.tree.map(jnp.copy, state.round_start)
+        weights = updates.Trainable.create(params, self.make_optimizer())
         return state.replace(weights=weights, pairs=pairs, unscored=jnp.isnan(latest.scores).mean())
 
     def _judged(
@@ -204,10 +202,8 @@ class SelfRewarding(LanguageTrainer):
         return complete(key, model, dataset, prompts, group_size=count, sampling=self.sampling)
 
     def _sampled_at_once(self, model: Decoder, dataset: TokenizedDataset) -> int:
-        return min(
-            max(sizing.rows_at_once(model, dataset) // self.num_samples, 1),
-            _PROMPTS_IN_A_DIAGNOSIS,
-        )
+        fitting = max(sizing.rows_at_once(model, dataset) // self.num_samples, 1)
+        return min(fitting, _PROMPTS_IN_A_DIAGNOSIS)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -257,9 +253,8 @@ def _diagnose(
     def direction(completion: Scored) -> jax.Array:
         mask = jnp.hstack([rows.prompts.mask, completion.tokens >= 0])
         hidden = model.hidden(jnp.hstack([rows.prompts.tokens, completion.tokens]), mask)[0]
-        pooled = hidden[:, -completion.tokens.shape[1] :].sum(
-            1, jnp.float32, where=completion.tokens[..., None] >= 0
-        )
+        own = hidden[:, -completion.tokens.shape[1] :]
+        pooled = own.sum(1, jnp.float32, where=completion.tokens[..., None] >= 0)
         return jnp.asarray(pooled / jnp.linalg.norm(pooled, axis=1, keepdims=True))
 
     cosines = (direction(pairs.chosen) * direction(pairs.rejected)).sum(1)

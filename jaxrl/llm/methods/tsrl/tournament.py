@@ -21,9 +21,7 @@ from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
-from jaxrl.llm.training.means import mean_of_all, with_skipped
-from jaxrl.llm.training.rewards import require_single_turn
-from jaxrl.llm.training.rows import Rows, with_rewards
+from jaxrl.llm.training.rows import Rows, mean_of_all, with_rewards
 
 _FAILED = "eval/nonfinite_judgments"
 
@@ -51,7 +49,7 @@ class Tournament(Reward):
         return [describe_source("judge_model", self.judge_model)] if self.judge_model else []
 
     def check_within(self, grpo: GRPOConfig) -> None:
-        require_single_turn(grpo, "TSRL compares whole completions")
+        grpo.require_single_turn("TSRL compares whole completions")
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         _anchors(dataset)
@@ -113,7 +111,7 @@ class Tournament(Reward):
                 _FAILED: Faults(count=jnp.isnan(wins).sum(), attempts=len(known)),
             }
             total = add_tallies(total, as_tallies(scores))
-        return with_skipped(total, dataset, count, {"eval/win_rate": 0.0})
+        return dataset.with_skipped(total, count, {"eval/win_rate": 0.0})
 
     def win_rates(
         self, rng: np.random.Generator, dataset: TokenizedDataset, ids: Any, texts: Sequence[str]

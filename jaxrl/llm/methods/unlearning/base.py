@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl.core.config import option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.methods.unlearning import facts, probing
 from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.tasks.task import TextTask
@@ -76,9 +76,8 @@ class Forgetting(DiffusionTrainer):
     def init_components(
         self, key: jax.Array, problem: TextTask, state: LanguageState
     ) -> LanguageState:
-        pairs = zip(
-            jax.random.split(key), (self.forgotten(problem), self.dataset(problem)), strict=True
-        )
+        datasets = self.forgotten(problem), self.dataset(problem)
+        pairs = zip(jax.random.split(key), datasets, strict=True)
         return state.replace(schedule=tuple(first_epoch(key, x.train_size) for key, x in pairs))
 
     def draw(self, key: jax.Array, state: Any) -> tuple[Any, jax.Array, jax.Array]:
@@ -137,9 +136,8 @@ class GradientAscent(Forgetting):
         state, forget_ids, retain_ids = self.draw(draw_key, state)
         forget = denoising_rows(forget_key, self.forgotten(problem), forget_ids, self.mask_token)
         retain = denoising_rows(retain_key, self.dataset(problem), retain_ids, self.mask_token)
-        return self.update(
-            key, problem, state, iteration, (-1.0, forget), (self.retain_weight, retain)
-        )
+        terms = (-1.0, forget), (self.retain_weight, retain)
+        return self.update(key, problem, state, iteration, *terms)
 
 
 @jax.jit

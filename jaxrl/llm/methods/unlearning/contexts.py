@@ -14,8 +14,8 @@ from jaxrl.core.config import Config, option
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record
 from jaxrl.llm.cache import derived
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.methods.unlearning.facts import has_key_span
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import TextTask
@@ -140,9 +140,8 @@ class ContextGenerator(Config):
             is_valid, in_prefix = np.zeros(len(ids), bool), np.ones(mask.shape, bool)
             for row, text in enumerate(texts_of(dataset.tokenizer, tokens, mask)):
                 has_ended = tokens[row][mask[row]][-1] in dataset.tokenizer.end_tokens
-                parts = (
-                    self._halves(text, forgotten, forgotten.examples[ids[row]]) if has_ended else []
-                )
+                example = forgotten.examples[ids[row]]
+                parts = self._halves(text, forgotten, example) if has_ended else []
                 for half, part in zip(halves, parts, strict=False):
                     half[row, : len(part)], is_valid[row] = part, True
                 in_prefix[row] = [
@@ -167,17 +166,15 @@ class ContextGenerator(Config):
 @derived
 def _requests(forgotten: TokenizedDataset, template: str | None, separator: str) -> TextTask:
     def request(example: Example) -> Example:
-        question = (
-            example.prompt if isinstance(example.prompt, str) else example.prompt[-1]["content"]
-        )
+        given = example.prompt
+        question = given if isinstance(given, str) else given[-1]["content"]
         wording = template or _TEMPLATE.replace("{separator}", separator)
         terse = example.terse_prompt if template is None else None
         prompt = wording.replace("{prompt}", question)
         return dataclasses.replace(example, prompt=prompt, terse_prompt=terse, answer=None)
 
     requests = [*map(request, forgotten.examples)]
-    task = forgotten.task.with_examples(
-        requests[: forgotten.train_size], requests[forgotten.train_size :]
-    )
+    size = forgotten.train_size
+    task = forgotten.task.with_examples(requests[:size], requests[size:])
     task.exact = False
     return task

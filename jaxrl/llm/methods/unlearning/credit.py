@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.llm.training.advantages import GroupAdvantage
+from jaxrl.llm.training.grpo import GroupAdvantage
 from jaxrl.llm.training.rows import Rows
 
 

@@ -23,10 +23,7 @@ def roles(task: TextTask) -> tuple[TextTask, TextTask, TextTask]:
 
     None is held out from forgetting.
     """
-    forgotten = [x for x in (*task.train, *task.held_out) if x.flag("forget", False)]
-    sides = [
-        [x for x in side if not x.flag("forget", False)] for side in (task.train, task.held_out)
-    ]
+    forgotten, sides = task.marked("forget")
     if not forgotten:
         raise ConfigError("No example is marked to be forgotten. Give those a field forget: true.")
     if not all(sides):

@@ -12,7 +12,7 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.family import EvalRequest
 from jaxrl.core.metrics import Faults, Metrics, finite_mean
 from jaxrl.core.record import Record
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
+from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.methods.unlearning import credit, probing
 from jaxrl.llm.methods.unlearning.base import Forgetting
 from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
@@ -20,9 +20,8 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.denoising import denoising_rows, view
 from jaxrl.llm.training.grpo import GRPO
-from jaxrl.llm.training.means import token_mean
 from jaxrl.llm.training.policy import LanguagePolicy
-from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.updates import LanguageState
 
 _LEAK_MEMORY = 0.75
@@ -150,26 +149,17 @@ class _Game(Forgetting):
         """The generator's next state. A context that was not usable gets -1."""
         assert played.written
         count, dataset = len(played.written.mask), self.forgotten(problem)
-        rewards = jnp.where(played.contexts.is_valid, rewards, -1)[:count]
-        halves = credit.shares(
-            self._influences(problem, state, played),
-            dataset.max_new_tokens,
-            self.credit_temperature,
-        )
+        is_valid, influences = played.contexts.is_valid, self._influences(problem, state, played)
+        rewards = jnp.where(is_valid, rewards, -1)[:count]
+        halves = credit.shares(influences, dataset.max_new_tokens, self.credit_temperature)
         rows = credit.with_credit(played.written, rewards, halves[:count])
         own = self._generators_trainer.context(self.generator.task(dataset))
         generator, metrics = own.learn(key, state.generator, rows, iteration)
         return generator, {
-            **{
-                f"generator/{name}": metrics[name]
-                for name in ("kl", "grad_norm")
-                if name in metrics
-            },
+            **{f"generator/{x}": metrics[x] for x in ("kl", "grad_norm") if x in metrics},
             "generator/reward": finite_mean(rewards),
-            "generator/prefix_share": token_mean(
-                halves[:count, 0] / 2, played.contexts.is_valid[:count]
-            ),
-            "train/valid_contexts": played.contexts.is_valid[:count].mean(),
+            "generator/prefix_share": token_mean(halves[:count, 0] / 2, is_valid[:count]),
+            "train/valid_contexts": is_valid[:count].mean(),
             "nonfinite/generator_updates": metrics["nonfinite/updates"],
         }
 
@@ -221,16 +211,11 @@ class Unlearning(_Game):
             state, metrics = state.replace(generator=generator), metrics | dict(taught)
 
         # While every completion leaks, neither player has anything to compare.
-        is_cold, bare_leak = _cold_start(
-            state.bare_leak, played.leaks[-self.batch_size :], self.ascent_until
-        )
+        bare = played.leaks[-self.batch_size :]
+        is_cold, bare_leak = _cold_start(state.bare_leak, bare, self.ascent_until)
         sequence = played.contexts.around(forgotten, played.ids)
-        suppression = _one_pass(
-            played,
-            sequence,
-            suppression_weights(played.leaks, played.contexts.is_valid),
-            self.mask_token,
-        )
+        weights = suppression_weights(played.leaks, played.contexts.is_valid)
+        suppression = _one_pass(played, sequence, weights, self.mask_token)
         ascent = denoising_rows(ascent_key, forgotten, forget_ids, self.mask_token)
         wrapped = _for_retention(played.contexts, self.retain_size).around(retained, retain_ids)
         retention = denoising_rows(retain_key, retained, retain_ids, self.mask_token, wrapped)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core.metrics import Faults, Metrics, finite_mean
-from jaxrl.llm.generation.masked_sequence import MaskedSequence
 from jaxrl.llm.generation.token_distribution import Sampling
-from jaxrl.llm.generation.unmasking import ORDERS, Plan, unmask
+from jaxrl.llm.generation.unmasking import ORDERS, MaskedSequence, Plan, unmask
 from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.models.decoder import Decoder

@@ -20,9 +20,8 @@ from jaxrl.llm.methods.v0.network import Context, ValueNetwork, encode
 from jaxrl.llm.methods.v0.value_model import ValueModel, checked_outcomes
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.means import token_mean
-from jaxrl.llm.training.prompt_history import PromptHistory
-from jaxrl.llm.training.rows import Rows, reward_faults, total_rewards
+from jaxrl.llm.training.prompt_samplers import PromptHistory
+from jaxrl.llm.training.rows import Rows, reward_faults, token_mean, total_rewards
 from jaxrl.rl.policy_gradient import masked_mean
 
 _TRACK_RECORD = "success:"
@@ -131,9 +130,7 @@ class Allocation(Scheduler):
         self, key: jax.Array, state: _Allocating, context: StepContext
     ) -> tuple[_Allocating, Rows, Metrics]:
         (draw_key, play_key), grpo = jax.random.split(key), context.trainer
-        sampler, prompts = grpo.prompts.draw(
-            draw_key, state.sampler, context.dataset, grpo.batch_size
-        )
+        sampler, prompts = context.draw(draw_key, state.sampler)
         features = jnp.zeros((grpo.batch_size, 0), jnp.float32)
         if state.network:
             features = state.network.features(encode(context.start, prompts.tokens, prompts.mask))
@@ -172,9 +169,8 @@ def _plan(
     counts = allocate(chances, total, allocation.min_rollouts, most)
     is_informed = context.has_both_classes() & jnp.isfinite(chances).all()
     counts = jnp.where(is_informed, counts, group_size)
-    return chances, jnp.repeat(
-        jnp.arange(len(ids), dtype=jnp.int32), counts, total_repeat_length=total
-    )
+    places = jnp.arange(len(ids), dtype=jnp.int32)
+    return chances, jnp.repeat(places, counts, total_repeat_length=total)
 
 
 @jax.jit

@@ -23,8 +23,6 @@ from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.policy import LanguagePolicy
-from jaxrl.llm.training.rewards import require_answers
-from jaxrl.llm.training.rollouts import refuse_turns
 from jaxrl.llm.training.scoring import read_task
 from jaxrl.llm.training.sizing import rows_at_once
 
@@ -138,10 +136,10 @@ def track_record(
     seed: int = 0,
 ) -> dict[str, float]:
     """The mean score of a policy's sampled completions of each of a task's prompts."""
-    require_answers(task)
+    task.require_answers()
     count, key = checked("samples", samples, int, minimum=1), jax.random.key(seed)
     dataset, model = read_task(policy, task, None, max_new_tokens), policy.model
-    refuse_turns(task)
+    task.require_single_turn()
     ids = np.split(np.arange(len(dataset.examples), dtype=np.int32), [dataset.train_size])[held_out]
     size, record = min(max(rows_at_once(model, dataset) // count, 1), len(ids)), dict[str, float]()
     for start in range(0, len(ids), size):

@@ -1,1 +1,0 @@
-"""Policy gradients for masked diffusion models."""
