@@ -107,9 +107,10 @@ def _a_diffusion_model():
 
 @before("llm.track_record(policy, task)")
 def _policies_to_route_between():
-    task = jaxrl.envs.make("Medley", train_size=16, held_out_size=16)
-    result = jaxrl.train(jaxrl.SFT(model="FOLDER_OR_NAME"), task, iterations=1, seeds=range(2))
-    policies = [result.policy(0), result.policy(1)]
+    # An untrained model solves nothing, so the prompt alone decides what counts as solved.
+    rows = [{"prompt": f"{x}+1=", "answer": f"{x + 1}"} for x in range(12)]
+    task = llm.TextTask(rows, reward=lambda reply, example: int(example["answer"]) % 2)
+    policies = 2 * [jaxrl.train(jaxrl.SFT(model="FOLDER_OR_NAME"), task, iterations=1).policy()]
     return {"task": task, "policies": policies, "prompts": ["1+1=", "2 1="], "costs": [1, 2]}
 
 

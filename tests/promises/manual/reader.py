@@ -22,20 +22,25 @@ from tests.promises.manual.pages import jaxrl_commands
 
 _ITERATIONS = _SEEDS = 2
 _VIDEO = {"size": 64, "max_seconds": 0.2}
-# The most that an option of this name may be, in any algorithm or component.
+# The most that an option of this name may be, in any algorithm or component. None is more.
 _LIMITS = {
     "batch_size": 4,
     "calibration_prompts": 2,
     "calibration_samples": 16,
+    "context_length": 4,
     "eval_episodes": 2,
     "eval_examples": 4,
     "eval_samples": 4,
+    "group_size": 4,
+    "max_new_tokens": 16,
+    "num_contexts": 2,
     "num_envs": 4,
     "num_epochs": 2,
     "num_minibatches": 2,
     "num_updates": 2,
     "refit_steps": 64,
     "replay_size": 512,
+    "retain_size": 4,
     "round_prompts": 4,
     "updates": 2,
     "warmup_steps": 4,
@@ -140,7 +145,7 @@ def _budgets(is_cut):
 
 def _cut(algorithm, options):
     limits = ((x, _LIMITS.get(x.name.rpartition(".")[2])) for x in list_options(algorithm))
-    smaller = {x.name: most for x, most in limits if most and x.value and x.value > most}
+    smaller = {x.name: most for x, most in limits if most and (x.value is None or x.value > most)}
     seeds = list(options.get("seeds", [0]))[:_SEEDS]
     budget = {"steps": None, "iterations": _ITERATIONS, "eval_every": _ITERATIONS, "seeds": seeds}
     return override(algorithm, smaller), options | budget
