@@ -42,6 +42,7 @@ _LIMITS = {
     "replay_size": 512,
     "retain_size": 4,
     "round_prompts": 4,
+    "unroll_length": 4,
     "updates": 2,
     "warmup_steps": 4,
 }

@@ -2,17 +2,21 @@
 
 import csv
 import json
-import shutil
+import re
 
-import jax
+import numpy as np
 
 from jaxrl import llm
 from tests.helpers import ROOT
 
-# A folder takes precedence over the hub's model of the same name.
-MODELS = ("FOLDER_OR_NAME", "CAUSAL_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+# Whether each is causal. A folder takes precedence over the hub's model of the same name.
+_MODELS = {
+    "CAUSAL_MODEL": True,
+    "DIFFUSION_MODEL": False,
+    "FOLDER_OR_NAME": True,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": True,
+}
 _CHECKPOINT = ROOT / "tests/llm/checkpoints/llama"
-_MAX_LENGTH = 2048
 
 _ROWS = [
     {
@@ -70,16 +74,16 @@ def make_slider(length=1):
 
 
 def write(folder):
-    for name in MODELS:
-        config = shutil.copytree(_CHECKPOINT, folder / name) / "config.json"
-        longer = json.loads(config.read_text()) | {"max_position_embeddings": _MAX_LENGTH}
-        config.write_text(json.dumps(longer))
-    tokenizer = llm.load_tokenizer(_CHECKPOINT)
-    sizes = llm.Architecture(
-        vocab_size=272, hidden_size=16, mlp_size=16, num_layers=1, causal=False
-    )
-    model = jax.jit(llm.Decoder.create, static_argnums=1)(jax.random.key(0), sizes)
-    llm.save_model(folder / "DIFFUSION_MODEL", model, tokenizer)
+    tokenizer, model = llm.load_tokenizer(_CHECKPOINT), llm.load_model(_CHECKPOINT)
+    # Like a real model, it writes words. Stray bytes would grow when a judge reads them back.
+    shape = model.params["head"].shape
+    tokens = (tokenizer.decode([token]) for token in range(shape[0]))
+    is_plain = np.array([[bool(re.fullmatch(r"[a-z0-9 ]*", text))] for text in tokens])
+    weights = np.random.default_rng(0).standard_normal(shape, np.float32) * is_plain
+    model = model.replace(params=model.params | {"head": weights})
+    for name, is_causal in _MODELS.items():
+        architecture = model.architecture.replace(max_length=2048, causal=is_causal)
+        llm.save_model(folder / name, model.replace(architecture=architecture), tokenizer)
 
     for name, fields in _FIELDS.items():
         _write_table(folder / name, [{x: row[x] for x in fields.split()} for row in _ROWS])
