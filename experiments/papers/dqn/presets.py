@@ -27,7 +27,11 @@ def _preset(target: Target) -> Preset:
     if not target.on_cpu:
         options |= _ACCELERATOR
         steps = max(steps, least_steps(target.task, options["num_envs"]))
-    options |= {"decay_steps": planned(steps, steps=steps), "replay_size": min(steps, _STEPS)}
+    options |= {
+        "decay_steps": planned(steps, steps=steps),
+        "exploration_steps": planned(steps / 4, steps=steps),
+        "replay_size": min(steps, _STEPS),
+    }
     return Preset(algorithm=DQN(**options), steps=steps)
 
 

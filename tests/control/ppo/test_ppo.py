@@ -80,7 +80,7 @@ def test_the_scale_of_rewards_does_not_matter():
 
 def test_the_loss_equals_a_calculation_by_hand_on_the_valid_rows():
     ppo = SMALL.replace(entropy_weight=0.1, value_weight=0.25, initial_std=2)
-    state = ppo.init(jax.random.key(0), Clock())
+    state = jax.jit(lambda: ppo.init(jax.random.key(0), Clock()))()
     # At zero inputs the untrained mean and value are both 0.
     batch = Samples(
         actor_inputs=jnp.zeros((3, 2)),
@@ -91,7 +91,7 @@ def test_the_loss_equals_a_calculation_by_hand_on_the_valid_rows():
         value_target=jnp.array([1.0, 3.0, 9.0]),
         valid=jnp.array([True, True, False]),
     )
-    total, parts = ppo.loss(state.actor, state.critic, batch)
+    total, parts = jax.jit(ppo.loss)(state.actor, state.critic, batch)
     expected = (-1.2 + 3.3) / 2 + 0.25 * (1 + 9) / 2 - 0.1 * stats.norm(0, 2).entropy()
     np.testing.assert_allclose(total, expected, rtol=1e-5)
     assert parts["policy/clip_fraction"] == 0.5
