@@ -6,6 +6,7 @@ import importlib
 import inspect
 import json
 import math
+import pkgutil
 import re
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any, Literal
 from absl import flags
 
 import jaxrl
-from jaxrl import envs
+from jaxrl import envs, extend
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import Config, Planned, plain
 from jaxrl.envs.registry import default_options
@@ -87,7 +88,7 @@ def commands() -> str:
 
 def api() -> str:
     """A table of the public packages."""
-    rows = [(f"[`{x.__name__}`](api/{x.__name__}.md)", _summary(x)) for x in _packages(jaxrl)]
+    rows = [(f"[`{x.__name__}`](api/{x.__name__}.md)", _summary(x)) for x in _packages()]
     return _table(("Package", "Holds"), rows)
 
 
@@ -99,7 +100,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
 def api_pages() -> dict[str, str]:
     """A page for each public package. A name that two export is described in the first."""
     public, pages = _public(), {}
-    for package in _packages(jaxrl):
+    for package in _packages():
         elsewhere, entries = [], []
         for name, value in _exports(package):
             path = f"{package.__name__}.{name}"
@@ -227,11 +228,11 @@ def _api_entry(path: str, value: Any) -> str:
     return f"{entry}\n\nSee [the tasks' options](../tasks.md)." if options else entry
 
 
-def _packages(package: ModuleType) -> Iterator[ModuleType]:
-    yield package
-    for name in package.__all__:
-        if inspect.ismodule(inner := getattr(package, name)):
-            yield from _packages(inner)
+def _packages() -> list[ModuleType]:
+    """`jaxrl`, the packages that it exports, and the modules within `jaxrl.extend`."""
+    exported = filter(inspect.ismodule, (getattr(jaxrl, name) for name in jaxrl.__all__))
+    within = pkgutil.iter_modules(extend.__path__, f"{extend.__name__}.")
+    return [jaxrl, *exported, *(importlib.import_module(module.name) for module in within)]
 
 
 def _exports(package: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -244,7 +245,7 @@ def _exports(package: ModuleType) -> Iterator[tuple[str, Any]]:
 def _public() -> dict[Any, str]:
     """Each public class and function, with the first of its public names."""
     public: dict[Any, str] = {}
-    for package in _packages(jaxrl):
+    for package in _packages():
         for name, value in _exports(package):
             if _is_definition(value):
                 public.setdefault(value, f"{package.__name__}.{name}")

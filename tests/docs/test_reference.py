@@ -100,7 +100,7 @@ def test_a_public_name_is_described_once_in_the_first_package_that_has_it(refere
     assert len(entries) == len(set(entries))
     assert f"::: {jaxrl.PPO.__module__}.PPO\n" in pages["api/jaxrl.md"]
     assert "[`PPO`]" in pages["api/jaxrl.control.md"]
-    for package in (jaxrl, jaxrl.llm, jaxrl.extend, jaxrl.testing):
+    for package in (jaxrl, jaxrl.llm, jaxrl.extend, jaxrl.extend.llm, jaxrl.testing):
         for name in package.__all__:
             is_package = f"api/{package.__name__}.{name}.md" in pages
             assert is_package or re.search(rf"\b{name}\b", pages[f"api/{package.__name__}.md"])
