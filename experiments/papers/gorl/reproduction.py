@@ -138,7 +138,7 @@ def _refits(group: list[Described]) -> list[tuple[int, int]]:
 
 def _row(condition: Described, refits: list[tuple[int, int]]) -> Row:
     curve = scores.mean_curve(condition)
-    row = {"Arm": cells.label(condition), "Untrained": cells.untrained(condition)}
+    row = {"Condition": cells.label(condition), "Untrained": cells.untrained(condition)}
     for number, span in enumerate(refits, start=1):
         sides = (format_number(curve[step].value) if step in curve else "-" for step in span)
         row[f"Refit {number}"] = " → ".join(sides)

@@ -170,7 +170,7 @@ def _row(condition: Described) -> Row:
     worst = scores.worst_value(condition, "eval/return")
     sampled = scores.seed_values(condition, lambda seed: seed["sampled_return"], worst)
     row = {
-        "Arm": cells.label(condition),
+        "Condition": cells.label(condition),
         "Untrained": cells.untrained(condition),
         "Evaluation return": cells.final(condition),
         "Return of plain samples": cells.estimate(sampled),

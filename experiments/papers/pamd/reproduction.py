@@ -149,7 +149,7 @@ def _diagnostic_row(row: dict[str, Any]) -> Row:
 def _row(condition: Described) -> Row:
     returns = scores.final_values(condition)
     return {
-        "Arm": cells.label(condition),
+        "Condition": cells.label(condition),
         "Untrained": cells.untrained(condition),
         "Return": cells.final(condition),
         "Median": cells.median(condition),

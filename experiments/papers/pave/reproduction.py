@@ -82,7 +82,7 @@ def tables(results: dict[str, Any]) -> str:
     def policy(condition: Described) -> Row:
         host = by_name[condition["task"], condition["label"].partition(" + ")[0]]
         return {
-            "Arm": cells.label(condition),
+            "Condition": cells.label(condition),
             "Untrained": cells.untrained(condition),
             "Return": cells.final(condition),
             **finals(condition, "Smoothness"),
@@ -91,7 +91,7 @@ def tables(results: dict[str, Any]) -> str:
         }
 
     def critic(condition: Described) -> Row:
-        return {"Arm": cells.label(condition), **finals(condition, *list(_FINALS)[2:])}
+        return {"Condition": cells.label(condition), **finals(condition, *list(_FINALS)[2:])}
 
     return task_tables(results["conditions"], policy, critic)
 

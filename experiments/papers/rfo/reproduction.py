@@ -134,7 +134,7 @@ def _end_on_hills(policy: Policy) -> jax.Array:
 def _row(condition: Described) -> Row:
     rate = condition["training_steps_per_second"]
     row = {
-        "Arm": cells.label(condition),
+        "Condition": cells.label(condition),
         "Steps": f"{condition['steps']:,}",
         "Return": cells.final(condition),
         "Median": cells.median(condition),
