@@ -118,6 +118,10 @@ class Config(Record):
     def validate(self) -> None:
         """Override to raise `ConfigError` for options that contradict each other."""
 
+    def unused_options(self) -> list[str]:
+        """Those that another option has replaced. They follow no budget, and files record None."""
+        return []
+
     @classmethod
     def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
         annotation = _annotations(cls)[field.name]
@@ -129,7 +133,8 @@ ConfigT = TypeVar("ConfigT", bound=Config)
 
 def plans_of(config: Config) -> dict[str, Any]:
     """Its options that follow the budget."""
-    return {name: value for name, value in vars(config).items() if isinstance(value, Planned)}
+    unused = config.unused_options()
+    return {k: x for k, x in vars(config).items() if isinstance(x, Planned) and k not in unused}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -185,7 +190,7 @@ def describe(value: Any) -> Any:
     """A config or a setting as plain JSON data. A large array becomes its checksum."""
     if isinstance(value, Config):
         options = {field.name: describe(getattr(value, field.name)) for field in _fields(value)}
-        return {"type": type_name(type(value)), **options}
+        return {"type": type_name(type(value)), **options} | dict.fromkeys(value.unused_options())
     if isinstance(value, Described):
         return value.describe()
     if isinstance(value, tuple | list):

@@ -1,6 +1,7 @@
 """Gradient steps by optax, whose rates may be traced, and which skip a non-finite gradient."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -29,6 +30,7 @@ class Optimizer(Record):
       weight_decay: Of matrices, decoupled from the gradient. Only `per_leaf` Adam takes one.
       per_leaf: Keeps Adam's moments leaf by leaf, so that they are sharded as the weights are.
         Otherwise they are one vector: a few large kernels run and compile faster than many small.
+      is_stacked: Whether the weights are those of several networks, along a first axis.
     """
 
     learning_rate: Any
@@ -39,6 +41,7 @@ class Optimizer(Record):
     betas: tuple[float, float] = static(default=(0.9, 0.999))
     epsilon: float = static(default=1e-8)
     per_leaf: bool = static(default=False)
+    is_stacked: bool = static(default=False)
 
     def init(self, params: Params) -> Any:
         """The optimiser's state."""
@@ -76,9 +79,13 @@ class Optimizer(Record):
         return model.replace(params=params), state, parts, skipped
 
     def _packed(self, tree: Params) -> tuple[Any, Callable[[Any], Params]]:
-        # Other optimisers may treat matrices as such, or pick weights by name.
-        is_flat = self.rule == "adam" and not self.per_leaf
-        return ravel_pytree(tree) if is_flat else (tree, lambda same: same)
+        if self.rule == "adam" and not self.per_leaf:
+            return ravel_pytree(tree)
+        if not self.is_stacked:  # Other optimisers may pick weights by name or by shape.
+            return tree, lambda same: same
+        count = len(jax.tree.leaves(tree)[0])
+        networks = [jax.tree.map(operator.itemgetter(i), tree) for i in range(count)]
+        return networks, lambda moved: jax.tree.map(lambda *x: jnp.stack(x), *moved)
 
     def _transformation(self) -> optax.GradientTransformation:
         rate = self.schedule or self.learning_rate

@@ -16,7 +16,7 @@ from jaxrl.nn.user_optimizers import UserOptimizer, UserSchedule, is_transformat
 
 ScheduleName = Literal["linear", "cosine", "warmup_cosine"]
 
-_DECAY_OPTIONS = ("decay_steps", "decay_iterations", "final_rate_fraction")
+_DECAY_OPTIONS = ("decay_steps", "decay_iterations", "final_rate_fraction", "ramp_steps")
 # Each maps the share of the span that has passed to the share of the rate, given its last value.
 _SHAPES: dict[str, Callable[[Any], optax.Schedule]] = {
     "linear": lambda final: optax.linear_schedule(1.0, final, 1),
@@ -34,7 +34,7 @@ class OptimizerOptions(Config):
         "rate, such as optax.adamw, or a finished optax optimiser with a rate of its own.",
     )
     weight_decay: float = option(
-        0.01, f"Of matrices, times the rate, for {', '.join(WITH_WEIGHT_DECAY)}.", minimum=0
+        0.0, f"Of matrices, times the rate, for {', '.join(WITH_WEIGHT_DECAY)}.", minimum=0
     )
 
     optimizer_settings: ClassVar[dict[str, Any]] = {}
@@ -46,12 +46,15 @@ class OptimizerOptions(Config):
         decays = (*WITH_WEIGHT_DECAY, *["adam"] * self.optimizer_settings.get("per_leaf", False))
         if self.optimizer not in decays:
             self._refuse_changes(["weight_decay"], f"It applies to {', '.join(decays)}.")
-        if self._has_own_rate():
-            self._refuse_changes(
-                [x for x in vars(self) if x.endswith("learning_rate") or x in _DECAY_OPTIONS],
-                "An optax schedule, or a finished optimiser, sets the rate alone. To set or sweep "
-                "it here, give a function of the rate, such as optimizer=optax.adamw.",
-            )
+        self._refuse_changes(
+            self.unused_options(),
+            "An optax schedule, or a finished optimiser, sets the rate alone. To set or sweep it "
+            "here, give a function of the rate, such as optimizer=optax.adamw.",
+        )
+
+    def unused_options(self) -> list[str]:
+        of_rate = [x for x in vars(self) if x.endswith("learning_rate") or x in _DECAY_OPTIONS]
+        return of_rate if self._has_own_rate() else []
 
     def make_optimizer(self, learning_rate: Any = None) -> Optimizer:
         """The optimiser that these options describe, perhaps at another option's rate."""
@@ -79,11 +82,9 @@ class OptimizerOptions(Config):
 
     def _refuse_changes(self, names: list[str], reason: str) -> None:
         """Or a sweep over one of them would report differences that were never made."""
+        fields = vars(type(self))["__dataclass_fields__"]
         for name in names:
-            value, default = (
-                vars(self)[name],
-                vars(type(self))["__dataclass_fields__"][name].default,
-            )
+            value, default = vars(self)[name], fields[name].default
             if not isinstance(value, jax.core.Tracer | Planned) and value != default:
                 raise ConfigError(f"{name}={value!r} would have no effect. {reason}")
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.behaviour.hashing import digest
 from jaxrl.core.behaviour.introspection import enclosed_values
+from jaxrl.core.behaviour.reach import digest_of_value
 from jaxrl.core.config import Described, describe
 from jaxrl.core.errors import ConfigError
 
@@ -23,9 +23,8 @@ class _Given(Described):
     def describe(self) -> str:
         text = _spelled(built := self._built(), [])
         # A few settings, such as those of `inject_hyperparams`, are known to `init` alone.
-        return (
-            f"{text} {digest(_spelled(built.init, []))[:8]}" if is_transformation(built) else text
-        )
+        hidden = _spelled(getattr(built, "init", None), []), self._behaviour_parts()
+        return f"{text} {digest_of_value((text, hidden))[:6]}"
 
     def _built(self) -> Any:
         return self.value
@@ -50,21 +49,27 @@ class UserOptimizer(_Given):
         return made
 
     def check(self) -> None:
-        """Takes one step on a small example."""
+        """Takes a step at two rates, on a small example."""
         with jax.ensure_compile_time_eval():
-            made, params = self(1.0), {"kernel": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
+            params = {"kernel": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
             try:
-                steps = made.update(optax.tree.ones_like(params), made.init(params), params)[0]
+                arguments = optax.tree.ones_like(params), self(1.0).init(params), params
+                whole, half = (optax.tree.sum(self(x).update(*arguments)[0]) for x in (1.0, 0.5))
             except TypeError as error:
                 raise ConfigError(
                     f"optimizer gets only gradients, its state and the weights: {error}"
                 ) from error
             except (ValueError, KeyError):
                 return  # Its masks or labels fit only the real network.
-            if not optax.tree.sum(steps) <= 0:
+            if not whole <= 0:
                 raise ConfigError(
                     "optimizer does not descend the gradient. End its chain with "
                     "optax.scale_by_learning_rate, which also changes the sign."
+                )
+            if whole == half != 0 and not self.has_own_rate:
+                raise ConfigError(
+                    "optimizer ignores the rate that each step gives it, or keeps the first in its "
+                    "state as inject_hyperparams does. Pass the finished optimiser instead."
                 )
 
     def _built(self) -> Any:
@@ -100,7 +105,7 @@ def _is_optaxs(function: Any) -> bool:
 
 
 def _spelled(value: Any, functions: list[Any]) -> str:
-    """As calls, with the settings that optax keeps in closures. It lists the functions met."""
+    """As calls, with the unusual settings that their closures hold. It lists the functions met."""
 
     def arguments(named: Mapping[Any, Any]) -> list[str]:
         return [f"{k}={_spelled(x, functions)}" for k, x in named.items() if x is not None]
@@ -126,6 +131,10 @@ def _spelled(value: Any, functions: list[Any]) -> str:
     enclosed = dict(enclosed_values(owner))
     if _is_optaxs(owner):  # Its closures are known by the function that made them.
         name = owner.__qualname__.partition(".<locals>")[0]
-    if name == "with_extra_args_support":
-        return _spelled(enclosed["tx"], functions)
+        if name in ("with_extra_args_support", "chain"):
+            return _spelled(next(iter(enclosed.values())), functions)
+        maker = getattr(optax, name, None)
+        for key, usual in inspect.signature(maker).parameters.items() if maker else ():
+            if repr(enclosed.get(key)) == repr(usual.default):
+                enclosed.pop(key, None)
     return f"{name}({', '.join(arguments(enclosed))})"

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxrl
+from jaxrl.core import schedules
 from jaxrl.core.config import describe, option
 from jaxrl.core.errors import ConfigError
 from jaxrl.experiments.cli.parsing import parse_settings
@@ -122,6 +123,8 @@ def test_a_named_schedule_has_its_shape(shape, shares):
         ({"learning_rate": FALLING}, "as learning_rate_schedule"),
         ({"optimizer": optax.scale_by_adam()}, "does not descend"),
         ({"optimizer": optax.scale_by_adam}, "does not descend"),
+        ({"optimizer": optax.inject_hyperparams(optax.sgd)}, "ignores the rate"),
+        ({"optimizer": lambda rate: optax.sgd(0.1)}, "ignores the rate"),
         ({"optimizer": optax.polyak_sgd}, "gets only gradients"),
         ({"optimizer": FALLING}, "must return an optax optimiser"),
         ({"learning_rate_schedule": lambda count: 1.0 if count else 0.0}, "cannot trace"),
@@ -157,7 +160,32 @@ def test_files_tell_optimisers_apart_by_their_settings():
     ]
     texts = [text(make()) for make in makers]
     assert texts == [text(make()) for make in makers] and len(set(texts)) == len(makers)
-    assert text(optax.adamw) == "adamw()" and "b2=0.9," in texts[2]
+    assert text(optax.adamw).startswith("adamw() ")
+    assert texts[2].startswith("[scale_by_adam(b2=0.9), scale(step_size=-0.1)] ")
+    assert len({text[-6:] for text in texts}) == len(texts)  # A legend shows a label's end.
+
+
+def test_schedules_of_one_name_can_be_swept():
+    sweep = {"learning_rate_schedule": [lambda count: 0.5, lambda count: 0.25]}
+    result = jaxrl.train(Descent(optimizer="sgd"), Nothing(), iterations=1, sweep=sweep)
+    assert [run.final["bias"] for run in result.runs] == [0.25, 0.375]
+
+
+def test_a_finished_optimiser_leaves_other_schedules_following_the_budget():
+    momd = jaxrl.mean_field.MOMD(optimizer=optax.adam(0.1))
+    fitted = schedules.fitted(momd, steps=1, iterations=40)
+    usual = schedules.fitted(jaxrl.mean_field.MOMD(), steps=1, iterations=40)
+    assert fitted.exploration_iterations == usual.exploration_iterations == 20
+    assert describe(fitted)["learning_rate"] is describe(fitted)["decay_iterations"] is None
+
+
+def test_stacked_networks_step_as_they_would_alone():
+    alone = Descent(optimizer="muon", weight_decay=DECAY).make_optimizer()
+    together = alone.replace(is_stacked=True)
+    two = jax.tree.map(lambda x: np.stack([x, 2 * x]), WEIGHTS)
+    update = jax.jit(lambda one, weights: one.update(weights, weights, one.init(weights))[0])
+    expected = jax.vmap(update, (None, 0))(alone, two)
+    assert_trees_close(update(together, two), expected, atol=1e-5)
 
 
 def test_a_run_sweeps_resumes_and_notices_another_optimiser(tmp_path):
@@ -186,5 +214,5 @@ def test_an_edit_of_the_users_own_schedule_is_noticed(tmp_path):
         jaxrl.train(algorithm, Nothing(), iterations=iterations, workdir=tmp_path, progress=False)
 
     train(lambda count: 0.1 / (1 + count), 1)
-    with pytest.raises(ConfigError, match="other code or data"):
-        train(lambda count: 0.1 / (2 + count), 2)
+    with pytest.raises(ConfigError, match=r"algorithm\.learning_rate_schedule"):
+        train(lambda count: 0.1 * (1 + count), 2)

@@ -1,6 +1,5 @@
 """Which axis of a device mesh splits which axis of an array."""
 
-import itertools
 import math
 from typing import Any
 
@@ -37,10 +36,9 @@ def of_weights(mesh: Mesh, architecture: Architecture, tree: Any) -> Any:
     axes = {path: x.axes for path, x in jax.tree.leaves_with_path(describe_weights(architecture))}
 
     def place(path: Any, x: Any) -> NamedSharding:
-        named = (key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
-        # The state of an optax chain is a tuple, with the weights' tree inside its members.
-        keys = tuple(itertools.dropwhile(lambda x: isinstance(x, jax.tree_util.SequenceKey), named))
-        return sharding(mesh, x.shape, axes.get(keys, ()))
+        keys = tuple(key for key in path if not isinstance(key, jax.tree_util.GetAttrKey))
+        ends = (keys[start:] for start in range(len(keys)))
+        return sharding(mesh, x.shape, next((axes[end] for end in ends if end in axes), ()))
 
     return jax.tree.map_with_path(place, tree)
 

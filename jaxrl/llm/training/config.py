@@ -86,8 +86,6 @@ class TrainerConfig(Algorithm, ScheduleOptions):
             raise ConfigError("lora_alpha needs a lora_rank.")
         if self.mesh is not None and len(self.mesh) != 2:
             raise ConfigError(f"mesh={self.mesh} must have two sizes, for data and for model.")
-        if self._has_own_rate():
-            self._refuse_changes(["ramp_steps"], "Give the optax schedule a warm-up of its own.")
 
     def optimizer_at(self, iteration: jax.Array) -> Optimizer:
         """With the rate of an iteration."""

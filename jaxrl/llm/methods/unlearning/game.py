@@ -241,7 +241,8 @@ class LeakAttack(_Game):
                 "An attack trains only the generator, so set learning_rate in place of "
                 "generator.learning_rate."
             )
-        self._refuse_changes(["learning_rate_schedule"], "The generator's rate is constant.")
+        schedule = ["learning_rate_schedule", "decay_steps", "final_rate_fraction", "ramp_steps"]
+        self._refuse_changes(schedule, "The generator's rate is constant.")
 
     @classmethod
     def plan_eval(cls, request: EvalRequest) -> int:
@@ -264,9 +265,8 @@ class LeakAttack(_Game):
 
     @property
     def _generators_trainer(self) -> GRPO:
-        return self.generator.trainer.replace(
-            learning_rate=self.learning_rate, optimizer=self.optimizer
-        )
+        names = "learning_rate", "optimizer", "weight_decay", "max_grad_norm"
+        return self.generator.trainer.replace(**{name: getattr(self, name) for name in names})
 
 
 @jax.jit
