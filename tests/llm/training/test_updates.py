@@ -157,3 +157,7 @@ def test_the_state_of_an_optax_chain_is_sharded_as_the_weights_are():
     weights = sft.shardings(jax.eval_shape(lambda: sft.init(KEY, TASK))).weights
     assert weights.params["layers"][0]["q"].spec == jax.P("model", "data")
     assert optax.tree.get(weights.moments, "mu") == weights.params
+    muon = sft.replace(optimizer="muon")
+    moments = muon.shardings(jax.eval_shape(lambda: muon.init(KEY, TASK))).weights.moments
+    of_matrices = optax.tree.get(moments.inner_states["muon"], "mu")
+    assert of_matrices["layers"][0]["q"].spec == jax.P("model", "data")
