@@ -134,11 +134,13 @@ def test_the_update_on_a_batch_ignores_the_decoder_and_the_penalty_is_the_second
     rollout = jaxrl.rl.collector.collect(KEY, ENV, GORL.policy(state), state.learner.slots, 8)[1]
     other = rollout.replace(action=-rollout.action, extras=rollout.extras | {"decoded": None})
 
+    @jax.jit
+    def update(ppo, rollout, weight):
+        return latent_learners.learn(ppo, KEY, ENV, state.learner, rollout, 0, weight)
+
     def learn(rollout, rate, weight=0.3):
         ppo = GORL.learner.replace(learning_rate=rate)
-        return jax.jit(latent_learners.learn, static_argnums=2)(
-            ppo, KEY, ENV, state.learner, rollout, 0, weight
-        )
+        return update(ppo, rollout, weight)
 
     assert_trees_equal(learn(rollout, 0.01)[0].actor, learn(other, 0.01)[0].actor)
     held, free = (learn(rollout, 0.01, weight)[0].actor.params["log_std"] for weight in (99.0, 0.0))
