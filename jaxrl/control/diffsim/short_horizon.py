@@ -20,6 +20,7 @@ from jaxrl.core.random_streams import fast_keys
 from jaxrl.core.record import Record
 from jaxrl.nn.networks import LayerNormMLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.nn.optimizer import Optimizer
 from jaxrl.rl import collector
 from jaxrl.rl.algorithm import blank_observation
 from jaxrl.rl.collector import EnvSlot, Transition
@@ -104,6 +105,10 @@ class ShortHorizon(OnPolicyOptions):
         """The actor after a step, brought back within its limits."""
         return actor
 
+    def critic_optimizer(self) -> Optimizer:
+        """The critics' weights are stacked, so a bias has two axes and is still no matrix."""
+        return self.make_optimizer(self.critic_learning_rate).replace(is_stacked=True)
+
     def check(self, problem: Environment) -> None:
         super().check(problem)
         check_continuous(problem, type(self).__name__)
@@ -123,7 +128,7 @@ class ShortHorizon(OnPolicyOptions):
             actor_optimizer_state=self.make_optimizer().init(actor.params),
             critics=critics,
             target_critics=critics,
-            critic_optimizer_state=self.make_optimizer().init(critics.params),
+            critic_optimizer_state=self.critic_optimizer().init(critics.params),
             slots=self.init_slots(env_key, problem, actor),
             recent=self.init_recent(observation, problem.action_space),
         )
@@ -226,7 +231,7 @@ def update_critics(
     targets: jax.Array,
 ) -> tuple[ShortHorizonState, UpdateReport]:
     """Regresses each critic on the targets, and moves the target critics after them."""
-    critics, optimizer = state.critics, method.make_optimizer(method.critic_learning_rate)
+    critics, optimizer = state.critics, method.critic_optimizer()
     inputs, targets = (
         critics.normalizer(steps.observation),
         critics.target_moments.normalize(targets),

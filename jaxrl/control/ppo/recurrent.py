@@ -52,7 +52,7 @@ class RecurrentActor(Actor):
         return self.decide(key, features).replace(carry=carry)
 
 
-class Sequences(Record):
+class RolloutRows(Record):
     """A rollout ready for the loss, one row for each environment."""
 
     first_carry: Any
@@ -138,14 +138,14 @@ class RecurrentPPO(PPO):
         """One row for each environment. Those of `samples` run through the slots at each time."""
         shape, first_carry = rollout.valid.shape, state.slots.episode.carry
         samples = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), samples)
-        sequences = Sequences(first_carry=first_carry, ended=rollout.ended.T, samples=samples)
+        sequences = RolloutRows(first_carry=first_carry, ended=rollout.ended.T, samples=samples)
         return sequences, self.batch_size // self.unroll_length
 
     def loss(
         self,
         actor: Any,
         critic: Critic,
-        batch: Sequences,
+        batch: RolloutRows,
         penalty: DistributionPenalty | None = None,
     ) -> Loss:
         """PPO's loss, on features that the present weights make from the rollout's first carry."""

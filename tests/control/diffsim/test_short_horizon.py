@@ -210,3 +210,19 @@ def test_it_learns_to_cancel_the_integrators_offset(method):
     env = Integrator(episode_length=4)
     actor = final_state(method.replace(gamma=0.8, decay_steps=32_000), env, 1000).actor
     assert jaxrl.evaluate(actor, env, episodes=64).returns.mean() > -0.1
+
+
+def test_weight_decay_spares_the_biases_of_the_stacked_critics():
+    env, key = Integrator(), jax.random.key(0)
+    shac = jaxrl.SHAC(**TINY, optimizer="adamw", num_critics=2, weight_decay=5)
+
+    @jax.jit
+    def after_a_step_without_gradient():
+        state = shac.init(key, env)
+        ones = jax.tree.map(jnp.ones_like, state.critics.params)
+        zeros = jax.tree.map(jnp.zeros_like, ones)
+        return shac.critic_optimizer().update(ones, zeros, state.critic_optimizer_state)[0]
+
+    output = after_a_step_without_gradient()["output"]
+    np.testing.assert_allclose(output["kernel"], 0.95, rtol=1e-6)
+    np.testing.assert_array_equal(output["bias"], np.ones((2, 1)))
