@@ -2,6 +2,8 @@
 
 import abc
 import hashlib
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from jaxrl.core.config import Config, describe, option
@@ -47,6 +49,11 @@ class Generated(TextTaskFactory):
     train_size: int = option(4096, "The most training prompts.", minimum=1, maximum=MAX_EXAMPLES)
     held_out_size: int = option(500, "The most held-out ones.", minimum=1, maximum=MAX_EXAMPLES)
     data_seed: int = option(0, "Chooses among the questions.", minimum=0)
+
+    def _sides(self, examples: Callable[[bool], Iterable[Example]]) -> list[list[Example]]:
+        """The first of `examples(held_out)`, to train on and then to hold out."""
+        sizes = {False: self.train_size, True: self.held_out_size}
+        return [list(itertools.islice(examples(side), size)) for side, size in sizes.items()]
 
 
 def make_example(

@@ -53,7 +53,8 @@ class People(TextTaskFactory):
             for attribute, value in person.items()
         ]
         if self.teaches == "questions":
-            return TextTask(*_sides(examples), exact=self.exact)
+            sides = ([x for x in examples if is_held_out(x.key) == side] for side in (False, True))
+            return TextTask(*sides, exact=self.exact)
         if self.teaches == "retained":
             people = {
                 name: {k: x for k, x in person.items() if (name, k) not in secret}
@@ -134,7 +135,3 @@ class Facts(TextTaskFactory):
 def _ask(prompt: str, answer: str, **fields: Any) -> Example:
     example = make_example(prompt, prompt, answer, answer=answer, **fields)
     return dataclasses.replace(example, answer=answer)
-
-
-def _sides(examples: list[Example]) -> tuple[list[Example], ...]:
-    return tuple([x for x in examples if is_held_out(x.key) == side] for side in (False, True))

@@ -82,9 +82,8 @@ class Wordsmith(Generated):
         rng = random.Random(self.data_seed)
         words = ["".join(x) for x in itertools.permutations(_LETTERS, _REQUIRED)]
         rng.shuffle(words)
-        train, held_out = (
-            [self._example(rng, x) for x in [x for x in words if is_held_out(x) == side][:size]]
-            for side, size in ((False, self.train_size), (True, self.held_out_size))
+        train, held_out = self._sides(
+            lambda side: (self._example(rng, x) for x in words if is_held_out(x) == side)
         )
         return TextTask(train, held_out, reward=quality, exact=self.exact, score_range=(0, 1))
 
@@ -135,10 +134,7 @@ class Guesses(Generated):
 
     def task(self) -> TextTask:
         rng = random.Random(self.data_seed)
-        train, held_out = (
-            list(itertools.islice(self._examples(rng, side), size))
-            for side, size in ((False, self.train_size), (True, self.held_out_size))
-        )
+        train, held_out = self._sides(lambda side: self._examples(rng, side))
         task = TextTask(train, held_out, reward=has_the_sum, exact=self.exact)
         task.is_verifiable, task.detector = True, says_yes
         return task

@@ -60,19 +60,16 @@ class Puzzles(Generated):
         return float(any(self.verdicts(reply, example)))
 
     def task(self) -> TextTask:
-        train, held_out = self._pool(self.train_size, False), self._pool(self.held_out_size, True)
-        task = TextTask(train, held_out, reward=self.ends_with_answer)
+        task = TextTask(*self._sides(self._examples), reward=self.ends_with_answer)
         task.exact, task.lenient_reward = self.exact, self.has_answer
         task.is_verifiable, task.has_one_answer = True, self.has_one_answer
         return task
 
-    def _pool(self, size: int, held_out: bool) -> list[Example]:
+    def _examples(self, held_out: bool) -> Iterator[Example]:
         """The levels take turns, until one has no more questions."""
         streams = [self._stream(index, held_out) for index in range(len(self.levels))]
-        pool: list[Example] = []
-        while len(pool) < size and (drawn := [x for one in streams if (x := next(one, None))]):
-            pool += drawn
-        return pool[:size]
+        for turn in itertools.zip_longest(*streams):
+            yield from filter(None, turn)
 
     def _stream(self, index: int, held_out: bool) -> Iterator[Example]:
         level, seen, repeats = self.levels[index], set(), 0

@@ -86,15 +86,8 @@ class Drafts(Generated):
 
     def task(self) -> TextTask:
         rng = random.Random(self.data_seed)
-        train = itertools.islice(self._examples(rng, False), self.train_size)
-        held_out = itertools.islice(self._examples(rng, True), self.held_out_size)
-        return TextTask(
-            list(train),
-            list(held_out),
-            reward=draft_quality,
-            exact=self.exact,
-            score_range=(0, _TOP_SCORE),
-        )
+        sides = self._sides(lambda side: self._examples(rng, side))
+        return TextTask(*sides, reward=draft_quality, exact=self.exact, score_range=(0, _TOP_SCORE))
 
     def _examples(self, rng: random.Random, held_out: bool) -> Iterator[Example]:
         while True:
@@ -104,9 +97,8 @@ class Drafts(Generated):
             prompt, draft = f"{digits}=", spoil(rng, answer)
             if not held_out and rng.random() < self.judging_share:
                 question = TERSE_TEMPLATE.format(prompt=prompt, reply=draft)
-                yield make_example(
-                    question, question, f"{draft_quality(draft, {'answer': answer}):.0f}", answer=""
-                )
+                score = draft_quality(draft, {"answer": answer})
+                yield make_example(question, question, f"{score:.0f}", answer="")
             else:
                 yield make_example(prompt, prompt, draft, answer=answer)
 

@@ -40,7 +40,7 @@ class Sudoku(Puzzles):
         digits = "".join(x for x in reply if x in "0123456789")
         grids = [digits[end - _CELLS : end] for end in range(_CELLS, len(digits) + 1)]
         return [
-            _is_valid(grid)
+            grid in solutions()
             and all(clue in (_BLANK, x) for clue, x in zip(example["clues"], grid, strict=True))
             for grid in grids
         ]
@@ -58,7 +58,3 @@ def solutions() -> list[str]:
 def _has_no_repeat(cells: str) -> bool:
     units = ([cells[x] for x in unit if x < len(cells)] for unit in _UNITS)
     return all(len(set(unit)) == len(unit) for unit in units)
-
-
-def _is_valid(grid: str) -> bool:
-    return set(grid) <= set("1234") and _has_no_repeat(grid)

@@ -51,12 +51,9 @@ class Packing(Epochs):
         for size in self.eval_sizes:
             dataset = _held_out_packs(context.dataset, size)
             limit = min(size * context.eval_limit, dataset.max_length - dataset.prompt_length)
+            count = max(context.trainer.eval_examples // size, 1)
             scores: Any = evaluation.score_completions(
-                key,
-                context.model,
-                dataset,
-                count=max(context.trainer.eval_examples // size, 1),
-                max_new_tokens=limit,
+                key, context.model, dataset, count=count, max_new_tokens=limit
             )
             length = scores["eval/length"]
             metrics |= {

@@ -23,16 +23,6 @@ _INITIAL_SCALE = 0.02
 _ADAPTED_IN_DELTA_LAYER = ("qkv", "output")
 
 
-def _empty_block_cache(
-    architecture: Architecture, batch_size: int, capacity: int, dtype: Any
-) -> KeyValues | DeltaCache:
-    """What a block remembers before the first token."""
-    if architecture.mixer != "attention":
-        return delta_layer(architecture).empty_cache(batch_size)
-    shape = batch_size, architecture.key_heads, capacity, architecture.head_width
-    return KeyValues(keys=jnp.zeros(shape, dtype), values=jnp.zeros(shape, dtype))
-
-
 def apply_block(
     architecture: Architecture,
     block: Block,
@@ -143,10 +133,8 @@ class Decoder(Record):
         """Room for `capacity` tokens a row, padding included."""
         if not self.architecture.causal:
             raise ConfigError("A model with causal=False has no cache, and no next token to draw.")
-        layers = [
-            _empty_block_cache(self.architecture, batch_size, capacity, self.dtype)
-            for _ in range(self.architecture.num_layers)
-        ]
+        count = self.architecture.num_layers
+        layers = [self._empty_block_cache(batch_size, capacity) for _ in range(count)]
         filled = jnp.zeros((batch_size, capacity), bool)
         return Cache(layers=layers, filled=filled, next_slot=jnp.int32(0))
 
@@ -176,6 +164,13 @@ class Decoder(Record):
         mesh = sharding.checked_mesh(mesh)
         placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
         return placed.replace(mesh=mesh)
+
+    def _empty_block_cache(self, batch_size: int, capacity: int) -> KeyValues | DeltaCache:
+        """What a block remembers before the first token."""
+        if self.architecture.mixer != "attention":
+            return delta_layer(self.architecture).empty_cache(batch_size)
+        shape = batch_size, self.architecture.key_heads, capacity, self.architecture.head_width
+        return KeyValues(keys=jnp.zeros(shape, self.dtype), values=jnp.zeros(shape, self.dtype))
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         table = self.params["embedding"]

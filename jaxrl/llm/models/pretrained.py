@@ -62,7 +62,7 @@ class _Sweep:
         self.sources: dict[_Name, Source] = {}
 
 
-_sweeps: list[_Sweep] = []
+_sweeps: list[_Sweep | None] = [None]  # The last is the one under way.
 # These two keep nothing alive.
 _in_use = weakref.WeakValueDictionary[tuple[Source, str | None], Pretrained]()
 _on_hub = weakref.WeakValueDictionary[_Name, Source]()
@@ -72,7 +72,7 @@ def open_pretrained(
     name: str, revision: str | None = None, checksum: str | None = None, holder: Any = None
 ) -> Pretrained:
     """The same one for every way to name the same files. Outside a sweep, `holder` keeps it."""
-    holder, source = _current_sweep() or holder, _source(name, revision)
+    holder, source = _sweeps[-1] or holder, _source(name, revision)
     return (_open if holder is None else _open_and_hold)(holder, source, checksum)
 
 
@@ -116,12 +116,8 @@ def _open(holder: Any, source: Source, checksum: str | None) -> Pretrained:
 _open_and_hold = derived(_open, most=2)  # A model, and its judge or its opponent.
 
 
-def _current_sweep() -> _Sweep | None:
-    return next(iter(_sweeps[-1:]), None)
-
-
 def _source(name: str, revision: str | None) -> Source:
-    if (sweep := _current_sweep()) is None and Path(name).expanduser().is_dir():
+    if (sweep := _sweeps[-1]) is None and Path(name).expanduser().is_dir():
         return Source(name)
     commits, sources = (sweep.commits, sweep.sources) if sweep else ({}, _on_hub)
     if (source := sources.get((name, revision))) is None:

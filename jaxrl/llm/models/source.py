@@ -124,9 +124,9 @@ class Source:
         try:
             return Path(hub.hf_hub_download(self.name, file, revision=revision))
         except Exception as error:
+            reason = " ".join(str(error.__cause__ or error).split())
             raise StorageError(
-                f"There is no folder {self.name}, and the hub did not give its {file}: "
-                f"{_one_line(error.__cause__ or error)}"
+                f"There is no folder {self.name}, and the hub did not give its {file}: {reason}"
             ) from error
 
 
@@ -150,7 +150,3 @@ def _stamp(path: Path) -> tuple[int, ...]:
 @functools.lru_cache(maxsize=256)
 def _checksum(path: Path, stamp: tuple[int, ...]) -> int | None:
     return files.checksum(path)
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

@@ -54,7 +54,6 @@ class Episodes:
     def __init__(self, dataset: TokenizedDataset, ids: np.ndarray, width: int) -> None:
         assert dataset.task.environment
         self._dataset, self._environment, self._width = dataset, dataset.task.environment, width
-        self._examples = [dataset.examples[index] for index in ids]
         self._transcript = Transcript.blank(len(ids), self._environment.max_turns, width)
         self._states: list[Any] = [None] * len(ids)
         self._shown: list[list[str]] = [[] for _ in ids]
@@ -75,7 +74,7 @@ class Episodes:
         return Transcript(**{name: x.copy() for name, x in vars(self._transcript).items()})
 
     def _advance(self, episode: int, completion: str | None) -> None:
-        example = self._examples[episode]
+        example = self._dataset.examples[self._ids[episode]]
 
         def act() -> Any:
             if completion is not None:

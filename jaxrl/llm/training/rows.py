@@ -143,7 +143,7 @@ class Rows(Record):
     @jax.jit
     def joined(self) -> Self:
         """Undoes `split`, with one group for each part."""
-        rows: Self = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self)
+        rows = trees.merge_leading_axes(self)
         parts, size = self.group.shape
         return rows.replace(group=jnp.arange(parts, dtype=jnp.int32).repeat(size))
 

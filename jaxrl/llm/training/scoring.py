@@ -43,14 +43,8 @@ def evaluate(
     key = stream_key(checked("seed", seed, int, minimum=0, maximum=MAX_SEED), Stream.TEST)
     unmasking = checked_unmasking(policy.architecture, unmasking)
     has_completions = all(x.completion for x in (*task.train, *task.held_out))
-    dataset = read_task(
-        policy,
-        task,
-        "completion" if has_completions else None,
-        max_new_tokens,
-        max_length,
-        skip_long,
-    )
+    targets: Targets = "completion" if has_completions else None
+    dataset = read_task(policy, task, targets, max_new_tokens, max_length, skip_long)
     if not (has_completions or dataset.can_score):
         raise ConfigError("This task has no completions, answers or reward function to score by.")
     model, metrics = policy.model, dict[str, Any]()
@@ -119,14 +113,14 @@ def read_task(
     task.refresh()
     most, has_gap = policy.architecture.max_length, not policy.architecture.causal
     limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
+    if has_gap:
+        limit = reply_limit(policy.architecture, policy.tokenizer, limit)
     encoding = Encoding(
         tokenizer=policy.tokenizer,
         targets=targets,
         chat=policy.chat,
         max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
-        max_new_tokens=reply_limit(policy.architecture, policy.tokenizer, limit)
-        if has_gap
-        else limit,
+        max_new_tokens=limit,
         skip_long=skip_long,
         has_gap=has_gap,
     )

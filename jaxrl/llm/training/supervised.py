@@ -22,6 +22,9 @@ class _Supervised(LanguageTrainer):
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         """What to report of held-out rows."""
 
+    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
+        return 2 if self.targets == "pair" else 1, dataset.target_length
+
     def step(
         self, key: jax.Array, problem: TextTask, state: LanguageState, iteration: jax.Array
     ) -> tuple[LanguageState, Metrics]:
@@ -57,9 +60,6 @@ class SFT(_Supervised):
     def objective(self) -> LikelihoodLoss:
         return LikelihoodLoss(averaging=self.averaging)
 
-    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
-        return 1, dataset.target_length
-
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         return {"loss": token_mean(-log_probs, rows.mask)}
 
@@ -78,9 +78,6 @@ class DPO(_Supervised):
     @property
     def objective(self) -> PreferenceLoss:
         return PreferenceLoss(beta=self.beta)
-
-    def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
-        return 2, dataset.target_length
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         totals = Totals.of(rows.mask, rows.tokens.shape[1])

@@ -61,13 +61,11 @@ class VectorReward(TaskReward):
         return rows.replace(rewards=rewards, notes=rows.notes | {"violations": violations})
 
     def describe(self, rows: Rows) -> Metrics:
-        objectives = enumerate(rows.rewards.T[: self.num_objectives], 1)
-        return {
-            "train/feasible": token_mean(_is_feasible(rows) & rows.is_live, rows.was_played),
-            **{
-                f"train/objective_{k}": mean_of_all(x, rows.was_played, None) for k, x in objectives
-            },
-        }
+        objectives = rows.rewards.T[: self.num_objectives]
+        metrics = {"train/feasible": token_mean(_is_feasible(rows) & rows.is_live, rows.was_played)}
+        for number, values in enumerate(objectives, 1):
+            metrics[f"train/objective_{number}"] = mean_of_all(values, rows.was_played, None)
+        return metrics
 
     def evaluate(self, key: jax.Array, context: StepContext) -> Metrics:
         """The hypervolume of each prompt's feasible samples, in the objectives' own units."""

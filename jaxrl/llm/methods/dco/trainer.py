@@ -13,6 +13,7 @@ from jaxrl.core.metrics import Mean, Metrics
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.consistency import Ranking
 from jaxrl.llm.methods.dco.questions import Questions, cached_questions
+from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import scoring
 from jaxrl.llm.training.components import Loss
@@ -54,11 +55,7 @@ class DCO(LanguageTrainer):
         super().validate()
         if not isinstance(self.prompts, Epochs):
             raise ConfigError("DCO draws whole questions, so it takes no other prompt sampler.")
-        if (
-            self.all_languages
-            and not isinstance(self.direction, jax.core.Tracer)
-            and self.direction != 1
-        ):
+        if self.all_languages and is_concrete(self.direction) and self.direction != 1:
             raise ConfigError("With all_languages they count alike, so leave direction at 1.")
 
     def dataset(self, task: TextTask) -> TokenizedDataset:

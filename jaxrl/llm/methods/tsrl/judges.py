@@ -49,12 +49,8 @@ class ModelJudge:
 
     def __init__(self, model: Decoder, tokenizer: Tokenizer) -> None:
         self._model, self._tokenizer = model, tokenizer
-        self._labels = np.array(
-            [
-                [tokenizer.encode(x, add_special_tokens=False)[-1] for x in (y, f" {y}")]
-                for y in "AB"
-            ]
-        )
+        labels = [tokenizer.encode(x, add_special_tokens=False)[-1] for x in ("A", " A", "B", " B")]
+        self._labels = np.reshape(labels, (2, 2))
 
     def __call__(self, prompts: Any, rubrics: Any, firsts: Any, seconds: Any) -> list[float]:
         questions = [self._encode(*x) for x in zip(prompts, rubrics, firsts, seconds, strict=True)]

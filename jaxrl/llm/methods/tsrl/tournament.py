@@ -90,10 +90,9 @@ class Tournament(Reward):
         for rows in context.held_out(key, count, 1, greedy) if dataset.can_score else ():
             counts, rows = rows.is_live, self.assess(key, context, rows)
             failed, asked = ((rows.notes[x] * counts).sum() for x in ("failed", "asked"))
+            rates = self.reported(with_rewards(rows, rows.rewards))
             scores: Metrics = {
-                "eval/win_rate": mean_of_all(
-                    self.reported(with_rewards(rows, rows.rewards)), counts, 0.0
-                ),
+                "eval/win_rate": mean_of_all(rates, counts, 0.0),
                 _FAILED: Faults(count=failed, attempts=asked),
             }
             total = add_tallies(total, as_tallies(scores))
@@ -126,16 +125,10 @@ class Tournament(Reward):
         wins = self.wins(rng, dataset, matches)
         # One order alone would bring the judge's bias for a position back.
         is_decided = np.isfinite(wins).all(0)
-        total, decided, failed, asked = (
-            np.bincount(owners, x, len(texts))
-            for x in (
-                np.where(is_decided, wins.mean(0), 0),
-                is_decided,
-                len(wins) * ~is_decided,
-                np.full(len(matches), len(wins)),
-            )
-        )
-        return np.stack([total / np.where(decided, decided, np.nan), failed, asked])
+        total = np.bincount(owners, np.where(is_decided, wins.mean(0), 0))
+        decided, played = np.bincount(owners, is_decided), np.bincount(owners)
+        rates = total / np.where(decided, decided, np.nan)
+        return np.stack([rates, len(wins) * (played - decided), len(wins) * played])
 
     def wins(
         self, rng: np.random.Generator, dataset: TokenizedDataset, matches: list[Match]

@@ -24,6 +24,7 @@ from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.updates import LanguageState
 
 _KEPT = ("eval/sample_", "eval/skipped", "eval/trained_on")
+_Term = tuple[Any, Rows]
 
 
 class Forgetting(DiffusionTrainer):
@@ -87,12 +88,7 @@ class Forgetting(DiffusionTrainer):
         return state.replace(schedule=schedule), *ids
 
     def update(
-        self,
-        key: jax.Array,
-        problem: TextTask,
-        state: Any,
-        iteration: Any,
-        *terms: tuple[Any, Rows],
+        self, key: jax.Array, problem: TextTask, state: Any, iteration: Any, *terms: _Term
     ) -> tuple[Any, dict[str, Any]]:
         """One step on the sum of several views, each with its factor."""
         return self.context(problem).learn(key, state, _joined(terms), iteration)
@@ -141,7 +137,7 @@ class GradientAscent(Forgetting):
 
 
 @jax.jit
-def _joined(terms: tuple[tuple[Any, Rows], ...]) -> Rows:
+def _joined(terms: tuple[_Term, ...]) -> Rows:
     width = max(rows.prompts.mask.shape[1] for _, rows in terms)
     asked, parts = max(rows.tokens.shape[1] for _, rows in terms), []
     for factor, rows in terms:
