@@ -6,6 +6,7 @@ finds none fails a test.
 
 import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -80,6 +81,12 @@ def _two_runs_to_compare(shell):
         if not Path("runs", algorithm).exists():
             flags = f"--env=Pendulum-v1 --num_seeds=2 --workdir=runs/{algorithm}"
             shell(f"jaxrl train --algo={algorithm} {flags}")
+
+
+@before("    jaxrl.PPO(gamma=0.995),\n")
+def _the_call_in_place_of_the_command():
+    """Both name one workdir, but only the command starts from a preset."""
+    shutil.rmtree("runs/a")
 
 
 @before('load_policy("runs/crater/')
