@@ -1,15 +1,14 @@
 """What an engine does, and which one to use."""
 
-import logging
 from typing import Protocol
 
 import jax
 import mujoco
 
+from jaxrl.core import warning_log
 from jaxrl.core.errors import unknown_name
-from jaxrl.core.warning_log import NOT_STORED
 from jaxrl.envs.physics import warp_support
-from jaxrl.envs.physics.state import Fields
+from jaxrl.envs.physics.state import EngineOptions, Fields
 
 ENGINE_NAMES = ("auto", "c", "mjx", "warp")
 _FASTEST_FIRST = ("warp", "mjx", "c")  # On an accelerator.
@@ -46,9 +45,7 @@ def resolve_engine(name: str, *, gradients: bool = False) -> str:
     if gradients or "cuda" not in device.client.platform_version.lower():
         return "mjx"
     if reason := warp_support.obstacle(device):
-        logging.getLogger("jaxrl").warning(
-            "Warp %s, so the slower mjx is used.", reason, extra=NOT_STORED
-        )
+        warning_log.show(f"Warp {reason}, so the slower mjx is used.")
         return "mjx"
     return "warp"
 
@@ -59,25 +56,17 @@ def candidates(name: str) -> tuple[str, ...]:
     return _FASTEST_FIRST[_FASTEST_FIRST.index(first) :] if name == "auto" else (first,)
 
 
-def make_engine(
-    name: str,
-    model: mujoco.MjModel,
-    fields: tuple[str, ...],
-    max_contacts: int,
-    random_factors: tuple[str, ...] = (),
-    *,
-    legacy: bool = False,
-) -> Engine:
-    """An engine that returns the given fields. Imports are late because MJX's takes seconds."""
+def make_engine(name: str, model: mujoco.MjModel, options: EngineOptions) -> Engine:
+    """Imports are late because MJX's takes seconds."""
     if name == "c":
         from jaxrl.envs.physics.c_engine import CEngine
 
-        return CEngine(model, fields, random_factors)
+        return CEngine(model, options.fields, options.random_factors)
     if name == "mjx":
         from jaxrl.envs.physics.mjx_engine import MjxEngine
 
-        return MjxEngine(model, fields, max_contacts, random_factors, legacy=legacy)
+        return MjxEngine(model, options)
     warp_support.require("The warp engine", "Use physics=mjx.")
     from jaxrl.envs.physics.warp_engine import WarpEngine
 
-    return WarpEngine(model, fields, max_contacts, random_factors, legacy=legacy)
+    return WarpEngine(model, options)

@@ -1,8 +1,7 @@
 """A MuJoCo task joined to an engine."""
 
 import itertools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,23 +9,21 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.core import trees
+from jaxrl.core import trees, warning_log
 from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.environment import Box, Environment, TimeStep, check_reversible
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.record import Record
-from jaxrl.core.warning_log import NOT_STORED
 from jaxrl.envs.physics import agreement, definition, models
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.engine import Engine, candidates, make_engine
 from jaxrl.envs.physics.starts import Starts
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields, Physics, default_fields
+from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4
 _DYNAMICS_STREAM = 2**31 + 1
-_logger = logging.getLogger("jaxrl")
 
 
 class MujocoState(Record):
@@ -86,7 +83,7 @@ class MujocoEnv(Environment):
             try:
                 return name, self._make_engine(name)
             except ConfigError as error:
-                _logger.warning("%s Trying the slower %s.", error, slower, extra=NOT_STORED)
+                warning_log.show(f"{error} Trying the slower {slower}.")
         return names[-1], self._make_engine(names[-1])
 
     def _make_engine(self, name: str) -> Engine:
@@ -100,8 +97,9 @@ class MujocoEnv(Environment):
                 f"The {name} engine would not simulate {self.name} as MuJoCo's C engine does, "
                 f"because of {'; '.join(unlike)}. physics=c can."
             )
-        options = self._fields, self.task.max_contacts, dynamics.random_groups
-        engine = make_engine(name, model, *options, legacy=dynamics.legacy_physics)
+        contacts, legacy = self.task.max_contacts, dynamics.legacy_physics
+        options = EngineOptions(self._fields, contacts, dynamics.random_groups, legacy)
+        engine = make_engine(name, model, options)
         self._differs_from_legacy |= bool(unlike)
         return engine
 
@@ -215,20 +213,16 @@ def _reward(task: MujocoTask, key: jax.Array, before: Physics, action: Any, afte
     return reward if task.chance_reward is None else reward + task.chance_reward(key, after)
 
 
-class _ReadRecorder(Mapping[str, jax.Array]):
+class _ReadRecorder(dict[str, Any]):
+    """Gives zeros for any field, and notes its name."""
+
     def __init__(self, shapes: Mapping[str, Any]) -> None:
         self._shapes = shapes
         self.read: set[str] = set()
 
-    def __getitem__(self, name: str) -> jax.Array:
+    def __missing__(self, name: str) -> jax.Array:
         self.read.add(name)
         return jnp.zeros(self._shapes[name].shape)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
-
-    def __len__(self) -> int:
-        return len(self._shapes)
 
 
 def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str, Any]) -> set[str]:

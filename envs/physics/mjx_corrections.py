@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+from mujoco.mjx import DisableBit
 from mujoco.mjx._src import constraint, derivative, forward, scan, smooth, support
 
 from jaxrl.envs.physics import mjx_contacts, pairs
@@ -85,7 +86,8 @@ def _implicit(model: Any, data: Any) -> Any:
     """The C engine's `implicitfast`."""
     moment = data._impl.actuator_moment
     damping = model.tendon_damping * _on_one_branch(model, data._impl.ten_J)
-    changes = {"opt.disableflags": _also_off(model, "ACTUATION"), "tendon_damping": damping}
+    flags = model.opt.disableflags | DisableBit.ACTUATION
+    changes = {"opt.disableflags": flags, "tendon_damping": damping}
     slopes = derivative.deriv_smooth_vel(model.tree_replace(changes), data)
     slopes = jnp.zeros((model.nv, model.nv)) if slopes is None else slopes
     gains = _force_by_velocity(model, data) * _on_one_branch(model, moment)
@@ -96,11 +98,6 @@ def _implicit(model: Any, data: Any) -> Any:
     matrix, force = mass - model.opt.timestep * slopes, data.qfrc_smooth + data.qfrc_constraint
     qacc = jax.scipy.linalg.solve(matrix, force, assume_a="gen" if len(spins) else "pos")
     return forward._advance(model, data, data.act_dot, qacc)
-
-
-def _also_off(model: Any, flag: str) -> Any:
-    flags = model.opt.disableflags
-    return flags | type(flags)[flag]
 
 
 def _force_by_velocity(model: Any, data: Any) -> jax.Array:

@@ -13,30 +13,21 @@ from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
 from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.envs.physics.mjx_patches import default_to_a_local_device, patched
 from jaxrl.envs.physics.models import without_pgs
-from jaxrl.envs.physics.state import Fields, without_idle_gradients
+from jaxrl.envs.physics.state import EngineOptions, Fields, without_idle_gradients
 
 
 class MjxEngine:
     """Pure JAX, for any device."""
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        fields: tuple[str, ...],
-        max_contacts: int,
-        random_factors: tuple[str, ...] = (),
-        *,
-        legacy: bool = False,
-    ) -> None:
-        self.model, self._fields = without_pgs(model), fields
-        self._host_model = model = mjx_corrections.without_unused_parts(self.model, fields)
+    def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
+        self.model, self._options = without_pgs(model), options
+        self._host_model = model = mjx_corrections.without_unused_parts(self.model, options.fields)
         self._device_model = mjx_corrections.with_a_material(_put_model(model))
-        self._random_factors = random_factors
         patches = {
-            **mjx_contacts.with_room(model, max_contacts),
+            **mjx_contacts.with_room(model, options.max_contacts),
             **mjx_corrections.corrections(model),
         }
-        self._patches, self.differs_from_legacy = {} if legacy else patches, bool(patches)
+        self._patches, self.differs_from_legacy = {} if options.legacy else patches, bool(patches)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -47,26 +38,24 @@ class MjxEngine:
         return without_idle_gradients(advance({**state, "ctrl": control}), state)
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
-        model, inputs = _scaled(self._device_model, self.model, self._random_factors, inputs)
+        model, inputs = self._scaled(inputs)
         # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
         with patched(self._patches), jax.default_matmul_precision("highest"):
             blank = mjx.make_data(self._host_model, impl="jax")
             data = _advance(model, blank.replace(**inputs), substeps)
-            if "cfrc_ext" in self._fields:
+            if "cfrc_ext" in self._options.fields:
                 data = mjx.rne_postconstraint(model, data)
-        return _read(data, self._fields)
+        return _read(data, self._options.fields)
 
-
-def _scaled(
-    device_model: Any, model: mujoco.MjModel, names: tuple[str, ...], state: Fields
-) -> tuple[Any, Fields]:
-    """One simulation's own model, and its state without the factors."""
-    state, changes = dict(state), {}
-    public = {field.name for field in device_model.fields()}
-    for field, values in scaled_fields(model, names, state.pop(FACTORS, None)):
-        if field in public or hasattr(device_model._impl, field):
-            changes[field if field in public else f"_impl.{field}"] = values
-    return device_model.tree_replace(changes), state
+    def _scaled(self, state: Fields) -> tuple[Any, Fields]:
+        """One simulation's own model, and its state without the factors."""
+        state, changes = dict(state), {}
+        public = {field.name for field in self._device_model.fields()}
+        factors = state.pop(FACTORS, None)
+        for field, values in scaled_fields(self.model, self._options.random_factors, factors):
+            if field in public or hasattr(self._device_model._impl, field):
+                changes[field if field in public else f"_impl.{field}"] = values
+        return self._device_model.tree_replace(changes), state
 
 
 def _advance(model: mjx.Model, data: Any, substeps: int) -> Any:

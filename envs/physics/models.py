@@ -1,10 +1,8 @@
 """Loads MJCF models and checks that jaxrl can step them."""
 
-import contextlib
 import copy
 import hashlib
 import importlib.util
-from collections.abc import Iterator
 from pathlib import Path
 
 import mujoco
@@ -40,9 +38,11 @@ def published_model(package: str, relative_path: str) -> mujoco.MjModel:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise ConfigError(f"This task's model comes from {package}, which is not installed.")
-    # Users cannot act on deprecation notices about these files.
-    with _muted_console():
+    was_enabled = _set_console(False)  # Users cannot act on deprecation notices about these files.
+    try:
         return load_model(Path(spec.origin).parent / relative_path)
+    finally:
+        _set_console(was_enabled)
 
 
 def load_model(source: PathLike | mujoco.MjModel) -> mujoco.MjModel:
@@ -129,16 +129,9 @@ def _stop_log_file() -> None:
         config.set()
 
 
-@contextlib.contextmanager
-def _muted_console() -> Iterator[None]:
-    def set_console(enabled: bool) -> bool:
-        config = mujoco.MjLogConfig.get()
-        previous, config.logto_console = bool(config.logto_console), enabled
-        config.set()
-        return previous
-
-    previous = set_console(False)
-    try:
-        yield
-    finally:
-        set_console(previous)
+def _set_console(enabled: bool) -> bool:
+    """Returns whether MuJoCo printed its messages before."""
+    config = mujoco.MjLogConfig.get()
+    previous, config.logto_console = bool(config.logto_console), enabled
+    config.set()
+    return previous

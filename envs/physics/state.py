@@ -1,5 +1,6 @@
 """The part of a simulation that tasks see, whichever engine computed it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,16 @@ _ELEMENT_FIELDS = {
     "sensor": {"data": "sensordata"},
 }
 _COUNTS = {"body": "nbody", "geom": "ngeom", "site": "nsite", "joint": "njnt", "sensor": "nsensor"}
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineOptions:
+    """The fields that an engine returns, and how it simulates them."""
+
+    fields: tuple[str, ...]
+    max_contacts: int
+    random_factors: tuple[str, ...] = ()
+    legacy: bool = False
 
 
 def default_fields(model: mujoco.MjModel) -> dict[str, np.ndarray]:

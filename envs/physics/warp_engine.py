@@ -17,7 +17,7 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_calls, warp_corrections, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.models import without_pgs
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
+from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, default_fields
 
 # Everything that Warp flags, such as dropped contacts, except an unconverged solver.
 _FATAL = int(mjw.OverflowType.ALL & ~(mjw.OverflowType.ITERATIONS | mjw.OverflowType.LS_ITERATIONS))
@@ -29,27 +29,19 @@ class WarpEngine:
 
     external_memory = warp_calls.WarpMemory()
 
-    def __init__(
-        self,
-        model: mujoco.MjModel,
-        fields: tuple[str, ...],
-        max_contacts: int,
-        random_factors: tuple[str, ...] = (),
-        *,
-        legacy: bool = False,
-    ) -> None:
-        self.model, self._fields = without_pgs(model), fields
-        self._max_contacts, self._random_factors = max_contacts, random_factors
+    def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
+        self.model, self._fields = without_pgs(model), options.fields
+        self._max_contacts, self._random_factors = options.max_contacts, options.random_factors
         boxes, start = warp_corrections.has_two_boxes(model), warp_corrections.start_matters(model)
-        self.differs_from_legacy, self._chooses_start = boxes or start, start and not legacy
+        self.differs_from_legacy, self._chooses_start = boxes or start, start and not options.legacy
         self._host_model = self.model
-        if boxes and not legacy:
+        if boxes and not options.legacy:
             self._host_model = warp_corrections.with_the_c_box_collider(self.model)
         known = vars(checked_model(self._host_model))
-        scaled = scaled_fields(self.model, random_factors, Dynamics().lowest)
+        scaled = scaled_fields(self.model, self._random_factors, Dynamics().lowest)
         self._scaled_names = [name for name, _ in scaled if name in known]
         defaults = default_fields(self.model)
-        self._shapes = {name: defaults[name].shape for name in fields}
+        self._shapes = {name: defaults[name].shape for name in self._fields}
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int

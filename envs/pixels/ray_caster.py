@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl.core import host_waits, trees
 from jaxrl.core.record import Record
 from jaxrl.envs.physics.engine import make_engine
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
+from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, default_fields
 from jaxrl.envs.pixels import cameras, lighting, scene
 from jaxrl.envs.pixels.palette import Palette
 from jaxrl.envs.pixels.raster import Raster
@@ -48,7 +48,7 @@ class RayCaster:
         poses = [f"{part.kind}_{name}" for part in self._parts for name in ("xpos", "xmat")]
         wanted = {*STATE_FIELDS, *cameras.BODY_FIELDS, *poses}
         self._fields = tuple(sorted(name for name in wanted if defaults[name].size))
-        self._engine = make_engine(physics, model, self._fields, contacts)
+        self._engine = make_engine(physics, model, EngineOptions(self._fields, contacts))
 
     def expose(self, state: Fields) -> dict[str, Any]:
         # The poses that a step returns are those of one substep earlier.

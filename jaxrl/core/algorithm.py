@@ -52,7 +52,7 @@ class Algorithm(Config, abc.ABC):
         return self
 
     def sources(self) -> list[dict[str, Any]]:
-        """What the options that name outside files lead to now. See `runner/sources.py`."""
+        """What the options that name outside files lead to now. See `runner/plan/sources.py`."""
         return []
 
     def following(

@@ -106,7 +106,7 @@ class Config(Record):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in _fields(self):
+        for field in dataclasses.fields(self):
             annotation = _annotations(type(self))[field.name]
             limits = field.metadata.get("limits", {})
             given = getattr(self, field.name)
@@ -149,7 +149,7 @@ class Option:
 
 def list_options(config: Config, prefix: str = "") -> Iterator[Option]:
     """Every option of a config, those of nested configs included."""
-    for field in _fields(config):
+    for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if isinstance(value, Config):
             yield from list_options(value, f"{prefix}{field.name}.")
@@ -189,7 +189,7 @@ def override(config: ConfigT, changes: Mapping[str, Any]) -> ConfigT:
 def describe(value: Any) -> Any:
     """A config or a setting as plain JSON data. A large array becomes its checksum."""
     if isinstance(value, Config):
-        options = {field.name: describe(getattr(value, field.name)) for field in _fields(value)}
+        options = {name: describe(getattr(value, name)) for name in _annotations(type(value))}
         return {"type": type_name(type(value)), **options} | dict.fromkeys(value.unused_options())
     if isinstance(value, Described):
         return value.describe()
@@ -259,13 +259,9 @@ def _checked_number(
     return kind(number)
 
 
-def _fields(config: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(config)
-
-
-def _read_annotations(cls: type) -> dict[str, Any]:
+def _read_annotations(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in _fields(cls)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
 _annotations: Callable[[type], dict[str, Any]] = functools.cache(_read_annotations)

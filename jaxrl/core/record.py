@@ -6,7 +6,6 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, dataclass_transform
 
@@ -59,7 +58,7 @@ class Record:
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         _DEFINED[type_name(cls)] = cls
-        _register_pytree(cls, cls._is_static)
+        _register_pytree(cls)
 
     @classmethod
     def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
@@ -71,10 +70,10 @@ class Record:
         return type(self)(**{k: x for k, x in vars(self).items() if k in fields} | changes)
 
 
-def _register_pytree(cls: Any, is_static: Callable[[dataclasses.Field[Any]], bool]) -> None:
+def _register_pytree(cls: Any) -> None:
     fields = dataclasses.fields(cls)
-    statics = [field.name for field in fields if is_static(field)]
-    children = [field.name for field in fields if not is_static(field)]
+    statics = [field.name for field in fields if cls._is_static(field)]
+    children = [field.name for field in fields if not cls._is_static(field)]
 
     def flatten(record: Any) -> tuple[list[Any], tuple[Any, ...]]:
         keyed = [(jax.tree_util.GetAttrKey(name), getattr(record, name)) for name in children]

@@ -1,12 +1,10 @@
 """Fits the options that follow a run's budget, such as the span of a falling rate."""
 
 import contextlib
-from typing import Any, TypeVar
+from typing import Any
 
-from jaxrl.core.config import Config, plain, plans_of
+from jaxrl.core.config import ConfigT, plain, plans_of
 from jaxrl.core.errors import ConfigError
-
-ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 def fitted(algorithm: ConfigT, *, steps: int, iterations: int) -> ConfigT:

@@ -13,9 +13,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-NOT_STORED = {"is_stored": False}
-"""The `extra` of a warning that has no bearing on any number, or is stored in another way."""
-
 Warnings = dict[str, str]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -59,6 +56,11 @@ class _Listener(logging.Filter):
 
 
 _listener = _Listener()
+
+
+def show(text: str) -> None:
+    """Logs a warning that has no bearing on any number, or is stored in another way."""
+    _logger.warning(text, extra={"is_stored": False}, stacklevel=2)
 
 
 def note(text: str, topic: str | None = None) -> None:

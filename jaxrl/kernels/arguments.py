@@ -27,11 +27,9 @@ def sequences(
     normalize: bool,
 ) -> Sequences:
     """The inputs that all six rules have."""
-    q, k, v = (
-        _tokens("q", q, "B, T, H, K"),
-        _tokens("k", k, "B, T, H, K"),
-        _tokens("v", v, "B, T, HV, V"),
-    )
+    q = _tokens("q", q, "B, T, H, K")
+    k = _tokens("k", k, "B, T, H, K")
+    v = _tokens("v", v, "B, T, HV, V")
     sizes = _sizes(q, v)
     _shaped("k", k, sizes, "B, T, H, K")
     _shaped("v", v, sizes, "B, T, HV, V")
@@ -39,6 +37,7 @@ def sequences(
         raise ConfigError(
             f"v has {sizes['HV']} heads, which must be a multiple of the {sizes['H']} of q and k."
         )
+    half_precision = jnp.finfo(jnp.result_type(q, k, v)).bits <= 16
     dtype = jnp.result_type(q, k, v, jnp.float32)
     beta = _shaped("beta", beta, sizes, "B, T, HV").astype(dtype)
     g = jnp.zeros_like(beta) if g is None else _shaped("g", g, sizes, "B, T, HV", "B, T, HV, K")
@@ -56,6 +55,7 @@ def sequences(
         g=g.reshape(*beta.shape, 1 if g.ndim == 3 else sizes["K"]).astype(dtype),
         starts=segment_starts(segment_ids, sizes["B"], sizes["T"]),
         state=_or_zeros("initial_state", state, sizes, "B, HV, K, V").astype(dtype),
+        half_precision=half_precision,
     )
 
 

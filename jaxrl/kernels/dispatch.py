@@ -23,13 +23,9 @@ _LARGEST_KERNEL_STATE = 128 * 256
 
 
 def run(
-    inputs: Sequences,
-    input_dtype: Any,
-    implementation: Implementation | None,
-    chunk_size: int | None,
-    interpret: Any,
+    inputs: Sequences, implementation: Implementation | None, chunk_size: int | None, interpret: Any
 ) -> Outcome:
-    """`input_dtype` is that of q, k and v as the caller gave them."""
+    """Checks the options, and runs the rule."""
     implementation = checked("implementation", implementation, Implementation | None)
     if checked("chunk_size", chunk_size, int | None) not in (None, *_CHUNK_SIZES):
         raise ConfigError(f"chunk_size={chunk_size} must be one of {_CHUNK_SIZES}.")
@@ -42,13 +38,12 @@ def run(
         return inputs.v, inputs.state, given.curvature if given else None
     if implementation == "recurrent" or (implementation is None and length == 1):
         return _recurrent(inputs)
-    half_precision = jnp.finfo(input_dtype).bits <= 16
     size = int(chunk_size or _default_chunk_size(inputs, is_kernel))
     if not is_kernel:
-        return _chunkwise(inputs, Xla(half_precision=half_precision), size)
+        return _chunkwise(inputs, Xla(half_precision=inputs.half_precision), size)
     if inputs.q.dtype != jnp.float32:
         raise ConfigError(f"{implementation} does not take {inputs.q.dtype}. Use 'xla'.")
-    return _in_strips(inputs, _kernels(implementation, half_precision, interpret), size)
+    return _in_strips(inputs, _kernels(implementation, inputs.half_precision, interpret), size)
 
 
 _recurrent = jax.jit(recurrent.run)

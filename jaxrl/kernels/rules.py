@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxrl.kernels import arguments, dispatch
@@ -52,7 +51,7 @@ def delta_rule(
         segment_ids=segment_ids,
         normalize=use_qk_l2norm_in_kernel,
     )
-    o, state, _ = dispatch.run(inputs, _dtype(q, k, v), implementation, chunk_size, interpret)
+    o, state, _ = dispatch.run(inputs, implementation, chunk_size, interpret)
     return o, state
 
 
@@ -103,12 +102,6 @@ def preconditioned_delta_rule(
         inputs, g_atk, beta_atk, log_atk_scale, curvature, x=x, eps=eps
     )
     inputs = inputs.replace(preconditioning=more)
-    o, state, curvature = dispatch.run(
-        inputs, _dtype(q, k, v), implementation, chunk_size, interpret
-    )
+    o, state, curvature = dispatch.run(inputs, implementation, chunk_size, interpret)
     assert curvature is not None
     return o, (state, curvature)
-
-
-def _dtype(*arrays: ArrayLike) -> Any:
-    return jnp.result_type(*map(jnp.asarray, arrays))

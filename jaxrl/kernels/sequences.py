@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxrl.core.record import Record
+from jaxrl.core.record import Record, static
 from jaxrl.kernels.preconditioner import Squash
 
 
@@ -32,6 +32,8 @@ class Sequences(Record):
     starts: jax.Array
     """[B, T], true where the states are cleared before a token."""
     state: jax.Array
+    half_precision: bool = static()
+    """Whether the caller gave q, k and v in 16 bits."""
     preconditioning: Preconditioning | None = None
 
     def to_value_heads(self, x: jax.Array, axis: int = 2) -> jax.Array:

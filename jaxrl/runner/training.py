@@ -1,7 +1,6 @@
 """`jaxrl.train`."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -128,6 +127,5 @@ def _reviewed(result: Result) -> Result:
         and (any(run.nonfinite.values()) or run.final.get("eval/nonfinite_episodes"))
     ]
     if touched:
-        text = "Runs %s met NaN or infinite values; see their nonfinite counts."
-        logging.getLogger("jaxrl").warning(text, touched, extra=warning_log.NOT_STORED)
+        warning_log.show(f"Runs {touched} met NaN or infinite values; see their nonfinite counts.")
     return result

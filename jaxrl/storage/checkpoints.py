@@ -7,7 +7,6 @@ are whole, so it would delete the only good one beside a damaged one. And it can
 as a run that ends where it was stopped must, only after that step has been deleted.
 """
 
-import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +23,6 @@ from jaxrl.storage.progress import Progress
 
 _INDEX, _INDEX_CHECKSUM = "progress.json", "progress.crc32"
 _Tree = TypeVar("_Tree")
-_logger = logging.getLogger("jaxrl")
 
 
 class Checkpoints:
@@ -59,8 +57,7 @@ class Checkpoints:
                 fault = "disagrees with metrics.jsonl (if that is the damaged one, delete it)"
             else:
                 return found[0]
-            message = "The checkpoint %s %s. Going back to before it."
-            _logger.warning(message, path, fault, extra=warning_log.NOT_STORED)
+            warning_log.show(f"The checkpoint {path} {fault}. Going back to before it.")
         return None
 
     def progress_at(self, iteration: int) -> Progress | None:

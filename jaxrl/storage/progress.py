@@ -38,11 +38,6 @@ class Progress:
     """Spent on starting, evaluating, logging and saving."""
 
     @property
-    def is_logged(self) -> bool:
-        """Whether the current iteration has been evaluated."""
-        return bool(self.rows) and self.rows[-1]["iteration"] == self.iteration
-
-    @property
     def failed_runs(self) -> set[int]:
         """The runs that diverged."""
         return {failure["run"] for failure in self.failures}
@@ -50,10 +45,6 @@ class Progress:
     def warn(self, run: int, topic: str, text: str) -> None:
         """Notes a run's warning, unless it has one on this topic."""
         self.warnings.setdefault(str(run), {}).setdefault(topic, text)
-
-    def is_finished(self, iterations: int, runs: int) -> bool:
-        """Whether a batch of so many runs has nothing left to do."""
-        return len(self.failures) == runs or (self.iteration == iterations and self.is_logged)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

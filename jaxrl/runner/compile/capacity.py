@@ -1,6 +1,5 @@
 """Which batches fit in this process, found before anything is allocated."""
 
-import logging
 import math
 from collections.abc import Sequence
 
@@ -99,11 +98,9 @@ class Capacity:
         if (needed := batch.state_bytes()) > self.memory:
             raise self._too_large(batch, needed, "These runs began together and must stay so.")
         if self.runs_at_once and batch.width > self.runs_at_once:
-            logging.getLogger("jaxrl").warning(
-                "runs_at_once=%d does not apply to %d runs that began together.",
-                self.runs_at_once,
-                len(batch.specs),
-                extra=warning_log.NOT_STORED,
+            warning_log.show(
+                f"runs_at_once={self.runs_at_once} does not apply to {len(batch.specs)} runs that "
+                "began together."
             )
 
     def _too_large(self, batch: Batch, needed: int, advice: str) -> ConfigError:

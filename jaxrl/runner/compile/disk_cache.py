@@ -1,7 +1,6 @@
 """Keeps compiled programs on disk, in JAX's persistent cache."""
 
 import contextlib
-import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -66,9 +65,7 @@ def _settings_for(path: Path) -> dict[str, Any]:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        logging.getLogger("jaxrl").warning(
-            "No compilation cache in %s: %s.", path, error.strerror, extra=warning_log.NOT_STORED
-        )
+        warning_log.show(f"No compilation cache in {path}: {error.strerror}.")
         return {"jax_enable_compilation_cache": False}
     return {
         "jax_compilation_cache_dir": str(path),

@@ -32,7 +32,7 @@ _BATCHED_LAPACK = re.compile(
 )
 _LEAST_FLOPS_THAT_JAXLIB_SPLITS = 200_000
 _SEED = jax.ShapeDtypeStruct((), jnp.uint32)
-_COUNTER = jax.ShapeDtypeStruct((), jnp.int32)
+_COUNTER: Any = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 class RunState(Record):
@@ -197,9 +197,8 @@ def abstract_run_state(structure: Any, problem: StaticProblem) -> RunState:
     next_state, tallies = _step.eval_shape(problem, algorithm, _SEED, state, _COUNTER)
     if difference := trees.type_difference(state, next_state, "the state"):
         raise ConfigError(f"Between {type(algorithm).__name__}.init and step, {difference}.")
-    streaks: dict[str, Any] = dict.fromkeys(tallies, _COUNTER)
-    counter: Any = _COUNTER
-    return RunState(state=state, tallies=tallies, streaks=streaks, diverged_at=counter)
+    streaks = dict.fromkeys(tallies, _COUNTER)
+    return RunState(state=state, tallies=tallies, streaks=streaks, diverged_at=_COUNTER)
 
 
 def select_run(tree: Any, index: int) -> Any:
@@ -224,7 +223,7 @@ def _for_each_run(function: Callable[..., Any], width: int) -> Callable[..., Any
     """Maps over the algorithms, the seeds and the states, and not over the counters after them.
 
     One run on a CPU goes without `vmap`. It is traced sooner, and its weight gradients become
-    `x.T @ g`, which XLA finds only in artifacts that have no batch axis.
+    `x.T @ g`, which XLA finds only in products that have no batch axis.
     """
 
     def mapped(*arguments: Any) -> Any:

@@ -30,7 +30,10 @@ class Job:
     @property
     def is_finished(self) -> bool:
         """Whether nothing is left to train or to log."""
-        return self.progress.is_finished(self.schedule.iterations, len(self.batch.specs))
+        if len(self.progress.failures) == len(self.batch.specs):
+            return True
+        last_logged = self.progress.rows[-1]["iteration"] if self.progress.rows else None
+        return self.progress.iteration == last_logged == self.schedule.iterations
 
     def total_steps(self, iterations: int) -> int:
         """The steps of so many iterations, for all the batch's runs together."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -83,7 +82,7 @@ def _checked_sweep(
     for spec in sweep.variants():
         iterations = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
         if warning := spec.algorithm.budget_warning(iterations):
-            logging.getLogger("jaxrl").warning(warning, extra=warning_log.NOT_STORED)
+            warning_log.show(warning)
     return sweep if edits.count() == edited else sweep.refreshed(), config
 
 

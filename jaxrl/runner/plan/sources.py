@@ -9,10 +9,8 @@ from typing import Any
 
 from jaxrl.storage import migrations
 
-Sources = list[dict[str, Any]]
 
-
-def describe(algorithms: Iterable[Any]) -> Sources:
+def describe(algorithms: Iterable[Any]) -> list[dict[str, Any]]:
     """Those of a sweep's configurations, each once."""
     distinct = {id(algorithm): algorithm for algorithm in algorithms}.values()
     found = (source for algorithm in distinct for source in algorithm.sources())

@@ -13,7 +13,7 @@ from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.behaviour.hashing import is_a_credential, without_credentials
 from jaxrl.core.config import checked, describe, find_option, override, plain
 from jaxrl.core.errors import ConfigError
-from jaxrl.core.problem import TASK_PREFIX, StaticProblem, with_options
+from jaxrl.core.problem import TASK_PREFIX, StaticProblem, task_options, with_options
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.runner.plan.budget import Budget
 
@@ -126,8 +126,7 @@ def _configurations(
 def _varied(problem: Any, changes: Mapping[str, Any]) -> tuple[StaticProblem, dict[str, Any]]:
     if not changes:
         return StaticProblem(problem), {}
-    options = {name.removeprefix(TASK_PREFIX): value for name, value in changes.items()}
-    varied = StaticProblem(with_options(problem, options))
+    varied = StaticProblem(with_options(problem, task_options(changes)))
     return varied, {name: describe(value) for name, value in changes.items()}
 
 
@@ -149,8 +148,5 @@ def _refuse_repeats(what: str, values: list[Any]) -> None:
 
 
 def _value_of(algorithm: Algorithm, name: str) -> Any:
-    value: Any = algorithm
-    path = name if name in vars(algorithm) else find_option(algorithm, name).name
-    for part in path.split("."):
-        value = getattr(value, part)
-    return describe(value)
+    is_own = name in vars(algorithm)  # It may be a whole nested config, which is no option.
+    return describe(getattr(algorithm, name) if is_own else find_option(algorithm, name).value)

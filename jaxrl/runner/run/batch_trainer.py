@@ -1,7 +1,6 @@
 """Advances one batch in compiled chunks, and evaluates it between them."""
 
 import functools
-import logging
 import math
 import threading
 import time
@@ -24,7 +23,6 @@ from jaxrl.storage.progress import Progress, Row
 _CHUNK_SECONDS = 1.0
 # Orthogonal initialisers block XLA's thread pool: see `Program.blocks_thread_pool`.
 _initializing = threading.Lock()
-_logger = logging.getLogger("jaxrl")
 
 
 class BatchTrainer:
@@ -144,7 +142,7 @@ class BatchTrainer:
     def _fail(self, spec: RunSpec, iteration: int, error: str) -> None:
         step = iteration * self._steps_per_iteration
         self.progress.failures.append({"run": spec.run, "step": step, "error": error})
-        _show(f"{_name(spec)} diverged at step {step}: {error}")
+        warning_log.show(f"{_name(spec)} diverged at step {step}: {error}")
 
     def _warn(self, spec: RunSpec, numbers: dict[str, Any]) -> None:
         """Each warning is stored for every run, and shown once for a configuration."""
@@ -152,7 +150,7 @@ class BatchTrainer:
             self.progress.warn(spec.run, option, message)
             if (topic := f"{option} {spec.overrides}") not in self._warned:
                 self._warned.add(topic)
-                _show(f"{_name(spec)}: {message}")
+                warning_log.show(f"{_name(spec)}: {message}")
 
 
 def _divergence(scores: Tallies, stats: RunState, iteration: int, is_last: bool) -> str | None:
@@ -172,11 +170,6 @@ def _divergence(scores: Tallies, stats: RunState, iteration: int, is_last: bool)
 @functools.partial(jax.jit, donate_argnums=0)
 def _copy_run(tree: Any, source: int, target: int) -> Any:
     return jax.tree.map(lambda x: x.at[target].set(x[source]), tree)
-
-
-def _show(message: str) -> None:
-    """What the progress holds is not stored a second time."""
-    _logger.warning("%s", message, extra=warning_log.NOT_STORED)
 
 
 def _name(spec: RunSpec) -> str:

@@ -1,7 +1,6 @@
 """Trains batches side by side, each in a thread and on a device or a core of its own."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -28,8 +27,13 @@ class WorkerPool(futures.ThreadPoolExecutor):
     def start(self, batch: Batch, work: Callable[[], None]) -> None:
         """On that device, and with what a `with` block has set for this thread."""
         settings = (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
-        contexts = [setting(setting.value) for setting in settings]
-        self._busy[self.submit(_within, contexts, work)] = batch, self._idle.pop()
+        x64, device, precision = (setting(setting.value) for setting in settings)
+
+        def work_with_settings() -> None:
+            with x64, device, precision:
+                work()
+
+        self._busy[self.submit(work_with_settings)] = batch, self._idle.pop()
 
     def wait_for_all(self) -> None:
         """Raises the first error as soon as it happens."""
@@ -40,10 +44,3 @@ class WorkerPool(futures.ThreadPoolExecutor):
         for done in futures.wait(self._busy, return_when=futures.FIRST_COMPLETED).done:
             self._idle.append(self._busy.pop(done)[1])
             done.result()
-
-
-def _within(contexts: Sequence[Any], work: Callable[[], None]) -> None:
-    with contextlib.ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        work()

@@ -17,7 +17,7 @@ import jaxrl
 from jaxrl import envs
 from jaxrl.envs.physics import warp_calls, warp_room
 from jaxrl.envs.physics.engine import make_engine, resolve_engine
-from jaxrl.envs.physics.state import DERIVED_FIELDS, STATE_FIELDS, default_fields
+from jaxrl.envs.physics.state import DERIVED_FIELDS, STATE_FIELDS, EngineOptions, default_fields
 from jaxrl.runner.compile.program import compile_program
 from jaxrl.runner.run.batch_trainer import BatchTrainer
 from tests.control.ppo.test_ppo import SMALL
@@ -119,7 +119,8 @@ def test_no_field_depends_on_earlier_steps(name):
     state = {x: states.fields[x] for x in STATE_FIELDS if x in fields}
 
     def new_simulator(physics="warp"):
-        engine = make_engine(physics, reference.model, fields, reference.task.max_contacts)
+        options = EngineOptions(fields, reference.task.max_contacts)
+        engine = make_engine(physics, reference.model, options)
         simulate = jax.vmap(engine.simulate, (0, 0, None, None))
         return jax.jit(lambda x, n: simulate(x, jnp.array(actions), True, n), static_argnums=1)
 
@@ -279,7 +280,7 @@ def test_where_it_cannot_auto_picks_mjx_and_warp_is_refused(machine, reason, mon
     fake_gpu(monkeypatch, **machine)
     assert resolve_engine("auto") == "mjx" and reason in caplog.text
     with pytest.raises(jaxrl.ConfigError, match=f"{reason}.*physics=mjx"):
-        make_engine("warp", mujoco.MjModel.from_xml_string(TABLE), (), 2)
+        make_engine("warp", mujoco.MjModel.from_xml_string(TABLE), EngineOptions((), 2))
 
 
 @pytest.mark.parametrize(
