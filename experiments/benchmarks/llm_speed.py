@@ -1,8 +1,6 @@
 """`jaxrl bench llm`: sampling beside transformers and GRPO beside TRL, at equal settings."""
 
 import statistics
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ from jaxrl.core.errors import JaxrlError
 from jaxrl.experiments.benchmarks import Options
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
 from jaxrl.experiments.benchmarks.rates import ratio_cell
-from jaxrl.experiments.benchmarks.workers import take_turns
+from jaxrl.experiments.benchmarks.workers import own_command, take_turns
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.reporting.tables import format_number
 
@@ -33,12 +31,11 @@ TASKS = ALLOWED_TASKS = tuple(_WORKLOADS)
 def measure(options: Options) -> dict[str, Any]:
     """Each workload gets a new process for each library."""
     refuse_tpu()
-    ours = sys.executable, "-P", str(Path(__file__).with_name("llm_worker.py"))
     workloads = []
     for task in options.tasks:
         settings: dict[str, Any] = {"task": task, "model": _MODEL, "rounds": 5, **_WORKLOADS[task]}
         settings |= _QUICK if options.quick else {}
-        commands: dict[str, tuple[str, ...]] = {"jaxrl": ours}
+        commands = {"jaxrl": own_command("llm_worker")}
         if options.peers:
             peer = "trl" if _trains(settings) else "transformers"
             commands[peer] = peer_command(

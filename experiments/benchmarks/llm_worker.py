@@ -1,7 +1,5 @@
 """jaxrl's process in `jaxrl bench llm`. With no end token, every completion has the full length."""
 
-import json
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -69,7 +67,3 @@ def main(settings: dict[str, Any]) -> None:
         platform=jax.default_backend(),
         versions={"jaxrl": jaxrl.__version__, "jax": jax.__version__},
     )
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))

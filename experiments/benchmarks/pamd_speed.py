@@ -59,7 +59,9 @@ def measure(options: Options) -> dict[str, Any]:
         for label, chosen in sizes.items()
     ]
     env = envs.make(task, physics=options.physics, pixels=[*sizes.values()][-1][1])
-    return {"drawing": drawing, "training": training, "updates": _time_updates(env, methods, turns)}
+    times = time_in_turns({x: _update_job(env, methods[x]) for x in methods}, *turns)
+    updates = [{"label": x, "options": describe(methods[x]), "seconds": times[x]} for x in methods]
+    return {"drawing": drawing, "training": training, "updates": updates}
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -119,13 +121,6 @@ def _time_training(
     jobs = {"drawing_seconds": _drawing_job(env, count), "seconds": Rounds(algorithm, env).train}
     seconds = {name: [x / count for x in own] for name, own in time_in_turns(jobs, *turns).items()}
     return {"env": env.describe(), "options": describe(algorithm), **seconds}
-
-
-def _time_updates(
-    env: Any, methods: dict[str, PixelSAC], turns: tuple[int, float]
-) -> list[dict[str, Any]]:
-    seconds = time_in_turns({x: _update_job(env, methods[x]) for x in methods}, *turns)
-    return [{"label": x, "options": describe(methods[x]), "seconds": seconds[x]} for x in methods]
 
 
 def _update_job(env: Any, algorithm: PixelSAC) -> Job:

@@ -29,12 +29,12 @@ def measure(options: Options) -> dict[str, Any]:
     if others := [task for task in options.tasks if task not in playground_names()]:
         raise ConfigError(f"This benchmark is of Playground's tasks, and {others[0]} is not one.")
     peers.refuse_tpu()
-    engine, brax = resolve_engine(options.physics), None
+    engine, commands = resolve_engine(options.physics), dict(limit.WORKERS)
     if options.peers:
-        brax = peers.peer_command("brax", "brax_ppo_worker.py", options.peer_python)
+        commands["brax"] = peers.peer_command("brax", "brax_ppo_worker.py", options.peer_python)
     settings = [_settings(task, engine, options.quick) for task in options.tasks]
     return {
-        "tasks": [_compare(one, brax) for one in settings],
+        "tasks": [_compare(one, commands) for one in settings],
         "sweeps": [_sweep(settings[0], n) for n in ((1, 2) if options.quick else _SEED_COUNTS)],
     }
 
@@ -64,10 +64,9 @@ def _settings(task: str, engine: str, quick: bool) -> dict[str, Any]:
     return limit.settings_for(ppo, task, engine, iterations, _TIMED_ROUNDS, quick)
 
 
-def _compare(settings: dict[str, Any], brax: tuple[str, ...] | None) -> dict[str, Any]:
-    commands = limit.WORKERS | ({"brax": brax} if brax else {})
+def _compare(settings: dict[str, Any], commands: dict[str, tuple[str, ...]]) -> dict[str, Any]:
     sides = take_turns(commands, settings, limit.WARM_UP_ROUNDS)
-    if brax:
+    if "brax" in sides:
         # brax reports only whole epochs, so take off the updates after the first.
         epoch = statistics.median(sides["brax"]["round_seconds"])
         sides["brax"]["first_update_seconds"] -= epoch * (1 - 1 / settings["iterations"])

@@ -103,10 +103,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise unknown_name("flag", f"--{error.flagname}", (f"--{x}" for x in values)) from None
     except flags.Error as error:
         raise ConfigError(str(error)) from None
-    has_cache = "compilation_cache" in values
-    with (
-        disk_cache.compilation_cache(values.compilation_cache)
-        if has_cache
-        else contextlib.nullcontext()
-    ):
+    with contextlib.ExitStack() as stack:
+        if "compilation_cache" in values:
+            stack.enter_context(disk_cache.compilation_cache(values.compilation_cache))
         command.run(values, positional)

@@ -37,6 +37,8 @@ def join(values: flags.FlagValues) -> bool:
         if not re.fullmatch(r".+:\d{1,5}", address):
             raise ConfigError(f"--coordinator={address} must be HOST:PORT.")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # Processes on one machine need no port that the network can reach.
+    is_loopback = address and address.startswith(("localhost:", "127.0.0.1:"))
     try:
         jax.distributed.initialize(
             address,
@@ -44,7 +46,7 @@ def join(values: flags.FlagValues) -> bool:
             index,
             local_device_ids=None if address else _own_gpus(),
             cluster_detection_method="deactivate" if address else None,
-            coordinator_bind_address=address if _is_loopback(address) else None,
+            coordinator_bind_address=address if is_loopback else None,
             heartbeat_timeout_seconds=_SECONDS_TO_MISS_A_PROCESS,
         )
     except ValueError as error:
@@ -86,8 +88,3 @@ def _place_on_node() -> tuple[int, int] | None:
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
     tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
     return int(env["SLURM_LOCALID"]), tasks[int(env["SLURM_NODEID"])]
-
-
-def _is_loopback(address: str | None) -> bool:
-    """Processes on one machine need no port that the network can reach."""
-    return bool(address and address.startswith(("localhost:", "127.0.0.1:")))

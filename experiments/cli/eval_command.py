@@ -70,7 +70,7 @@ def _request(result: jaxrl.Result, run: jaxrl.Run, values: flags.FlagValues) -> 
         deterministic=values.deterministic,
         metric=result.config["score_metric"],
         options=result.config["algorithm"] | run.overrides,
-        policy_changes=saved_runs.policy_changes(values),
+        policy_changes={} if values.alpha is None else {"alpha": values.alpha},
     )
 
 

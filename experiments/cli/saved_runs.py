@@ -158,11 +158,6 @@ def algorithm_class(config: dict[str, Any]) -> type[Algorithm]:
     return next((x for x in kinds if x and issubclass(x, Algorithm)), Algorithm)
 
 
-def policy_changes(values: flags.FlagValues) -> dict[str, Any]:
-    """The options of a saved policy that flags change."""
-    return {} if values.alpha is None else {"alpha": values.alpha}
-
-
 def policy_of(
     result: jaxrl.Result, run: int, values: flags.FlagValues, *, is_played: bool = True
 ) -> jaxrl.Policy:
@@ -178,6 +173,5 @@ def one_policy(
     """The policy and the task of the run that `--run` picks from a directory."""
     result = load_run(arguments, values, usage)
     tasks = RunTasks(result, values, is_scored=False)
-    return policy_of(result, values.run, values, is_played=is_played), tasks.of(
-        result.runs[values.run]
-    )
+    policy = policy_of(result, values.run, values, is_played=is_played)
+    return policy, tasks.of(result.runs[values.run])

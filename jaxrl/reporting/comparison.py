@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxrl.core.score_ranges import Range
 from jaxrl.reporting import statistics
-from jaxrl.reporting.groups import Group
-from jaxrl.reporting.pooling import made_unique, partition, split_by
+from jaxrl.reporting.groups import Group, split_by
+from jaxrl.reporting.pooling import made_unique, partition
 from jaxrl.reporting.settings import differing, format_overrides
 from jaxrl.reporting.statistics import Estimate, Probability
 

@@ -15,7 +15,7 @@ def comparison_figures(comparison: Comparison, width: float) -> dict[str, Figure
     """By caption. The first two need every task's range."""
     methods, figures = list(comparison.methods), {}
     colors = {method: line_style(index % MAX_CURVES)[0] for index, method in enumerate(methods)}
-    names = {method: captioned(method, comparison.groups(method), "\n") for method in methods}
+    names = {method: captioned(method, comparison.groups(method)) for method in methods}
     if rows := [
         (names[method], colors[method], x.value, x.value - x.margin, x.value + x.margin)
         for method, x in comparison.interquartile_means().items()

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from jaxrl.reporting.groups import Group
-from jaxrl.reporting.notes import faults
+from jaxrl.reporting.notes import with_faults
 from jaxrl.reporting.statistics import Estimate
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
@@ -78,10 +78,9 @@ def shortened(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
 
 
-def captioned(label: str, groups: Sequence[Group], separator: str = " ") -> str:
+def captioned(label: str, groups: Sequence[Group]) -> str:
     """A shortened label, with all that went wrong in the runs behind it."""
-    found = faults(groups, of_all=True)
-    return f"{shortened(label)}{separator}({found})" if found else shortened(label)
+    return with_faults(shortened(label), groups, of_all=True, gap="\n")
 
 
 def add_legend(figure: Figure, texts: Sequence[str]) -> None:
@@ -105,7 +104,7 @@ def labelled_curves(
     figure = curves_figure(groups := groups[:MAX_CURVES], metric, size)
     figure.axes[0].set_title(shortened(title), parse_math=False)
     figure.axes[0].set_ylabel(metric.removeprefix("eval/").replace("_", " "), parse_math=False)
-    add_legend(figure, [captioned(group.label, [group], "\n") for group in groups])
+    add_legend(figure, [captioned(group.label, [group]) for group in groups])
     return figure
 
 

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from jaxrl.core.score_ranges import Range, stated_range, worst_of
 from jaxrl.reporting.seeds import Seed, seeds_of
 from jaxrl.reporting.settings import Settings, format_overrides
 from jaxrl.reporting.statistics import Estimate, mean
-from jaxrl.storage.progress import ROW_LABELS, Run
+from jaxrl.storage.progress import ROW_LABELS
 from jaxrl.storage.result import SweepResult
 
 # As a share of a range. A sum of rewards in float32 may overstep it by so much.
 _ROUNDING = 1e-4
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,11 +34,6 @@ class Group:
     sources: tuple[str, ...] = ()
     bounds: Range | None = None
     """The user's, in place of the task's range."""
-
-    @property
-    def runs(self) -> list[Run]:
-        """One for each seed."""
-        return [seed.run for seed in self.seeds]
 
     @property
     def score_metric(self) -> str:
@@ -122,11 +118,16 @@ class Group:
         return float((max if self.minimizes else min)([*ends, *scores]))
 
 
+def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    """Those whose keys are equal as JSON."""
+    found = collections.defaultdict(list)
+    for item in items:
+        found[json.dumps(key(item), sort_keys=True)].append(item)
+    return list(found.values())
+
+
 def group_runs(result: SweepResult, source: str = "") -> list[Group]:
     """One group for each configuration of a sweep."""
-    by_overrides = collections.defaultdict(list)
-    for seed in seeds_of(result, source):
-        by_overrides[json.dumps(seed.run.overrides)].append(seed)
     return [
         Group(
             label=f"{result.config['algorithm']['name']} {format_overrides(overrides)}".strip(),
@@ -135,7 +136,7 @@ def group_runs(result: SweepResult, source: str = "") -> list[Group]:
             seeds=seeds,
             sources=(source,),
         )
-        for seeds in by_overrides.values()
+        for seeds in split_by(seeds_of(result, source), lambda seed: seed.run.overrides)
         for overrides in [seeds[0].run.overrides]
     ]
 

@@ -8,8 +8,8 @@ from jaxrl.reporting.groups import Group
 from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE
 
 
-def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
-    """Such as `2 diverged`, or `2 of 5 diverged`. Empty if nothing went wrong."""
+def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False, gap: str = " ") -> str:
+    """A text, and in brackets what went wrong, such as `2 diverged` or `2 of 5 diverged`."""
     among = f" of {sum(len(group.seeds) for group in groups)}" if of_all else ""
     found = [
         f"{count}{among} {status}"
@@ -23,12 +23,7 @@ def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
     for metric, words in counts.items():
         if count := int(sum(final.get(metric) or 0 for final in finals)):
             found.append(f"{words}: {count:,}")
-    return ", ".join(found)
-
-
-def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False) -> str:
-    """A text, with the `faults` in brackets."""
-    return f"{text} ({found})" if (found := faults(groups, of_all=of_all)) else text
+    return f"{text}{gap}({', '.join(found)})" if found else text
 
 
 def on_counting(groups: Sequence[Group]) -> Iterator[str]:

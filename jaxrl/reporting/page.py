@@ -13,8 +13,8 @@ from jaxrl.reporting import notes
 from jaxrl.reporting.comparison import Comparison, left_out
 from jaxrl.reporting.comparison_figures import comparison_figures
 from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style
-from jaxrl.reporting.groups import Group, by_task
-from jaxrl.reporting.pooling import separations, split_by
+from jaxrl.reporting.groups import Group, by_task, split_by
+from jaxrl.reporting.pooling import separations
 from jaxrl.reporting.settings import differing
 from jaxrl.reporting.tables import (
     SCORE_COLUMNS,

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from jaxrl.core.errors import unknown_name
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.score_ranges import Range
-from jaxrl.reporting.groups import Group, by_task, group_runs
+from jaxrl.reporting.groups import Group, by_task, group_runs, split_by
 from jaxrl.reporting.seeds import Seed
 from jaxrl.reporting.settings import differing, format_overrides
 from jaxrl.storage.result import SweepResult
@@ -52,7 +52,7 @@ def groups_of(sources: Mapping[str, SweepResult], bounds: Mapping[str, Range]) -
     for name in sorted(bounds.keys() - known - {ANY_TASK}):
         raise unknown_name("task in the bounds", name, sorted(known))
     places = {name: place for place, name in enumerate(sources)}
-    return sorted(groups, key=lambda group: (places[group.sources[0]], group.runs[0].run))
+    return sorted(groups, key=lambda group: (places[group.sources[0]], group.seeds[0].run.run))
 
 
 def separations(groups: Sequence[Group]) -> Iterator[str]:
@@ -68,14 +68,6 @@ def separations(groups: Sequence[Group]) -> Iterator[str]:
         for first, second in itertools.combinations(alike, 2):
             if reason := _reason_to_keep_apart(first, second):
                 yield f"{first.label} and {second.label} are not pooled: {reason}."
-
-
-def split_by(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    """Those whose keys are equal as JSON."""
-    found = collections.defaultdict(list)
-    for item in items:
-        found[json.dumps(key(item), sort_keys=True)].append(item)
-    return list(found.values())
 
 
 def partition(items: Sequence[T], differ: Callable[[T, T], Any]) -> list[list[T]]:

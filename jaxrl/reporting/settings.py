@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.core.behaviour.comparison import SECTION, changes
@@ -153,13 +153,9 @@ def _swept(overrides: dict[str, Any], *, of_task: bool) -> dict[str, Any]:
     return {name: x for name, x in overrides.items() if name.startswith(TASK_PREFIX) == of_task}
 
 
-def _flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(_leaves(tree, ""))
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+        path = prefix + name
+        flat |= _flattened(value, f"{path}.") if isinstance(value, dict) else {path: value}
+    return flat

@@ -12,7 +12,7 @@ SCORE_COLUMNS = ("Configuration", "Seeds", "Steps", "Mean", "IQM", "Worst", "Bes
 
 def group_row(group: Group) -> list[str]:
     """The cells under `SCORE_COLUMNS`."""
-    scores, steps = group.scores, max(run.steps for run in group.runs)
+    scores, steps = group.scores, max(seed.run.steps for seed in group.seeds)
     estimates = [format_estimate(mean(scores)), format_estimate(interquartile_mean(scores))]
     extremes = [format_number(pick(scores, default=math.nan)) for pick in (min, max)]
     if group.minimizes:

@@ -54,7 +54,7 @@ def test_the_page_has_the_scores_and_the_failed_seeds_and_stands_alone(sweep, tm
 
 def test_a_curve_is_the_mean_over_seeds_with_a_t_interval(sweep):
     failed, healthy = group_runs(sweep)
-    curves = np.array([sweep.curve(run=run.run)[1] for run in healthy.runs])
+    curves = np.array([sweep.curve(run=seed.run.run)[1] for seed in healthy.seeds])
     points = healthy.curve("eval/return").values()
     np.testing.assert_allclose([point.value for point in points], curves.mean(0))
     np.testing.assert_allclose([point.margin for point in points], 2.776445 * stats.sem(curves))
