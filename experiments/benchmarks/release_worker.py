@@ -7,7 +7,6 @@ from typing import Any
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import hardware
 from jaxrl.experiments import preset
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 
@@ -15,6 +14,8 @@ from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve
 def main(settings: dict[str, Any]) -> None:
     """Trains once, and then again for each round."""
     if cores := settings.get("cores"):
+        from jaxrl.core import hardware  # Late, because the release has no such package.
+
         vars(hardware)["cpu_count"] = lambda: cores
     tuned = preset(settings["algo"], settings["task"]).algorithm.replace(**settings["options"])
     env = envs.make(settings["task"], physics=settings["physics"])

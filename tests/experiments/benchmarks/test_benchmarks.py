@@ -1,3 +1,4 @@
+import runpy
 import sys
 
 import jax
@@ -18,7 +19,7 @@ from jaxrl.experiments.benchmarks import (
 )
 from jaxrl.experiments.benchmarks.products import product_flops
 from jaxrl.experiments.benchmarks.workers import Worker
-from tests.helpers import cpu_only, read_json
+from tests.helpers import ROOT, cpu_only, read_json
 
 
 def test_rates_and_ratios_come_from_paired_rounds():
@@ -74,6 +75,12 @@ def test_times_are_shares_of_the_releases_and_rates_are_multiples():
     text = release_speed.tables({"starts": [start], "sweeps": [sweep], "many_cores": many})
     assert "| 30.0 | 24.0 | 6.0 | 0.75× (0.50 to 0.80) | 0.20× (0.15 to 0.25) | 0.25× (" in text
     assert "| 2 | 38 | 150 | 3.00× (2.00 to 5.00) |" in text
+
+
+def test_the_releases_side_starts_without_the_packages_that_the_release_lacks(monkeypatch):
+    for package in ("core", "rl", "storage", "nn", "data"):
+        monkeypatch.setitem(sys.modules, f"jaxrl.{package}", None)
+    assert "main" in runpy.run_path(f"{ROOT}/experiments/benchmarks/release_worker.py")
 
 
 def test_gorls_rate_is_of_its_whole_schedule_and_of_each_part():
