@@ -63,7 +63,7 @@ class MeanFieldGame(Config, abc.ABC):
     actions_are_shares = False
 
     def __init_subclass__(cls) -> None:
-        inherited = {field.name for field in _fields(cls)}
+        inherited = {field.name for field in dataclasses.fields(cls)}
         for name in inherited.intersection(vars(cls)).difference(inspect.get_annotations(cls)):
             raise ConfigError(
                 f"{cls.__name__}.{name} would be ignored, because it is an option of a parent "
@@ -131,7 +131,7 @@ class MeanFieldGame(Config, abc.ABC):
 
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the game. A run refuses to continue if it changes."""
-        options = {field.name: describe(getattr(self, field.name)) for field in _fields(self)}
+        options = {x.name: describe(getattr(self, x.name)) for x in dataclasses.fields(self)}
         sizes = ("num_states", "num_actions", "horizon", "gamma")
         constants = public_data(type(self)) | {x: describe(getattr(self, x, None)) for x in sizes}
         return {
@@ -193,7 +193,3 @@ def _traceable(game: MeanFieldGame) -> Traceable:
     shares: Any = jax.ShapeDtypeStruct((game.num_states,), jnp.float32)
     time = Aggregate(time=index, distribution=shares, noise=noise, summary=())
     return results, (key, index, index, time, time)
-
-
-def _fields(game: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(game)

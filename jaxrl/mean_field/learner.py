@@ -100,7 +100,8 @@ class NetworkLearner(GameAlgorithm, ScheduleOptions):
 
     def count_training_paths(self, game: MeanFieldGame) -> int:
         """How many those are."""
-        return noise.count_paths(game, self.num_envs, self.num_envs * self.enumerate_noise)
+        listed = noise.listed_paths(game) if self.enumerate_noise else None
+        return min(len(listed.weights), self.num_envs) if listed else self.num_envs
 
     def new_network(self, key: jax.Array, game: MeanFieldGame, num_outputs: int) -> Params:
         """Untrained weights. They have a memory if the algorithm has a `memory_size`."""
@@ -129,8 +130,7 @@ class NetworkLearner(GameAlgorithm, ScheduleOptions):
         )
 
     def policy(self, state: Any) -> PopulationNetwork:
-        network: PopulationNetwork = state.policy
-        return network
+        return state.policy
 
     def elapsed(self, iteration: jax.Array) -> jax.Array:
         """The rate follows iterations, however many steps each takes."""

@@ -84,8 +84,7 @@ class Behaviour(Policy):
     decide: Any = static()
 
     def act(self, key: jax.Array | None, carry: Any, observation: Any, reward: Any) -> Decision:
-        decision: Decision = self.decide(key, observation)
-        return decision
+        return self.decide(key, observation)
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return tuple(observation["state"].shape)

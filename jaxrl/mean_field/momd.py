@@ -142,10 +142,8 @@ class MirrorDescentStep(OffPolicyLoop):
         terms_of = first_layer(policy.params, policy, self.view)
 
         def decide(key: jax.Array, observation: Any) -> Decision:
-            draws, best = (
-                jax.random.uniform(key, (2,)),
-                policy.logits(terms_of(observation)).argmax(),
-            )
+            draws = jax.random.uniform(key, (2,))
+            best = policy.logits(terms_of(observation)).argmax()
             action = epsilon_greedy(draws, best, policy.num_actions, self.epsilon)
             return Decision(action=action, extras=action.astype(jnp.int32))
 

@@ -42,12 +42,6 @@ def choose_paths(key: jax.Array, game: MeanFieldGame, draws: int, enumerate_up_t
     return Paths(noise=noise, weights=jnp.full(draws, 1 / draws))
 
 
-def count_paths(game: MeanFieldGame, draws: int, enumerate_up_to: int) -> int:
-    """How many paths `choose_paths` gives."""
-    listed = listed_paths(game)
-    return len(listed.weights) if listed and len(listed.weights) <= enumerate_up_to else draws
-
-
 def evaluation_paths(game: MeanFieldGame, draws: int, seed: Any = 0) -> Paths:
     """The same paths for every run and every evaluation, so that scores can be compared."""
     return choose_paths(jax.random.key(seed), game, draws, max(draws, MAX_ENUMERATED))

@@ -66,7 +66,6 @@ def evaluate(
     else:
         path = jax.tree.map(lambda x: x[None], as_path(noise, game))
         chosen = Paths(noise=path, weights=jnp.ones(1))
-    scored: GameScore
     scored, sound = _compiled_score(as_policy(policy, game), StaticProblem(game), chosen)
     if isinstance(sound, jax.core.Tracer):
         return _spoilt_unless(sound, scored)
@@ -95,7 +94,6 @@ def roll_out(
     if noise is None and not has_one_path(game):
         raise ConfigError(f"{game.name} has common noise, so give one of its paths as `noise`.")
     noise = only_path(game) if noise is None else as_path(noise, game)
-    flow: Flow
     flow, sound = _compiled_flow(key, as_policy(policy, game), StaticProblem(game), noise, size)
     if isinstance(sound, jax.core.Tracer):
         return _spoilt_unless(sound, flow)
@@ -129,8 +127,7 @@ def score(
 def _spoilt_unless(sound: jax.Array, result: Tree) -> Tree:
     """Compiled code cannot raise an error, but need not return plausible numbers."""
     factor = jnp.where(sound.all(), 1.0, jnp.nan)
-    spoilt: Tree = jax.tree.map(lambda x: x * factor if x.dtype.kind == "f" else x, result)
-    return spoilt
+    return jax.tree.map(lambda x: x * factor if x.dtype.kind == "f" else x, result)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -14,17 +14,11 @@ import numpy as np
 from jaxrl.core.config import checked
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import StaticProblem
-from jaxrl.mean_field import kernel
+from jaxrl.mean_field import kernel, soundness
 from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame, aggregate_of, as_arrays
 from jaxrl.mean_field.noise import evaluation_paths, only_path
 from jaxrl.mean_field.policies import PopulationTable
-from jaxrl.mean_field.soundness import (
-    describe_probabilities,
-    is_distribution,
-    refuse_unsound,
-    sound_steps,
-)
 
 MAX_TABLE_ENTRIES = 2**27
 
@@ -33,7 +27,7 @@ def check_game(game: Any) -> None:
     """Checks a game's interface, then tries it with a few policies on a few paths."""
     check_interface(game)
     aggregates, sound, features = _try_out(StaticProblem(game))
-    refuse_unsound(game, aggregates, sound)
+    soundness.refuse_unsound(game, aggregates, sound)
     if features is not None and not np.isfinite(features).all():
         state = np.argwhere(~np.isfinite(features))[0, 0]
         raise ConfigError(f"{game.name}.state_features is not finite for state {state}.")
@@ -84,9 +78,8 @@ def _check_noise(game: MeanFieldGame) -> None:
     if (listed := game.list_noise()) is None:
         method = "draw_noise"
         paths = [as_arrays(game.draw_noise(jax.random.key(0))) for _ in range(2)]
-        if not jax.tree.all(
-            jax.tree.map(functools.partial(np.array_equal, equal_nan=True), *paths)
-        ):
+        are_equal = jax.tree.map(functools.partial(np.array_equal, equal_nan=True), *paths)
+        if not jax.tree.all(are_equal):
             raise ConfigError(f"{game.name}.draw_noise must draw with jax.random, from its key.")
     else:
         method, paths = "list_noise", _checked_listing(game, list(listed))
@@ -109,8 +102,8 @@ def _checked_listing(game: MeanFieldGame, listed: list[Any]) -> list[Any]:
         )
     if not all(isinstance(x, tuple | list) and len(x) == 2 and not np.ndim(x[0]) for x in listed):
         raise ConfigError(f"{game.name}.list_noise must give pairs (probability, path).")
-    if not is_distribution(weights := np.array([weight for weight, _ in listed], float)):
-        problem = describe_probabilities(weights)
+    if not soundness.is_distribution(weights := np.array([weight for weight, _ in listed], float)):
+        problem = soundness.describe_probabilities(weights)
         raise ConfigError(f"{game.name}.list_noise gives probabilities that {problem}.")
     return [as_arrays(path) for _, path in listed]
 
@@ -180,7 +173,7 @@ def _try_out(static: StaticProblem) -> Any:
         )
         noise = jax.tree.map(lambda x: x[path], evaluation_paths(game, 2).noise)
         flow = exact_flow(policy, game, noise)
-        return flow.aggregates, sound_steps(game, flow)
+        return flow.aggregates, soundness.sound_steps(game, flow)
 
     trials = np.repeat([uniform, *extremes], 2, axis=0), np.tile([0, -1], 3)
     return jax.jit(lambda x: (*jax.lax.map(play, x), kernel.state_features(game)))(trials)

@@ -131,10 +131,9 @@ def risk_metrics(policy: CVaRPolicy, discounted_returns: Any) -> dict[str, jax.A
         "eval/cvar": cvar(discounted_returns, policy.alpha),
         "eval/discounted_return": jnp.mean(discounted_returns),
     }
-    # A single budget knows only the mean.
-    return (
-        scores | {"eval/predicted_cvar": policy.predicted_cvar} if policy.grid.size > 1 else scores
-    )
+    if policy.grid.size > 1:  # A single budget knows only the mean.
+        scores["eval/predicted_cvar"] = policy.predicted_cvar
+    return scores
 
 
 class BudgetExplorer(Policy):

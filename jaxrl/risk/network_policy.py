@@ -65,9 +65,8 @@ class NetworkCVaRPolicy(CVaRPolicy):
 
         def resample(weights: jax.Array) -> jax.Array:
             rows = self.unit * weights.reshape(*weights.shape[:-1], -1, grid.size)
-            return (
-                jax.lax.collapse(self.grid.interpolate(rows, positions) - offset, -2) / moved.unit
-            )
+            resampled = self.grid.interpolate(rows, positions) - offset
+            return jax.lax.collapse(resampled, -2) / moved.unit
 
         output = jax.tree.map(resample, self.params["output"])
         output["bias"] = output["bias"].at[: grid.size].add(offset / moved.unit)

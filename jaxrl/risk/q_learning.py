@@ -15,18 +15,13 @@ from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.record import Record
+from jaxrl.risk import value_iteration
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner
 from jaxrl.risk.mdp import TabularMDP, check_tabular, follows_tables
 from jaxrl.risk.objective import redistributed_reward
 from jaxrl.risk.outcomes import reachable_states
 from jaxrl.risk.policies import TabularCVaRPolicy
-from jaxrl.risk.value_iteration import (
-    check_solvable,
-    check_table_fits,
-    default_grid_size,
-    solve_table,
-)
 from jaxrl.rl import collector
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.evaluation import EpisodeResult
@@ -77,16 +72,17 @@ class CVaRQ(CVaRLearner):
 
     def check(self, problem: Any) -> None:
         check_tabular(problem, "CVaRQ")
-        check_table_fits(problem, size := self.grid_size_on(problem), _BYTES_PER_ENTRY)
+        size = self.grid_size_on(problem)
+        value_iteration.check_table_fits(problem, size, _BYTES_PER_ENTRY)
         if self.eval_diagnostics:
             try:
-                check_solvable(problem, size)
+                value_iteration.check_solvable(problem, size)
             except ConfigError as error:
                 raise ConfigError(f"{error} eval_diagnostics=False needs less.") from None
 
     def grid_size_on(self, problem: TabularMDP) -> int:
         """The budgets that it uses for an MDP."""
-        return self.grid_size or default_grid_size(StaticProblem(problem))
+        return self.grid_size or value_iteration.default_grid_size(StaticProblem(problem))
 
     def init(self, key: jax.Array, problem: TabularMDP) -> CVaRQState:
         size = self.grid_size_on(problem)
@@ -216,4 +212,4 @@ def _read(array: jax.Array, index: Any) -> jax.Array:
 def _fixed_point(problem: StaticProblem, grid_size: int) -> np.ndarray:
     """Solved once, while the evaluation is being traced."""
     with jax.core.eval_context():
-        return solve_table(problem.problem, grid_size).q_values.astype(np.float32)
+        return value_iteration.solve_table(problem.problem, grid_size).q_values.astype(np.float32)

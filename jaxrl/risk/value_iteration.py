@@ -317,9 +317,8 @@ def _expected_rewards(
         # What is only float64's own error would part actions that tie, and is allowed for anyway.
         is_real = ~outcome.terminated & (wrong_way > _FLOAT64_ERROR / 10 * budgets[-1])
         charge = gamma * wrong_way * is_real
-        return redistributed_reward(outcome.rewards, budgets) + (
-            charge if grid.outward else -charge
-        )
+        plain = redistributed_reward(outcome.rewards, budgets)
+        return plain + (charge if grid.outward else -charge)
 
     return _expectation(reward, outcomes, grid)
 

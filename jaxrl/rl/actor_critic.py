@@ -89,10 +89,8 @@ class OffPolicyActorCritic(OffPolicy):
         self, key: jax.Array, observation: Any, action_size: int, count: int = 2, outputs: int = 1
     ) -> Critics:
         """`count` untrained critics, each with so many `outputs`."""
-        normalizer, optimizer = (
-            self.normalizer(observation, self.critic_keys),
-            self.make_optimizer(),
-        )
+        normalizer = self.normalizer(observation, self.critic_keys)
+        optimizer = self.make_optimizer()
         return Critics.create(
             key, self.critic, normalizer, observation, action_size, optimizer, count, outputs
         )

@@ -288,10 +288,7 @@ def _with_next_start(env: Environment, slot: EnvSlot) -> EnvSlot:
 
 def _draw_if_any(needs_start: jax.Array, env: Environment, slot: EnvSlot) -> EnvSlot:
     ran_out = any_in_batch(needs_start & ~slot.has_next_start)
-    drawn: EnvSlot = jax.lax.cond(
-        ran_out, functools.partial(_with_next_start, env), lambda x: x, slot
-    )
-    return drawn
+    return jax.lax.cond(ran_out, functools.partial(_with_next_start, env), lambda x: x, slot)
 
 
 def _restart_if(ended: jax.Array, env: Environment, policy: Policy, slot: EnvSlot) -> EnvSlot:

@@ -1,7 +1,7 @@
 """Critics: a state value, and action values with slowly following targets."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jaxrl.nn import networks
 from jaxrl.nn.networks import Network, Params
 from jaxrl.nn.normalizer import Moments, ObservationNormalizer
 from jaxrl.nn.optimizer import Optimizer
+
+Online = TypeVar("Online", bound=Any)
 
 
 class Critic(Record):
@@ -45,9 +47,8 @@ class Critic(Record):
 
     def value(self, observation: Any) -> jax.Array:
         """The value of one raw observation, in the units of the reward."""
-        return self.target_moments.denormalize(
-            self.standardized_value(self.normalizer(observation))
-        )
+        standardized = self.standardized_value(self.normalizer(observation))
+        return self.target_moments.denormalize(standardized)
 
 
 class ActionValues(Record):
@@ -71,12 +72,26 @@ class ActionValues(Record):
         return jnp.stack([apply(index, inputs, actions) for index in range(len(self.params))])
 
 
-class Critics(Record):
-    """Action-value networks in training, with their targets and their optimiser."""
+class WithTargets(Generic[Online], Record):
+    """Networks in training, with their slowly following targets and their optimiser."""
 
-    online: ActionValues
-    target_params: tuple[Params, ...]
+    online: Online
+    target_params: Params
     optimizer_state: Any
+
+    @property
+    def target(self) -> Online:
+        """The target networks."""
+        return self.online.replace(params=self.target_params)
+
+    def track(self, polyak_rate: Any) -> Self:
+        """Moves the targets towards the online networks."""
+        moved = optax.incremental_update(self.online.params, self.target_params, polyak_rate)
+        return self.replace(target_params=moved)
+
+
+class Critics(WithTargets[ActionValues]):
+    """Action-value networks in training, with their targets and their optimiser."""
 
     @classmethod
     def create(
@@ -97,16 +112,6 @@ class Critics(Record):
         )
         online = ActionValues(network=network, params=params, normalizer=normalizer)
         return cls(online=online, target_params=params, optimizer_state=optimizer.init(params))
-
-    @property
-    def target(self) -> ActionValues:
-        """The target networks."""
-        return self.online.replace(params=self.target_params)
-
-    def track(self, polyak_rate: Any) -> Self:
-        """Moves the targets towards the online networks."""
-        moved = optax.incremental_update(self.online.params, self.target_params, polyak_rate)
-        return self.replace(target_params=moved)
 
 
 def _join(inputs: Any, action: jax.Array) -> dict[str, Any]:

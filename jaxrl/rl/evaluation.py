@@ -96,8 +96,7 @@ def evaluate(
         _score(keys[first : first + at_once], static_env, policy, deterministic, gamma)
         for first in range(0, episodes, at_once)
     ]
-    scores = jax.tree.map(lambda *values: np.concatenate(values), *parts)
-    played = EpisodeResult(trace=(), **{x: scores.pop(x) for x in _OUTCOMES if x in scores})
+    played, scores = jax.tree.map(lambda *values: np.concatenate(values), *parts)
     if played.nonfinite.any():
         played = jax.tree.map(np.array, _with_failures_at_worst(played, env, gamma))
     return Evaluation(**scores, **{name: getattr(played, name) for name in _OUTCOMES})
@@ -178,7 +177,7 @@ def _has_smoothness(env: Environment) -> bool:
 @functools.partial(jax.jit, static_argnames=("env", "deterministic"))
 def _score(
     keys: jax.Array, env: StaticProblem, policy: Policy, deterministic: bool, gamma: Any
-) -> dict[str, jax.Array]:
+) -> tuple[EpisodeResult, dict[str, jax.Array]]:
     is_scored = _has_smoothness(env.problem)
 
     def record(transition: Transition) -> Any:
@@ -186,10 +185,7 @@ def _score(
 
     play_one = functools.partial(_play_one, env.problem, policy, deterministic, record, gamma)
     played = jax.vmap(play_one)(keys)
-    scores = {"returns": played.returns, "lengths": played.lengths, "nonfinite": played.nonfinite}
-    if gamma is not None:
-        scores["discounted_returns"] = played.discounted_returns
-    return scores | chatter(played.trace, played.valid_steps) if is_scored else scores
+    return played.replace(trace=()), chatter(played.trace, played.valid_steps) if is_scored else {}
 
 
 def _with_failures_at_worst(played: EpisodeResult, env: Environment, gamma: Any) -> EpisodeResult:

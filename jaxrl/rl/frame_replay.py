@@ -97,8 +97,7 @@ class FrameReplay(Record):
         frames = self.frames
         kept = jnp.minimum(frames.size, frames.capacity - spare_frames(*self.shown.shape))
         oldest = frames.rows["step"][(frames.cursor - kept) % frames.capacity]
-        size: jax.Array = (self.steps.cursor - oldest) % self.steps.capacity
-        return size
+        return (self.steps.cursor - oldest) % self.steps.capacity
 
     def add(self, rows: Any, valid: jax.Array, ended: jax.Array) -> Self:
         """Stores the valid rows of a rollout with the axes [time, slot]."""

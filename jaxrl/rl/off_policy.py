@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxrl.core import trees
 from jaxrl.core.config import option
 from jaxrl.core.environment import Environment
+from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
 from jaxrl.core.random_streams import fast_keys
@@ -18,7 +19,7 @@ from jaxrl.rl import collector
 from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation
 from jaxrl.rl.collector import EnvSlot, Transition
 from jaxrl.rl.experience import Experience, Minibatch
-from jaxrl.rl.replay import MAX_REPLAY_SIZE, Replay, check_capacity
+from jaxrl.rl.replay import MAX_REPLAY_SIZE, Replay
 from jaxrl.rl.updates import UpdateReport, repeat_update
 
 
@@ -136,8 +137,7 @@ class OffPolicyLoop(abc.ABC):
 
     def sample(self, key: jax.Array, replay: Any, size: int) -> Experience:
         """Rows of what `store` kept."""
-        rows: Experience = replay.sample(key, size)
-        return rows
+        return replay.sample(key, size)
 
     def update_keys(self, key: jax.Array) -> jax.Array:
         """A row for each update. Its first key draws the minibatch, and `update` gets its last."""
@@ -179,7 +179,12 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
         return Replay.create(example, self.replay_size)
 
     def validate(self) -> None:
-        check_capacity(self.replay_size, self.num_envs, self.unroll_length)
+        rollout = self.num_envs * self.unroll_length
+        if self.replay_size < rollout:  # A rollout is added at once, so it must fit.
+            raise ConfigError(
+                f"replay_size={self.replay_size} must hold an iteration's num_envs * unroll_length "
+                f"= {self.num_envs} * {self.unroll_length} = {rollout} steps."
+            )
 
     @property
     def warmup_iterations(self) -> int:
@@ -199,5 +204,4 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
         return OffPolicyLoop.run_updates(self.scheduled(iteration), key, state, iteration)
 
     def policy(self, state: Any) -> Policy:
-        actor: Policy = state.learner.actor
-        return actor
+        return state.learner.actor

@@ -5,25 +5,19 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxrl.core.config import option, planned
 from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import Record
-from jaxrl.nn.networks import MLP, Network, Params
+from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import falling_share
+from jaxrl.rl.critics import WithTargets
 from jaxrl.rl.off_policy import OffPolicy
 from jaxrl.rl.updates import Loss, UpdateReport
 
 
-class QNetworks(Record):
-    """What the updates of Q-learning change."""
-
-    online: Any
-    """The greedy policy, which has Q's `params` and `normalizer`."""
-    target_params: Params
-    optimizer_state: Any
+class QNetworks(WithTargets[Any]):
+    """What updates change. `online` is the greedy policy, with Q's `params` and `normalizer`."""
 
     @classmethod
     def create(cls, online: Any, optimizer: Optimizer) -> Self:
@@ -35,11 +29,6 @@ class QNetworks(Record):
     def actor(self) -> Any:
         """The online network acts."""
         return self.online
-
-    @property
-    def target(self) -> Any:
-        """The target network."""
-        return self.online.replace(params=self.target_params)
 
     def inputs(self, observations: Any) -> tuple[Any, Any]:
         """A batch of observations as Q takes them, once as the actor and once as the critic."""
@@ -53,11 +42,6 @@ class QNetworks(Record):
         values = {name: jnp.where(skipped, jnp.nan, value) for name, value in values.items()}
         report = UpdateReport(values=values, skipped=skipped)
         return self.replace(online=online, optimizer_state=state), report
-
-    def track(self, polyak_rate: Any) -> Self:
-        """Moves the target towards the online network."""
-        moved = optax.incremental_update(self.online.params, self.target_params, polyak_rate)
-        return self.replace(target_params=moved)
 
 
 class QLearning(OffPolicy):

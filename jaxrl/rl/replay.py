@@ -5,21 +5,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.hardware import computed_once
 from jaxrl.core.record import Record
 
 # Half the range of an index, so that adding a rollout to the cursor cannot overflow.
 MAX_REPLAY_SIZE = 2**30
-
-
-def check_capacity(replay_size: int, num_envs: int, unroll_length: int) -> None:
-    """A rollout is added at once, so it must fit."""
-    if replay_size < num_envs * unroll_length:
-        raise ConfigError(
-            f"replay_size={replay_size} must hold an iteration's num_envs * unroll_length "
-            f"= {num_envs} * {unroll_length} = {num_envs * unroll_length} steps."
-        )
 
 
 class Replay(Record):

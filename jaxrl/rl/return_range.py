@@ -101,10 +101,9 @@ def horizon_of(gamma: Any, episode_length: int) -> jax.Array:
 
 def changed_if(is_due: jax.Array, change: Any, tree: trees.Tree) -> trees.Tree:
     """`change(tree)` where it is due. It is seldom due, and then costs a batch of runs nothing."""
-    changed: trees.Tree = jax.lax.cond(
+    return jax.lax.cond(
         any_in_batch(is_due), lambda: trees.select(is_due, change(tree), tree), lambda: tree
     )
-    return changed
 
 
 def clipping_bias(excess: jax.Array, discounts: jax.Array) -> jax.Array:

@@ -56,12 +56,8 @@ def repeat_update(
         learner, report = jitted(index, learner, ends_period)
         values = ravel_pytree(report.values)[0].astype(jnp.float32)
         finite = jnp.isfinite(values)
-        return (
-            learner,
-            totals + jnp.where(finite, values, 0),
-            weights + finite,
-            skipped + report.skipped,
-        )
+        totals += jnp.where(finite, values, 0)
+        return learner, totals, weights + finite, skipped + report.skipped
 
     def whole_period(number: jax.Array, carry: Any) -> Any:
         first = number * period
@@ -95,12 +91,9 @@ def update_if(is_due: jax.Array | bool, update: Any, learner: Any) -> tuple[Any,
     names = update.eval_shape(learner)[1].values
     values = {name: jnp.full((), jnp.nan, value.dtype) for name, value in names.items()}
     nothing = UpdateReport(values=values, skipped=jnp.array(False))
-    result: tuple[Any, UpdateReport]
     if isinstance(is_due, bool):
-        result = update(learner) if is_due else (learner, nothing)
-    else:
-        result = jax.lax.cond(is_due, update, lambda x: (x, nothing), learner)
-    return result
+        return update(learner) if is_due else (learner, nothing)
+    return jax.lax.cond(is_due, update, lambda x: (x, nothing), learner)
 
 
 def _count_to(stop: int, body: Callable[[jax.Array, Any], Any], start: Any) -> Any:

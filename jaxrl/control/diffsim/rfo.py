@@ -1,6 +1,5 @@
 """Reparameterization flow policy optimisation (Zhong et al., 2026). Partly a reconstruction."""
 
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -86,11 +85,8 @@ class RFO(ShortHorizon):
         recent = recent.add(current, jnp.ones_like(current.decided))
         uniform = current.replace(chunk=uniform_chunks(target_key, current.chunk.shape))
         return recent, {
-            "past": (self.past_weight, functools.partial(matching_loss, past_key, recent.rows)),
-            "uniform": (
-                self.uniform_weight,
-                functools.partial(matching_loss, uniform_key, uniform),
-            ),
+            "past": (self.past_weight, lambda x: matching_loss(past_key, recent.rows, x)),
+            "uniform": (self.uniform_weight, lambda x: matching_loss(uniform_key, uniform, x)),
         }
 
 

@@ -170,8 +170,7 @@ class ShortHorizon(OnPolicyOptions):
         return 2 * super().evaluation_cost(problem)
 
     def policy(self, state: ShortHorizonState) -> Policy:
-        actor: Policy = state.actor
-        return actor
+        return state.actor
 
 
 def window_loss(
@@ -185,9 +184,8 @@ def window_loss(
     slots, rollout, metrics = collector.collect(key, env, actor, slots, method.unroll_length)
     next_values = ensemble.mean_values(state.target_critics, rollout.next_observation)
     objective = window_objective(**rollout.outcomes(), next_values=next_values, gamma=method.gamma)
-    return -objective, Window(
-        slots=slots, rollout=rollout, next_values=next_values, metrics=metrics
-    )
+    window = Window(slots=slots, rollout=rollout, next_values=next_values, metrics=metrics)
+    return -objective, window
 
 
 def update_actor(
@@ -232,10 +230,8 @@ def update_critics(
 ) -> tuple[ShortHorizonState, UpdateReport]:
     """Regresses each critic on the targets, and moves the target critics after them."""
     critics, optimizer = state.critics, method.critic_optimizer()
-    inputs, targets = (
-        critics.normalizer(steps.observation),
-        critics.target_moments.normalize(targets),
-    )
+    inputs = critics.normalizer(steps.observation)
+    targets = critics.target_moments.normalize(targets)
     (critics, optimizer_state), reports = run_epochs(
         key,
         functools.partial(ensemble.regress, optimizer),

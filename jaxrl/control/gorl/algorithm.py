@@ -8,14 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.control.actor_critic.sac import SAC
-from jaxrl.control.gorl import latent_learners
-from jaxrl.control.gorl.decoders import (
-    ActionDecoder,
-    DecodedPair,
-    FrozenDecoder,
-    init_decoder,
-    refit,
-)
+from jaxrl.control.gorl import decoders, latent_learners
+from jaxrl.control.gorl.decoders import ActionDecoder, DecodedPair, FrozenDecoder
 from jaxrl.control.gorl.latent_learners import LatentPolicy
 from jaxrl.control.ppo.algorithm import PPO
 from jaxrl.core import host_waits, trees
@@ -143,9 +137,10 @@ class GoRL(Algorithm):
         action = jnp.zeros(problem.action_space.size, jnp.float32)
         pair = DecodedPair(observation=observation, latent=action, decoded=action)
         normalizer = ObservationNormalizer.create(observation, self.learner.actor_keys, True)
+        learner, decoder_key = self.learner.init(key, problem), jax.random.fold_in(key, _OWN_KEY)
         return GoRLState(
-            learner=self.learner.init(key, problem),
-            decoder=init_decoder(self.decoder, jax.random.fold_in(key, _OWN_KEY), normalizer, pair),
+            learner=learner,
+            decoder=decoders.init_decoder(self.decoder, decoder_key, normalizer, pair),
             pairs=Replay.create(pair, self.refit_iterations * self.steps_per_iteration),
         )
 
@@ -154,12 +149,9 @@ class GoRL(Algorithm):
     ) -> tuple[GoRLState, Metrics]:
         rollout_key, learner_key = jax.random.split(key)
         stage, age = position_in_schedule(self, iteration)
+        policy = self.policy(state)
         slots, rollout, rollout_metrics = collector.collect(
-            rollout_key,
-            problem,
-            self.policy(state),
-            state.learner.slots,
-            self.learner.unroll_length,
+            rollout_key, problem, policy, state.learner.slots, self.learner.unroll_length
         )
 
         def learn(learner: Any) -> tuple[Any, Metrics]:
@@ -214,7 +206,7 @@ def refit_and_reset(
 ) -> tuple[GoRLState, Metrics]:
     """Moves the policy's behaviour into the decoder, and starts the learner on top of that."""
     refit_key, reset_key = jax.random.split(key)
-    decoder, metrics = refit(
+    decoder, metrics = decoders.refit(
         gorl.decoder, refit_key, state.decoder, state.pairs, fixed_prior=gorl.fixed_prior
     )
     learner = latent_learners.begin_stage(
@@ -236,7 +228,6 @@ def _run_if(
     # A loop of one turn or none updates buffers in place, where `cond` would copy them.
     start = state, trees.zeros_like(tallied.eval_shape(state)[1])
     with host_waits.usual_turns(1):
-        end: tuple[Any, Tallies] = jax.lax.fori_loop(
+        return jax.lax.fori_loop(
             jnp.int32(0), is_due.astype(jnp.int32), lambda _, carry: tallied(carry[0]), start
         )
-    return end

@@ -6,13 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.control.flows.paths import (
-    draw_noise_and_time,
-    flow_matching_loss,
-    init_timed,
-    sample_flow,
-    timed_field,
-)
+from jaxrl.control.flows import paths
 from jaxrl.control.gorl.diffusion import denoising_loss, sample_ddim
 from jaxrl.core.batching import any_in_batch
 from jaxrl.core.config import option
@@ -75,28 +69,27 @@ class FrozenDecoder(Record):
             return jnp.where(self.fitted, self.sample(self.normalizer(observation), latent), latent)
 
         # A network cannot stand in for the identity: under DDIM, a zero one scales its input.
-        decoded: jax.Array = jax.lax.cond(any_in_batch(self.fitted), decode, lambda: latent)
-        return decoded
+        return jax.lax.cond(any_in_batch(self.fitted), decode, lambda: latent)
 
     def sample(self, inputs: Any, latent: jax.Array) -> jax.Array:
         """What the network makes of one latent at one normalised observation."""
         if self.kind == "gaussian":
             gaussian = self._gaussian(inputs)
             return gaussian.mean + jnp.exp(gaussian.log_std) * latent
-        field = timed_field(self.network, self.params, inputs)
+        field = paths.timed_field(self.network, self.params, inputs)
         if self.kind == "diffusion":
             return sample_ddim(field, latent, steps=self.sampling_steps)
-        return sample_flow(field, latent, steps=self.sampling_steps)[0]
+        return paths.sample_flow(field, latent, steps=self.sampling_steps)[0]
 
     def loss(self, inputs: Any, decoded: jax.Array, noise: jax.Array, t: jax.Array) -> jax.Array:
         """The loss of one pair, for one draw of noise and of a time in [0, 1)."""
         if self.kind == "gaussian":
             return -self._gaussian(inputs).log_prob(decoded) / len(decoded)
-        field = timed_field(self.network, self.params, inputs)
+        field = paths.timed_field(self.network, self.params, inputs)
         if self.kind == "diffusion":
             steps = self.sampling_steps
             return denoising_loss(field, sample=decoded, noise=noise, t=t, steps=steps)
-        return flow_matching_loss(field, sample=decoded, noise=noise, t=t)
+        return paths.flow_matching_loss(field, sample=decoded, noise=noise, t=t)
 
     def _gaussian(self, inputs: Any) -> Gaussian:
         mean, log_std = jnp.split(networks.apply_with_output(self.network, self.params, inputs), 2)
@@ -111,7 +104,7 @@ def init_decoder(
     if options.kind == "gaussian":
         params = networks.init_with_output(options.network, key, inputs, 2 * size, gain=0.0)
     else:
-        params = init_timed(key, options.network, inputs, size, gain=0.0)
+        params = paths.init_timed(key, options.network, inputs, size, gain=0.0)
     return FrozenDecoder(
         network=options.network,
         params=params,
@@ -135,7 +128,8 @@ def refit(
     stored = jnp.arange(pairs.capacity) < pairs.size
     normalizer = decoder.normalizer.emptied().update(pairs.rows.observation, stored)
     if not options.warm_start:
-        decoder = init_decoder(options, init_key, normalizer, jax.tree.map(_first, pairs.rows))
+        example = jax.tree.map(lambda x: x[0], pairs.rows)
+        decoder = init_decoder(options, init_key, normalizer, example)
     decoder = decoder.replace(normalizer=normalizer, fitted=jnp.array(True))
     optimizer = options.make_optimizer()
 
@@ -160,13 +154,9 @@ def _batch_loss(
     decoder: FrozenDecoder,
 ) -> Loss:
     draws = 1 if options.kind == "gaussian" else options.noise_draws
-    noise, t = draw_noise_and_time(key, (draws, *batch.latent.shape))
+    noise, t = paths.draw_noise_and_time(key, (draws, *batch.latent.shape))
     if not fixed_prior:
         noise = jnp.broadcast_to(batch.latent, noise.shape)
     data = decoder.normalizer(batch.observation), batch.decoded
     loss = jax.vmap(jax.vmap(decoder.loss), (None, None, 0, 0))(*data, noise, t).mean()
     return loss, {"loss/decoder": loss}
-
-
-def _first(rows: jax.Array) -> jax.Array:
-    return rows[0]

@@ -120,9 +120,8 @@ class PixelPolicy(Policy):
         observation = jnp.asarray(observation)
         batch = self.batch_shape(observation)
         rows = observation.reshape(-1, *observation.shape[len(batch) :])
-        return self.encoder(jax.vmap(as_image, (None, 0))(self.normalizer, rows)).reshape(
-            *batch, -1
-        )
+        images = jax.vmap(as_image, (None, 0))(self.normalizer, rows)
+        return self.encoder(images).reshape(*batch, -1)
 
 
 def camera_of(env: Any) -> str:

@@ -40,9 +40,8 @@ class RecurrentActor(Actor):
 
     def unroll(self, carry: Any, inputs: Any, ended: jax.Array) -> jax.Array:
         """The features of [sequence, time] normalised observations."""
-        encoded = jax.vmap(jax.vmap(lambda x: self.encoder.apply(self.params["encoder"], x)))(
-            inputs
-        )
+        encode = jax.vmap(jax.vmap(lambda x: self.encoder.apply(self.params["encoder"], x)))
+        encoded = encode(inputs)
         recalled = self.memory.unroll(self.params["memory"], carry, encoded, ended)
         return jnp.concatenate([encoded, recalled], axis=-1)
 

@@ -63,17 +63,14 @@ class PAVE(CriticRegularizer):
 
     def penalty(self, key: jax.Array, q: QFunction, batch: Minibatch) -> Loss:
         noise_key, probe_key = jax.random.split(key)
-        losses = jax.vmap(
-            lambda row: pave_losses(q, **row, margin=self.curvature_margin),
-        )(
-            {
-                "state": batch.critic_inputs,
-                "action": batch.action,
-                "next_state": batch.next_critic_inputs,
-                "perturbed_state": trees.add_noise(noise_key, batch.critic_inputs, self.noise_std),
-                "probe": jax.random.rademacher(probe_key, batch.action.shape, batch.action.dtype),
-            }
-        )
+        rows = {
+            "state": batch.critic_inputs,
+            "action": batch.action,
+            "next_state": batch.next_critic_inputs,
+            "perturbed_state": trees.add_noise(noise_key, batch.critic_inputs, self.noise_std),
+            "probe": jax.random.rademacher(probe_key, batch.action.shape, batch.action.dtype),
+        }
+        losses = jax.vmap(lambda row: pave_losses(q, **row, margin=self.curvature_margin))(rows)
         terms = {name: loss.mean() for name, loss in losses.items()}
         total = (
             self.mixed_partial_weight * terms["mixed_partial"]
