@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.environment import TimeStep
+from jaxrl.core import TimeStep, trees
 
 Step = Callable[[jax.Array, Any, jax.Array], tuple[Any, TimeStep]]
 

@@ -9,11 +9,8 @@ from typing import Any, Literal
 
 import jax
 
-from jaxrl.core import warning_log
+from jaxrl.core import Config, ConfigError, Environment, checked, override, warning_log
 from jaxrl.core.behaviour.fingerprints import look_at
-from jaxrl.core.config import Config, checked, override
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import BUILT_IN, MADE_WITH, SHARED_IDENTITY, Problem, with_options
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.physics.dynamics import Dynamics

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.config import Config
-from jaxrl.core.errors import unknown_name
+from jaxrl.core import Config, unknown_name
 from jaxrl.core.family import DEFAULT, Family, family_names, find_family
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.tasks.catalog import mujoco_names

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxrl.core.config import Config, describe, option
+from jaxrl.core import Config, describe, option
 from jaxrl.risk.mdp import TabularMDP
 
 _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))

@@ -14,11 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import schedules, trees
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import find_option, list_options, override
-from jaxrl.core.environment import Environment, TimeStep
-from jaxrl.core.errors import ConfigError, DivergedError
+from jaxrl.core import Algorithm, ConfigError, Environment, TimeStep, override, schedules, trees
+from jaxrl.core.config import find_option, list_options
+from jaxrl.core.errors import DivergedError
 from jaxrl.core.metrics import to_numbers
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.compile.batch import Batch

@@ -3,9 +3,7 @@
 import importlib
 from typing import Any, cast
 
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Environment, checked
 
 # Each has a module `LIBRARY_tasks` here, with `load(name, options)` and `adapt(env, options)`.
 _PACKAGES = {"playground": "mujoco_playground", "brax": "brax", "gymnax": "gymnax"}

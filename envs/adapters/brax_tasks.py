@@ -4,7 +4,7 @@ from typing import Any
 
 import brax.envs
 
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import ConfigError, unknown_name
 from jaxrl.envs.adapters import mjx_tasks
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 
 
 def cast_like(tree: Any, first: Any, task: str) -> Any:

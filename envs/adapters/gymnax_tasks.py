@@ -10,10 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import environment, spaces
 
-from jaxrl.core import trees
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Box, Discrete, Environment, TimeStep
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import (
+    Box,
+    ConfigError,
+    Discrete,
+    Environment,
+    TimeStep,
+    checked,
+    trees,
+    unknown_name,
+)
 from jaxrl.envs.adapters.casting import cast_like
 
 

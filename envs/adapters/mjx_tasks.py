@@ -9,12 +9,8 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.core import trees
+from jaxrl.core import Box, ConfigError, Environment, Record, TimeStep, checked, trees
 from jaxrl.core.behaviour.hashing import Table
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Box, Environment, TimeStep
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.physics import agreement, definition, mjx_contacts, models

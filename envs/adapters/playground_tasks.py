@@ -4,8 +4,7 @@ from typing import Any
 
 from mujoco_playground import registry
 
-from jaxrl.core import trees
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import ConfigError, trees, unknown_name
 from jaxrl.envs.adapters import mjx_tasks
 
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import checked, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked, option
 from jaxrl.envs.games.built_in import BuiltInGame, gamma_option, horizon_option
 from jaxrl.mean_field.game import Aggregate, Outcomes
 from jaxrl.mean_field.soundness import describe_probabilities, is_distribution

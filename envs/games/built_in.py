@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.mean_field.game import MeanFieldGame
 
 _OWN_MODULES = __name__.rpartition(".")[0]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.envs.games.built_in import BuiltInGame, gamma_option, horizon_option
 from jaxrl.mean_field.game import Aggregate, Outcomes
 

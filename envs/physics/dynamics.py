@@ -9,8 +9,7 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, option
 
 FACTORS = "factors"
 """The field of a simulation's state that holds its three factors, if any is random."""

@@ -5,8 +5,7 @@ from typing import Protocol
 import jax
 import mujoco
 
-from jaxrl.core import warning_log
-from jaxrl.core.errors import unknown_name
+from jaxrl.core import unknown_name, warning_log
 from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import EngineOptions, Fields
 

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.core import trees, warning_log
+from jaxrl.core import Box, ConfigError, Environment, Record, TimeStep, trees, warning_log
 from jaxrl.core.behaviour.traces import Traceable
-from jaxrl.core.environment import Box, Environment, TimeStep, check_reversible
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
+from jaxrl.core.environment import check_reversible
 from jaxrl.envs.physics import agreement, definition, models
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.engine import Engine, candidates, make_engine

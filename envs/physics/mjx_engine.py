@@ -7,7 +7,7 @@ import jax
 import mujoco
 from mujoco import mjx
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.envs.physics import mjx_contacts, mjx_corrections
 from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
 from jaxrl.envs.physics.mjx_gradients import differentiable

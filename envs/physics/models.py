@@ -8,8 +8,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from jaxrl.core.environment import Box
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Box, ConfigError
 from jaxrl.core.files import PathLike
 
 # The engines keep no state between calls, and these features need more than we pass in.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from jaxrl.core import ConfigError, unknown_name
 from jaxrl.core.environment import abstract_key
-from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields
 from jaxrl.envs.physics.task import MujocoTask
 

@@ -8,7 +8,7 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl.core.errors import unknown_name
+from jaxrl.core import unknown_name
 from jaxrl.envs.physics.dynamics import FACTORS
 
 Fields = dict[str, jax.Array]

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import mujoco
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.core.files import PathLike
 from jaxrl.envs.physics.state import Physics
 

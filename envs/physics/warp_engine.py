@@ -12,8 +12,8 @@ import warp as wp
 from jax.scipy.spatial.transform import Rotation
 from mujoco.mjx.third_party import mujoco_warp as mjw
 
+from jaxrl.core import ConfigError
 from jaxrl.core.batching import unbatched
-from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_calls, warp_corrections, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.models import without_pgs

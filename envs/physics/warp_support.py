@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 
 
 def obstacle(device: Any) -> str | None:

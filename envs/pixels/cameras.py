@@ -8,7 +8,7 @@ import mujoco
 import numpy as np
 from mujoco import mjtCamLight
 
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import ConfigError, unknown_name
 from jaxrl.envs.physics.state import Fields
 
 BODY_FIELDS = ("xpos", "xmat", "subtree_com")

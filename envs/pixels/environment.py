@@ -7,13 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core import Config, ConfigError, Environment, Record, TimeStep, describe, option
 from jaxrl.core.batching import one_by_one_on_cpu
 from jaxrl.core.behaviour.traces import Traceable
-from jaxrl.core.config import Config, describe, option
-from jaxrl.core.environment import Environment, TimeStep
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import MADE_WITH
-from jaxrl.core.record import Record
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.environment import MujocoEnv, MujocoState

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.core import host_waits, trees
-from jaxrl.core.record import Record
+from jaxrl.core import Record, host_waits, trees
 from jaxrl.envs.physics.engine import make_engine
 from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, default_fields
 from jaxrl.envs.pixels import cameras, lighting, scene

@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.envs.physics.pairs import shape_name
 from jaxrl.envs.pixels.shapes import PLANE, SHAPES
 

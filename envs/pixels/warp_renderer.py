@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import mujoco
 
+from jaxrl.core import ConfigError
 from jaxrl.core.batching import unbatched
-from jaxrl.core.errors import ConfigError
 from jaxrl.envs.physics import warp_support
 from jaxrl.envs.physics.state import POSE_FIELDS, Fields
 from jaxrl.envs.pixels import cameras, scene

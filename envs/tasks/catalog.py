@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Environment
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.cue_recall import CueRecall

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.environment import Box, Discrete, Environment, TimeStep
-from jaxrl.core.record import Record
+from jaxrl.core import Box, Discrete, Environment, Record, TimeStep
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 
 

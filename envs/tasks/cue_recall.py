@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.environment import Discrete, Environment, TimeStep
-from jaxrl.core.record import Record
+from jaxrl.core import Discrete, Environment, Record, TimeStep
 
 _SYMBOLS = 4
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.environment import Box, Environment, TimeStep
-from jaxrl.core.record import Record
+from jaxrl.core import Box, Environment, Record, TimeStep
 from jaxrl.envs.tasks.sketch import ACCENT, FAINT, INK, Sketch
 
 GOALS = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0], [0.0, -1.0]])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 
 INK, ACCENT, FAINT = "#0072b2", "#d55e00", "#bbbbbb"
 # Pillow does not smooth edges, so the sketch is drawn larger and then shrunk.

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from jaxrl.core.config import Config, describe, option
+from jaxrl.core import Config, describe, option
 from jaxrl.llm import TextTask
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.packs import MAX_PACK_SIZE, PackedTask, deal

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option
 from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextEnvironment, TextTask, Turn
 from jaxrl.llm.tasks.environment import followed_by

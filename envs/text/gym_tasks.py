@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import ConfigError, option, unknown_name
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextTask
 from jaxrl.llm.models.source import extra, parse_object

@@ -6,8 +6,7 @@ import random
 import string
 from typing import Any, Literal
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option
 from jaxrl.envs.text.factory import TextTaskFactory, is_held_out, make_example
 from jaxrl.llm import TextTask
 from jaxrl.llm.tasks.examples import Example

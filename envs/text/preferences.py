@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.envs.text import replies
 from jaxrl.envs.text.factory import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask

@@ -7,8 +7,7 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option
 from jaxrl.envs.text import replies
 from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextTask

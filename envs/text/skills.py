@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.envs.text.factory import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask
 from jaxrl.llm.methods.self_rewarding.judge import TERSE_TEMPLATE

@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.envs.text.puzzles import Puzzle, Puzzles
 
 _CELLS, _BLANK = 16, "."

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-from jaxrl.core import user_code
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option, user_code
 from jaxrl.data.tables import field_name, read_rows
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextEnvironment, TextTask

@@ -5,7 +5,7 @@ from typing import Any
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core.config import override
+from jaxrl.core import override
 from jaxrl.experiments.benchmarks.products import iteration_flops
 from jaxrl.experiments.benchmarks.rounds import Rounds
 from jaxrl.experiments.benchmarks.workers import peak_memory, reply, serve

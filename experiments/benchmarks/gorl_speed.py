@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxrl import envs
 from jaxrl.control import ActionDecoder
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import describe
+from jaxrl.core import Algorithm, describe
 from jaxrl.experiments.benchmarks import Options
 from jaxrl.experiments.benchmarks.rates import rate_cell, ratio_cell
 from jaxrl.experiments.benchmarks.rounds import Rounds, seconds_of

@@ -12,8 +12,8 @@ import numpy as np
 from mujoco.batch import Batch
 
 from jaxrl import envs
-from jaxrl.core import hardware
-from jaxrl.core.config import describe, list_options
+from jaxrl.core import describe, hardware
+from jaxrl.core.config import list_options
 from jaxrl.experiments.benchmarks import products
 from jaxrl.experiments.benchmarks.rates import format_rate
 from jaxrl.experiments.benchmarks.rounds import time_in_turns

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core.errors import JaxrlError
+from jaxrl.core import JaxrlError
 from jaxrl.experiments.benchmarks import Options
 from jaxrl.experiments.benchmarks.peers import peer_command, refuse_tpu
 from jaxrl.experiments.benchmarks.rates import ratio_cell

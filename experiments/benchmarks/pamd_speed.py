@@ -12,10 +12,8 @@ import numpy as np
 
 from jaxrl import envs
 from jaxrl.control import PixelSAC
-from jaxrl.core import trees
-from jaxrl.core.config import describe
+from jaxrl.core import JaxrlError, describe, trees
 from jaxrl.core.environment import check_environment
-from jaxrl.core.errors import JaxrlError
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.envs.tasks.catalog import mujoco_names
 from jaxrl.experiments.benchmarks import Options

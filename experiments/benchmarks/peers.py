@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import mujoco
 
-from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core import ConfigError, JaxrlError
 from jaxrl.core.files import cache_home
 
 RELEASE = "050213e"

@@ -8,8 +8,7 @@ import jax
 
 from jaxrl import envs
 from jaxrl.control import PPO
-from jaxrl.core.config import override
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, override
 from jaxrl.core.files import format_bytes
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.tasks.catalog import playground_names

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, hardware
 from jaxrl.core.problem import StaticProblem
 from jaxrl.experiments.benchmarks.rounds import Job, repeating
 from jaxrl.runner.compile.program import compile_program

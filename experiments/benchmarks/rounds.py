@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.plan.sweep import Sweep
 from jaxrl.runner.run.batch_trainer import BatchTrainer

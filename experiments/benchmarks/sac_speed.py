@@ -8,7 +8,7 @@ import mujoco
 
 from jaxrl import envs
 from jaxrl.control import SAC
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.benchmarks import Options, limit, peers, update_costs
 from jaxrl.experiments.benchmarks.rates import rate_cell, ratio_cell

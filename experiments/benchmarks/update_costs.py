@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.control import MFPO, PAVE, SAC, TD3
-from jaxrl.core.config import describe
-from jaxrl.core.environment import Box, Environment, TimeStep
+from jaxrl.core import Box, Environment, TimeStep, describe
 from jaxrl.experiments.benchmarks.products import iteration_flops, product_jobs, product_size
 from jaxrl.experiments.benchmarks.rounds import Rounds, time_in_turns
 from jaxrl.experiments.comparison.tables import Row, table_of

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core import ConfigError, JaxrlError
 
 REPLY = "reply "
 

@@ -13,7 +13,7 @@ import jax
 from absl import flags
 
 import jaxrl
-from jaxrl.core.errors import ConfigError, JaxrlError, unknown_name
+from jaxrl.core import ConfigError, JaxrlError, unknown_name
 from jaxrl.core.files import DISK_IS_FULL
 from jaxrl.runner.compile import disk_cache
 

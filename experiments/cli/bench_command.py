@@ -9,8 +9,7 @@ from pathlib import Path
 from absl import flags
 
 from jaxrl import envs
-from jaxrl.core import files, hardware
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import ConfigError, files, hardware, unknown_name
 from jaxrl.experiments.benchmarks import BENCHMARKS, Options
 from jaxrl.experiments.comparison.results import write
 from jaxrl.storage.paths import check_output

@@ -7,8 +7,7 @@ import re
 import jax
 from absl import flags
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core import ConfigError, JaxrlError, checked
 
 # JAX's own 100 s would keep the directory locked for that long after a process has died.
 _SECONDS_TO_MISS_A_PROCESS = 30

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from absl import flags
 
 import jaxrl
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
 from jaxrl.experiments.cli import compilation_cache, saved_runs

@@ -7,8 +7,7 @@ from typing import Any
 from absl import flags
 
 from jaxrl import llm
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.llm.generation.text import read_request, reply_limit
 from jaxrl.llm.models.checkpoint import read_architecture, read_model

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from absl import flags
 
 from jaxrl import envs
-from jaxrl.core import user_code
-from jaxrl.core.config import Config, Option, describe, list_options
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, describe, user_code
+from jaxrl.core.config import Option, list_options
 from jaxrl.core.family import family_names, find_family
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.engine import ENGINE_NAMES

@@ -8,8 +8,8 @@ import typing
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from jaxrl.core.config import Config, find_option
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import Config, ConfigError, unknown_name
+from jaxrl.core.config import find_option
 from jaxrl.core.problem import TASK_PREFIX
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxrl.core import files, hardware
-from jaxrl.core.errors import ConfigError, StorageError, unknown_name
+from jaxrl.core import ConfigError, StorageError, files, hardware, unknown_name
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.cli import compilation_cache
 from jaxrl.experiments.comparison.conditions import SCALES, Options, tasks_of

@@ -9,13 +9,11 @@ from absl import flags
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import user_code
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, ConfigError, user_code
 from jaxrl.core.behaviour import comparison, fingerprints
 from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.differences import differences
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.family import family_of
 from jaxrl.core.problem import MADE_WITH, as_stored, task_options
 from jaxrl.core.record import find_type

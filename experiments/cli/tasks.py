@@ -3,10 +3,8 @@
 from typing import Any
 
 from jaxrl import envs
-from jaxrl.core import user_code
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import Config, list_options
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Algorithm, Config, ConfigError, user_code
+from jaxrl.core.config import list_options
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.registry import default_options

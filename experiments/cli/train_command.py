@@ -10,9 +10,7 @@ from absl import flags
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import user_code
-from jaxrl.core.config import checked, override
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked, override, user_code
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.envs.physics.engine import resolve_engine

@@ -7,8 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.record import Record
+from jaxrl.core import Algorithm, Record
 
 SCALES = ("smoke", "cpu", "paper")
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.core.config import describe as describe_config
-from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core import ConfigError, JaxrlError, describe as describe_config
 from jaxrl.envs.registry import default_options
 from jaxrl.envs.text.factory import Generated
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare

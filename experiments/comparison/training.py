@@ -15,9 +15,8 @@ import jax
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import archive, hardware
-from jaxrl.core.errors import DivergedError, JaxrlError
-from jaxrl.core.record import Record
+from jaxrl.core import JaxrlError, Record, archive, hardware
+from jaxrl.core.errors import DivergedError
 from jaxrl.experiments.comparison.conditions import Condition, Options
 from jaxrl.runner.interrupts import deferred_interrupts
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from jaxrl import envs
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.errors import ConfigError, unknown_name
+from jaxrl.core import Algorithm, ConfigError, unknown_name
 from jaxrl.core.family import family_of
 from jaxrl.core.hardware import platform
 from jaxrl.envs import adapters

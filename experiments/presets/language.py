@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm
 from jaxrl.experiments.presets.method import Method, Preset, Target
 from jaxrl.llm.models.checkpoint import read_architecture
 from jaxrl.llm.models.source import Source

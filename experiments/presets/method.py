@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrl import envs
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import Config
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Algorithm, Config, ConfigError
 
 OTHER_TASK = "other"
 """In every table of presets, whatever is not built in."""

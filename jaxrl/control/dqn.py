@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.config import option
-from jaxrl.core.environment import Discrete, Environment
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import ConfigError, Decision, Discrete, Environment, Policy, option
 from jaxrl.nn import networks
 from jaxrl.rl.actors import NetworkPolicy
 from jaxrl.rl.algorithm import check_observed

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import files
-from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core import ConfigError, StorageError, files
 
 MAX_BYTES = 1_000_000_000
 

@@ -2,13 +2,10 @@
 
 import lazy_loader
 
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import Config, option, planned
+from jaxrl.core import Algorithm, Config, Decision, Faults, Mean, Record, option, planned, static
 from jaxrl.core.environment import check_continuous, check_environment
 from jaxrl.core.family import EvalRequest, Family, Scores, SnapshotFigure, register_family
-from jaxrl.core.metrics import Faults, Mean, Snapshot
-from jaxrl.core.policy import Decision
-from jaxrl.core.record import Record, static
+from jaxrl.core.metrics import Snapshot
 from jaxrl.nn.distributions import Categorical, Gaussian
 from jaxrl.nn.networks import apply_with_output, init_with_output
 from jaxrl.nn.normalizer import Moments, ObservationNormalizer

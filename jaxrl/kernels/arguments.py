@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.kernels.preconditioner import Squash
 from jaxrl.kernels.sequences import Preconditioning, Sequences
 

@@ -10,7 +10,7 @@ With F, Z and D from `Decay`, the incoming state S, and * for an elementwise pro
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.kernels.backend import Backend, add_to_last_row, grid
 from jaxrl.kernels.decay import Decay, across_middle, halves
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.kernels.backend import Backend, grid
 
 

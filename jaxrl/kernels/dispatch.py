@@ -6,9 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked, hardware
 from jaxrl.kernels import chunkwise, recurrent
 from jaxrl.kernels.backend import Backend
 from jaxrl.kernels.sequences import Outcome, Sequences

@@ -7,9 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Record, checked
 from jaxrl.kernels import arguments
 from jaxrl.kernels.convolution import convolve
 from jaxrl.kernels.dispatch import Implementation

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, static
 from jaxrl.kernels.backend import Backend, Tiles, add_to_last_row
 from jaxrl.kernels.decay import Decay
 

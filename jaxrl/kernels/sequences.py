@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, static
 from jaxrl.kernels.preconditioner import Squash
 
 

@@ -2,9 +2,8 @@
 
 from typing import NoReturn
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Policy
 from jaxrl.core.family import EvalRequest, Family, Scores
-from jaxrl.core.policy import Policy
 from jaxrl.llm.tasks.task import TextTask
 
 

@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import describe
-from jaxrl.core.environment import Discrete, Environment, TimeStep
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Discrete, Environment, TimeStep, describe
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import MeanFieldGame, as_arrays
 from jaxrl.mean_field.noise import only_path

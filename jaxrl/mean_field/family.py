@@ -4,10 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Policy, checked
 from jaxrl.core.family import EvalRequest, Family, Scores, SnapshotFigure
-from jaxrl.core.policy import Policy
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.policies import PopulationPolicy
 from jaxrl.mean_field.scoring import MAX_PATHS, evaluate

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
+from jaxrl.core import Record, trees
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame, aggregate_of
 from jaxrl.mean_field.policies import PopulationPolicy

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core import Config, ConfigError, Record, describe
 from jaxrl.core.behaviour.reach import digest_of_value
 from jaxrl.core.behaviour.traces import Traceable
-from jaxrl.core.config import Config, describe
 from jaxrl.core.environment import abstract_key
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import public_data
-from jaxrl.core.record import Record, type_name
+from jaxrl.core.record import type_name
 
 Outcomes = Any
 """The index of one state, or a pair of equally long vectors: indices and their probabilities."""

@@ -6,10 +6,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Metrics, summed
-from jaxrl.core.policy import Decision
-from jaxrl.core.record import Record
+from jaxrl.core import Decision, Metrics, Record, option
+from jaxrl.core.metrics import summed
 from jaxrl.core.trees import merge_leading_axes
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView

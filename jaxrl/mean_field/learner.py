@@ -6,10 +6,8 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import option, planned
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean, Metrics, Snapshot
+from jaxrl.core import Algorithm, ConfigError, Mean, Metrics, option, planned
+from jaxrl.core.metrics import Snapshot
 from jaxrl.mean_field import kernel, networks, noise
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.policies import PopulationNetwork, PopulationPolicy

@@ -6,12 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxrl.core import ConfigError, Decision, Metrics, Policy, option, static
 from jaxrl.core.batching import map_in_pieces
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import static
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.flow import sampled_flow

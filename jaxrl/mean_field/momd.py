@@ -5,12 +5,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option, planned
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics, summed
-from jaxrl.core.policy import Decision
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Decision, Metrics, Record, option, planned, trees
+from jaxrl.core.metrics import summed
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.agent_view import IndexedView
 from jaxrl.mean_field.game import MeanFieldGame

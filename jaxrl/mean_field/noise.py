@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.mean_field.game import MeanFieldGame, as_arrays
 
 MAX_ENUMERATED = 256

@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import static
+from jaxrl.core import ConfigError, Decision, Policy, static
 from jaxrl.mean_field import networks
 from jaxrl.nn.distributions import Categorical
 from jaxrl.nn.networks import Params

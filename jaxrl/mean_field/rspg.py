@@ -5,11 +5,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
+from jaxrl.core import Metrics, Record, option, trees
 from jaxrl.core.batching import map_in_pieces
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.record import Record
 from jaxrl.mean_field import networks
 from jaxrl.mean_field.flow import exact_flow
 from jaxrl.mean_field.game import MeanFieldGame

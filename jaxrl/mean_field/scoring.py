@@ -6,12 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core import ConfigError, Record, checked
 from jaxrl.core.batching import map_in_pieces
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import MAX_SEED
-from jaxrl.core.record import Record
 from jaxrl.core.trees import Tree
 from jaxrl.mean_field.arguments import as_path, as_policy
 from jaxrl.mean_field.flow import Flow, exact_flow, sampled_flow

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import Flow
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame

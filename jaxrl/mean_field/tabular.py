@@ -5,10 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.core import ConfigError, Faults, Metrics, option, trees
 from jaxrl.mean_field.flow import Flow, exact_flow
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.learner import GameAlgorithm

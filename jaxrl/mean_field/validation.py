@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.core.problem import StaticProblem
 from jaxrl.mean_field import kernel, soundness
 from jaxrl.mean_field.flow import exact_flow

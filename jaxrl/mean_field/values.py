@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.mean_field import kernel
 from jaxrl.mean_field.flow import Flow, discounts
 from jaxrl.mean_field.game import Aggregate, MeanFieldGame

@@ -7,9 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, hardware, option
 from jaxrl.nn.networks import Network, Params
 
 

@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core import Record
 from jaxrl.core.random_streams import normal
-from jaxrl.core.record import Record
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 

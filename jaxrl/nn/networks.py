@@ -10,8 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
-from jaxrl.core.config import Config, option
+from jaxrl.core import Config, hardware, option
 
 Activation = Literal["tanh", "relu", "silu", "elu", "gelu"]
 Params = Any

@@ -6,9 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.errors import ConfigError, unknown_name
-from jaxrl.core.record import Record, static
+from jaxrl.core import ConfigError, Record, static, trees, unknown_name
 
 _MIN_VARIANCE = 1e-8
 # An input that has been constant so far must not swamp the network when it first moves.

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.core import hardware, trees
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, hardware, static, trees
 from jaxrl.nn.networks import Params
 from jaxrl.nn.user_optimizers import UserOptimizer, UserSchedule
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.config import Config, Planned, checked, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, checked, option
+from jaxrl.core.config import Planned
 from jaxrl.nn.optimizer import WITH_WEIGHT_DECAY, Optimizer, OptimizerName
 from jaxrl.nn.user_optimizers import UserOptimizer, UserSchedule, is_transformation
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl.core import ConfigError, describe
 from jaxrl.core.behaviour.introspection import enclosed_values
 from jaxrl.core.behaviour.reach import digest_of_value
-from jaxrl.core.config import Described, describe
-from jaxrl.core.errors import ConfigError
+from jaxrl.core.config import Described
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import files, trees
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Policy, files, trees
 from jaxrl.core.family import family_of
-from jaxrl.core.policy import Policy
 from jaxrl.storage.paths import check_output
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
-from jaxrl.core.errors import JaxrlError
+from jaxrl.core import JaxrlError
 from jaxrl.core.family import SnapshotFigure
 from jaxrl.reporting import notes
 from jaxrl.reporting.comparison import Comparison, left_out

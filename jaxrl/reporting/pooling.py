@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxrl.core.errors import unknown_name
+from jaxrl.core import unknown_name
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.score_ranges import Range
 from jaxrl.reporting.groups import Group, by_task, group_runs, split_by

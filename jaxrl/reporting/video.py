@@ -11,12 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core import files
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError, no_picture
+from jaxrl.core import ConfigError, Environment, Policy, checked, files
+from jaxrl.core.errors import no_picture
 from jaxrl.core.family import family_of
-from jaxrl.core.policy import Policy
 from jaxrl.core.problem import Problem
 
 MAX_SIZE, MAX_SECONDS = 2048, 600

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, static
 from jaxrl.risk.objective import negative_part
 
 MAX_GRID_SIZE = 1_000_001

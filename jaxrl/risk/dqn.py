@@ -7,14 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
-from jaxrl.core.config import option, planned
-from jaxrl.core.environment import Box, Environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Box, ConfigError, Environment, Metrics, Record, option, planned, trees
 from jaxrl.core.extrema import is_largest
-from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.nn.networks import init_with_output
 from jaxrl.risk import grid_checks
 from jaxrl.risk.budgets import InterpolatedBudgetGrid

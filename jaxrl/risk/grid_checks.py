@@ -7,8 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import Metrics, Record
 from jaxrl.risk.network_policy import NetworkCVaRPolicy
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.experience import Experience

@@ -9,14 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import host_waits, trees
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import checked, option
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import (
+    Algorithm,
+    ConfigError,
+    Decision,
+    Environment,
+    Metrics,
+    Policy,
+    checked,
+    host_waits,
+    option,
+    trees,
+)
 from jaxrl.core.family import EvalRequest, Scores
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Decision, Policy
 from jaxrl.risk.objective import cvar
 from jaxrl.risk.policies import BudgetCarry, CVaRPolicy
 from jaxrl.rl import evaluation

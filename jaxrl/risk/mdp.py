@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Discrete, Environment, TimeStep
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Discrete, Environment, TimeStep, checked
 from jaxrl.risk import outcomes as tables, toy_text
 from jaxrl.risk.outcomes import TabularOutcomes
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.environment import Box
-from jaxrl.core.record import static
+from jaxrl.core import Box, static
 from jaxrl.nn.networks import Network, Params, apply_with_output
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.risk.budgets import InterpolatedBudgetGrid

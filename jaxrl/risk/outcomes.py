@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Record, checked
 
 # Enough for rows that were normalised in float32.
 _SUM_TOLERANCE = 1e-5

@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.environment import Box, Discrete
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import Record, static
+from jaxrl.core import Box, ConfigError, Decision, Discrete, Policy, Record, static
 from jaxrl.risk.objective import checked_alpha, cvar_by_budget, greedy_action
 
 

@@ -8,13 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.environment import Discrete
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import ConfigError, Discrete, Metrics, Record, option, trees
 from jaxrl.core.problem import StaticProblem
-from jaxrl.core.record import Record
 from jaxrl.risk import value_iteration
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid
 from jaxrl.risk.learner import BudgetExplorer, CVaRLearner

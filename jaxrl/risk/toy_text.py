@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 
 _FAITHFUL_WRAPPERS = {
     *("Wrapper", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),

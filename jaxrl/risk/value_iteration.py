@@ -11,11 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import hardware
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Record, checked, hardware
 from jaxrl.core.problem import StaticProblem
-from jaxrl.core.record import Record
 from jaxrl.risk.budgets import MAX_GRID_SIZE, RoundedBudgetGrid, symmetric_budgets
 from jaxrl.risk.mdp import TabularMDP, check_tabular, follows_tables
 from jaxrl.risk.objective import checked_alpha, cvar_by_budget, redistributed_reward

@@ -6,12 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Environment, check_continuous
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import Record
+from jaxrl.core import Box, ConfigError, Decision, Environment, Metrics, Policy, Record, option
+from jaxrl.core.environment import check_continuous
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.rl import evaluation

@@ -5,10 +5,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.environment import Box, Discrete
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import Box, Decision, Discrete, Policy, static
 from jaxrl.core.random_streams import normal
-from jaxrl.core.record import static
 from jaxrl.nn import networks
 from jaxrl.nn.distributions import Categorical, Gaussian
 from jaxrl.nn.networks import Network, Params

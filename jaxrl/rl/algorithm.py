@@ -6,12 +6,8 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrl.core import trees
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import option
-from jaxrl.core.environment import Environment, abstract_key, check_environment
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core import Algorithm, Environment, Metrics, Policy, option, trees
+from jaxrl.core.environment import abstract_key, check_environment
 from jaxrl.nn.normalizer import ObservationNormalizer, select_keys
 from jaxrl.nn.optimizer_options import ScheduleOptions
 from jaxrl.rl import collector

@@ -8,13 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import host_waits, trees
+from jaxrl.core import Environment, Faults, Mean, Metrics, Policy, Record, host_waits, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.environment import Environment, abstract_key
-from jaxrl.core.metrics import Faults, Mean, Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core.environment import abstract_key
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 
 # A reset this short becomes a few kernels, which take a GPU no longer than a wait does.
 _OPERATIONS_OF_A_CHEAP_RESET = 150

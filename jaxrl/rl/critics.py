@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.nn import networks
 from jaxrl.nn.networks import Network, Params
 from jaxrl.nn.normalizer import Moments, ObservationNormalizer

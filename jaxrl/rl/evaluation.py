@@ -9,16 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import host_waits, trees
+from jaxrl.core import (
+    Box,
+    ConfigError,
+    Environment,
+    Faults,
+    Metrics,
+    Policy,
+    Record,
+    checked,
+    describe,
+    host_waits,
+    trees,
+)
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import checked, describe
-from jaxrl.core.environment import Box, Environment, check_environment
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core.environment import check_environment
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import MAX_SEED, Stream, stream_key
-from jaxrl.core.record import Record
 from jaxrl.rl.collector import Episode, Transition, begin_episode, interact
 from jaxrl.rl.smoothness import MAX_SCORED_STEPS, action_change, smoothness_score
 

@@ -5,8 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.environment import Box, Discrete
-from jaxrl.core.record import Record, static
+from jaxrl.core import Box, Discrete, Record, static
 from jaxrl.rl.collector import Transition
 
 

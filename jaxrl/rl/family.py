@@ -1,8 +1,7 @@
 """Control: an `Environment`, scored by the return of whole episodes."""
 
-from jaxrl.core.environment import Environment
+from jaxrl.core import Environment, Policy
 from jaxrl.core.family import EvalRequest, Family, Scores
-from jaxrl.core.policy import Policy
 from jaxrl.rl.evaluation import check_policy_fits, evaluate, unfold_episode
 
 

@@ -6,12 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import checked
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Environment, Record, checked, static, trees
 from jaxrl.core.problem import StaticProblem
-from jaxrl.core.record import Record, static
 from jaxrl.rl.replay import Replay
 
 

@@ -6,14 +6,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core import ConfigError, Environment, Metrics, Policy, Record, option, trees
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
 from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation

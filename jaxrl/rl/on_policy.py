@@ -7,10 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.environment import Environment
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import ConfigError, Environment, Metrics, option
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.rl import collector
 from jaxrl.rl.algorithm import RolloutAlgorithm, check_observed

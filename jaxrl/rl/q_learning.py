@@ -6,8 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option, planned
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import Decision, Policy, option, planned
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import falling_share

@@ -5,8 +5,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core import Record
 from jaxrl.core.hardware import computed_once
-from jaxrl.core.record import Record
 
 # Half the range of an index, so that adding a rollout to the cursor cannot overflow.
 MAX_REPLAY_SIZE = 2**30

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, Record, option, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import option
-from jaxrl.core.record import Record
 from jaxrl.rl.collector import Transition
 
 ENDS = ("min_value", "max_value")

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 
 # Beyond this, the square of a step's index overflows.
 MAX_SCORED_STEPS = 2**16

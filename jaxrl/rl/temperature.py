@@ -6,8 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.record import Record
+from jaxrl.core import Record, option
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import OptimizerOptions
 from jaxrl.rl.updates import UpdateReport

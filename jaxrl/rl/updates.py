@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxrl.core import host_waits, trees
-from jaxrl.core.metrics import Faults, Mean, Metrics, finite_mean
-from jaxrl.core.record import Record
+from jaxrl.core import Faults, Mean, Metrics, Record, host_waits, trees
+from jaxrl.core.metrics import finite_mean
 
 Loss = tuple[jax.Array, dict[str, jax.Array]]
 """What an optimiser descends, and the values to log."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.errors import ConfigError, JaxrlError, StorageError
+from jaxrl.core import ConfigError, JaxrlError, StorageError
 from jaxrl.runner.interrupts import exiting_on_sigterm
 
 _POLL_SECONDS = 0.1

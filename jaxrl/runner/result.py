@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.core.files import PathLike
 from jaxrl.storage.result import SweepResult, read_result
 

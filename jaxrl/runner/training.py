@@ -5,10 +5,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl.core import warning_log
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError, DivergedError
+from jaxrl.core import Algorithm, ConfigError, checked, warning_log
+from jaxrl.core.errors import DivergedError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
 from jaxrl.runner.compile.capacity import Capacity

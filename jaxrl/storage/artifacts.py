@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import archive, files
-from jaxrl.core.errors import StorageError
-from jaxrl.core.policy import Policy
+from jaxrl.core import Policy, StorageError, archive, files
 from jaxrl.storage.paths import DIVERGED_FOLDER, model_path, policy_path, snapshots_path
 from jaxrl.storage.progress import Progress
 from jaxrl.storage.result import Snapshots

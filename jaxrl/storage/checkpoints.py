@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import files, trees, warning_log
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError, files, trees, warning_log
 from jaxrl.storage import checksums, migrations
 from jaxrl.storage.progress import Progress
 

@@ -5,8 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import files
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError, files
 from jaxrl.storage import migrations
 from jaxrl.storage.paths import CONFIG_FILE, SUMMARY_FILE
 

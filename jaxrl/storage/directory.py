@@ -9,8 +9,7 @@ from typing import Any, Self
 
 import filelock
 
-from jaxrl.core import files
-from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core import ConfigError, StorageError, files
 from jaxrl.storage import checksums
 from jaxrl.storage.artifacts import Artifacts
 from jaxrl.storage.checkpoints import Checkpoints

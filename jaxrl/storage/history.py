@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError
 from jaxrl.storage import manifest
 from jaxrl.storage.directory import RunDirectory
 from jaxrl.storage.paths import CONFIG_FILE, METRICS_FILE, OUR_NAMES

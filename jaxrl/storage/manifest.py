@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import files
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError, files
 from jaxrl.storage import checksums, migrations
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.paths import METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE

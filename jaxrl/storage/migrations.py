@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxrl.core import Config, describe
 from jaxrl.core.archive import earlier_values
 from jaxrl.core.behaviour.comparison import SECTION
-from jaxrl.core.config import Config, describe
 from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.problem import as_stored, public_data
 from jaxrl.core.record import find_type

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError
 
 CONFIG_FILE, SUMMARY_FILE = "config.json", "summary.json"
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"

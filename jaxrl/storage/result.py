@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core import archive, files
-from jaxrl.core.errors import ConfigError, StorageError, unknown_name
+from jaxrl.core import ConfigError, Policy, Record, StorageError, archive, files, unknown_name
 from jaxrl.core.files import PathLike
-from jaxrl.core.policy import Policy, load_policy
+from jaxrl.core.policy import load_policy
 from jaxrl.core.problem import as_stored
-from jaxrl.core.record import Record
 from jaxrl.storage import checksums, manifest, migrations
 from jaxrl.storage.paths import (
     CONFIG_FILE,

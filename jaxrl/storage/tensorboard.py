@@ -4,8 +4,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxrl.core import files
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, files
 from jaxrl.storage.manifest import by_run
 from jaxrl.storage.progress import ROW_LABELS, Row
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxrl import llm
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.experiments.comparison import summaries
 from jaxrl.experiments.comparison.conditions import Condition, compare
 from jaxrl.experiments.comparison.study import Study, course

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxrl import llm
-from jaxrl.core.config import option
+from jaxrl.core import option
 from jaxrl.envs.text.preferences import Knapsack
 from jaxrl.experiments.comparison import scores, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.presets.accelerator import least_steps, replaying
 from jaxrl.experiments.presets.method import OTHER_TASK, Method, Preset, Target
 from jaxrl.experiments.presets.off_policy import value_support

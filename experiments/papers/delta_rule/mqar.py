@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.config import Config
-from jaxrl.core.record import Record
+from jaxrl.core import Config, Record
 from jaxrl.kernels import DeltaBlock, DeltaLayer
 from jaxrl.kernels.layers import Rule
 

@@ -11,8 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxrl.core import config, files
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError, config, files
 from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe

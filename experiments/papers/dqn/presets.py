@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl.control import DQN
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.presets.accelerator import least_steps, replaying
 from jaxrl.experiments.presets.method import Method, Preset, Target
 from jaxrl.nn.networks import MLP

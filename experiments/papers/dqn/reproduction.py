@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.experiments.comparison import cells, panels
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe

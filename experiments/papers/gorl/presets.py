@@ -4,7 +4,7 @@ from fractions import Fraction
 from typing import Any
 
 from jaxrl.control import PPO, SAC, ActionDecoder, GoRL
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.papers.ppo.presets import ppo
 from jaxrl.experiments.papers.sac.presets import sac
 from jaxrl.experiments.presets.method import Method, Preset, Target

@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxrl.control import PPO, ActionDecoder, GoRL
-from jaxrl.core.config import override
-from jaxrl.core.policy import Policy
+from jaxrl.core import Policy, override
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare

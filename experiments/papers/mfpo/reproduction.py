@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 import jaxrl
 from jaxrl import envs
 from jaxrl.control import MFPO, SAC, TD3
-from jaxrl.core.config import override
-from jaxrl.core.policy import Policy
+from jaxrl.core import Policy, override
 from jaxrl.core.random_streams import Stream, fast_keys, stream_key
 from jaxrl.envs.tasks.points import GOALS
 from jaxrl.experiments.comparison import cells, panels, scores

@@ -15,9 +15,8 @@ from jaxrl import envs
 from jaxrl.control import PAMD, MLPDistance
 from jaxrl.control.pixels.distances import Distance
 from jaxrl.control.pixels.encoder import Encoder, Projection
-from jaxrl.core.config import Config, describe
+from jaxrl.core import Config, Record, describe
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.envs.pixels.environment import PixelEnv
 from jaxrl.nn.convolutions import ConvNet, as_channels
 from jaxrl.runner.compile.xla_options import compiled, compiler_options

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl.control import DBC, PAMD, MICo, PixelSAC, SimSR
-from jaxrl.core.config import override
+from jaxrl.core import override
 from jaxrl.envs import MujocoTask, Pixels
 from jaxrl.envs.factory import call_factory
 from jaxrl.envs.tasks.catalog import check_has_camera, playground_names

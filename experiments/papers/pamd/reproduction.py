@@ -7,9 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxrl.control import DBC, MLPDistance
-from jaxrl.core import config, files
-from jaxrl.core.config import override
-from jaxrl.core.errors import StorageError
+from jaxrl.core import StorageError, config, files, override
 from jaxrl.envs import Pixels
 from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare

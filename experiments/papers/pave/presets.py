@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl.control import CAPS, PAVE
-from jaxrl.core.config import override
+from jaxrl.core import override
 from jaxrl.experiments.papers.sac.presets import sac
 from jaxrl.experiments.papers.td3.presets import td3
 from jaxrl.experiments.presets.method import Method, Preset, Target

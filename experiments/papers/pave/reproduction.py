@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxrl.control import SAC, TD3
-from jaxrl.core.config import override
+from jaxrl.core import override
 from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.results import Described, describe

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl.control import PPO
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.presets.accelerator import least_steps
 from jaxrl.experiments.presets.method import OTHER_TASK, Method, Preset, Target
 from jaxrl.nn.networks import MLP

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl.control import RFO, SHAC
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.presets.method import Method, Preset, Target
 from jaxrl.experiments.presets.off_policy import check_continuous
 from jaxrl.nn.networks import MLP, LayerNormMLP

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core.environment import Box
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import Box, Decision, Policy
 from jaxrl.envs.tasks.points import FAR_HILL
 from jaxrl.experiments.comparison import cells, panels, scores
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare

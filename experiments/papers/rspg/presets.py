@@ -3,8 +3,7 @@
 from typing import Any
 
 from jaxrl import envs, mean_field
-from jaxrl.core.config import planned
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, planned
 from jaxrl.experiments.presets.method import Method, Preset, Target
 from jaxrl.mean_field.learner import GameAlgorithm, NetworkLearner
 

@@ -1,7 +1,7 @@
 """TMS's settings. A large teacher has half of any budget."""
 
 from jaxrl import llm
-from jaxrl.core.config import planned
+from jaxrl.core import planned
 from jaxrl.experiments.presets.language import trainer
 
 tms = trainer(

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl import llm
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import Metrics, option
 from jaxrl.experiments.comparison import cells, summaries
 from jaxrl.experiments.comparison.conditions import compare
 from jaxrl.experiments.comparison.study import Study, course

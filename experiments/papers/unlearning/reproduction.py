@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jaxrl import llm
-from jaxrl.core.config import override
+from jaxrl.core import override
 from jaxrl.experiments.comparison import scores, summaries
 from jaxrl.experiments.comparison.conditions import Condition, Options, compare
 from jaxrl.experiments.comparison.study import POSITIONAL, Study, at_scale, course, trained_models

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.control.actor_critic.regularizers import QFunction
-from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.core import Mean, Metrics
 
 
 def geometry_metrics(

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 
 from jaxrl.control.actor_critic.critic_geometry import geometry_metrics
 from jaxrl.control.actor_critic.regularizers import ActorRegularizer, CriticRegularizer
-from jaxrl.core import extrema
-from jaxrl.core.config import option
+from jaxrl.core import Metrics, extrema, option
 from jaxrl.core.environment import abstract_key
-from jaxrl.core.metrics import Metrics
 from jaxrl.rl.actor_critic import ActorCritic, OffPolicyActorCritic
 from jaxrl.rl.algorithm import blank_observation
 from jaxrl.rl.critics import ActionValues

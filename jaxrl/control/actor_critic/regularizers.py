@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrl.core.config import Config
+from jaxrl.core import Config
 from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.updates import Loss
 

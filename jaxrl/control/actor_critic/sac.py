@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 
 from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.core.environment import Box
+from jaxrl.core import Box
 from jaxrl.rl.actor_critic import ActorCritic
 from jaxrl.rl.actors import Actor
 from jaxrl.rl.experience import Minibatch

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box
+from jaxrl.core import Box, option
 from jaxrl.core.random_streams import normal
 from jaxrl.nn.networks import Params
 from jaxrl.rl.actor_critic import ActorCritic

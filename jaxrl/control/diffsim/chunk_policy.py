@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.control.flows.paths import Field, sample_flow, timed_field
-from jaxrl.core.environment import Box
-from jaxrl.core.policy import Decision
-from jaxrl.core.record import static
+from jaxrl.core import Box, Decision, static
 from jaxrl.rl.actors import NetworkPolicy
 
 

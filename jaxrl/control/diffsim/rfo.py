@@ -8,11 +8,8 @@ import jax.numpy as jnp
 from jaxrl.control.diffsim.chunk_policy import ChunkPolicy
 from jaxrl.control.diffsim.short_horizon import Regularizers, ShortHorizon
 from jaxrl.control.flows.paths import draw_noise_and_time, flow_matching_loss, init_timed
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Box, ConfigError, Record, option
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.nn.networks import LayerNormMLP, Network
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.collector import Transition

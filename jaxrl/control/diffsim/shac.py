@@ -5,8 +5,7 @@ from typing import Any, ClassVar
 import jax
 
 from jaxrl.control.diffsim.short_horizon import ShortHorizon
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box
+from jaxrl.core import Box, option
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.actors import Actor
 

@@ -11,13 +11,9 @@ import optax
 
 from jaxrl.control.diffsim import ensemble
 from jaxrl.control.diffsim.window_returns import lambda_returns, window_objective
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Environment, check_continuous
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core import Box, Environment, Metrics, Policy, Record, option, trees
+from jaxrl.core.environment import check_continuous
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record
 from jaxrl.nn.networks import LayerNormMLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.nn.optimizer import Optimizer

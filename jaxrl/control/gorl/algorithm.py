@@ -12,13 +12,19 @@ from jaxrl.control.gorl import decoders, latent_learners
 from jaxrl.control.gorl.decoders import ActionDecoder, DecodedPair, FrozenDecoder
 from jaxrl.control.gorl.latent_learners import LatentPolicy
 from jaxrl.control.ppo.algorithm import PPO
-from jaxrl.core import host_waits, trees
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import option, planned
-from jaxrl.core.environment import Environment, check_continuous
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics, Tallies, add_tallies, as_tallies
-from jaxrl.core.record import Record
+from jaxrl.core import (
+    Algorithm,
+    ConfigError,
+    Environment,
+    Metrics,
+    Record,
+    host_waits,
+    option,
+    planned,
+    trees,
+)
+from jaxrl.core.environment import check_continuous
+from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl import collector
 from jaxrl.rl.algorithm import blank_observation, check_observed

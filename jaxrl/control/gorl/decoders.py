@@ -8,12 +8,9 @@ import jax.numpy as jnp
 
 from jaxrl.control.flows import paths
 from jaxrl.control.gorl.diffusion import denoising_loss, sample_ddim
+from jaxrl.core import ConfigError, Metrics, Record, option, static
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
 from jaxrl.core.random_streams import fast_keys
-from jaxrl.core.record import Record, static
 from jaxrl.nn import networks
 from jaxrl.nn.distributions import Gaussian
 from jaxrl.nn.networks import MLP, Network, Params

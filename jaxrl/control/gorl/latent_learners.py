@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from jaxrl.control.actor_critic.sac import SAC
 from jaxrl.control.gorl.decoders import FrozenDecoder
 from jaxrl.control.ppo.algorithm import PPO
-from jaxrl.core import trees
-from jaxrl.core.environment import Box, Environment
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import Box, Decision, Environment, Metrics, Policy, trees
 from jaxrl.nn.distributions import Gaussian
 from jaxrl.nn.networks import Params
 from jaxrl.rl.actors import Actor

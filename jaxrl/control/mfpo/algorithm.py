@@ -10,9 +10,7 @@ from jaxrl.control.mfpo import updates, value_support
 from jaxrl.control.mfpo.flow_policy import BestOfPolicy, DivergenceNetwork, FlowActor, init_field
 from jaxrl.control.mfpo.options import MFPOOptions
 from jaxrl.control.mfpo.updates import MFPOLearner
-from jaxrl.core.environment import Box, Environment
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.policy import Policy
+from jaxrl.core import Box, Environment, Metrics, Policy
 from jaxrl.rl import evaluation, return_range
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.experience import Minibatch

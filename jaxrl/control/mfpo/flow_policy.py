@@ -8,10 +8,8 @@ import jax.numpy as jnp
 
 from jaxrl.control.flows.paths import Field, sample_flow
 from jaxrl.control.mfpo.categorical_values import expected_value
-from jaxrl.core.environment import Box
-from jaxrl.core.policy import Decision, Policy
+from jaxrl.core import Box, Decision, Policy, Record, static
 from jaxrl.core.random_streams import fast_key, normal
-from jaxrl.core.record import Record, static
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.rl.actors import NetworkPolicy

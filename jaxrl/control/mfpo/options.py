@@ -4,9 +4,8 @@ from typing import Literal
 
 import jax
 
-from jaxrl.core.config import option
-from jaxrl.core.environment import Environment, check_environment
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Environment, option
+from jaxrl.core.environment import check_environment
 from jaxrl.nn.networks import LayerNormMLP, Network
 from jaxrl.nn.normalizer import select_keys
 from jaxrl.rl.actor_critic import OffPolicyActorCritic

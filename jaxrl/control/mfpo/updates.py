@@ -12,9 +12,9 @@ from jaxrl.control.mfpo.boltzmann import blended_velocity, gaussian_proposal, po
 from jaxrl.control.mfpo.categorical_values import expected_value, soft_target
 from jaxrl.control.mfpo.flow_policy import CategoricalValues, DivergenceNetwork, FlowActor
 from jaxrl.control.mfpo.options import MFPOOptions
+from jaxrl.core import Record
 from jaxrl.core.batching import map_in_pieces
 from jaxrl.core.random_streams import normal
-from jaxrl.core.record import Record
 from jaxrl.rl.actor_critic import ActorCritic
 from jaxrl.rl.critics import ActionValues
 from jaxrl.rl.experience import Minibatch

@@ -9,9 +9,7 @@ from jaxrl.control.mfpo import updates
 from jaxrl.control.mfpo.categorical_values import resample_logits
 from jaxrl.control.mfpo.options import MFPOOptions
 from jaxrl.control.mfpo.updates import MFPOLearner
-from jaxrl.core import trees
-from jaxrl.core.environment import Environment
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import Environment, Metrics, trees
 from jaxrl.rl import return_range
 from jaxrl.rl.collector import Transition
 from jaxrl.rl.off_policy import OffPolicyState

@@ -11,8 +11,7 @@ import optax
 
 from jaxrl.control.pixels.distances import Distance
 from jaxrl.control.pixels.representation import Latents, Representation
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, LayerNormMLP, Network, Params
 from jaxrl.rl.updates import Loss

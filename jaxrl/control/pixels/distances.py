@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl.core.config import Config, checked, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, checked, option
 from jaxrl.nn import networks
 from jaxrl.nn.networks import MLP, Params
 

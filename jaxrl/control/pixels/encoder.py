@@ -7,10 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import Record, static
+from jaxrl.core import ConfigError, Decision, Policy, Record, option, static
 from jaxrl.nn.convolutions import as_channels
 from jaxrl.nn.networks import MLP, Network, Params
 from jaxrl.nn.normalizer import ObservationNormalizer

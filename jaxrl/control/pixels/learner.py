@@ -7,7 +7,7 @@ import jax
 
 from jaxrl.control.actor_critic.sac import SACLearner
 from jaxrl.control.pixels.encoder import Encoder, as_image
-from jaxrl.core.record import static
+from jaxrl.core import static
 from jaxrl.nn.networks import Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.nn.optimizer import Optimizer

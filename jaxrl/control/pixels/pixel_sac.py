@@ -12,11 +12,8 @@ from jaxrl.control.pixels.distances import MAX_LATENT_SIZE
 from jaxrl.control.pixels.encoder import Encoder, PixelPolicy, Projection, as_image, camera_of
 from jaxrl.control.pixels.learner import PixelLearner
 from jaxrl.control.pixels.representation import Latents, Representation
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Environment, abstract_key, check_environment
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import Box, ConfigError, Environment, Metrics, option, trees
+from jaxrl.core.environment import abstract_key, check_environment
 from jaxrl.core.random_streams import fast_keys
 from jaxrl.nn.convolutions import ConvNet
 from jaxrl.nn.networks import Network

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 import jax
 
-from jaxrl.core.config import Config
-from jaxrl.core.record import Record
+from jaxrl.core import Config, Record
 from jaxrl.nn.networks import Params
 from jaxrl.rl.updates import Loss
 

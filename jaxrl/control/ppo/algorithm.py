@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.control.ppo.samples import PPOState, Samples, prepare_samples
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Discrete, Environment
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import Box, Discrete, Environment, Metrics, option
 from jaxrl.nn.networks import Params
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.actors import Actor

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import Config, option
+from jaxrl.core import Config, option
 from jaxrl.kernels.dispatch import Implementation
 from jaxrl.kernels.layers import DeltaCache, DeltaLayer, Rule
 from jaxrl.nn import gru

@@ -8,13 +8,8 @@ import jax.numpy as jnp
 from jaxrl.control.ppo.algorithm import PPO, DistributionPenalty
 from jaxrl.control.ppo.memory import GRU, DeltaMemory, Memory
 from jaxrl.control.ppo.samples import PPOState, Samples
-from jaxrl.core import host_waits, trees
+from jaxrl.core import Box, ConfigError, Decision, Discrete, Record, host_waits, option, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import option
-from jaxrl.core.environment import Box, Discrete
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.policy import Decision
-from jaxrl.core.record import Record
 from jaxrl.nn.networks import MLP, Network
 from jaxrl.nn.normalizer import ObservationNormalizer
 from jaxrl.rl.actors import Actor

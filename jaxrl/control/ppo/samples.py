@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.core.trees import merge_leading_axes
 from jaxrl.rl.actors import Actor
 from jaxrl.rl.collector import EnvSlot, Transition

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.control.actor_critic.regularizers import ActorRegularizer
-from jaxrl.core import trees
-from jaxrl.core.config import option
+from jaxrl.core import option, trees
 from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.updates import Loss
 

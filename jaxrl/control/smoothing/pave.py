@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrl.control.actor_critic.regularizers import CriticRegularizer, QFunction
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, option, trees
 from jaxrl.rl.experience import Minibatch
 from jaxrl.rl.updates import Loss
 

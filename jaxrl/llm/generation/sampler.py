@@ -8,11 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import hardware, trees
+from jaxrl.core import ConfigError, Record, checked, hardware, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
 from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Cache, Decoder, checked_tokens, is_concrete

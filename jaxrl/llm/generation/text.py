@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError, JaxrlError
+from jaxrl.core import ConfigError, JaxrlError, checked
 from jaxrl.llm.generation.sampler import Completions, check_lengths, sample
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import MaskedSequence, Plan, Unmasking, unmask

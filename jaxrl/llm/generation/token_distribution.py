@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core import Config, ConfigError, option
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
 
 
 class Sampling(Config):

@@ -7,11 +7,8 @@ from typing import Any, Literal, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
+from jaxrl.core import Config, ConfigError, Record, option, static, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record, static
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.llm.models.decoder import Decoder

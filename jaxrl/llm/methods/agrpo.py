@@ -7,11 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean, Metrics
-from jaxrl.core.record import Record, static
+from jaxrl.core import ConfigError, Mean, Metrics, Record, option, static, trees
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.training.components import Advantage, Loss, StepContext

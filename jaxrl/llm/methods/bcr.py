@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.core import ConfigError, Faults, Metrics, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks.packs import MAX_PACK_SIZE, PackedTask, deal
 from jaxrl.llm.tasks.task import TextTask

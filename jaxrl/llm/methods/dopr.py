@@ -6,11 +6,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Metrics, Record, option
 from jaxrl.core.extrema import is_largest
-from jaxrl.core.metrics import Metrics, add_tallies, as_tallies
-from jaxrl.core.record import Record
+from jaxrl.core.metrics import add_tallies, as_tallies
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.prompt_samplers import PromptHistory

@@ -6,9 +6,7 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean
+from jaxrl.core import ConfigError, Mean, option
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
 from jaxrl.llm.training.rows import Rows, token_mean, total_rewards
 from jaxrl.llm.training.updates import Totals

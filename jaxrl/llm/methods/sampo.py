@@ -7,10 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Mean, Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Faults, Mean, Metrics, Record, option
 from jaxrl.llm.training.components import (
     REWARD_FAULTS,
     Advantage,

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option, planned
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Mean, Metrics, option, planned
 from jaxrl.core.family import EvalRequest, Scores
-from jaxrl.core.metrics import Mean, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.task import TextTask

@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, option
 from jaxrl.kernels import DeltaLayer
 
 Mixer = Literal["attention", "dn", "gdn", "kda", "pdn", "pgdn", "pkda"]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.layers import Block, rms_norm
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.models.source import extra
 
 Conversation = Sequence[Mapping[str, Any]]

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.core import files, hardware, trees
-from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core import ConfigError, StorageError, files, hardware, trees
 from jaxrl.llm.models import hub_config, sharding
 from jaxrl.llm.models.architecture import Architecture, describe_weights
 from jaxrl.llm.models.decoder import Decoder, checked_precision, draw_weights

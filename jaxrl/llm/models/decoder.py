@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record, static
+from jaxrl.core import ConfigError, Record, checked, static
 from jaxrl.kernels import DeltaCache
 from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from jaxrl.core import files
+from jaxrl.core import ConfigError, describe, files
 from jaxrl.core.archive import earlier_values
-from jaxrl.core.config import describe
-from jaxrl.core.errors import ConfigError
 from jaxrl.llm.models.architecture import Architecture, RotaryScaling
 
 OWN_TYPE = "jaxrl"

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, hardware, static
 
 _NARROW_ROWS = 512
 _LARGE_MATRIX = 100_000

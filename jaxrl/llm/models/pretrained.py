@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.cache import derived, forget
 from jaxrl.llm.models import checkpoint
 from jaxrl.llm.models.decoder import Decoder

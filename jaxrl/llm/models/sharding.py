@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.models.architecture import Architecture, describe_weights
 
 # `data` splits the batch and, as in FSDP, the weights. `model` splits heads and wide layers.

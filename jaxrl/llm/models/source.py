@@ -8,8 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import files
-from jaxrl.core.errors import JaxrlError, StorageError
+from jaxrl.core import JaxrlError, StorageError, files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SUFFIXES = (".json", ".jinja", ".safetensors")

@@ -6,9 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl.core import files
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core import ConfigError, StorageError, checked, files
 from jaxrl.llm.models import chat_template
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.source import Source, extra, parse_object

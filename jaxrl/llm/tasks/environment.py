@@ -5,8 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.tasks.examples import Example
 

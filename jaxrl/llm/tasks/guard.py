@@ -7,9 +7,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.core import user_code, warning_log
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked, user_code, warning_log
 from jaxrl.llm.cache import derived
 
 _logger = logging.getLogger("jaxrl")

@@ -7,7 +7,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.tasks.examples import Example, difficulties
 from jaxrl.llm.tasks.task import MAX_EXAMPLES, TextTask
 

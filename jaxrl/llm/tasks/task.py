@@ -11,11 +11,9 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from jaxrl.core import warning_log
+from jaxrl.core import ConfigError, checked, warning_log
 from jaxrl.core.behaviour.hashing import Table, digest
 from jaxrl.core.behaviour.reach import digest_of_value
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import public_data
 from jaxrl.llm.cache import forget
 from jaxrl.llm.tasks import overlap

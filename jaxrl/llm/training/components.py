@@ -12,9 +12,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.core import Config, ConfigError, Mean, Metrics, option
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask

@@ -9,9 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Algorithm, ConfigError, option
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Precision

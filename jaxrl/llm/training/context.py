@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record, static
+from jaxrl.core import Record, static
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates

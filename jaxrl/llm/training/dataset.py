@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean
+from jaxrl.core import ConfigError, Mean
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
 from jaxrl.llm.generation.unmasking import MaskedSequence

@@ -4,9 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import ConfigError, Metrics, option
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.tokenizer import DEFAULT_GAP, with_gap_length
 from jaxrl.llm.tasks.task import TextTask

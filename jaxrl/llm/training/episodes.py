@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
-from jaxrl.core.record import Record
+from jaxrl.core import Record, trees
 from jaxrl.llm.generation.sampler import Completions, sample
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.generation.token_distribution import Sampling

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.metrics import Faults, Mean, Snapshot, Tallies, add_tallies, as_tallies
+from jaxrl.core import Faults, Mean
+from jaxrl.core.metrics import Snapshot, Tallies, add_tallies, as_tallies
 from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking

@@ -7,9 +7,7 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Mean, Metrics
+from jaxrl.core import ConfigError, Faults, Mean, Metrics, option
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.components import (
     REWARD_FAULTS,

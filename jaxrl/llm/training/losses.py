@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Mean
+from jaxrl.core import Mean, option
 from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.updates import Averaging, Totals

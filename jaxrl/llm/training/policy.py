@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Decision, Policy, static
 from jaxrl.core.files import PathLike
-from jaxrl.core.policy import Decision, Policy
-from jaxrl.core.record import static
 from jaxrl.llm.generation.text import generate
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.chat_template import Conversation

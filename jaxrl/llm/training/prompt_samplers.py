@@ -6,9 +6,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
+from jaxrl.core import Record, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.record import Record
 from jaxrl.llm.training.components import PromptSampler
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Prompts

@@ -4,9 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics
+from jaxrl.core import ConfigError, Faults, Metrics, option
 from jaxrl.llm.generation.unmasking import ORDER, Order, Unmasking
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import episodes

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
-from jaxrl.core.metrics import Faults, Mean
-from jaxrl.core.record import Record
+from jaxrl.core import Faults, Mean, Record, trees
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.models.decoder import is_concrete
 

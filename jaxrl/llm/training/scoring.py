@@ -5,11 +5,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Mean, Policy, checked
 from jaxrl.core.family import EvalRequest, Scores
-from jaxrl.core.metrics import Mean, as_tallies, to_numbers
-from jaxrl.core.policy import Policy
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.core.random_streams import MAX_SEED, Stream, stream_key
 from jaxrl.llm.generation.text import checked_unmasking, reply_limit
 from jaxrl.llm.generation.token_distribution import Sampling

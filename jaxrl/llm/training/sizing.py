@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import hardware
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, hardware
 from jaxrl.llm.models.architecture import Architecture, describe_weights
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training.dataset import TokenizedDataset

@@ -6,8 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Mean, Metrics
+from jaxrl.core import Mean, Metrics, option
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.record import find_type
 from jaxrl.llm.cache import forget

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core import trees
-from jaxrl.core.metrics import Faults, Mean, Metrics, as_tallies, finite_mean, summed
-from jaxrl.core.record import Record, static
+from jaxrl.core import Faults, Mean, Metrics, Record, static, trees
+from jaxrl.core.metrics import as_tallies, finite_mean, summed
 from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.models.decoder import Decoder

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core import hardware, mappings, trees
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, hardware, mappings, trees
 from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.compile.host_program import HostProgram
 from jaxrl.runner.compile.program import Program, abstract_run_state, compile_program

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxrl.core import hardware, warning_log
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked, hardware, warning_log
 from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.plan.sweep import RunSpec

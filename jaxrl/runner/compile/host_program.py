@@ -4,9 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxrl.core import trees
+from jaxrl.core import Policy, trees
 from jaxrl.core.metrics import as_tallies
-from jaxrl.core.policy import Policy
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.compile.program import (

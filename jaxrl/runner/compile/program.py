@@ -13,14 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import hardware, trees
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Algorithm, ConfigError, Policy, Record, hardware, trees
 from jaxrl.core.metrics import Snapshot, Tallies, as_tallies, is_faulty
-from jaxrl.core.policy import Policy
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
-from jaxrl.core.record import Record
 from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.capacity import Capacity

@@ -4,10 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxrl.core import hardware, schedules
-from jaxrl.core.algorithm import Algorithm
-from jaxrl.core.config import checked, plans_of
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Algorithm, ConfigError, checked, hardware, schedules
+from jaxrl.core.config import plans_of
 
 _MAX_ITERATIONS = 2**31 - 1
 _MAX_STEPS = 2**62

@@ -3,10 +3,9 @@
 import json
 from typing import Any
 
-from jaxrl.core import hardware
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, describe, hardware
 from jaxrl.core.behaviour import comparison, edits, fingerprints
-from jaxrl.core.config import describe, plans_of
+from jaxrl.core.config import plans_of
 from jaxrl.core.problem import Problem, as_stored, is_built_in, task_options
 from jaxrl.core.score_ranges import common_range
 from jaxrl.runner.plan import sources

@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import warning_log
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, ConfigError, warning_log
 from jaxrl.core.behaviour import comparison, edits, fingerprints
 from jaxrl.core.differences import differences
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
 from jaxrl.runner.plan import resuming

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, ConfigError
 from jaxrl.core.behaviour import comparison
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.config import plans_of
 from jaxrl.core.differences import ABSENT, Difference, differences
-from jaxrl.core.errors import ConfigError
 from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.record import type_name
 from jaxrl.runner.plan import sources

@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import jax
 
-from jaxrl.core.algorithm import Algorithm
+from jaxrl.core import Algorithm, ConfigError, checked, describe, override
 from jaxrl.core.behaviour.hashing import is_a_credential, without_credentials
-from jaxrl.core.config import checked, describe, find_option, override, plain
-from jaxrl.core.errors import ConfigError
+from jaxrl.core.config import find_option, plain
 from jaxrl.core.problem import TASK_PREFIX, StaticProblem, task_options, with_options
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.runner.plan.budget import Budget

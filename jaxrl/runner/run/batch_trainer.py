@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core import warning_log
+from jaxrl.core import Policy, warning_log
 from jaxrl.core.metrics import Tallies, is_faulty, to_numbers
-from jaxrl.core.policy import Policy
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.host_program import HostProgram
 from jaxrl.runner.compile.program import PATIENCE, Program, RunState, select_run

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import files, warning_log
-from jaxrl.core.policy import Policy
+from jaxrl.core import Policy, files, warning_log
 from jaxrl.runner.compile.program import RunState
 from jaxrl.runner.compile.workload import Job, Workload
 from jaxrl.runner.process_group import ProcessGroup

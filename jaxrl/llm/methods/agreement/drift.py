@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.rl.policy_gradient import masked_mean
 
 _BISECTIONS = 50

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Mean, Metrics, add_tallies, as_tallies
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Faults, Mean, Metrics, Record, option
+from jaxrl.core.metrics import add_tallies, as_tallies
 from jaxrl.llm.cache import derived
 from jaxrl.llm.methods.agreement.drift import Drift, diagnose_drift
 from jaxrl.llm.tasks.guard import as_share

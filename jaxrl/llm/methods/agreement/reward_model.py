@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Mean, Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import Mean, Metrics, Record, option, trees
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext

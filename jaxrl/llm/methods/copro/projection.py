@@ -5,10 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Mean, Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Mean, Metrics, Record, option
 from jaxrl.llm.methods.copro.fronts import exclusive_shares, is_undominated
 from jaxrl.llm.methods.copro.reward import VectorReward
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss

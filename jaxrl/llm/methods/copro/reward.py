@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.core import ConfigError, Faults, Metrics, option
+from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
 from jaxrl.llm.tasks.task import as_outcome
 from jaxrl.llm.training.components import GRPOConfig, StepContext

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.metrics import Mean, as_tallies, to_numbers
+from jaxrl.core import Mean, checked
+from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.dco.questions import Questions

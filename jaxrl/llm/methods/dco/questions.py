@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.training.dataset import MAX_TOKENS, TokenizedDataset, look_up, pad_right

@@ -6,10 +6,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Mean, Metrics, option
 from jaxrl.core.family import EvalRequest, Scores
-from jaxrl.core.metrics import Mean, Metrics
 from jaxrl.llm.methods.dco import consistency
 from jaxrl.llm.methods.dco.consistency import Ranking
 from jaxrl.llm.methods.dco.questions import Questions, cached_questions

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Record, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.training.components import GRPOConfig, PromptSampler
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up

@@ -9,9 +9,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import Config, option
-from jaxrl.core.record import Record, static
+from jaxrl.core import Config, Record, option, static, trees
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
 

@@ -7,10 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import Metrics, Record, option, trees
 from jaxrl.llm.methods.gas import workers
 from jaxrl.llm.methods.gas.curriculum import count_levels
 from jaxrl.llm.methods.gas.jobs import Budgets, JobTable, Queue, hand_out, stored

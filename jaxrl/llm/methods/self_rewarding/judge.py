@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import Config, ConfigError, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.models.chat_template import as_transcript

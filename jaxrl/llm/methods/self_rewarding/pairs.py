@@ -5,8 +5,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.record import Record
+from jaxrl.core import Record, trees
 
 
 class Scored(Record):

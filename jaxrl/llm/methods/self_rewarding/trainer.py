@@ -7,10 +7,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import trees
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Mean, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.core import ConfigError, Faults, Mean, Metrics, option, trees
+from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
 from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored

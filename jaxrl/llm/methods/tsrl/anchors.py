@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, checked
 from jaxrl.llm.generation.text import generate
 from jaxrl.llm.methods.tsrl.judges import JUDGE_PARAMETERS, RUBRIC, Match, ask
 from jaxrl.llm.models.decoder import Decoder

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.core.config import describe
+from jaxrl.core import describe
 from jaxrl.llm.generation.sampler import bucket
 from jaxrl.llm.generation.text import encode_prompt, pad_left
 from jaxrl.llm.models.chat_template import as_transcript

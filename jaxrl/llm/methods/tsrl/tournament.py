@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Faults, Metrics, Tallies, add_tallies, as_tallies
+from jaxrl.core import ConfigError, Faults, Metrics, option
+from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling

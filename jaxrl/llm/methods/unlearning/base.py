@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
+from jaxrl.core import ConfigError, Metrics, option
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.methods.unlearning import facts, probing
 from jaxrl.llm.methods.unlearning.contexts import Contexts

@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.config import Config, option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.record import Record
+from jaxrl.core import Config, ConfigError, Record, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.generation.unmasking import MaskedSequence

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError
 from jaxrl.llm.cache import derived
 from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.examples import Example

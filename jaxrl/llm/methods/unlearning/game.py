@@ -7,11 +7,9 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.config import option
-from jaxrl.core.errors import ConfigError
+from jaxrl.core import ConfigError, Faults, Metrics, Record, option
 from jaxrl.core.family import EvalRequest
-from jaxrl.core.metrics import Faults, Metrics, finite_mean
-from jaxrl.core.record import Record
+from jaxrl.core.metrics import finite_mean
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.methods.unlearning import credit, probing
 from jaxrl.llm.methods.unlearning.base import Forgetting

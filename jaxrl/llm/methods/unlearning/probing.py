@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core.metrics import Faults, Metrics, finite_mean
+from jaxrl.core import Faults, Metrics
+from jaxrl.core.metrics import finite_mean
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import ORDERS, MaskedSequence, Plan, unmask
 from jaxrl.llm.methods.unlearning import facts

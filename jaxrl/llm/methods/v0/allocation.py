@@ -9,11 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import files
-from jaxrl.core.config import checked, option
-from jaxrl.core.errors import ConfigError
-from jaxrl.core.metrics import Metrics
-from jaxrl.core.record import Record
+from jaxrl.core import ConfigError, Metrics, Record, checked, files, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.methods.v0.fitting import ValueFit
 from jaxrl.llm.methods.v0.network import Context, ValueNetwork, encode

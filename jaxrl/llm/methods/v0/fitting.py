@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxrl.core.config import Config, option
+from jaxrl.core import Config, option
 from jaxrl.llm.methods.v0.network import Context, Encoded, ValueNetwork
 from jaxrl.rl.policy_gradient import masked_mean
 

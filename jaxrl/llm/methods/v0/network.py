@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.record import Record
+from jaxrl.core import Record
 from jaxrl.llm.models.decoder import Decoder
 
 _WIDTH, _HEADS, _MLP_WIDTH, _DROPOUT = 6, 3, 128, 0.2

@@ -9,11 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import archive
-from jaxrl.core.config import checked
-from jaxrl.core.errors import ConfigError, StorageError
+from jaxrl.core import ConfigError, Record, StorageError, archive, checked, static
 from jaxrl.core.files import PathLike
-from jaxrl.core.record import Record, static
 from jaxrl.llm.generation.sampler import check_lengths
 from jaxrl.llm.generation.text import encode_prompt, pad_left
 from jaxrl.llm.methods.v0.fitting import MAX_PROMPTS, ValueFit
