@@ -1,4 +1,4 @@
-"""What one update of each off-policy method costs, beside the machine's matrix-product rate."""
+"""What one update of each off-policy method costs, beside the machine's matmul throughput."""
 
 import statistics
 import sys
@@ -68,13 +68,13 @@ def table(costs: dict[str, Any]) -> str:
             "ms": f"{1e3 * statistics.median(own):.3g}",
             "Multiple": f"{np.median(np.divide(own, seconds[host])):.2f}× {host}" if host else "",
             "GFLOP": f"{method['flops'] / 1e9:.3g}",
-            "Share of the product rate": share,
+            "Share of matmul throughput": share,
         }
 
     rows = map(row, costs["methods"])
     rate = statistics.median(costs["product_rates"]) / 1e9
     return (
-        f"{table_of(rows)}\n\nThe product rate is {rate:,.0f} GFLOP/s, on float32 matrices "
+        f"{table_of(rows)}\n\nMatmul throughput is {rate:,.0f} GFLOP/s, on float32 matrices "
         f"of side {costs['product_size']:,}."
     )
 

@@ -117,7 +117,7 @@ def test_a_steps_targets_come_from_the_starting_model():
     state = state.replace(weights=state.weights.replace(params=shaken(state.weights.params)))
     now, start = (
         np.diff(consistency.candidate_scores(x, questions, np.arange(10))[0])[..., 0]
-        for x in (dco.current_model(state), dco.starting_model(state))
+        for x in (dco.current_model(state), dco.context(task).base.starting(state))
     )
     expected = np.abs(now - start - [2, 0.5] * start[:, ::-1]).sum(1).mean()
     metrics = to_numbers(as_tallies(dco.step(KEY, task, state, np.int32(0))[1]))
