@@ -33,6 +33,7 @@ def curves(algorithm, count=40):
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_new_component_keeps_its_state_logs_its_metric_and_learns():
     found = curves(REINFORCE)
     rewards, baseline = found["train/reward"], found["baseline"]

@@ -24,7 +24,7 @@ from tests.kernels.cases import (
 )
 
 KERNELS = pytest.mark.parametrize("name", ["gpu", "tpu"])
-QUICK_CASES = ("pkda_strong", "pgdn_collinear")
+QUICK_CASES = ("pkda_strong",)
 CHECKING = pltpu.InterpretParams(detect_races=True, out_of_bounds_reads="raise")
 
 
@@ -64,7 +64,8 @@ def test_bfloat16_is_within_flas_tolerances_at_the_usual_size(name, rule):
         assert relative_error(x, expected[key]) < limit, key
 
 
-@pytest.mark.parametrize("name", ["gpu", slow_unless(False, "tpu")])
+@pytest.mark.parametrize("name", ["gpu", "tpu"])
+@pytest.mark.slow
 def test_vmap_and_a_state_wider_than_one_kernels(name):
     inputs = draw("dn", B=1, T=20, H=1, V=300)
     values = jnp.stack([inputs["v"], -2 * inputs["v"]])

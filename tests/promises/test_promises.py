@@ -28,6 +28,7 @@ def test_a_run_directory_of_format_1_opens_whole(tmp_path):
     assert "Pendulum-v1" in jaxrl.report(STORED, tmp_path / "report.html").read_text()
 
 
+@pytest.mark.optimized  # As the stored returns were: a pendulum near the top amplifies rounding.
 def test_a_policy_of_format_1_acts_and_scores_as_it_did():
     policy = jaxrl.load_policy(STORED / "policies/run_1.npz")
     np.testing.assert_allclose(policy(EXPECTED["observations"]), EXPECTED["actions"], atol=1e-5)

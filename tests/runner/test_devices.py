@@ -58,6 +58,7 @@ def assert_same_sweep(actual, expected):
     assert_trees_equal(*([one.policy(run.run) for run in one.runs] for one in results))
 
 
+@pytest.mark.slow
 def test_four_devices_share_a_sweep_and_another_count_continues_it(tmp_path):
     ((_, messages),) = finish(start(f"{WALK} --iterations=2 --eval_every=2", tmp_path / "a", 4))
     assert "Training 2 at a time on each of 4 devices" in messages

@@ -105,6 +105,7 @@ def test_the_pairs_are_the_old_decoders_outputs_before_tanh():
 
 
 @pytest.mark.parametrize("reset", [True, False])
+@pytest.mark.slow(optimized=False)
 def test_sac_replays_latents_and_forgets_them_at_a_boundary(reset):
     states = history("sac")[0]
     assert [int(x.learner.replay.size) for x in states] == [
@@ -158,7 +159,7 @@ def test_the_update_on_a_batch_ignores_the_decoder_and_the_penalty_is_the_second
     ("changes", "mean", "std"),
     [
         ({}, 2, 0.43),
-        ({"fixed_prior": False}, 0, 1),
+        pytest.param({"fixed_prior": False}, 0, 1, marks=pytest.mark.slow),
         pytest.param({"reset_encoder": False}, 2.86, 0.215, marks=pytest.mark.slow),
     ],
 )

@@ -40,7 +40,12 @@ def mid_training(algorithm, env):
 
 
 @pytest.mark.parametrize(
-    "memory", [jaxrl.GRU(size=32, longest_timescale=8), DELTA], ids=["gru", "delta"]
+    "memory",
+    [
+        jaxrl.GRU(size=32, longest_timescale=8),
+        pytest.param(DELTA, marks=pytest.mark.slow(optimized=False)),
+    ],
+    ids=["gru", "delta"],
 )
 def test_an_update_replays_what_the_actor_and_critic_saw_across_resets(memory):
     algorithm = RECURRENT.replace(memory=memory, normalize_observations=False)

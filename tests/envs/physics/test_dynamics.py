@@ -49,7 +49,9 @@ def after_steps(env, count):
     return jax.device_get(jax.jit(jax.vmap(run))(KEYS))
 
 
-@pytest.mark.parametrize("physics", ["c", "mjx"])
+@pytest.mark.parametrize(
+    "physics", ["c", pytest.param("mjx", marks=pytest.mark.slow(optimized=False))]
+)
 def test_a_push_accelerates_each_episodes_own_mass(physics):
     env = envs.make(PUCK, physics=physics, mass=(0.5, 2), friction=3)
 

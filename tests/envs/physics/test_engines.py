@@ -41,7 +41,13 @@ def test_engines_agree_on_one_step(name, physics):
     assert np.mean(errors < 1e-3) >= 0.9
 
 
-@pytest.mark.parametrize("physics", ["mjx", pytest.param("warp", marks=slow)])
+@pytest.mark.parametrize(
+    "physics",
+    [
+        pytest.param("mjx", marks=pytest.mark.slow(optimized=False)),
+        pytest.param("warp", marks=slow),
+    ],
+)
 def test_resets_agree_and_divergence_is_reported_under_nested_vmaps(physics):
     env, reference = (envs.make("ReacherEasy", physics=name) for name in (physics, "c"))
     keys = jax.random.split(jax.random.key(0), (2, 3))

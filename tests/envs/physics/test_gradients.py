@@ -74,7 +74,7 @@ def relative_errors(actual, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        *("CheetahRun", "WalkerWalk", "Hopper-v5"),
+        *("CheetahRun", "Hopper-v5", pytest.param("WalkerWalk", marks=slow)),
         *(pytest.param(x, marks=slow) for x in ("CartpoleSwingup", "FishSwim", "HumanoidRun")),
         *(pytest.param(x, marks=slow) for x in ("Ant-v5", "Humanoid-v5", "Reacher-v5")),
     ],

@@ -11,7 +11,13 @@ from tests.envs.physics.states import GYMNASIUM, batch_step, load_into, visited
 CLASSIC = ["Pendulum-v1", "CartPole-v1"]
 
 
-@pytest.mark.parametrize("name", GYMNASIUM)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=pytest.mark.slow(optimized=False)) if "Humanoid" in x else x
+        for x in GYMNASIUM
+    ],
+)
 def test_steps_match_from_equal_states(name):
     state, actions, (_, ours) = visited(name)
     reference = gymnasium.make(name).unwrapped

@@ -86,6 +86,7 @@ def test_the_stated_cost_is_that_of_the_episodes_played(name, monkeypatch):
     assert algorithm.evaluation_cost(env) == len(played) * env.episode_length / steps
 
 
+@pytest.mark.slow(optimized=False)
 def test_training_is_logged_and_reported_between_evaluations(on_accelerator, tmp_path):
     ppo = jaxrl.PPO(num_envs=2, unroll_length=5, batch_size=10, num_epochs=1, eval_episodes=1)
     result = jaxrl.train(ppo, Clock(), iterations=20, seeds=range(2), workdir=tmp_path / "run")

@@ -19,7 +19,9 @@ def uncached_logits(model, completions, group_size=1):
     return np.float64(logits_of(model, tokens, mask))[:, PROMPTS.shape[1] - 1 : -1]
 
 
-@pytest.mark.parametrize("mixer", ["attention", "pgdn"])
+@pytest.mark.parametrize(
+    "mixer", ["attention", pytest.param("pgdn", marks=pytest.mark.slow(optimized=False))]
+)
 def test_the_sampler_reports_what_an_uncached_pass_scores(mixer):
     model = tiny(mixer=mixer)
     options = {"max_new_tokens": 10, "end_tokens": [5, 6], "group_size": 3}
