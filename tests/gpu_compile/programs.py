@@ -37,6 +37,7 @@ def _usual_cases(name):
 
 
 _TEXT_TASKS = {
+    "copro": "Knapsack",
     "dco": "Facts",
     **dict.fromkeys(("unlearning", "gradient_ascent", "leak_attack"), "People"),
 }
