@@ -54,9 +54,11 @@ class Optimizer(Record):
     ) -> tuple[Params, Any, jax.Array]:
         """One step. Returns the weights, the state and whether the step was skipped."""
         (weights, unpack), gradients = self._packed(params), self._packed(gradients)[0]
-        finite = jnp.isfinite(optax.tree.norm(gradients))
+        norm = optax.tree.norm(gradients)
+        finite = jnp.isfinite(norm)
         if self.max_grad_norm is not None:
-            gradients = _apply(optax.clip_by_global_norm(self.max_grad_norm), gradients, weights)
+            # By one factor: `optax.clip_by_global_norm` divides every entry, which is slower.
+            gradients = optax.tree.scale(jnp.minimum(1.0, self.max_grad_norm / norm), gradients)
         steps, new_state = self._transformation().update(gradients, state, weights)
         moved = optax.apply_updates(weights, steps), trees.strongly_typed(new_state)
         # Not `optax.apply_if_finite`: it adds to stored states, and its `cond` stalls a GPU.
@@ -110,7 +112,7 @@ class Optimizer(Record):
             direction, new_state = adam.update(gradients, state)
             if self.per_leaf:
                 decay = optax.add_decayed_weights(self.weight_decay, _matrices)
-                direction = _apply(decay, direction, params)
+                direction = decay.update(direction, decay.init(params), params)[0]
             size = rate(state.count) if callable(rate) else rate
             return optax.tree.scale(-size, direction), new_state
 
@@ -119,7 +121,3 @@ class Optimizer(Record):
 
 def _matrices(params: Params) -> Any:
     return jax.tree.map(lambda x: x.ndim > 1, params)
-
-
-def _apply(stateless: optax.GradientTransformation, updates: Any, params: Params) -> Any:
-    return stateless.update(updates, stateless.init(params), params)[0]

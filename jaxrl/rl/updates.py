@@ -44,7 +44,7 @@ def repeat_update(
 
     `ends_period` says whether `index + 1` is a multiple of `period`, or is None. It spares a GPU
     the wait at `update_if`, where `period` divides `times`. `is_usually_due` spares it the wait at
-    `is_due`, by computing the updates anyway.
+    `is_due`, by computing the updates anyway, and a CPU a loop of unknown length.
     """
     # So that finding the report's names does not trace it again.
     jitted = jax.jit(update, static_argnums=2)
@@ -75,7 +75,7 @@ def repeat_update(
     start = learner, blank, blank, zero
     if host_waits.branches_wait() and is_usually_due:
         end = trees.select(is_due, all_updates(start), start)
-    elif host_waits.branches_wait():
+    elif host_waits.branches_wait() or is_usually_due:
         end = jax.lax.cond(is_due, all_updates, lambda same: same, start)
     else:
         end = jax.lax.fori_loop(zero, count.astype(jnp.int32), update_and_tally, start)

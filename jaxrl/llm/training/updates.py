@@ -181,13 +181,9 @@ def descend(
     weights: Trainable, gradients: Any, optimizer: Optimizer, has_tokens: Any = True
 ) -> tuple[Trainable, jax.Array]:
     """The new weights and the gradient's norm. Nothing moves without a finite norm and a token."""
-    norm = optax.tree.norm(gradients)
-    # One factor for all weights: optax's clipping divides each of them, and rounds otherwise.
-    clipped = optax.tree.scale(jnp.minimum(1.0, optimizer.max_grad_norm / norm), gradients)
-    unclipped = optimizer.replace(max_grad_norm=None)
-    params, moments, _ = unclipped.update(weights.params, clipped, weights.moments)
+    params, moments, _ = optimizer.update(weights.params, gradients, weights.moments)
     moved = Trainable(params=params, moments=moments)
-    return trees.select(jnp.isfinite(norm) & has_tokens, moved, weights), norm
+    return trees.select(jnp.asarray(has_tokens), moved, weights), optax.tree.norm(gradients)
 
 
 def _scan(function: Any, carry: Any, inputs: Any) -> tuple[Any, Any]:
