@@ -46,6 +46,8 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     assert reproduce(method, tmp_path) == 0
     module = importlib.import_module(REPRODUCTIONS[method])
     results = stored_results.read(tmp_path / "results.json")
+    kept = stored_results.read(ROOT / f"experiments/papers/{method}/results_cpu.json")
+    assert fields(results) <= fields(kept) and results.keys() <= {*kept, "seconds"}
     table = (tmp_path / "table.md").read_text(encoding="utf-8")
     assert table == module.tables(results) + "\n" and table in capsys.readouterr().out
     assert matplotlib.image.imread(tmp_path / "figure.png").std() > 0.05
@@ -59,8 +61,6 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
         assert finals == pytest.approx([x.final[name] for x in runs], rel=1e-7)
         row = condition.label.rpartition(",")[0] if method == "tsrl" else condition.label
         assert f"| {row} |" in table and len(runs) == 2
-    kept = stored_results.read(ROOT / f"experiments/papers/{method}/results_cpu.json")
-    assert fields(results) <= fields(kept) and results.keys() <= {*kept, "seconds"}
 
     assert reproduce(method, tmp_path) == 0
     log = capsys.readouterr().err
