@@ -30,6 +30,11 @@ def find_factory(name: Any) -> Any:
     return family_of_task(name).built_in_tasks()[name]
 
 
+def summary(name: str) -> str:
+    """A task's line in `jaxrl list`: the first of the docstring of what makes it."""
+    return (find_factory(name).__doc__ or "").partition("\n")[0]
+
+
 def default_options(name: str) -> Config | None:
     """Those of a built-in task, if it has any."""
     if isinstance(factory := find_factory(name), type) and issubclass(factory, Config):

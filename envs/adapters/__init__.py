@@ -8,6 +8,22 @@ from jaxrl.core import ConfigError, Environment, checked
 # Each has a module `LIBRARY_tasks` here, with `load(name, options)` and `adapt(env, options)`.
 _PACKAGES = {"playground": "mujoco_playground", "brax": "brax", "gymnax": "gymnax"}
 PREFIXES = tuple(f"{library}/" for library in _PACKAGES)
+LISTED = {
+    "brax/ant": "Run on four legs without falling.",
+    "brax/halfcheetah": "Run with a planar cheetah.",
+    "brax/hopper": "Hop forward without falling.",
+    "brax/humanoid": "Run with a humanoid without falling.",
+    "brax/humanoidstandup": "Get up from the ground with a humanoid.",
+    "brax/inverted_double_pendulum": "Keep a pole of two links upright on a cart.",
+    "brax/inverted_pendulum": "Keep a pole upright on a cart.",
+    "brax/pusher": "Push an object to a goal with an arm.",
+    "brax/reacher": "Reach a target with an arm of two links.",
+    "brax/swimmer": "Swim forward with a body of three links.",
+    "brax/walker2d": "Run with a planar biped without falling.",
+    "playground/NAME": "Any task of MuJoCo Playground, such as playground/BallInCup.",
+    "gymnax/NAME": "Any task of gymnax, once it is installed, such as gymnax/Acrobot-v1.",
+}
+"""The lines of `jaxrl list`, which must not wait for a library to be imported."""
 
 
 def library_of(task: Any) -> str | None:

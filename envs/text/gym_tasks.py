@@ -14,7 +14,10 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 
 class ReasoningGym(TextTaskFactory):
-    """Its own scorers are not used, since some of them evaluate a reply as code."""
+    """Questions from one of reasoning-gym's generators.
+
+    Its own scorers are not used, since some of them evaluate a reply as code.
+    """
 
     dataset: str = option("chain_sum", "The name of one of its generators.")
     dataset_options: str = option("{}", "That generator's, as a JSON object.")

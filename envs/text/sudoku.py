@@ -18,7 +18,7 @@ _UNITS = [
 
 
 class Sudoku(Puzzles):
-    """Most puzzles have several solutions, and any of them is right."""
+    """Fill in a Sudoku. Most puzzles have several solutions, and any of them is right."""
 
     has_one_answer: ClassVar[bool] = False
 

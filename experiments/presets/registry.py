@@ -1,6 +1,7 @@
 """Every algorithm that `--algo` can name. A paper's code is imported only when it is used."""
 
 import dataclasses
+import functools
 import importlib
 
 from jaxrl.experiments.presets.method import Method
@@ -11,9 +12,12 @@ class Entry:
     """Registers the `Method` called `name` in `experiments/papers/PAPER/presets.py`."""
 
     name: str
+    paper: str
+    summary: str = ""
+    """Its line in `jaxrl list`."""
+    _: dataclasses.KW_ONLY
     family: str
     """Of the tasks that it trains on. Two families may register the same name."""
-    paper: str
     is_listed: bool = True
     """False for a part of another method, which `--algo` accepts and `jaxrl list` leaves out."""
 
@@ -24,67 +28,89 @@ class Entry:
         return method
 
 
+_control = functools.partial(Entry, family="control")
+_mean_field = functools.partial(Entry, family="mean_field")
+_tabular = functools.partial(Entry, family="tabular")
+_text = functools.partial(Entry, family="text")
+
 ENTRIES = (
-    Entry("ppo", family="control", paper="ppo"),
-    Entry("ppo_gru", family="control", paper="recurrent_ppo"),
-    Entry("ppo_delta", family="control", paper="recurrent_ppo"),
-    Entry("sac", family="control", paper="sac"),
-    Entry("sac_caps", family="control", paper="pave"),
-    Entry("sac_pave", family="control", paper="pave"),
-    Entry("td3", family="control", paper="td3"),
-    Entry("td3_caps", family="control", paper="pave"),
-    Entry("td3_pave", family="control", paper="pave"),
-    Entry("dqn", family="control", paper="dqn"),
-    Entry("mfpo", family="control", paper="mfpo"),
-    Entry("gorl", family="control", paper="gorl"),
-    Entry("gorl_sac", family="control", paper="gorl"),
-    Entry("shac", family="control", paper="rfo"),
-    Entry("rfo", family="control", paper="rfo"),
-    Entry("pixel_sac", family="control", paper="pamd"),
-    Entry("dbc", family="control", paper="pamd"),
-    Entry("dbc_pamd", family="control", paper="pamd"),
-    Entry("simsr", family="control", paper="pamd"),
-    Entry("simsr_pamd", family="control", paper="pamd"),
-    Entry("mico", family="control", paper="pamd"),
-    Entry("cvar_q", family="tabular", paper="cvar"),
-    Entry("sft", family="text", paper="sft"),
-    Entry("dpo", family="text", paper="dpo"),
-    Entry("grpo", family="text", paper="grpo"),
-    Entry("denoising", family="text", paper="diffusion"),
-    Entry("agrpo", family="text", paper="agrpo"),
-    Entry("diffu_grpo", family="text", paper="agrpo"),
-    Entry("unlearning", family="text", paper="unlearning"),
-    Entry("gradient_ascent", family="text", paper="unlearning"),
-    Entry("leak_attack", family="text", paper="unlearning"),
-    Entry("tms", family="text", paper="tms"),
-    Entry("temporal_sr", family="text", paper="temporal_sr"),
-    Entry("dco", family="text", paper="dco"),
-    Entry("self_rewarding", family="text", paper="temporal_sr"),
-    Entry("bcr", family="text", paper="bcr"),
-    Entry("curriculum", family="text", paper="gas", is_listed=False),
-    Entry("asynchronous", family="text", paper="gas", is_listed=False),
-    Entry("dopr", family="text", paper="dopr"),
-    Entry("group_filter", family="text", paper="sampo", is_listed=False),
-    Entry("v0", family="text", paper="v0"),
-    Entry("multi_turn", family="text", paper="sampo"),
-    Entry("tsrl", family="text", paper="tsrl"),
-    Entry("reward_model", family="text", paper="agreement_penalty"),
-    Entry("agreement_penalty", family="text", paper="agreement_penalty"),
-    Entry("copro", family="text", paper="copro"),
-    Entry("step_advantage", family="text", paper="sampo", is_listed=False),
-    Entry("sequence_clip", family="text", paper="sampo", is_listed=False),
-    Entry("pmd_mean", family="text", paper="pmd_mean"),
-    Entry("pmd_part", family="text", paper="pmd_mean"),
-    Entry("gas", family="text", paper="gas"),
-    Entry("sampo", family="text", paper="sampo"),
-    Entry("cvar_dqn", family="control", paper="cvar"),
-    Entry("rspg", family="mean_field", paper="rspg"),
-    Entry("spg", family="mean_field", paper="rspg"),
-    Entry("ippo", family="mean_field", paper="rspg"),
-    Entry("rippo", family="mean_field", paper="rspg"),
-    Entry("momd", family="mean_field", paper="rspg"),
-    Entry("fictitious_play", family="mean_field", paper="rspg"),
-    Entry("omd", family="mean_field", paper="rspg"),
+    _control("ppo", "ppo", "Proximal policy optimisation, the on-policy baseline"),
+    _control("ppo_gru", "recurrent_ppo", "PPO with a GRU, for partial observations"),
+    _control(
+        "ppo_delta", "recurrent_ppo", "PPO with a delta-rule memory, for partial observations"
+    ),
+    _control("sac", "sac", "Soft actor-critic, an off-policy baseline for continuous actions"),
+    _control("sac_caps", "pave", "SAC with CAPS's penalties on the policy, for smooth actions"),
+    _control("sac_pave", "pave", "SAC with PAVE's penalties on the critics, for smooth actions"),
+    _control("td3", "td3", "Twin delayed DDPG, an off-policy baseline for continuous actions"),
+    _control("td3_caps", "pave", "TD3 with CAPS's penalties on the policy, for smooth actions"),
+    _control("td3_pave", "pave", "TD3 with PAVE's penalties on the critics, for smooth actions"),
+    _control("dqn", "dqn", "Deep Q-learning, the off-policy baseline for discrete actions"),
+    _control("mfpo", "mfpo", "Mean flow policy optimisation: a flow policy with several modes"),
+    _control("gorl", "gorl", "A flow or diffusion policy whose latent is trained by PPO"),
+    _control("gorl_sac", "gorl", "A flow or diffusion policy whose latent is trained by SAC"),
+    _control("shac", "rfo", "Short-horizon actor-critic, from the simulator's gradients"),
+    _control("rfo", "rfo", "A flow policy that learns from the simulator's gradients"),
+    _control("pixel_sac", "pamd", "SAC from a camera's frames"),
+    _control("dbc", "pamd", "SAC from frames, with a bisimulation loss on the encoder"),
+    _control("dbc_pamd", "pamd", "DBC with PAMD's learned distance between latents"),
+    _control("simsr", "pamd", "SAC from frames, with SimSR's cosine distance between latents"),
+    _control("simsr_pamd", "pamd", "SimSR with PAMD's learned distance between latents"),
+    _control("mico", "pamd", "SAC from frames, with MICo's distance between latents"),
+    _tabular("cvar_q", "cvar", "Risk-averse Q-learning, for the CVaR of the return"),
+    _text("sft", "sft", "Supervised fine-tuning on demonstrations"),
+    _text("dpo", "dpo", "Direct preference optimisation on pairs of completions"),
+    _text("grpo", "grpo", "Group relative policy optimisation, which learns from rewards"),
+    _text("denoising", "diffusion", "Supervised training of a masked diffusion model"),
+    _text("agrpo", "agrpo", "GRPO for diffusion models, with denoising steps as actions"),
+    _text("diffu_grpo", "agrpo", "GRPO for diffusion models, scoring all tokens in one pass"),
+    _text(
+        "unlearning", "unlearning", "Suppresses a diffusion model's answers against an adversary"
+    ),
+    _text(
+        "gradient_ascent",
+        "unlearning",
+        "The unlearning baseline, which raises the loss of the facts",
+    ),
+    _text(
+        "leak_attack", "unlearning", "Trains prompts that make an unlearned model leak its facts"
+    ),
+    _text("tms", "tms", "Fine-tuning that mixes labels with a first run's completions"),
+    _text(
+        "temporal_sr", "temporal_sr", "Self-rewarding, with pairs from a past and a future model"
+    ),
+    _text("dco", "dco", "Makes a model's answers agree across languages"),
+    _text("self_rewarding", "temporal_sr", "Rounds of DPO on the model's own judgments"),
+    _text("bcr", "bcr", "GRPO with several problems packed under one token limit"),
+    _text("curriculum", "gas", "The curriculum of GAS alone", is_listed=False),
+    _text(
+        "asynchronous",
+        "gas",
+        "GRPO on completions that stale weights have sampled",
+        is_listed=False,
+    ),
+    _text("dopr", "dopr", "GRPO that probes prompts, and learns from one in each step"),
+    _text("group_filter", "sampo", "SAMPO's filter of uninformative groups alone", is_listed=False),
+    _text("v0", "v0", "GRPO that allocates completions by their predicted success"),
+    _text("multi_turn", "sampo", "GRPO on episodes of several turns"),
+    _text("tsrl", "tsrl", "GRPO that rewards wins against anchors"),
+    _text("reward_model", "agreement_penalty", "GRPO with a reward fitted to preferences"),
+    _text("agreement_penalty", "agreement_penalty", "GRPO with a penalty against sycophancy"),
+    _text("copro", "copro", "GRPO with several objectives and constraints"),
+    _text("step_advantage", "sampo", "SAMPO's advantage for each turn alone", is_listed=False),
+    _text("sequence_clip", "sampo", "SAMPO's clipping of whole sequences alone", is_listed=False),
+    _text("pmd_mean", "pmd_mean", "Policy mirror descent: regression on stale completions"),
+    _text("pmd_part", "pmd_mean", "Policy mirror descent with an estimated partition function"),
+    _text("gas", "gas", "Asynchronous GRPO with a curriculum and staleness budgets"),
+    _text("sampo", "sampo", "A stable form of GRPO for episodes of several turns"),
+    _control("cvar_dqn", "cvar", "Risk-averse DQN, for the CVaR of the return"),
+    _mean_field("rspg", "rspg", "Structural policy gradient with a memory"),
+    _mean_field("spg", "rspg", "Structural policy gradient, from the game's probabilities"),
+    _mean_field("ippo", "rspg", "Independent PPO, from samples alone"),
+    _mean_field("rippo", "rspg", "Independent PPO with a memory"),
+    _mean_field("momd", "rspg", "Munchausen online mirror descent, from samples alone"),
+    _mean_field("fictitious_play", "rspg", "A tabular solver that averages best responses"),
+    _mean_field("omd", "rspg", "Online mirror descent, a tabular solver"),
 )
 
 ALGORITHMS = {
