@@ -4,7 +4,7 @@ import lazy_loader
 
 from jaxrl.core import mappings
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0.dev1"
 
 mappings.guard()
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxrl.core.behaviour.hashing import Table, digest, digest_of_array
 from jaxrl.core.behaviour.traces import Traceable
-from jaxrl.core.environment import abstract_key
+from jaxrl.core.environment import abstract_key, no_action
+from jaxrl.envs.physics import task_calls
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.state import Fields, Physics, default_fields
-from jaxrl.envs.physics.task import MujocoTask
+from jaxrl.envs.physics.task import FUNCTIONS, MujocoTask
 
-_FUNCTIONS = ("reward", "chance_reward", "observe", "start", "terminated")
 # Where its files were and what its elements are called, and the sizes that follow from those.
 _LABELS = ("name", "nname", "path", "npath", "signature", "nbuffer")
 # Below this, a compiled number is the rounding error of a zero.
@@ -26,27 +26,22 @@ _NEGLIGIBLE = 1e-12
 def parts(task: MujocoTask, model: mujoco.MjModel) -> dict[str, Any]:
     """Its functions and its model."""
     table = Table(functools.partial(model_digests, model), tool="mujoco-core")
-    return {"model": table, **{name: getattr(task, name) for name in _FUNCTIONS}}
+    return {"model": table, **{name: getattr(task, name) for name in FUNCTIONS}}
 
 
 def traceable(task: MujocoTask, model: mujoco.MjModel) -> Traceable:
     """Its functions, of any state."""
 
     def results(key: jax.Array, before: Fields, action: jax.Array, after: Fields) -> dict[str, Any]:
-        old, new = Physics(model, before), Physics(model, after)
-        return {
-            "start": {name: _as_array(x) for name, x in task.start(key, model).items()},
-            "observation": task.observe(new),
-            "reward": (
-                task.reward(old, action, new),
-                task.chance_reward and task.chance_reward(key, new),
-            ),
-            "terminated": task.terminated(new),
-        }
+        parts = task_calls.rehearse(
+            task, key, Physics(model, before), action, Physics(model, after)
+        )
+        return parts | {"start": {name: _as_array(x) for name, x in task.start(key, model).items()}}
 
     examples = default_fields(model) | {FACTORS: Dynamics().lowest}
     fields = {name: jax.ShapeDtypeStruct(np.shape(x), jnp.float32) for name, x in examples.items()}
-    return results, (abstract_key(), fields, jax.ShapeDtypeStruct((model.nu,), jnp.float32), fields)
+    action = jax.eval_shape(lambda: no_action(task_calls.action_space(task, model)))
+    return results, (abstract_key(), fields, action, fields)
 
 
 def model_digests(model: mujoco.MjModel) -> dict[str, str]:

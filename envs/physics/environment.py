@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from jaxrl.core import Box, ConfigError, Environment, Record, TimeStep, trees, warning_log
+from jaxrl.core import ConfigError, Environment, Record, TimeStep, trees, warning_log
 from jaxrl.core.behaviour.traces import Traceable
-from jaxrl.core.environment import check_reversible
-from jaxrl.envs.physics import agreement, definition, models
+from jaxrl.core.environment import check_privileged_keys, check_reversible, no_action
+from jaxrl.envs.physics import agreement, definition, models, task_calls
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
 from jaxrl.envs.physics.engine import Engine, candidates, make_engine
 from jaxrl.envs.physics.starts import Starts
@@ -29,12 +29,11 @@ class MujocoState(Record):
 
     fields: Fields
     steps: jax.Array
+    task_state: Any = None
 
 
 class MujocoEnv(Environment):
     """A diverged simulation terminates with a NaN reward, which the collector counts and drops."""
-
-    action_space: Box
 
     def __init__(
         self,
@@ -55,8 +54,9 @@ class MujocoEnv(Environment):
         changes = {"solver": solver, "solver_iterations": solver_iterations}
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
         self.task, self.name, self._defined_model = task, task.name, model
-        self.action_space, self.episode_length = models.action_space(model), task.episode_length
-        self.score_range = task.score_range
+        self.action_space = task_calls.action_space(task, model)
+        self.episode_length, self.score_range = task.episode_length, task.score_range
+        self.privileged_keys = task.privileged_keys
         self._defaults = default_fields(model)
         readable = self._defaults | {FACTORS: dynamics.lowest}
         wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}
@@ -135,11 +135,12 @@ class MujocoEnv(Environment):
 
         def read_task(fields: Fields, action: jax.Array) -> Any:
             physics = self.view(MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32)))
-            reward = _reward(self.task, jax.random.key(0), physics, action, physics)
-            return reward, self.task.observe(physics)
+            parts = task_calls.rehearse(self.task, jax.random.key(0), physics, action, physics)
+            trained_on = jax.tree.leaves(parts | {"metrics": None, "terminated": None})
+            return [x for x in trained_on if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
 
         fields = {name: np.asarray(self._defaults[name], np.float32) for name in self._fields}
-        what = f"`reward` or `observe` of {self.name}"
+        what = f"`reward`, `observe` or another function of {self.name}"
         check_reversible(what, read_task, fields, np.zeros(self.action_space.size, np.float32))
         return self  # Its engine already keeps little of each step.
 
@@ -153,36 +154,40 @@ class MujocoEnv(Environment):
         if self._restores_qpos:
             fields["qpos"] = start["qpos"]
         state = MujocoState(fields=fields, steps=jnp.zeros((), jnp.int32))
+        state = state.replace(task_state=task_calls.first_state(self.task, key, self.view(state)))
         return state, self.task.observe(self.view(state))
 
     def step(
         self, key: jax.Array, state: MujocoState, action: jax.Array
     ) -> tuple[MujocoState, TimeStep]:
-        action = jnp.asarray(action, float)
-        if action.shape != (size := self.action_space.size,):
-            raise ConfigError(f"{self.name} takes actions of shape ({size},), not {action.shape}.")
-        fields = self._simulate(state.fields, action, jnp.array(True), self.task.substeps)
-        next_state = MujocoState(fields=fields, steps=state.steps + 1)
+        task, like, physics = self.task, no_action(self.action_space), self.view(state)
+        if (action := jnp.asarray(action, like.dtype)).shape != like.shape:
+            raise ConfigError(
+                f"{self.name} takes actions of shape {like.shape}, not {action.shape}."
+            )
+        inputs = state.fields | task_calls.perturbations(task, physics)
+        control = task_calls.control(task, physics, action)
+        fields = self._simulate(inputs, control, jnp.array(True), task.substeps)
         # Written so that NaN fails it.
         stable = jnp.all(abs(fields["qpos"]) < mujoco.mjMAXVAL)
         stable &= jnp.all(abs(fields["qvel"]) < _MAX_SPEED)
         # The task's functions would turn a lost step's zero gradient into NaN for the whole batch.
-        seen = state.fields, action, fields
+        seen = state, action, fields
         old, action, new = trees.select(stable, seen, jax.lax.stop_gradient(seen))
-        before, after = self.view(state.replace(fields=old)), self.view(state.replace(fields=new))
-        return next_state, TimeStep(
-            observation=self.task.observe(after),
-            reward=jnp.where(stable, _reward(self.task, key, before, action, after), jnp.nan),
-            terminated=jnp.logical_or(self.task.terminated(after), ~stable),
+        before, after = self.view(old), self.view(old.replace(fields=new))
+        task_state, outcome = task_calls.after_step(task, key, before, action, after)
+        next_state = MujocoState(fields=fields, steps=state.steps + 1, task_state=task_state)
+        return next_state, outcome.replace(
+            reward=jnp.where(stable, outcome.reward, jnp.nan),
+            terminated=jnp.logical_or(outcome.terminated, ~stable),
             truncated=next_state.steps >= self.episode_length,
         )
 
     def view(self, state: MujocoState) -> Physics:
         """The state as the task's functions see it."""
         empty = {name: jnp.zeros(x.shape) for name, x in self._defaults.items() if not x.size}
-        return Physics(
-            self.model, {FACTORS: jnp.asarray(self._dynamics.lowest)} | empty | state.fields
-        )
+        fields = {FACTORS: jnp.asarray(self._dynamics.lowest)} | empty | state.fields
+        return Physics(self.model, fields, state.task_state)
 
     @property
     def step_seconds(self) -> float | None:
@@ -206,11 +211,6 @@ class MujocoEnv(Environment):
         return state
 
 
-def _reward(task: MujocoTask, key: jax.Array, before: Physics, action: Any, after: Physics) -> Any:
-    reward = task.reward(before, action, after)
-    return reward if task.chance_reward is None else reward + task.chance_reward(key, after)
-
-
 class _ReadRecorder(dict[str, Any]):
     """Gives zeros for any field, and notes its name."""
 
@@ -228,12 +228,10 @@ def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str
     recorder = _ReadRecorder(shapes)
     physics = Physics(model, recorder)
 
-    def use_all() -> Any:
-        reward = _reward(task, jax.random.key(0), physics, jnp.zeros(model.nu), physics)
-        return task.observe(physics), {"reward": reward, "terminated": task.terminated(physics)}
+    def use_all() -> dict[str, Any]:
+        action = no_action(task_calls.action_space(task, model))
+        return task_calls.rehearse(task, jax.random.key(0), physics, action, physics)
 
-    for name, value in jax.eval_shape(use_all)[1].items():
-        if (shape := getattr(value, "shape", None)) != ():
-            got = value if shape is None else f"an array of shape {shape}"
-            raise ConfigError(f"`{name}` of {task.name} must return a scalar, not {got}.")
+    observation = jax.eval_shape(use_all).get("observation")
+    check_privileged_keys(task.name, task.privileged_keys, observation)
     return recorder.read

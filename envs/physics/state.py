@@ -8,7 +8,7 @@ import jax
 import mujoco
 import numpy as np
 
-from jaxrl.core import unknown_name
+from jaxrl.core import ConfigError, unknown_name
 from jaxrl.envs.physics.dynamics import FACTORS
 
 Fields = dict[str, jax.Array]
@@ -72,9 +72,22 @@ class Physics:
     `qpos` and `qvel` by one substep. `physics.factors` has those on mass, friction and damping.
     """
 
-    def __init__(self, model: mujoco.MjModel, fields: Mapping[str, jax.Array]) -> None:
+    def __init__(
+        self, model: mujoco.MjModel, fields: Mapping[str, jax.Array], state: Any = None
+    ) -> None:
         self.model = model
-        self._fields = fields
+        self._fields, self._state = fields, state
+
+    @property
+    def state(self) -> Any:
+        """The task's own, from its `init_state` and `update_state`."""
+        if self._state is None:
+            raise ConfigError("`physics.state` exists only once the task's `init_state` has run.")
+        return self._state
+
+    def with_state(self, state: Any) -> "Physics":
+        """The same simulation, with another state of the task's."""
+        return Physics(self.model, self._fields, state)
 
     def __getattr__(self, name: str) -> jax.Array:
         if name.startswith("_"):

@@ -3,17 +3,17 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import trees
+from jaxrl.core import task_metrics, trees
 from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.config import Config, checked, describe, option
-from jaxrl.core.errors import ConfigError, discrete_actions, no_picture
+from jaxrl.core.errors import ConfigError, discrete_actions, no_picture, unknown_name
 from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.problem import Problem, public_data
 from jaxrl.core.record import Record
@@ -59,11 +59,21 @@ class TimeStep(Record):
     """The outcome of an action. The observation is the true successor, even at an episode's end."""
 
     observation: Any
-    reward: jax.Array
+    reward: Any
+    """A scalar. Given a dict of named terms, it becomes their sum, and they the `reward_terms`."""
     terminated: jax.Array | bool = False
     """The episode ended, and nothing more could have been earned."""
     truncated: jax.Array | bool = False
     """The episode was cut short, as by a time limit."""
+    reward_terms: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The named parts of the reward. Each one's total over an episode is logged."""
+    metrics: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Named scalars, whose mean and total over an episode are logged. NaN stands for no value."""
+
+    def __post_init__(self) -> None:
+        if isinstance(terms := self.reward, Mapping):
+            task_metrics.check_named_scalars("the reward", terms)
+            vars(self).update(reward=task_metrics.total_reward(terms), reward_terms=dict(terms))
 
 
 class Environment(abc.ABC):
@@ -73,11 +83,13 @@ class Environment(abc.ABC):
       action_space: A `Box` or a `Discrete`.
       episode_length: Training and evaluation truncate an episode after this many steps.
       score_range: The lowest and the highest return, if they are known. Reports scale by them.
+      privileged_keys: The entries of a dict observation that critics see and actors do not.
     """
 
     action_space: Box | Discrete
     episode_length: int
     score_range: tuple[float, float] | None = None
+    privileged_keys: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
@@ -118,7 +130,7 @@ class Environment(abc.ABC):
         The default holds the public attributes that are data. Override it to add others.
         """
         return {
-            **public_data(self),
+            **{k: x for k, x in public_data(self).items() if x != [] or k != "privileged_keys"},
             "name": self.name,
             "episode_length": self.episode_length,
             "action_space": describe(self.action_space),
@@ -130,14 +142,17 @@ class Environment(abc.ABC):
             starts = [self.reset(key)]
             if type(self).reset_if is not Environment.reset_if:
                 starts.append(self.reset_if(key, jnp.array(True)))
-            return {"reset": starts, "state": after, **vars(outcome)}
+            unused = [name for name in ("reward_terms", "metrics") if not getattr(outcome, name)]
+            results = {name: x for name, x in vars(outcome).items() if name not in unused}
+            return {"reset": starts, "state": after, **results}
 
         state = jax.eval_shape(lambda key: trees.strongly_typed(self.reset(key)[0]), abstract_key())
-        action = jax.eval_shape(lambda: _no_action(self.action_space))
+        action = jax.eval_shape(lambda: no_action(self.action_space))
         return results, (abstract_key(), state, action)
 
 
-def _no_action(space: Box | Discrete) -> jax.Array:
+def no_action(space: Box | Discrete) -> jax.Array:
+    """Zeros in the form of an action."""
     return jnp.zeros(space.size) if isinstance(space, Box) else jnp.zeros((), int)
 
 
@@ -145,6 +160,7 @@ class _Rematerialized(Environment):
     def __init__(self, env: Environment) -> None:
         self._env, self.name = env, env.name
         self.action_space, self.episode_length = env.action_space, env.episode_length
+        self.privileged_keys = env.privileged_keys
         action = np.zeros(env.action_space.size, np.float32)
         check_reversible(f"{env.name}.step", self._two_steps, action)
 
@@ -203,9 +219,11 @@ def check_environment(env: Any) -> Any:
         start = env.reset(key)
         if not (isinstance(start, tuple) and len(start) == 2):
             raise ConfigError(f"{env.name}.reset must return (state, observation).")
-        after = env.step(key, trees.strongly_typed(start[0]), _no_action(space))
+        after = env.step(key, trees.strongly_typed(start[0]), no_action(space))
         if not (isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], TimeStep)):
             raise ConfigError(f"{env.name}.step must return (state, jaxrl.TimeStep).")
+        for name in ("reward_terms", "metrics"):
+            task_metrics.check_named_scalars(f"`{name}` of {env.name}", getattr(after[1], name))
         return start, after
 
     (state, observation), (next_state, outcome) = jax.eval_shape(reset_and_step, abstract_key())
@@ -217,7 +235,20 @@ def check_environment(env: Any) -> Any:
     for name in ("reward", "terminated", "truncated"):
         if shape := getattr(outcome, name).shape:
             raise ConfigError(f"The {name} of {env.name} must be a scalar, not of shape {shape}.")
+    check_privileged_keys(env.name, env.privileged_keys, observation)
     return observation
+
+
+def check_privileged_keys(task: str, keys: Any, observation: Any) -> None:
+    """Refuses names that the observation lacks, and hiding all of it."""
+    if not (keys := checked(f"privileged_keys of {task}", keys, tuple[str, ...])):
+        return
+    if not isinstance(observation, Mapping):
+        raise ConfigError(f"{task} has privileged_keys, so its observation must be a dict.")
+    for key in set(keys) - observation.keys():
+        raise unknown_name(f"privileged key of {task}", key, observation)
+    if observation.keys() <= set(keys):
+        raise ConfigError(f"Every entry that {task} observes is privileged, so no actor can see.")
 
 
 def check_continuous(env: Environment, method: str) -> None:

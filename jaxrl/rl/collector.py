@@ -8,10 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Environment, Faults, Mean, Metrics, Policy, Record, host_waits, trees
+from jaxrl.core import (
+    Environment,
+    Faults,
+    Mean,
+    Metrics,
+    Policy,
+    Record,
+    host_waits,
+    task_metrics,
+    trees,
+)
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.environment import abstract_key
+from jaxrl.core.environment import abstract_key, no_action
 from jaxrl.core.random_streams import fast_keys
+from jaxrl.core.task_metrics import Totals
 
 # A reset this short becomes a few kernels, which take a GPU no longer than a wait does.
 _OPERATIONS_OF_A_CHEAP_RESET = 150
@@ -53,6 +64,7 @@ class Episode(Record):
     total_reward: jax.Array
     length: jax.Array
     time_limit: jax.Array
+    task_totals: Totals
 
 
 class EnvSlot(Record):
@@ -71,6 +83,17 @@ class EnvSlot(Record):
 
 def begin_episode(env: Environment, policy: Policy, start: tuple[Any, Any]) -> Episode:
     """An episode at its first step, from what `env.reset` returned."""
+
+    def totals(key: jax.Array, state: Any) -> Totals:
+        outcome = env.step(key, trees.strongly_typed(state), no_action(env.action_space))[1]
+        return task_metrics.of_step(outcome.reward_terms, outcome.metrics)
+
+    return _begin_like(jax.eval_shape(totals, abstract_key(), start[0]), env, policy, start)
+
+
+def _begin_like(
+    totals: Totals, env: Environment, policy: Policy, start: tuple[Any, Any]
+) -> Episode:
     episode = Episode(
         env_state=start[0],
         observation=start[1],
@@ -79,6 +102,7 @@ def begin_episode(env: Environment, policy: Policy, start: tuple[Any, Any]) -> E
         total_reward=jnp.zeros((), jnp.float32),
         length=jnp.zeros((), jnp.int32),
         time_limit=jnp.array(env.episode_length, jnp.int32),
+        task_totals=trees.zeros_like(totals),
     )
     return trees.strongly_typed(episode)
 
@@ -109,6 +133,7 @@ def interact(
         truncated=jnp.asarray(outcome.truncated, bool) | (length >= episode.time_limit),
         valid=valid,
     )
+    measured = task_metrics.of_step(outcome.reward_terms, outcome.metrics)
     episode = episode.replace(
         env_state=env_state,
         observation=outcome.observation,
@@ -116,6 +141,7 @@ def interact(
         last_reward=transition.reward,
         total_reward=episode.total_reward + transition.reward,
         length=length,
+        task_totals=jax.tree.map(jnp.add, episode.task_totals, measured),
     )
     return trees.strongly_typed(episode), transition
 
@@ -150,13 +176,15 @@ def collect(
 ) -> tuple[EnvSlot, Transition, Metrics]:
     """Samples `num_steps` steps in every slot. Transitions have the axes [time, slot]."""
     keys = _step_keys(key, (num_steps, len(slots.has_next_start)))
-    slots, (transitions, totals) = _choose_rollout(env, num_steps)(policy, slots, keys)
+    rollout = _choose_rollout(env, num_steps)
+    slots, (transitions, (totals, of_task)) = rollout(policy, slots, keys)
     episodes, total_reward, total_length = totals.sum(axis=(0, 1))
     invalid = ~transitions.valid
     metrics: Metrics = {
         "train/return": Mean(total=total_reward, weight=episodes),
         "train/episode_length": Mean(total=total_length, weight=episodes),
         "nonfinite/transitions": Faults(count=invalid.sum(), attempts=invalid.size),
+        **task_metrics.averaged("train", of_task),
     }
     return slots, transitions, metrics
 
@@ -267,11 +295,12 @@ def _block_length(env: Environment, num_steps: int) -> int:
     return min(host_waits.block_length(num_steps), int(env.episode_length))
 
 
-def _totals(env: Environment, episode: Episode, transition: Transition) -> jax.Array:
-    """The count, return and length of the episodes that this step completes."""
+def _totals(env: Environment, episode: Episode, transition: Transition) -> tuple[jax.Array, Any]:
+    """The count, return, length and task's metrics of the episode, if this step completes it."""
     # Staggered first episodes would bias the training return towards short ones.
     complete = transition.ended & transition.valid & (episode.time_limit == env.episode_length)
-    return jnp.where(complete, jnp.array([1, episode.total_reward, episode.length]), 0)
+    totals = jnp.where(complete, jnp.array([1, episode.total_reward, episode.length]), 0)
+    return totals, task_metrics.of_episodes(episode.task_totals, complete)
 
 
 def _with_next_start(env: Environment, slot: EnvSlot) -> EnvSlot:
@@ -289,7 +318,8 @@ def _draw_if_any(needs_start: jax.Array, env: Environment, slot: EnvSlot) -> Env
 
 
 def _restart_if(ended: jax.Array, env: Environment, policy: Policy, slot: EnvSlot) -> EnvSlot:
+    fresh = _begin_like(slot.episode.task_totals, env, policy, slot.next_start)
     return slot.replace(
-        episode=trees.select(ended, begin_episode(env, policy, slot.next_start), slot.episode),
+        episode=trees.select(ended, fresh, slot.episode),
         has_next_start=slot.has_next_start & ~ended,
     )

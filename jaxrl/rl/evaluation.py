@@ -20,6 +20,7 @@ from jaxrl.core import (
     checked,
     describe,
     host_waits,
+    task_metrics,
     trees,
 )
 from jaxrl.core.batching import any_in_batch
@@ -49,6 +50,8 @@ class Evaluation:
     """The mean of |a_{t+1} - a_t|, wherever there is a `smoothness`."""
     discounted_returns: np.ndarray | None = None
     """Σ γᵗ rₜ, if there is a γ."""
+    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The task's `reward/NAME`, `total/NAME` and `mean/NAME`. NaN where an episode has none."""
 
 
 class EpisodeResult(Record):
@@ -60,6 +63,8 @@ class EpisodeResult(Record):
     trace: Any
     """What was recorded, with the axes [episode, time]. Only the `valid_steps` mean anything."""
     discounted_returns: Any = None
+    of_task: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    """Its reward terms and metrics. An episode that was not finite has NaN."""
 
     @property
     def valid_steps(self) -> jax.Array:
@@ -74,6 +79,7 @@ class EpisodeResult(Record):
             "eval/nonfinite_episodes": Faults(
                 count=self.nonfinite.sum(), attempts=len(self.returns)
             ),
+            **task_metrics.averaged("eval", self.of_task),
         }
 
 
@@ -106,7 +112,8 @@ def evaluate(
     played, scores = jax.tree.map(lambda *values: np.concatenate(values), *parts)
     if played.nonfinite.any():
         played = jax.tree.map(np.array, _with_failures_at_worst(played, env, gamma))
-    return Evaluation(**scores, **{name: getattr(played, name) for name in _OUTCOMES})
+    outcomes = {name: getattr(played, name) for name in _OUTCOMES}
+    return Evaluation(**scores, **outcomes, metrics=played.of_task)
 
 
 def check_policy_fits(policy: Policy, env: Environment) -> Any:
@@ -268,6 +275,7 @@ def _play_one(
         nonfinite=end.nonfinite,
         trace=trace,
         discounted_returns=None if gamma is None else end.discounted_return,
+        of_task=task_metrics.of_episodes(end.episode.task_totals, ~end.nonfinite),
     )
 
 

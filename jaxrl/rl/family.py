@@ -1,5 +1,7 @@
 """Control: an `Environment`, scored by the return of whole episodes."""
 
+import numpy as np
+
 from jaxrl.core import Environment, Policy
 from jaxrl.core.family import EvalRequest, Family, Scores
 from jaxrl.rl.evaluation import check_policy_fits, evaluate, unfold_episode
@@ -16,6 +18,9 @@ def _score(policy: Policy, env: Environment, request: EvalRequest) -> Scores:
         "eval/action_change": played.action_change,
     }
     metrics = {name: float(x.mean()) for name, x in means.items() if x is not None}
+    for name, values in played.metrics.items():
+        if (known := np.isfinite(values)).any():
+            metrics[f"eval/{name}"] = float(values[known].mean())
     if failed := int(played.nonfinite.sum()):
         metrics["eval/nonfinite_episodes"] = failed
     lists = {"returns": played.returns, "discounted_returns": played.discounted_returns}
@@ -31,7 +36,7 @@ FAMILY = Family(
     name="control",
     score=_score,
     tasks="jaxrl.envs.tasks.catalog",
-    title="Tasks",
+    title="Control tasks",
     episode=unfold_episode,
     example_observation=check_policy_fits,
 )

@@ -147,6 +147,8 @@ def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
     # A metric that the writer did not have yet starts from zero.
     if stored is None and (like.size == 0 or not name.startswith("state")):
         return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+    if stored is None and migrations.is_unknown_total(name):
+        return jnp.full(like.shape, jnp.nan, like.dtype, device=like.sharding)
     if stored is not None:
         if like.sharding and (stored.shape, stored.dtype) == (like.shape, like.dtype):
             return jnp.copy(jax.device_put(stored, like.sharding))  # XLA must own what is donated.

@@ -106,6 +106,14 @@ def predates_checksums(file_name: str, document: Mapping[str, Any]) -> bool:
     return document.keys() <= _ENTRIES_BEFORE_CHECKSUMS[file_name]
 
 
+def is_unknown_total(array_name: str) -> bool:
+    """Whether an array that a checkpoint lacks is a task's metric, summed over an episode so far.
+
+    It is restored as NaN, which leaves the episodes under way out of that metric's average.
+    """
+    return ".episode.task_totals." in array_name
+
+
 def summary_matches(status: str, steps: int, last_step: int, has_failed: bool) -> bool:
     """Whether a run in a summary of version 0.1.0, which has no manifest, is a checkpoint's."""
     if status == "diverged":
