@@ -17,7 +17,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     string("out", "policy.mp4", "The video to write: .mp4 or .gif.")
     integer("run", 0, "Whose policy plays.")
-    integer("seed", 0, "Chooses the episode: the first of `jaxrl eval` with this seed.")
+    integer("seed", 0, "Chooses the episode: the first of `jaxrl eval`, or a game's noise path.")
     flags.DEFINE_bool("deterministic", True, "Act without noise.", flag_values=values)
     integer("size", 480, "The side of a frame, in pixels.")
     string("camera", None, "One of a MuJoCo model's. [its first]")

@@ -81,6 +81,8 @@ class Family:
       tasks: The module whose `TASKS` maps names to what makes the built-in problems.
       title: Their heading in `jaxrl list`, if it is not "NAME tasks".
       episode: `(policy, problem, seed=, deterministic=)` gives the steps that `play` renders.
+      render: `(problem, env_state, size)` draws one of them, if problems have no `render`.
+      step_seconds: How long a video shows a step, unless the problem has its own `step_seconds`.
       example_observation: `(policy, problem)` gives the shapes for which a policy is exported.
       file_options: The options of its tasks that name data files, which may move.
       code_options: Those that name the user's code, which a stored run cannot choose. Each has the
@@ -99,6 +101,8 @@ class Family:
     tasks: str | None = None
     title: str | None = None
     episode: Callable[..., Iterator[Any]] | None = None
+    render: Callable[[Any, Any, int], np.ndarray] | None = None
+    step_seconds: float = 0.1
     example_observation: Callable[[Policy, Any], Any] | None = None
     file_options: tuple[str, ...] = ()
     code_options: Mapping[str, str] = dataclasses.field(default_factory=dict)

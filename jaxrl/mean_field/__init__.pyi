@@ -3,6 +3,7 @@ from .flow import Flow as Flow
 from .game import Aggregate as Aggregate, MeanFieldGame as MeanFieldGame
 from .ippo import IPPO as IPPO, RecurrentIPPO as RecurrentIPPO
 from .momd import MOMD as MOMD
+from .pictures import plot_population as plot_population
 from .policies import PopulationPolicy as PopulationPolicy
 from .rspg import RSPG as RSPG, SPG as SPG
 from .scoring import GameScore as GameScore, evaluate as evaluate, roll_out as roll_out

@@ -2,9 +2,10 @@
 
 import base64
 import dataclasses
+import functools
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,30 +18,31 @@ from jaxrl.core.family import family_of
 from jaxrl.core.problem import Problem
 
 MAX_SIZE, MAX_SECONDS = 2048, 600
-_FRAMES_A_SECOND, _SECONDS_OF_AN_UNTIMED_STEP = 30, 0.1
+_FRAMES_A_SECOND = 30
 # The container, the codec and its pixels. Every browser plays these.
 _FORMATS = {".mp4": ("mp4", "libx264", "yuv420p"), ".gif": ("gif", "gif", "rgb8")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Video:
-    """A file that a notebook shows inline, with the return and the steps of what it shows."""
+    """A video that a notebook shows inline, with the return and the steps of what it shows."""
 
-    path: Path
+    path: Path | None
     total_reward: float
     steps: int
+    content: bytes = dataclasses.field(repr=False)
 
     def _repr_html_(self) -> str:
-        data = base64.b64encode(self.path.read_bytes()).decode()
-        if self.path.suffix.lower() == ".gif":
+        data = base64.b64encode(self.content).decode()
+        if self.content.startswith(b"GIF"):
             return f'<img alt="An episode" src="data:image/gif;base64,{data}">'
-        return f'<video controls loop muted src="data:video/mp4;base64,{data}"></video>'
+        return f'<video controls loop muted playsinline src="data:video/mp4;base64,{data}"></video>'
 
 
 def play(
     policy: Policy,
-    env: Environment,
-    out: files.PathLike = "policy.mp4",
+    env: Any,
+    out: files.PathLike | None = "policy.mp4",
     *,
     seed: int = 0,
     deterministic: bool = True,
@@ -50,38 +52,56 @@ def play(
 ) -> Video:
     """Renders, in real time, the first episode that `evaluate` plays with this seed.
 
+    A notebook shows the result inline. Of a mean-field game, it shows the population on one path
+    of the common noise, and its return is what an agent expects on that whole path.
+
     Args:
       policy: For example `result.policy(0)`.
-      env: One that has `render`.
-      out: An `.mp4` or `.gif` file.
+      env: An environment that has `render`, or a mean-field game.
+      out: An `.mp4` or `.gif` file, or None to write no file.
       seed: Chooses the episode.
-      deterministic: Whether to act without noise.
+      deterministic: Whether to act without noise. The agents of a game never do.
       size: The side of a frame, in pixels.
       camera: The name of one of a MuJoCo model's. By default its first.
       max_seconds: The video stops here if the episode has not.
     """
-    path = Path(out).expanduser()
-    if path.suffix.lower() not in _FORMATS:
+    path = None if out is None else Path(out).expanduser()
+    if (suffix := path.suffix.lower() if path else ".mp4") not in _FORMATS:
         raise ConfigError(f"out={str(out)!r} must end in {' or '.join(_FORMATS)}.")
     size = checked("size", size, int, minimum=16, maximum=MAX_SIZE)
     max_seconds = checked("max_seconds", max_seconds, float, above=0, maximum=MAX_SECONDS)
-    unfold = family_of(env).episode
-    if not unfold or getattr(type(env), "render", Environment.render) is Environment.render:
-        raise no_picture(env.describe()["name"] if isinstance(env, Problem) else repr(env))
-    episodes = unfold(policy, env, seed=seed, deterministic=deterministic)
-    step_seconds = env.step_seconds or _SECONDS_OF_AN_UNTIMED_STEP
-    stride = max(1, round(1 / (_FRAMES_A_SECOND * step_seconds)))
-    view, last = {} if camera is None else {"camera": camera}, dict[str, Any]()
+    render, family = renderer_of(env, camera), family_of(env)
+    if path:
+        files.check_writable(path)
+    assert family.episode
+    episodes = family.episode(policy, env, seed=seed, deterministic=deterministic)
+    step_seconds = getattr(env, "step_seconds", None) or family.step_seconds
+    stride, last = max(1, round(1 / (_FRAMES_A_SECOND * step_seconds))), dict[str, Any]()
 
     def frames() -> Iterator[np.ndarray]:
         for episode in itertools.islice(episodes, round(max_seconds / step_seconds) + 1):
             last.update(total_reward=float(episode.total_reward), steps=int(episode.length))
             if last["steps"] % stride == 0:
-                yield _checked_frame(env, env.render(episode.env_state, size, **view))
+                yield _checked_frame(env, render(episode.env_state, size))
 
     rate = Fraction(1 / (stride * step_seconds)).limit_denominator(1000)
-    files.write_atomically(path, _encode(frames(), rate, *_FORMATS[path.suffix.lower()]))
-    return Video(path=path, **last)
+    content = _encode(frames(), rate, *_FORMATS[suffix])
+    if path:
+        files.write_atomically(path, content)
+    return Video(path=path, content=content, **last)
+
+
+def renderer_of(env: Any, camera: str | None = None) -> Callable[[Any, int], np.ndarray]:
+    """What draws a state at a size. It refuses a problem that has no picture."""
+    family = family_of(env)
+    name = env.describe()["name"] if isinstance(env, Problem) else repr(env)
+    if family.episode and family.render:
+        if camera is not None:
+            raise ConfigError(f"{name} has one view, so leave out camera={camera!r}.")
+        return functools.partial(family.render, env)
+    if not family.episode or getattr(type(env), "render", Environment.render) is Environment.render:
+        raise no_picture(name)
+    return functools.partial(env.render, **({} if camera is None else {"camera": camera}))
 
 
 def _checked_frame(env: Environment, frame: Any) -> np.ndarray:

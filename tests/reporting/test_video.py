@@ -1,3 +1,6 @@
+import base64
+import io
+
 import av
 import jax
 import jax.numpy as jnp
@@ -44,6 +47,16 @@ def test_a_video_shows_the_episode_in_real_time(name, levels, tmp_path):
     assert "base64," in video._repr_html_()
 
 
+def test_a_notebook_gets_its_own_video_whatever_becomes_of_the_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unsaved = jaxrl.play(STILL, Fading(episode_length=3), None, size=16)
+    assert unsaved.path is None and not list(tmp_path.iterdir())
+    videos = [unsaved, *(jaxrl.play(STILL, Fading(episode_length=x), size=16) for x in (6, 9))]
+    sources = (video._repr_html_().split("video/mp4;base64,")[1].split('"')[0] for video in videos)
+    assert [len(frames_of(io.BytesIO(base64.b64decode(x)))[0]) for x in sources] == [2, 3, 4]
+    assert len(frames_of("policy.mp4")[0]) == 4
+
+
 def test_it_stops_at_its_limit_and_before_a_nan(tmp_path):
     out = tmp_path / "a.mp4"
     assert jaxrl.play(STILL, Fading(episode_length=30), out, size=16, max_seconds=0.1).steps == 10
@@ -81,7 +94,8 @@ def test_a_primitive_or_a_mesh_is_where_the_camera_projects_it(shape):
         (Fading(), {"out": "a.avi"}, "must end in .mp4 or .gif"),
         (Fading(), {"size": 5000}, "at most 2048"),
         (Clock(), {}, "Clock has no picture"),
-        (envs.make("BeachBar"), {}, "BeachBar has no picture"),
+        (envs.make("BeachBar"), {}, "neither a mean-field policy"),
+        (envs.make("BeachBar"), {"camera": "side"}, "BeachBar has one view"),
         (envs.make("Pendulum-v1"), {"camera": "side"}, "has one view"),
     ],
 )
