@@ -20,6 +20,7 @@ from jaxrl.core.errors import DivergedError
 from jaxrl.core.metrics import to_numbers
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.compile.privileged import check_policy_is_unprivileged
 from jaxrl.runner.compile.program import PATIENCE
 from jaxrl.runner.plan.sweep import Sweep
 from jaxrl.runner.result import Result
@@ -30,6 +31,7 @@ from jaxrl.storage.checkpoints import Checkpoints
 __all__ = ["Conformance"]
 
 _RATE, _WIDTH = 0.01, 8
+_KEY_OPTIONS = ("actor_keys", "critic_keys")
 
 
 class Conformance:
@@ -141,6 +143,20 @@ class Conformance:
         assert statuses == ["diverged", "ok"] * 4, f"With a huge rate and a usual one: {statuses}."
         _assert_close(mixed.policy(1), self._train(iterations=8).policy(1))
 
+    def test_the_policy_acts_without_privileged_entries(self) -> None:
+        algorithm, env = self.algorithm, self.problem
+        chosen = [x.name for x in list_options(algorithm) if x.name.endswith(_KEY_OPTIONS)]
+        if not (isinstance(env, Environment) and (chosen or env.privileged_keys)):
+            raise unittest.SkipTest("Nothing is hidden from this policy.")
+        algorithm = override(algorithm, dict.fromkeys(chosen))
+        if not env.privileged_keys:
+            try:
+                algorithm.check(env := _WithSecret(env))
+            except ConfigError as error:
+                raise unittest.SkipTest(f"It takes no such observations: {error}") from None
+        state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), env))
+        check_policy_is_unprivileged(algorithm, env, state)
+
     def test_every_numeric_option_refuses_nonsense_by_name(self) -> None:
         numeric = [x.name for x in list_options(self.algorithm) if x.annotation in (int, float)]
         assert find_option(self.algorithm, "learning_rate").name in numeric
@@ -199,6 +215,7 @@ class _Poisonable(Environment):
         self._inner, self._always, self.name = inner, 0.0, inner.name
         self.action_space, self.episode_length = inner.action_space, inner.episode_length
         self.frame_stack = getattr(inner, "frame_stack", 1)
+        self.privileged_keys = inner.privileged_keys
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         state, observation = self._inner.reset(key)
@@ -219,6 +236,25 @@ class _Poisonable(Environment):
         has_floats = any(map(_is_float, jax.tree.leaves(observation)))
         poisons = ("reward_poison", "observation_poison")[: 1 + has_floats]
         return {"inner": inner, **dict.fromkeys(poisons, 0.0)}
+
+
+class _WithSecret(Environment):
+    """Observes a privileged entry beside all that another task does."""
+
+    privileged_keys = ("secret",)
+
+    def __init__(self, inner: Environment) -> None:
+        self._inner, self.name = inner, inner.name
+        self.action_space, self.episode_length = inner.action_space, inner.episode_length
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        state, observation = self._inner.reset(key)
+        return state, {"public": observation, "secret": jnp.zeros(2)}
+
+    def step(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, TimeStep]:
+        state, outcome = self._inner.step(key, state, action)
+        observation = {"public": outcome.observation, "secret": jnp.zeros(2)}
+        return state, outcome.replace(observation=observation)
 
 
 _shared_sweep: Callable[[Any], _SharedSweep] = functools.cache(_SharedSweep)

@@ -247,6 +247,7 @@ WHOLLY_QUICK = {"ppo", "sac_caps", "rspg", "fictitious_play"}
 UNCOMPILED = (
     "test_a_step_keeps_the_states_structure_dtypes_and_weak_types",
     "test_every_numeric_option_refuses_nonsense_by_name",
+    "test_the_policy_acts_without_privileged_entries",
 )
 
 

@@ -47,6 +47,11 @@ class Algorithm(Config, abc.ABC):
     def check(self, problem: Any) -> None:
         """Raises `ConfigError` if these options cannot train on this problem. It is quick."""
 
+    @property
+    def policy_keys(self) -> tuple[str, ...] | None:
+        """The entries that the user chose for the policy, which may then be privileged ones."""
+        return getattr(self, "actor_keys", None)
+
     def pinned(self) -> Self:
         """The same options, with any that name outside files tied to what those hold now."""
         return self

@@ -13,7 +13,7 @@ from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import OptimizerOptions, ScheduleOptions
 from jaxrl.rl.actor_critic import ActorCritic, OffPolicyActorCritic
 from jaxrl.rl.actors import Actor, DeterministicActor, NetworkPolicy
-from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation
+from jaxrl.rl.algorithm import RolloutAlgorithm, blank_observation, unprivileged_keys
 from jaxrl.rl.collector import Transition, collect, init_slots
 from jaxrl.rl.critics import Critic, Critics
 from jaxrl.rl.evaluation import episode_metrics
@@ -85,5 +85,6 @@ __all__ = [
     "run_epochs",
     "standardize",
     "static",
+    "unprivileged_keys",
     "update_if",
 ]

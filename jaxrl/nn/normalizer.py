@@ -1,6 +1,6 @@
 """Running means and variances, and the observation preprocessing built on them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -97,6 +97,10 @@ class ObservationNormalizer(Record):
             }
         return inputs.get("", inputs)
 
+    def observed(self, observation: Any) -> Any:
+        """An observation without the entries that are not picked."""
+        return _only_entries(observation, self.moments)
+
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         """The leading axes that `observation` has beyond one example's."""
         given = {name: part.shape for name, part in trees.named_leaves(observation).items()}
@@ -128,3 +132,17 @@ def select_keys(observation: Any, keys: tuple[str, ...] | None) -> Mapping[str, 
             raise unknown_name("observation key", key, parts)
         selected.update(found)
     return selected
+
+
+def _only_entries(observation: Any, names: Collection[str]) -> Any:
+    """Keeps the leaves with these dotted paths. A dict loses the others, and a tuple has None."""
+    if "" in names:
+        return observation
+
+    def kept(path: Any, part: Any) -> Any:
+        prefix = f"{jax.tree_util.keystr(path, simple=True, separator='.')}."
+        inside = [x[len(prefix) :] for x in names if f"{x}.".startswith(prefix)]
+        return _only_entries(part, inside) if inside else None
+
+    rest = jax.tree.map_with_path(kept, observation, is_leaf=lambda x: x is not observation)
+    return {k: x for k, x in rest.items() if x is not None} if isinstance(rest, dict) else rest

@@ -88,6 +88,9 @@ class NetworkCVaRPolicy(CVaRPolicy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
 
+    def observed(self, observation: Any) -> Any:
+        return self.normalizer.observed(observation)
+
 
 def count_actions(space: Box, bins: int, layout: ActionLayout) -> int:
     """The length of `action_grid`, without building it."""

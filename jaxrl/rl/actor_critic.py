@@ -65,7 +65,9 @@ class OffPolicyActorCritic(OffPolicy):
     normalize_observations: bool = False
     actor: Network = option(_HIDDEN_LAYERS, "The policy's hidden layers.")
     critic: Network = option(_HIDDEN_LAYERS, "The hidden layers of each critic.")
-    actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
+    actor_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for the actor; or all but the task's privileged ones."
+    )
     critic_keys: tuple[str, ...] | None = option(
         None, "Observation entries for the critics; or all."
     )

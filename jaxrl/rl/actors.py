@@ -32,6 +32,9 @@ class NetworkPolicy(Policy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
 
+    def observed(self, observation: Any) -> Any:
+        return self.normalizer.observed(observation)
+
 
 class Actor(NetworkPolicy):
     """A categorical policy, or a Gaussian one whose samples tanh squashes into the bounds.

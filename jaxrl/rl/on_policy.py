@@ -29,7 +29,9 @@ class OnPolicyOptions(RolloutAlgorithm):
     max_grad_norm: float = option(1.0, "Limit on the norm of the whole gradient.", above=0)
     actor: Network = option(MLP(), "The policy's hidden layers.")
     critic: Network = option(MLP(), "The value function's hidden layers.")
-    actor_keys: tuple[str, ...] | None = option(None, "Observation entries for the actor; or all.")
+    actor_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for the actor; or all but the task's privileged ones."
+    )
     critic_keys: tuple[str, ...] | None = option(
         None, "Observation entries for the critic; or all."
     )

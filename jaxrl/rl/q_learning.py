@@ -58,7 +58,13 @@ class QLearning(OffPolicy):
     final_epsilon: float = option(0.1, "The final share of random actions.", minimum=0, maximum=1)
     polyak_rate: float = option(0.02, "How fast the target follows.", above=0, maximum=1)
     critic: Network = option(MLP(hidden_sizes=(64, 64), activation="relu"), "Q's hidden layers.")
-    critic_keys: tuple[str, ...] | None = option(None, "Observation entries for Q; or all.")
+    critic_keys: tuple[str, ...] | None = option(
+        None, "Observation entries for Q, and so the policy; or all but the task's privileged ones."
+    )
+
+    @property
+    def acting_options(self) -> tuple[str, ...]:
+        return ("critic_keys",)
 
     def epsilon(self, iteration: jax.Array) -> jax.Array:
         """The share of random actions."""

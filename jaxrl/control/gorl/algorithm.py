@@ -79,6 +79,10 @@ class GoRL(Algorithm):
     def label(self) -> str:
         return self.name if isinstance(self.learner, PPO) else f"{self.name}_{self.learner.name}"
 
+    @property
+    def policy_keys(self) -> tuple[str, ...] | None:
+        return self.learner.policy_keys
+
     def validate(self) -> None:
         for start, later in itertools.pairwise(self.first_iterations):
             if later < start + self._iterations_to_first_update:
@@ -142,7 +146,8 @@ class GoRL(Algorithm):
         observation = blank_observation(problem)
         action = jnp.zeros(problem.action_space.size, jnp.float32)
         pair = DecodedPair(observation=observation, latent=action, decoded=action)
-        normalizer = ObservationNormalizer.create(observation, self.learner.actor_keys, True)
+        keys = self.learner.hiding_privileged(problem).actor_keys
+        normalizer = ObservationNormalizer.create(observation, keys, True)
         learner, decoder_key = self.learner.init(key, problem), jax.random.fold_in(key, _OWN_KEY)
         return GoRLState(
             learner=learner,

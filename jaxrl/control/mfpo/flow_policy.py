@@ -156,6 +156,9 @@ class BestOfPolicy(Policy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.actor.batch_shape(observation)
 
+    def observed(self, observation: Any) -> Any:
+        return self.actor.observed(observation)
+
 
 def _key_of(parts: Any) -> jax.Array:
     """A key that is the same for equal observations, and unrelated for others."""

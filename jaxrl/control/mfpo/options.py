@@ -50,15 +50,19 @@ class MFPOOptions(OffPolicyActorCritic, BoundedValues, TemperatureOptions):
                 "matching, set average_velocity=False."
             )
 
+    @property
+    def acting_options(self) -> tuple[str, ...]:
+        return ("actor_keys", "critic_keys") if self.eval_candidates > 1 else ("actor_keys",)
+
     def check(self, problem: Environment) -> None:
         super().check(problem)
-        observation = check_environment(problem)
+        observation, own = check_environment(problem), self.hiding_privileged(problem)
         for_actor, for_critics = (
-            select_keys(observation, keys).keys() for keys in (self.actor_keys, self.critic_keys)
+            select_keys(observation, keys).keys() for keys in (own.actor_keys, own.critic_keys)
         )
         if self.eval_candidates > 1 and (hidden := sorted(for_critics - for_actor)):
             raise ConfigError(
                 f"The critics choose among eval_candidates={self.eval_candidates} actions, so the "
-                f"policy would see {', '.join(hidden)}, which actor_keys leaves out. Set "
+                f"policy would see {', '.join(hidden)}, which the actor does not. Set "
                 "eval_candidates=1, or give critic_keys no other entries than actor_keys."
             )

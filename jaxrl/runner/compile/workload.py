@@ -10,6 +10,8 @@ from jaxrl.core import ConfigError
 from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.capacity import Capacity
+from jaxrl.runner.compile.privileged import check_policy_is_unprivileged
+from jaxrl.runner.compile.program import abstract_run_state
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.budget import LogSchedule
 from jaxrl.runner.plan.planning import Plan
@@ -86,6 +88,8 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
     for spec in rest:
         by_program.setdefault(spec.program_key, []).append(spec)
     for specs in by_program.values():
+        state = abstract_run_state(*specs[0].program_key).state
+        check_policy_is_unprivileged(specs[0].algorithm, specs[0].problem.problem, state)
         console.announce(
             f"Training state: {format_bytes(Batch(specs=specs, width=1).state_bytes())} a run, "
             f"for {len(specs)} run{'s' * (len(specs) > 1)}. Compiling..."
