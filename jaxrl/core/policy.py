@@ -41,6 +41,13 @@ class Policy(Record, abc.ABC):
         """The memory at an episode's start."""
         return ()
 
+    def example_observation(self) -> Any:
+        """Arrays in the shapes and dtypes of what it observes, or None if only its task knows them.
+
+        A policy that knows them can be exported without its task.
+        """
+        return None
+
     def with_alpha(self, alpha: float) -> Self:
         """The policy for another share of the worst episodes, if it has one."""
         raise ConfigError(f"alpha={alpha} applies only to a CVaR policy, and this is none.")
