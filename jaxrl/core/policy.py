@@ -41,6 +41,10 @@ class Policy(Record, abc.ABC):
         """The memory at an episode's start."""
         return ()
 
+    def observed(self, observation: Any) -> Any:
+        """An observation without the entries that the policy does not read. It may be abstract."""
+        return observation
+
     def example_observation(self) -> Any:
         """Arrays in the shapes and dtypes of what it observes, or None if only its task knows them.
 
@@ -72,6 +76,7 @@ class Policy(Record, abc.ABC):
         """The action for an observation or a batch of them; sampled if a key is given."""
         if jax.tree.leaves(self.initial_carry()):
             raise ConfigError("This policy has a memory. Call `act`, and pass its carry along.")
+        observation = self.observed(observation)
         observation = jax.tree.map(jnp.asarray, observation, is_leaf=_is_list_of_numbers)
         action: jax.Array = _act_on_batch(self, observation, key)
         return action
