@@ -12,12 +12,19 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxrl.core.batching import unbatched
-from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, model_array
 from jaxrl.envs.physics.finite_differences import pull_back_through_solver
 from jaxrl.envs.physics.host_calls import Fill, call_on_host
 from jaxrl.envs.physics.models import checksum
 from jaxrl.envs.physics.simulators import Layout, SimulatorPool
-from jaxrl.envs.physics.state import STATE_FIELDS, Fields, default_fields, without_idle_gradients
+from jaxrl.envs.physics.state import (
+    STATE_FIELDS,
+    EngineOptions,
+    Fields,
+    default_fields,
+    without_idle_gradients,
+)
+from jaxrl.envs.physics.templates import template
 
 _WARM_START = "qacc_warmstart"
 # Compiled programs reach these by name, and may outlive the engine that traced them.
@@ -31,13 +38,11 @@ class CEngine:
     The backward pass keeps only that row, and differences the whole control step around it.
     """
 
-    def __init__(
-        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...] = ()
-    ) -> None:
+    def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
         self.model = model
-        self._identity = f"{checksum(model)} {sorted(fields)} {random_factors}"
+        self._identity = f"{checksum(model)} {options}"
         if self._identity not in _hosts:
-            _hosts[self._identity] = _Host(copy.copy(model), fields, random_factors)
+            _hosts[self._identity] = _Host(template(copy.copy(model), options.varied), options)
         self._host = _hosts[self._identity]
         weakref.finalize(self, self._host.release)
 
@@ -61,16 +66,18 @@ class CEngine:
 
     def _advance_and_keep(self, substeps: int, inputs: Any, active: Any) -> tuple[jax.Array, Any]:
         values = {name: x.value for name, x in inputs.items()}
-        varied = {name: None for name, x in inputs.items() if x.perturbed}
-        return self._advance(substeps, values, active.value), (values, varied)
+        # Shapes tell which vary, because JAX remembers one tree for all uses of a traced call.
+        marks = {name: jnp.zeros((0, int(x.perturbed))) for name, x in inputs.items()}
+        return self._advance(substeps, values, active.value), (values, marks)
 
     def _pull_back(self, substeps: int, kept: Any, cotangent: Any) -> tuple[Any, None]:
-        inputs, varied = kept
+        inputs, marks = kept
+        varied = sorted(name for name, mark in marks.items() if mark.shape[1])
         if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
             return dict.fromkeys(inputs), None
-        columns = np.flatnonzero(np.isin(self._host.input_names, list(varied)))
+        columns = np.flatnonzero(np.isin(self._host.input_names, varied))
         fill = functools.partial(self._host.difference, substeps, columns)
-        job = f"difference {substeps} {sorted(varied)}"
+        job = f"difference {substeps} {varied}"
         gradient = self._on_host(job, fill, len(columns), ravel_pytree(inputs)[0], cotangent)
         unravel = ravel_pytree({name: inputs[name] for name in varied})[1]
         return dict.fromkeys(inputs) | unravel(gradient), None
@@ -91,16 +98,17 @@ class CEngine:
 class _Host:
     """The NumPy side of every engine of one model. Nothing else holds that model."""
 
-    def __init__(
-        self, model: mujoco.MjModel, fields: tuple[str, ...], random_factors: tuple[str, ...]
-    ) -> None:
-        self._model, defaults = model, default_fields(model)
+    def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
+        self._model, fields, defaults = model, options.fields, default_fields(model)
         self.shapes = {name: defaults[name].shape for name in sorted(fields)}
         self.width = sum(defaults[name].size for name in fields)
         centers = {name: np.zeros(defaults[name].size) for name in fields if name in STATE_FIELDS}
         centers["ctrl"] = model.actuator_ctrlrange.mean(axis=1)
-        centers |= {FACTORS: Dynamics().lowest} if random_factors else {}
-        self._layout = Layout(inputs := sorted(centers), sorted(fields), random_factors)
+        centers |= {FACTORS: Dynamics().lowest} if options.random_factors else {}
+        centers |= {"xfrc_applied": np.zeros(6 * model.nbody)} if options.pushed else {}
+        centers |= {name: model_array(model, name).ravel() for name in options.varied}
+        inputs = sorted(centers)
+        self._layout = Layout(inputs, sorted(fields), options.random_factors, options.varied)
         self._centers = np.concatenate([centers[name] for name in inputs])
         self.input_names = np.repeat(inputs, [centers[x].size for x in inputs])
         self._output_names = np.repeat(sorted(fields), [defaults[x].size for x in sorted(fields)])

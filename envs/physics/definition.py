@@ -13,8 +13,9 @@ from jaxrl.core.behaviour.hashing import Table, digest, digest_of_array
 from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.environment import abstract_key, no_action
 from jaxrl.envs.physics import task_calls
-from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
-from jaxrl.envs.physics.state import Fields, Physics, default_fields
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, model_array
+from jaxrl.envs.physics.randomization import Randomizer
+from jaxrl.envs.physics.state import RANDOMIZABLE, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import FUNCTIONS, MujocoTask
 
 # Where its files were and what its elements are called, and the sizes that follow from those.
@@ -29,16 +30,18 @@ def parts(task: MujocoTask, model: mujoco.MjModel) -> dict[str, Any]:
     return {"model": table, **{name: getattr(task, name) for name in FUNCTIONS}}
 
 
-def traceable(task: MujocoTask, model: mujoco.MjModel) -> Traceable:
+def traceable(task: MujocoTask, model: mujoco.MjModel, randomizer: Randomizer | None) -> Traceable:
     """Its functions, of any state."""
 
     def results(key: jax.Array, before: Fields, action: jax.Array, after: Fields) -> dict[str, Any]:
         parts = task_calls.rehearse(
             task, key, Physics(model, before), action, Physics(model, after)
         )
+        parts |= {"randomize": randomizer.chosen(key)} if randomizer else {}
         return parts | {"start": {name: _as_array(x) for name, x in task.start(key, model).items()}}
 
     examples = default_fields(model) | {FACTORS: Dynamics().lowest}
+    examples |= {name: model_array(model, name) for name in RANDOMIZABLE}
     fields = {name: jax.ShapeDtypeStruct(np.shape(x), jnp.float32) for name, x in examples.items()}
     action = jax.eval_shape(lambda: no_action(task_calls.action_space(task, model)))
     return results, (abstract_key(), fields, action, fields)

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -94,6 +94,11 @@ class Dynamics(Config):
         return self._groups([name for name, x in self._ranges.items() if x[0] < x[-1]])
 
     @property
+    def fixed_groups(self) -> tuple[str, ...]:
+        """Those whose factor is one number other than 1."""
+        return tuple(x for x in self._groups(list(self.changes)) if x not in self.random_groups)
+
+    @property
     def changes(self) -> dict[str, list[float]]:
         """The factors that are not 1, as JSON data."""
         return {name: list(ends) for name, ends in self._ranges.items() if set(ends) != {1}}
@@ -121,9 +126,8 @@ class Dynamics(Config):
             )
         if not self.legacy_physics and (reason := self._out_of_reach(model)):
             raise ConfigError(reason)
-        fixed = tuple(set(self._groups(list(self.changes))) - set(self.random_groups))
-        for field, values in list(scaled_fields(model, fixed, self.lowest)):
-            operator.attrgetter(field)(model)[...] = values
+        for field, values in list(scaled_fields(model, self.fixed_groups, self.lowest)):
+            model_array(model, field)[...] = values
 
     def _groups(self, names: list[str]) -> tuple[str, ...]:
         others = [] if self.legacy_physics else [f"other {name}" for name in names]
@@ -142,14 +146,31 @@ class Dynamics(Config):
         return f"{names} cannot be scaled inside {place}." if names and place else None
 
 
+def path_in_model(name: str) -> str:
+    """Users say `gravity`, which is among a model's options."""
+    return "opt.gravity" if name == "gravity" else name
+
+
+def model_array(model: mujoco.MjModel, name: str) -> np.ndarray:
+    """A view, through which it can be edited."""
+    return np.asarray(operator.attrgetter(path_in_model(name))(model))
+
+
 def scaled_fields(
-    model: mujoco.MjModel, groups: tuple[str, ...], factors: Any
+    model: mujoco.MjModel,
+    groups: tuple[str, ...],
+    factors: Any,
+    drawn: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """The model's fields that the factors change. Any batch axes of `factors` lead."""
+    """The model's fields that the factors change. Any batch axes of `factors` lead.
+
+    What is `drawn` is scaled in place of the model's own values.
+    """
+    drawn = drawn or {}
     for group, powers in _POWERS.items():
         for field, rule in powers.items() if group in groups else ():
-            values = operator.attrgetter(field)(model)
+            values = drawn.get(field, model_array(model, field))
             power = np.asarray(rule(model), int) if callable(rule) else rule
-            if (values * power).any():
+            if field in drawn or (values * power).any():
                 factor = factors[..., _NAMES.index(group.split()[-1])]
                 yield field, factor[..., *[None] * values.ndim] ** power * values

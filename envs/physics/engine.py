@@ -25,7 +25,8 @@ class Engine(Protocol):
         """The wanted fields after `substeps` steps; with 0, those of the state as it is.
 
         A diverged simulation gives a non-finite or huge `qvel`. The result is arbitrary unless
-        `active`. An engine with random factors reads them from the state.
+        `active`. The state also holds what the engine's options ask for: random factors, the
+        simulation's own values of `varied` arrays, and `xfrc_applied`.
         """
 
 
@@ -60,7 +61,7 @@ def make_engine(name: str, model: mujoco.MjModel, options: EngineOptions) -> Eng
     if name == "c":
         from jaxrl.envs.physics.c_engine import CEngine
 
-        return CEngine(model, options.fields, options.random_factors)
+        return CEngine(model, options)
     if name == "mjx":
         from jaxrl.envs.physics.mjx_engine import MjxEngine
 

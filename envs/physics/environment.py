@@ -13,15 +13,16 @@ from jaxrl.core import ConfigError, Environment, Record, TimeStep, trees, warnin
 from jaxrl.core.behaviour.traces import Traceable
 from jaxrl.core.environment import check_privileged_keys, check_reversible, no_action
 from jaxrl.envs.physics import agreement, definition, models, task_calls
-from jaxrl.envs.physics.dynamics import FACTORS, Dynamics
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.engine import Engine, candidates, make_engine
+from jaxrl.envs.physics.randomization import DRAWN, Randomizer
 from jaxrl.envs.physics.starts import Starts
 from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, Physics, default_fields
 from jaxrl.envs.physics.task import MujocoTask
 
 # MuJoCo's own limit is 1e10, but one such sample on the way there would ruin a normaliser.
 _MAX_SPEED = 1e4
-_DYNAMICS_STREAM = 2**31 + 1
+_FACTORS_STREAM, _RANDOMIZE_STREAM = 2**31 + 1, 2**31 + 4
 
 
 class MujocoState(Record):
@@ -50,6 +51,7 @@ class MujocoEnv(Environment):
         self._dynamics = dynamics = dynamics or Dynamics()
         self._differs_from_legacy = dynamics.differs_from_legacy(model)
         self._newton_will_do = solver is None and agreement.newton_will_do(model)
+        self._randomizer = task.randomize and Randomizer(task.randomize, task.name, model, dynamics)
         dynamics.apply_fixed(model)
         changes = {"solver": solver, "solver_iterations": solver_iterations}
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
@@ -59,7 +61,8 @@ class MujocoEnv(Environment):
         self.privileged_keys = task.privileged_keys
         self._defaults = default_fields(model)
         readable = self._defaults | {FACTORS: dynamics.lowest}
-        wanted = {*STATE_FIELDS, *_fields_read_by(task, model, readable)} - {FACTORS}
+        read, self._is_pushed = _needs_of(task, model, readable)
+        wanted = {*STATE_FIELDS, *read} - {FACTORS}
         self._fields = tuple(sorted(name for name in wanted if self._defaults[name].size))
         self._starts = Starts(task, model, self._fields, legacy=dynamics.legacy_physics)
         self.physics, self._engine = self._first_able(candidates(physics))
@@ -95,8 +98,15 @@ class MujocoEnv(Environment):
                 f"The {name} engine would not simulate {self.name} as MuJoCo's C engine does, "
                 f"because of {'; '.join(unlike)}. physics=c can."
             )
-        contacts, legacy = self.task.max_contacts, dynamics.legacy_physics
-        options = EngineOptions(self._fields, contacts, dynamics.random_groups, legacy)
+        options = EngineOptions(
+            fields=self._fields,
+            max_contacts=self.task.max_contacts,
+            # A randomizer's arrays have the factors in them.
+            random_factors=() if self._randomizer else dynamics.random_groups,
+            legacy=dynamics.legacy_physics,
+            varied=self._randomizer.varied if self._randomizer else (),
+            pushed=self._is_pushed,
+        )
         engine = make_engine(name, model, options)
         self._differs_from_legacy |= bool(unlike)
         return engine
@@ -117,6 +127,7 @@ class MujocoEnv(Environment):
             "solver": mujoco.mjtSolver(self.model.opt.solver).name.removeprefix("mjSOL_"),
             **({"solver_changes": self._solver_changes} if self._solver_changes else {}),
             **({"dynamics": self._dynamics.changes} if self._dynamics.changes else {}),
+            **({"randomize": list(self._randomizer.drawn)} if self._randomizer else {}),
             **(legacy if self._differs_from_legacy else {}),
         }
 
@@ -124,7 +135,7 @@ class MujocoEnv(Environment):
         return definition.parts(self.task, self._defined_model)
 
     def _behaviour_trace(self) -> Traceable:
-        return definition.traceable(self.task, self.model)
+        return definition.traceable(self.task, self.model, self._randomizer)
 
     def for_gradients(self) -> Environment:
         if self.physics == "warp":
@@ -140,6 +151,8 @@ class MujocoEnv(Environment):
             return [x for x in trained_on if jnp.issubdtype(jnp.result_type(x), jnp.floating)]
 
         fields = {name: np.asarray(self._defaults[name], np.float32) for name in self._fields}
+        if self._randomizer:
+            fields[DRAWN] = np.ones(self._randomizer.size, np.float32)
         what = f"`reward`, `observe` or another function of {self.name}"
         check_reversible(what, read_task, fields, np.zeros(self.action_space.size, np.float32))
         return self  # Its engine already keeps little of each step.
@@ -171,6 +184,8 @@ class MujocoEnv(Environment):
         # Written so that NaN fails it.
         stable = jnp.all(abs(fields["qpos"]) < mujoco.mjMAXVAL)
         stable &= jnp.all(abs(fields["qvel"]) < _MAX_SPEED)
+        if self._randomizer:
+            stable &= self._randomizer.is_valid(fields[DRAWN])
         # The task's functions would turn a lost step's zero gradient into NaN for the whole batch.
         seen = state, action, fields
         old, action, new = trees.select(stable, seen, jax.lax.stop_gradient(seen))
@@ -187,7 +202,14 @@ class MujocoEnv(Environment):
         """The state as the task's functions see it."""
         empty = {name: jnp.zeros(x.shape) for name, x in self._defaults.items() if not x.size}
         fields = {FACTORS: jnp.asarray(self._dynamics.lowest)} | empty | state.fields
-        return Physics(self.model, fields, state.task_state)
+        return Physics(self.model, fields | self._own_arrays(fields), state.task_state)
+
+    def pose(self, state: MujocoState) -> Fields:
+        """The state's fields, with the `qpos` that puts `model` in the episode's pose."""
+        if not self._randomizer or "qpos0" not in self._randomizer.drawn:
+            return state.fields
+        offset = self._own_arrays(state.fields)["qpos0"] - self.model.qpos0
+        return state.fields | {"qpos": state.fields["qpos"] - offset}
 
     @property
     def step_seconds(self) -> float | None:
@@ -197,8 +219,11 @@ class MujocoEnv(Environment):
         self, fields: Fields, control: jax.Array, active: jax.Array, substeps: int
     ) -> Fields:
         state = {name: fields[name] for name in STATE_FIELDS if name in self._fields}
-        drawn = {FACTORS: jax.lax.stop_gradient(fields[FACTORS])} if FACTORS in fields else {}
-        fields = self._engine.simulate(state | drawn, control, active, substeps) | drawn
+        if self._is_pushed:
+            state["xfrc_applied"] = fields.get("xfrc_applied", jnp.zeros((self.model.nbody, 6)))
+        kept = {x: jax.lax.stop_gradient(fields[x]) for x in (FACTORS, DRAWN) if x in fields}
+        own = self._randomizer.for_engine(kept[DRAWN]) if self._randomizer else kept
+        fields = self._engine.simulate(state | own, control, active, substeps) | kept
         if substeps == 0 and "cfrc_ext" in fields:
             # As in Gymnasium, there are no contact forces until a step has been taken.
             fields["cfrc_ext"] = jnp.zeros_like(fields["cfrc_ext"])
@@ -207,8 +232,19 @@ class MujocoEnv(Environment):
     def _start_state(self, key: jax.Array) -> Fields:
         state = self._starts.draw(key)
         if self._dynamics.random_groups:  # The task keeps its key, and so its starts.
-            state[FACTORS] = self._dynamics.draw(jax.random.fold_in(key, _DYNAMICS_STREAM))
+            state[FACTORS] = self._dynamics.draw(jax.random.fold_in(key, _FACTORS_STREAM))
+        if self._randomizer:
+            factors = state.get(FACTORS, self._dynamics.lowest)
+            state[DRAWN] = self._randomizer.draw(
+                jax.random.fold_in(key, _RANDOMIZE_STREAM), factors
+            )
         return state
+
+    def _own_arrays(self, fields: Fields) -> Fields:
+        """Those in which an episode differs from `model`."""
+        if self._randomizer:
+            return self._randomizer.arrays(fields[DRAWN])
+        return dict(scaled_fields(self.model, self._dynamics.random_groups, fields[FACTORS]))
 
 
 class _ReadRecorder(dict[str, Any]):
@@ -223,8 +259,10 @@ class _ReadRecorder(dict[str, Any]):
         return jnp.zeros(self._shapes[name].shape)
 
 
-def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str, Any]) -> set[str]:
-    """Traces the task's functions, so that only what they read is computed, copied and stored."""
+def _needs_of(
+    task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str, Any]
+) -> tuple[set[str], bool]:
+    """The fields that the task reads, and whether it applies forces. No more is computed."""
     recorder = _ReadRecorder(shapes)
     physics = Physics(model, recorder)
 
@@ -232,6 +270,6 @@ def _fields_read_by(task: MujocoTask, model: mujoco.MjModel, shapes: Mapping[str
         action = no_action(task_calls.action_space(task, model))
         return task_calls.rehearse(task, jax.random.key(0), physics, action, physics)
 
-    observation = jax.eval_shape(use_all).get("observation")
-    check_privileged_keys(task.name, task.privileged_keys, observation)
-    return recorder.read
+    parts = jax.eval_shape(use_all)
+    check_privileged_keys(task.name, task.privileged_keys, parts.get("observation"))
+    return recorder.read, "xfrc_applied" in parts.get("perturb", ())

@@ -15,6 +15,7 @@ from jaxrl.envs.physics.mjx_patches import Patches
 
 _OFF, _EQ = mujoco.mjtDisableBit, mujoco.mjtEq
 _OWN_CONSTRAINTS, _OWN_EULER = constraint.make_constraint, forward.euler
+_OWN_FRICTION = constraint._efc_friction
 
 
 def corrections(model: mujoco.MjModel) -> Patches:
@@ -30,6 +31,16 @@ def corrections(model: mujoco.MjModel) -> Patches:
     if integrator == mujoco.mjtIntegrator.mjINT_EULER and is_undamped and model.dof_damping.any():
         patches[forward, "euler"] = _euler_without_dampers
     return patches
+
+
+def for_zeros(varied: tuple[str, ...]) -> Patches:
+    """A drawn friction loss may be 0, and MJX would then hold its joint fast."""
+
+    def friction(model: Any, data: Any) -> Any:
+        rows = _OWN_FRICTION(model, data)
+        return rows and rows.replace(J=rows.J * (rows.frictionloss > 0)[:, None])
+
+    return {(constraint, "_efc_friction"): friction} if "dof_frictionloss" in varied else {}
 
 
 def without_unused_parts(model: mujoco.MjModel, fields: tuple[str, ...]) -> mujoco.MjModel:

@@ -9,11 +9,12 @@ from mujoco import mjx
 
 from jaxrl.core import ConfigError
 from jaxrl.envs.physics import mjx_contacts, mjx_corrections
-from jaxrl.envs.physics.dynamics import FACTORS, scaled_fields
+from jaxrl.envs.physics.dynamics import FACTORS, path_in_model, scaled_fields
 from jaxrl.envs.physics.mjx_gradients import differentiable
 from jaxrl.envs.physics.mjx_patches import default_to_a_local_device, patched
 from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import EngineOptions, Fields, without_idle_gradients
+from jaxrl.envs.physics.templates import template
 
 
 class MjxEngine:
@@ -21,13 +22,15 @@ class MjxEngine:
 
     def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
         self.model, self._options = without_pgs(model), options
-        self._host_model = model = mjx_corrections.without_unused_parts(self.model, options.fields)
+        model = template(self.model, options.varied)
+        self._host_model = model = mjx_corrections.without_unused_parts(model, options.fields)
         self._device_model = mjx_corrections.with_a_material(_put_model(model))
         patches = {
             **mjx_contacts.with_room(model, options.max_contacts),
             **mjx_corrections.corrections(model),
         }
         self._patches, self.differs_from_legacy = {} if options.legacy else patches, bool(patches)
+        self._patches |= mjx_corrections.for_zeros(options.varied)
 
     def simulate(
         self, state: Fields, control: jax.Array, active: jax.Array, substeps: int
@@ -38,7 +41,7 @@ class MjxEngine:
         return without_idle_gradients(advance({**state, "ctrl": control}), state)
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
-        model, inputs = self._scaled(inputs)
+        model, inputs = self._own_model(inputs)
         # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
         with patched(self._patches), jax.default_matmul_precision("highest"):
             blank = mjx.make_data(self._host_model, impl="jax")
@@ -47,14 +50,18 @@ class MjxEngine:
                 data = mjx.rne_postconstraint(model, data)
         return _read(data, self._options.fields)
 
-    def _scaled(self, state: Fields) -> tuple[Any, Fields]:
-        """One simulation's own model, and its state without the factors."""
+    def _own_model(self, state: Fields) -> tuple[Any, Fields]:
+        """One simulation's own model, and its state without what made that."""
         state, changes = dict(state), {}
         public = {field.name for field in self._device_model.fields()}
         factors = state.pop(FACTORS, None)
-        for field, values in scaled_fields(self.model, self._options.random_factors, factors):
-            if field in public or hasattr(self._device_model._impl, field):
-                changes[field if field in public else f"_impl.{field}"] = values
+        arrays = dict(scaled_fields(self.model, self._options.random_factors, factors))
+        arrays |= {path_in_model(name): state.pop(name) for name in self._options.varied}
+        for field, values in arrays.items():
+            if field in public or field == "opt.gravity":
+                changes[field] = values
+            elif hasattr(self._device_model._impl, field):
+                changes[f"_impl.{field}"] = values
         return self._device_model.tree_replace(changes), state
 
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import operator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 from mujoco.batch import Batch, SimulationError
 
 from jaxrl.core.hardware import cores_for_a_job
-from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
+from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, model_array, path_in_model, scaled_fields
 
 # After each of these MuJoCo carries on with a reset state, zeroed controls or dropped contacts.
 _FATAL_WARNINGS = [
@@ -32,6 +31,8 @@ class Layout(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     random_factors: tuple[str, ...]
+    varied: tuple[str, ...]
+    """The inputs that are arrays of the model."""
 
 
 class Simulator:
@@ -40,8 +41,10 @@ class Simulator:
     def __init__(self, model: mujoco.MjModel, size: int, threads: int, layout: Layout) -> None:
         self._batch, self._layout = Batch(model, size, threads), layout
         self._factors = np.tile(Dynamics().lowest, (size, 1))
+        self._varied = {name: self._batch.expand(path_in_model(name)) for name in layout.varied}
+        own = self._varied | {FACTORS: self._factors}
         self._inputs = [
-            self._factors if name == FACTORS else self._batch.bind(name).reshape(size, -1)
+            (own[name] if name in own else self._batch.bind(name)).reshape(size, -1)
             for name in layout.inputs
         ]
         self._outputs = [self._batch.bind(name).reshape(size, -1) for name in layout.outputs]
@@ -94,20 +97,20 @@ class ContactForceSimulator(Simulator):
         super().__init__(model, size, threads, layout)
         self._outputs = [np.zeros(field.shape) for field in self._outputs]
         self._workspaces = [mujoco.MjData(model) for _ in range(self._batch.nthread)]
-        self._models = [
-            copy.copy(model) if layout.random_factors else model for _ in self._workspaces
-        ]
+        is_edited = layout.random_factors or layout.varied
+        self._models = [copy.copy(model) if is_edited else model for _ in self._workspaces]
         self._threads = ThreadPoolExecutor(self._batch.nthread)
 
     def _advance(self, ids: np.ndarray, substeps: int) -> list[int]:
-        states, scaled = self._batch.state, self._scaled_fields()
+        states, own = self._batch.state, [*self._scaled_fields(), *self._varied.items()]
         waiting, failed = iter(ids.tolist()), []
 
         def work(model: mujoco.MjModel, data: mujoco.MjData) -> None:
             warnings = data.warning.number
+            edits = [(model_array(model, name), values) for name, values in own]
             for index in waiting:
-                for name, values in scaled:
-                    operator.attrgetter(name)(model)[...] = values[index]
+                for array, values in edits:
+                    array[...] = values[index]
                 mujoco.mj_setState(model, data, states[index], _WHOLE_STATE)
                 try:
                     if substeps:

@@ -1,15 +1,16 @@
 """The part of a simulation that tasks see, whichever engine computed it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 
 from jaxrl.core import ConfigError, unknown_name
-from jaxrl.envs.physics.dynamics import FACTORS
+from jaxrl.envs.physics.dynamics import FACTORS, model_array
 
 Fields = dict[str, jax.Array]
 
@@ -22,6 +23,13 @@ DERIVED_FIELDS = (
     *("geom_xpos", "geom_xmat", "site_xpos", "site_xmat"),
     *("subtree_com", "cvel", "cinert", "cfrc_ext"),
     *("qfrc_actuator", "actuator_force", "ten_length", "sensordata"),
+)
+# The arrays of a model that each episode can have its own values of.
+RANDOMIZABLE = (
+    *("body_mass", "body_inertia", "body_ipos", "qpos0", "jnt_stiffness"),
+    *("dof_damping", "dof_armature", "dof_frictionloss"),
+    *("geom_friction", "geom_solref", "pair_friction"),
+    *("actuator_gainprm", "actuator_biasprm", "actuator_gear", "actuator_forcerange", "gravity"),
 )
 
 _ELEMENT_FIELDS = {
@@ -45,6 +53,10 @@ class EngineOptions:
     max_contacts: int
     random_factors: tuple[str, ...] = ()
     legacy: bool = False
+    varied: tuple[str, ...] = ()
+    """The model's arrays that come with each simulation's state."""
+    pushed: bool = False
+    """Whether `xfrc_applied` does too."""
 
 
 def default_fields(model: mujoco.MjModel) -> dict[str, np.ndarray]:
@@ -85,6 +97,11 @@ class Physics:
             raise ConfigError("`physics.state` exists only once the task's `init_state` has run.")
         return self._state
 
+    @property
+    def dynamics(self) -> Mapping[str, jax.Array]:
+        """The episode's values of each array that `randomize` can draw, such as `body_mass`."""
+        return _EpisodeArrays(self.model, self._fields)
+
     def with_state(self, state: Any) -> "Physics":
         """The same simulation, with another state of the task's."""
         return Physics(self.model, self._fields, state)
@@ -115,6 +132,27 @@ class Physics:
     def sensor(self, name: str) -> "Element":
         """Has `data`."""
         return Element(self, "sensor", name)
+
+
+class _EpisodeArrays(Mapping[str, jax.Array]):
+    """The model's own, wherever the episode has none."""
+
+    def __init__(self, model: mujoco.MjModel, fields: Mapping[str, jax.Array]) -> None:
+        self._model, self._fields = model, fields
+
+    def __getitem__(self, name: str) -> jax.Array:
+        if name not in self:
+            raise unknown_name("array of physics.dynamics", name, self)
+        return jnp.asarray(self._fields.get(name, model_array(self._model, name)), float)
+
+    def __contains__(self, name: object) -> bool:
+        return name in RANDOMIZABLE
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(RANDOMIZABLE)
+
+    def __len__(self) -> int:
+        return len(RANDOMIZABLE)
 
 
 class Element:

@@ -27,6 +27,7 @@ FUNCTIONS = {
     "update_state": ("key", *_STEP),
     "control": ("physics", "action"),
     "perturb": ("physics",),
+    "randomize": ("key", "model"),
 }
 """Those of a task, with what each is given."""
 
@@ -76,7 +77,10 @@ class MujocoTask:
       action_space: A `Box` or a `Discrete`, for a task with a `control`.
       control: `(physics, action) -> ctrl`, such as a home pose plus an offset.
       perturb: `physics -> dict` of `qpos`, `qvel`, `mocap_pos` or `mocap_quat`, which replace the
-        simulation's before each step: a push or a moving target, for example.
+        simulation's before each step: a push or a moving target, for example. Its `xfrc_applied`,
+        a force and a torque for each body, acts during the step.
+      randomize: `(key, model) -> {"body_mass": ..., "geom_friction": ...}`: whole arrays of the
+        model, drawn for each episode. The other functions read them in `physics.dynamics`.
       start: `(key, model) -> {"qpos": ..., "qvel": ...}`, and `ctrl`, `act`, `mocap_pos`,
         `mocap_quat` or `time` if wanted. A start at a keyframe's pose takes the rest from that
         keyframe, and servos hold any other. By default, noise of 0.01 on the model's own pose.
@@ -108,6 +112,7 @@ class MujocoTask:
     action_space: Box | Discrete | None = None
     control: Callable[[Physics, jax.Array], Any] | None = None
     perturb: Callable[[Physics], Mapping[str, Any]] | None = None
+    randomize: Callable[[jax.Array, mujoco.MjModel], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         minima = {"substeps": 1, "settle_steps": 0, "episode_length": 1, "max_contacts": 0}

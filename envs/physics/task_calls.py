@@ -14,7 +14,7 @@ from jaxrl.envs.physics.task import MujocoTask
 
 # `start` and `chance_reward` get the environment's own keys. These are beyond any that they split.
 _INIT_STREAM, _UPDATE_STREAM = 2**31 + 2, 2**31 + 3
-_PERTURBABLE = ("qpos", "qvel", "mocap_pos", "mocap_quat")
+_PERTURBABLE = ("qpos", "qvel", "mocap_pos", "mocap_quat", "xfrc_applied")
 
 
 def action_space(task: MujocoTask, model: mujoco.MjModel) -> Box | Discrete:
@@ -49,8 +49,12 @@ def perturbations(task: MujocoTask, physics: Physics) -> Fields:
         raise ConfigError(f'`perturb` of {task.name} must return a dict, such as {{"qvel": ...}}.')
     for name in changes.keys() - set(_PERTURBABLE):
         raise unknown_name("field to perturb", name, _PERTURBABLE)
+
+    def shape(name: str) -> tuple[int, ...]:
+        return (physics.model.nbody, 6) if name == "xfrc_applied" else getattr(physics, name).shape
+
     return {
-        name: _shaped(f"{name} from `perturb` of {task.name}", x, getattr(physics, name).shape)
+        name: _shaped(f"{name} from `perturb` of {task.name}", x, shape(name))
         for name, x in changes.items()
     }
 

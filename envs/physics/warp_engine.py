@@ -18,6 +18,7 @@ from jaxrl.envs.physics import warp_calls, warp_corrections, warp_room
 from jaxrl.envs.physics.dynamics import FACTORS, Dynamics, scaled_fields
 from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import STATE_FIELDS, EngineOptions, Fields, default_fields
+from jaxrl.envs.physics.templates import template
 
 # Everything that Warp flags, such as dropped contacts, except an unconverged solver.
 _FATAL = int(mjw.OverflowType.ALL & ~(mjw.OverflowType.ITERATIONS | mjw.OverflowType.LS_ITERATIONS))
@@ -32,14 +33,16 @@ class WarpEngine:
     def __init__(self, model: mujoco.MjModel, options: EngineOptions) -> None:
         self.model, self._fields = without_pgs(model), options.fields
         self._max_contacts, self._random_factors = options.max_contacts, options.random_factors
+        self._host_model = model = template(self.model, options.varied)
         boxes, start = warp_corrections.has_two_boxes(model), warp_corrections.start_matters(model)
         self.differs_from_legacy, self._chooses_start = boxes or start, start and not options.legacy
-        self._host_model = self.model
         if boxes and not options.legacy:
-            self._host_model = warp_corrections.with_the_c_box_collider(self.model)
+            self._host_model = warp_corrections.with_the_c_box_collider(model)
         known = vars(checked_model(self._host_model))
         scaled = scaled_fields(self.model, self._random_factors, Dynamics().lowest)
-        self._scaled_names = [name for name, _ in scaled if name in known]
+        self._own_arrays = [name for name in (*dict(scaled), *options.varied) if name in known]
+        self._own_gravity = "gravity" in options.varied
+        self._inputs = (*STATE_FIELDS, "ctrl", *(["xfrc_applied"] if options.pushed else []))
         defaults = default_fields(self.model)
         self._shapes = {name: defaults[name].shape for name in self._fields}
 
@@ -49,9 +52,9 @@ class WarpEngine:
         return dict(unbatched(functools.partial(self._simulate_batch, substeps))(state, control))
 
     def _simulate_batch(self, substeps: int, states: Fields, controls: jax.Array) -> Fields:
-        inputs = {name: x for name, x in states.items() if name != FACTORS} | {"ctrl": controls}
-        scaled = dict(scaled_fields(self.model, self._random_factors, states.get(FACTORS)))
-        inputs |= {name: scaled[name] for name in self._scaled_names}
+        given = states | dict(scaled_fields(self.model, self._random_factors, states.get(FACTORS)))
+        taken = (*self._inputs, *self._own_arrays, "gravity")
+        inputs = {name: x for name, x in given.items() if name in taken} | {"ctrl": controls}
         outputs = {
             _in_warp(name): jax.ShapeDtypeStruct(
                 (len(controls), *((shape[0], 4) if name.endswith("mat") else shape)), jnp.float32
@@ -69,9 +72,11 @@ class WarpEngine:
         return fields | {"qvel": jnp.where(results["failed"][:, None], jnp.nan, fields["qvel"])}
 
     def _allocate(self, count: int) -> warp_calls.Workspace:
-        sizes = dict.fromkeys(self._scaled_names, count)
+        sizes = dict.fromkeys(self._own_arrays, count)
         model = mjw.put_model(self._host_model, batch_sizes=sizes)
         model.opt.tolerance.fill_(self.model.opt.tolerance)  # Warp would loosen it.
+        if self._own_gravity:  # Options have no `batch_sizes`.
+            model.opt.gravity = wp.zeros(count, dtype=wp.vec3)
         model.opt.run_rne_postconstraint = "cfrc_ext" in self._fields
         # It would print whenever a solver uses all its iterations, as these tasks intend.
         model.opt.warn_overflow = 0
@@ -80,9 +85,9 @@ class WarpEngine:
             self._host_model,
             nworld=count,
             naconmax=warp_room.pooled_contacts(self.model, pairs, self._max_contacts, count),
-            njmax=warp_room.constraint_rows(self.model, self._max_contacts),
+            njmax=warp_room.constraint_rows(self._host_model, self._max_contacts),
         )
-        inputs = {name: getattr(data, name) for name in (*STATE_FIELDS, "ctrl")}
+        inputs = {name: getattr(data, name) for name in self._inputs}
         failed, any_failed = wp.zeros(count, dtype=int), wp.zeros(1, dtype=int)
         given = {id(array) for array in inputs.values()}
         blanks = [
@@ -111,8 +116,9 @@ class WarpEngine:
                 return functools.partial(warp_corrections.from_the_better_start, stage)
             return stage
 
+        arrays = {name: getattr(model, name) for name in self._own_arrays}
         return warp_calls.Workspace(
-            inputs=inputs | {name: getattr(model, name) for name in self._scaled_names},
+            inputs=inputs | arrays | {"gravity": model.opt.gravity},
             outputs={name: getattr(data, name) for name in map(_in_warp, self._fields)}
             | {"failed": failed},
             stages={

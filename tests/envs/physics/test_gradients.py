@@ -17,6 +17,7 @@ from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.envs.physics.mjx_gradients import differentiable
 from tests.control.diffsim.test_short_horizon import TINY
 from tests.envs.physics.states import batch_step, renamed_task, visited
+from tests.envs.physics.test_dynamics import PUCK
 from tests.toys import Clock
 
 slow = pytest.mark.slow
@@ -196,6 +197,21 @@ def test_only_the_inputs_that_vary_are_simulated_again(monkeypatch):
     by_target = jax.grad(distance, (0, 1))(*arguments)[1]
     np.testing.assert_allclose(by_target, [[1, 0, 0]], atol=1e-5)
     assert counts == [8, 8, 11, 11]  # Two each of ctrl, qpos, qvel and warm start; then the target.
+
+
+def test_steps_that_vary_different_inputs_keep_their_own_gradients():
+    env = envs.make(PUCK, physics="c")
+    start = env.reset(jax.random.key(0))[0]
+
+    def speed(force, steps):
+        state = env.step(None, start, force)[0]
+        for _ in range(steps):
+            state = env.step(None, state, jnp.zeros(1))[0]
+        return state.fields["qvel"][0]
+
+    for steps in (1, 0):
+        slope = jax.jit(jax.grad(speed), static_argnums=1)(jnp.ones(1), steps)
+        np.testing.assert_allclose(slope, [0.01 / 4], rtol=1e-5)
 
 
 def test_differences_in_pieces_give_the_jacobian_and_keep_failures_apart(monkeypatch):

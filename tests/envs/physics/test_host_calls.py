@@ -13,6 +13,7 @@ import pytest
 
 from jaxrl.envs.physics import host_calls, xla_handlers
 from jaxrl.envs.physics.c_engine import CEngine
+from jaxrl.envs.physics.state import EngineOptions
 from tests.helpers import cpu_only, run_python
 
 pytestmark = cpu_only
@@ -29,7 +30,7 @@ def ball(gravity=-8, red=1):
 
 
 def falling(model, substeps=1):
-    engine = CEngine(model, ("qpos", "qvel"))
+    engine = CEngine(model, EngineOptions(("qpos", "qvel"), 0))
     fall = jax.jit(lambda x: engine.simulate(x, jnp.zeros(1), jnp.array(True), substeps)["qvel"][0])
     return fall.lower(STATE)
 
