@@ -17,9 +17,12 @@ from jaxrl.experiments.cli import compilation_cache, saved_runs
 from jaxrl.reporting import groups, tables
 from jaxrl.reporting.seeds import FAILED_EPISODES
 from jaxrl.reporting.settings import format_overrides
+from jaxrl.reporting.statistics import mean
 
 USAGE = "WORKDIR [--episodes=100] [flags]"
 
+_SCORED = ("ok", "stopped")
+_TERMS = ("eval/reward/", "eval/mean/", "eval/total/")
 _logger = logging.getLogger("jaxrl")
 
 
@@ -36,9 +39,9 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Scores each finished run's final policy. Changes nothing in the directory."""
+    """Scores the final or best policy of each run that has ended. Changes nothing on disk."""
     result = saved_runs.load_run(arguments, values, f"eval {USAGE}")
-    if not any(run.status == "ok" for run in result.runs):
+    if not any(run.status in _SCORED for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
     method = saved_runs.algorithm_class(result.config)
     requests = [_request(result, run, values) for run in result.runs]
@@ -51,16 +54,33 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     runs, heading = [], ""
     for run, problem, request in zip(result.runs, problems, requests, strict=True):
         scored = None
-        if run.status == "ok":
+        if run.status in _SCORED:
             policy = saved_runs.policy_of(result, run.run, values)
             request = dataclasses.replace(request, episodes=episodes)
             scored = method.score_saved(policy, problem, request)
-            heading = scored.heading
+            heading = scored.heading.replace("final", "best") if result.is_best else scored.heading
         runs.append(_reviewed(played, run, scored, values))
     found = groups.group_runs(dataclasses.replace(played, runs=runs))
     if not values.json and not any(group.having("unscored") for group in found):
         print(f"\n{heading}, with 95% intervals over seeds:")
         print(tables.scores_as_text(found))
+    if not values.json and (terms := _table_of_terms(found)):
+        print(f"\nReward terms and metrics, with 95% intervals over seeds:\n{terms}")
+
+
+def _table_of_terms(found: Sequence[groups.Group]) -> str:
+    """A row for each, and a column for each configuration. Diverged runs have none."""
+    finals = [[seed.run.final for seed in group.seeds] for group in found]
+    names = {name for own in finals for final in own for name in final if name.startswith(_TERMS)}
+    rows = [
+        [
+            name,
+            *(tables.format_estimate(mean([x[name] for x in own if name in x])) for own in finals),
+        ]
+        for prefix in _TERMS
+        for name in sorted(x for x in names if x.startswith(prefix))
+    ]
+    return tables.as_text([["Metric", *(group.label for group in found)], *rows]) if rows else ""
 
 
 def _request(result: jaxrl.Result, run: jaxrl.Run, values: flags.FlagValues) -> EvalRequest:
@@ -82,6 +102,10 @@ def _reviewed(
     if run.status == "unfinished":
         _logger.warning("%s: unfinished, so not scored", label)
         return run
+    if run.status == "stopped":
+        label += f", stopped at step {run.steps:,}"
+    if result.is_best and run.best_step is not None:
+        label += f", best at step {run.best_step:,}"
     scores, details = (dict(scored.metrics), scored.by_episode) if scored else ({}, {})
     if scored is None or _has_failed(scored):
         run, label = dataclasses.replace(run, status="diverged"), f"{label}, diverged"
@@ -89,11 +113,13 @@ def _reviewed(
         scores[metric] = worst_of(stated_range(config, metric), config["minimizes_score"])
     if values.json:
         line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "status": run.status}
+        line |= {"best_step": run.best_step} if result.is_best else {}
         numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}
         print(json.dumps({**line, **numbers, **details}))
     else:
-        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in scores.items()))
-    return dataclasses.replace(run, final=scores if run.status == "ok" else {})
+        main = {name: x for name, x in scores.items() if not name.startswith(_TERMS)}
+        print(f"{label}:", ", ".join(f"{k} {tables.format_number(x)}" for k, x in main.items()))
+    return dataclasses.replace(run, final=scores if run.status in _SCORED else {})
 
 
 def _has_failed(scored: Scores) -> bool:

@@ -1,6 +1,7 @@
 """`jaxrl.train`."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from jaxrl.runner.compile.disk_cache import compilation_cache
 from jaxrl.runner.compile.workload import compile_plan
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.budget import Budget
+from jaxrl.runner.plan.monitoring import Callback, Monitoring
 from jaxrl.runner.plan.planning import planning
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
@@ -35,6 +37,9 @@ def train(
     runs_at_once: int | None = None,
     max_memory_gb: float | None = None,
     tensorboard: bool = False,
+    wandb: str | None = None,
+    callback: Callback | None = None,
+    keep_best: bool = False,
     progress: bool = True,
     distributed: bool = False,
     assume_unchanged: bool = False,
@@ -58,6 +63,11 @@ def train(
         default, chosen for the hardware.
       max_memory_gb: A limit on training state and working buffers. By default 80% of the device.
       tensorboard: Whether to log to `workdir/tensorboard` too.
+      wandb: A project of Weights & Biases to log to as well, as `PROJECT` or `TEAM/PROJECT`.
+      callback: Called with a copy of each logged row, which has the run's swept values under
+        `overrides`. If it returns `jaxrl.STOP`, that run stops and the others go on.
+      keep_best: Whether to keep the policy of each run's best evaluation too, and score it on fresh
+        episodes. A sweep that began with it keeps it.
       progress: Whether to show progress on standard error.
       distributed: Whether to share the sweep among the processes of `jax.distributed`. Each makes
         the same call, with a `workdir` on a shared disk, and gets the whole result.
@@ -76,19 +86,23 @@ def train(
         checked("assume_unchanged", assume_unchanged, bool)
         budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
         capacity = Capacity(runs_at_once=runs_at_once, max_memory_gb=max_memory_gb)
+        monitoring = Monitoring(callback=callback, keep_best=keep_best, wandb=wandb)
         console = Console(progress and group.is_leader)
 
         # 1. Plan: check the runs, lock the directory, and find what they continue there.
         plan = scope.enter_context(
             planning(algorithm, problem, seeds, sweep, budget, workdir, assume_unchanged, group)
         )
+        settings = monitoring.settings(plan.sweep, plan.history and plan.history.config)
+        plan = dataclasses.replace(plan, config=plan.config | settings)
 
         # 2. Compile: split the runs into batches that fit, and deal those out to the processes.
         workload = compile_plan(plan, capacity, group, console)
 
         # 3. Run: train each batch, and hand its logs and checkpoints to the store.
-        store = RunStore(workload, plan.history, group, tensorboard)
-        Loop(workload, store, group, console, began, warnings).run()
+        store = RunStore(workload, plan.history, group, tensorboard, wandb)
+        scope.callback(store.close)
+        Loop(workload, store, group, console, began, warnings, callback).run()
 
         # 4. Store: put the logs in their final order, and gather the result.
         result = store.finish()
@@ -121,7 +135,7 @@ def _reviewed(result: Result) -> Result:
     touched = [
         run.run
         for run in result.runs
-        if run.status == "ok"
+        if run.status in ("ok", "stopped")
         and (any(run.nonfinite.values()) or run.final.get("eval/nonfinite_episodes"))
     ]
     if touched:

@@ -18,6 +18,7 @@ from jaxrl.core import files
 
 # Orbax numbers its operations in a global counter.
 _lock = threading.Lock()
+_ORBAX_FOLDER = f"{Path(ocp.__file__).parent}{os.sep}"
 _DISK_ERRORS = (*files.DISK_IS_FULL, errno.EACCES, errno.EROFS, errno.EIO)
 
 
@@ -84,8 +85,13 @@ def _disk_error(text: str) -> int | None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax warns at every save that there is no OCDBT data, and logs the errors that it raises."""
-    if not _lock.locked():
+    """Whether to keep a line of absl's logger, which Orbax shares with the user's script.
+
+    Orbax narrates every save, warns that there is no OCDBT data, and logs errors that it raises.
+    """
+    if not (_lock.locked() and record.pathname.startswith(_ORBAX_FOLDER)):
         return True
+    if record.levelno < logging.WARNING:
+        return logging.getLogger("absl").isEnabledFor(logging.DEBUG)
     text = record.getMessage()
     return "Skipping merge of OCDBT" not in text and not _disk_error(text)

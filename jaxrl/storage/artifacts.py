@@ -3,17 +3,23 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from jaxrl.core import Policy, StorageError, archive, files
-from jaxrl.storage.paths import DIVERGED_FOLDER, model_path, policy_path, snapshots_path
+from jaxrl.core import Policy, Record, StorageError, archive, files
+from jaxrl.storage.outcomes import Outcome, Outcomes, Snapshots
+from jaxrl.storage.paths import (
+    BEST_FOLDER,
+    DIVERGED_FOLDER,
+    model_path,
+    policy_path,
+    snapshots_path,
+)
 from jaxrl.storage.progress import Progress
-from jaxrl.storage.result import Snapshots
 
 _ORIGIN_FILE = "jaxrl_run.json"
 _PATHS = (snapshots_path, model_path, policy_path)
+_FILES = {"policy": policy_path, "snapshots": snapshots_path}
 
 
 class Artifacts:
@@ -29,25 +35,32 @@ class Artifacts:
         return {int(x[1]) for name in names if (x := re.fullmatch(r"run_(\d+)(\.npz)?", name))}
 
     @contextlib.contextmanager
-    def replacing(
-        self, progress: Progress, policies: Mapping[int, Policy], snapshots: Mapping[int, Any]
-    ) -> Iterator[None]:
+    def replacing(self, progress: Progress, outcomes: Outcomes) -> Iterator[None]:
         """Writes files and notes them in `progress`. They get their names after the block."""
         staged: dict[Path, Path] = {}
 
         def stage(path: Path) -> Path:
             return staged.setdefault(path, path.with_name(f"{path.name}.next"))
 
+        def write(folder: Path, run: int, outcome: Outcome) -> dict[str, int | None]:
+            records: dict[str, Record] = {"policy": outcome.policy}
+            if outcome.snapshots is not None:
+                records["snapshots"] = Snapshots(arrays=outcome.snapshots)
+            paths = {kind: stage(_FILES[kind](folder, run)) for kind in records}
+            for kind, record in records.items():
+                archive.save(paths[kind], record)
+            return {kind: files.checksum(path) for kind, path in paths.items()}
+
         try:
-            progress.snapshot_checksums, progress.policy_checksums = {}, {}
-            for run, arrays in snapshots.items():
-                path = stage(snapshots_path(self._workdir, run))
-                archive.save(path, Snapshots(arrays=arrays))
-                progress.snapshot_checksums[str(run)] = files.checksum(path)
-            for run, policy in policies.items():
-                policy.save(path := stage(policy_path(self._workdir, run)))
-                progress.policy_checksums[str(run)] = files.checksum(path)
-            progress.has_models = any(map(_has_model, policies.values()))
+            last = {str(run): write(self._workdir, run, x) for run, x in outcomes.last.items()}
+            progress.policy_checksums, progress.snapshot_checksums = (
+                {run: x[kind] for run, x in last.items() if kind in x} for kind in _FILES
+            )
+            progress.best_checksums = {
+                str(run): write(self._workdir / BEST_FOLDER, run, outcome)
+                for run, outcome in outcomes.best.items()
+            }
+            progress.has_models = any(_has_model(x.policy) for x in outcomes.last.values())
             yield
             for path, new in staged.items():
                 with files.writing(path):
@@ -63,11 +76,16 @@ class Artifacts:
             policy_path: progress.policy_checksums,
             snapshots_path: progress.snapshot_checksums,
         }
-        return any(
-            files.checksum(path_of(self._workdir, int(run))) != checksum
+        recorded = {
+            path_of(self._workdir, int(run)): checksum
             for path_of, checksums in kinds.items()
             for run, checksum in checksums.items()
-        )
+        } | {
+            _FILES[kind](self._workdir / BEST_FOLDER, int(run)): checksum
+            for run, checksums in progress.best_checksums.items()
+            for kind, checksum in checksums.items()
+        }
+        return any(files.checksum(path) != checksum for path, checksum in recorded.items())
 
     def lacks_model(self, progress: Progress, run: int, was_finished: bool) -> bool:
         """Whether a finished run's model is missing, or is that of a shorter budget.
@@ -79,13 +97,15 @@ class Artifacts:
             origin = files.read_document(folder / _ORIGIN_FILE, "iteration")
         except StorageError:
             return progress.has_models or (folder.exists() and not was_finished)
-        return bool(origin["iteration"] != progress.iteration)
+        return bool(origin["iteration"] != progress.iteration_of(run))
 
-    def export_model(self, run: int, policy: Policy, origin: dict[str, int]) -> None:
+    def export_model(
+        self, run: int, policy: Policy, origin: dict[str, int], *, best: bool = False
+    ) -> None:
         """The model that is there stays until the new one takes its place."""
         if not _has_model(policy):
             return
-        folder = model_path(self._workdir, run)
+        folder = model_path(self._workdir / BEST_FOLDER if best else self._workdir, run)
         scratch = folder.with_name(folder.name + files.PARTIAL_SUFFIX)
         shutil.rmtree(scratch, ignore_errors=True)
         try:

@@ -1,6 +1,7 @@
 """The checkpoints of one batch: `<iteration>/state` from Orbax, and `<iteration>/progress.json`.
 
 The latter holds the checksums of all other files, and one of those holds that of the progress.
+`kept.npz` has the policies that the state no longer holds, if there are any.
 
 Orbax's `CheckpointManager` cannot do the rotation. It keeps the newest steps whether or not they
 are whole, so it would delete the only good one beside a damaged one. And it can save a step again,
@@ -16,11 +17,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import StorageError, files, trees, warning_log
+from jaxrl.core import StorageError, archive, files, trees, warning_log
 from jaxrl.storage import checksums, migrations
+from jaxrl.storage.outcomes import Outcomes
 from jaxrl.storage.progress import Progress
 
 _INDEX, _INDEX_CHECKSUM = "progress.json", "progress.crc32"
+_KEPT = "kept.npz"
 _Tree = TypeVar("_Tree")
 
 
@@ -64,7 +67,9 @@ class Checkpoints:
         found = _read_index(self.directory / str(iteration))
         return None if found is None else found[0]
 
-    def save(self, tree: object, progress: Progress, last_whole: int) -> None:
+    def save(
+        self, tree: object, progress: Progress, last_whole: int, kept: Outcomes | None = None
+    ) -> None:
         """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`."""
         path = self.directory / str(progress.iteration)
         partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
@@ -72,6 +77,8 @@ class Checkpoints:
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 _save_arrays(partial / "state", tree)
+                if kept:
+                    archive.save(partial / _KEPT, kept)
                 _write_index(partial, progress)
                 files.replace_folder(partial, path)
             finally:
@@ -91,6 +98,11 @@ class Checkpoints:
         ]
         restored: _Tree = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
         return restored
+
+    def restore_kept(self, iteration: int) -> Outcomes:
+        """The policies of stopped runs, and the best ones."""
+        kept: Outcomes = archive.load(self.directory / str(iteration) / _KEPT)
+        return kept
 
 
 def _write_index(path: Path, progress: Progress) -> None:

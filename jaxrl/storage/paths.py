@@ -6,11 +6,14 @@ from jaxrl.core import StorageError
 
 CONFIG_FILE, SUMMARY_FILE = "config.json", "summary.json"
 METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
-DIVERGED_FOLDER = "diverged"
+WANDB_FILE = "wandb.json"
+# Each is laid out as the run directory itself is.
+DIVERGED_FOLDER, BEST_FOLDER = "diverged", "best"
 OUR_NAMES = (
-    *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE),
+    *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE, WANDB_FILE),
     *("checkpoints", "policies", "models/run_*", "snapshots/run_*", "tensorboard"),
-    f"{DIVERGED_FOLDER}/*/run_*",
+    "init_from",
+    *(f"{folder}/*/run_*" for folder in (DIVERGED_FOLDER, BEST_FOLDER)),
 )
 
 

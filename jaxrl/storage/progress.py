@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal, TypedDict
 
 Row = dict[str, Any]
+Status = Literal["ok", "stopped", "diverged", "unfinished"]
 ROW_LABELS = ("run", "seed", "step", "iteration")
 
 
@@ -14,6 +15,21 @@ class BatchRecord(TypedDict):
     width: int
 
 
+class Stop(TypedDict):
+    """Where a callback stopped a run, and the metrics of its weights there."""
+
+    iteration: int
+    final: dict[str, float]
+
+
+class Best(TypedDict):
+    """Where a run logged its best score, and what those weights scored on fresh episodes."""
+
+    iteration: int
+    logged: float
+    scores: dict[str, float]
+
+
 @dataclasses.dataclass(kw_only=True)
 class Progress:
     """Plain JSON data, which each checkpoint holds."""
@@ -22,9 +38,13 @@ class Progress:
     rows: list[Row] = dataclasses.field(default_factory=list)
     failures: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     """The `run`, `step` and `error` of each run that diverged."""
+    stops: dict[str, Stop] = dataclasses.field(default_factory=dict)
+    best: dict[str, Best] = dataclasses.field(default_factory=dict)
     samples: list[Row] = dataclasses.field(default_factory=list)
     policy_checksums: dict[str, int | None] = dataclasses.field(default_factory=dict)
     snapshot_checksums: dict[str, int | None] = dataclasses.field(default_factory=dict)
+    best_checksums: dict[str, dict[str, int | None]] = dataclasses.field(default_factory=dict)
+    """By run: those of its best `policy`, and of that policy's `snapshots`."""
     has_models: bool = False
     """Whether finished runs are exported for other libraries."""
     warnings: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
@@ -42,6 +62,15 @@ class Progress:
         """The runs that diverged."""
         return {failure["run"] for failure in self.failures}
 
+    @property
+    def ended_runs(self) -> set[int]:
+        """Those that train no further under any budget: they diverged, or were stopped."""
+        return self.failed_runs.union(map(int, self.stops))
+
+    def iteration_of(self, run: int) -> int:
+        """That of a run's last policy."""
+        return self.stops[str(run)]["iteration"] if str(run) in self.stops else self.iteration
+
     def warn(self, run: int, topic: str, text: str) -> None:
         """Notes a run's warning, unless it has one on this topic."""
         self.warnings.setdefault(str(run), {}).setdefault(topic, text)
@@ -54,19 +83,24 @@ class Run:
     Attributes:
       run: Its number in the sweep.
       overrides: Its values of the swept options.
+      status: `ok` once it has used its whole budget, and `stopped` if a callback ended it sooner.
       steps: The environment steps that it took.
-      final: The metrics of its last weights, if it finished.
+      final: The metrics of its last weights, if it finished or was stopped.
       nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
       error: Why it diverged, if it did.
       warnings: What was found wrong with this run, over every command that trained it.
+      best_step: With `keep_best`, the step at which it logged its best score.
+      best: The scores of that step's weights, on episodes that took no part in choosing them.
     """
 
     run: int
     seed: int
     overrides: dict[str, Any]
-    status: Literal["ok", "diverged", "unfinished"]
+    status: Status
     steps: int
     final: dict[str, float]
     nonfinite: dict[str, int] = dataclasses.field(default_factory=dict)
     error: str | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
+    best_step: int | None = None
+    best: dict[str, float] = dataclasses.field(default_factory=dict)

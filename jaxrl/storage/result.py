@@ -1,20 +1,22 @@
 """The outcome of a sweep, in memory or read back from its directory."""
 
 import dataclasses
-import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import jax
 import numpy as np
 
-from jaxrl.core import ConfigError, Policy, Record, StorageError, archive, files, unknown_name
+from jaxrl.core import ConfigError, Policy, StorageError, archive, files, unknown_name
 from jaxrl.core.files import PathLike
 from jaxrl.core.policy import load_policy
 from jaxrl.core.problem import as_stored
-from jaxrl.storage import checksums, manifest, migrations
+from jaxrl.storage import checksums, manifest, migrations, numbering
+from jaxrl.storage.outcomes import Outcome, Outcomes
 from jaxrl.storage.paths import (
+    BEST_FOLDER,
     CONFIG_FILE,
     METRICS_FILE,
     SAMPLES_FILE,
@@ -26,12 +28,6 @@ from jaxrl.storage.progress import ROW_LABELS, Row, Run
 
 # A command that starts replaces the files one after another, so for a moment they may disagree.
 _PAUSES_BEFORE_READING_AGAIN = (0.05, 0.2)
-
-
-class Snapshots(Record):
-    """The content of a run's file of snapshots."""
-
-    arrays: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,20 +46,40 @@ class SweepResult:
     """Some of a language model's completions at each evaluation."""
     warnings: list[str] = dataclasses.field(default_factory=list)
     """Those that concern the whole sweep, such as those of its task. Each run has its own."""
-    _policies: Mapping[int, Policy] = dataclasses.field(default_factory=dict, repr=False)
-    _snapshots: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False)
+    is_best: bool = False
+    """Whether `at_best` made it, so that its final scores and policies are the best ones."""
+    _outcomes: Outcomes = dataclasses.field(default_factory=Outcomes, repr=False, compare=False)
     _manifest: manifest.Manifest = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
 
-    def policy(self, run: int = 0) -> Policy:
-        """The last policy of a run."""
+    def policy(self, run: int = 0, *, best: bool = False) -> Policy:
+        """The last policy of a run, or the best one that `keep_best` kept."""
+        if best:
+            return self.at_best().policy(run)
         found = self._find(run)
         if found.status == "diverged":
             raise ConfigError(f"Run {run} has no policy. It diverged: {found.error}")
+        if self.is_best and found.best_step is None:
+            raise ConfigError(f"Run {run} has no best policy, since it has saved no score.")
         if self.workdir is None:
-            return self._policies[run]
-        return load_policy(self._verified(policy_path(self.workdir, run), found, "policy"))
+            if run not in self._in_memory():
+                raise ConfigError(f"Run {run} has no policy, since it has not started.")
+            policy: Policy = jax.device_put(self._in_memory()[run].policy)
+            return policy
+        return load_policy(self._verified(policy_path, self.workdir, found, "policy"))
+
+    def at_best(self) -> Self:
+        """This result with each run's best policy, and its scores, in the place of the last.
+
+        A run that diverged after its best policy counts as stopped.
+        """
+        if not self.config.get("keep_best"):
+            raise ConfigError(
+                f"{self.workdir or 'This sweep'} has no best policies. It was trained without "
+                "keep_best."
+            )
+        return dataclasses.replace(self, runs=list(map(_at_best, self.runs)), is_best=True)
 
     def curve(self, metric: str = "eval/return", run: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a run logged a metric, and its values there."""
@@ -77,18 +93,26 @@ class SweepResult:
         found = self._find(run)
         if found.status == "diverged":
             raise ConfigError(f"Run {run} has no snapshot. It diverged: {found.error}")
-        arrays = self._snapshots.get(run, {})
         if self.workdir:
-            path = self._verified(snapshots_path(self.workdir, run), found, "snapshots")
+            path = self._verified(snapshots_path, self.workdir, found, "snapshots")
             arrays = getattr(archive.load(path), "arrays", {}) if path.exists() else {}
+        else:
+            arrays = getattr(self._in_memory().get(run), "snapshots", None) or {}
         if name not in arrays:
             raise unknown_name("snapshot", name, arrays)
         return np.asarray(arrays[name])
 
-    def _verified(self, path: Path, run: Run, kind: str) -> Path:
+    def _in_memory(self) -> dict[int, Outcome]:
+        return self._outcomes.best if self.is_best else self._outcomes.last
+
+    def _verified(
+        self, path_of: Callable[[Path, int], Path], workdir: Path, run: Run, kind: str
+    ) -> Path:
         """The file of a finished run must be the one that its scores belong to."""
-        recorded = self._manifest.get(str(run.run), {}).get(kind)
-        if run.status == "ok" and recorded is not None and files.checksum(path) != recorded:
+        path = path_of(workdir / BEST_FOLDER if self.is_best else workdir, run.run)
+        entry = self._manifest.get(str(run.run), {})
+        recorded = (entry.get("best", {}) if self.is_best else entry).get(kind)
+        if run.status != "unfinished" and recorded is not None and files.checksum(path) != recorded:
             if not path.exists():
                 raise StorageError(f"{path} is missing. {manifest.REMEDY}")
             raise StorageError(
@@ -107,6 +131,13 @@ class SweepResult:
         if run not in range(len(self.runs)):
             raise ConfigError(f"There is no run {run!r}: they go from 0 to {len(self.runs) - 1}.")
         return self.runs[run]
+
+
+def _at_best(run: Run) -> Run:
+    if run.status == "diverged" and run.best_step is not None:
+        warning = f"It diverged at step {run.steps:,}, after its best policy: {run.error}"
+        run = dataclasses.replace(run, status="stopped", warnings=[*run.warnings, warning])
+    return dataclasses.replace(run, final=run.best if run.status in ("ok", "stopped") else {})
 
 
 def read_result(workdir: PathLike) -> SweepResult:
@@ -165,8 +196,7 @@ def _read_result(workdir: Path) -> SweepResult:
 
 def _check_same_sweep(workdir: Path, config: dict[str, Any], runs: list[Run]) -> None:
     """A command that adds seeds writes one file before the other, so only shared runs count."""
-    each = math.prod(map(len, config["sweep"].values()))
-    planned = enumerate(seed for seed in config["seeds"] for _ in range(each))
+    planned = enumerate(seed for seed, _ in numbering.runs(config))
     if any((run.run, run.seed) != one for run, one in zip(runs, planned, strict=False)):
         raise StorageError(
             f"{workdir / SUMMARY_FILE} does not list the runs that {CONFIG_FILE} does. "

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl.core import ConfigError, files
+from jaxrl.storage.dashboard import Dashboard, metrics_of
 from jaxrl.storage.manifest import by_run
-from jaxrl.storage.progress import ROW_LABELS, Row
+from jaxrl.storage.progress import Row
 
 _FILE = "events.out.tfevents.jaxrl"
 
 
-class TensorBoardLog:
+class TensorBoardLog(Dashboard):
     """One event file for each run, under `directory/run_<n>`."""
 
     def __init__(self, directory: Path) -> None:
@@ -37,7 +38,6 @@ class TensorBoardLog:
                 path.unlink()
 
     def append_metrics(self, rows: Sequence[Row]) -> None:
-        """Adds rows."""
         for run, own in by_run(rows).items():
             with files.writing(path := self._path(run)):
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,9 +58,8 @@ def _as_events(rows: Sequence[Row]) -> bytes:
     content = bytearray()
     for row in rows:
         event = Event(step=row["step"])
-        for name, value in row.items():
-            if name not in ROW_LABELS and value is not None:
-                event.summary.value.add(tag=name, simple_value=value)
+        for name, value in metrics_of(row).items():
+            event.summary.value.add(tag=name, simple_value=value)
         payload = event.SerializeToString()
         for part in (len(payload).to_bytes(8, "little"), payload):
             content += part + masked_crc32c(part).to_bytes(4, "little")

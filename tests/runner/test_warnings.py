@@ -157,7 +157,8 @@ def test_a_run_that_its_algorithm_rejects_is_no_result(capsys):
         "Far too fast.",
         {},
     )
-    assert "without 1 that diverged" in capsys.readouterr().err
+    last_line = capsys.readouterr().err.splitlines()[-1]
+    assert f"eval/return {good.final['eval/return']:.5g} (learning_rate=1.0, seed 0)" in last_line
 
 
 @pytest.mark.slow

@@ -13,11 +13,15 @@ from jaxrl.runner.compile.program import Program
 from jaxrl.runner.compile.workload import Job, Workload
 from jaxrl.runner.console import Console
 from jaxrl.runner.interrupts import deferred_interrupts
+from jaxrl.runner.plan.monitoring import Callback
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.run.batch_trainer import BatchTrainer
+from jaxrl.runner.run.callback import CallbackCaller
 from jaxrl.runner.run.clock import SharedClock
+from jaxrl.runner.run.forecast import Forecast
 from jaxrl.runner.run.workers import WorkerPool
 from jaxrl.runner.store.run_store import RunStore
+from jaxrl.storage.progress import Row
 
 _MAX_SHARE_OF_TIME_SAVING = 0.05
 _MAX_SECONDS_UNSAVED = 300.0
@@ -34,12 +38,16 @@ class Loop:
         console: Console,
         began: float,
         warnings: warning_log.Warnings,
+        callback: Callback | None = None,
     ) -> None:
         self._workload, self._store, self._group, self._console = workload, store, group, console
         self._began, self._warnings, self._stop = began, warnings, threading.Event()
         self._clock = SharedClock(len(set(workload.owners.values())) or 1)
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
         self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
+        self._callback = CallbackCaller(callback, self._stop)
+        self._own = [workload.jobs[i] for i, x in workload.owners.items() if x == group.index]
+        self._forecast = Forecast(self._own)
 
     def run(self) -> None:
         """Returns once the jobs of all processes are finished."""
@@ -50,21 +58,33 @@ class Loop:
         done = sum(job.total_steps(job.progress.iteration) for job in jobs)
         if done:
             self._console.announce(f"Continuing from {done:,} steps, counting all runs.")
-        self._console.start(done, sum(job.total_steps(job.schedule.iterations) for job in jobs))
+        total = sum(job.total_steps(job.schedule.iterations) - _dropped_steps(job) for job in jobs)
+        self._console.start(done, total, lambda: self._forecast.seconds_left(self._clock.batches))
         if not (first := jobs[min(owners)]).is_finished:  # Start-up was mostly compilation.
             first.progress.compile_seconds += time.perf_counter() - self._began
-        own = [jobs[index] for index, owner in owners.items() if owner == group.index]
-        workers = self._workload.capacity.workers
+        own, workers = self._own, self._workload.capacity.workers
         with contextlib.closing(self._console):
             if len(workers) > 1 and len(own) > 1 and all(job.batch.is_compiled for job in own):
                 self._run_side_by_side(own, workers[0])
+                self._raise_callback_error()
             else:
                 for job in own:
                     group.raise_any_failure()
                     self._run_job(job, self._clock(), job.batch.program(workers[0]))
+                    self._raise_callback_error()
             group.raise_any_failure()
             group.gather("trained", meanwhile=self._follow_others)
             group.wait_until(self._follow_others)
+
+    def _raise_callback_error(self) -> None:
+        """Every batch has been saved by now. Without a directory, only the error can carry them."""
+        if (error := self._callback.error) is not None:
+            if self._store.directory:
+                error.add_note("Training was saved, and the same command continues it.")
+            else:
+                vars(error)["jaxrl_result"] = self._store.result()
+                error.add_note("This error's attribute jaxrl_result has the runs so far.")
+            raise error
 
     def _run_side_by_side(self, jobs: Sequence[Job], first_device: Any) -> None:
         """Only this thread traces, since tracing reads its settings and is not thread-safe."""
@@ -92,9 +112,10 @@ class Loop:
             program.wait_until_compiled()
             compiled = clock()
             saved, steps = self._store.restore(job, program.shapes), batch.steps_per_iteration
-            trainer = BatchTrainer(batch, program, progress, saved, steps, clock)
+            kept = self._store.restore_kept(job)
+            trainer = BatchTrainer(batch, program, progress, saved, steps, clock, kept)
             if job.is_finished:  # It has only lost some of its files.
-                self._store.save(job, trainer.run_state, trainer.policies(), trainer.snapshots())
+                self._store.save(job, trainer.run_state, trainer.outcomes())
                 return
             progress.compile_seconds += compiled - started
             origin = compiled - progress.training_seconds - progress.other_seconds
@@ -111,9 +132,9 @@ class Loop:
         saved_at = time.perf_counter()
         with deferred_interrupts(self._stop):
             if not job.progress.rows:
-                self._log(job, trainer)
+                self._show(job, self._log(job, trainer), steps=0)
             while True:
-                logged = self._advance(job, trainer)
+                logged = job.is_finished or self._advance(job, trainer)
                 if not self._stop.is_set() and self._group.has_failed():
                     self._stop.set()
                 stopping = job.is_finished or self._stop.is_set()
@@ -134,21 +155,32 @@ class Loop:
         trainer.advance(logging_point)
         if progress.first_update_seconds is None:
             progress.first_update_seconds = time.perf_counter() - self._began
-        self._console.advance(job.total_steps(progress.iteration - start))
-        if progress.iteration < logging_point:
-            return False
-        self._log(job, trainer)
-        return True
+        rows = self._log(job, trainer) if progress.iteration == logging_point else []
+        self._forecast.note(job)
+        self._show(job, rows, job.total_steps(progress.iteration - start))
+        return bool(rows)
 
-    def _log(self, job: Job, trainer: BatchTrainer) -> None:
+    def _log(self, job: Job, trainer: BatchTrainer) -> list[Row]:
         evaluates = job.schedule.evaluates_at(job.progress.iteration)
         is_last = job.progress.iteration == job.schedule.iterations
         rows = trainer.log(is_last=is_last, evaluates=evaluates)
         samples = trainer.samples() if evaluates else []
         job.progress.samples += samples
         self._store.append(rows, samples)
-        shown = job.batch.algorithm.score_metric if evaluates else "train/return"
-        self._console.show(rows, shown, diverged=len(job.progress.failures))
+        if evaluates and self._workload.config.get("keep_best"):
+            trainer.keep_best()
+        if (stopping := self._callback.runs_to_stop(rows, job.batch.specs)) and not is_last:
+            trainer.stop([row for row in rows if row["run"] in stopping])
+            for row in (x for x in rows if str(x["run"]) in job.progress.stops):
+                self._console.announce(f"Run {row['run']} was stopped at step {row['step']:,}.")
+        return rows
+
+    def _show(self, job: Job, rows: Sequence[Row], steps: int) -> None:
+        self._console.advance(steps, dropped=_dropped_steps(job))
+        if rows:
+            evaluates = job.schedule.evaluates_at(job.progress.iteration)
+            metric = job.batch.algorithm.score_metric if evaluates else "train/return"
+            self._console.show(rows, job.batch.specs, metric, job.progress.failed_runs)
 
     def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
         """What a run that is stepped from Python logs is its own. The rest is the sweep's."""
@@ -171,7 +203,7 @@ class Loop:
             if not self._may_save:
                 return
             began = time.perf_counter()
-            self._store.save(job, trainer.run_state, trainer.policies(), trainer.snapshots())
+            self._store.save(job, trainer.run_state, trainer.outcomes())
             self._save_seconds = time.perf_counter() - began
         with self._lock:
             self._saved[job.index] = job.progress.iteration, len(job.progress.rows)
@@ -185,7 +217,14 @@ class Loop:
             for process, saved in self._group.read("saved").items():
                 for index, (iteration, rows) in saved if process != self._group.index else ():
                     job = self._workload.jobs[index]
-                    before = job.progress.iteration
+                    before, dropped = job.progress.iteration, _dropped_steps(job)
                     is_current &= self._store.follow(job, iteration, rows)
-                    self._console.advance(job.total_steps(job.progress.iteration - before))
+                    steps = job.total_steps(job.progress.iteration - before)
+                    self._console.advance(steps, dropped=_dropped_steps(job) - dropped)
         return is_current
+
+
+def _dropped_steps(job: Job) -> int:
+    """Those of its budget that a job will not take, because all its runs have ended."""
+    left = job.schedule.iterations - job.progress.iteration
+    return job.total_steps(left) if job.is_finished else 0

@@ -4,23 +4,32 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import Policy, files, warning_log
+from jaxrl.core import describe, files, warning_log
 from jaxrl.runner.compile.program import RunState
 from jaxrl.runner.compile.workload import Job, Workload
+from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
 from jaxrl.runner.store.summary import summarize_job, summarize_timing
-from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.artifacts import Artifacts
+from jaxrl.storage.dashboard import Dashboard
 from jaxrl.storage.history import History
+from jaxrl.storage.outcomes import Outcomes
 from jaxrl.storage.progress import Row
 from jaxrl.storage.tensorboard import TensorBoardLog
+from jaxrl.storage.weights_and_biases import WandbLog
 
 
 class RunStore:
     """Each process writes its own jobs' checkpoints and artifacts, and the leader all else."""
 
     def __init__(
-        self, workload: Workload, history: History | None, group: ProcessGroup, tensorboard: bool
+        self,
+        workload: Workload,
+        history: History | None,
+        group: ProcessGroup,
+        tensorboard: bool,
+        wandb: str | None = None,
     ) -> None:
         """Records the config, and takes the logs back to the checkpoints."""
         self._workload, self._jobs, self._history = workload, workload.jobs, history
@@ -29,19 +38,22 @@ class RunStore:
         self._already_finished = {job.index for job in self._jobs if job.is_finished}
         problems = dict.fromkeys(job.batch.problem for job in self._jobs)
         self._task_warnings = [warning_log.of(x.problem) for x in problems]
-        self._policies: dict[int, Policy] = {}
-        self._snapshots: dict[int, Any] = {}
+        self._outcomes = Outcomes()
         self.directory = history.directory if history else None
-        self._logs: list[RunDirectory | TensorBoardLog] = []
-        if self.directory and group.is_leader:
-            copy = TensorBoardLog(self.directory.path / "tensorboard")
-            self._logs.append(self.directory)
+        self._logs = self.directory if group.is_leader else None
+        self._dashboards: list[Dashboard] = []
+        if self._logs:
+            copy = TensorBoardLog(self._logs.path / "tensorboard")
             if tensorboard or copy.is_in_use():
-                self._logs.append(copy)
-            self.directory.write_config(workload.config)
+                self._dashboards.append(copy)
+            self._logs.write_config(workload.config)
             for job in self._jobs:
-                self.directory.artifacts.set_aside(job.progress.failed_runs)
-            self._rewrite_logs()
+                self._logs.artifacts.set_aside(job.progress.failed_runs)
+        if wandb and group.is_leader:
+            configs = {x.run: _config_of(x) for job in self._jobs for x in job.batch.specs}
+            path, fresh = self._logs and self._logs.path, not (history and history.config)
+            self._dashboards.append(WandbLog(wandb, configs, path, fresh))
+        self._rewrite_logs()
         group.gather("written")
         if self.directory and not group.is_leader:
             self.directory.wait_for_config(workload.config)
@@ -53,38 +65,45 @@ class RunStore:
             return None
         return self.directory.checkpoints(job.index).restore(job.progress.iteration, shapes)
 
+    def restore_kept(self, job: Job) -> Outcomes:
+        """What that state does not hold: the policies of stopped runs, and the best ones."""
+        if self.directory is None or not (job.progress.stops or job.progress.best):
+            return Outcomes()
+        return self.directory.checkpoints(job.index).restore_kept(job.progress.iteration)
+
     def append(self, rows: Sequence[Row], samples: Sequence[Row]) -> None:
         """Logs new rows. Those of the other processes reach the leader through `follow`."""
         with self._lock:
-            for log in self._logs:
-                log.append_metrics(rows)
-            if self.directory and self._logs and samples:
-                self.directory.append_samples(samples)
+            if self._logs:
+                self._logs.append_metrics(rows)
+            if self._logs and samples:
+                self._logs.append_samples(samples)
+            for dashboard in self._dashboards:
+                dashboard.append_metrics(rows)
 
-    def save(
-        self, job: Job, state: RunState, policies: dict[int, Policy], snapshots: dict[int, Any]
-    ) -> None:
+    def save(self, job: Job, state: RunState, outcomes: Outcomes) -> None:
         """Adds a checkpoint. If that fails, all files stay as they were at the one before.
 
         A job that an earlier command finished only gets back the artifacts that it has lost.
         """
         if self._history is None:
-            self._policies |= policies
-            self._snapshots |= snapshots
+            self._outcomes.last.update(outcomes.last)
+            self._outcomes.best.update(outcomes.best)
         else:
             directory, progress = self._history.directory, job.progress
             has_trained = job.index not in self._already_finished
-            recorded, last_whole = progress.policy_checksums, self._saved[job.index].iteration
-            with directory.artifacts.replacing(progress, policies, snapshots):
+            recorded = progress.policy_checksums, progress.best_checksums
+            stopped = {run: outcomes.last[run] for run in map(int, progress.stops)}
+            kept = outcomes.replace(last=stopped) if stopped or outcomes.best else None
+            with directory.artifacts.replacing(progress, outcomes):
                 # Another version of jaxrl may rebuild a policy with other bytes.
-                if has_trained or progress.policy_checksums != recorded:
-                    directory.checkpoints(job.index).save(state, progress, last_whole)
+                if has_trained or (progress.policy_checksums, progress.best_checksums) != recorded:
+                    last_whole = self._saved[job.index].iteration
+                    directory.checkpoints(job.index).save(state, progress, last_whole, kept)
             directory.artifacts.set_aside(progress.failed_runs)
-            steps = progress.iteration * job.batch.steps_per_iteration
-            for run, policy in policies.items() if job.is_finished else ():
+            for run in outcomes.last if job.is_finished else ():
                 if has_trained or self._history.lacks_model(progress, run):
-                    origin = {"run": run, "step": steps, "iteration": progress.iteration}
-                    directory.artifacts.export_model(run, policy, origin)
+                    _export_models(directory.artifacts, job, run, outcomes)
         self._saved[job.index] = summarize_job(job)
         self._write_summary()
 
@@ -107,6 +126,16 @@ class RunStore:
         if self._workload.owners:
             self._rewrite_logs()
         self._group.gather("finished")
+        return self.result()
+
+    def close(self) -> None:
+        """Ends the dashboards' runs that are still open, as after Ctrl-C."""
+        with self._lock:
+            for dashboard in self._dashboards:
+                dashboard.close()
+
+    def result(self) -> Result:
+        """As of each job's last save."""
         summary = self._summary()
         return Result(
             config={"format_version": files.FORMAT_VERSION, **self._workload.config},
@@ -114,8 +143,7 @@ class RunStore:
             samples=self._samples(),
             workdir=self.directory.path if self.directory else None,
             _manifest=summary.pop("manifest"),
-            _policies=self._policies,
-            _snapshots=self._snapshots,
+            _outcomes=self._outcomes,
             **summary,
         )
 
@@ -141,13 +169,39 @@ class RunStore:
         }
 
     def _rewrite_logs(self) -> None:
-        for log in self._logs:
-            log.write_metrics(self._rows())
-        if self.directory and self._logs:
-            self.directory.write_samples(self._samples())
+        if self._logs:
+            self._logs.write_metrics(self._rows())
+            self._logs.write_samples(self._samples())
+        for dashboard in self._dashboards:
+            dashboard.write_metrics(self._rows())
         self._write_summary()
 
     def _write_summary(self) -> None:
-        if self.directory and self._logs:
+        if self._logs or self._dashboards:
             with self._lock:
-                self.directory.write_summary(**self._summary())
+                summary = self._summary()
+                if self._logs:
+                    self._logs.write_summary(**summary)
+                for dashboard in self._dashboards:
+                    dashboard.note_runs(summary["runs"])
+
+
+def _export_models(artifacts: Artifacts, job: Job, run: int, outcomes: Outcomes) -> None:
+    """The last policy's comes last, since its presence shows that both are whole."""
+    steps = job.batch.steps_per_iteration
+
+    def origin(iteration: int) -> dict[str, int]:
+        return {"run": run, "step": iteration * steps, "iteration": iteration}
+
+    if best := job.progress.best.get(str(run)):
+        artifacts.export_model(run, outcomes.best[run].policy, origin(best["iteration"]), best=True)
+    artifacts.export_model(run, outcomes.last[run].policy, origin(job.progress.iteration_of(run)))
+
+
+def _config_of(spec: RunSpec) -> dict[str, Any]:
+    return {
+        "algorithm": {"name": spec.algorithm.label, **describe(spec.algorithm)},
+        "env": spec.problem.problem.describe(),
+        "overrides": spec.overrides,
+        "seed": spec.seed,
+    }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxrl.core.warning_log import Warnings
 from jaxrl.runner.compile.workload import Job
 from jaxrl.storage import manifest
-from jaxrl.storage.progress import ROW_LABELS, Progress, Row, Run
+from jaxrl.storage.progress import ROW_LABELS, Progress, Row, Run, Status
 
 _FAULT_PREFIX = "nonfinite/"
 
@@ -26,6 +26,8 @@ def summarize_job(job: Job) -> JobSummary:
     """A copy, which further training leaves as it is."""
     progress, runs = job.progress, _runs_of(job)
     recorded = manifest.of_batch(progress, (run.run for run in runs))
+    for run, checksums in progress.best_checksums.items():
+        recorded[run]["best"] = dict(checksums)
     return JobSummary(progress.iteration, runs, recorded, dict(progress.sweep_warnings))
 
 
@@ -42,7 +44,9 @@ def _runs_of(job: Job) -> list[Run]:
     runs = []
     for spec in job.batch.specs:
         failure = failures.get(spec.run, {})
-        final = last_rows[spec.run] if finished and not failure else {}
+        stop, best = progress.stops.get(str(spec.run)), progress.best.get(str(spec.run))
+        final = stop["final"] if stop else last_rows[spec.run] if finished and not failure else {}
+        steps = job.batch.steps_per_iteration
         own_faults = dict(faults[spec.run])
         warnings = [
             spec.algorithm.budget_warning(job.schedule.iterations),
@@ -54,15 +58,23 @@ def _runs_of(job: Job) -> list[Run]:
                 run=spec.run,
                 seed=spec.seed,
                 overrides=spec.overrides,
-                status="diverged" if failure else "ok" if finished else "unfinished",
-                steps=failure.get("step", progress.iteration * job.batch.steps_per_iteration),
+                status=_status(bool(failure), bool(stop), finished),
+                steps=failure.get("step", progress.iteration_of(spec.run) * steps),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=own_faults,
                 error=failure.get("error"),
                 warnings=list(dict.fromkeys(filter(None, warnings))),
+                best_step=best["iteration"] * steps if best else None,
+                best=dict(best["scores"]) if best else {},
             )
         )
     return runs
+
+
+def _status(has_diverged: bool, was_stopped: bool, is_finished: bool) -> Status:
+    if has_diverged or was_stopped:
+        return "diverged" if has_diverged else "stopped"
+    return "ok" if is_finished else "unfinished"
 
 
 def _fault_warning(faults: dict[str, int], final: Row) -> str | None:

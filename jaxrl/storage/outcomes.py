@@ -1,0 +1,26 @@
+"""What runs leave for use, as records that `archive` can store."""
+
+import dataclasses
+from typing import Any
+
+from jaxrl.core import Policy, Record
+
+
+class Snapshots(Record):
+    """The content of a run's file of snapshots."""
+
+    arrays: dict[str, Any]
+
+
+class Outcome(Record):
+    """A run's policy at one moment, and the arrays that evaluating it showed, if any."""
+
+    policy: Policy
+    snapshots: dict[str, Any] | None
+
+
+class Outcomes(Record):
+    """By run."""
+
+    last: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    best: dict[int, Outcome] = dataclasses.field(default_factory=dict)
