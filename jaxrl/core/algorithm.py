@@ -27,6 +27,8 @@ class Algorithm(Config, abc.ABC):
     """Whether it needs the simulator's gradients."""
     derived_options: ClassVar[tuple[str, ...]] = ()
     """Those that it works out itself if they are None. A continued run keeps what it recorded."""
+    starts_afresh: ClassVar[tuple[str, ...]] = ()
+    """The entries of its state that `init_from` leaves alone. A record in it may list its own."""
 
     @property
     def label(self) -> str:
@@ -123,6 +125,20 @@ class Algorithm(Config, abc.ABC):
     @abc.abstractmethod
     def policy(self, state: Any) -> Policy:
         """The current policy, with all that it needs to act and nothing else."""
+
+    def for_fine_tuning(self) -> Self:
+        """The options for a run that starts from trained weights. It may also refuse that."""
+        return self
+
+    def check_start(self, problem: Any, policy: Any, options: Mapping[str, Any]) -> None:
+        """Refuses weights of the right shapes that would mean something else in this run.
+
+        `options` are the source's, by dotted name. They are empty if only its policy is taken.
+        """
+
+    def with_policy(self, state: Any, policy: Any) -> Any:
+        """Completes a fresh state that has been given the arrays which it shares with a policy."""
+        return state
 
     @classmethod
     def plan_eval(cls, request: EvalRequest) -> int:

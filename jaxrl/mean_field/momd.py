@@ -1,6 +1,6 @@
 """Deep Munchausen online mirror descent (Laurière et al., 2022)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,9 @@ class MOMD(ModelFreeLearner):
         minimum=0,
     )
     final_epsilon: float = option(0.1, "The final share of random actions.", minimum=0, maximum=1)
+    starts_trained: bool = option(
+        False, "The policy explores from the first step, as in the last. `init_from` sets it."
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -76,8 +79,11 @@ class MOMD(ModelFreeLearner):
     def steps_per_agent(self) -> int:
         return (self.warmup_rollouts + self.num_updates) * self.unroll_length
 
+    def for_fine_tuning(self) -> Self:
+        return self.replace(starts_trained=True)
+
     def budget_warning(self, iterations: int) -> str | None:
-        if iterations >= self.exploration_iterations:
+        if self.starts_trained or iterations >= self.exploration_iterations:
             return None
         return "The budget ends before exploration_iterations, so many actions stay random."
 
@@ -121,7 +127,8 @@ class MirrorDescentStep(OffPolicyLoop):
         self.momd, self.view, self.last_policy = momd.scheduled(iteration), view, last_policy
         self.unroll_length, self.batch_size = momd.unroll_length, momd.batch_size
         self.num_updates, self.gamma = 1, view.gamma
-        self.epsilon = falling_share(iteration, momd.exploration_iterations, momd.final_epsilon)
+        span = 0.0 if momd.starts_trained else momd.exploration_iterations
+        self.epsilon = falling_share(iteration, span, momd.final_epsilon)
         # The updates of earlier iterations, modulo the period, so that no count overflows.
         period = momd.target_period
         self.earlier_updates = iteration % period * (momd.num_updates % period)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,10 @@ class PopulationPolicy(Policy):
             raise ConfigError('This policy observes {"state": index, "public": vector}.')
         return jnp.shape(observation["state"])
 
+    def example_observation(self) -> Any:
+        public = np.zeros(getattr(self, "observation_size", 0), np.float32)
+        return {"state": np.int32(0), "public": public}
+
 
 class PopulationTable(PopulationPolicy):
     """Probabilities by time, state and action. Its carry is the time."""
@@ -55,6 +59,8 @@ class PopulationTable(PopulationPolicy):
 
 class PopulationNetwork(PopulationPolicy):
     """A softmax of a network's outputs over a temperature, or a Beta density on a grid."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("state_features", "temperature")
 
     params: Params
     state_features: jax.Array | None

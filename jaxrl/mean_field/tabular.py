@@ -90,6 +90,10 @@ class OnlineMirrorDescent(TabularSolver):
     def policy(self, state: Any) -> PopulationTable:
         return PopulationTable(probabilities=jax.nn.softmax(state["logits"]))
 
+    def with_policy(self, state: Any, policy: PopulationTable) -> dict[str, jax.Array]:
+        shares = policy.probabilities / policy.probabilities.max(-1, keepdims=True)
+        return {"logits": jnp.log(jnp.maximum(shares, jnp.finfo(shares.dtype).tiny))}
+
 
 def greedy(action_values: jax.Array) -> jax.Array:
     """The policy that shares its probability equally among the best actions."""

@@ -97,6 +97,11 @@ class ObservationNormalizer(Record):
             }
         return inputs.get("", inputs)
 
+    def example(self, dtype: Any = jnp.float32) -> Any:
+        """Zeros in the shapes of the entries that it picks, by dotted path."""
+        parts = {name: jnp.zeros(x.mean.shape, dtype) for name, x in self.moments.items()}
+        return parts.get("", parts)
+
     def observed(self, observation: Any) -> Any:
         """An observation without the entries that are not picked."""
         return _only_entries(observation, self.moments)

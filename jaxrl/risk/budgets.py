@@ -1,6 +1,6 @@
 """Grids of budgets. A policy's place on one is its `position`, counted in grid points."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +81,8 @@ def _ticks_per_point(size: int) -> float:
 
 class InterpolatedBudgetGrid(Record):
     """Evenly spaced budgets from `lowest` to `highest`, between which values are interpolated."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("gamma",)
 
     lowest: jax.Array
     highest: jax.Array

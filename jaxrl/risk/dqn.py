@@ -37,6 +37,8 @@ _EXPLORING_ALPHA = 0.1
 class CVaRDQNState(Record):
     """Everything that the neural learner needs to continue."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("starts", "spread")
+
     networks: QNetworks
     replay: Replay
     """Its rows are whole `Transition`s."""
@@ -114,10 +116,7 @@ class CVaRDQN(CVaRLearner, QLearning, BoundedValues):
         )
 
     def init_learner(self, key: jax.Array, observation: Any, action_space: Any) -> QNetworks:
-        if isinstance(action_space, Box):
-            actions = action_grid(action_space, self.action_bins, self.action_layout)
-        else:
-            actions = np.arange(action_space.size, dtype=np.int32)
+        actions = self._actions(action_space)
         normalizer = self.normalizer(observation, self.critic_keys)
         outputs = (1 + len(actions)) * self.grid_size
         alpha, mean_weight = jnp.array([_EXPLORING_ALPHA, self.mean_weight], jnp.float32)
@@ -133,6 +132,11 @@ class CVaRDQN(CVaRLearner, QLearning, BoundedValues):
             mean_weight=mean_weight,
         )
         return QNetworks.create(online, self.make_optimizer())
+
+    def _actions(self, space: Any) -> np.ndarray:
+        if isinstance(space, Box):
+            return action_grid(space, self.action_bins, self.action_layout)
+        return np.arange(space.size, dtype=np.int32)
 
     def grid_for(self, returns: ReturnRange) -> InterpolatedBudgetGrid:
         """Budgets from minus the highest return to minus the lowest."""
@@ -167,7 +171,8 @@ class CVaRDQN(CVaRLearner, QLearning, BoundedValues):
             return state
         online, gamma = state.networks.online, self.gamma
         values = jax.vmap(jax.vmap(online.mean_value))(rollout.next_observation)
-        has_learnt = (iteration >= self.warmup_iterations) & state.returns.reach.any()
+        first = 0 if self.starts_trained else self.warmup_iterations
+        has_learnt = (iteration >= first) & state.returns.reach.any()
         horizon = return_range.horizon_of(gamma, problem.episode_length)
         returns = state.returns.update(rollout, jnp.where(has_learnt, values, 0), gamma, horizon)
         grid = self.grid_for(returns)
@@ -210,6 +215,21 @@ class CVaRDQN(CVaRLearner, QLearning, BoundedValues):
         # A start that was not finite must not spoil the choice of every episode's budget.
         start_values = jnp.nanmean(online.capped(q_values.max(axis=1)), axis=0)
         return online.replace(start_values=start_values).with_alpha(self.alpha)
+
+    def value_range(self, policy: NetworkCVaRPolicy) -> tuple[jax.Array, jax.Array]:
+        return -policy.grid.highest, -policy.grid.lowest
+
+    def check_start(
+        self, problem: Environment, policy: NetworkCVaRPolicy, options: Mapping[str, Any]
+    ) -> None:
+        super().check_start(problem, policy, options)
+        if not np.array_equal(policy.actions, self._actions(problem.action_space)):
+            raise ConfigError("The source has other actions. Set action_layout as it was.")
+
+    def with_policy(self, state: CVaRDQNState, policy: NetworkCVaRPolicy) -> CVaRDQNState:
+        if state.returns is None:
+            return state
+        return state.replace(returns=state.returns.covering(self.value_range(policy)))
 
     def evaluate(self, key: jax.Array, problem: Environment, state: CVaRDQNState) -> Metrics:
         rows = self.sample(key, state.replay, return_range.CHECKED_ROWS)

@@ -1,7 +1,7 @@
 """A CVaR policy whose values come from a network, and finite sets of continuous actions for it."""
 
 import itertools
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class NetworkCVaRPolicy(CVaRPolicy):
     Its last layer has one more row of budgets, which is added to every action's. Through it, each
     action learns from the others' transitions.
     """
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("mean_weight",)
 
     params: Params
     normalizer: ObservationNormalizer
@@ -87,6 +89,9 @@ class NetworkCVaRPolicy(CVaRPolicy):
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
+
+    def example_observation(self) -> Any:
+        return self.normalizer.example()
 
     def observed(self, observation: Any) -> Any:
         return self.normalizer.observed(observation)

@@ -1,7 +1,7 @@
 """Policies that carry a budget, and so depend on the rewards collected so far."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ class BudgetCarry(Record):
 
 class CVaRPolicy(Policy):
     """Maximises the CVaR of the discounted return. It never samples."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("start_values", "alpha", "first_position")
 
     grid: Any
     start_values: jax.Array
@@ -96,6 +98,9 @@ class TabularCVaRPolicy(CVaRPolicy):
         if not jnp.issubdtype(getattr(observation, "dtype", float), jnp.integer):
             raise ConfigError("This policy's observations are the numbers of a table's states.")
         return tuple(observation.shape)
+
+    def example_observation(self) -> Any:
+        return np.int32(0)
 
     def _check_task(self, env: Any) -> None:
         if (count := getattr(env, "num_states", None)) not in (None, len(self.q_values)):

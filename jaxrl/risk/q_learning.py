@@ -38,6 +38,8 @@ class CVaRTable(Record):
 class CVaRQState(Record):
     """Everything that Q-learning needs to continue."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("start",)
+
     table: CVaRTable
     grid: RoundedBudgetGrid
     start: jax.Array
@@ -106,6 +108,18 @@ class CVaRQ(CVaRLearner):
         values = state.table.q_values.max(axis=1)
         start_values = jnp.dot(state.start, values, precision="highest")
         return self._greedy(state.table, state.grid, start_values)
+
+    def check_start(
+        self, problem: TabularMDP, policy: TabularCVaRPolicy, options: Mapping[str, Any]
+    ) -> None:
+        theirs = policy.grid
+        own = RoundedBudgetGrid.create(problem.return_limit, problem.gamma, theirs.size)
+        if (own.spacing, own.gamma) != (theirs.spacing, theirs.gamma):
+            raise ConfigError(
+                f"The source's table is for gamma={theirs.gamma:g} and returns up to "
+                f"{theirs.budgets[-1]:g}, and {problem.name} has gamma={problem.gamma:g} and "
+                f"returns up to {problem.return_limit:g}."
+            )
 
     def diagnose(
         self, problem: TabularMDP, policy: TabularCVaRPolicy, episodes: EpisodeResult

@@ -94,7 +94,7 @@ class OffPolicyActorCritic(OffPolicy):
         )
 
     def explorer(self, problem: Any, state: OffPolicyState, iteration: jax.Array) -> Policy:
-        at_random = iteration < self.warmup_iterations
+        at_random = iteration < (0 if self.starts_trained else self.warmup_iterations)
         return _Explorer(
             actor=self.policy(state), action_space=problem.action_space, at_random=at_random
         )

@@ -1,6 +1,6 @@
 """Actors: policies that are one network of the normalised observation."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ class NetworkPolicy(Policy):
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
+
+    def example_observation(self) -> Any:
+        return self.normalizer.example()
 
     def observed(self, observation: Any) -> Any:
         return self.normalizer.observed(observation)
@@ -108,6 +111,8 @@ class Actor(NetworkPolicy):
 
 class DeterministicActor(NetworkPolicy):
     """tanh of a network's outputs. Sampling adds Gaussian noise, and clips to the bounds."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("noise_std",)
 
     action_space: Box
     noise_std: jax.Array

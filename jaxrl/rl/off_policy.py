@@ -163,6 +163,9 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
         1_000_000, "Transitions that replay holds.", minimum=1, maximum=MAX_REPLAY_SIZE
     )
     warmup_steps: int = option(10_000, "Steps of random actions before any update.", minimum=0)
+    starts_trained: bool = option(
+        False, "The policy explores from the first step, as in the last. `init_from` sets it."
+    )
 
     @abc.abstractmethod
     def init_learner(self, key: jax.Array, observation: Any, action_space: Any) -> Any:
@@ -183,6 +186,9 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
     @property
     def warmup_iterations(self) -> int:
         return -(-self.warmup_steps // self.steps_per_iteration)
+
+    def for_fine_tuning(self) -> Self:
+        return self.replace(starts_trained=True)
 
     def init(self, key: jax.Array, problem: Environment) -> Any:
         learner_key, env_key = jax.random.split(key)

@@ -68,6 +68,8 @@ class QLearning(OffPolicy):
 
     def epsilon(self, iteration: jax.Array) -> jax.Array:
         """The share of random actions."""
+        if self.starts_trained:
+            return jnp.asarray(self.final_epsilon)
         share = falling_share(self.elapsed(iteration), self.exploration_steps, self.final_epsilon)
         return jnp.where(iteration < self.warmup_iterations, 1.0, share)
 

@@ -1,13 +1,14 @@
 """The range of a task's discounted returns, for critics whose values lie on a grid."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Algorithm, Record, option, trees
+from jaxrl.core import Algorithm, ConfigError, Record, option, trees
 from jaxrl.core.batching import any_in_batch
 from jaxrl.rl.collector import Transition
 
@@ -39,6 +40,25 @@ class BoundedValues(Algorithm):
         """Whether training finds an end."""
         return self.min_value is None or self.max_value is None
 
+    def value_range(self, policy: Any) -> Any:
+        """The lowest and the highest value of the critics in a policy, if it has any."""
+        return None
+
+    def check_start(self, problem: Any, policy: Any, options: Mapping[str, Any]) -> None:
+        super().check_start(problem, policy, options)
+        ends = self.value_range(policy)
+        for name, found in zip(ENDS, (None, None) if ends is None else ends, strict=True):
+            own = getattr(self, name)
+            if name in options:
+                found, fits = options[name], options[name] == own
+            else:
+                fits = own is None or found is None or np.float32(own) == found
+            if not fits:
+                raise ConfigError(
+                    f"The source's critics were trained with {name}={found}, so {name}={own} "
+                    "would change what their outputs mean. Set it as it was."
+                )
+
 
 class ReturnRange(Record):
     """Covers 0, and the discounted sum of every stretch of the episodes so far. It only widens.
@@ -48,6 +68,8 @@ class ReturnRange(Record):
 
     The last axis is the side. The lower side is negated, so that both are maxima.
     """
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("totals", "weights")
 
     reach: jax.Array
     limit: jax.Array
@@ -62,6 +84,10 @@ class ReturnRange(Record):
         """The range before any step."""
         zeros, totals = jnp.zeros(2, jnp.float32), jnp.zeros((num_envs, 2), jnp.float32)
         return cls(reach=zeros, limit=zeros, totals=totals, weights=totals + 1)
+
+    def covering(self, ends: Any) -> Self:
+        """With a range that critics have been trained on, which must not shrink under them."""
+        return self.replace(reach=jnp.maximum(jnp.asarray(ends) * _SIDES, 0))
 
     @property
     def ends(self) -> jax.Array:

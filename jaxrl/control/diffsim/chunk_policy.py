@@ -1,6 +1,6 @@
 """RFO's policy: a short flow from noise to the next few actions."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ class ChunkPolicy(NetworkPolicy):
     Without a key the noise is zero. Decisions carry the `chunk` before tanh as `extras`, and
     whether it was `decided` at this step.
     """
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("sampling_steps",)
 
     action_space: Box
     sampling_steps: int = static()

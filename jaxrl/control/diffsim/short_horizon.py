@@ -34,6 +34,8 @@ Regularizers = dict[str, tuple[Any, Callable[[Any], jax.Array]]]
 class ShortHorizonState(Record):
     """Everything that a short-horizon method needs to continue."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("recent",)
+
     actor: Any
     actor_optimizer_state: Any
     critics: Critic

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from jaxrl.core import (
     planned,
     trees,
 )
+from jaxrl.core.config import plans_of
 from jaxrl.core.environment import check_continuous
 from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.nn.normalizer import ObservationNormalizer
@@ -82,6 +83,14 @@ class GoRL(Algorithm):
     @property
     def policy_keys(self) -> tuple[str, ...] | None:
         return self.learner.policy_keys
+
+    def for_fine_tuning(self) -> Self:
+        """A new stage would discard the encoder and its critics, so it has only those asked for."""
+        return self.replace(stage_starts=()) if "stage_starts" in plans_of(self) else self
+
+    @property
+    def warmup_iterations(self) -> int:
+        return self.learner.warmup_iterations
 
     def validate(self) -> None:
         for start, later in itertools.pairwise(self.first_iterations):

@@ -45,6 +45,9 @@ class LatentPolicy(Policy):
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.encoder.batch_shape(observation)
 
+    def example_observation(self) -> Any:
+        return self.encoder.example_observation()
+
     def observed(self, observation: Any) -> Any:
         return self.encoder.observed(observation)
 

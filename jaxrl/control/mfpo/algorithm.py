@@ -112,6 +112,17 @@ class MFPO(MFPOOptions):
             num_candidates=self.eval_candidates,
         )
 
+    def value_range(self, policy: Policy) -> jax.Array | None:
+        return policy.values.atoms[jnp.array([0, -1])] if isinstance(policy, BestOfPolicy) else None
+
+    def with_policy(self, state: OffPolicyState, policy: Policy) -> OffPolicyState:
+        learner, ends = state.learner, self.value_range(policy)
+        if ends is None or learner.returns is None:
+            return state
+        return state.with_learner(
+            learner.replace(support=ends, returns=learner.returns.covering(ends))
+        )
+
     def failure(self, logged: Mapping[str, float]) -> str | None:
         width = logged["eval/max_value"] - logged["eval/min_value"]
         for name, side in zip(return_range.ENDS, ("below", "above"), strict=True):

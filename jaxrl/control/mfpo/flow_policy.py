@@ -1,7 +1,7 @@
 """MFPO's networks of (observation, x, t, h), and the policies made of them."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +75,8 @@ class DivergenceNetwork(Record):
 class FlowActor(NetworkPolicy):
     """Carries Gaussian noise to an action in a few jumps, and clips it to the bounds."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("sampling_steps",)
+
     action_space: Box
     sampling_steps: int = static()
     average_velocity: bool = static()
@@ -114,6 +116,8 @@ class FlowActor(NetworkPolicy):
 class CategoricalValues(Record):
     """Q from two critics that give logits over `atoms`."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("take_lower",)
+
     critics: ActionValues
     atoms: jax.Array
     take_lower: bool = static()
@@ -130,6 +134,8 @@ class CategoricalValues(Record):
 
 class BestOfPolicy(Policy):
     """With a key, one plain sample. Without, the candidate that the critics value most."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("num_candidates",)
 
     actor: FlowActor
     values: CategoricalValues
@@ -155,6 +161,9 @@ class BestOfPolicy(Policy):
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.actor.batch_shape(observation)
+
+    def example_observation(self) -> Any:
+        return self.actor.example_observation()
 
     def observed(self, observation: Any) -> Any:
         return self.actor.observed(observation)

@@ -44,6 +44,8 @@ def follow_returns(
     if learner.returns is None or (old := learner.support) is None:
         return learner
     critics, has_learnt = learner.critics, iteration >= max(mfpo.warmup_iterations, 1)
+    if mfpo.starts_trained:
+        has_learnt |= learner.returns.reach.any()
     q = jax.vmap(jax.vmap(updates.values_of(mfpo, learner, critics.online)))
     # Repeating the last action stands in for sampling the next.
     values = q(critics.online.normalizer(rollout.next_observation), rollout.extras)

@@ -1,7 +1,7 @@
 """From frames to latents, and the policy that acts on them."""
 
 import json
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -72,6 +72,8 @@ class Encoder(Record):
 class PixelPolicy(Policy):
     """Takes frames as bytes. Its actor sees the trunk's features."""
 
+    starts_afresh: ClassVar[tuple[str, ...]] = ("camera",)
+
     normalizer: ObservationNormalizer
     encoder: Encoder
     actor: Actor
@@ -94,6 +96,9 @@ class PixelPolicy(Policy):
 
     def batch_shape(self, observation: Any) -> tuple[int, ...]:
         return self.normalizer.batch_shape(observation)
+
+    def example_observation(self) -> Any:
+        return self.normalizer.example(jnp.uint8)
 
     def for_any_camera(self) -> Self:
         """The same policy, to be scored on purpose on frames unlike those that it trained on."""

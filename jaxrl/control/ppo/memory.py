@@ -1,7 +1,7 @@
 """What a recurrent policy remembers with: a GRU, or a delta rule."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -71,6 +71,8 @@ class GRU(Memory):
 
 class DeltaMemory(Memory):
     """A `jaxrl.kernels.DeltaLayer`. It acts token by token, and learns chunk by chunk."""
+
+    starts_afresh: ClassVar[tuple[str, ...]] = ("implementation",)
 
     rule: Rule = option("pdn", "One of dn, gdn, kda, pdn, pgdn and pkda.")
     num_heads: int = option(2, "The number of states.", minimum=1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -128,6 +128,12 @@ class LanguageTrainer(TrainerConfig):
 
     def policy(self, state: LanguageState) -> LanguagePolicy:
         return BaseModel(self).policy(state.weights.params)
+
+    def for_fine_tuning(self) -> Self:
+        raise ConfigError(
+            "A language model starts from a checkpoint, and not by init_from. A finished run has "
+            "one for each seed: use --model=RUN/models/run_0, or in Python the option model."
+        )
 
     def samples(self, problem: Any, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
         return evaluation.read_samples(self.dataset(problem), snapshots)

@@ -10,9 +10,12 @@ import numpy as np
 
 from jaxrl.core import Algorithm, hardware, mappings, trees
 from jaxrl.core.problem import StaticProblem
+from jaxrl.rl.transfer import Hold, transfer_of
+from jaxrl.runner.compile.first_state import learned_by_each, with_weights
 from jaxrl.runner.compile.host_program import HostProgram
-from jaxrl.runner.compile.program import Program, abstract_run_state, compile_program
+from jaxrl.runner.compile.program import Program, RunState, abstract_run_state, compile_program
 from jaxrl.runner.plan.sweep import RunSpec
+from jaxrl.runner.plan.warm_start import WarmStart
 
 mappings.also_release(compile_program.cache_clear)
 
@@ -23,6 +26,8 @@ class Batch:
 
     specs: Sequence[RunSpec]
     width: int
+    start: WarmStart | None = None
+    """The trained weights that they begin with, if any."""
 
     @property
     def algorithm(self) -> Algorithm:
@@ -52,9 +57,25 @@ class Batch:
     def program(self, device: Any = None) -> Program | HostProgram:
         """The compiled program, from a cache if it was used before."""
         if not self.is_compiled:
-            return HostProgram(self.structure, self.problem)
+            return HostProgram(self.structure, self.problem, self._hold)
         device = device or hardware.devices()[0]
-        return compile_program(self.structure, self.problem, self.width, device)
+        return compile_program(self.structure, self.problem, self.width, device, self._hold)
+
+    def first_state(self, program: Program | HostProgram, inputs: tuple[Any, Any]) -> RunState:
+        """What `init` gives, with any trained weights in their places."""
+        run: RunState = program.init(*inputs)
+        if self.start is None:
+            return run
+        sources = [self.start.of_seed(spec.seed) for spec in self._padded]
+        transfer = transfer_of(self.structure, self.problem)
+        state = with_weights(transfer, inputs[0], run.state, sources, is_stacked=self.is_compiled)
+        return run.replace(state=state)
+
+    def learned(self, run: RunState) -> dict[int, Any]:
+        """By run, the weights that another may start from."""
+        count = len(self.specs)
+        found = learned_by_each(self.algorithm, run.state, count, is_stacked=self.is_compiled)
+        return {spec.run: arrays for spec, arrays in zip(self.specs, found, strict=False)}
 
     def state_bytes(self) -> int:
         """The size of the batch's training state, on each device."""
@@ -75,11 +96,19 @@ class Batch:
 
     def inputs(self) -> tuple[Any, np.ndarray]:
         """The stacked algorithms and seeds."""
-        padded = [*self.specs, *[self.specs[-1]] * (self.width - len(self.specs))]
+        padded = self._padded
         algorithms = jax.tree.map(
             lambda *values: np.array(values, np.float32), *(spec.algorithm for spec in padded)
         )
         return algorithms, np.array([spec.seed for spec in padded], np.uint32)
+
+    @property
+    def _padded(self) -> list[RunSpec]:
+        return [*self.specs, *[self.specs[-1]] * (self.width - len(self.specs))]
+
+    @functools.cached_property
+    def _hold(self) -> Hold | None:
+        return self.start.hold(self.specs[0]) if self.start else None
 
 
 def _one_shard(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

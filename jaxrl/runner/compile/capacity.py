@@ -7,6 +7,7 @@ from jaxrl.core import ConfigError, checked, hardware, warning_log
 from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.plan.sweep import RunSpec
+from jaxrl.runner.plan.warm_start import WarmStart
 
 # Wider batches outgrow a CPU's caches, and each of their runs gets slower.
 _RUNS_PER_CORE = 4
@@ -33,7 +34,9 @@ class Capacity:
             self._sharers = len(self.workers)
             self._efficient_width = _RUNS_PER_CORE * max(1, hardware.cpu_count() // self._sharers)
 
-    def split(self, specs: Sequence[RunSpec], workers: int) -> list[Batch]:
+    def split(
+        self, specs: Sequence[RunSpec], workers: int, start: WarmStart | None = None
+    ) -> list[Batch]:
         """Equal batches of one program. By default each of so many workers gets as many."""
         single, chosen = Batch(specs=specs, width=1), self.runs_at_once
         together, run_bytes = 1 if chosen else workers, single.state_bytes()
@@ -45,7 +48,7 @@ class Capacity:
             rounds = math.ceil(len(specs) / (widest * together))
             width = math.ceil(len(specs) / (rounds * together))
             batches = [
-                Batch(specs=specs[first : first + width], width=width)
+                Batch(specs=specs[first : first + width], width=width, start=start)
                 for first in range(0, len(specs), width)
             ]
             limit, needed = self.memory if width == 1 else room, width * run_bytes

@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl.core import Policy, trees
 from jaxrl.core.metrics import as_tallies
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
+from jaxrl.rl.transfer import Hold, with_arrays
 from jaxrl.runner.compile.program import (
     RunState,
     abstract_algorithm,
@@ -23,7 +25,8 @@ _tally = jax.jit(jax.vmap(tally, (0, None, None)))
 class HostProgram:
     """A `Program` of width 1. Its state has no axis of runs, since adding one would copy it."""
 
-    def __init__(self, structure: Any, problem: StaticProblem) -> None:
+    def __init__(self, structure: Any, problem: StaticProblem, hold: Hold | None = None) -> None:
+        self._hold = hold
         self._problem, run = problem, abstract_run_state(structure, problem)
         self._shardings = abstract_algorithm(structure).shardings(run.state)
         state = run.state
@@ -55,7 +58,10 @@ class HostProgram:
             if stats.diverged_at[0]:  # The next logging point, which reports it, may be far off.
                 break
             key = stream_key(seed, Stream.TRAIN, iteration)
+            hold = self._hold if self._hold and iteration < self._hold.iterations else None
+            before = jax.tree.map(jnp.copy, hold.of(state)) if hold else {}  # A step may donate.
             state, metrics = algorithm.step(key, self._problem.problem, state, iteration)
+            state = with_arrays(state, before) if hold else state
             state, stats = self._placed(state), _tally(stats, as_tallies(metrics), iteration)
         return stats.replace(state=state)
 

@@ -17,6 +17,7 @@ from jaxrl.core import Algorithm, ConfigError, Policy, Record, hardware, trees
 from jaxrl.core.metrics import Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
+from jaxrl.rl.transfer import Hold
 from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.
@@ -75,7 +76,12 @@ class Program:
 
     @_without_garbage_collection()
     def __init__(
-        self, structure: Any, problem: StaticProblem, width: int, device: Any = None
+        self,
+        structure: Any,
+        problem: StaticProblem,
+        width: int,
+        device: Any = None,
+        hold: Hold | None = None,
     ) -> None:
         self.device = device or hardware.devices()[0]
         self._external = problem.external_memory
@@ -90,7 +96,7 @@ class Program:
             blank = trees.zeros_like(run.replace(state=None))
             return blank.replace(state=_init(problem, algorithm, seed))
 
-        advance = _for_each_run(functools.partial(_advance, problem), width)
+        advance = _for_each_run(functools.partial(_advance, problem, hold), width)
         evaluate = _for_each_run(functools.partial(evaluate_run, problem), width)
         # Tracing holds the interpreter and compiling does not, so each overlaps with the next.
         pool = ThreadPoolExecutor(3)
@@ -250,6 +256,7 @@ def _step(
 
 def _advance(
     problem: StaticProblem,
+    hold: Hold | None,
     algorithm: Algorithm,
     seed: jax.Array,
     run: RunState,
@@ -258,6 +265,8 @@ def _advance(
 ) -> RunState:
     def iterate(iteration: jax.Array, run: RunState) -> RunState:
         state, tallies = _step(problem, algorithm, seed, run.state, iteration)
+        if hold:
+            state = hold.restored(hold.of(run.state), state, iteration)
         return tally(run.replace(state=state), tallies, iteration)
 
     # The bounds are arguments, so chunks of any length share one program.
