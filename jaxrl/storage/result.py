@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,6 +49,7 @@ class SweepResult:
     is_best: bool = False
     """Whether `at_best` made it, so that its final scores and policies are the best ones."""
     _outcomes: Outcomes = dataclasses.field(default_factory=Outcomes, repr=False, compare=False)
+    _learned: Mapping[int, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
     _manifest: manifest.Manifest = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )

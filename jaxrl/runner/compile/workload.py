@@ -32,7 +32,7 @@ class Job:
     @property
     def is_finished(self) -> bool:
         """Whether nothing is left to train or to log."""
-        if len(self.progress.failures) == len(self.batch.specs):
+        if len(self.progress.ended_runs) == len(self.batch.specs):
             return True
         last_logged = self.progress.rows[-1]["iteration"] if self.progress.rows else None
         return self.progress.iteration == last_logged == self.schedule.iterations

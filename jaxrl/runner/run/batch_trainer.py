@@ -44,7 +44,7 @@ class BatchTrainer:
         self._inputs: tuple[Any, Any] = jax.device_put(inputs, program.device)
         if run_state is None:
             with _initializing:
-                run_state = jax.block_until_ready(program.init(*self._inputs))
+                run_state = jax.block_until_ready(batch.first_state(program, self._inputs))
         self.run_state: RunState = run_state
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: dict[int, Any] = {}

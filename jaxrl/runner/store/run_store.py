@@ -39,6 +39,7 @@ class RunStore:
         problems = dict.fromkeys(job.batch.problem for job in self._jobs)
         self._task_warnings = [warning_log.of(x.problem) for x in problems]
         self._outcomes = Outcomes()
+        self._learned: dict[int, Any] = {}
         self.directory = history.directory if history else None
         self._logs = self.directory if group.is_leader else None
         self._dashboards: list[Dashboard] = []
@@ -89,6 +90,7 @@ class RunStore:
         if self._history is None:
             self._outcomes.last.update(outcomes.last)
             self._outcomes.best.update(outcomes.best)
+            self._learned |= job.batch.learned(state)
         else:
             directory, progress = self._history.directory, job.progress
             has_trained = job.index not in self._already_finished
@@ -144,6 +146,7 @@ class RunStore:
             workdir=self.directory.path if self.directory else None,
             _manifest=summary.pop("manifest"),
             _outcomes=self._outcomes,
+            _learned=self._learned,
             **summary,
         )
 
