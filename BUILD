@@ -5,7 +5,10 @@ load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 py_library(
     name = "jaxrl_lib",
     srcs = glob(["jaxrl/**/*.py"]),
-    data = glob(["jaxrl/**/*.pyi"]),
+    data = glob([
+        "jaxrl/**/*.pyi",
+        "jaxrl/**/*.xml",
+    ]),
     imports = ["."],
     visibility = ["//visibility:public"],
     deps = all_requirements,

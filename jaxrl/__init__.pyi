@@ -52,7 +52,9 @@ from .reporting.reports import report as report
 from .reporting.video import play as play
 from .risk import CVaRDQN as CVaRDQN, CVaRQ as CVaRQ
 from .rl.evaluation import Evaluation as Evaluation, evaluate as evaluate
+from .runner.plan.init_from import InitFrom as InitFrom
 from .runner.result import Result as Result, load_result as load_result
+from .runner.run.callback import STOP as STOP
 from .runner.training import train as train
 from .storage.progress import Run as Run
 
