@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core.score_ranges import stated_range, worst_of
+from jaxrl.core.score_ranges import Range, stated_range, worst_of
 from jaxrl.experiments.comparison.results import Described
 from jaxrl.reporting.statistics import Estimate, mean
 
@@ -38,7 +38,12 @@ def worst_value(condition: Described, metric: str) -> float:
     """What a diverged seed counts as."""
     if metric not in _IS_MINIMIZED:
         return math.nan
-    return worst_of(stated_range({"score_range": None} | condition, metric), _IS_MINIMIZED[metric])
+    return worst_of(range_of(condition, metric), _IS_MINIMIZED[metric])
+
+
+def range_of(condition: Described, metric: str) -> Range | None:
+    """The stated range of a metric, where intervals end."""
+    return stated_range({"score_range": None, "env": {}} | condition, metric)
 
 
 def seed_values(
@@ -83,5 +88,9 @@ def mean_curve(
     blank = [math.nan] * len(having[0][series])
     curves = (seed.get(series, blank) if cost in seed else blank for seed in seeds)
     spent = having[0][cost] if cost == "steps" else np.mean([seed[cost] for seed in having], 0)
+    ends = range_of(
+        condition, condition.get("metric", "eval/return") if series == "returns" else series
+    )
+    means = (mean(values).within(ends) for values in zip(*curves, strict=True))
     # A metric of training has no value before it begins.
-    return dict(zip(spent[-len(blank) :], map(mean, zip(*curves, strict=True)), strict=True))
+    return dict(zip(spent[-len(blank) :], means, strict=True))

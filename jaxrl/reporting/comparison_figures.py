@@ -6,7 +6,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl.reporting.comparison import Comparison
-from jaxrl.reporting.figures import MAX_CURVES, add_legend, captioned, line_style, new_figure, tidy
+from jaxrl.reporting.figures import (
+    MAX_CURVES,
+    add_legend,
+    captions,
+    line_style,
+    new_figure,
+    shortened,
+    tidy,
+)
 
 MAX_ROWS = 28
 
@@ -15,9 +23,11 @@ def comparison_figures(comparison: Comparison, width: float) -> dict[str, Figure
     """By caption. The first two need every task's range."""
     methods, figures = list(comparison.methods), {}
     colors = {method: line_style(index % MAX_CURVES)[0] for index, method in enumerate(methods)}
-    names = {method: captioned(method, comparison.groups(method)) for method in methods}
+    runs = list(map(comparison.groups, methods))
+    shared, texts = captions([own[0].method for own in runs], runs)
+    names = dict(zip(methods, texts, strict=True))
     if rows := [
-        (names[method], colors[method], x.value, x.value - x.margin, x.value + x.margin)
+        (names[method], colors[method], x.value, x.low, x.high)
         for method, x in comparison.interquartile_means().items()
     ]:
         quantity = f"normalised IQM, {len(comparison.tasks)} tasks"
@@ -31,6 +41,8 @@ def comparison_figures(comparison: Comparison, width: float) -> dict[str, Figure
         chances.axes[0].set_xlim(0, 1.02)
         chances.axes[0].axvline(0.5, color="#555555", linewidth=0.8, linestyle="dashed")
         figures["Probability of improvement"] = chances
+    for figure in figures.values():
+        figure.axes[0].set_title(shortened(shared), parse_math=False)
     return figures
 
 

@@ -2,18 +2,22 @@
 
 import io
 import math
+import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from jaxrl.reporting.groups import Group
+from jaxrl.reporting.groups import Group, Name
+from jaxrl.reporting.labels import what_differs
 from jaxrl.reporting.notes import with_faults
 from jaxrl.reporting.statistics import Estimate
 
@@ -21,7 +25,7 @@ from jaxrl.reporting.statistics import Estimate
 _COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted")
 MAX_CURVES = len(_COLORS) * len(_DASHES)
-_LONGEST_LABEL = 40
+_LONGEST_LINE, _MOST_LINES = 40, 3
 
 
 def line_style(index: int) -> tuple[str, Any]:
@@ -37,12 +41,10 @@ def draw_curve(
     steps, (color, dash) = list(curve), line_style(index)
     values = np.array([point.value for point in curve.values()])
     values = np.where(np.isfinite(values), values, np.nan)
-    margins = np.array([point.margin for point in curve.values()])
+    low, high = [x.low for x in curve.values()], [x.high for x in curve.values()]
     marker = "." if np.isfinite(values).sum() == 1 else ""
     axes.plot(steps, values, color=color, linestyle=dash, marker=marker, label=label)
-    axes.fill_between(
-        steps, values - margins, values + margins, color=color, alpha=band_opacity, lw=0
-    )
+    axes.fill_between(steps, low, high, color=color, alpha=band_opacity, lw=0)
 
 
 def style_step_axis(axes: Axes) -> None:
@@ -73,24 +75,26 @@ def new_figure(size: tuple[float, float]) -> tuple[Figure, Axes]:
 
 
 def shortened(label: str) -> str:
-    """Printable, and short enough to leave room for the plot. Its end tells the most."""
-    label = "".join(x if x.isprintable() else " " for x in label)
-    return label if len(label) <= _LONGEST_LABEL else f"…{label[1 - _LONGEST_LABEL :]}"
+    """Printable, and in few enough lines to leave room for the plot. Its end tells the most."""
+    lines = textwrap.wrap("".join(x if x.isprintable() else " " for x in label), _LONGEST_LINE)
+    return "…" * (len(lines) > _MOST_LINES) + "\n".join(lines[-_MOST_LINES:])
 
 
-def captioned(label: str, groups: Sequence[Group]) -> str:
-    """A shortened label, with all that went wrong in the runs behind it."""
-    return with_faults(shortened(label), groups, of_all=True, gap="\n")
+def captions(names: Sequence[Name], runs: Sequence[Sequence[Group]]) -> tuple[str, list[str]]:
+    """What the names share, and for each the rest, with all that went wrong in its runs."""
+    shared, labels = what_differs(names)
+    pairs = zip(map(shortened, labels), runs, strict=True)
+    return shared, [with_faults(label, own, of_all=True, gap="\n") for label, own in pairs]
 
 
-def add_legend(figure: Figure, texts: Sequence[str]) -> None:
-    """Below the panel, for lines in the order of `line_style`. The figure grows to hold it."""
+def add_legend(figure: Figure, texts: Sequence[str], keys: Sequence[Artist] = ()) -> None:
+    """Below the panel, by default for lines in the order of `line_style`. The figure grows."""
     inches_a_line = matplotlib.rcParams["font.size"] / 50
     entry = inches_a_line * (0.42 * max(len(x) for text in texts for x in text.split("\n")) + 3)
     columns = min(max(int(figure.get_figwidth() / entry), 1), len(texts))
     styles = map(line_style, range(len(texts)))
-    lines = [Line2D([], [], color=color, linestyle=dash) for color, dash in styles]
-    legend = figure.legend(lines, texts, loc="outside lower center", ncols=columns, frameon=False)
+    keys = keys or [Line2D([], [], color=color, linestyle=dash) for color, dash in styles]
+    legend = figure.legend(keys, texts, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     rows = math.ceil(len(texts) / columns) + sum(text.count("\n") for text in texts)
@@ -102,9 +106,10 @@ def labelled_curves(
 ) -> Figure:
     """`curves_figure` that stands alone."""
     figure = curves_figure(groups := groups[:MAX_CURVES], metric, size)
-    figure.axes[0].set_title(shortened(title), parse_math=False)
+    shared, texts = captions([group.name for group in groups], [[group] for group in groups])
+    figure.axes[0].set_title(shortened(f"{title}: {shared}" if shared else title), parse_math=False)
     figure.axes[0].set_ylabel(metric.removeprefix("eval/").replace("_", " "), parse_math=False)
-    add_legend(figure, [captioned(group.label, [group]) for group in groups])
+    add_legend(figure, texts)
     return figure
 
 
@@ -147,6 +152,11 @@ def scale_logarithmically(axes: Axes, values: Sequence[float]) -> None:
 def as_svg(figure: Figure) -> bytes:
     """The same bytes every time."""
     svg = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "jaxrl", "svg.fonttype": "path"}):
+    with (
+        matplotlib.rc_context({"svg.hashsalt": "jaxrl", "svg.fonttype": "path"}),
+        warnings.catch_warnings(),
+    ):
+        # The page's tables show the names that a figure's font cannot.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()

@@ -5,15 +5,21 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxrl.reporting.groups import Group
-from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE
+from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE, STOPPED
 
 
 def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False, gap: str = " ") -> str:
-    """A text, and in brackets what went wrong, such as `2 diverged` or `2 of 5 diverged`."""
+    """A text, and in brackets any `faults`."""
+    found = faults(groups, of_all=of_all)
+    return f"{text}{gap}({found})" if found else text
+
+
+def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
+    """What went wrong, such as `2 diverged` or `2 of 5 diverged`."""
     among = f" of {sum(len(group.seeds) for group in groups)}" if of_all else ""
     found = [
         f"{count}{among} {status}"
-        for status in ("diverged", NO_SCORE, "unfinished")
+        for status in ("diverged", NO_SCORE, STOPPED, "unfinished")
         if (count := sum(seed.outcome == status for group in groups for seed in group.seeds))
     ]
     finals = [seed.run.final for group in groups for seed in group.having("ok")]
@@ -23,11 +29,11 @@ def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False, gap
     for metric, words in counts.items():
         if count := int(sum(final.get(metric) or 0 for final in finals)):
             found.append(f"{words}: {count:,}")
-    return f"{text}{gap}({', '.join(found)})" if found else text
+    return ", ".join(found)
 
 
 def on_counting(groups: Sequence[Group]) -> Iterator[str]:
-    """How failed and unfinished seeds enter the scores."""
+    """How failed, stopped and unfinished seeds enter the scores, and whose scores they are."""
     failed = {(x.task, x.worst) for x in groups if x.having("diverged")}
     for task, worst in sorted(failed):
         if math.isfinite(worst):
@@ -37,6 +43,11 @@ def on_counting(groups: Sequence[Group]) -> Iterator[str]:
                 f"A failed seed counts as {worst:g}, since {task} has no known worst score. For "
                 "a mean, state the task's score_range, or use jaxrl report --bounds=LOW,HIGH."
             )
+    if any(group.stopped for group in groups):
+        yield "A seed that was stopped early counts with the score that it had then."
+    if best := [group for group in groups if group.seeds[0].result.is_best]:
+        of = "" if len(best) == len(groups) else f" of {'; '.join(x.label for x in best)}"
+        yield f"The scores{of} are those of each run's best policy, on fresh episodes."
     if any(group.having("unfinished") for group in groups):
         yield "Unfinished seeds have no final score. Repeat the training command to finish them."
     alive = [seed for group in groups for seed in group.seeds if seed.status != "diverged"]

@@ -1,21 +1,24 @@
 """The HTML report. Everything that comes from a run is escaped."""
 
-import base64
 import json
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 from jaxrl.core import JaxrlError
 from jaxrl.core.family import SnapshotFigure
-from jaxrl.reporting import notes
+from jaxrl.reporting import elements, notes
 from jaxrl.reporting.comparison import Comparison, left_out
 from jaxrl.reporting.comparison_figures import comparison_figures
-from jaxrl.reporting.figures import MAX_CURVES, as_svg, curves_figure, line_style
+from jaxrl.reporting.elements import details, grid, keyed, note, picture, table
+from jaxrl.reporting.figures import MAX_CURVES, curves_figure, line_style
 from jaxrl.reporting.groups import Group, by_task, split_by
+from jaxrl.reporting.labels import what_differs
+from jaxrl.reporting.page_videos import Clip
 from jaxrl.reporting.pooling import separations
+from jaxrl.reporting.reward_terms import RewardTerms
 from jaxrl.reporting.settings import differing
+from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import (
     SCORE_COLUMNS,
     format_estimate,
@@ -25,54 +28,57 @@ from jaxrl.reporting.tables import (
 )
 from jaxrl.storage.result import SweepResult
 
-_HEAD = """<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><title>jaxrl report</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
-       max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
-table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
-th, td { padding: .3rem .8rem; border-bottom: 1px solid #e4e4e4; text-align: left }
-.scores :is(th, td):not(:first-child) { text-align: right; white-space: nowrap }
-.samples td { white-space: pre-wrap; vertical-align: top }
-.key { display: inline-block; width: 1.6rem; margin-right: .5rem; vertical-align: middle }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1rem }
-.note { color: #555 } figure { margin: .5rem 0 } img { max-width: 100% }
-figcaption, summary { font-weight: 600 } details { margin: .6rem 0 } pre { overflow-x: auto }
-</style></head><body>
-<h1>jaxrl report</h1>
-<p class="note">Scores are those of the final weights, not the best. Bands and &plusmn; are 95%
-t intervals over seeds, not episodes. IQM is the mean without the best and worst quarter of the
-seeds.</p>"""
+# In inches.
+_WIDE, _SMALL = (9, 4.2), (4, 2.6)
+# The folded sections of curves, by the start of their metrics' names.
+_SECTIONS = {
+    "eval/reward/": "Each reward term in evaluation",
+    "train/reward/": "Each reward term in training",
+    "eval/mean/": "The task's metrics in evaluation: means over an episode",
+    "eval/total/": "The task's metrics in evaluation: totals of an episode",
+    "train/mean/": "The task's metrics in training: means over an episode",
+    "train/total/": "The task's metrics in training: totals of an episode",
+    "": "Training returns, losses and other metrics",
+}
 
 
 def render_page(
-    sources: Mapping[str, SweepResult], groups: Sequence[Group], comparisons: Sequence[Comparison]
+    sources: Mapping[str, SweepResult],
+    groups: Sequence[Group],
+    comparisons: Sequence[Comparison],
+    clips: Sequence[Clip],
 ) -> str:
     """The comparisons across tasks, one section for each task, then each sweep's settings."""
-    parts = [_HEAD, *(part for one in comparisons for part in _comparison_section(one))]
+    has_best = any(result.is_best for result in sources.values())
+    introduction = "Scores are those of the final weights, not the best. " * (not has_best) + (
+        "Bands and ± are 95% t intervals over seeds, not episodes. A band ends where the range of "
+        "the score does, and a ± is given whole. IQM is the mean without the best and worst "
+        "quarter of the seeds."
+    )
+    parts = [elements.HEAD, "<h1>jaxrl report</h1>", note(introduction)]
+    parts += (part for one in comparisons for part in _comparison_section(one))
     unmatched = left_out(groups, comparisons)
     if unmatched and len({group.task for group in groups}) > 1:
         names = "; ".join(f"{group.label} ({group.task})" for group in unmatched)
-        parts.append(_note(f"Not compared across tasks, for want of a match on another: {names}."))
+        parts.append(note(f"Not compared across tasks, for want of a match on another: {names}."))
     for (task_name, metric), own in by_task(groups).items():
-        parts += _task_section(task_name, metric, own)
+        parts += _task_section(task_name, metric, own, clips)
     parts.append("<h2>Settings</h2>")
     for name, result in sources.items():
         config = {key: value for key, value in result.config.items() if key != "batches"}
         text = json.dumps({**config, "timing": result.timing}, indent=2, ensure_ascii=False)
-        parts.append(_details(name, f"<pre>{escape(text)}</pre>"))
+        held = "; ".join(group.label for group in groups if name in group.sources)
+        parts.append(details(name, f"{note(f'It holds {held}.')}<pre>{escape(text)}</pre>"))
     return "\n".join([*parts, "</body></html>\n"])
 
 
 def _comparison_section(comparison: Comparison) -> Iterator[str]:
     yield f"<h2>Across {len(comparison.tasks)} tasks</h2>"
-    yield _note(
+    yield note(
         "Every task weighs the same. A diverged seed has the worst score, and loses to any that "
         "finished. Intervals are 95%, over seeds, and hold for these tasks only."
     )
-    yield from map(_note, notes.on_ranges(comparison.tasks_without_range))
+    yield from map(note, notes.on_ranges(comparison.tasks_without_range))
     means, ranks = comparison.interquartile_means(), comparison.mean_ranks()
     groups = {method: comparison.groups(method) for method in comparison.methods}
     rows = [
@@ -84,56 +90,102 @@ def _comparison_section(comparison: Comparison) -> Iterator[str]:
         ]
         for x, y in groups.items()
     ]
-    yield _table(("Method", "Runs", "IQM", "Mean rank"), rows, "scores")
+    yield table(("Method", "Runs", "IQM", "Mean rank"), rows, "scores")
     names = {x: notes.with_faults(x, y, of_all=True) for x, y in groups.items()}
     if rows := [
         [escape(f"{names[a]} over {names[b]}"), f"{x.value:.2f}", f"{x.low:.2f} to {x.high:.2f}"]
         for (a, b), x in comparison.improvements().items()
     ]:
-        yield _table(("Improvement", "Probability", "Interval"), rows, "scores")
+        yield table(("Improvement", "Probability", "Interval"), rows, "scores")
     for method, own in groups.items():
         if varying := differing([group.settings.method for group in own]):
-            yield _note(f"From task to task, {method} differs in {', '.join(varying)}.")
-    with warnings.catch_warnings():  # The tables show the names that a figure's font cannot.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figures = comparison_figures(comparison, 7).items()
-        yield from [_picture(as_svg(figure), caption, caption) for caption, figure in figures]
+            yield note(f"From task to task, {method} differs in {', '.join(varying)}.")
+    wide, narrow = (comparison_figures(comparison, width) for width in (7, _SMALL[0]))
+    yield from (picture(figure, x, x, narrow[x]) for x, figure in wide.items())
     scales = dict.fromkeys(comparison.tasks, (math.nan, math.nan)) | comparison.scales
     rows = [[escape(task), *map(format_number, ends)] for task, ends in scales.items()]
-    yield _table(("Task", "Counts as 0", "Counts as 1"), rows, "scores")
+    yield table(("Task", "Counts as 0", "Counts as 1"), rows, "scores")
 
 
-def _task_section(task: str, metric: str, groups: list[Group]) -> Iterator[str]:
+def _task_section(
+    task: str, metric: str, groups: list[Group], clips: Sequence[Clip]
+) -> Iterator[str]:
     drawn = groups[:MAX_CURVES]
     yield f"<h2>{escape(task)}</h2>"
-    yield _figure(drawn, metric, (9, 4.2))
+    wide, narrow = (curves_figure(drawn, metric, size) for size in (_WIDE, _SMALL))
+    yield picture(wide, metric, _description(drawn, metric), narrow)
     rows = [list(map(escape, group_row(group))) for group in groups]
-    for index, row in enumerate(rows[:MAX_CURVES]):
-        color, dash = line_style(index)
-        row[0] = f'<span class="key" style="border-top: 3px {dash} {color}"></span>{row[0]}'
-    yield _table(SCORE_COLUMNS, rows, "scores")
-    yield from map(_note, _notes(groups))
+    for index, group in enumerate(drawn):
+        rows[index][0] = keyed(group.label, *line_style(index))
+    yield table(SCORE_COLUMNS, rows, "scores")
+    yield from map(note, _notes(groups))
     if stored := notes.stored_warnings(groups):
         yield f"<h3>Warnings</h3><ul>{''.join(f'<li>{escape(x)}</li>' for x in stored)}</ul>"
     if failures := list(_failure_rows(groups)):
         yield "<h3>Failed and unfinished seeds</h3>"
         columns = ("Configuration", "Run", "Seed", "Status", "Step", "Cause")
-        yield _table(columns, (map(escape, row) for row in failures), "failures")
+        yield table(columns, (map(escape, row) for row in failures), "failures")
+    if own := [clip for group in drawn for clip in clips if clip.group is group]:
+        yield f"<h3>Videos</h3>{grid(map(_clip, own))}"
+    if terms := RewardTerms.of(drawn):
+        yield from _reward_terms(terms)
     for figure in groups[0].family.figures:
         yield from _snapshots(drawn, figure)
     yield from _samples(drawn)
-    others = sorted({name for group in drawn for name in group.metrics} - {metric})
-    figures = "".join(_figure(drawn, name, (4, 2.6)) for name in others)
-    yield _details(
-        "Training returns, losses and other metrics", f'<div class="grid">{figures}</div>'
+    yield from _other_metrics(drawn, metric)
+
+
+def _clip(clip: Clip) -> str:
+    player = elements.video(clip.content) if clip.content else ""
+    return elements.captioned(player + note(clip.caption), clip.group.label)
+
+
+def _reward_terms(terms: RewardTerms) -> Iterator[str]:
+    yield "<h3>What the return is made of</h3>"
+    phase = "evaluation" if terms.phase == "eval" else "training"
+    yield note(
+        f"Each term's total in an episode of {phase}, as a mean over seeds. Gains are stacked "
+        "above zero and costs below, and the black line is the return. The table has the final "
+        "values, where every seed has one."
     )
+    pairs = zip(terms.groups, terms.figures(_SMALL), strict=True)
+    yield grid(picture(figure, group.label, "Stacked reward terms") for group, figure in pairs)
+    rows = [
+        [keyed(name, color, pixels=12), *(_final(x, terms.metric(name)) for x in terms.groups)]
+        for name, color in terms.colors.items()
+    ]
+    returns = [_final(group, f"{terms.phase}/return") for group in terms.groups]
+    _, names = what_differs([group.name for group in terms.groups])
+    yield table(("Term", *names), [*rows, [keyed("return", "black"), *returns]], "scores")
+
+
+def _final(group: Group, metric: str) -> str:
+    values = [seed.run.final.get(metric) for seed in group.having("ok", "diverged")]
+    return format_estimate(mean([math.nan if x is None else x for x in values]))
+
+
+def _other_metrics(groups: list[Group], score: str) -> Iterator[str]:
+    """Each section repeats the legend, which stays in sight while its figures scroll by."""
+    _, names = what_differs([group.name for group in groups])
+    keys = "".join(f"<span>{keyed(name, *line_style(x))}</span>" for x, name in enumerate(names))
+    left = {name for group in groups for name in group.metrics} - {score}
+    for prefix, title in _SECTIONS.items():
+        left -= (own := {name for name in left if name.startswith(prefix)})
+        figures = [
+            picture(
+                curves_figure(groups, x, _SMALL), x.removeprefix(prefix), _description(groups, x)
+            )
+            for x in sorted(own)
+        ]
+        if figures:
+            yield details(title, f'<p class="legend">{keys}</p>{grid(figures)}')
 
 
 def _notes(groups: list[Group]) -> Iterator[str]:
     if any(len(group.scores) == 1 for group in groups):
         yield "One seed gives no interval: the spread between seeds takes at least two."
     yield from notes.on_counting(groups)
-    if any(group.having("diverged", "unfinished") for group in groups):
+    if any(group.having("diverged", "unfinished") or group.stopped for group in groups):
         yield "Where a curve lacks a seed's value, it has no mean. Thin lines are the other seeds."
     yield from separations(groups)
     for alike in split_by(groups, lambda group: [group.task, group.settings.method_name]):
@@ -150,13 +202,8 @@ def _failure_rows(groups: list[Group]) -> Iterator[list[str]]:
             yield [group.label, *numbers, seed.outcome, f"{seed.run.steps:,}", seed.cause]
 
 
-def _note(text: str) -> str:
-    return f'<p class="note">{escape(text)}</p>'
-
-
-def _figure(groups: list[Group], metric: str, size: tuple[float, float]) -> str:
-    svg = as_svg(curves_figure(groups, metric, size))
-    return _picture(svg, metric, f"{metric} against {groups[0].family.x_axis}s")
+def _description(groups: list[Group], metric: str) -> str:
+    return f"{metric} against {groups[0].family.x_axis}s"
 
 
 def _snapshots(groups: list[Group], figure: SnapshotFigure) -> Iterator[str]:
@@ -169,10 +216,10 @@ def _snapshots(groups: list[Group], figure: SnapshotFigure) -> Iterator[str]:
             except JaxrlError:
                 continue
             caption = f"{group.label}, seed {seed.run.seed}"
-            yield _picture(as_svg(figure.draw(array)), caption, figure.description)
+            yield picture(figure.draw(array), caption, figure.description)
             break
         else:
-            yield _note(f"{group.label} has no readable {figure.snapshot.removeprefix('eval/')}.")
+            yield note(f"{group.label} has no readable {figure.snapshot.removeprefix('eval/')}.")
 
 
 def _samples(groups: list[Group]) -> Iterator[str]:
@@ -184,24 +231,8 @@ def _samples(groups: list[Group]) -> Iterator[str]:
             columns = ("step", "prompt", "completion", "reward")
             cells = ((escape(_as_text(row.get(name))) for name in columns) for row in shown)
             yield f"<h3>Held-out replies of {escape(group.label)}, seed {seed.run.seed}</h3>"
-            yield _table([name.capitalize() for name in columns], cells, "samples")
+            yield table([name.capitalize() for name in columns], cells, "samples")
 
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _picture(svg: bytes, caption: str, description: str) -> str:
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    image = f'<img alt="{escape(description)}" src="{source}">'
-    return f"<figure><figcaption>{escape(caption)}</figcaption>{image}</figure>"
-
-
-def _table(columns: Sequence[str], rows: Iterable[Iterable[str]], style: str) -> str:
-    header = "".join(f"<th>{name}</th>" for name in columns)
-    body = "\n".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f'<table class="{style}"><tr>{header}</tr>\n{body}</table>'
-
-
-def _details(summary: str, content: str) -> str:
-    return f"<details><summary>{escape(summary)}</summary>{content}</details>"

@@ -12,6 +12,7 @@ from jaxrl.reporting.comparison import Comparison
 from jaxrl.reporting.comparison_figures import MAX_ROWS, comparison_figures
 from jaxrl.reporting.figures import MAX_CURVES, labelled_curves
 from jaxrl.reporting.groups import Group, by_task
+from jaxrl.reporting.reward_terms import RewardTerms
 
 # In inches: a column of a two-column paper.
 _WIDTH = 3.25
@@ -22,7 +23,7 @@ _CHARACTERS_A_LINE, _LINES_A_PAGE = 60, 70
 def render_pdf(
     groups: Sequence[Group], comparisons: Sequence[Comparison], remarks: Sequence[str]
 ) -> bytes:
-    """Each task's learning curves, the comparisons across tasks, then any remarks."""
+    """Each task's learning curves, the comparisons across tasks, reward terms, then any remarks."""
     content, metadata = io.BytesIO(), {"Creator": None, "Producer": None, "CreationDate": None}
     is_crowded = any(len(own) > MAX_CURVES for own in by_task(groups).values())
     if is_crowded or any(len(one.improvements()) > MAX_ROWS for one in comparisons):
@@ -39,6 +40,9 @@ def _figures(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> Iter
         yield labelled_curves(own, metric, task, (_WIDTH, 2.3))
     for comparison in comparisons:
         yield from comparison_figures(comparison, _WIDTH).values()
+    for own in by_task(groups).values():
+        if terms := RewardTerms.of(own[:MAX_CURVES]):
+            yield from (terms.labelled_figure([group], (_WIDTH, 2.3)) for group in terms.groups)
 
 
 def _text_pages(paragraphs: Sequence[str]) -> Iterator[Figure]:

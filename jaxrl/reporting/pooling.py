@@ -1,25 +1,24 @@
 """Sorts several sweeps into tasks and experiments, alike in whatever order they are named."""
 
-import collections
 import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxrl.core import unknown_name
-from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.score_ranges import Range
-from jaxrl.reporting.groups import Group, by_task, group_runs, split_by
+from jaxrl.reporting.groups import Group, by_task, group_runs, made_unique, partition, split_by
+from jaxrl.reporting.labels import named_by_differences
+from jaxrl.reporting.methods import with_methods
 from jaxrl.reporting.seeds import Seed
 from jaxrl.reporting.settings import differing, format_overrides
 from jaxrl.storage.result import SweepResult
 
 ANY_TASK = ""
 _LONGEST_VARIANT = 40
-T = TypeVar("T")
 
 
 def by_source(results: Iterable[SweepResult]) -> dict[str, SweepResult]:
@@ -32,27 +31,27 @@ def by_source(results: Iterable[SweepResult]) -> dict[str, SweepResult]:
         result.workdir.relative_to(shared).as_posix() if result.workdir else f"result {index + 1}"
         for index, result in enumerate(ordered)
     ]
-    return dict(zip(made_unique(names), ordered, strict=True))
+    unique = made_unique([(name,) for name in names])
+    return {name: result for (name,), result in zip(unique, ordered, strict=True)}
 
 
 def groups_of(sources: Mapping[str, SweepResult], bounds: Mapping[str, Range]) -> list[Group]:
-    """One for each experiment. Labels name their sweeps, if a task has more than one."""
+    """One for each experiment, with its name and that of its method."""
     found = [group for name, result in sources.items() for group in group_runs(result, name)]
-    sweeps = collections.Counter(result.config["env"]["name"] for result in sources.values())
     groups = []
     for task, variant, own in _tasks(found):
         name = own[0].settings.task_name
         given = bounds.get(task) or bounds.get(name) or bounds.get(ANY_TASK)
         for alike in split_by(own, _method_of):
             for parts in partition(alike, _reason_to_keep_apart):
-                group = dataclasses.replace(_pooled(parts), task=task, bounds=given)
-                label = _label(group, variant, names_source=sweeps[name] > 1)
-                groups.append(dataclasses.replace(group, label=label))
+                of_task: dict[str, Any] = {"task": task, "variant": format_overrides(variant)}
+                groups.append(dataclasses.replace(_pooled(parts), bounds=given, **of_task))
     known = {name for group in groups for name in (group.task, group.settings.task_name)}
     for name in sorted(bounds.keys() - known - {ANY_TASK}):
         raise unknown_name("task in the bounds", name, sorted(known))
     places = {name: place for place, name in enumerate(sources)}
-    return sorted(groups, key=lambda group: (places[group.sources[0]], group.seeds[0].run.run))
+    groups.sort(key=lambda group: (places[group.sources[0]], group.seeds[0].run.run))
+    return named_by_differences(with_methods(groups))
 
 
 def separations(groups: Sequence[Group]) -> Iterator[str]:
@@ -68,30 +67,6 @@ def separations(groups: Sequence[Group]) -> Iterator[str]:
         for first, second in itertools.combinations(alike, 2):
             if reason := _reason_to_keep_apart(first, second):
                 yield f"{first.label} and {second.label} are not pooled: {reason}."
-
-
-def partition(items: Sequence[T], differ: Callable[[T, T], Any]) -> list[list[T]]:
-    """Those that differ from the same others.
-
-    A run without a fingerprint is not known to differ from either of two that differ from each
-    other. Putting it with the first one would let order matter, so it joins neither.
-    """
-    others: list[list[int]] = [[] for _ in items]
-    for (i, first), (j, second) in itertools.combinations(enumerate(items), 2):
-        if differ(first, second):
-            others[i].append(j)
-            others[j].append(i)
-    return [[items[i] for i in part] for part in split_by(range(len(items)), others.__getitem__)]
-
-
-def made_unique(names: Sequence[str]) -> list[str]:
-    """Numbers the names that occur more than once."""
-    counts, numbers = collections.Counter(names), collections.defaultdict[str, int](int)
-    unique = []
-    for name in names:
-        numbers[name] += 1
-        unique.append(f"{name} #{numbers[name]}" if counts[name] > 1 else name)
-    return unique
 
 
 def _identity(result: SweepResult) -> tuple[str, ...]:
@@ -155,11 +130,3 @@ def _pooled(parts: Sequence[Group]) -> Group:
         seeds=sorted((min(x, key=precedence) for x in copies), key=lambda seed: seed.run.seed),
         sources=tuple(dict.fromkeys(name for part in parts for name in part.sources)),
     )
-
-
-def _label(group: Group, variant: dict[str, Any], *, names_source: bool) -> str:
-    first, *others = group.sources
-    source = ", ".join(group.sources) if len(others) < 2 else f"{first} and {len(others)} more"
-    shown = {name.removeprefix(TASK_PREFIX) for name in group.settings.overrides}
-    rest = format_overrides({name: x for name, x in variant.items() if name not in shown})
-    return f"{f'{source}: ' * names_source}{group.label}{f' on {rest}' * bool(rest)}"

@@ -14,6 +14,7 @@ from jaxrl.storage.result import SweepResult
 # Two runs of one seed that differ by less have only rounded differently.
 _RELATIVE_ROUNDING = 1e-4
 NO_SCORE = "without a score"
+STOPPED = "stopped early"
 FAILED_EPISODES = "eval/nonfinite_episodes"
 
 
@@ -26,7 +27,15 @@ class Seed:
     run: Run
     rows: list[Row]
     status: Literal["ok", "diverged", "unfinished", "unscored"]
-    """A run that lost its score counts as diverged. In a sweep that has none, it is unscored."""
+    """A run that lost its score counts as diverged. In a sweep that has none, it is unscored.
+
+    One that a callback stopped is ok, with the score that it had there.
+    """
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a callback ended it before its budget."""
+        return self.run.status == "stopped"
 
     @property
     def score(self) -> float:
@@ -37,7 +46,9 @@ class Seed:
     @property
     def outcome(self) -> str:
         """Its status, in words for a reader."""
-        return NO_SCORE if (self.status, self.run.status) == ("diverged", "ok") else self.status
+        if self.status == "diverged" and self.run.status != "diverged":
+            return NO_SCORE
+        return STOPPED if self.is_stopped else self.status
 
     @property
     def cause(self) -> str:
@@ -46,7 +57,7 @@ class Seed:
 
     def contradicts(self, other: "Seed") -> bool:
         """Whether two runs of one seed ended differently, which a repetition would not."""
-        if "unfinished" in (self.status, other.status):
+        if {self.run.status, other.run.status} & {"unfinished", "stopped"}:
             return False
         if self.status == other.status == "ok":
             return not math.isclose(self.score, other.score, rel_tol=_RELATIVE_ROUNDING)
@@ -84,8 +95,10 @@ def seeds_of(result: SweepResult, source: str) -> list[Seed]:
 
     def status(run: Run) -> Any:
         score = run.final.get(metric)
-        if run.status != "ok" or (score is not None and math.isfinite(score)):
+        if run.status in ("diverged", "unfinished"):
             return run.status
+        if score is not None and math.isfinite(score):
+            return "ok"
         return "diverged" if is_scored or run.final.get(FAILED_EPISODES) else "unscored"
 
     return [

@@ -4,12 +4,14 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from jaxrl.core.behaviour.comparison import SECTION, changes
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.problem import MADE_WITH, TASK_PREFIX
 from jaxrl.core.score_ranges import stated_range
+from jaxrl.storage.result import SweepResult
 
 # How a task is simulated or rendered belongs to the method. What distracts from it does not.
 _OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")
@@ -25,11 +27,12 @@ class Settings:
     overrides: dict[str, Any]
     task: dict[str, Any]
     method: dict[str, Any]
-    """The algorithm's options, the budget, the engine, the camera and the precision."""
+    """The algorithm's options, the budget, the engine, the camera, the precision and the start."""
 
     @classmethod
-    def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Settings":
-        """`overrides` are the values that a sweep gave it."""
+    def of(cls, result: SweepResult, overrides: dict[str, Any]) -> "Settings":
+        """`overrides` are the values that the sweep gave it."""
+        config = result.config
         task, simulation = _split_task(without_addresses(config["env"]), overrides)
         options = _flattened(without_addresses(config["algorithm"]))
         for name, value in _swept(overrides, of_task=False).items():
@@ -40,6 +43,11 @@ class Settings:
         task |= {x: options[x] for x in config["score_options"] if x in options}
         budget = {x: config[x] for x in ("steps", "iterations") if config.get(x) is not None}
         method = options | budget | simulation | {"precision": _precision(config)}
+        method |= {"weights": "best"} if result.is_best else {}
+        if start := config.get("init_from"):
+            method.pop("pretrained", None)  # It says no more than `init_from` does.
+            method["init_from"] = PurePath(start["source"] or "policy").name
+            method["critic_warmup_steps"] = start["critic_warmup_steps"]
         return cls(config=config, overrides=overrides, task=task, method=method)
 
     @property
@@ -48,10 +56,28 @@ class Settings:
         return str(self.config["env"]["name"])
 
     @property
-    def method_name(self) -> str:
-        """The algorithm, with the values that a sweep gave it."""
-        swept = format_overrides(dict(sorted(_swept(self.overrides, of_task=False).items())))
-        return f"{self.config['algorithm']['name']} {swept}".strip()
+    def algorithm(self) -> str:
+        """Its name, which tells a start from trained weights from a random one."""
+        return str(self.config["algorithm"]["name"]) + " fine-tuned" * ("init_from" in self.config)
+
+    @property
+    def swept(self) -> dict[str, Any]:
+        """The values that a sweep gave the algorithm."""
+        return _swept(self.overrides, of_task=False)
+
+    @property
+    def method_name(self) -> tuple[str, ...]:
+        """The algorithm, and each of those values."""
+        return self.algorithm, *assignments(dict(sorted(self.swept.items())))
+
+    def value_of(self, name: str) -> Any:
+        """That of an option by its name in a sweep, whether this configuration names it or not."""
+        if name in self.overrides:
+            return self.overrides[name]
+        known = self.task | self.method if name.startswith(TASK_PREFIX) else self.method
+        name = name.removeprefix(TASK_PREFIX)
+        parts = {x[len(name) + 1 :]: y for x, y in known.items() if x.startswith(f"{name}.")}
+        return known.get(name, parts or None)
 
     def task_changes(self, other: "Settings") -> list[str]:
         """What makes them two tasks, although their `task` settings are equal."""
@@ -81,7 +107,11 @@ class Settings:
 
     def run_changes(self, other: "Settings") -> list[str]:
         """What makes them two experiments, although all their settings are equal."""
-        return changes(self.config, other.config) + self._moved_files(other, "algorithm")
+        found = changes(self.config, other.config) + self._moved_files(other, "algorithm")
+        starts = [x.config.get("init_from") for x in (self, other)]
+        if all(starts) and not _start_alike(*starts):
+            found.append("they were fine-tuned from different weights")
+        return found
 
     def _moved_files(self, other: "Settings", section: str) -> list[str]:
         """Only fingerprints can show that a file in another place is the same file."""
@@ -91,18 +121,33 @@ class Settings:
         return [name for name in differing([first, second]) if name in first and name in second]
 
 
+def assignments(values: Mapping[str, Any]) -> list[str]:
+    """Each as `name=value`."""
+    return [
+        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        for name, value in values.items()
+    ]
+
+
 def format_overrides(overrides: Mapping[str, Any]) -> str:
     """Swept values as `name=value`."""
-    return " ".join(
-        f"{name}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        for name, value in overrides.items()
-    )
+    return " ".join(assignments(overrides))
 
 
 def differing(settings: list[dict[str, Any]]) -> list[str]:
     """The names whose values are not the same in all."""
     names = sorted({name for one in settings for name in one})
     return [x for x in names if any(one.get(x) != settings[0].get(x) for one in settings)]
+
+
+def _start_alike(first: Any, second: Any) -> bool:
+    """A source may have been trained further between two uses, which its hashes show."""
+    if any(first[name] != second[name] for name in ("source", "kind", "shared")):
+        return False
+    ours, theirs = ({x: y["sha256"] for x, y in one["seeds"].items()} for one in (first, second))
+    if first["shared"] or first["source"] is None:
+        return set(ours.values()) == set(theirs.values())
+    return all(ours[seed] == theirs[seed] for seed in ours.keys() & theirs.keys())
 
 
 def _addresses(settings: dict[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def _by_run(pairs: Iterable[tuple[Seed, Row]]) -> list[Row]:
 def _final_rows(group: Group) -> Iterator[tuple[Seed, Row]]:
     """An empty cell would drop out of the reader's own mean, so a diverged run has the worst."""
     for seed in group.seeds:
-        row = _labels(seed) | {"steps": seed.run.steps, **seed.run.final}
+        row = _labels(group, seed) | {"steps": seed.run.steps, **seed.run.final}
         if seed.status == "diverged":
             row[group.score_metric] = group.worst
         if warnings := [*seed.result.warnings, *seed.run.warnings]:
@@ -70,14 +70,14 @@ def _metric_rows(group: Group) -> Iterator[tuple[Seed, Row]]:
     metric = group.score_metric
     scored = {row["step"]: row for x in group.seeds for row in x.rows if metric in row}
     for seed in group.seeds:
-        rows = {row["step"]: row for row in seed.rows}
+        labels, rows = _labels(group, seed), {row["step"]: row for row in seed.rows}
         if seed.status == "diverged":
             for step in scored.keys() - rows.keys():
                 if seed.is_lost_at(other := scored[step]):
                     rows[step] = {x: other[x] for x in other if x in ("step", "iteration")}
         for step in sorted(rows):
             is_lost = seed.is_lost_at(rows[step]) or rows[step].get(metric, 0) is None
-            yield seed, _labels(seed) | rows[step] | ({metric: group.worst} if is_lost else {})
+            yield seed, labels | rows[step] | ({metric: group.worst} if is_lost else {})
 
 
 def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
@@ -88,6 +88,7 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
         counts = {
             "runs": sum(len(group.scores) for group in groups),
             **{x: _count(groups, x) for x in ("diverged", "unfinished")},
+            "stopped": sum(len(group.stopped) for group in groups),
         }
         tasks = "; ".join(comparison.tasks)
         return {"statistic": statistic, "method": method, **cells, **counts, "tasks": tasks}
@@ -98,8 +99,7 @@ def _comparison_rows(comparison: Comparison) -> Iterator[Row]:
         for x, own in comparison.methods.items()
     }
     for method, mean in comparison.interquartile_means().items():
-        ends = {"low": mean.value - mean.margin, "high": mean.value + mean.margin}
-        yield row(f"iqm{subset[method]}", method, value=mean.value, **ends)
+        yield row(f"iqm{subset[method]}", method, value=mean.value, low=mean.low, high=mean.high)
     for (method, other), chance in comparison.improvements().items():
         theirs = _count(comparison.groups(other), "diverged")
         yield row("improvement", method, over=other, **vars(chance)) | {"over_diverged": theirs}
@@ -125,13 +125,13 @@ def as_csv(rows: Iterable[Row]) -> bytes:
     return text.getvalue().encode("utf-8-sig", errors="replace")
 
 
-def _labels(seed: Seed) -> Row:
-    """A swept list is text, so that rows can be grouped by it."""
+def _labels(group: Group, seed: Seed) -> Row:
+    """So that rows can be grouped by them, a swept list is text and no swept option is blank."""
     config, run = seed.result.config, seed.run
     names = {"task": config["env"]["name"], "algorithm": config["algorithm"]["name"]}
-    swept = {
-        k: json.dumps(x) if isinstance(x, list | dict) else x for k, x in run.overrides.items()
-    }
+    options = dict.fromkeys(name for one in seed.result.runs for name in one.overrides)
+    values = {name: group.settings.value_of(name) for name in options} | run.overrides
+    swept = {name: json.dumps(x) if isinstance(x, list | dict) else x for name, x in values.items()}
     status = "diverged" if seed.status == "diverged" else run.status
     return {**names, **swept, "run": run.run, "seed": run.seed, "status": status}
 

@@ -1,6 +1,7 @@
 """Estimates over seeds, with 95% intervals that hold for few of them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +18,22 @@ class Estimate:
 
     value: float
     margin: float
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """What no score can pass. The true mean cannot either, so the ends lose nothing by stopping."""
+
+    @property
+    def low(self) -> float:
+        """The lower end of the interval, or NaN if there is none."""
+        return self.value - min(self.margin, max(self.value - self.limits[0], 0))
+
+    @property
+    def high(self) -> float:
+        """Its upper end."""
+        return self.value + min(self.margin, max(self.limits[1] - self.value, 0))
+
+    def within(self, limits: tuple[float, float] | None) -> "Estimate":
+        """With these limits, if there are any."""
+        return dataclasses.replace(self, limits=limits) if limits else self
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,7 +83,8 @@ def interquartile_mean_of_tasks(tasks: Sequence[ArrayLike]) -> Estimate:
     if counts.min() < 2:
         return Estimate(value=value, margin=np.nan)
     quartiles = np.interp([0.25, 0.75], (edges[:-1] + edges[1:]) / 2, pooled[order])
-    spreads = np.array([one.clip(*quartiles).var(ddof=1) for one in scores])
+    winsorized = (one.clip(*quartiles) for one in scores)
+    spreads = np.array([one.var(ddof=1) if np.ptp(one) else 0.0 for one in winsorized])
     parts = spreads / counts * (2 / len(counts)) ** 2
     if not parts.any():
         return Estimate(value=value, margin=0.0)

@@ -12,12 +12,14 @@ SCORE_COLUMNS = ("Configuration", "Seeds", "Steps", "Mean", "IQM", "Worst", "Bes
 
 def group_row(group: Group) -> list[str]:
     """The cells under `SCORE_COLUMNS`."""
-    scores, steps = group.scores, max(seed.run.steps for seed in group.seeds)
+    scores, most = group.scores, max(seed.run.steps for seed in group.seeds)
+    steps = sorted({min((seed.run.steps for seed in group.stopped), default=most), most})
     estimates = [format_estimate(mean(scores)), format_estimate(interquartile_mean(scores))]
     extremes = [format_number(pick(scores, default=math.nan)) for pick in (min, max)]
     if group.minimizes:
         extremes.reverse()
-    return [group.label, seeds_cell([group]), f"{steps:,}", *estimates, *extremes]
+    budget = " to ".join(f"{x:,}" for x in steps)
+    return [group.label, seeds_cell([group]), budget, *estimates, *extremes]
 
 
 def seeds_cell(groups: Sequence[Group]) -> str:

@@ -70,7 +70,7 @@ def play(
         raise ConfigError(f"out={str(out)!r} must end in {' or '.join(_FORMATS)}.")
     size = checked("size", size, int, minimum=16, maximum=MAX_SIZE)
     max_seconds = checked("max_seconds", max_seconds, float, above=0, maximum=MAX_SECONDS)
-    render, family = renderer_of(env, camera), family_of(env)
+    render, family = _renderer(env, camera), family_of(env)
     if path:
         files.check_writable(path)
     assert family.episode
@@ -91,17 +91,21 @@ def play(
     return Video(path=path, content=content, **last)
 
 
-def renderer_of(env: Any, camera: str | None = None) -> Callable[[Any, int], np.ndarray]:
-    """What draws a state at a size. It refuses a problem that has no picture."""
-    family = family_of(env)
+def has_picture(env: Any) -> bool:
+    """Whether `play` can show it."""
+    draws_itself = getattr(type(env), "render", Environment.render) is not Environment.render
+    return bool((family := family_of(env)).episode and (family.render or draws_itself))
+
+
+def _renderer(env: Any, camera: str | None) -> Callable[[Any, int], np.ndarray]:
     name = env.describe()["name"] if isinstance(env, Problem) else repr(env)
-    if family.episode and family.render:
-        if camera is not None:
-            raise ConfigError(f"{name} has one view, so leave out camera={camera!r}.")
-        return functools.partial(family.render, env)
-    if not family.episode or getattr(type(env), "render", Environment.render) is Environment.render:
+    if not has_picture(env):
         raise no_picture(name)
-    return functools.partial(env.render, **({} if camera is None else {"camera": camera}))
+    if not (render := family_of(env).render):
+        return functools.partial(env.render, **({} if camera is None else {"camera": camera}))
+    if camera is not None:
+        raise ConfigError(f"{name} has one view, so leave out camera={camera!r}.")
+    return functools.partial(render, env)
 
 
 def _checked_frame(env: Environment, frame: Any) -> np.ndarray:

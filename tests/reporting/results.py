@@ -1,6 +1,7 @@
 """Results with chosen scores, and what reports make of them."""
 
 import csv
+import dataclasses
 
 import jaxrl
 from jaxrl.reporting import comparison, pooling
@@ -33,6 +34,24 @@ def result(
     config |= {"score_metric": "eval/return", "minimizes_score": minimized}
     config |= {"score_range": score_range, "score_options": [], "built_in_task": False}
     return jaxrl.Result(runs=runs, config=config, metrics=rows, timing={}, workdir=None)
+
+
+def sweep_of(task, method, configurations, **options):
+    """Two seeds of each configuration. They score 1, 2, 3 and so on."""
+    whole = result(task, method, range(1, 2 * len(configurations) + 1), **options)
+    runs = [
+        dataclasses.replace(x, seed=x.run % 2, overrides=configurations[x.run // 2])
+        for x in whole.runs
+    ]
+    return dataclasses.replace(whole, runs=runs)
+
+
+def stopped(one, run, *, step):
+    """As if a callback had ended a run there, with the score that it has."""
+    one.runs[run] = dataclasses.replace(one.runs[run], status="stopped", steps=step)
+    for row in one.metrics:
+        row["step"] = min(row["step"], step) if row["run"] == run else row["step"]
+    return one
 
 
 def grouped(results, **bounds):

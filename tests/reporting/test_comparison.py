@@ -125,7 +125,7 @@ def test_the_page_compares_and_keeps_names_as_text(tmp_path):
     assert page.rows[2][:2] == ["a", "8"] and re.match("0.66[23] ±", page.rows[2][2])  # 0.6625
     assert page.rows[4][:2] == [f"a over {HOSTILE} (1 of 8 diverged)", "0.91"]
     assert "b" not in page.tags and "Performance profiles" in page.text
-    assert "wide (Rare); result 6: narrow (Small)" in page.text
+    assert "wide (Rare); narrow (Small)" in page.text
 
 
 def test_the_pdf_has_a_column_wide_vector_page_for_each_figure_and_one_of_remarks(tmp_path):

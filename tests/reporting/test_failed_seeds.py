@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 import jaxrl
 from jaxrl.reporting import tables
 from jaxrl.reporting.groups import group_runs
-from tests.reporting.results import compared, grouped, report_rows, result
+from tests.reporting.results import compared, grouped, report_rows, result, stopped
 from tests.reporting.test_report import Page
 
 
@@ -114,3 +114,24 @@ def test_stored_warnings_and_failed_episodes_are_in_every_summary(tmp_path):
     cells = [x["warnings"] for x in report_rows(one, tmp_path)[""]]
     assert cells == ["The <b>task</b> leaks.", "The <b>task</b> leaks.\nToo few steps."]
     assert jaxrl.report(one, tmp_path / "a.pdf").read_bytes().count(b"/MediaBox") == 2
+
+
+def test_a_stopped_seed_counts_with_its_score_and_every_summary_says_so(tmp_path):
+    one = stopped(result("x", "a", [4, 8]), 0, step=3)
+    (group,) = grouped([one])
+    assert tables.group_row(group)[1:3] == ["2 (1 stopped early)", "3 to 9"]
+    assert group.scores == [4, 8] and list(group.curve("eval/return")) == [0, 3]
+    assert [x["status"] for x in report_rows(one, tmp_path)[""]] == ["stopped", "ok"]
+    for name in ("a.html", "a.md", "a.tex"):
+        assert "stopped early counts with" in jaxrl.report(one, tmp_path / name).read_text("utf-8")
+    assert [x.scores for x in grouped([one, result("x", "a", [5])])] == [[5, 8]]
+
+
+def test_best_policies_are_reported_on_request_and_never_pooled_with_last_ones(tmp_path):
+    one = result("x", "a", [4, 8])
+    one.config["keep_best"] = True
+    one.runs[:] = [dataclasses.replace(x, best_step=0, best={"eval/return": 9}) for x in one.runs]
+    text = jaxrl.report(one, tmp_path / "a.md", best=True).read_text("utf-8")
+    assert "| a | 9 ± 0 |" in text and "each run's best policy" in text
+    both = {group.label: group.scores for group in grouped([one, one.at_best()])}
+    assert both == {"a": [4, 8], "a weights=best": [9, 9]}

@@ -128,7 +128,7 @@ def test_tasks_that_differ_at_length_are_numbered_and_the_report_says_how(tmp_pa
     results = [result("x", method, [1]) for method in "ab"]
     results[0].config["env"]["train"], results[1].config["env"]["train"] = "A" * 50, "B" * 50
     labels = [row["configuration"] for row in report_rows(results, tmp_path)[""]]
-    assert labels == ["result 1: a on version=1", "result 2: b on version=2"]
+    assert labels == ["a on version=1", "b on version=2"]
     assert "x version=1 and x version=2 differ: train." in caplog.text
 
 

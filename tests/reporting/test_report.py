@@ -75,7 +75,10 @@ def test_seeds_that_logged_at_other_steps_still_make_one_curve(tmp_path):
 def test_one_seed_gives_no_band_and_says_why(sweep, tmp_path):
     single = jaxrl.train(Walk(), PROBLEM, steps=20)
     page = Page(jaxrl.report([single, sweep, sweep.workdir], tmp_path / "report.html"))
-    assert [row[0].split(":")[0] for row in page.rows[1:4]] == ["result 1", "a", "a"]
+    assert [row[0] for row in page.rows[1:3]] == [
+        "walk learning_rate=1.0 steps=20",
+        "walk break_at=2.0 learning_rate=100.0 steps=100",
+    ]
     assert "±" not in "".join(page.rows[1])
     assert "One seed gives no interval" in page.text
 
