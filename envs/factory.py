@@ -66,9 +66,9 @@ def make(
     """A built-in task or your own as a problem: an `Environment`, or one of another family.
 
     Args:
-      task: One of `names("all")`; a name such as `brax/ant`, `gymnax/Acrobot-v1` or
-        `playground/BallInCup`; an environment of those libraries; a `MujocoTask`; or a function or
-        class that returns any of these, or a problem of your own.
+      task: One of `names("all")`; a name such as `gymnasium/Acrobot-v1`, `brax/ant`,
+        `playground/BallInCup` or `gymnax/Acrobot-v1`; an environment of those libraries; a
+        `MujocoTask`; or a function or class that returns any of these, or a problem of your own.
       physics: `c` (MuJoCo's C engine), `mjx`, `warp`, or `auto` for the fastest on this device.
         It reaches the tasks that a function makes and wraps. Those in plain JAX ignore it.
       solver: `newton`, `cg` or `pgs`, in place of the model's own. This changes the task.
@@ -88,12 +88,14 @@ def make(
     if jax.process_count() > 1 and (not isinstance(task, str) or adapters.library_of(task)):
         default_to_a_local_device()  # Before a library builds its model.
     made, left = call_factory(task, options, physics)
-    problem = _build(made, physics, simulation, left)
+    taken = {name: options[name] for name in sorted(options.keys() - left.keys())}
+    factory = None if made is task else functools.partial(task, **taken)
+    problem = _build(made, physics, simulation, left, factory)
     if isinstance(made, str) and not isinstance(problem, Config):
         vars(problem)[BUILT_IN] = type(problem), made
-    if isinstance(problem, Environment) and (taken := options.keys() - left.keys()):
+    if isinstance(problem, Environment) and taken:
         # They may live on only in closures, which no description can see.
-        vars(problem)[MADE_WITH] = {name: options[name] for name in sorted(taken)}
+        vars(problem)[MADE_WITH] = taken
     if problem is not task and not isinstance(problem, Config):
         settings = dict[str, Any](solver=solver, solver_iterations=solver_iterations, pixels=pixels)
         again = functools.partial(make, task, physics=physics, **settings, **options)
@@ -123,13 +125,19 @@ def call_factory(
         _outer_physics.reset(token)
 
 
-def _build(task: Any, physics: str, simulation: _Simulation, options: dict[str, Any]) -> Any:
+def _build(
+    task: Any,
+    physics: str,
+    simulation: _Simulation,
+    options: dict[str, Any],
+    factory: functools.partial[Any] | None,
+) -> Any:
     if isinstance(task, MujocoTask):
         # Left as `auto`, it is the fastest engine that can simulate this model.
         return dataclasses.replace(simulation, engine=physics).with_options(options).of(task)
     if library := adapters.library_of(task):
         simulation.refuse(f"A task of {library}")
-        return adapters.make(library, task, physics, options)
+        return adapters.make(library, task, physics, options, factory)
     if isinstance(task, Problem):
         simulation.refuse(name := f"The finished task {task.describe()['name']}")
         for part in (task, *look_at(task).wrapped.values()) if physics != "auto" else ():

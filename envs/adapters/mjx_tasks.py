@@ -13,6 +13,7 @@ from jaxrl.core import Box, ConfigError, Environment, Record, TimeStep, checked,
 from jaxrl.core.behaviour.hashing import Table
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
+from jaxrl.envs.metric_names import loggable_names
 from jaxrl.envs.physics import agreement, definition, mjx_contacts, models
 from jaxrl.envs.physics.mjx_patches import Patches, patched
 from jaxrl.envs.physics.task import MujocoTask
@@ -23,6 +24,7 @@ _TRAINING_WRAPPERS = {
     *("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "EvalWrapper", "VmapWrapper")
 }
 _BATCHED_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
+_MOST_ENTRIES_OF_A_METRIC = 32
 
 
 class AdaptedState(Record):
@@ -109,14 +111,36 @@ class MjxAdapter(Environment):
         with patched(self._patches), jax.default_matmul_precision("highest"):
             inner = self._env.step(jax.tree.map(lambda x: x, state.inner), action)
         reward, done = jnp.asarray(inner.reward, float), jnp.asarray(inner.done, bool)
+        # The state keeps the entries that `reset` gave it, whichever a step reports.
+        metrics, before = inner.metrics, state.inner.metrics
+        inner = inner.replace(metrics={name: metrics.get(name, x) for name, x in before.items()})
         inner = cast_like(inner, state.inner, self.name)
         steps = state.steps + 1
         if self._patches:  # One that ran out of room must fail, whatever its reward reads.
             failed = ~jnp.isfinite(self._data_of(inner).qvel).all()
             reward, done = jnp.where(failed, jnp.nan, reward), done | failed
         return AdaptedState(inner=inner, steps=steps), TimeStep(
-            observation=(), reward=reward, terminated=done, truncated=steps >= self._limit
+            observation=(),
+            reward=reward,
+            terminated=done,
+            truncated=steps >= self._limit,
+            metrics=_scalars(metrics),
         )
+
+
+def _scalars(metrics: Any) -> dict[str, jax.Array]:
+    """Nested names are joined, and a small array gives a metric for each of its entries."""
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(metrics):
+        name, values = (
+            jax.tree_util.keystr(path, simple=True, separator="/"),
+            jnp.asarray(leaf).ravel(),
+        )
+        if values.size == 1:
+            found[name] = values[0]
+        elif values.size <= _MOST_ENTRIES_OF_A_METRIC:
+            found |= {f"{name}/{index}": x for index, x in enumerate(values)}
+    return {logged: found[name] for name, logged in loggable_names(found).items()}
 
 
 def unwrapped(env: Any, options: dict[str, Any]) -> tuple[Any, dict[str, int]]:

@@ -12,6 +12,10 @@ from jaxrl.envs.registry import default_options
 
 def find_task(text: str) -> Any:
     """What `envs.make` takes for the value of `--env`."""
+    if adapters.library_of(text) == "gymnasium" and ":" in text and ".py:" not in text:
+        module, _, name = text.partition("/")[2].partition(":")
+        user_code.load(f"{module}:__name__", "task")  # Importing it registers the name.
+        return f"gymnasium/{name}"
     return user_code.load(text, "task") if user_code.is_address(text) else text
 
 

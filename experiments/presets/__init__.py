@@ -1,5 +1,6 @@
 """The settings that `jaxrl train` starts from, for each algorithm, task and kind of hardware."""
 
+import contextlib
 from typing import Any
 
 from jaxrl import envs
@@ -7,6 +8,7 @@ from jaxrl.core import Algorithm, ConfigError, unknown_name
 from jaxrl.core.family import family_of
 from jaxrl.core.hardware import platform
 from jaxrl.envs import adapters
+from jaxrl.envs.factory import call_factory
 from jaxrl.envs.registry import family_of_task
 from jaxrl.experiments.presets.method import OTHER_TASK, Method, Preset, Target, combined
 from jaxrl.experiments.presets.registry import ALGORITHMS, ENTRIES, Entry
@@ -46,9 +48,18 @@ def preset(
         raise unknown_name("preset", hardware, _HARDWARE)
     if model is not None and not method.takes_model:
         raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
-    on_cpu = platform() == "cpu" if hardware == "auto" else hardware == "cpu"
+    on_cpu = hardware == "cpu" or (hardware == "auto" and _steps_on_cpu(task))
     target = Target(task=name, source=task, on_cpu=on_cpu, model=model, revision=revision)
     return method.preset(target)
+
+
+def _steps_on_cpu(task: Any) -> bool:
+    """Gymnasium's do beside any device, and an accelerator's thousands of them would not fit."""
+    if platform() == "cpu":
+        return True
+    with contextlib.suppress(ConfigError):  # A function that needs options.
+        task = call_factory(task, {})[0]
+    return adapters.library_of(task) == "gymnasium"
 
 
 def _find(name: str, family: str | None) -> tuple[Method, str]:

@@ -75,9 +75,14 @@ def sharing_cores() -> Iterator[None]:
         _jobs.pop()
 
 
+def job_count() -> int:
+    """The jobs that divide the cores now, or 1."""
+    return max(1, len(_jobs))
+
+
 def cores_for_a_job() -> int:
     """The threads that one job should use now."""
-    return max(1, cpu_count() // max(1, len(_jobs)))
+    return max(1, cpu_count() // job_count())
 
 
 def devices() -> list[Any]:

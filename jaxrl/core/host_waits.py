@@ -16,7 +16,8 @@ from jaxrl.core import hardware
 
 # Longer blocks wait less often, and waste more steps after the last one that is needed.
 _MOST_STEPS_IN_A_BLOCK = 8
-_OF_UNKNOWN_COST = ("scan", "while", "ffi_call", "pure_callback", "io_callback", "pallas_call")
+_CALLBACKS = ("pure_callback", "io_callback")
+_OF_UNKNOWN_COST = ("scan", "while", "ffi_call", "pallas_call", *_CALLBACKS)
 
 
 def branches_wait() -> bool:
@@ -38,6 +39,18 @@ def count_operations(function: Callable[..., Any], *arguments: Any) -> float:
     """How many its result needs. With a loop or a foreign call among them, infinity."""
     jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
     return _count(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def calls_python(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Whether it has a callback, for which the device waits in any case."""
+    return _has_callback(jax.make_jaxpr(function)(*arguments).jaxpr)
+
+
+def _has_callback(jaxpr: Any) -> bool:
+    return any(
+        x.primitive.name in _CALLBACKS or any(map(_has_callback, jaxprs_in_params(x.params)))
+        for x in jaxpr.eqns
+    )
 
 
 def _count(jaxpr: Any) -> float:

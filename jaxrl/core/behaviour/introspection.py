@@ -17,7 +17,10 @@ ABSENT = object()
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _LIBRARIES = frozenset(
-    ("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy", "brax", "gymnax", "mujoco_playground")
+    (
+        *("jaxrl", "jax", "jaxlib", "flax", "optax", "numpy"),
+        *("brax", "gymnasium", "gymnax", "mujoco_playground"),
+    )
 )
 _NAMESPACES = ("SimpleNamespace", "Namespace", "FlagValues", "ConfigDict", "FrozenConfigDict")
 

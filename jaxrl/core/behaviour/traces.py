@@ -16,6 +16,8 @@ from jaxrl.core.behaviour.hashing import digest, digest_of_array
 
 # A jitted function of this name is a physics engine, whose code is ours and differs by device.
 ENGINE = "_run_engine"
+# One of this name runs the user's Python in other processes, as a callback would in this one.
+_PYTHON = "_run_python"
 _CALLS = frozenset(
     ("jit", "pjit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 )
@@ -67,6 +69,8 @@ class _Hasher:
         name, settings = equation.primitive.name, equation.params
         if settings.get("name") == ENGINE:
             operation = digest(ENGINE, operands)
+        elif settings.get("name") == _PYTHON:
+            operation, self.calls_python = digest(_PYTHON, operands), True
         elif name in _CALLS:
             return self.outputs(settings.get("jaxpr") or settings["call_jaxpr"], operands)
         elif name in _FOREIGN:

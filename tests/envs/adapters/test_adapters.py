@@ -13,12 +13,14 @@ from mujoco_playground import registry, wrapper
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.envs import adapters
 from jaxrl.experiments import cli
 from jaxrl.rl import collector
 from tests.toys import Constant
 
 KEY = jax.random.key(0)
 slow = pytest.mark.slow
+BRAX = [name for name in adapters.LISTED if name.startswith("brax/")]
 
 
 class Counter(brax.envs.Env):
@@ -86,6 +88,59 @@ def test_a_counter_that_turns_into_a_float_is_refused_and_not_rounded():
 
     with pytest.raises(jaxrl.ConfigError, match=r"info\['n'\] to a whole number"):
         jaxrl.PPO().check(envs.make(Drifting()))
+
+
+def test_metrics_are_passed_on_whatever_their_shape_and_whenever_they_appear():
+    class Measured(Counter):
+        def reset(self, rng):
+            return super().reset(rng).replace(metrics={"sum": 0.0, "dropped": 1.0})
+
+        def step(self, state, action):
+            metrics = {
+                "sum": state.metrics["sum"] + 1,
+                "late (m)": jnp.array([3]),
+                "feet": {"height": jnp.array([4.0, 5.0])},
+                "image": jnp.zeros((8, 8)),
+            }
+            return super().step(state, action).replace(metrics=metrics)
+
+    env = envs.make(Measured(), episode_length=4, action_repeat=2)
+    played = jaxrl.evaluate(Constant(action=jnp.zeros(1)), env, episodes=1)
+    means = {name: x.item() for name, x in played.metrics.items() if "mean/" in name}
+    assert {name.partition("mean/")[2]: x for name, x in means.items()} == {
+        "sum": 2.5,
+        "late _m_": 3,
+        "feet/height/0": 4,
+        "feet/height/1": 5,
+    }
+
+
+def test_privileged_state_is_for_critics_unless_that_is_turned_off():
+    class Sensed(Counter):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(obs={"state": state.obs, "privileged_state": state.obs})
+
+    assert envs.make(Sensed()).describe()["privileged_keys"] == ["privileged_state"]
+    assert envs.make(Sensed(), privileged_keys="state").privileged_keys == ("state",)
+    for env in (envs.make(Sensed(), privileged_keys=()), envs.make(Counter())):
+        assert "privileged_keys" not in env.describe()
+
+
+def test_the_list_has_all_of_braxs_tasks_that_have_physics_on_mjx():
+    assert {f"brax/{name}" for name in brax.envs._envs} - {"brax/fast", "brax/swimmer"} == set(BRAX)
+    with pytest.raises(jaxrl.ConfigError, match="Unsupported backend"):
+        envs.make("brax/swimmer")
+
+
+@slow
+@pytest.mark.parametrize("name", BRAX)
+def test_every_listed_brax_task_fits(name):
+    env = envs.make(name)
+    jaxrl.PPO().check(env)
+    state = jax.eval_shape(env.reset, KEY)[0]
+    outcome = jax.eval_shape(env.step, KEY, state, jnp.zeros(env.action_space.size))[1]
+    assert outcome.metrics.keys() == state.inner.metrics.keys()
 
 
 @slow
@@ -166,6 +221,7 @@ def test_a_wrapped_playground_task_steps_as_playground_does():
     _, outcome = env.step(KEY, env.reset(KEY)[0], action)
     np.testing.assert_allclose(outcome.observation, expected.obs, atol=1e-6)
     assert (env.episode_length, outcome.reward) == (7, pytest.approx(expected.reward))
+    assert outcome.metrics == pytest.approx(expected.metrics) and outcome.metrics
     with pytest.raises(jaxrl.ConfigError, match="'impl': 'jax'"):
         envs.make(registry.load("CartpoleBalance"))
 
