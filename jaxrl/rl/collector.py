@@ -198,7 +198,8 @@ def _step_keys(key: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.A
 
 def _choose_rollout(env: Environment, num_steps: int) -> Callable[..., tuple[EnvSlot, Any]]:
     """All give the same steps. They differ in when they draw the starts."""
-    if not host_waits.branches_wait():
+    # A task on the host waits at every step anyway, and would pay for those that blocks discard.
+    if not host_waits.branches_wait() or host_waits.calls_python(env.reset, abstract_key()):
         return functools.partial(_step_by_step, env, False)
     operations = host_waits.count_operations(env.reset, abstract_key())
     if operations <= _OPERATIONS_OF_A_CHEAP_RESET:
