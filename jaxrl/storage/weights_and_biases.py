@@ -50,7 +50,7 @@ class WandbLog(Dashboard):
         self._delivered: dict[str, int] = stored.get("steps", {})
         self._open: dict[int, Any] = {}
         self._steps: dict[int, int] = {}
-        self._has_failed = False
+        self._has_started = self._has_failed = False
         self._store()
 
     @staticmethod
@@ -103,7 +103,6 @@ class WandbLog(Dashboard):
     def _send(self, run: int, rows: Sequence[Row]) -> None:
         if run not in self._open:
             self._open[run] = self._start(run)
-            self._steps[run] = max(self._steps[run], self._open[run].starting_step - 1)
         for row in (x for x in rows if x["step"] > self._steps[run]):
             numbers = metrics_of(row) | {"iteration": row["iteration"]}
             self._open[run].log(numbers, step=row["step"], commit=True)
@@ -118,7 +117,7 @@ class WandbLog(Dashboard):
         # Sweeps with other fixed options must not share a group, whose runs W&B averages.
         options = digest(json.dumps([config["algorithm"], config["env"]], sort_keys=True))[:6]
         team, _, project = self._project.rpartition("/")
-        is_first = len(self._steps) == 1
+        silent, self._has_started = self._has_started, True  # The first run shows the links.
         return wandb.init(
             entity=team or None,
             project=project,
@@ -129,7 +128,7 @@ class WandbLog(Dashboard):
             group=f"{label[:_LONGEST_LABEL]} ({options})",
             name=f"{label[:_LONGEST_LABEL]} seed={config['seed']}",
             config=config | {"run": run},
-            settings=wandb.Settings(quiet=True, silent=not is_first, **_NOTHING_ELSE),
+            settings=wandb.Settings(quiet=True, silent=silent, **_NOTHING_ELSE),
         )
 
     def _finish(self, run: int, status: str, scores: Mapping[str, float]) -> None:
