@@ -1,10 +1,11 @@
 """What the runner needs of a problem, whatever its family."""
 
+import copy
 import dataclasses
 import inspect
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from jaxrl.core.config import Config, describe, override
 from jaxrl.core.errors import ConfigError, unknown_name
 from jaxrl.core.family import family_of
 
+_Problem = TypeVar("_Problem")
 # Copies of one problem may hold the same object in this attribute, and so share compiled code.
 SHARED_IDENTITY = "_shared_identity"
 # `envs.make` puts the class and the name of a built-in problem in this attribute.
@@ -104,6 +106,14 @@ def public_data(owner: Any) -> dict[str, Any]:
 def as_stored(data: Any) -> Any:
     """JSON data as it reads back from `config.json`, which holds no credentials."""
     return without_credentials(json.loads(json.dumps(data), parse_constant=str))
+
+
+def variant(problem: _Problem, **attributes: Any) -> _Problem:
+    """A copy with other private attributes, which shares no compiled code with the original."""
+    other = copy.copy(problem)
+    vars(other).update(attributes)
+    vars(other).pop(SHARED_IDENTITY, None)
+    return other
 
 
 class StaticProblem:

@@ -60,6 +60,7 @@ class MeanFieldGame(Config, abc.ABC):
         gamma = 1.0
 
     actions_are_shares = False
+    _draws_other_paths = False
 
     def __init_subclass__(cls) -> None:
         inherited = {field.name for field in dataclasses.fields(cls)}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Record
+from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.mean_field.game import MeanFieldGame, as_arrays
 
 MAX_ENUMERATED = 256
@@ -44,7 +45,8 @@ def choose_paths(key: jax.Array, game: MeanFieldGame, draws: int, enumerate_up_t
 
 def evaluation_paths(game: MeanFieldGame, draws: int, seed: Any = 0) -> Paths:
     """The same paths for every run and every evaluation, so that scores can be compared."""
-    return choose_paths(jax.random.key(seed), game, draws, max(draws, MAX_ENUMERATED))
+    key = stream_key(seed, Stream.TEST) if game._draws_other_paths else jax.random.key(seed)
+    return choose_paths(key, game, draws, max(draws, MAX_ENUMERATED))
 
 
 def has_one_path(game: MeanFieldGame) -> bool:

@@ -62,6 +62,8 @@ class TextTask:
     """Whether a completion endorses its prompt's stance."""
     is_shuffled: bool = False
     """Whether the first few examples are a fair sample, as those of a sorted file are not."""
+    _passed_over: int = 0
+    """Evaluation takes the examples that follow so many, which have chosen a best policy."""
 
     @warning_log.remembered
     def __init__(

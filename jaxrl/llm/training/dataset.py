@@ -255,7 +255,12 @@ def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()
         # Only `random()` is promised to give the same numbers in every version of Python.
         lots = random.Random(0)
         others.sort(key=lambda _: lots.random())
-    return sorted([*first, *others][:count])
+    if 0 < size <= task._passed_over:
+        raise ConfigError(
+            f"All {size} cases of an evaluation choose the best policy, which leaves none to score "
+            "it on. Lower eval_examples."
+        )
+    return sorted([*first, *others][task._passed_over :][:count])
 
 
 def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
