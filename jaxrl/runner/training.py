@@ -1,7 +1,6 @@
 """`jaxrl.train`."""
 
 import contextlib
-import dataclasses
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,7 +15,7 @@ from jaxrl.runner.compile.workload import compile_plan
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.monitoring import Callback, Monitoring
-from jaxrl.runner.plan.planning import planning
+from jaxrl.runner.plan.planning import Request, planning
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
 from jaxrl.runner.run.loop import Loop
@@ -31,7 +30,7 @@ def train(
     steps: int | None = None,
     iterations: int | None = None,
     seeds: Iterable[int] = (0,),
-    sweep: Mapping[str, Iterable[Any]] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | None = None,
     workdir: PathLike | None = None,
     eval_every: int | None = None,
     runs_at_once: int | None = None,
@@ -43,8 +42,9 @@ def train(
     progress: bool = True,
     distributed: bool = False,
     assume_unchanged: bool = False,
+    overwrite: bool = False,
 ) -> Result:
-    """Trains every seed with every combination of the swept options.
+    """Trains every seed with every configuration of a sweep.
 
     Args:
       algorithm: For example `jaxrl.PPO()`.
@@ -52,10 +52,12 @@ def train(
       steps: Environment steps for each run, rounded up to a whole iteration.
       iterations: The budget in iterations instead.
       seeds: For example `range(8)`.
-      sweep: Lists of values, by option. Dotted names reach nested options, and the prefix
-        `env.` those of the problem.
+      sweep: Lists of values by option, for every combination of them. Or a list of dicts, each with
+        the options that one configuration changes. Dotted names reach nested options, and the
+        prefix `env.` those of the problem.
       workdir: Where logs, checkpoints and policies go. The same call continues what it finds
-        there, and a larger budget or more seeds extend it. Without one, nothing is written.
+        there, and a larger budget, more seeds or more configurations extend it. Without one,
+        nothing is written.
       eval_every: The period of evaluating and logging, in the budget's unit. By default a
         twentieth of the budget, and an accelerator evaluates less often. It does not affect
         training.
@@ -73,6 +75,8 @@ def train(
         the same call, with a `workdir` on a shared disk, and gets the whole result.
       assume_unchanged: Whether to continue a run although its code or data has been edited, as when
         a reward has gained a log message. The run then stores a warning that names the edits.
+      overwrite: Whether to start again in place of the run in `workdir`. Only jaxrl's own files are
+        removed, and only once the new sweep has passed its checks and compiled.
 
     Raises:
       ConfigError: An argument cannot work, or does not continue the run in `workdir`.
@@ -82,25 +86,30 @@ def train(
     began, group = time.perf_counter(), ProcessGroup(checked("distributed", distributed, bool))
     with group.sharing_failures(), compilation_cache(), contextlib.ExitStack() as scope:
         warnings = scope.enter_context(warning_log.collecting(from_workers=True))
-        _check_arguments(algorithm, problem, workdir, tensorboard, distributed)
-        checked("assume_unchanged", assume_unchanged, bool)
-        budget = Budget(steps=steps, iterations=iterations, eval_every=eval_every)
+        _check_arguments(algorithm, problem, workdir, tensorboard, distributed, overwrite)
         capacity = Capacity(runs_at_once=runs_at_once, max_memory_gb=max_memory_gb)
-        monitoring = Monitoring(callback=callback, keep_best=keep_best, wandb=wandb)
+        request = Request(
+            algorithm=algorithm,
+            problem=problem,
+            seeds=seeds,
+            sweep={} if sweep is None else sweep,
+            budget=Budget(steps=steps, iterations=iterations, eval_every=eval_every),
+            workdir=workdir,
+            runs_at_once=capacity.runs_at_once,
+            assume_unchanged=checked("assume_unchanged", assume_unchanged, bool),
+            overwrite=checked("overwrite", overwrite, bool),
+        )
         console = Console(progress and group.is_leader)
 
         # 1. Plan: check the runs, lock the directory, and find what they continue there.
-        plan = scope.enter_context(
-            planning(algorithm, problem, seeds, sweep, budget, workdir, assume_unchanged, group)
-        )
-        settings = monitoring.settings(plan.sweep, plan.history and plan.history.config)
-        plan = dataclasses.replace(plan, config=plan.config | settings)
+        plan = scope.enter_context(planning(request, group))
 
         # 2. Compile: split the runs into batches that fit, and deal those out to the processes.
         workload = compile_plan(plan, capacity, group, console)
 
         # 3. Run: train each batch, and hand its logs and checkpoints to the store.
-        store = RunStore(workload, plan.history, group, tensorboard, wandb)
+        history = plan.begin(workload.config, group)
+        store = RunStore(workload, history, group, tensorboard, wandb)
         scope.callback(store.close)
         Loop(workload, store, group, console, began, warnings, callback).run()
 
@@ -110,7 +119,7 @@ def train(
 
 
 def _check_arguments(
-    algorithm: Any, problem: Any, workdir: Any, tensorboard: bool, distributed: bool
+    algorithm: Any, problem: Any, workdir: Any, tensorboard: bool, distributed: bool, overwrite: bool
 ) -> None:
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"{algorithm!r} is not an algorithm. Pass one such as jaxrl.PPO().")
@@ -120,6 +129,8 @@ def _check_arguments(
         TensorBoardLog.check_installed()
         if workdir is None:
             raise ConfigError("tensorboard=True needs a workdir.")
+    if overwrite and workdir is None:
+        raise ConfigError("overwrite=True needs a workdir.")
     if distributed and workdir is None:
         raise ConfigError("distributed=True needs a workdir, on a disk that all processes share.")
 

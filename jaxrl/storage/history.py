@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.core import StorageError
-from jaxrl.storage import manifest
+from jaxrl.storage import manifest, removal
 from jaxrl.storage.directory import RunDirectory
 from jaxrl.storage.paths import CONFIG_FILE, METRICS_FILE, OUR_NAMES
 from jaxrl.storage.progress import BatchRecord, Progress, Row
@@ -15,10 +15,11 @@ from jaxrl.storage.result import read_summary
 class History:
     """As a command finds it, before it writes anything.
 
-    Batches that have saved nothing bind nobody: their seeds and their split may still change.
+    Batches that have saved nothing bind nobody: their runs and their split may still change.
 
     Attributes:
       config: The stored one, if any batch has started.
+      batches: Those of the stored config.
       started: The batches up to the last that has saved anything.
       reported: The runs of the summary, or none if it is missing or damaged.
     """
@@ -35,27 +36,31 @@ class History:
             self._trained = directory.artifacts.runs() if "manifest" in summary else set()
             self._trained |= {run.run for run in runs if run.steps}
         self.reported = {run.run: run for run in runs}
-        self._batches: list[BatchRecord] = stored["batches"] if stored else []
+        self.batches: list[BatchRecord] = stored["batches"] if stored else []
         self._seeds: list[int] = stored["seeds"] if stored else []
-        self.started = list(self._batches)
+        self.started = list(self.batches)
         while self.started and not self._has_started(len(self.started) - 1):
             self.started.pop()
         self.config: dict[str, Any] | None = stored if self.started else None
 
     @property
-    def started_seeds(self) -> list[int]:
-        """The seeds up to the last that has a run in `started`."""
-        runs_per_seed = sum(len(batch["runs"]) for batch in self._batches) // len(self._seeds)
-        return self._seeds[: max(batch["runs"][-1] for batch in self.started) // runs_per_seed + 1]
+    def started_runs(self) -> int:
+        """How many runs there are up to the last in `started`. They must keep their numbers."""
+        return max((max(batch["runs"]) + 1 for batch in self.started), default=0)
 
     def unstarted(self, seeds: list[int]) -> list[BatchRecord]:
         """The other batches of a sweep under way, if it keeps all its seeds."""
         is_kept = self.started and seeds[: len(self._seeds)] == self._seeds
-        return self._batches[len(self.started) :] if is_kept else []
+        return self.batches[len(self.started) :] if is_kept else []
 
     def check_no_foreign_files(self) -> None:
         """Refuses a directory without a config in which something has one of our names."""
         path = self.directory.path
+        if removal.was_interrupted(path):
+            raise StorageError(
+                f"A command was stopped while it removed the run in {path}. To finish that and "
+                "start again, give --overwrite, or overwrite=True."
+            )
         taken = next((x for name in OUR_NAMES for x in path.glob(name)), None)
         if taken and not (path / CONFIG_FILE).exists():
             raise StorageError(
@@ -93,7 +98,7 @@ class History:
 
     def _has_started(self, index: int) -> bool:
         saved = self.directory.checkpoints(index).iterations()
-        return bool(saved or self._trained.intersection(self._batches[index]["runs"]))
+        return bool(saved or self._trained.intersection(self.batches[index]["runs"]))
 
     @functools.cached_property
     def _logged(self) -> dict[tuple[int, int], Row]:

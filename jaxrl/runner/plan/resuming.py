@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl.core import Algorithm, ConfigError
+from jaxrl.core import Algorithm, ConfigError, StorageError
 from jaxrl.core.behaviour import comparison
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.config import plans_of
@@ -15,6 +15,7 @@ from jaxrl.core.problem import TASK_PREFIX
 from jaxrl.core.record import type_name
 from jaxrl.runner.plan import sources
 from jaxrl.runner.plan.budget import Budget
+from jaxrl.runner.plan.growth import Growth
 from jaxrl.storage import migrations
 from jaxrl.storage.history import History
 
@@ -54,25 +55,28 @@ def budget_of_schedules(
     return first
 
 
-def continued(history: History, config: dict[str, Any], assume_unchanged: bool) -> dict[str, Any]:
+def continued(
+    history: History, growth: Growth | None, config: dict[str, Any], assume_unchanged: bool
+) -> dict[str, Any]:
     """`config`, with the stored sweep's machines and warnings. It must continue that sweep."""
-    if (stored := history.config) is None:
+    path = history.directory.path
+    if history.config != (growth and growth.stored):
+        raise StorageError(f"Another command has just trained in {path}. Repeat this one.")
+    if growth is None:
         history.check_no_foreign_files()
         return config
-    path, seeds = history.directory.path, history.started_seeds
-    changes = list(changed_settings(stored, config))
-    if config["seeds"][: len(seeds)] != seeds:
-        was, now = _abridged(seeds), _abridged(config["seeds"])
-        changes.append(f"seeds: {was} -> {now} (seeds can only be added at the end)")
+    stored, shared = growth.comparable(config, history.started_runs)
+    changes = [*changed_settings(stored, shared), *growth.losses(history.started_runs)]
     if changes:
         raise ConfigError(
             f"{path} holds a run with other settings:\n  " + "\n  ".join(changes) + "\n"
-            "Repeat the earlier settings to continue it, or use another workdir."
+            "To continue it, repeat the earlier settings or give `jaxrl train` only its --workdir. "
+            "To start again, use another workdir or overwrite it."
         )
     _announce_moves(stored, config)
     _check_precision(path, stored, config)
     # Beside the new fingerprint, since there may be no further checkpoint to hold them.
-    texts = stored.get("warnings", []) + _check_behaviour(path, stored, config, assume_unchanged)
+    texts = stored.get("warnings", []) + _check_behaviour(path, stored, shared, assume_unchanged)
     machines = stored["machines"] + [x for x in config["machines"] if x != stored["machines"][-1]]
     return config | {"machines": machines} | ({"warnings": texts} if texts else {})
 
@@ -137,10 +141,6 @@ def _announce_moves(stored: dict[str, Any], config: dict[str, Any]) -> None:
     moves = differences(("machine",), stored["machines"][-1], config["machines"][-1])
     if listed := "; ".join(str(move) for move in moves if move.path[1] not in _PRECISION):
         _logger.warning("Results may now differ from an unbroken run's: %s", listed)
-
-
-def _abridged(seeds: list[int]) -> str:
-    return str(seeds) if len(seeds) <= 8 else f"[{seeds[0]}, {seeds[1]}, ..., {seeds[-1]}]"
 
 
 def _lacks(stored: Any, path: tuple[str | int, ...]) -> bool:

@@ -1,10 +1,11 @@
-"""Expands seeds and a grid of options into runs."""
+"""Expands seeds, and a grid or a list of configurations, into runs."""
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,11 +13,14 @@ import jax
 from jaxrl.core import Algorithm, ConfigError, checked, describe, override
 from jaxrl.core.behaviour.hashing import is_a_credential, without_credentials
 from jaxrl.core.config import find_option, plain
-from jaxrl.core.problem import TASK_PREFIX, StaticProblem, task_options, with_options
+from jaxrl.core.problem import TASK_PREFIX, StaticProblem, as_stored, task_options, with_options
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.runner.plan.budget import Budget
+from jaxrl.storage import numbering
 
 MAX_RUNS = 100_000
+
+GridOrList = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,8 @@ class RunSpec:
 
     run: int
     seed: int
+    configuration: int
+    """Its index in the list, or among the combinations of the grid."""
     overrides: dict[str, Any]
     algorithm: Algorithm
     problem: StaticProblem
@@ -37,35 +43,24 @@ class RunSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Every seed with every combination of options.
-
-    Runs are numbered seed by seed, so more seeds leave the earlier numbers as they were.
-    """
+    """Every seed with every configuration. A fresh sweep's runs are numbered seed by seed."""
 
     seeds: list[int]
-    grid: dict[str, list[Any]]
+    grid: dict[str, list[Any]] | None
+    """None for a list of configurations."""
     specs: list[RunSpec]
 
     @classmethod
     def create(
-        cls,
-        algorithm: Algorithm,
-        problem: Any,
-        seeds: Iterable[int],
-        grid: Mapping[str, Iterable[Any]],
+        cls, algorithm: Algorithm, problem: Any, seeds: Iterable[int], sweep: GridOrList
     ) -> Self:
-        """Validates every combination."""
+        """Validates every configuration."""
         seeds = [
             checked("seed", seed, int, minimum=0, maximum=MAX_SEED)
             for seed in _as_list("seeds", seeds, "range(8)")
         ]
         _refuse_repeats("seeds", seeds)
-        choices = {
-            name: _as_list(f"sweep of {name}", grid[name], "[a, b]") for name in sorted(grid)
-        }
-        if (size := len(seeds) * math.prod(map(len, choices.values()))) > MAX_RUNS:
-            raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
-        configurations = list(_configurations(algorithm, problem, choices))
+        configurations = list(_configurations(algorithm, problem, entries(sweep, len(seeds))))
         labels = [one["overrides"] for one in configurations]
         _refuse_repeats("sweep", labels)
         specs = [
@@ -73,16 +68,33 @@ class Sweep:
             for run, (seed, one) in enumerate(itertools.product(seeds, configurations))
         ]
         # Recorded as the options took them, so that 1 and 1.0 are the same sweep.
-        recorded = {
-            name: list({repr(label[name]): label[name] for label in labels}.values())
-            for name in choices
-        }
-        return cls(seeds=seeds, grid=recorded, specs=specs)
+        grid = _values_by_name(labels) if isinstance(sweep, Mapping) else None
+        return cls(seeds=seeds, grid=grid, specs=specs)
 
-    @property
+    @functools.cached_property
     def configurations(self) -> list[RunSpec]:
-        """The runs of the first seed."""
-        return self.specs[: len(self.specs) // len(self.seeds)]
+        """The first run of each, in the order of the runs."""
+        firsts: dict[int, RunSpec] = {}
+        for spec in self.specs:
+            firsts.setdefault(spec.configuration, spec)
+        return list(firsts.values())
+
+    def describe(self) -> dict[str, Any]:
+        """Its entries of `config.json`."""
+        labels = [x.overrides for x in sorted(self.configurations, key=lambda x: x.configuration)]
+        found = {
+            "seeds": self.seeds,
+            "sweep": as_stored(labels if self.grid is None else self.grid),
+        }
+        runs = [(spec.seed, spec.configuration) for spec in self.specs]
+        return found if runs == numbering.runs(found) else found | {numbering.RUNS: runs}
+
+    def beginning_with(self, runs: Sequence[tuple[int, int]]) -> Self:
+        """Numbered so that these seeds and configurations come first, in this order."""
+        places = {run: place for place, run in enumerate(runs)}
+        order = sorted(self.specs, key=lambda x: places.get((x.seed, x.configuration), len(runs)))
+        specs = [dataclasses.replace(spec, run=run) for run, spec in enumerate(order)]
+        return dataclasses.replace(self, specs=specs)
 
     def variants(self) -> list[RunSpec]:
         """One run for each program that is compiled."""
@@ -90,8 +102,10 @@ class Sweep:
 
     def fitted(self, budget: Budget) -> Self:
         """With every schedule fitted to a budget."""
-        fits = [budget.fit(x.algorithm, x.problem.problem) for x in self.configurations]
-        specs = [dataclasses.replace(x, algorithm=fits[x.run % len(fits)]) for x in self.specs]
+        fits = {
+            x.configuration: budget.fit(x.algorithm, x.problem.problem) for x in self.configurations
+        }
+        specs = [dataclasses.replace(x, algorithm=fits[x.configuration]) for x in self.specs]
         return dataclasses.replace(self, specs=specs)
 
     def refreshed(self) -> Self:
@@ -101,25 +115,60 @@ class Sweep:
         return dataclasses.replace(self, specs=specs)
 
 
+def entries(sweep: GridOrList, seeds: int = 1) -> list[dict[str, Any]]:
+    """The options that each configuration changes. Refuses too many runs for so many seeds."""
+    if isinstance(sweep, Mapping):
+        grid = {x: _as_list(f"sweep of {x}", y, "[a, b]") for x, y in _by_name(sweep).items()}
+        _check_size(seeds * math.prod(map(len, grid.values())))
+        return numbering.configurations(grid)
+    listed = _as_list("sweep", sweep, "[{'gamma': 0.9}, {'gamma': 0.99, 'num_envs': 64}]")
+    _check_size(seeds * len(listed))
+    return list(map(_by_name, listed))
+
+
+def _by_name(options: Any) -> dict[str, Any]:
+    if not isinstance(options, Mapping) or not all(isinstance(x, str) for x in options):
+        raise ConfigError(
+            "A sweep is a dict of lists, or a list of dicts such as {'gamma': 0.9}, whose keys "
+            f"name options. This one has {options!r:.100}."
+        )
+    return {name: options[name] for name in sorted(options)}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_RUNS:
+        raise ConfigError(f"This sweep has {size:,} runs, and the limit is {MAX_RUNS:,}.")
+
+
+def _values_by_name(labels: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: list({repr(x[name]): x[name] for x in labels}.values()) for name in labels[0]}
+
+
 def _configurations(
-    algorithm: Algorithm, problem: Any, choices: Mapping[str, list[Any]]
+    algorithm: Algorithm, problem: Any, listed: list[dict[str, Any]]
 ) -> Iterator[dict[str, Any]]:
-    """The overrides, algorithm and problem of each combination."""
+    """The index, overrides, algorithm and problem of each."""
     problems: dict[str, tuple[StaticProblem, dict[str, Any]]] = {}
-    hidden = without_credentials(dict(choices))
-    for values in itertools.product(*choices.values()):
-        changes = dict(zip(choices, map(plain, values), strict=True))
-        of_task = {name: changes.pop(name) for name in choices if name.startswith(TASK_PREFIX)}
+    credentials: dict[str, list[str]] = collections.defaultdict(list)
+    for index, entry in enumerate(listed):
+        changes = {name: plain(value) for name, value in entry.items()}
+        of_task = {name: changes.pop(name) for name in entry if name.startswith(TASK_PREFIX)}
         if repr(of_task) not in problems:
             problems[repr(of_task)] = _varied(problem, of_task)
         varied, labels = problems[repr(of_task)]
         configured = override(algorithm, changes).pinned()
         labels = labels | {name: _value_of(configured, name) for name in changes}
-        for name, value in zip(choices, values, strict=True):
-            if is_a_credential(name, value):
-                labels[name] = hidden[name][choices[name].index(value)]
-        overrides = without_credentials({name: labels[name] for name in choices})
-        yield {"overrides": overrides, "algorithm": configured, "problem": varied}
+        for name, value in entry.items():
+            if is_a_credential(name, value):  # Each is labelled by its place among the others.
+                seen = credentials[name]
+                seen += [value] * (value not in seen)
+                labels[name] = without_credentials({name: seen})[name][seen.index(value)]
+        yield {
+            "configuration": index,
+            "overrides": without_credentials({name: labels[name] for name in entry}),
+            "algorithm": configured,
+            "problem": varied,
+        }
 
 
 def _varied(problem: Any, changes: Mapping[str, Any]) -> tuple[StaticProblem, dict[str, Any]]:
