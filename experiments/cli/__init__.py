@@ -23,7 +23,7 @@ COMMANDS = {
     "report": "Write a page, figures or spreadsheets on run directories.",
     "eval": "Score saved policies again.",
     "play": "Render a video of a saved policy.",
-    "export": "Write a saved policy for jax.export, to run without jaxrl.",
+    "export": "Write a saved policy as ONNX or StableHLO, to run without jaxrl.",
     "generate": "Print a language model's reply to a prompt.",
     "list": "Show algorithms and tasks, or an algorithm's options.",
     "reproduce": "Run a paper's comparison, and write its table and figure.",
@@ -50,10 +50,15 @@ def run(arguments: Sequence[str]) -> int:
         print(f"jaxrl: {error}", file=sys.stderr)
         return _BAD_USAGE if isinstance(error, ConfigError) else _FAILED
     except (KeyboardInterrupt, jax.errors.JaxRuntimeError) as error:
+        if message := str(error).partition("JaxrlError: ")[2]:  # From a call to the host.
+            print(f"jaxrl: {message}", file=sys.stderr)
+            return _FAILED
         # Ctrl-C during a call to the C engine arrives wrapped in XLA's error.
         if "KeyboardInterrupt" not in repr(error):
             raise
         hint = " The same command continues." if arguments[:1] in (["train"], ["reproduce"]) else ""
+        if any(x.lstrip("-").startswith("overwrite") for x in arguments):
+            hint = " To continue what it has saved, leave out --overwrite."
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:  # As under `| head`.

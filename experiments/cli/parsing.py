@@ -22,7 +22,7 @@ def parse_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]
     """The values of `--set=name=value` flags."""
     return {
         name: parse_value(name, text, find_option(config, name).annotation)
-        for name, text in _split("set", assignments).items()
+        for name, text in split("set", assignments).items()
     }
 
 
@@ -30,7 +30,7 @@ def parse_sweep(config: Config, assignments: Sequence[str]) -> dict[str, list[An
     """The values of `--sweep=name=a,b` flags. Tuples go in brackets: `[64,64],[256,256]`."""
     return {
         name: _parse_choices(name, text, find_option(config, name).annotation)
-        for name, text in _split("sweep", assignments).items()
+        for name, text in split("sweep", assignments).items()
     }
 
 
@@ -53,7 +53,7 @@ def parse_task_flags(
 
     own = [x.strip().removeprefix(TASK_PREFIX) for x in filter(is_the_tasks, assignments)]
     parse, values = _parse_choices if flag == "sweep" else parse_value, {}
-    for name, text in _split(flag, own).items():
+    for name, text in split(flag, own).items():
         if name not in annotations and not is_open:
             raise unknown_name("task option", name, annotations)
         values[name] = parse(name, text, annotations.get(name, Any))
@@ -116,7 +116,13 @@ def _parse_number(name: str, text: str, kind: type) -> Any:
     raise ConfigError(f"{name}={text} must be {wanted}.")
 
 
-def _split(flag: str, assignments: Sequence[str]) -> dict[str, str]:
+def as_tuples(value: Any) -> Any:
+    """JSON data as the command line would give it."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
+def split(flag: str, assignments: Sequence[str]) -> dict[str, str]:
+    """The text of each `name=text`."""
     texts: dict[str, str] = {}
     for assignment in assignments:
         name, equals, text = (part.strip() for part in assignment.partition("="))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,13 @@ from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.behaviour.fingerprints import without_addresses
 from jaxrl.core.differences import differences
 from jaxrl.core.family import family_of
-from jaxrl.core.problem import MADE_WITH, as_stored, task_options
+from jaxrl.core.problem import MADE_WITH, TASK_PREFIX, as_stored, task_options
 from jaxrl.core.record import find_type
 from jaxrl.envs import adapters, registry
 from jaxrl.envs.factory import call_factory
 from jaxrl.envs.tasks.catalog import mujoco_names
-from jaxrl.experiments.cli.parsing import parse_task_flags
+from jaxrl.experiments.cli.parsing import as_tuples, parse_task_flags
+from jaxrl.experiments.cli.stored_options import names_code, shown
 from jaxrl.experiments.cli.tasks import find_task, option_types
 from jaxrl.storage import migrations
 
@@ -56,7 +58,7 @@ class RunTasks:
             )
         self._task = find_task(values.env) if values.env else str(recorded["name"])
         is_kept = not (values.physics or values.set)
-        made, self._options = _recorded_options(self._task, result.config, is_kept)
+        made, self._options = recorded_options(self._task, result.config, is_kept)
         # The task that will be built decides which options are code, whatever the directory says.
         is_named = isinstance(made, str) and not adapters.library_of(made)
         self._code_options = (registry.family_of_task(made) if is_named else family).code_options
@@ -69,11 +71,15 @@ class RunTasks:
 
     def of(self, run: jaxrl.Run) -> Any:
         """Runs with the same task share one."""
-        swept = {name: _as_tuples(x) for name, x in task_options(run.overrides).items()}
+        swept = {name: as_tuples(x) for name, x in task_options(run.overrides).items()}
         options = self._options | swept | self._changes
         for name, refusal in self._code_options.items():
             if options.get(name) and name not in self._changes:
                 raise ConfigError(refusal.format(options[name]))
+        for name, value in options.items():
+            if names_code(value) and name not in self._changes:
+                flag = shlex.quote(f"--set={TASK_PREFIX}{name}={shown(name, value)}")
+                raise ConfigError(f"This run's task used your own code. To run it, add {flag}.")
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
             if self._is_compared and (
@@ -104,12 +110,12 @@ class RunTasks:
         return changes
 
 
-def _recorded_options(
+def recorded_options(
     task: Any, config: dict[str, Any], is_kept: bool
 ) -> tuple[Any, dict[str, Any]]:
     """What a task makes, and the run's options for that. `is_kept`: no flag changes the task."""
     recorded, behaviour = config["env"], config.get(SECTION)
-    arguments = {name: _as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
+    arguments = {name: as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
     made, left = call_factory(task, arguments)
     options = {name: x for name, x in arguments.items() if name not in left}
     is_same = isinstance(made, str) and made == recorded["name"]
@@ -132,11 +138,6 @@ def _is_its_model(made: Any, name: str) -> bool:
     if isinstance(made, str | envs.MujocoTask):
         return getattr(made, "name", made) == name
     return adapters.library_of(made) is not None
-
-
-def _as_tuples(value: Any) -> Any:
-    """As the command line gave them, before JSON."""
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def load_run(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> jaxrl.Result:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.core import Config, describe
+from jaxrl.core import Config, ConfigError, describe
 from jaxrl.core.archive import earlier_values
 from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.family import DEFAULT, family_of
@@ -73,6 +73,8 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
     task = {name: completed(item) for name, item in as_stored(stored).items()}
     if _LEGACY_PHYSICS in current:
         task.setdefault(_LEGACY_PHYSICS, True)
+    if "privileged_keys" in current:
+        task.setdefault("privileged_keys", [])
     kind = _config_class(task.get("type"))
     if kind and task.keys() >= {"options", "constants"}:
         return _with_constants(task, kind)
@@ -97,6 +99,27 @@ def corrected_physics(stored: Mapping[str, Any], current: Mapping[str, Any]) -> 
         for name, described in (swept | task.get("wraps", {})).items():
             if described.get(_LEGACY_PHYSICS) is False:
                 yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
+
+
+def plans(config: Mapping[str, Any], kind: Any, steps_per_iteration: int) -> dict[str, Any]:
+    """How a run's options follow the budget. An older run has only their values for its own."""
+    schedule = config["schedule"]
+    if "plans" in schedule:
+        return dict(schedule["plans"])
+    iterations = schedule["iterations"] or math.ceil(schedule["steps"] / steps_per_iteration)
+    steps = schedule["steps"] or iterations * steps_per_iteration
+    found = {}
+    for name in schedule["options"]:
+        value, default = config["algorithm"][name], getattr(kind, name, None)
+        is_in_proportion = isinstance(value, float) and getattr(default, "grows", True)
+        if name in schedule["varied"] and not is_in_proportion:
+            raise ConfigError(
+                f"This sweep does not record the {name} of each configuration. Repeat its whole "
+                "command once."
+            )
+        unit, budget = ("iterations", iterations) if "iterations" in name else ("steps", steps)
+        found[name] = {"value": value, "budget": budget, "unit": unit, "grows": True}
+    return found
 
 
 def predates_checksums(file_name: str, document: Mapping[str, Any]) -> bool:

@@ -75,9 +75,9 @@ class Growth:
             stored["sources"] = [x for x in stored["sources"] if x["name"] not in dropped]
         if SECTION not in stored:
             return stored, config
-        labels = {_key(task_options(old)): task_options(new.overrides) for old, new in pairs}
+        labels = {key_of(task_options(old)): task_options(new.overrides) for old, new in pairs}
         for task in stored[SECTION]["tasks"]:
-            task["swept"] = labels.get(_key(swept := task.get("swept", {})), swept)
+            task["swept"] = labels.get(key_of(swept := task.get("swept", {})), swept)
         if len(pairs) == len(self.sweep.configurations):
             return stored, config
         heirs = {x.program_key: x for x in self.sweep.configurations[: len(pairs)]}.values()
@@ -101,10 +101,10 @@ class Growth:
         taken = {spec.configuration for spec in self._heirs.values()}
         for index, overrides in enumerate(self._old):
             if index not in self._heirs:
-                old[_key(of_old(overrides))].append(index)
+                old[key_of(of_old(overrides))].append(index)
         for spec in sweep.configurations:
             if spec.configuration not in taken:
-                new[_key(of_new(spec))].append(spec)
+                new[key_of(of_new(spec))].append(spec)
         for key, indices in old.items():
             if len(indices) == len(new[key]):
                 self._heirs.update(zip(indices, new[key], strict=True))
@@ -126,8 +126,8 @@ class Growth:
         return options, {} if is_unchanged else task_options(spec.overrides)
 
 
-def _key(data: Any) -> str:
-    """Equal for 1 and 1.0."""
+def key_of(data: Any) -> str:
+    """Equal for equal swept values, such as 1 and 1.0."""
     return json.dumps(json.loads(json.dumps(as_stored(data)), parse_int=float), sort_keys=True)
 
 
