@@ -40,7 +40,9 @@ class Changes:
         task_grid, swept = parsing.parse_task_flags("sweep", values.sweep or [], *task_flags)
         options = parsing.parse_settings(algorithm, assignments)
         grid = parsing.parse_sweep(algorithm, swept)
-        if both := sorted((options.keys() & grid.keys()) | (task_options.keys() & task_grid.keys())):
+        if both := sorted(
+            (options.keys() & grid.keys()) | (task_options.keys() & task_grid.keys())
+        ):
             raise ConfigError(f"{both[0]} is given to both --set and --sweep.")
         grid |= {TASK_PREFIX + name: tasks.as_typed(name, x) for name, x in task_grid.items()}
         if values.sweep_file is None:

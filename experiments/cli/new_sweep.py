@@ -12,10 +12,11 @@ from jaxrl.core import Algorithm, ConfigError, checked, override, user_code
 from jaxrl.core.problem import TASK_PREFIX, Problem
 from jaxrl.core.random_streams import MAX_SEED
 from jaxrl.envs.physics.engine import resolve_engine
-from jaxrl.experiments.cli import parsing, tasks
+from jaxrl.experiments.cli import init_from, parsing, tasks
 from jaxrl.experiments.cli.changes import Changes, Grid, Listed
 from jaxrl.experiments.presets import Preset, preset
 from jaxrl.runner.plan import sweep as sweeps
+from jaxrl.runner.plan.init_from import InitFrom
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class Experiment:
     iterations: int | None
     eval_every: int | None
     runs_at_once: int | None
+    init_from: InitFrom | None
+    keep_best: bool
 
 
 def from_flags(values: flags.FlagValues) -> Experiment:
@@ -61,6 +64,8 @@ def from_flags(values: flags.FlagValues) -> Experiment:
         iterations=iterations,
         eval_every=eval_every,
         runs_at_once=number(values, "runs_at_once"),
+        init_from=init_from.chosen(values),
+        keep_best=values.keep_best,
     )
 
 
@@ -74,7 +79,7 @@ def with_settings(
     with contextlib.suppress(ConfigError):
         if (unswept := override(base, settings)).label == first.label:
             return unswept, first
-    # Some settings are valid only together with the swept values, and some of those name the method.
+    # Some settings are valid only with the swept values, and some of those name the method.
     common = {name: x for name, x in swept.items() if all(name in entry for entry in entries)}
     return override(base, settings | common), first
 

@@ -40,6 +40,8 @@ def define_flags(values: flags.FlagValues) -> None:
     string("physics", None, "The engine. [the run's own]")
     string("reward", None, "A text run's own, named again.")
     flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
+    best = "Use the best policy of a run that trained with --keep_best."
+    flags.DEFINE_bool("best", False, best, flag_values=values)
 
 
 class RunTasks:
@@ -148,7 +150,8 @@ def load_run(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> 
         user_code.load(values.algo, "algorithm")
     if values.env:
         find_task(values.env)
-    return jaxrl.load_result(arguments[0])
+    result = jaxrl.load_result(arguments[0])
+    return result.at_best() if values.best else result
 
 
 def algorithm_class(config: dict[str, Any]) -> type[Algorithm]:

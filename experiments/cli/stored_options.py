@@ -4,7 +4,6 @@ A run directory never chooses code to run, and holds no credentials. The command
 """
 
 import dataclasses
-
 import inspect
 import shlex
 import typing
@@ -153,7 +152,6 @@ def _is_function(text: str, annotation: Any) -> bool:
     takes_function = any((typing.get_origin(x) or x) is Callable for x in members)
     names = (y for x in members if typing.get_origin(x) is Literal for y in typing.get_args(x))
     return takes_function and str not in members and text not in names
-
 
 
 def _takes_none(annotation: Any) -> bool:

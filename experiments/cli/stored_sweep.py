@@ -1,11 +1,17 @@
 """The sweep that a `config.json` records, as the flags beside it extend or change it."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
+import operator
+from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+import jaxrl
 from jaxrl import envs
 from jaxrl.core import Algorithm, ConfigError, describe, user_code
 from jaxrl.core.behaviour.comparison import SECTION
@@ -14,17 +20,25 @@ from jaxrl.core.config import find_option, planned
 from jaxrl.core.problem import MADE_WITH, TASK_PREFIX, as_stored, task_options, with_options
 from jaxrl.core.record import find_type, type_name
 from jaxrl.envs.factory import call_factory
-from jaxrl.experiments.cli import parsing, saved_runs, tasks
+from jaxrl.experiments.cli import init_from, parsing, saved_runs, tasks
 from jaxrl.experiments.cli.changes import Changes, Grid, Listed
 from jaxrl.experiments.cli.new_sweep import Experiment, number, seeds_of, task_flags, with_settings
 from jaxrl.experiments.cli.stored_options import Rebuilder, is_withheld, shown
-from jaxrl.runner.plan import sweep as sweeps
+from jaxrl.runner.plan import sweep as sweeps, warm_start
 from jaxrl.runner.plan.growth import key_of
+from jaxrl.runner.plan.init_from import InitFrom
 from jaxrl.storage import migrations
 
+_SWEPT = "swept options"
 
-def from_config(stored: dict[str, Any], values: flags.FlagValues) -> Experiment:
-    """No preset has a say. `jaxrl.train` then checks that the result continues the run."""
+
+def from_config(
+    stored: dict[str, Any], values: flags.FlagValues, fixed: Container[str] = ()
+) -> Experiment:
+    """No preset has a say. `jaxrl.train` then checks that the result continues the run.
+
+    The options in `fixed` follow no budget, whatever the config says.
+    """
     own = _own_algorithm(stored, values)
     task = tasks.find_task(values.env) if values.env else None
     config = migrations.upgraded(stored)  # Only now are the user's classes defined.
@@ -51,11 +65,12 @@ def from_config(stored: dict[str, Any], values: flags.FlagValues) -> Experiment:
         raise ConfigError(f"{config['algorithm']['type']} is no algorithm.")
 
     options = saved_runs.recorded_options(task, config, is_kept=True)[1]
+    options |= {k: parsing.as_tuples(x) for k, x in config["env"].get(_SWEPT, {}).items()}
     changes = Changes.of(values, algorithm, task, options.get("pixels"))
     problem = _made(task, config["env"], options | changes.task_options | task_flags(values))
     sweep = _grown(recorded, _loaded(changes.sweep, rebuilder), replaced, algorithm)
     first = with_options(problem, x) if (x := task_options(sweeps.entries(sweep)[0])) else problem
-    algorithm = _with_plans(algorithm, first, config)
+    algorithm = _with_plans(algorithm, first, config, fixed)
     settings = {name: rebuilder.loaded(name, x) for name, x in changes.options.items()}
     settings |= {} if values.model is None else {"model": values.model}
     if steps is None and iterations is None:
@@ -71,7 +86,37 @@ def from_config(stored: dict[str, Any], values: flags.FlagValues) -> Experiment:
         iterations=iterations,
         eval_every=config.get("eval_every") if period is None and has_same_unit else period,
         runs_at_once=config.get("runs_at_once") if width is None else width,
+        init_from=init_from.chosen(values) or _recorded_source(config, values),
+        keep_best=values.keep_best if values["keep_best"].present else "keep_best" in config,
     )
+
+
+def from_source(source: InitFrom, workdir: Path, values: flags.FlagValues) -> Experiment:
+    """That of a new run with the settings of the runs that it starts from."""
+    result = jaxrl.load_result(workdir)
+    chosen = [run for run in result.runs if run.run in (source.runs or [run.run])] or result.runs
+    overrides, stored = chosen[0].overrides, copy.deepcopy(result.config)
+    wraps = getattr(find_type(stored["algorithm"]["type"]), "wraps", None)
+    for name in (name for name in overrides if not name.startswith(TASK_PREFIX)):
+        *slots, last = name.split(".")
+        slots = slots if (*slots, last)[0] in stored["algorithm"] else [str(wraps), *slots]
+        functools.reduce(operator.getitem, slots, stored["algorithm"])[last] = overrides[name]
+    if values.env in (None, stored["env"]["name"]) or user_code.is_address(values.env):
+        stored["env"][_SWEPT] = task_options(overrides)
+    has_seeds = values["seed"].present or values["num_seeds"].present
+    seeds = seeds_of(values) if has_seeds else list(dict.fromkeys(run.seed for run in chosen))
+    for name in ("eval_every", "runs_at_once", "keep_best"):
+        stored.pop(name, None)
+    return from_config(stored | {"sweep": {}, "seeds": seeds}, values, fixed=overrides)
+
+
+def _recorded_source(config: dict[str, Any], values: flags.FlagValues) -> InitFrom | None:
+    if not (source := warm_start.recorded(config)):
+        return None
+    record = config["init_from"]
+    if values.overwrite and not record["source"]:
+        raise ConfigError("This run began from weights in memory. To start again, add --init_from.")
+    return dataclasses.replace(source, critic_warmup_steps=record["critic_warmup_steps"])
 
 
 def _own_algorithm(stored: dict[str, Any], values: flags.FlagValues) -> Algorithm | None:
@@ -96,7 +141,9 @@ def _given(config: dict[str, Any], values: flags.FlagValues) -> dict[str, str]:
     texts |= {f"{TASK_PREFIX}reward_function": values.reward} if values.reward else {}
     wraps = getattr(find_type(config["algorithm"]["type"]), "wraps", None)
     short = {name: text for name, text in texts.items() if name not in config["algorithm"]}
-    return {x + name: text for x in (TASK_PREFIX, f"{wraps}.") for name, text in short.items()} | texts
+    return {
+        x + name: text for x in (TASK_PREFIX, f"{wraps}.") for name, text in short.items()
+    } | texts
 
 
 def _supplied_task(recorded: dict[str, Any], task: Any, rebuilder: Rebuilder) -> dict[str, Any]:
@@ -114,7 +161,7 @@ def _supplied_task(recorded: dict[str, Any], task: Any, rebuilder: Rebuilder) ->
         return found
 
     fields = _fields(task, recorded)
-    passed = (MADE_WITH, "dynamics", *["options"] * (task == recorded["name"] or bool(fields)))
+    passed = (MADE_WITH, _SWEPT, *["options"] * (task == recorded["name"] or bool(fields)))
     sections = {x: supplied(recorded[x]) for x in passed if isinstance(recorded.get(x), dict)}
     rest = {name: x for name, x in recorded.items() if name not in fields}
     return rest | supplied({x: recorded[x] for x in fields if x in recorded}) | sections
@@ -208,7 +255,9 @@ def _joined(old: list[Any], new: list[Any]) -> list[Any]:
     return old + [x for x in new if key_of(describe(x)) not in known]
 
 
-def _with_plans(algorithm: Algorithm, problem: Any, config: dict[str, Any]) -> Algorithm:
+def _with_plans(
+    algorithm: Algorithm, problem: Any, config: dict[str, Any], fixed: Container[str]
+) -> Algorithm:
     """The options that followed the budget do so again, as in the command that started the run."""
     if not config.get("schedule"):
         return algorithm
@@ -216,6 +265,7 @@ def _with_plans(algorithm: Algorithm, problem: Any, config: dict[str, Any]) -> A
     changes = {
         name: planned(parsing.as_tuples(x["value"]), grows=x["grows"], **{x["unit"]: x["budget"]})
         for name, x in plans.items()
+        if name not in fixed
     }
     return algorithm.replace(**changes)
 

@@ -1,7 +1,6 @@
 """`jaxrl train`."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +9,18 @@ from absl import flags
 
 import jaxrl
 from jaxrl.core import ConfigError, user_code
-from jaxrl.experiments.cli import cluster, compilation_cache, new_sweep, stored_sweep
+from jaxrl.experiments.cli import (
+    cluster,
+    compilation_cache,
+    init_from,
+    monitoring,
+    new_sweep,
+    stored_sweep,
+)
+from jaxrl.runner.console import Console
 from jaxrl.storage import removal
 from jaxrl.storage.directory import RunDirectory
-from jaxrl.storage.paths import CONFIG_FILE
+from jaxrl.storage.paths import CONFIG_FILE, policy_path
 
 USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"
 
@@ -49,6 +56,8 @@ def define_flags(values: flags.FlagValues) -> None:
     boolean("overwrite", False, "Remove the run in WORKDIR, and start again. Your own files stay.")
     boolean("tensorboard", False, "Also log to WORKDIR/tensorboard.")
     boolean("progress", True, "Show progress; --noprogress turns it off.")
+    init_from.define_flags(values)
+    monitoring.define_flags(values)
     cluster.define_flags(values)
     compilation_cache.define_flag(values)
 
@@ -65,7 +74,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         values["env"].parse("Data")
     distributed = cluster.join(values)
     result = jaxrl.train(
-        **vars(_experiment(values)),
+        **monitoring.arguments(values) | vars(_experiment(values)),
         workdir=values.workdir,
         max_memory_gb=new_sweep.number(values, "max_memory_gb", float),
         tensorboard=values.tensorboard,
@@ -79,23 +88,39 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def _experiment(values: flags.FlagValues) -> new_sweep.Experiment:
-    """From the flags if they name the algorithm and the task, and else from the directory."""
+    """From the flags if they name the algorithm and the task, and else from a run directory."""
     names = values.algo, values.env
     # A run of the user's own algorithm on their own task cannot continue without both names.
     if all(names) and (values.overwrite or not all(map(user_code.is_address, names))):
         return new_sweep.from_flags(values)
-    workdir = Path(values.workdir).expanduser()
+    workdir, source = Path(values.workdir).expanduser(), init_from.chosen(values)
+    origin = _run_directory_of(source.path) if source and source.path else None
     folder = removal.config_folder(workdir)
-    if stored := RunDirectory(folder).stored_config():
-        if values.progress and jax.process_index() == 0:
-            print(f"Taking the settings from {folder / CONFIG_FILE}.", file=sys.stderr)
+    if not (origin and values.overwrite) and (stored := RunDirectory(folder).stored_config()):
+        _announce(folder, values)
         return stored_sweep.from_config(stored, values)
-    if not all(names):
-        raise ConfigError(
-            f"--{'env' if values.algo else 'algo'} is required, since {workdir} holds no run to "
-            f"continue. Usage: jaxrl train {USAGE}"
-        )
-    return new_sweep.from_flags(values)
+    if all(names):
+        return new_sweep.from_flags(values)
+    if source and origin:
+        _announce(origin, values)
+        return stored_sweep.from_source(source, origin, values)
+    reason = f"{source.name} is no run directory" if source else f"{workdir} holds no run"
+    raise ConfigError(
+        f"--{'env' if values.algo else 'algo'} is required, since {reason} to take it from. "
+        f"Usage: jaxrl train {USAGE}"
+    )
+
+
+def _run_directory_of(source: Path) -> Path | None:
+    """A policy file does not say which configuration trained it."""
+    folder = source.parent if source == policy_path(source.parent, 0).parent else source
+    return next((x for x in (source, folder) if (x / CONFIG_FILE).is_file()), None)
+
+
+def _announce(folder: Path, values: flags.FlagValues) -> None:
+    Console(values.progress and jax.process_index() == 0).announce(
+        f"Taking the settings from {folder / CONFIG_FILE}."
+    )
 
 
 def _print_scores(result: jaxrl.Result) -> None:
@@ -103,6 +128,7 @@ def _print_scores(result: jaxrl.Result) -> None:
 
     print(f"Final {result.config['score_metric']}, with 95% intervals over seeds:")
     print(tables.scores_as_text(groups.group_runs(result)))
+    monitoring.print_best(result)
     if rate := result.timing["steps_per_second"]:
         print(
             f"{rate:,.0f} steps a second, after {result.timing['compile_seconds']:.0f} s compiling."

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl.core import Algorithm, ConfigError, checked, warning_log
+from jaxrl.core import Algorithm, ConfigError, Policy, checked, warning_log
 from jaxrl.core.errors import DivergedError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
@@ -14,6 +14,7 @@ from jaxrl.runner.compile.disk_cache import compilation_cache
 from jaxrl.runner.compile.workload import compile_plan
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.budget import Budget
+from jaxrl.runner.plan.init_from import InitFrom
 from jaxrl.runner.plan.monitoring import Callback, Monitoring
 from jaxrl.runner.plan.planning import Request, planning
 from jaxrl.runner.process_group import ProcessGroup
@@ -32,6 +33,7 @@ def train(
     seeds: Iterable[int] = (0,),
     sweep: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | None = None,
     workdir: PathLike | None = None,
+    init_from: InitFrom | Result | Policy | PathLike | None = None,
     eval_every: int | None = None,
     runs_at_once: int | None = None,
     max_memory_gb: float | None = None,
@@ -52,12 +54,14 @@ def train(
       steps: Environment steps for each run, rounded up to a whole iteration.
       iterations: The budget in iterations instead.
       seeds: For example `range(8)`.
-      sweep: Lists of values by option, for every combination of them. Or a list of dicts, each with
-        the options that one configuration changes. Dotted names reach nested options, and the
-        prefix `env.` those of the problem.
+      sweep: Lists of values by option, for every combination of them. Or a list of dicts, each
+        with the options that one configuration changes. Dotted names reach nested options, and
+        the prefix `env.` those of the problem.
       workdir: Where logs, checkpoints and policies go. The same call continues what it finds
         there, and a larger budget, more seeds or more configurations extend it. Without one,
         nothing is written.
+      init_from: A run directory, a `Result`, a policy file or a `Policy`, whose weights the new
+        runs start from. `jaxrl.InitFrom` chooses among a sweep's runs.
       eval_every: The period of evaluating and logging, in the budget's unit. By default a
         twentieth of the budget, and an accelerator evaluates less often. It does not affect
         training.
@@ -98,6 +102,8 @@ def train(
             runs_at_once=capacity.runs_at_once,
             assume_unchanged=checked("assume_unchanged", assume_unchanged, bool),
             overwrite=checked("overwrite", overwrite, bool),
+            monitoring=Monitoring(callback=callback, keep_best=keep_best, wandb=wandb),
+            init_from=init_from,
         )
         console = Console(progress and group.is_leader)
 
@@ -111,6 +117,8 @@ def train(
         history = plan.begin(workload.config, group)
         store = RunStore(workload, history, group, tensorboard, wandb)
         scope.callback(store.close)
+        if plan.warm_start and plan.directory and group.is_leader:
+            plan.warm_start.keep(plan.directory.path)
         Loop(workload, store, group, console, began, warnings, callback).run()
 
         # 4. Store: put the logs in their final order, and gather the result.
@@ -119,7 +127,12 @@ def train(
 
 
 def _check_arguments(
-    algorithm: Any, problem: Any, workdir: Any, tensorboard: bool, distributed: bool, overwrite: bool
+    algorithm: Any,
+    problem: Any,
+    workdir: Any,
+    tensorboard: bool,
+    distributed: bool,
+    overwrite: bool,
 ) -> None:
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"{algorithm!r} is not an algorithm. Pass one such as jaxrl.PPO().")

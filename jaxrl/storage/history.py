@@ -37,7 +37,6 @@ class History:
             self._trained |= {run.run for run in runs if run.steps}
         self.reported = {run.run: run for run in runs}
         self.batches: list[BatchRecord] = stored["batches"] if stored else []
-        self._seeds: list[int] = stored["seeds"] if stored else []
         self.started = list(self.batches)
         while self.started and not self._has_started(len(self.started) - 1):
             self.started.pop()
@@ -47,11 +46,6 @@ class History:
     def started_runs(self) -> int:
         """How many runs there are up to the last in `started`. They must keep their numbers."""
         return max((max(batch["runs"]) + 1 for batch in self.started), default=0)
-
-    def unstarted(self, seeds: list[int]) -> list[BatchRecord]:
-        """The other batches of a sweep under way, if it keeps all its seeds."""
-        is_kept = self.started and seeds[: len(self._seeds)] == self._seeds
-        return self.batches[len(self.started) :] if is_kept else []
 
     def check_no_foreign_files(self) -> None:
         """Refuses a directory without a config in which something has one of our names."""

@@ -135,7 +135,7 @@ def test_a_resumed_run_keeps_its_split(halfway, unbroken, caplog):
     [
         ({"algorithm": Walk(learning_rate=2)}, "algorithm.learning_rate: 1.0 -> 2.0"),
         ({"problem": Nothing("Else")}, 'env.name: "Nothing" -> "Else"'),
-        ({"sweep": {"size": [3, 4]}}, r"sweep.size: null -> \[3, 4\]"),
+        ({"sweep": {"size": [4, 5]}}, r"sweep.size: null -> \[4, 5\]"),
         ({"seeds": [0]}, r"seeds: \[0, 1\] -> \[0\]"),
         ({"seeds": [1, 2, 3]}, "only be added"),
         ({"iterations": 3}, "already taken 40 steps"),

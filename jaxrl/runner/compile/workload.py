@@ -79,7 +79,7 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
         for batch in _batches(plan, plan.history.started):
             if not add(batch).is_finished:
                 capacity.check_started(batch)
-        unstarted = _batches(plan, plan.history.unstarted(plan.sweep.seeds))
+        unstarted = _batches(plan, plan.unstarted)
         for batch in unstarted if all(map(capacity.allows, unstarted)) else ():
             add(batch)
     placed = {spec.run for job in jobs for spec in job.batch.specs}
@@ -94,7 +94,8 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
             f"Training state: {format_bytes(Batch(specs=specs, width=1).state_bytes())} a run, "
             f"for {len(specs)} run{'s' * (len(specs) > 1)}. Compiling..."
         )
-        batches = capacity.split(specs, math.ceil(len(specs) / len(rest) * all_workers))
+        workers = math.ceil(len(specs) / len(rest) * all_workers)
+        batches = capacity.split(specs, workers, plan.warm_start)
         console.announce(capacity.describe(batches, all_workers))
         for batch in batches:
             add(batch)
@@ -120,7 +121,10 @@ def _job(index: int, batch: Batch, plan: Plan) -> Job:
 
 def _batches(plan: Plan, records: Sequence[BatchRecord]) -> list[Batch]:
     specs = plan.sweep.specs
-    return [Batch(specs=[specs[run] for run in x["runs"]], width=x["width"]) for x in records]
+    return [
+        Batch(specs=[specs[run] for run in x["runs"]], width=x["width"], start=plan.warm_start)
+        for x in records
+    ]
 
 
 def _is_pending(job: Job, plan: Plan) -> bool:

@@ -17,7 +17,7 @@ def planned(directory: RunDirectory, config: dict[str, Any]) -> removal.Removal 
         History(directory).check_no_foreign_files()
         return None
     found = removal.Removal(directory)
-    settings = [config[name] for name in ("algorithm", "env", "sweep", "sources")]
+    settings = [config.get(name) for name in ("algorithm", "env", "sweep", "sources", "init_from")]
     if needed := found.takes([Path(text) for text in _texts(settings) if text]):
         raise ConfigError(
             f"This command reads {needed}, which overwrite would remove. Copy it out of "

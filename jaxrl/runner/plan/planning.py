@@ -11,11 +11,13 @@ from jaxrl.core.behaviour import comparison, edits, fingerprints
 from jaxrl.core.differences import differences
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
-from jaxrl.runner.plan import overwriting, resuming
+from jaxrl.runner.plan import overwriting, resuming, warm_start
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.description import describe_sweep
 from jaxrl.runner.plan.growth import Growth
+from jaxrl.runner.plan.monitoring import Monitoring
 from jaxrl.runner.plan.sweep import GridOrList, Sweep
+from jaxrl.runner.plan.warm_start import WarmStart
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.storage.directory import RunDirectory
 from jaxrl.storage.history import History
@@ -39,6 +41,8 @@ class Request:
     runs_at_once: int | None
     assume_unchanged: bool
     overwrite: bool
+    monitoring: Monitoring
+    init_from: Any
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,7 @@ class Plan:
     """What the locked directory holds, if there is one and it is not to be overwritten."""
     unstarted: list[BatchRecord]
     """The stored batches that have saved nothing, if all their runs keep their numbers."""
+    warm_start: WarmStart | None
     removal: Removal | None
     """The leader's, of the run that this one replaces."""
 
@@ -78,6 +83,11 @@ def planning(request: Request, group: ProcessGroup) -> Iterator[Plan]:
     with contextlib.ExitStack() as scope:
         scope.enter_context(request.algorithm.following((stored or {}).get("sources", [])))
         sweep, growth, config = _checked_sweep(request, stored)
+        start = warm_start.planned(request.init_from, sweep, request.budget, workdir, stored)
+        config |= {"init_from": start.record} if start else {}
+        config |= {"runs_at_once": request.runs_at_once} | request.monitoring.settings(
+            sweep, stored
+        )
         scope.enter_context(fingerprints.using(request.problem))
         directory = history = removal = None
         if workdir is not None and group.is_leader:
@@ -101,6 +111,7 @@ def planning(request: Request, group: ProcessGroup) -> Iterator[Plan]:
             directory=directory,
             history=history,
             unstarted=history.batches[len(history.started) :] if history and is_kept else [],
+            warm_start=start,
             removal=removal,
         )
 
@@ -110,7 +121,8 @@ def _checked_sweep(
 ) -> tuple[Sweep, Growth | None, dict[str, Any]]:
     """The runs with their schedules fitted, how they continue the stored ones, and their config."""
     problem, budget = request.problem, request.budget
-    edited, algorithm = edits.count(), resuming.as_recorded(request.algorithm, stored)
+    algorithm = warm_start.prepared(request.algorithm, request.init_from)
+    edited, algorithm = edits.count(), resuming.as_recorded(algorithm, stored)
     sweep = Sweep.create(algorithm, problem, request.seeds, request.sweep)
     for spec in sweep.variants():
         spec.algorithm.check(spec.problem.problem)
@@ -119,7 +131,6 @@ def _checked_sweep(
     first = sweep.specs[0].problem.problem
     sweep = sweep.fitted(schedule := resuming.budget_of_schedules(algorithm, first, budget, stored))
     config = describe_sweep(algorithm, problem, sweep, budget, schedule)
-    config["runs_at_once"] = request.runs_at_once
     for spec in sweep.variants():
         iterations = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
         if warning := spec.algorithm.budget_warning(iterations):
