@@ -130,7 +130,7 @@ def untrained(algorithm, env):
     policy = jax.jit(lambda key: algorithm.policy(algorithm.init(key, env)))(jax.random.key(0))
 
     def settle(x):
-        if getattr(x, "dtype", None) == bool:
+        if getattr(x, "dtype", None) == np.bool_:
             return np.True_  # GoRL's decoder is fitted.
         if isinstance(x, Moments) and isinstance(env, Aim):
             return x.replace(mean=x.mean + 100, variance=x.variance * 1e-4)

@@ -23,7 +23,10 @@ _ERF_INV_TAILS = (
     *(-0.0076224613, 0.00943887047, 1.00167406, 2.83297682),
 )
 # ONNX or its runtimes have these for numbers only.
-_NOT_FOR_BOOLEANS = "argmax argmin ge gt le lt max min reduce_max reduce_min select_n".split()
+_NOT_FOR_BOOLEANS = (
+    *("argmax", "argmin", "ge", "gt", "le", "lt", "max", "min"),
+    *("reduce_max", "reduce_min", "select_n"),
+)
 
 
 def find(primitive: Primitive, dtype: Any) -> Callable[..., Any] | None:
