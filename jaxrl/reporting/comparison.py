@@ -44,19 +44,25 @@ class Comparison:
 
     def interquartile_means(self) -> dict[str, Estimate]:
         """By method."""
-        means = {}
-        for method, scores in self.scores.items():
-            ends = [_normalized(x, x.limits(x.score_metric)) for x in self.groups(method)]
-            limits = float(np.min(ends)), float(np.max(ends))
-            means[method] = statistics.interquartile_mean_of_tasks(scores).within(limits)
-        return means
+        return {
+            method: statistics.interquartile_mean_of_tasks(scores).within(self._limits(method))
+            for method, scores in self.scores.items()
+        }
 
     def profile(self, method: str) -> dict[float, Probability]:
         """The share of runs above a score, at every score where it changes and at both ends."""
         scores = list(map(_normalized, self.groups(method)))
         pooled = np.concatenate(scores)
         thresholds = np.unique([min(pooled.min(), 0) - 0.02, max(pooled.max(), 1) + 0.02, *pooled])
-        return {float(x): statistics.share_above(scores, x) for x in thresholds}
+        low, high = self._limits(method)
+        profile = {}
+        for x in np.union1d(thresholds, [end for end in (low, high) if np.isfinite(end)]):
+            share = statistics.share_above(scores, x)
+            # Past the limits of a score, the share is not in doubt.
+            is_certain = x < low or x >= high
+            ends = {"low": share.value, "high": share.value} if is_certain else {}
+            profile[float(x)] = dataclasses.replace(share, **ends)
+        return profile
 
     def improvements(self) -> dict[tuple[str, str], Probability]:
         """The chance that the likelier winner wins, for the pairs that share no other tasks."""
@@ -73,6 +79,11 @@ class Comparison:
             a: 1.0 + sum(self._chance(b, a).value for b in self.methods if b != a)
             for a in self.methods
         }
+
+    def _limits(self, method: str) -> Range:
+        """What none of its normalised scores can pass."""
+        ends = [_normalized(x, x.limits(x.score_metric)) for x in self.groups(method)]
+        return float(np.min(ends)), float(np.max(ends))
 
     def _chance(self, *pair: str) -> Probability:
         first, second = (list(map(_merits, self.groups(method))) for method in pair)

@@ -15,21 +15,25 @@ HEAD = """<!DOCTYPE html>
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
-table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0 }
+table { border-collapse: collapse; display: block; overflow-x: auto; margin: 1rem 0;
+        /* A shadow at the edge shows that there is more to scroll to. */
+        background: linear-gradient(to left, #fff 1rem, #fff0) right / 2rem 100% no-repeat local,
+                    linear-gradient(to left, #0004, #0000) right / .8rem 100% no-repeat }
 th, td { padding: .3rem .8rem; border-bottom: 1px solid #e4e4e4; text-align: left }
 .scores :is(th, td):not(:first-child) { text-align: right }
 .scores td:not(:first-child) { white-space: nowrap }
-.scores td:first-child { min-width: 9rem }
 .samples td { white-space: pre-wrap; vertical-align: top }
-.key { display: inline-block; width: 1.6rem; margin-right: .5rem; vertical-align: middle }
+.keyed { display: inline-flex; align-items: center; gap: .5em }
+.key { flex: 0 0 auto; width: 1.7em }
 .legend { position: sticky; top: 0; background: #fff; margin: 0; padding: .4rem 0;
           max-height: 25vh; overflow-y: auto }
-.legend > span { display: inline-block; margin-right: 1.2rem }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(18rem, 100%), 1fr));
-        gap: 1rem }
+.legend > span { margin-right: 1.2rem }
+.grid { display: grid; gap: 1rem;
+        grid-template-columns: repeat(auto-fill, minmax(min(var(--least), 100%), 1fr)) }
 .note { color: #555 } figure { margin: .5rem 0 } img, video { max-width: 100% }
 figure .note { margin: 0; font-size: 90% }
 figcaption, summary { font-weight: 600 } details { margin: .6rem 0 } pre { overflow-x: auto }
+@media (max-width: 36rem) { table { font-size: 12px } th, td { padding: .3rem } }
 </style></head><body>"""
 
 
@@ -40,7 +44,8 @@ def note(text: str) -> str:
 
 def keyed(text: str, color: str, dash: str = "solid", pixels: int = 3) -> str:
     """Text after a sample of its line."""
-    return f'<span class="key" style="border-top: {pixels}px {dash} {color}"></span>{escape(text)}'
+    key = f'<span class="key" style="border-top: {pixels}px {dash} {color}"></span>'
+    return f'<span class="keyed">{key}{escape(text)}</span>'
 
 
 def picture(figure: Figure, caption: str, description: str, narrow: Figure | None = None) -> str:
@@ -62,9 +67,9 @@ def captioned(content: str, text: str) -> str:
     return f"<figure><figcaption>{escape(text)}</figcaption>{content}</figure>"
 
 
-def grid(figures: Iterable[str]) -> str:
+def grid(figures: Iterable[str], least_rem: int = 18) -> str:
     """As many in a row as the window has room for."""
-    return f'<div class="grid">{"".join(figures)}</div>'
+    return f'<div class="grid" style="--least: {least_rem}rem">{"".join(figures)}</div>'
 
 
 def table(columns: Sequence[str], rows: Iterable[Iterable[str]], style: str) -> str:

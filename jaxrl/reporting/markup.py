@@ -75,11 +75,14 @@ def as_latex(table: PaperTable) -> str:
     rules = (rf"\providecommand{{\{x}rule}}{{\hline}}" for x in ("top", "mid", "bottom"))
     lines = [
         r"% Written by jaxrl report. Put \input{...} of this file in a table environment.",
-        r"{% The rules are those of booktabs, if it is loaded.",
+        "{% With booktabs it has that package's rules. With graphicx it shrinks to fit the line.",
         "".join(rules) + "%",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}",
+        rf"\sbox0{{\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}\par}",
+        r"\end{tabular}}%",
+        r"\ifdefined\resizebox\ifdim\wd0>\linewidth",
+        r"\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi",
+        r"\noindent\usebox0\par}",
         r"\smallskip{\footnotesize\raggedright",
         *map(latex_text, table.notes),
         r"\par}",

@@ -29,7 +29,7 @@ from jaxrl.reporting.tables import (
 from jaxrl.storage.result import SweepResult
 
 # In inches.
-_WIDE, _SMALL = (9, 4.2), (4, 2.6)
+_WIDE, _MEDIUM, _SMALL = (9, 4.2), (5.2, 3.6), (4, 2.6)
 # The folded sections of curves, by the start of their metrics' names.
 _SECTIONS = {
     "eval/reward/": "Each reward term in evaluation",
@@ -148,8 +148,8 @@ def _reward_terms(terms: RewardTerms) -> Iterator[str]:
         "above zero and costs below, and the black line is the return. The table has the final "
         "values, where every seed has one."
     )
-    pairs = zip(terms.groups, terms.figures(_SMALL), strict=True)
-    yield grid(picture(figure, group.label, "Stacked reward terms") for group, figure in pairs)
+    pairs = zip(terms.groups, terms.figures(_MEDIUM), strict=True)
+    yield grid((picture(x, group.label, "Stacked reward terms") for group, x in pairs), 26)
     rows = [
         [keyed(name, color, pixels=12), *(_final(x, terms.metric(name)) for x in terms.groups)]
         for name, color in terms.colors.items()
@@ -167,7 +167,7 @@ def _final(group: Group, metric: str) -> str:
 def _other_metrics(groups: list[Group], score: str) -> Iterator[str]:
     """Each section repeats the legend, which stays in sight while its figures scroll by."""
     _, names = what_differs([group.name for group in groups])
-    keys = "".join(f"<span>{keyed(name, *line_style(x))}</span>" for x, name in enumerate(names))
+    keys = "".join(keyed(name, *line_style(x)) for x, name in enumerate(names))
     left = {name for group in groups for name in group.metrics} - {score}
     for prefix, title in _SECTIONS.items():
         left -= (own := {name for name in left if name.startswith(prefix)})

@@ -44,9 +44,8 @@ def paper_table(groups: Sequence[Group], comparisons: Sequence[Comparison]) -> P
     methods = list(dict.fromkeys(map(_method, groups)))
     tasks = [own for x in by_task(groups).values() for own in split_by(x, lambda one: one.task)]
     counts = {len(group.scores) for group in groups if group.scores}
-    has_one_metric = len({group.score_metric for group in groups}) == 1
-    columns = {_heading(own, has_one_metric): _cells(own, len(counts) > 1) for own in tasks}
-    remarks = list(_on_cells(groups, counts, has_one_metric))
+    columns = {_heading(own): _cells(own, len(counts) > 1) for own in tasks}
+    remarks = list(_on_cells(groups, counts))
     for whole in (one for one in comparisons if len(one.tasks) == len(tasks) and one.scores):
         columns[_SUMMARY] = _summary(whole)
         remarks.append(
@@ -68,10 +67,9 @@ def _method(group: Group) -> str:
     return " ".join(group.method)
 
 
-def _heading(groups: Sequence[Group], has_one_metric: bool) -> str:
-    metric = "" if has_one_metric else f" ({groups[0].score_metric})"
+def _heading(groups: Sequence[Group]) -> str:
     mark = f" {UNEQUAL}" if _have_unequal_budgets(groups) else ""
-    return f"{groups[0].task}{metric}{' ↓' * groups[0].minimizes}{mark}"
+    return f"{groups[0].task}{' ↓' * groups[0].minimizes}{mark}"
 
 
 def _cells(groups: Sequence[Group], shows_seeds: bool) -> dict[str, Cell]:
@@ -136,8 +134,9 @@ def _have_unequal_budgets(groups: Sequence[Group]) -> bool:
     return len(spent) > 1 and (len(asked) > 1 or max(spent) > _ROUNDING_OF_A_BUDGET * min(spent))
 
 
-def _on_cells(groups: Sequence[Group], counts: set[int], has_one_metric: bool) -> Iterator[str]:
-    metric = groups[0].score_metric if has_one_metric else "score"
+def _on_cells(groups: Sequence[Group], counts: set[int]) -> Iterator[str]:
+    by_metric = split_by(groups, lambda group: group.score_metric)
+    metric = groups[0].score_metric if len(by_metric) == 1 else "score"
     seeds = f"{min(counts)} seeds" if len(counts) == 1 else "n seeds"
     if counts == {1}:
         yield f"Each cell is the {metric} of one seed, which gives no interval."
@@ -145,6 +144,8 @@ def _on_cells(groups: Sequence[Group], counts: set[int], has_one_metric: bool) -
         yield f"Each cell is the mean {metric} over {seeds}, ± its 95% t interval."
         if 1 in counts:
             yield "One seed gives no interval."
+    for own in by_metric if len(by_metric) > 1 else ():
+        yield f"The score is {own[0].score_metric} on {'; '.join(sorted({x.task for x in own}))}."
     if any(group.minimizes for group in groups):
         yield "Lower is better where a task has ↓."
     for group in groups:

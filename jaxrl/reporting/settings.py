@@ -45,7 +45,7 @@ class Settings:
         method = options | budget | simulation | {"precision": _precision(config)}
         method |= {"weights": "best"} if result.is_best else {}
         if start := config.get("init_from"):
-            method.pop("pretrained", None)  # It says no more than `init_from` does.
+            method.pop("starts_trained", None)  # It says no more than `init_from` does.
             method["init_from"] = PurePath(start["source"] or "policy").name
             method["critic_warmup_steps"] = start["critic_warmup_steps"]
         return cls(config=config, overrides=overrides, task=task, method=method)
@@ -142,11 +142,13 @@ def differing(settings: list[dict[str, Any]]) -> list[str]:
 
 def _start_alike(first: Any, second: Any) -> bool:
     """A source may have been trained further between two uses, which its hashes show."""
-    if any(first[name] != second[name] for name in ("source", "kind", "shared")):
+    if any(first[name] != second[name] for name in ("source", "kind", "runs")):
         return False
     ours, theirs = ({x: y["sha256"] for x, y in one["seeds"].items()} for one in (first, second))
-    if first["shared"] or first["source"] is None:
-        return set(ours.values()) == set(theirs.values())
+    # Only a run directory has weights of its own for each seed, so that none need be in both.
+    is_by_seed = first["source"] and first["kind"] == "run"
+    if first["shared"] or second["shared"] or not is_by_seed:
+        return not set(ours.values()).isdisjoint(theirs.values())
     return all(ours[seed] == theirs[seed] for seed in ours.keys() & theirs.keys())
 
 

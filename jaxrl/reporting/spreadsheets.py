@@ -129,7 +129,8 @@ def _labels(group: Group, seed: Seed) -> Row:
     """So that rows can be grouped by them, a swept list is text and no swept option is blank."""
     config, run = seed.result.config, seed.run
     names = {"task": config["env"]["name"], "algorithm": config["algorithm"]["name"]}
-    options = dict.fromkeys(name for one in seed.result.runs for name in one.overrides)
+    listed = config["sweep"] if isinstance(config.get("sweep"), list) else []
+    options = dict.fromkeys(name for configuration in listed for name in configuration)
     values = {name: group.settings.value_of(name) for name in options} | run.overrides
     swept = {name: json.dumps(x) if isinstance(x, list | dict) else x for name, x in values.items()}
     status = "diverged" if seed.status == "diverged" else run.status

@@ -43,7 +43,7 @@ def sweep_of(task, method, configurations, **options):
         dataclasses.replace(x, seed=x.run % 2, overrides=configurations[x.run // 2])
         for x in whole.runs
     ]
-    return dataclasses.replace(whole, runs=runs)
+    return dataclasses.replace(whole, runs=runs, config=whole.config | {"sweep": configurations})
 
 
 def stopped(one, run, *, step):

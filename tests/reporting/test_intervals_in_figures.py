@@ -42,7 +42,14 @@ def test_the_normalised_iqm_stays_between_0_and_1(minimized, tmp_path):
     assert (float(row["low"]), float(row["high"])) == pytest.approx((0, 1))
 
 
-def test_so_does_a_reproductions_curve():
+def test_a_profile_has_no_band_where_no_score_can_be():
+    (found,) = compared([result(x, "a", [1, 9], score_range=(0, 10)) for x in "xy"])
+    widths = {x: share.high - share.low for x, share in found.profile("a").items()}
+    assert [x for x, width in widths.items() if width] == [0, 0.1, 0.9]
+    assert [x for x, width in widths.items() if not width] == [-0.02, 1, 1.02]
+
+
+def test_a_reproductions_curve_ends_at_the_range_of_its_task():
     seeds = [{"status": "ok", "steps": [0], "returns": [x]} for x in (2, 8)]
     (point,) = mean_curve({"seeds": seeds, "score_range": [0, 10]}).values()
     assert (point.low, point.high, point.margin) == pytest.approx((0, 10, MARGIN), abs=1e-3)

@@ -131,9 +131,15 @@ def test_the_command_labels_by_directory_and_by_setting(tmp_path, monkeypatch, c
 
 
 def tuned(task, source, *, first_seed=0, sha256="1"):
-    one = result(task, "a", [1], first_seed=first_seed, pretrained=True)
+    one = result(task, "a", [1], first_seed=first_seed, starts_trained=True)
     seeds = {str(first_seed): {"run": 0, "steps": 9, "sha256": sha256}}
-    start = {"source": source, "kind": "run", "shared": True, "critic_warmup_steps": 0}
+    start = {
+        "source": source,
+        "kind": "run",
+        "runs": None,
+        "shared": True,
+        "critic_warmup_steps": 0,
+    }
     return dataclasses.replace(one, config=one.config | {"init_from": start | {"seeds": seeds}})
 
 
