@@ -84,6 +84,9 @@ class Family:
       render: `(problem, env_state, size)` draws one of them, if problems have no `render`.
       step_seconds: How long a video shows a step, unless the problem has its own `step_seconds`.
       example_observation: `(policy, problem)` gives the shapes for which a policy is exported.
+      unseen: `(problem, the algorithm's options)` gives the problem on which a best policy is
+        scored. If training always evaluates on the same cases, which then choose that policy, it
+        must evaluate on others.
       file_options: The options of its tasks that name data files, which may move.
       code_options: Those that name the user's code, which a stored run cannot choose. Each has the
         error that asks for it again, where `{}` is the stored value.
@@ -104,6 +107,7 @@ class Family:
     render: Callable[[Any, Any, int], np.ndarray] | None = None
     step_seconds: float = 0.1
     example_observation: Callable[[Policy, Any], Any] | None = None
+    unseen: Callable[[Any, Mapping[str, Any]], Any] = lambda problem, options: problem
     file_options: tuple[str, ...] = ()
     code_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     x_axis: Literal["step", "iteration"] = "step"

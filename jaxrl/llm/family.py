@@ -1,9 +1,11 @@
 """Text tasks, scored on held-out examples."""
 
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from jaxrl.core import ConfigError, Policy
 from jaxrl.core.family import EvalRequest, Family, Scores
+from jaxrl.core.problem import variant
 from jaxrl.llm.tasks.task import TextTask
 
 
@@ -11,6 +13,17 @@ def _score(policy: Policy, task: TextTask, request: EvalRequest) -> Scores:
     from jaxrl.llm.training import scoring  # A report needs the family, and no model.
 
     return scoring.score_saved(policy, task, request)
+
+
+def _unseen(task: TextTask, options: Mapping[str, Any]) -> TextTask:
+    count, size = options.get("eval_examples", 0), len(task.held_out)
+    if count >= size:
+        raise ConfigError(
+            f"The best policy is chosen on eval_examples={count} held-out examples and scored on "
+            f"others, but {task.name} holds out only {size}. Set "
+            f"eval_examples={max(size // 2, 1)}, or hold out more."
+        )
+    return variant(task.with_examples(task.train, task.held_out), _passed_over=count)
 
 
 def _refuse_export(policy: Policy, task: TextTask) -> NoReturn:
@@ -23,6 +36,7 @@ FAMILY = Family(
     package="jaxrl.llm",
     tasks="jaxrl.envs.text.catalog",
     example_observation=_refuse_export,
+    unseen=_unseen,
     file_options=("path", "held_out_path"),
     code_options={
         "reward_function": "This run scored with your own code. To run it, add --reward={}.",

@@ -1,10 +1,14 @@
 """Mean-field games, scored by exploitability."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from jaxrl.core import ConfigError, Policy, checked
 from jaxrl.core.family import EvalRequest, Family, Scores, SnapshotFigure
-from jaxrl.mean_field import pictures
+from jaxrl.core.problem import variant
+from jaxrl.mean_field import noise, pictures
 from jaxrl.mean_field.game import MeanFieldGame
 from jaxrl.mean_field.policies import PopulationPolicy
 from jaxrl.mean_field.scoring import MAX_PATHS, evaluate
@@ -15,6 +19,13 @@ def _score(policy: Policy, game: MeanFieldGame, request: EvalRequest) -> Scores:
     scored = evaluate(policy, game, paths=paths, seed=request.seed)
     metrics = {name: float(x) for name, x in scored.metrics().items()}
     return Scores(metrics=metrics, heading="Exploitability of the final policies")
+
+
+def _unseen(game: MeanFieldGame, options: Mapping[str, Any]) -> MeanFieldGame:
+    """A score over all paths is exact, so choosing by it flatters nothing."""
+    listed = noise.listed_paths(game)
+    is_exact = listed is not None and len(listed.weights) <= noise.MAX_ENUMERATED
+    return game if is_exact else variant(game, _draws_other_paths=True)
 
 
 def _example_observation(policy: Policy, game: MeanFieldGame) -> dict[str, object]:
@@ -33,6 +44,7 @@ FAMILY = Family(
     episode=pictures.unfold_population,
     render=pictures.render_population,
     step_seconds=0.25,
+    unseen=_unseen,
     example_observation=_example_observation,
     # Some methods count steps of the population, and others those of one agent.
     x_axis="iteration",
