@@ -74,6 +74,7 @@ def make(
         vars(env).update(name=task, options=options)
     elif library == "gymnasium":
         env = module.adapt(task, options, factory)
+        vars(env).update(options=options)
     else:
         env = module.adapt(task, options)
     if is_mjx:

@@ -49,7 +49,7 @@ def adapt(env: Any, options: dict[str, Any], make: functools.partial[Any] | None
         raise ConfigError(f"{name} is already built, so {', '.join(unknown)} cannot be set.")
     if make:
         # A constructor that takes `episode_length` has used that option up.
-        options.setdefault("episode_length", make.keywords.get("episode_length"))
+        options = {"episode_length": make.keywords.get("episode_length")} | options
         return _vectorized(name, env, make, options, {"make": make})
     if any(isinstance(layer, gymnasium.utils.EzPickle) for layer in _layers(env)):
         raise ConfigError(

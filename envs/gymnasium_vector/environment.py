@@ -169,6 +169,7 @@ class GymnasiumEnv(Environment):
         return self._tasks[edits.count()]
 
     def _pack(self) -> Task:
+        POOL.refresh()
         recipe = pickling.dumps(self._recipe, self.name)
         return Task(name=self.name, identity=hashlib.sha256(recipe).hexdigest(), recipe=recipe)
 

@@ -107,13 +107,16 @@ class Pool:
             return self._call(task, {simulator: ("render", simulator.number)})[simulator]
 
     def probe(self, task: Task, actions: Sequence[bytes]) -> tuple[list[str], bytes | None]:
-        """`Worker.probe`, in workers that see today's files and settings."""
+        """`Worker.probe`."""
         with self._session(1):
-            if self._processes.are_outdated():
-                self._clear()
             found: tuple[list[str], bytes | None]
             [found] = self._processes.call(task.name, {0: [("probe", task.recipe, actions)]})[0]
             return found
+
+    def refresh(self) -> None:
+        """Stops the workers if new ones would see other files or settings."""
+        if self._processes.are_outdated():
+            self.close()
 
     def close(self) -> None:
         """Stops the workers. A later call starts new ones."""

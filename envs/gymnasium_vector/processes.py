@@ -30,7 +30,7 @@ class _Process:
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         with theirs:
             self.child = subprocess.Popen(
-                [sys.executable, "-P", "-c", script, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", script, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is for results.
                 env={**_DEFAULTS, **os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"},

@@ -185,7 +185,7 @@ def _exit_with(parent: int) -> None:
     """Even if the parent is killed while an environment hangs."""
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def serve() -> None:
@@ -193,11 +193,10 @@ def serve() -> None:
     # A scheduler signals every process of a job, and the parent needs this one in order to save.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    pipe, parent = map(int, sys.argv[1:])
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     with (
         contextlib.closing(Worker()) as worker,
-        Connection(pipe) as connection,
+        Connection(int(sys.argv[1])) as connection,
         contextlib.suppress(EOFError, ConnectionError),
     ):
         while True:

@@ -50,7 +50,7 @@ def test_a_sweep_from_a_file_continues_bit_for_bit_and_is_scored_played_and_expo
     assert not any(any(run.nonfinite.values()) for run in runs)
 
     capsys.readouterr()
-    assert command(f"eval broken {task} --set=env.episode_length=20 --episodes=3 --json") == 0
+    assert command(f"eval broken {task} --episodes=3 --json") == 0
     scored = json.loads(capsys.readouterr().out.splitlines()[0])
     assert command(f"play broken {task} --out=a.gif --size=16") == 0
     assert f"return of {scored['returns'][0]:.5g}" in capsys.readouterr().out
