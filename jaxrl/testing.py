@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import tempfile
 import unittest
@@ -22,6 +23,7 @@ from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.privileged import check_policy_is_unprivileged
 from jaxrl.runner.compile.program import PATIENCE
+from jaxrl.runner.plan.init_from import InitFrom
 from jaxrl.runner.plan.sweep import Sweep
 from jaxrl.runner.result import Result
 from jaxrl.runner.training import train
@@ -101,6 +103,16 @@ class Conformance:
     def test_a_saved_policy_is_the_live_one(self) -> None:
         _assert_close(self._shared().result.policy(1), self._train(iterations=4).policy(1))
 
+    def test_a_new_run_begins_with_the_policy_of_the_run_that_it_starts_from(self) -> None:
+        self._fine_tune("")
+
+    def test_it_does_so_from_a_policy_alone_and_its_targets_follow(self) -> None:
+        fresh, loaded = self._fine_tune("policies")
+        drawn = {k: x.tobytes() for k, x in fresh.items() if x.ndim > 1 and x.std() > 0}
+        for name, other in itertools.combinations(drawn, 2):
+            is_left = drawn[name] == drawn[other] and (loaded[name] != loaded[other]).any()
+            assert not is_left, f"{name} and {other} began equal. Load both in with_policy."
+
     def test_one_nan_or_infinity_is_counted_and_touches_nothing_else(self) -> None:
         program, inputs = self._program()
         names = trees.named_leaves(program.shapes)
@@ -179,6 +191,27 @@ class Conformance:
     @classmethod
     def _shared(cls) -> "_SharedSweep":
         return _shared_sweep(cls)
+
+    def _fine_tune(self, folder: str) -> list[dict[str, np.ndarray]]:
+        """Checks the first policies. Returns a run's weights as drawn, and as loaded."""
+        try:
+            self.algorithm.for_fine_tuning()
+        except ConfigError as error:
+            raise unittest.SkipTest(str(error)) from None
+        source, first_state, seen = self._shared(), Batch.first_state, list[Any]()
+
+        def spy(batch: Batch, program: Any, inputs: Any) -> Any:
+            runs = program.init(*inputs), first_state(batch, program, inputs)
+            policies = program.policies(inputs[0], runs[1].state, list(range(len(batch.specs))))
+            for spec, policy in zip(batch.specs, policies, strict=True):
+                _assert_close(policy, source.result.policy(2 * spec.seed + 1))
+            seen.extend(batch.learned(run)[batch.specs[0].run] for run in runs)
+            return runs[1]
+
+        init_from = InitFrom(source.workdir / folder, runs=range(1, _WIDTH, 2))
+        with mock.patch.object(Batch, "first_state", spy):
+            self._train(iterations=1, init_from=init_from)
+        return seen[:2]
 
     def _program(self) -> tuple[Any, Any]:
         self._shared()

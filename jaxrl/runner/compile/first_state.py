@@ -49,5 +49,5 @@ def learned_by_each(algorithm: Algorithm, state: Any, count: int, *, is_stacked:
         return []
     arrays = jax.device_get(arrays)
     if not is_stacked:
-        return [arrays]
+        return [jax.tree.map(np.array, arrays)]
     return [{name: np.array(x[index]) for name, x in arrays.items()} for index in range(count)]

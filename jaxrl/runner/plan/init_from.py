@@ -15,7 +15,7 @@ from jaxrl.rl.transfer import Transfer
 from jaxrl.storage import first_weights
 from jaxrl.storage.checkpoints import Checkpoints
 from jaxrl.storage.first_weights import FirstWeights
-from jaxrl.storage.paths import CONFIG_FILE, policy_path
+from jaxrl.storage.paths import BEST_FOLDER, CONFIG_FILE, policy_path
 from jaxrl.storage.progress import Run
 from jaxrl.storage.result import SweepResult, read_result
 
@@ -29,7 +29,7 @@ class InitFrom:
 
     Attributes:
       source: A run directory or a `Result`, whose learned weights are all taken. Or a policy file,
-        a `Policy` or a run's folder `policies`, of which the policy's are.
+        a `Policy` or a run's folder `policies` or `best`, of which the policy's are.
       runs: The numbers of the source's runs to use, all of one configuration. Every new seed
         starts from the one with the same seed, or else from the only one.
       critic_warmup_steps: The steps for which the policy stays as it is while the critics learn.
@@ -59,9 +59,11 @@ class InitFrom:
     @property
     def path(self) -> Path | None:
         """Where the source is, unless it is only in memory."""
-        if isinstance(self.source, SweepResult | Policy):
-            return getattr(self.source, "workdir", None)
-        return Path(self.source).expanduser().resolve()
+        if isinstance(self.source, Policy):
+            return None
+        if isinstance(result := self.source, SweepResult):
+            return result.workdir and result.workdir / (BEST_FOLDER if result.is_best else "")
+        return Path(result).expanduser().resolve()
 
     @property
     def name(self) -> str:
@@ -82,20 +84,11 @@ def read_origins(
     request: InitFrom, seeds: Sequence[int], transfers: Sequence[Transfer]
 ) -> dict[int, Origin]:
     """By seed, with all that any of the new runs would take. It writes nothing."""
-    path = request.path
-    if path is not None and not path.exists():
-        raise StorageError(f"There is no {path} to start from.")
-    source, only_policies = request.source, False
-    if path is not None and not isinstance(source, SweepResult):
-        is_folder = path == policy_path(path.parent, 0).parent
-        only_policies = is_folder and not (path / CONFIG_FILE).exists()
-        read = read_result if path.is_dir() else load_policy
-        source = read(path.parent if only_policies else path)
+    source, only_policies = _opened(request)
     if isinstance(source, Policy):
         if request.runs:
             raise ConfigError(f"init_runs chooses among several runs, and {request.name} is one.")
         return dict.fromkeys(seeds, Origin(weights=FirstWeights(policy=source)))
-    assert isinstance(source, SweepResult)
     paired = _paired(request, source, seeds)
     runs = {run.run: run for run in paired.values()}
     weights = {number: FirstWeights(policy=source.policy(number)) for number in runs}
@@ -111,8 +104,9 @@ def read_origins(
                     f"last state. Start from {policies or f'result.policy({number})'}."
                 )
             weights[number] = weights[number].replace(arrays=arrays, options=_options(source, run))
+    steps = {k: run.best_step if source.is_best else run.steps for k, run in runs.items()}
     return {
-        seed: Origin(weights=weights[run.run], run=run.run, steps=run.steps)
+        seed: Origin(weights=weights[run.run], run=run.run, steps=steps[run.run])
         for seed, run in paired.items()
     }
 
@@ -123,6 +117,27 @@ def flattened(described: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, x in described.items():
         found |= flattened(x, f"{prefix}{name}.") if isinstance(x, dict) else {prefix + name: x}
     return found
+
+
+def run_directory(path: Path) -> Path:
+    """The run whose folder of policies this is, or else the path itself."""
+    for name in (policy_path(path, 0).parent.name, BEST_FOLDER):
+        path = path.parent if path.name == name and not (path / CONFIG_FILE).exists() else path
+    return path
+
+
+def _opened(request: InitFrom) -> tuple[SweepResult | Policy, bool]:
+    """The source, and whether it offers only policies."""
+    source, path = request.source, request.path
+    if path is not None and not path.exists():
+        raise StorageError(f"There is no {path} to start from.")
+    if isinstance(source, SweepResult | Policy):
+        return source, isinstance(source, Policy) or source.is_best
+    assert path is not None
+    if not path.is_dir():
+        return load_policy(path), True
+    result = read_result(folder := run_directory(path))
+    return result.at_best() if path.is_relative_to(folder / BEST_FOLDER) else result, path != folder
 
 
 def _paired(request: InitFrom, result: SweepResult, seeds: Sequence[int]) -> dict[int, Run]:

@@ -16,7 +16,7 @@ from jaxrl.core.problem import as_stored
 from jaxrl.nn.networks import Network
 from jaxrl.rl.transfer import Hold, Transfer, layout, transfer_of
 from jaxrl.runner.plan.budget import Budget
-from jaxrl.runner.plan.init_from import InitFrom, Origin, flattened, read_origins
+from jaxrl.runner.plan.init_from import InitFrom, Origin, flattened, read_origins, run_directory
 from jaxrl.runner.plan.sweep import RunSpec, Sweep
 from jaxrl.storage import first_weights
 from jaxrl.storage.first_weights import FirstWeights
@@ -61,15 +61,18 @@ class WarmStart:
         )
 
 
+@dataclasses.dataclass(frozen=True)
 class _Recorded(InitFrom):
-    """The source that a stored run names. It is read only for new seeds."""
+    """The source that a stored run names. It is read only for what the run has no copy of."""
+
+    record: Mapping[str, Any] = dataclasses.field(kw_only=True)
 
 
 def recorded(config: Mapping[str, Any]) -> InitFrom | None:
     """The `init_from` that continues a stored run."""
     if not (record := config.get(_SECTION)):
         return None
-    return _Recorded(record["source"] or first_weights.FOLDER, runs=record["runs"])
+    return _Recorded(record["source"] or first_weights.FOLDER, runs=record["runs"], record=record)
 
 
 def prepared(algorithm: Algorithm, init_from: Any) -> Algorithm:
@@ -96,8 +99,8 @@ def planned(
         return None
     request = init_from if isinstance(init_from, InitFrom) else InitFrom(init_from)
     folder = None if workdir is None else Path(workdir).expanduser().resolve()
-    if before and folder:
-        start = _continued(request, sweep, folder, before)
+    if folder and (record := before or getattr(request, "record", None)):
+        start = _continued(request, sweep, folder, record, has_started=bool(stored))
     else:
         _check_apart(request, folder)
         start = _begun(request, sweep, budget)
@@ -141,7 +144,7 @@ def _begun(request: InitFrom, sweep: Sweep, budget: Budget) -> WarmStart:
 
 
 def _continued(
-    request: InitFrom, sweep: Sweep, workdir: Path, before: Mapping[str, Any]
+    request: InitFrom, sweep: Sweep, workdir: Path, before: Mapping[str, Any], *, has_started: bool
 ) -> WarmStart:
     entries = {
         seed: before["seeds"][str(seed)] for seed in sweep.seeds if str(seed) in before["seeds"]
@@ -157,24 +160,23 @@ def _continued(
     is_recorded, path = isinstance(request, _Recorded), request.path
     is_same_place = path is not None and str(path) == before["source"]
     is_gone = not (path and path.exists()) if is_same_place else is_recorded
-    adds_seeds = len(entries) < len(sweep.seeds)
-    if adds_seeds and is_gone:
+    needs_source = len(entries if has_started else weights) < len(sweep.seeds)
+    if needs_source and is_gone:
         raise StorageError(
             f"More seeds need the weights that {workdir} began from, and "
             f"{before['source'] or 'the object that held them'} is gone. Give them as init_from."
         )
-    if adds_seeds or not (is_recorded or is_gone):
+    if needs_source or not (is_recorded or is_gone):
         _check_apart(request, workdir)
         origins = _read(request, sweep)
         changed = [x for x in entries if origins[x].weights.sha256 != entries[x]["sha256"]]
         went_on = all((origins[x].steps or 0) > (entries[x]["steps"] or math.inf) for x in changed)
-        if changed and (adds_seeds or not (is_same_place and went_on)):
-            remedy = (
-                "More seeds need the same" if adds_seeds else "To continue it, give only --workdir"
-            )
+        if changed and (needs_source or not (is_same_place and went_on)):
+            remedy = "Give only --workdir to continue it"
             raise ConfigError(
                 f"Seed {changed[0]} of {workdir} began from other weights than {request.name} has "
-                f"for it. {remedy}. Otherwise use another workdir."
+                f"for it. {'Add seeds from those' if needs_source else remedy}, or use another "
+                "workdir."
             )
         if changed:
             warning_log.show(f"{path} has been trained further. This run keeps its first weights.")
@@ -212,8 +214,10 @@ def _check_apart(request: InitFrom, workdir: Path | None) -> None:
     if workdir is None or (path := request.path) is None:
         return
     # A policy file may lie in a run directory, which must stay as it is too.
-    runs = (x for x in (path, *path.parents[:3]) if (x / CONFIG_FILE).exists())
-    owner = next((x for x in runs if (x / "summary.json").exists()), path)
+    folder = path.parent if path.is_file() else path
+    owner = (
+        run if ((run := run_directory(folder)) / CONFIG_FILE).exists() and run != folder else path
+    )
     if workdir.is_relative_to(owner):
         raise ConfigError(
             f"The workdir must lie outside {owner}, which the run starts from. To train that run "
