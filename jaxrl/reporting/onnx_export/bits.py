@@ -18,8 +18,8 @@ _POWERS = 2 ** np.arange(32, dtype=np.uint32)
 _SCALES = np.ldexp(np.float32(1), np.arange(-126, 128))
 _EXPONENT, _SIGN, _NAN = np.uint32(2**23), np.uint32(2**31), np.uint32(0x7FC00000)
 # Philox-4x32-10 (Salmon et al., 2011).
-_PHILOX_MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
-_PHILOX_INCREMENTS = np.uint32([0x9E3779B9, 0xBB67AE85])
+_PHILOX_MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
+_PHILOX_INCREMENTS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 _PHILOX_KEYS = ("key<phx>", "key<phx4>")
 
 
@@ -57,7 +57,7 @@ def _bits_of_float(x: jax.Array) -> jax.Array:
 def _float_of_bits(bits: jax.Array) -> jax.Array:
     exponent = lax.rem(bits, _SIGN) // _EXPONENT
     fraction = lax.rem(bits, _EXPONENT).astype(jnp.float32) / 2.0**23
-    scale = take(np.float32([_SCALES[0], *_SCALES, np.inf]), exponent)
+    scale = take(np.array([_SCALES[0], *_SCALES, np.inf], np.float32), exponent)
     size = jnp.where(exponent > 0, fraction + 1, fraction) * scale
     size = jnp.where((exponent == 255) & (fraction > 0), np.nan, size)
     return size * jnp.where(bits < _SIGN, 1, -1)
