@@ -11,7 +11,7 @@ from absl import flags
 
 import jaxrl
 from jaxrl.core import ConfigError
-from jaxrl.core.family import EvalRequest, Scores
+from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
 from jaxrl.experiments.cli import compilation_cache, saved_runs
 from jaxrl.reporting import groups, tables
@@ -57,6 +57,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         if run.status in _SCORED:
             policy = saved_runs.policy_of(result, run.run, values)
             request = dataclasses.replace(request, episodes=episodes)
+            if result.is_best:
+                problem = family_of(problem).unseen(problem, request.options)
             scored = method.score_saved(policy, problem, request)
             heading = scored.heading.replace("final", "best") if result.is_best else scored.heading
         runs.append(_reviewed(played, run, scored, values))

@@ -1,9 +1,14 @@
 """What runs leave for use, as records that `archive` can store."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
 
 from jaxrl.core import Policy, Record
+
+_Kept = TypeVar("_Kept", bound=Record)
 
 
 class Snapshots(Record):
@@ -24,3 +29,9 @@ class Outcomes(Record):
 
     last: dict[int, Outcome] = dataclasses.field(default_factory=dict)
     best: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+
+
+def on_host(record: _Kept) -> _Kept:
+    """A copy that outlives a training state, and takes none of an accelerator's memory."""
+    copy: _Kept = jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, record)
+    return copy

@@ -11,6 +11,7 @@ import jaxrl
 from jaxrl.core import hardware
 from jaxrl.runner.run.callback import STOP
 from tests.helpers import assert_trees_equal, saved_arrays
+from tests.runner.test_devices import finish, start_pair
 from tests.runner.watched import PROBLEM, Noisy, NoisyOnHost, rows_of, train
 from tests.storage.test_integrity import Talk, exported
 from tests.toys import Walk
@@ -132,6 +133,27 @@ def test_without_a_directory_the_error_carries_the_runs():
     with pytest.raises(SystemExit) as caught:
         train(None, 8, callback=lambda row: row["iteration"] == 4 and sys.exit())
     assert_trees_equal(caught.value.jaxrl_result.policy(1), train(None, 4).policy(1))
+
+
+def stop_the_last(row):
+    print("row", row["run"], row["iteration"])
+    return STOP if (row["run"], row["iteration"]) == (3, 2) else None
+
+
+@pytest.mark.slow
+def test_each_of_two_processes_calls_back_for_its_own_runs(tmp_path):
+    flags = (
+        f"--algo={Noisy.__module__}:Noisy --env=tests.toys:Nothing --num_seeds=4 --iterations=4 "
+        f"--eval_every=2 --runs_at_once=2 --keep_best --callback={__name__}:stop_the_last"
+    )
+    outputs = finish(*start_pair(flags, tmp_path))
+    alone = train(None, 4, seeds=range(4), keep_best=True, callback=stop_the_last)
+    for (printed, _), own in zip(outputs, [(0, 1), (2, 3)], strict=True):
+        expected = [f"row {x['run']} {x['iteration']}" for x in alone.metrics if x["run"] in own]
+        assert [line for line in printed.splitlines() if line.startswith("row")] == expected
+    result = jaxrl.load_result(tmp_path)
+    assert result.runs == alone.runs and result.runs[3].status == "stopped"
+    assert_trees_equal(result.policy(3, best=True), alone.policy(3, best=True))
 
 
 async def _waits(row):

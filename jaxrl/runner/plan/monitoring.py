@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxrl.core import ConfigError, checked
-from jaxrl.runner.plan.sweep import Sweep
+from jaxrl.core import ConfigError, checked, describe
+from jaxrl.core.family import family_of
+from jaxrl.runner.plan.sweep import RunSpec, Sweep
 from jaxrl.storage.progress import Row
 from jaxrl.storage.weights_and_biases import MAX_RUNS, WandbLog
 
@@ -38,6 +39,8 @@ class Monitoring:
                 "This sweep began without keep_best, so its earlier policies are gone. Leave "
                 "keep_best out, or use another workdir."
             )
+        for spec in sweep.variants() if keeps_best else ():
+            unseen_problem(spec)
         if self.wandb and len(sweep.specs) > MAX_RUNS:
             raise ConfigError(
                 f"This sweep has {len(sweep.specs):,} runs, and wandb takes at most {MAX_RUNS}. "
@@ -46,6 +49,12 @@ class Monitoring:
         if self.wandb and jax.process_index() == 0:
             WandbLog.log_in()
         return {"keep_best": True} if keeps_best else {}
+
+
+def unseen_problem(spec: RunSpec) -> Any:
+    """That on which a run's best policy is scored. Raises `ConfigError` if there is none."""
+    problem = spec.problem.problem
+    return family_of(problem).unseen(problem, describe(spec.algorithm))
 
 
 def _check_callback(callback: Any) -> None:

@@ -8,26 +8,34 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import warning_log
+from jaxrl.core import Policy, warning_log
 from jaxrl.core.metrics import Tallies, is_faulty, to_numbers
+from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.host_program import HostProgram
-from jaxrl.runner.compile.program import PATIENCE, Program, RunState, select_run
+from jaxrl.runner.compile.program import PATIENCE, Program, RunState, evaluate_run, select_run
 from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.storage.dashboard import metrics_of
-from jaxrl.storage.outcomes import Outcome, Outcomes
+from jaxrl.storage.outcomes import Outcome, Outcomes, on_host
 from jaxrl.storage.progress import Progress, Row
 
 # Short enough for the progress bar and Ctrl-C, long enough to hide the cost of a call.
 _CHUNK_SECONDS = 1.0
 # Orthogonal initialisers block XLA's thread pool: see `Program.blocks_thread_pool`.
 _initializing = threading.Lock()
+# Batches train in threads, and tracing is not thread-safe.
+_tracing = threading.Lock()
 
 
 class BatchTrainer:
-    """Holds a batch's state on the device, and keeps its `progress` up to date."""
+    """Holds a batch's state on the device, and keeps its `progress` up to date.
+
+    Attributes:
+      kept: The policies that the state no longer holds: those of stopped runs, and the best ones.
+    """
 
     def __init__(
         self,
@@ -48,7 +56,7 @@ class BatchTrainer:
         self.run_state: RunState = run_state
         self._steps_per_iteration, self._chunk = steps_per_iteration, 1
         self._evaluated: dict[int, Any] = {}
-        self._kept = _on_host(kept or Outcomes())
+        self.kept = on_host(kept or Outcomes())
         self._warned: set[str] = set()
 
     def advance(self, limit: int) -> None:
@@ -69,40 +77,15 @@ class BatchTrainer:
         scores = self._evaluation()[0] if evaluates else {}
         stats = jax.device_get(self.run_state.replace(state=None))
         rows = []
-        for index, spec in self._alive():
+        for index, spec in self.alive():
             own_scores, own_stats = select_run((scores, stats), index)
             rows.append(self._labels(spec) | self._metrics(spec, own_scores, own_stats, is_last))
         self.progress.rows += rows
         cleared = jax.device_put(jax.tree.map(np.zeros_like, stats.tallies), self._program.device)
         self.run_state = self.run_state.replace(tallies=cleared)
-        if len(self._alive()) < len(rows):
+        if len(self.alive()) < len(rows):
             self._inputs, self.run_state = self._without_ended((self._inputs, self.run_state))
         return rows
-
-    def keep_best(self) -> None:
-        """Keeps the policy of each run whose evaluation at this logging point is its best yet."""
-        algorithm, improved = self.batch.algorithm, {}
-        metric, sign = algorithm.score_metric, -1 if algorithm.minimizes_score else 1
-        for index, spec in self._alive():
-            scores = select_run(self._evaluation()[0], index)
-            score, best = to_numbers(scores).get(metric), self.progress.best.get(str(spec.run))
-            if metric not in scores:
-                text = f"No best policy was kept, because evaluating gave no {metric}."
-                self.progress.warn(spec.run, "keep_best", text)
-            elif score is None or _faulty(scores):
-                continue
-            elif best is None or sign * score > sign * best["logged"]:
-                improved[index] = score
-        for index, outcome in self._outcomes(improved, fresh=True).items():
-            run, scores = self.batch.specs[index].run, self._fresh_scores(index)
-            self._kept.best[run] = _on_host(outcome)
-            self.progress.best[str(run)] = {
-                "iteration": self.progress.iteration,
-                "logged": improved[index],
-                "scores": _storable(
-                    to_numbers(scores) | ({metric: math.nan} if _faulty(scores) else {})
-                ),
-            }
 
     def stop(self, rows: Collection[Row]) -> None:
         """Ends the runs of these rows, which were just logged. The others go on unchanged.
@@ -110,46 +93,72 @@ class BatchTrainer:
         Their final scores come from fresh episodes, since the logged ones decided the stop.
         """
         by_run, iteration = {row["run"]: row for row in rows}, self.progress.iteration
-        stopping = [index for index, spec in self._alive() if spec.run in by_run]
-        for index, outcome in self._outcomes(stopping, fresh=True).items():
-            spec, scores = self.batch.specs[index], self._fresh_scores(index)
+        stopping = [index for index, spec in self.alive() if spec.run in by_run]
+        for index, policy in self.policies(stopping).items():
+            spec, (scores, snapshots) = self.batch.specs[index], self.fresh_evaluation(index)
             trained = {k: x for k, x in metrics_of(by_run[spec.run]).items() if k not in scores}
             final = trained | to_numbers(scores)
-            error = _nonfinite(_faulty(scores))
+            error = _nonfinite(faulty_names(scores))
             if error := error or (spec.algorithm.failure(final) if iteration else None):
                 self._fail(spec, iteration, error)
             else:
-                self._kept.last[spec.run] = _on_host(outcome)
+                self.kept.last[spec.run] = on_host(Outcome(policy=policy, snapshots=snapshots))
                 self.progress.stops[str(spec.run)] = {"iteration": iteration, "final": final}
         if stopping:
             self._inputs, self.run_state = self._without_ended((self._inputs, self.run_state))
 
     def outcomes(self) -> Outcomes:
         """The last policy of each run that has not diverged, and the best ones."""
-        current = self._outcomes([index for index, _ in self._alive()])
-        last = self._kept.last | {self.batch.specs[index].run: x for index, x in current.items()}
-        return Outcomes(last=dict(sorted(last.items())), best=dict(sorted(self._kept.best.items())))
+        last = dict(self.kept.last)
+        for index, policy in self.policies([index for index, _ in self.alive()]).items():
+            last[self.batch.specs[index].run] = Outcome(policy=policy, snapshots=self._shown(index))
+        return Outcomes(last=dict(sorted(last.items())), best=dict(sorted(self.kept.best.items())))
 
     def samples(self) -> list[Row]:
         """What the latest evaluation shows for people to read, if anything."""
         return [
             self._labels(spec) | sample
-            for index, spec in (self._alive() if self._program.has_snapshots else ())
-            for sample in spec.algorithm.samples(
-                self.batch.problem.problem, select_run(self._evaluation()[1], index)
-            )
+            for index, spec in (self.alive() if self._program.has_snapshots else ())
+            for sample in spec.algorithm.samples(self.batch.problem.problem, self._shown(index))
         ]
 
-    def _outcomes(self, indices: Collection[int], *, fresh: bool = False) -> dict[int, Outcome]:
-        """By the runs' places in the batch."""
+    def alive(self) -> list[tuple[int, RunSpec]]:
+        """The runs that have not ended, with their places in the batch."""
+        ended = self.progress.ended_runs
+        return [(i, spec) for i, spec in enumerate(self.batch.specs) if spec.run not in ended]
+
+    def policies(self, indices: Collection[int]) -> dict[int, Policy]:
+        """The current ones, by the runs' places."""
         if not indices:
             return {}
-        policies = self._program.policies(self._inputs[0], self.run_state.state, list(indices))
-        arrays = self._evaluation(fresh=fresh)[1] if self._program.has_snapshots else None
-        return {
-            index: Outcome(policy=policy, snapshots=select_run(arrays, index))
-            for index, policy in zip(indices, policies, strict=True)
-        }
+        found = self._program.policies(self._inputs[0], self.run_state.state, list(indices))
+        return dict(zip(indices, found, strict=True))
+
+    def scores(self, index: int) -> Tallies:
+        """Those that a run logs at this iteration."""
+        scores: Tallies = select_run(self._evaluation()[0], index)
+        return scores
+
+    def fresh_evaluation(
+        self, index: int, problem: StaticProblem | None = None
+    ) -> tuple[Tallies, Any]:
+        """A run's scores and snapshots under a key that no row has, perhaps on another problem."""
+        # The counter only selects the key, and no iteration is negative.
+        counter = ~self.progress.iteration
+        spec, state = self.batch.specs[index], self.run_state.state
+        if problem is None:
+            found = select_run(self._evaluation(counter), index)
+        elif self.batch.is_compiled:
+            with _tracing:
+                found = _evaluate_one(problem, (*self._inputs, state), index, np.int32(counter))
+        else:
+            seed: Any = np.uint32(spec.seed)
+            found = evaluate_run(problem, spec.algorithm, seed, state, jnp.int32(counter))
+        scores, snapshots = jax.device_get(found)
+        return scores, snapshots if self._program.has_snapshots else None
+
+    def _shown(self, index: int) -> Any:
+        return select_run(self._evaluation()[1], index) if self._program.has_snapshots else None
 
     def _labels(self, spec: RunSpec) -> Row:
         iteration = self.progress.iteration
@@ -167,28 +176,19 @@ class BatchTrainer:
             self._fail(spec, int(stats.diverged_at) or iteration, error)
         elif iteration:
             self._warn(spec, numbers | trained)
-        return _storable(trained if error else numbers | trained)
+        logged = trained if error else numbers | trained
+        return {name: x if math.isfinite(x) else None for name, x in logged.items()}
 
-    def _evaluation(self, *, fresh: bool = False) -> Any:
-        """The scores and the snapshots. A fresh one has episodes that no logged row has."""
-        # The counter only selects the random key, and no iteration is negative.
-        counter = ~self.progress.iteration if fresh else self.progress.iteration
+    def _evaluation(self, counter: int | None = None) -> Any:
+        counter = self.progress.iteration if counter is None else counter
         if counter not in self._evaluated:
             outcome = self._program.evaluate(*self._inputs, self.run_state.state, np.int32(counter))
             self._evaluated[counter] = jax.device_get(outcome)
         return self._evaluated[counter]
 
-    def _fresh_scores(self, index: int) -> Tallies:
-        scores: Tallies = select_run(self._evaluation(fresh=True)[0], index)
-        return scores
-
-    def _alive(self) -> list[tuple[int, RunSpec]]:
-        ended = self.progress.ended_runs
-        return [(i, spec) for i, spec in enumerate(self.batch.specs) if spec.run not in ended]
-
     def _without_ended(self, tree: Any) -> Any:
         """Puts a live run in the place of ended ones, whose endless resets might slow it."""
-        alive = [index for index, _ in self._alive()]
+        alive = [index for index, _ in self.alive()]
         if not alive or not self.progress.ended_runs:
             return tree
         for index in sorted(set(range(self.batch.width)).difference(alive)):
@@ -215,13 +215,14 @@ def _divergence(scores: Tallies, stats: RunState, iteration: int, is_last: bool)
     patience = min(PATIENCE, iteration) if is_last else PATIENCE
     causes = [name for name, streak in stats.streaks.items() if streak >= patience]
     if is_last:  # A final score of episodes that were mostly cut short is no score.
-        broken = _faulty(scores)
+        broken = faulty_names(scores)
     else:
         broken = [name for name, value in to_numbers(scores).items() if not math.isfinite(value)]
     return _nonfinite(causes or broken)
 
 
-def _faulty(scores: Tallies) -> list[str]:
+def faulty_names(scores: Tallies) -> list[str]:
+    """The scores that are not finite, and the counts of attempts that mostly went wrong."""
     return [name for name, tally in scores.items() if is_faulty(tally)]
 
 
@@ -229,13 +230,10 @@ def _nonfinite(names: list[str]) -> str | None:
     return f"NaN or infinite values persist ({', '.join(names)})." if names else None
 
 
-def _storable(numbers: dict[str, float]) -> dict[str, Any]:
-    return {name: x if math.isfinite(x) else None for name, x in numbers.items()}
-
-
-def _on_host(tree: Any) -> Any:
-    """A copy that outlives the state, and takes none of an accelerator's memory."""
-    return jax.tree.map(lambda x: np.array(x) if isinstance(x, jax.Array) else x, tree)
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate_one(problem: StaticProblem, runs: Any, index: int, counter: Any) -> Any:
+    algorithm, seed, state = jax.tree.map(lambda x: x[index], runs)
+    return evaluate_run(problem, algorithm, seed, state, counter)
 
 
 # In place, because a replay buffer may take most of the memory.

@@ -16,6 +16,7 @@ from jaxrl.runner.interrupts import deferred_interrupts
 from jaxrl.runner.plan.monitoring import Callback
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.run.batch_trainer import BatchTrainer
+from jaxrl.runner.run.best import BestKeeper
 from jaxrl.runner.run.callback import CallbackCaller
 from jaxrl.runner.run.clock import SharedClock
 from jaxrl.runner.run.forecast import Forecast
@@ -48,6 +49,7 @@ class Loop:
         self._callback = CallbackCaller(callback, self._stop)
         self._own = [workload.jobs[i] for i, x in workload.owners.items() if x == group.index]
         self._forecast = Forecast(self._own)
+        self._best = BestKeeper(self._own) if workload.config.get("keep_best") else None
 
     def run(self) -> None:
         """Returns once the jobs of all processes are finished."""
@@ -167,8 +169,8 @@ class Loop:
         samples = trainer.samples() if evaluates else []
         job.progress.samples += samples
         self._store.append(rows, samples)
-        if evaluates and self._workload.config.get("keep_best"):
-            trainer.keep_best()
+        if evaluates and self._best:
+            self._best.update(trainer)
         if (stopping := self._callback.runs_to_stop(rows, job.batch.specs)) and not is_last:
             trainer.stop([row for row in rows if row["run"] in stopping])
             for row in (x for x in rows if str(x["run"]) in job.progress.stops):
