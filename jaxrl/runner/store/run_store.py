@@ -52,7 +52,8 @@ class RunStore:
                 self._logs.artifacts.set_aside(job.progress.failed_runs)
         if wandb and group.is_leader:
             configs = {x.run: _config_of(x) for job in self._jobs for x in job.batch.specs}
-            path, fresh = self._logs and self._logs.path, not (history and history.config)
+            path = self._logs.path if self._logs else None
+            fresh = not (history and history.config)
             self._dashboards.append(WandbLog(wandb, configs, path, fresh))
         self._rewrite_logs()
         group.gather("written")
