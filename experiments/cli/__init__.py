@@ -20,7 +20,7 @@ from jaxrl.runner.compile import disk_cache
 # Each is a module here, with `USAGE`, `define_flags(values)` and `run(values, arguments)`.
 COMMANDS = {
     "train": "Train a sweep, or continue one.",
-    "report": "Write a page, figures or spreadsheets on run directories.",
+    "report": "Write a page, figures, tables or spreadsheets on run directories.",
     "eval": "Score saved policies again.",
     "play": "Render a video of a saved policy.",
     "export": "Write a saved policy as ONNX or StableHLO, to run without jaxrl.",

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,17 @@ class Changes:
 
     @classmethod
     def of(
-        cls, values: flags.FlagValues, algorithm: Algorithm, task: Any, pixels: Config | None
+        cls,
+        values: flags.FlagValues,
+        settings: Sequence[str],
+        algorithm: Algorithm,
+        task: Any,
+        pixels: Config | None,
     ) -> "Changes":
-        """With both a file and `--sweep`, each configuration takes every combination."""
+        """`settings` are values of `--set`. A file's configurations take each of `--sweep`."""
         types, is_open = tasks.option_types(task, pixels)
         task_flags = types, is_open, vars(algorithm)
-        task_options, assignments = parsing.parse_task_flags("set", values.set or [], *task_flags)
+        task_options, assignments = parsing.parse_task_flags("set", settings, *task_flags)
         task_grid, swept = parsing.parse_task_flags("sweep", values.sweep or [], *task_flags)
         options = parsing.parse_settings(algorithm, assignments)
         grid = parsing.parse_sweep(algorithm, swept)

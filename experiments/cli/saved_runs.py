@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,20 +10,14 @@ from absl import flags
 import jaxrl
 from jaxrl import envs
 from jaxrl.core import Algorithm, ConfigError, user_code
-from jaxrl.core.behaviour import comparison, fingerprints
-from jaxrl.core.behaviour.comparison import SECTION
-from jaxrl.core.behaviour.fingerprints import without_addresses
-from jaxrl.core.differences import differences
 from jaxrl.core.family import family_of
-from jaxrl.core.problem import MADE_WITH, TASK_PREFIX, as_stored, task_options
+from jaxrl.core.problem import task_options
 from jaxrl.core.record import find_type
 from jaxrl.envs import adapters, registry
-from jaxrl.envs.factory import call_factory
-from jaxrl.envs.tasks.catalog import mujoco_names
 from jaxrl.experiments.cli.parsing import as_tuples, parse_task_flags
-from jaxrl.experiments.cli.stored_options import names_code, shown
+from jaxrl.experiments.cli.stored_task import recorded_options
 from jaxrl.experiments.cli.tasks import find_task, option_types
-from jaxrl.storage import migrations
+from jaxrl.storage.task_changes import task_changes
 
 _logger = logging.getLogger("jaxrl")
 
@@ -78,14 +71,10 @@ class RunTasks:
         for name, refusal in self._code_options.items():
             if options.get(name) and name not in self._changes:
                 raise ConfigError(refusal.format(options[name]))
-        for name, value in options.items():
-            if names_code(value) and name not in self._changes:
-                flag = shlex.quote(f"--set={TASK_PREFIX}{name}={shown(name, value)}")
-                raise ConfigError(f"This run's task used your own code. To run it, add {flag}.")
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
             if self._is_compared and (
-                changes := self._differences(task, task_options(run.overrides))
+                changes := task_changes(self._config, task, task_options(run.overrides))
             ):
                 text = "The task is not what the run trained on: " + "; ".join(changes) + "."
                 if self._must_match:
@@ -93,53 +82,12 @@ class RunTasks:
                 _logger.warning(text)
         return self._made[repr(options)]
 
-    def _differences(self, task: Any, swept: dict[str, Any]) -> list[str]:
-        current = without_addresses(as_stored(task.describe()))
-        recorded = without_addresses(migrations.completed_task(self._config["env"], current))
-        found = differences(("env",), recorded, {name: current.get(name) for name in recorded})
-        if not swept and (settings := list(map(str, found))):
-            return settings
-        if SECTION not in self._config:
-            return []
-        now = {SECTION: {"tasks": [fingerprints.of_task(task, swept)]}}
-        return comparison.changes(self._config, now, only="task")
-
     def _parse_changes(self, assignments: Sequence[str]) -> dict[str, Any]:
         types, is_open = option_types(self._task, self._options.get("pixels"))
         changes, others = parse_task_flags("set", assignments, types, is_open, taken=())
         if others:
             raise ConfigError(f"--set={others[0]} is no option of the task: those begin with env.")
         return changes
-
-
-def recorded_options(
-    task: Any, config: dict[str, Any], is_kept: bool
-) -> tuple[Any, dict[str, Any]]:
-    """What a task makes, and the run's options for that. `is_kept`: no flag changes the task."""
-    recorded, behaviour = config["env"], config.get(SECTION)
-    arguments = {name: as_tuples(x) for name, x in recorded.get(MADE_WITH, {}).items()}
-    made, left = call_factory(task, arguments)
-    options = {name: x for name, x in arguments.items() if name not in left}
-    is_same = isinstance(made, str) and made == recorded["name"]
-    if isinstance(made, envs.MujocoTask) or made in mujoco_names():
-        options["physics"] = recorded.get("physics", "auto")
-        options |= {"pixels": envs.Pixels(**recorded["pixels"])} if "pixels" in recorded else {}
-        if is_same or getattr(made, "name", None) == recorded["name"]:
-            options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
-    elif behaviour and made is not task:
-        wrapped = behaviour["tasks"][0].get("wraps", {}).values()
-        if len(engines := {x["physics"] for x in wrapped if "physics" in x}) == 1:
-            options["physics"] = engines.pop()
-    if is_kept and _is_its_model(made, recorded["name"]):
-        options |= migrations.physics_options(config)
-    return made, options | (recorded.get("options", {}) if is_same else {})
-
-
-def _is_its_model(made: Any, name: str) -> bool:
-    """Whether this is the run's own task, and one that jaxrl simulates or adapts."""
-    if isinstance(made, str | envs.MujocoTask):
-        return getattr(made, "name", made) == name
-    return adapters.library_of(made) is not None
 
 
 def load_run(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> jaxrl.Result:

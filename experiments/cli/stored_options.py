@@ -13,8 +13,9 @@ from typing import Any, Literal
 from jaxrl.core import Config, ConfigError, checked, describe, user_code
 from jaxrl.core.behaviour.hashing import is_a_credential
 from jaxrl.core.config import plain
-from jaxrl.core.problem import as_stored
+from jaxrl.core.problem import TASK_PREFIX, as_stored
 from jaxrl.core.record import find_type, type_name
+from jaxrl.experiments.cli.parsing import as_tuples, parse_value
 
 _DATA = (bool, int, float, str, tuple, list, dict, type(None))
 
@@ -46,18 +47,20 @@ class Rebuilder:
     """It notes the flags that the command lacks, so that one message can list them all.
 
     Attributes:
-      given: The texts that flags give, by the name of their option.
+      given: The name that a flag has and the text that it gives, by the full name of its option.
       knows_classes: Whether the command names an algorithm, whose file defines the user's classes.
       has_functions: Whether the run's algorithm held any code of the user's.
       takes_credentials: Whether those in the user's code will do.
       objects: The options that held a Python object, for which a flag's address is to be loaded.
+      used: The names of the flags whose texts have been taken.
     """
 
-    given: Mapping[str, str]
+    given: Mapping[str, tuple[str, str]]
     knows_classes: bool
     has_functions: bool
     takes_credentials: bool
     objects: set[str] = dataclasses.field(default_factory=set)
+    used: set[str] = dataclasses.field(default_factory=set)
     missing: list[str] = dataclasses.field(default_factory=list)
 
     def ask_for(self, flag: str) -> None:
@@ -69,6 +72,8 @@ class Rebuilder:
         """None if anything is missing. `own` is what the user's code has in its place."""
         kind = self._class(recorded["type"], own)
         if kind is None:
+            for name in (name for name in recorded if is_a_credential(name, recorded[name])):
+                self._supplied(prefix + name, recorded[name], None)
             return self.ask_for("--algo=FILE.py:name")
         hints, fields = typing.get_type_hints(kind), {x.name for x in dataclasses.fields(kind)}
         own_options = {x: plain(vars(own)[x]) for x in fields} if type(own) is kind else {}
@@ -97,6 +102,20 @@ class Rebuilder:
             return self.config(recorded, own, f"{name}.")
         return {key: self.value(name, item) for key, item in recorded.items()}
 
+    def task_options(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Keywords of `envs.make`, less any that are missing or left to the user's code."""
+        options = {}
+        for name, value in recorded.items():
+            path = TASK_PREFIX + name
+            if not is_withheld(name, value):
+                options[name] = as_tuples(value)
+            elif path in self.given or not (
+                self.takes_credentials and is_a_credential(name, value)
+            ):
+                given = self._supplied(path, value, None)
+                options |= {} if given is None else {name: given}
+        return options
+
     def needs_flag(self, name: str, recorded: Any, annotation: Any) -> bool:
         """Whether an option's recorded value is code or a credential."""
         if isinstance(recorded, dict) and "type" in recorded:
@@ -116,15 +135,17 @@ class Rebuilder:
 
     def _supplied(self, name: str, recorded: Any, own: Any) -> Any:
         if name in self.given:
-            text = self.given[name]
-            is_several = isinstance(recorded, list)
-            return tuple(text.split(",")) if is_several else self.loaded(name, text)
+            typed, text = self.given[name]
+            self.used.add(typed)
+            kind = tuple[str, ...] if isinstance(recorded, list | tuple) else str
+            return self.loaded(name, parse_value(name, text, kind))
         if is_a_credential(name, recorded):
             if own and self.takes_credentials:
                 return own
         elif own is not None and (names_code(own) or _is_kept(own, recorded)):
             return own
-        return self.ask_for(f"--set={name}={shown(name, recorded)}")
+        flag = "--reward" if name == f"{TASK_PREFIX}reward_function" else f"--set={name}"
+        return self.ask_for(f"{flag}={shown(name, recorded)}")
 
     def _class(self, name: str, own: Any) -> type[Config] | None:
         if isinstance(own, Config) and type_name(type(own)) == name:

@@ -14,8 +14,8 @@ from jaxrl.experiments.cli import (
     compilation_cache,
     init_from,
     monitoring,
-    new_sweep,
-    stored_sweep,
+    new_experiment,
+    stored_experiment,
 )
 from jaxrl.runner.console import Console
 from jaxrl.storage import removal
@@ -76,7 +76,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     result = jaxrl.train(
         **monitoring.arguments(values) | vars(_experiment(values)),
         workdir=values.workdir,
-        max_memory_gb=new_sweep.number(values, "max_memory_gb", float),
+        max_memory_gb=new_experiment.number(values, "max_memory_gb", float),
         tensorboard=values.tensorboard,
         progress=values.progress,
         distributed=distributed,
@@ -87,23 +87,23 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         _print_scores(result)
 
 
-def _experiment(values: flags.FlagValues) -> new_sweep.Experiment:
+def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     """From the flags if they name the algorithm and the task, and else from a run directory."""
     names = values.algo, values.env
     # A run of the user's own algorithm on their own task cannot continue without both names.
     if all(names) and (values.overwrite or not all(map(user_code.is_address, names))):
-        return new_sweep.from_flags(values)
+        return new_experiment.from_flags(values)
     workdir, source = Path(values.workdir).expanduser(), init_from.chosen(values)
     origin = _run_directory_of(source.path) if source and source.path else None
     folder = removal.config_folder(workdir)
     if not (origin and values.overwrite) and (stored := RunDirectory(folder).stored_config()):
         _announce(folder, values)
-        return stored_sweep.from_config(stored, values)
+        return stored_experiment.from_config(stored, values)
     if all(names):
-        return new_sweep.from_flags(values)
+        return new_experiment.from_flags(values)
     if source and origin:
         _announce(origin, values)
-        return stored_sweep.from_source(source, origin, values)
+        return stored_experiment.from_source(source, origin, values)
     reason = f"{source.name} is no run directory" if source else f"{workdir} holds no run"
     raise ConfigError(
         f"--{'env' if values.algo else 'algo'} is required, since {reason} to take it from. "

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jaxrl.experiments import cli
-from jaxrl.experiments.cli import new_sweep
+from jaxrl.experiments.cli import new_experiment
 from jaxrl.runner import training
 from tests.promises import stored
 from tests.promises.test_stored_runs import ARCHIVES, CONTINUING, REMEDIES, assert_close
@@ -42,7 +42,7 @@ def planned(command):
 def test_the_directory_alone_plans_what_its_whole_command_does(name, expected, capsys):
     whole = [*expected["continuation"], *REMEDIES.get(name, ())]
     alone, config = ["train", *expected["continuation"][-3:]], planned(whole)
-    with mock.patch.object(new_sweep, "preset", side_effect=AssertionError):
+    with mock.patch.object(new_experiment, "preset", side_effect=AssertionError):
         if own := [x for x in whole if "user_code:" in x]:
             assert planned(alone) is None
             asked = shlex.split(capsys.readouterr().err.partition(" Add ")[2])

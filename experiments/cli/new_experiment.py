@@ -1,4 +1,4 @@
-"""The sweep that a whole command describes, starting from a preset."""
+"""The experiment that a whole command describes, starting from a preset."""
 
 import contextlib
 import dataclasses
@@ -41,7 +41,7 @@ def from_flags(values: flags.FlagValues) -> Experiment:
         raise ConfigError("--reward scores replies to your own prompts, so it needs --data.")
     task = tasks.find_task(values.env)
     base = _starting_point(task, values)
-    changes = Changes.of(values, base.algorithm, task, base.pixels)
+    changes = Changes.of(values, values.set or [], base.algorithm, task, base.pixels)
     algorithm, first = with_settings(base.algorithm, changes.options, changes.sweep)
     seeds = seeds_of(values)
     steps, iterations = number(values, "steps"), number(values, "iterations")
