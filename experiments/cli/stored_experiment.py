@@ -1,7 +1,6 @@
 """The experiment that a `config.json` records, as the flags beside it extend or change it."""
 
 import copy
-import dataclasses
 import functools
 import operator
 from collections.abc import Container, Mapping
@@ -87,7 +86,7 @@ def from_config(
         iterations=iterations,
         eval_every=config.get("eval_every") if period is None and has_same_unit else period,
         runs_at_once=config.get("runs_at_once") if width is None else width,
-        init_from=init_from.chosen(values) or _recorded_source(config, values),
+        init_from=init_from.chosen(values) or warm_start.recorded(config),
         keep_best=values.keep_best if values["keep_best"].present else "keep_best" in config,
     )
 
@@ -108,15 +107,6 @@ def from_source(source: InitFrom, workdir: Path, values: flags.FlagValues) -> Ex
     for name in ("eval_every", "runs_at_once", "keep_best"):
         stored.pop(name, None)
     return from_config(stored | {"sweep": {}, "seeds": seeds}, values, fixed=overrides)
-
-
-def _recorded_source(config: dict[str, Any], values: flags.FlagValues) -> InitFrom | None:
-    if not (source := warm_start.recorded(config)):
-        return None
-    record = config["init_from"]
-    if values.overwrite and not record["source"]:
-        raise ConfigError("This run began from weights in memory. To start again, add --init_from.")
-    return dataclasses.replace(source, critic_warmup_steps=record["critic_warmup_steps"])
 
 
 def _own_algorithm(stored: dict[str, Any], values: flags.FlagValues) -> Algorithm | None:

@@ -73,8 +73,9 @@ def recorded_options(
             options |= recorded.get("solver_changes", {}) | recorded.get("dynamics", {})
     elif made is not task:
         options |= _wrapped_engine(config)
-    if adapters.library_of(made) and _is_its_model(made, recorded["name"]):
+    if (library := adapters.library_of(made)) and _is_its_model(made, recorded["name"]):
         options["privileged_keys"] = tuple(recorded.get("privileged_keys", ()))
+        is_same |= library == "gymnasium" and not config["built_in_task"]  # For its time limit.
     if is_kept and _is_its_model(made, recorded["name"]):
         options |= migrations.physics_options(config)
     return made, options | (recorded.get("options", {}) if is_same else {})

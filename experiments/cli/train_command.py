@@ -18,9 +18,10 @@ from jaxrl.experiments.cli import (
     stored_experiment,
 )
 from jaxrl.runner.console import Console
+from jaxrl.runner.plan.init_from import run_directory
 from jaxrl.storage import removal
 from jaxrl.storage.directory import RunDirectory
-from jaxrl.storage.paths import CONFIG_FILE, policy_path
+from jaxrl.storage.paths import CONFIG_FILE
 
 USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"
 
@@ -94,7 +95,9 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     if all(names) and (values.overwrite or not all(map(user_code.is_address, names))):
         return new_experiment.from_flags(values)
     workdir, source = Path(values.workdir).expanduser(), init_from.chosen(values)
-    origin = _run_directory_of(source.path) if source and source.path else None
+    # A policy file does not say which configuration trained it.
+    origin = run_directory(source.path) if source and source.path else None
+    origin = origin if origin and (origin / CONFIG_FILE).is_file() else None
     folder = removal.config_folder(workdir)
     if not (origin and values.overwrite) and (stored := RunDirectory(folder).stored_config()):
         _announce(folder, values)
@@ -109,12 +112,6 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
         f"--{'env' if values.algo else 'algo'} is required, since {reason} to take it from. "
         f"Usage: jaxrl train {USAGE}"
     )
-
-
-def _run_directory_of(source: Path) -> Path | None:
-    """A policy file does not say which configuration trained it."""
-    folder = source.parent if source == policy_path(source.parent, 0).parent else source
-    return next((x for x in (source, folder) if (x / CONFIG_FILE).is_file()), None)
 
 
 def _announce(folder: Path, values: flags.FlagValues) -> None:

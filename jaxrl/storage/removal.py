@@ -7,7 +7,7 @@ that marks the directory, so no command can take what is left of the old run for
 import contextlib
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,15 @@ def was_interrupted(workdir: Path) -> bool:
 class Removal:
     """That of the run in a locked directory. Making it checks all, and removes nothing."""
 
-    def __init__(self, directory: RunDirectory) -> None:
+    def __init__(self, directory: RunDirectory, spared: Container[str] = ()) -> None:
+        """`spared` are the hashes of first weights that the new run starts from too."""
         self._directory, path = directory, directory.path
         # An edited config still shows that this is a run. Another program's does not.
         required = ("algorithm", "env", "seeds", "batches")
         self._config = files.read_document(config_folder(path) / CONFIG_FILE, *required)
         self._entries, self._folders = list[Path](), list[Path]()
         self._find(path, _OURS)
+        self._entries = [x for x in self._entries if x.stem not in spared]
         found = (*self._entries, *self._folders)
         for link in filter(Path.is_symlink, (*self._folders, path / ASIDE_FOLDER)):
             if link.name == ASIDE_FOLDER or any(link in x.parents for x in found):

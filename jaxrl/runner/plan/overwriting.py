@@ -16,7 +16,8 @@ def planned(directory: RunDirectory, config: dict[str, Any]) -> removal.Removal 
     if not (removal.config_folder(directory.path) / CONFIG_FILE).exists():
         History(directory).check_no_foreign_files()
         return None
-    found = removal.Removal(directory)
+    seeds = config.get("init_from", {}).get("seeds", {})
+    found = removal.Removal(directory, spared={seed["sha256"] for seed in seeds.values()})
     settings = [config.get(name) for name in ("algorithm", "env", "sweep", "sources", "init_from")]
     if needed := found.takes([Path(text) for text in _texts(settings) if text]):
         raise ConfigError(
