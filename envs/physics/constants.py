@@ -1,5 +1,6 @@
 """What `mj_setConst` derives from a model's masses, in JAX, so that any device can draw them."""
 
+import copy
 from collections.abc import Collection
 
 import jax
@@ -18,8 +19,10 @@ class Constants:
     """They are taken at `qpos0`, where no drawn array moves a body. So the Jacobians are fixed."""
 
     def __init__(self, model: mujoco.MjModel, drawn: Collection[str]) -> None:
-        self._model, self._drawn = model, drawn
-        data = mujoco.MjData(model)
+        self._model = model = copy.copy(model)
+        self._drawn, data = drawn, mujoco.MjData(model)
+        mujoco.mj_setConst(model, data)  # The user may have edited it without this.
+        mujoco.mj_resetData(model, data)
         mujoco.mj_fwdPosition(model, data)
         self._linear, self._angular = np.zeros((2, model.nbody, 3, model.nv))
         for body in range(model.nbody):
@@ -66,8 +69,7 @@ class Constants:
         rows = jnp.concatenate([bodies, jnp.eye(model.nv)])
         weights = jnp.concatenate([mass.repeat(3), inertia.ravel(), armature])
         whitened = rows @ self._basis
-        factor = jnp.linalg.cholesky(whitened.T * weights @ whitened + self._rest)
-        root = jax.scipy.linalg.solve_triangular(factor, self._basis.T, lower=True).T
+        root = _inverse_root(whitened.T * weights @ whitened + self._rest, jnp.asarray(self._basis))
 
         def inverse_weights(jacobian: jax.typing.ArrayLike) -> jax.Array:
             """The diagonal of J M⁻¹ Jᵀ."""
@@ -95,6 +97,22 @@ def is_muscle(model: mujoco.MjModel) -> np.ndarray:
     """For each actuator."""
     by_gain = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_MUSCLE
     return np.asarray(by_gain | (model.actuator_biastype == mujoco.mjtBias.mjBIAS_MUSCLE))
+
+
+def _inverse_root(matrix: jax.Array, basis: jax.Array) -> jax.Array:
+    """R, with R Rᵀ = basis matrix⁻¹ basisᵀ, by Cholesky's elimination.
+
+    A program with a stack of LAPACK calls could not run beside others on a CPU.
+    """
+
+    def eliminate(index: jax.Array, stacked: jax.Array) -> jax.Array:
+        places, row = jnp.arange(len(matrix)), stacked[index]
+        column = stacked[:, index, None] * jax.lax.rsqrt(row[index])
+        later = jnp.where(places > index, row * jax.lax.rsqrt(row[index]), 0)
+        return jnp.where(places == index, column, stacked - column * later)
+
+    stacked = jax.lax.fori_loop(0, len(matrix), eliminate, jnp.concatenate([matrix, basis]))
+    return jnp.asarray(stacked[len(matrix) :])
 
 
 def _dense(

@@ -105,8 +105,9 @@ class Randomizer:
         is_valid = ~jnp.array([x.any() for x in _faults(model, arrays).values()], bool).any()
         arrays = {x: jnp.where(is_valid, arrays[x], model_array(model, x)) for x in arrays}
         if "body_mass" in arrays and "body_inertia" not in arrays:
-            per_kilogram = model.body_inertia / model.body_mass[:, None].clip(mujoco.mjMINVAL)
-            arrays["body_inertia"] = arrays["body_mass"][:, None] * per_kilogram
+            ratios = arrays["body_mass"] / model.body_mass.clip(mujoco.mjMINVAL)
+            ratios = jnp.where(model.body_mass > 0, ratios, 1)
+            arrays["body_inertia"] = ratios[:, None] * model.body_inertia
         arrays |= self._constants.of(arrays)
         # The engine's model already has the fixed factors, wherever nothing is drawn.
         fixed = scaled_fields(model, self._factors.fixed_groups, factors, arrays)
@@ -116,18 +117,23 @@ class Randomizer:
     def _trial_names(self) -> tuple[str, ...]:
         """The arrays that are drawn, once some trial draws have passed."""
 
-        def trial(key: jax.Array) -> tuple[Fields, dict[tuple[str, str], jax.Array]]:
-            return (arrays := self.chosen(key)), _faults(self._model, arrays)
+        def trial(key: jax.Array) -> tuple[Fields, Fields, dict[tuple[str, str], jax.Array]]:
+            return (arrays := self.chosen(key)), self.chosen(key), _faults(self._model, arrays)
 
         keys = jax.random.split(jax.random.key(0), _TRIALS)
-        arrays, faults = jax.device_get(jax.jit(jax.vmap(trial))(keys))
+        arrays, again, faults = jax.device_get(jax.jit(jax.vmap(trial))(keys))
         for (name, reason), is_faulty in faults.items():
-            for draw, row in np.argwhere(is_faulty.reshape(_TRIALS, is_faulty.shape[1], -1))[
-                :1, :2
-            ]:
+            if is_faulty.any():
+                draw, row = np.argwhere(is_faulty)[0, :2]
                 raise ConfigError(
                     f"{self._what} drew {name}[{row}] = {arrays[name][draw, row].round(8)!s}"
                     f"{_owner(self._model, name, row)} in a trial, but {reason}."
+                )
+        for name, values in arrays.items():
+            if not np.allclose(values, again.get(name, np.nan)):
+                raise ConfigError(
+                    f"{self._what} gave two values of {name} for one key. Draw with jax.random "
+                    "and that key: any other generator runs only once for all episodes."
                 )
         return tuple(arrays)
 
@@ -143,6 +149,7 @@ def _faults(model: mujoco.MjModel, arrays: Fields) -> dict[tuple[str, str], jax.
 
 
 def _rules(model: mujoco.MjModel, name: str, new: jax.Array) -> Iterator[tuple[str, jax.Array]]:
+    """Each as a message words it, with the entries or rows that break it."""
     old = model_array(model, name)
     is_changed = abs(new - old) > _ROUNDING * abs(old) + mujoco.mjMINVAL
     yield "it must be finite", ~jnp.isfinite(new)
@@ -162,6 +169,12 @@ def _rules(model: mujoco.MjModel, name: str, new: jax.Array) -> Iterator[tuple[s
         yield "only that of a hinge or a slide can change", is_changed & is_fixed
     if name == "geom_solref":
         yield "its signs must stay as they are", (new > 0) != (old > 0)
+    if name in ("actuator_gainprm", "actuator_biasprm"):  # Some switch a state of its own on.
+        kinds = [mujoco.mjtGain.mjGAIN_PID, mujoco.mjtGain.mjGAIN_DCMOTOR]
+        is_switched = ((new == 0) != (old == 0)).any(axis=1) & np.isin(
+            model.actuator_gaintype, kinds
+        )
+        yield "in a pid or a dcmotor, the same entries must be 0", is_switched
     if name == "actuator_forcerange":
         yield "its low end must come first", new[:, 0] > new[:, 1]
     if name == "actuator_gear":  # The compiler has derived a length range or an inertia from it.
@@ -172,15 +185,12 @@ def _rules(model: mujoco.MjModel, name: str, new: jax.Array) -> Iterator[tuple[s
 
 def _owner(model: mujoco.MjModel, name: str, row: int) -> str:
     """For a message: whose row of an array this is, if that has a name."""
-    kind = name.partition("_")[0]
-    if kind == "gravity":
+    if name == "gravity":
         return ""
-    owners = {
-        "dof": model.dof_jntid,
-        "qpos0": np.searchsorted(model.jnt_qposadr, range(model.nq), "right") - 1,
-        "actuator_gear": np.arange(model.nactuator).repeat(model.actuator_outnum),
-    }
-    row = owners[key][row] if (key := name if name in owners else kind) in owners else row
+    kind = name.partition("_")[0]
+    firsts = {"dof": model.jnt_dofadr, "qpos0": model.jnt_qposadr}.get(kind)
+    firsts = model.actuator_outadr if name == "actuator_gear" else firsts
+    row = row if firsts is None else int(np.searchsorted(firsts, row, "right")) - 1
     kind = "joint" if kind in ("dof", "jnt", "qpos0") else kind
     label = getattr(model, kind)(int(row)).name
     return f" for the {kind} {label!r}" if label else ""

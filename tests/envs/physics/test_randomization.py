@@ -16,7 +16,8 @@ from jaxrl.envs.physics.constants import Constants
 from jaxrl.envs.physics.dynamics import model_array
 from jaxrl.envs.physics.state import RANDOMIZABLE
 from jaxrl.envs.physics.templates import without_simple_bodies
-from tests.envs.physics.test_dynamics import PUCK, Push
+from tests.control.diffsim.test_short_horizon import TINY
+from tests.envs.physics.test_dynamics import PUCK, RANGES, Push, speeds_and_factors, workshop
 
 KEYS = jax.random.split(jax.random.key(0), 6)
 SLOW = pytest.mark.slow(optimized=False)
@@ -197,6 +198,18 @@ def test_factors_multiply_what_is_drawn_and_what_is_not():
     np.testing.assert_allclose(kv, ours["actuator_biasprm"][:, 0, 2] * factors[:, 2], rtol=1e-6)
 
 
+def test_factors_reach_as_far_when_the_draw_is_the_models_own():
+    def same(key, model):
+        return {x: model_array(model, x) for x in ("body_mass", "dof_damping", "actuator_biasprm")}
+
+    task, options = workshop(flags='override="enable"'), RANGES | {"mass": 2}
+    ours, theirs = (
+        speeds_and_factors(envs.make(dataclasses.replace(task, randomize=x), **options))[0]
+        for x in (same, None)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["Yard", "Humanoid-v5"])
 def test_the_constants_are_mujocos(name):
     model = yard().model if name == "Yard" else models.load_model(envs.make(name).model)
@@ -294,6 +307,7 @@ def test_an_invalid_draw_is_refused_with_its_place(name, index, value, message):
         (lambda key, model: {"body_mass": 2.0}, r"shape \(\), but the model's is \(2,\)"),
         (lambda key, model: {"body_mass": "heavy"}, "no array of numbers"),
         (lambda key, model: (model, None), "must return a dict"),
+        (lambda key, model: {"gravity": np.random.default_rng().normal(size=3)}, "jax.random"),
         (lambda model: {}, r"function of \(key, model\)"),
         (functools.partial(heavier, low=-0.1), "cannot be negative"),
     ],
@@ -301,6 +315,14 @@ def test_an_invalid_draw_is_refused_with_its_place(name, index, value, message):
 def test_a_mistake_is_named(randomize, message):
     with pytest.raises(jaxrl.ConfigError, match=message):
         envs.make(dataclasses.replace(PUCK, randomize=randomize))
+
+
+def test_a_gain_that_would_give_an_actuator_another_state_is_refused():
+    task = dataclasses.replace(
+        workshop(), randomize=lambda key, model: {"actuator_gainprm": model.actuator_gainprm + 1}
+    )
+    with pytest.raises(jaxrl.ConfigError, match="in a pid or a dcmotor"):
+        envs.make(task)
 
 
 def test_an_invalid_draw_that_the_trials_miss_fails_its_episode():
@@ -316,6 +338,14 @@ def test_an_invalid_draw_that_the_trials_miss_fails_its_episode():
     assert 0 < outcome.terminated.sum() < 20
     np.testing.assert_array_equal(np.isnan(outcome.reward), outcome.terminated)
     np.testing.assert_array_equal(outcome.observation[:, 1], np.where(outcome.terminated, 4, 8))
+
+
+@SLOW
+@pytest.mark.parametrize("method", [jaxrl.SHAC, jaxrl.RFO])
+def test_methods_that_differentiate_the_simulator_learn_to_push(method):
+    task = dataclasses.replace(HEAVIER, episode_length=8)
+    run = jaxrl.train(method(**TINY), envs.make(task, damping=(1, 2)), iterations=60).runs[0]
+    assert run.final["eval/return"] > 0.1  # Of about 0.55.
 
 
 def test_a_run_continues_only_with_the_same_function(tmp_path):
