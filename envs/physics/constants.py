@@ -44,7 +44,7 @@ class Constants:
 
     def of(self, values: Fields) -> Fields:
         """Those that a step reads and that the drawn arrays change."""
-        model, derived = self._model, {}
+        model, derived = self._model, Fields()
         with jax.default_matmul_precision("highest"):
             if any(name in self._drawn for name in _INERTIAL):
                 own = (jnp.asarray(values.get(x, getattr(model, x)), float) for x in _INERTIAL)

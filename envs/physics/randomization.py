@@ -171,9 +171,7 @@ def _rules(model: mujoco.MjModel, name: str, new: jax.Array) -> Iterator[tuple[s
         yield "its signs must stay as they are", (new > 0) != (old > 0)
     if name in ("actuator_gainprm", "actuator_biasprm"):  # Some switch a state of its own on.
         kinds = [mujoco.mjtGain.mjGAIN_PID, mujoco.mjtGain.mjGAIN_DCMOTOR]
-        is_switched = ((new == 0) != (old == 0)).any(axis=1) & np.isin(
-            model.actuator_gaintype, kinds
-        )
+        is_switched = ((new == 0) != (old == 0)) & np.isin(model.actuator_gaintype, kinds)[:, None]
         yield "in a pid or a dcmotor, the same entries must be 0", is_switched
     if name == "actuator_forcerange":
         yield "its low end must come first", new[:, 0] > new[:, 1]

@@ -268,6 +268,22 @@ def test_a_force_and_its_gradient_follow_each_episodes_mass(physics, mass):
     np.testing.assert_allclose(speeds, 9 * slopes[:, 0] + 0.01 / masses, rtol=1e-4)
 
 
+@pytest.mark.parametrize("physics", ["c", *(pytest.param(x, marks=SLOW) for x in ("mjx", "warp"))])
+def test_a_force_lasts_for_one_step_and_not_while_settling(physics):
+    def perturb(physics):
+        return {"xfrc_applied": jnp.zeros((2, 6)).at[1, 0].set(8.0 * (physics.time == 0))}
+
+    task = dataclasses.replace(PUCK, perturb=perturb, substeps=3, settle_steps=2)
+    env = envs.make(task, physics=physics)
+
+    def step(state, _):
+        state, outcome = env.step(KEYS[0], state, jnp.zeros(1))
+        return state, outcome.reward
+
+    speeds = jax.jit(lambda: jax.lax.scan(step, env.reset(KEYS[0])[0], length=2)[1])()
+    np.testing.assert_allclose(speeds, [3 * 0.01 * 8 / 4] * 2, rtol=1e-5)
+
+
 def test_without_a_randomize_the_task_reads_the_models_values_times_the_factors():
     env = envs.make(dataclasses.replace(HEAVIER, randomize=None), mass=(1, 2))
     state, masses = env.reset(KEYS[0])
