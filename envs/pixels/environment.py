@@ -118,7 +118,8 @@ class PixelEnv(Environment):
         size, channels = self._pixels.size, 1 if self._pixels.grayscale else 3
         if self._pixels.blank:
             return jnp.zeros((size, size, channels), jnp.uint8)
-        packed = one_by_one_on_cpu(self._develop)(self._renderer.expose(simulation.fields), discs)
+        exposed = self._renderer.expose(self._inner.pose(simulation))
+        packed = one_by_one_on_cpu(self._develop)(exposed, discs)
         shifts = 8 * np.arange(channels, dtype=np.int32)
         return jnp.asarray(packed.reshape(size, size, 1) >> shifts & 255, jnp.uint8)
 

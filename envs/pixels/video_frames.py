@@ -25,7 +25,7 @@ class RenderedEnv(MujocoEnv):
     """A MuJoCo task that videos can show."""
 
     def render(self, state: MujocoState, size: int, camera: str | None = None) -> np.ndarray:
-        return self._renderer.picture(state.fields, size, camera)
+        return self._renderer.picture(self.pose(state), size, camera)
 
     @functools.cached_property
     def _renderer(self) -> "VideoRenderer":

@@ -373,3 +373,20 @@ def test_a_run_continues_only_with_the_same_function(tmp_path):
     assert 0.01 < train(1.9, 2).runs[0].final["eval/return"] < 0.08 / 7.6
     with pytest.raises(jaxrl.JaxrlError, match="randomize"):
         train(1.8, 3)
+
+
+@SLOW
+def test_a_picture_shows_the_pose_that_a_drawn_qpos0_gives():
+    plain = envs.make("CartpoleBalance").task
+    plain = dataclasses.replace(plain, start=lambda key, model: {"qpos": jnp.array([0.5, 1.0])})
+    shifted = dataclasses.replace(
+        plain,
+        start=lambda key, model: {},
+        randomize=lambda key, model: {"qpos0": jnp.array([-0.5, -1.0])},
+    )
+    pictures = []
+    for task in (plain, shifted):
+        env = envs.make(task, pixels=envs.Pixels(size=16, frame_stack=1, samples=1))
+        state, frames = jax.jit(env.reset)(KEYS[0])
+        pictures.append([frames[0], env.render(state, 16)])
+    np.testing.assert_array_equal(*pictures)
