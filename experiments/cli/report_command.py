@@ -93,12 +93,12 @@ class _VideoTasks:
         saved_runs.define_flags(values := flags.FlagValues())
         values.mark_as_parsed()
         if not result.config["built_in_task"]:
-            values.env = self._addresses.get(name) or self._addresses.get("")
-            if not values.env:
+            if not (address := self._addresses.get(name) or self._addresses.get("")):
                 raise ConfigError(
                     f"The task of {result.workdir}, {name!r}, is not built in. For its video, name "
                     "it again with --env=FILE.py:name."
                 )
+            values["env"].parse(address)
         task = saved_runs.RunTasks(result, values, is_scored=False).of(run)
         if (made := task.describe()["name"]) != name:
             raise ConfigError(

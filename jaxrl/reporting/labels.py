@@ -25,7 +25,7 @@ def what_differs(names: Sequence[Name]) -> tuple[str, list[str]]:
 
 def named_by_differences(groups: Sequence[Group]) -> list[Group]:
     """Each by its algorithm, and what tells it from the others of that algorithm in its figure."""
-    names = {}
+    names: dict[int, Name] = {}
     for drawn in by_task(groups).values():
         for alike in split_by(drawn, lambda group: group.settings.algorithm):
             names |= dict(zip(map(id, alike), made_unique(_names(alike)), strict=True))
@@ -111,9 +111,9 @@ def as_the_user_wants(
 
     arranged = sorted(map(renamed, groups), key=lambda group: group.place)
     for drawn in by_task(arranged).values():
-        for first, *others in split_by(drawn, lambda group: group.label):
-            if others and first.label in labels.values():
-                raise ConfigError(f"The label {first.label!r} is another configuration's name.")
+        for label in labels.values():
+            if sum(group.label == label for group in drawn) > 1:
+                raise ConfigError(f"The label {label!r} is another configuration's name.")
     return arranged
 
 

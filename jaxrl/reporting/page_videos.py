@@ -79,7 +79,7 @@ def median_seed(group: Group) -> tuple[Seed, str] | None:
 
 def _as_function(tasks: Any) -> TaskOf:
     if callable(tasks) and not isinstance(tasks, Problem | type):
-        return tasks  # type: ignore[no-any-return]
+        return tasks
     listed = list(tasks) if isinstance(tasks, Iterable) else [tasks]
     if not all(isinstance(task, Problem) and not isinstance(task, type) for task in listed):
         raise ConfigError(
