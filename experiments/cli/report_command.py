@@ -7,7 +7,7 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl.core import ConfigError, unknown_name, user_code
+from jaxrl.core import ConfigError, user_code
 from jaxrl.experiments.cli.parsing import parse_value
 
 USAGE = "WORKDIR... [--out=report.html] [flags]"
@@ -49,14 +49,13 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     labels = _parse_labels(values.label or ())
     for address in values.algo or ():
         user_code.load(address, "algorithm")
-    results = list(map(jaxrl.load_result, arguments))
     path = jaxrl.report(
-        results,
+        arguments,
         values.out,
         bounds=bounds,
         labels=labels,
         order=values.order or (),
-        videos=_VideoTasks(values.env or (), results) if values.videos else None,
+        videos=_VideoTasks(values.env or ()) if values.videos else None,
         **{name: getattr(values, name) for name in ("best", "video_size", "video_seconds")},
     )
     print(f"Wrote {path}")
@@ -76,13 +75,10 @@ def _parse_labels(texts: Sequence[str]) -> dict[str, str]:
 class _VideoTasks:
     """Makes each run's task as `jaxrl play` would. A run directory never chooses code to run."""
 
-    def __init__(self, texts: Sequence[str], results: Sequence[jaxrl.Result]) -> None:
-        known = sorted({result.config["env"]["name"] for result in results})
+    def __init__(self, texts: Sequence[str]) -> None:
         self._addresses: dict[str, str] = {}
         for text in texts:
             task, _, address = text.partition("=") if "=" in text else ("", "", text)
-            if task and task not in known:
-                raise unknown_name("task in --env", task, known)
             if self._addresses.setdefault(task, address) != address:
                 raise ConfigError("To name several tasks, give each as --env=TASK=FILE.py:name.")
 
@@ -96,7 +92,7 @@ class _VideoTasks:
             if not (address := self._addresses.get(name) or self._addresses.get("")):
                 raise ConfigError(
                     f"The task of {result.workdir}, {name!r}, is not built in. For its video, name "
-                    "it again with --env=FILE.py:name."
+                    f"it again with --env={name}=FILE.py:name."
                 )
             values["env"].parse(address)
         task = saved_runs.RunTasks(result, values, is_scored=False).of(run)

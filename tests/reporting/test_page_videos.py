@@ -79,7 +79,7 @@ def test_the_command_needs_the_users_task_named_again(sweep, tmp_path, capsys):
     command = ["report", str(sweep.workdir), "--videos", f"--out={tmp_path / 'a.html'}"]
     refused = {
         (): "'Lamp', is not built in",
-        ("--env=Lump=a.py:b",): "Did you mean Lamp",
+        ("--env=Lump=a.py:b",): "again with --env=Lamp=FILE.py:name",
         ("--env=a.py:b", "--env=a.py:c"): "--env=TASK=FILE.py:name",
     }
     for flags, message in refused.items():
