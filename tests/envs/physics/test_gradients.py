@@ -333,7 +333,7 @@ def test_what_cannot_be_differentiated_is_refused_with_its_remedy():
         renamed_task("CartpoleBalance"), observe=lambda x: doubled_until_large(x.qpos, 1.0)
     )
     with pytest.raises(
-        jaxrl.ConfigError, match="cannot differentiate `reward`, `observe` or .* of Copy"
+        jaxrl.ConfigError, match=r"cannot differentiate `reward`, `observe` or .* of Copy"
     ):
         jaxrl.train(jaxrl.SHAC(), envs.make(task, physics="c"), steps=1)
     with pytest.raises(jaxrl.ConfigError, match="RFO needs continuous actions"):
