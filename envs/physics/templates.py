@@ -25,7 +25,9 @@ def template(model: mujoco.MjModel, varied: Collection[str]) -> mujoco.MjModel:
     model = without_simple_bodies(model) if "body_ipos" in varied else copy.copy(model)
     if "body_ipos" in varied:
         model.body_sameframe = model.geom_sameframe = model.site_sameframe = 0
-        model.body_bvhadr[1:] = -1  # Its boxes are placed from the centre of mass.
+        # A body's bounding boxes move with its centre of mass, and its geoms do not.
+        for first, count in zip(model.body_bvhadr[1:], model.body_bvhnum[1:], strict=True):
+            model.bvh_aabb[first : first + count, 3:] += mujoco.mjMAXVAL
     for name in {"dof_damping", "dof_frictionloss"}.intersection(varied):
         setattr(model, name, 1)
     if "pair_friction" in varied:

@@ -22,6 +22,7 @@ from tests.envs.physics.test_dynamics import PUCK, RANGES, Push, speeds_and_fact
 KEYS = jax.random.split(jax.random.key(0), 6)
 SLOW = pytest.mark.slow(optimized=False)
 # The box, the ball and the cart are simple bodies, and the dumbbell has a tree of bounding boxes.
+# Only the second geom of the shin collides.
 YARD = """<mujoco><option timestep=".004" integrator="{}"/>
   <default><general ctrlrange="0 1"/><geom conaffinity="0"/></default>
   <worldbody><geom name="floor" type="plane" size="9 9 1" conaffinity="1"/>
@@ -36,6 +37,8 @@ YARD = """<mujoco><option timestep=".004" integrator="{}"/>
     <body pos="2 0 .099"><freejoint/><geom name="paired" size=".1"/></body>
     <body name="dumbbell" pos="3 0 .199"><freejoint/><geom size=".1" pos="0 .3 0" contype="2"/>
       <geom size=".1" pos="0 -.3 0" contype="2"/></body>
+    <body name="shin" pos="5 0 .249"><freejoint/><geom size=".02 .1" type="capsule" contype="0"/>
+      <geom size=".05" pos="0 0 -.2"/></body>
     <body name="cart" pos="4 0 1"><joint name="c" type="slide" range="0.01 1" armature=".5"/>
       <geom size=".1"/></body></worldbody>
   <contact><pair geom1="floor" geom2="paired" friction=".3 .3"/></contact>
