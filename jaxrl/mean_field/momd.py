@@ -60,7 +60,7 @@ class MOMD(ModelFreeLearner):
     )
     final_epsilon: float = option(0.1, "The final share of random actions.", minimum=0, maximum=1)
     starts_trained: bool = option(
-        False, "The policy explores from the first step, as in the last. `init_from` sets it."
+        False, "Explore with `final_epsilon` from the start. `init_from` sets it."
     )
 
     def validate(self) -> None:

@@ -164,7 +164,7 @@ class OffPolicy(OffPolicyLoop, RolloutAlgorithm):
     )
     warmup_steps: int = option(10_000, "Steps of random actions before any update.", minimum=0)
     starts_trained: bool = option(
-        False, "The policy explores from the first step, as in the last. `init_from` sets it."
+        False, "Leave out the random actions at the start. `init_from` sets it."
     )
 
     @abc.abstractmethod

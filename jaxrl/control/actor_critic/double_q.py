@@ -1,7 +1,7 @@
 """What SAC and TD3 share: clipped double Q-learning, and the slots for regularisers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxrl.control.actor_critic.critic_geometry import geometry_metrics
 from jaxrl.control.actor_critic.regularizers import ActorRegularizer, CriticRegularizer
-from jaxrl.core import Metrics, extrema, option
+from jaxrl.core import Metrics, extrema, option, warning_log
 from jaxrl.core.environment import abstract_key
 from jaxrl.rl.actor_critic import ActorCritic, OffPolicyActorCritic
 from jaxrl.rl.algorithm import blank_observation
@@ -48,6 +48,13 @@ class DoubleQ(OffPolicyActorCritic):
             regularizer.check(critics.scalar(0), critics.normalizer(observation), action)
 
         jax.eval_shape(check_critic, abstract_key())
+
+    def check_start(self, problem: Any, policy: Any, options: Mapping[str, Any]) -> None:
+        if not options:
+            warning_log.show(
+                f"A policy holds no critics, and the actor of {self.label} follows its new ones, "
+                "so its score may fall until they are accurate. Start from the run if you have it."
+            )
 
     def diagnose(
         self, keys: jax.Array, problem: Any, learner: ActorCritic, episodes: EpisodeResult

@@ -1,13 +1,12 @@
 """Soft actor-critic (Haarnoja et al., 2018)."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
 
 from jaxrl.control.actor_critic.double_q import DoubleQ, lower_value, update_actor, update_critics
-from jaxrl.core import Box, warning_log
+from jaxrl.core import Box
 from jaxrl.rl.actor_critic import ActorCritic
 from jaxrl.rl.actors import Actor
 from jaxrl.rl.experience import Minibatch
@@ -36,14 +35,6 @@ class SAC(DoubleQ, TemperatureOptions):
             critics=self.init_critics(critic_key, observation, action_space.size),
             temperature=Temperature.create(self.initial_temperature, optimizer),
         )
-
-    def check_start(self, problem: Any, policy: Any, options: Mapping[str, Any]) -> None:
-        if not options and self.initial_temperature == SAC.initial_temperature:
-            warning_log.show(
-                "A policy holds no temperature, and initial_temperature=1 may make it act at "
-                "random for a while. Set that to the source's last policy/temperature, or start "
-                "from its run."
-            )
 
     def init_actor(self, key: jax.Array, observation: Any, action_space: Box) -> Actor:
         """An untrained actor."""

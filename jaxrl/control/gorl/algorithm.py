@@ -1,7 +1,7 @@
 """Generative online reinforcement learning (Zhang, Wan et al., 2026)."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -87,6 +87,9 @@ class GoRL(Algorithm):
     def for_fine_tuning(self) -> Self:
         """A new stage would discard the encoder and its critics, so it has only those asked for."""
         return self.replace(stage_starts=()) if "stage_starts" in plans_of(self) else self
+
+    def check_start(self, problem: Any, policy: Any, options: Mapping[str, Any]) -> None:
+        self.learner.check_start(problem, policy.encoder, options)
 
     @property
     def warmup_iterations(self) -> int:
