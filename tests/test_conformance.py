@@ -337,7 +337,7 @@ assert "mujoco" not in sys.modules
 
     def test_jax_export_acts_like_the_policy(self, tmp_path):
         policy = self._shared().result.policy(1)
-        observations = self.observations(policy)
+        observations = policy.observed(self.observations(policy))
         path = jaxrl.export_policy(policy, self.problem, tmp_path / "policy")
         exported = jax.export.deserialize(bytearray(path.read_bytes()))
         if not jax.tree.leaves(policy.initial_carry()):

@@ -25,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def chosen(values: flags.FlagValues) -> InitFrom | None:
     """The value of `init_from` that they ask for."""
-    texts = {name: values[name].value for name in _DETAILS if values[name].value is not None}
+    texts = {name: str(values[name].value) for name in _DETAILS if values[name].value is not None}
     if values.init_from is None:
         for name in texts:
             raise ConfigError(f"--{name} needs --init_from.")

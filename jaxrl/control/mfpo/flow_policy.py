@@ -172,7 +172,9 @@ class BestOfPolicy(Policy):
 def _key_of(parts: Any) -> jax.Array:
     """A key that is the same for equal observations, and unrelated for others."""
     values = jnp.concatenate([jnp.ravel(x) for x in jax.tree.leaves(parts)])
-    bits = jnp.where(values == 0, 0, jax.lax.bitcast_convert_type(values, jnp.uint32))  # -0 is 0.
+    # -0 is 0, and so is a subnormal number, which only some hardware tells from it.
+    is_zero = jnp.abs(values) < jnp.finfo(jnp.float32).tiny
+    bits = jnp.where(is_zero, 0, jax.lax.bitcast_convert_type(values, jnp.uint32))
     # Odd multipliers lose no bits, and the shift keeps changes of two signs from cancelling.
     odd = (2 * jnp.arange(len(bits), dtype=jnp.uint32) + 1) * jnp.uint32(0x9E3779B1)
     words = jnp.stack([(x * odd).sum(dtype=jnp.uint32) for x in (bits, bits >> 16)])

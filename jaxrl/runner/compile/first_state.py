@@ -28,7 +28,7 @@ def with_weights(
         x.policy if x.arrays is None else {name: x.arrays[name] for name in transfer.learned}
         for x in sources
     ]
-    given = jax.tree.map(lambda *x: np.stack(x), *parts) if is_stacked else parts[0]
+    given: Any = jax.tree.map(lambda *x: np.stack(x), *parts) if is_stacked else parts[0]
     if sources[0].arrays is None and is_stacked:
         given = jax.vmap(transfer.from_policy)(algorithms, state, given)
     elif sources[0].arrays is None:

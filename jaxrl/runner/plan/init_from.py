@@ -113,7 +113,7 @@ def read_origins(
 
 def flattened(described: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Described options, by dotted name."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, x in described.items():
         found |= flattened(x, f"{prefix}{name}.") if isinstance(x, dict) else {prefix + name: x}
     return found
