@@ -10,10 +10,11 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl.core import Algorithm, ConfigError, user_code
+from jaxrl.core import Algorithm, ConfigError, describe, user_code, warning_log
 from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.config import find_option, planned
-from jaxrl.core.problem import TASK_PREFIX, task_options, with_options
+from jaxrl.core.differences import differences
+from jaxrl.core.problem import TASK_PREFIX, as_stored, task_options, with_options
 from jaxrl.core.record import find_type, type_name
 from jaxrl.experiments.cli import init_from, parsing, tasks
 from jaxrl.experiments.cli.changes import Changes
@@ -32,6 +33,11 @@ from jaxrl.runner.plan.init_from import InitFrom
 from jaxrl.storage import migrations
 
 
+def looks_whole(values: flags.FlagValues) -> bool:
+    """Whether a command with the user's own algorithm has all that it takes to start a run."""
+    return bool(values.algo and values.env and (values.steps or values.iterations))
+
+
 def from_config(
     stored: dict[str, Any], values: flags.FlagValues, fixed: Mapping[str, Any] = {}
 ) -> Experiment:
@@ -47,8 +53,7 @@ def from_config(
         given=_typed_names(config, values),
         knows_classes=own is not None,
         has_functions=bool(config.get(SECTION, {}).get("algorithm")),
-        # Such a command may be the one that started the run, repeated.
-        takes_credentials=bool(own and values.env and (steps or iterations)),
+        takes_credentials=looks_whole(values),
     )
     algorithm = rebuilder.config(config["algorithm"], own)
     task = StoredTask(config, named, rebuilder)
@@ -68,11 +73,13 @@ def from_config(
     sweep = recorded.grown(changes.sweep, functools.partial(_unswept, algorithm, task))
     entries = sweeps.entries(sweep)
     for name in (*changes.options, *(TASK_PREFIX + x for x in changes.task_options)):
-        if all(name in entry for entry in entries):
+        if not values.sweep_file and all(name in entry for entry in entries):
             raise ConfigError(f"This run sweeps {name}, so give a further value with --sweep.")
     first = with_options(problem, x) if (x := task_options(entries[0])) else problem
-    algorithm = _with_plans(algorithm, first, config, fixed)
+    algorithm = _with_plans(algorithm, own, first, config, fixed)
     settings = changes.options | ({} if values.model is None else {"model": values.model})
+    if own and looks_whole(values):
+        _announce_differences(own, algorithm, {*settings, *rebuilder.used})
     if steps is None and iterations is None:
         steps, iterations = config["steps"], config["iterations"]
     has_same_unit = (steps is None) == (config["steps"] is None)
@@ -123,6 +130,13 @@ def _own_algorithm(stored: dict[str, Any], values: flags.FlagValues) -> Algorith
     return None
 
 
+def _announce_differences(own: Algorithm, recorded: Algorithm, given: Container[str]) -> None:
+    """An edit of an option in the user's file must not seem to have had an effect."""
+    found = differences((), as_stored(describe(own)), as_stored(describe(recorded)))
+    if listed := [str(x) for x in found if ".".join(map(str, x.path)) not in given]:
+        warning_log.show(f"The run's own options replace those of --algo: {'; '.join(listed)}")
+
+
 def _typed_names(config: dict[str, Any], values: flags.FlagValues) -> dict[str, tuple[str, str]]:
     """The name and the text that a flag gives, under each full name that it may stand for."""
     swept = parsing.split("sweep", values.sweep or [])
@@ -145,12 +159,16 @@ def _unswept(algorithm: Algorithm, task: StoredTask, name: str) -> list[Any]:
 
 
 def _with_plans(
-    algorithm: Algorithm, problem: Any, config: dict[str, Any], fixed: Container[str]
+    algorithm: Algorithm,
+    own: Algorithm | None,
+    problem: Any,
+    config: dict[str, Any],
+    fixed: Container[str],
 ) -> Algorithm:
     """The options that followed the budget do so again, as in the command that started the run."""
     if not config.get("schedule"):
         return algorithm
-    plans = migrations.plans(config, type(algorithm), algorithm.steps_on(problem))
+    plans = migrations.plans(config, own or type(algorithm), algorithm.steps_on(problem))
     changes = {
         name: planned(parsing.as_tuples(x["value"]), grows=x["grows"], **{x["unit"]: x["budget"]})
         for name, x in plans.items()

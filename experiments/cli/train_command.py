@@ -21,6 +21,7 @@ from jaxrl.runner.console import Console
 from jaxrl.runner.plan.init_from import run_directory
 from jaxrl.storage import removal
 from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.history import History
 from jaxrl.storage.paths import CONFIG_FILE
 
 USAGE = "--algo=ppo --env=CheetahRun --workdir=runs/a [flags]"
@@ -98,9 +99,11 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     # A policy file does not say which configuration trained it.
     origin = run_directory(source.path) if source and source.path else None
     origin = origin if origin and (origin / CONFIG_FILE).is_file() else None
-    folder = removal.config_folder(workdir)
-    if not (origin and values.overwrite) and (stored := RunDirectory(folder).stored_config()):
-        _announce(folder, values)
+    directory = RunDirectory(removal.config_folder(workdir))
+    if stored_experiment.looks_whole(values) and History(directory).config is None:
+        return new_experiment.from_flags(values)  # Until it has saved, it takes any settings.
+    if not (origin and values.overwrite) and (stored := directory.stored_config()):
+        _announce(directory.path, values)
         return stored_experiment.from_config(stored, values)
     if all(names):
         return new_experiment.from_flags(values)

@@ -8,6 +8,7 @@ from typing import Any
 from jaxrl.core import Config, ConfigError, describe
 from jaxrl.core.archive import earlier_values
 from jaxrl.core.behaviour.comparison import SECTION
+from jaxrl.core.config import Planned, plain
 from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.problem import as_stored, public_data
 from jaxrl.core.record import find_type
@@ -101,8 +102,11 @@ def corrected_physics(stored: Mapping[str, Any], current: Mapping[str, Any]) -> 
                 yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
 
 
-def plans(config: Mapping[str, Any], kind: Any, steps_per_iteration: int) -> dict[str, Any]:
-    """How a run's options follow the budget. An older run has only their values for its own."""
+def plans(config: Mapping[str, Any], declared: Any, steps_per_iteration: int) -> dict[str, Any]:
+    """How a run's options follow the budget. An older run has only their values for its own.
+
+    `declared` is the algorithm that the user's code makes, or else only the class.
+    """
     schedule = config["schedule"]
     if "plans" in schedule:
         return dict(schedule["plans"])
@@ -110,9 +114,12 @@ def plans(config: Mapping[str, Any], kind: Any, steps_per_iteration: int) -> dic
     steps = schedule["steps"] or iterations * steps_per_iteration
     found = {}
     for name in schedule["options"]:
-        value, default = config["algorithm"][name], getattr(kind, name, None)
+        value, default = config["algorithm"][name], getattr(declared, name, None)
         is_in_proportion = isinstance(value, float) and getattr(default, "grows", True)
         if name in schedule["varied"] and not is_in_proportion:
+            if isinstance(default, Planned) and not isinstance(declared, type):
+                found[name] = {"value": plain(default), **vars(default)}
+                continue
             raise ConfigError(
                 f"This sweep does not record the {name} of each configuration. Repeat its whole "
                 "command once."

@@ -157,6 +157,19 @@ def test_one_process_with_a_mistake_stops_both_with_its_reason(flag, message, tm
 
 
 @pytest.mark.slow
+def test_two_processes_overwrite_a_sweep_and_grow_it_from_its_directory(tmp_path):
+    options = {"iterations": 2, "eval_every": 2, "runs_at_once": 2, "seeds": range(8)}
+    jaxrl.train(toys.Walk(size=2), toys.Nothing(), workdir=tmp_path / "a", **options)
+    flags = f"{WALK} --iterations=2 --eval_every=2 --runs_at_once=2 --overwrite"
+    assert "removing 8 runs" in finish(*start_pair(flags, tmp_path / "a"))[0][1]
+    names = " ".join(WALK.split()[:2])
+    finish(*start_pair(f"{names} --sweep=learning_rate=3", tmp_path / "a"))
+    for sweep in (None, {"learning_rate": [1, 3]}):
+        jaxrl.train(toys.Walk(), toys.Nothing(), sweep=sweep, workdir=tmp_path / "b", **options)
+    assert_same_sweep(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.slow
 def test_a_process_on_another_disk_is_refused_before_training(tmp_path):
     second = (f"--workdir={tmp_path / 'b'}",)
     for _, errors in finish(*start_pair(SLOW_WALK, tmp_path / "a", second=second), status=1):

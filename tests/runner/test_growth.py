@@ -110,6 +110,7 @@ def test_a_lone_run_becomes_a_grid_and_a_grid_a_list(tmp_path):
     [
         ([{"learning_rate": 2}], 1, r'lacks \{"num_envs": 10\}'),
         ([{"num_envs": 10}, {"learning_rate": 2}], 3, r"algorithm.learning_rate: 1.0 -> 3.0"),
+        ({"size": [4], "num_envs": [10]}, 1, "so size must also take the value that it had"),
         ([{"num_envs": 10}, {}], 2, r"algorithm.learning_rate: 1.0 -> 2.0"),
         ([{"num_envs": 10, "env.height": 1.0}, {"learning_rate": 2}], 1, "lacks"),
     ],

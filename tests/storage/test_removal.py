@@ -9,7 +9,9 @@ import pytest
 
 import jaxrl
 from jaxrl.storage.directory import RunDirectory
+from jaxrl.storage.removal import Removal
 from tests.helpers import snapshot
+from tests.promises import stored
 from tests.toys import Nothing, Walk
 
 PROBLEM = Nothing()
@@ -57,6 +59,13 @@ def test_it_leaves_a_fresh_run_and_says_what_it_removed(old, fresh, caplog):
     assert result.runs == fresh.runs and names(old) == names(fresh.workdir) and not result.warnings
     assert "removing 2 runs of walk on Nothing" in caplog.text
     assert "config.json, best/, checkpoints/, diverged/, metrics.jsonl, models/" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["sft", "sft_lora", "rspg", "sac_stopped"])
+def test_nothing_is_left_of_any_familys_files(name, tmp_path):
+    stored.unpack(stored.archives()[f"format_1/{name}"], tmp_path)
+    Removal(RunDirectory(tmp_path / "run")).replace_by({})
+    assert {path.name for path in names(tmp_path / "run")} == {".lock", "config.json"}
 
 
 def test_the_users_files_stay(old):

@@ -53,7 +53,10 @@ class Growth:
             was, now = _abridged(seeds), _abridged(self.sweep.seeds)
             yield f"seeds: {was} -> {now} (seeds can only be added)"
         if lost := self._lost(started):
-            yield f"the sweep lacks {json.dumps(lost[0])} (configurations can only be added)"
+            rule = "configurations can only be added"
+            if names := sorted((self.sweep.grid or {}).keys() - lost[0].keys()):
+                rule += f", so {names[0]} must also take the value that it had"
+            yield f"the sweep lacks {json.dumps(lost[0])} ({rule})"
 
     def comparable(self, config: dict[str, Any], started: int) -> tuple[dict[str, Any], ...]:
         """The stored config and the new one, less what differs only because the sweep has grown."""

@@ -68,7 +68,7 @@ class Sweep:
             for run, (seed, one) in enumerate(itertools.product(seeds, configurations))
         ]
         # Recorded as the options took them, so that 1 and 1.0 are the same sweep.
-        grid = _values_by_name(labels) if isinstance(sweep, Mapping) else None
+        grid = _values_by_name(labels) if _is_mapping(sweep) else None
         return cls(seeds=seeds, grid=grid, specs=specs)
 
     @functools.cached_property
@@ -117,7 +117,7 @@ class Sweep:
 
 def entries(sweep: GridOrList, seeds: int = 1) -> list[dict[str, Any]]:
     """The options that each configuration changes. Refuses too many runs for so many seeds."""
-    if isinstance(sweep, Mapping):
+    if _is_mapping(sweep):
         grid = {x: _as_list(f"sweep of {x}", y, "[a, b]") for x, y in _by_name(sweep).items()}
         _check_size(seeds * math.prod(map(len, grid.values())))
         return numbering.configurations(grid)
@@ -126,8 +126,13 @@ def entries(sweep: GridOrList, seeds: int = 1) -> list[dict[str, Any]]:
     return list(map(_by_name, listed))
 
 
+def _is_mapping(value: Any) -> bool:
+    """As `dict` decides it, so that a `ConfigDict` counts."""
+    return hasattr(value, "keys")
+
+
 def _by_name(options: Any) -> dict[str, Any]:
-    if not isinstance(options, Mapping) or not all(isinstance(x, str) for x in options):
+    if not _is_mapping(options) or not all(isinstance(x, str) for x in options):
         raise ConfigError(
             "A sweep is a dict of lists, or a list of dicts such as {'gamma': 0.9}, whose keys "
             f"name options. This one has {options!r:.100}."

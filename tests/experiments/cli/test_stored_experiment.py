@@ -95,6 +95,17 @@ def test_credentials_must_be_given_again_and_are_not_stored(command):
     assert command(f"{own} --iterations=2") is None  # A whole command, whose code has the keys.
 
 
+def test_a_whole_command_of_own_code_binds_only_once_it_has_saved(command, caplog):
+    whole = f"{WALK} {CLOCK} --iterations=1"
+    config = planned(f"train --workdir=run {whole} --set=size=9 --sweep=break_at=1,2".split())
+    RunDirectory(Path("run")).write_config(config | {"batches": [{"runs": [0, 1], "width": 2}]})
+    assert command(f"{whole} --set=learning_rate=2") is None and runs() == [(0, {})]
+    assert jaxrl.load_result("run").config["algorithm"]["size"] == 3
+    assert command(f"{whole} --set=learning_rate=2") is None and not caplog.text
+    assert command(whole) is None
+    assert "replace those of --algo: learning_rate: 1.0 -> 2.0" in caplog.text
+
+
 def test_a_function_from_python_is_named_by_its_address(command):
     train(Decaying(optimizer=optax.sgd), iterations=1)
     own = "--algo=tests.runner.test_schedules:Decaying --iterations=2"
