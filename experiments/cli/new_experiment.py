@@ -52,7 +52,7 @@ def from_flags(values: flags.FlagValues) -> Experiment:
     eval_every = number(values, "eval_every")
     if eval_every is None and base.evaluations:
         eval_every = math.ceil((steps or iterations or 0) / base.evaluations)
-    options = {"pixels": base.pixels} | changes.task_options | task_flags(values)
+    options: dict[str, Any] = {"pixels": base.pixels, **changes.task_options, **task_flags(values)}
     if first.differentiates_problem and resolve_engine("auto") == "warp":
         options.setdefault("physics", "mjx")
     return Experiment(

@@ -53,10 +53,15 @@ def test_a_functions_arguments_are_set_swept_recorded_and_used_again(command):
     assert [run.final["eval/return"] for run in jaxrl.load_result("run").runs] == [52, 68]
     status, printed = command(f"{train} --set=env.bonus=11", "paying")
     assert status == 2 and "bonus: 10 -> 11" in printed.err
+    assert "--env=FILE.py:name" in command("train --workdir=run", None)[1].err
+    assert command("train --workdir=run --sweep=env.wages=[1]", "paying")[0] == 0
+    assert [run.final["eval/return"] for run in jaxrl.load_result("run").runs] == [52, 68, 44]
     score = "eval run --json --episodes=1"
     assert "--env=FILE.py:name" in command(score, None)[1].err
-    np.testing.assert_allclose(returns(command(score, "paying")[1]), [52, 68])
-    np.testing.assert_allclose(returns(command(f"{score} --set=env.mass=1", "paying")[1]), [26, 34])
+    np.testing.assert_allclose(returns(command(score, "paying")[1]), [52, 68, 44])
+    np.testing.assert_allclose(
+        returns(command(f"{score} --set=env.mass=1", "paying")[1]), [26, 34, 22]
+    )
     assert "2 steps, with a return of 68" in command("play run --run=1 --size=16", "paying")[1].out
 
 
