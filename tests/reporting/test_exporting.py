@@ -121,6 +121,15 @@ def test_onnxruntime_acts_like_each_kind_of_policy(name, tmp_path):
     check_onnx(path, policy, observations_for(policy, policy.example_observation()))
 
 
+@slow
+def test_mfpo_seeds_the_same_noise_at_zero_and_at_subnormal_numbers(tmp_path):
+    policy = jaxrl.load_result(unpacked("mfpo", tmp_path)).policy(0)
+    session = onnxruntime.InferenceSession(jaxrl.export_policy(policy, tmp_path / "policy.onnx"))
+    observations = np.float32([[0, -0.0], [1e-40, 0.3], [-1e-42, 1], [2e-38, -1]])
+    (actions,) = session.run(None, {"observation": observations})
+    np.testing.assert_allclose(actions, policy(observations), 0, 1e-5)
+
+
 class Asymmetric(Aim):
     privileged_keys = ("privileged",)
 
