@@ -50,6 +50,9 @@ def test_every_training_command_is_accepted_up_to_its_training(folder, capsys):
         shell = "\n".join(x.text for x in page if x.language == "bash" and x not in seen)
         seen.update(page)
         for words in (x for x in pages.jaxrl_commands(shell) if x[0] == "train"):
+            given = {word.partition("=")[0] for word in words}
+            if "--algo" not in given or "--sweep_file" in given:
+                continue  # It reads what its page made earlier, and so is left to the slow tier.
             # No earlier command has run, and nothing could train in this workdir.
             line = [re.sub(r"^--model=runs/.*", "--model=CAUSAL_MODEL", word) for word in words]
             line = [*(x for x in line if x != "--distributed"), "--workdir=mine.py/run"]
