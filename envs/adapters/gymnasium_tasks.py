@@ -16,6 +16,8 @@ from jaxrl.envs.gymnasium_vector import pickling
 from jaxrl.envs.gymnasium_vector.environment import GymnasiumEnv
 from jaxrl.envs.gymnasium_vector.worker import Recipe
 
+_OUR_OPTIONS: tuple[str, ...] = ("episode_length", "info_keys")
+
 
 def load(name: str, options: dict[str, Any]) -> GymnasiumEnv:
     """A registered one. `gymnasium.make` takes the options that are not ours."""
@@ -24,7 +26,7 @@ def load(name: str, options: dict[str, Any]) -> GymnasiumEnv:
             f"{unknown_name('Gymnasium task', name, gymnasium.registry)} If a package registers "
             "it, import that first, or use --env=gymnasium/PACKAGE:ID."
         )
-    ours = {x: options.pop(x) for x in ("episode_length", "info_keys") if x in options}
+    ours = {x: options.pop(x) for x in _OUR_OPTIONS if x in options}
     if "episode_length" in ours:  # In place of the spec's, so it may be longer.
         length = checked("episode_length", ours["episode_length"], int, minimum=1)
         options.setdefault("max_episode_steps", length)
@@ -45,7 +47,7 @@ def adapt(env: Any, options: dict[str, Any], make: functools.partial[Any] | None
         )
     spec = env.unwrapped.spec
     name = f"gymnasium/{spec.id}" if spec else type(env.unwrapped).__name__
-    if unknown := sorted(options.keys() - {"episode_length", "info_keys"}):
+    if unknown := sorted(options.keys() - set(_OUR_OPTIONS)):
         raise ConfigError(f"{name} is already built, so {', '.join(unknown)} cannot be set.")
     if make:
         # A constructor that takes `episode_length` has used that option up.
@@ -123,4 +125,5 @@ def _registration(env: Any) -> EnvSpec | None:
     spec = env.unwrapped.spec and gymnasium.registry.get(env.unwrapped.spec.id)
     if not spec or not isinstance(spec.entry_point, str):
         return spec
-    return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    creator: Any = load_env_creator(spec.entry_point)
+    return dataclasses.replace(spec, entry_point=creator)

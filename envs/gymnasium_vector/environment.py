@@ -227,7 +227,7 @@ def _unpack(reply: jax.Array, layout: Any) -> Any:
     sizes = [math.prod(x.shape) * x.dtype.itemsize for x in leaves]
     parts = jnp.split(reply, np.cumsum(sizes)[:-1].tolist())
     arrays = [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
-    return structure.unflatten(arrays)
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _action_space(space: Any) -> Box | Discrete:

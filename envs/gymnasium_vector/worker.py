@@ -66,7 +66,7 @@ class Simulator:
 
     def step(self, action: bytes) -> bytes:
         """The reply to an action."""
-        np.random.set_bit_generator(self._bits)
+        self._use_own_generator()
         random.seed(int.from_bytes(self.digest))
         outcome = self.env.step(spaces.decode(self._recipe.action_space, action))
         names = "observation, reward, terminated, truncated, info"
@@ -95,8 +95,11 @@ class Simulator:
         finally:
             inner.render_mode = mode
 
+    def _use_own_generator(self) -> None:
+        np.random.mtrand.set_bit_generator(self._bits)
+
     def _seed_globals(self, seed: int) -> None:
-        np.random.set_bit_generator(self._bits)
+        self._use_own_generator()
         np.random.seed(seed)
         random.seed(seed)
 

@@ -1,5 +1,6 @@
 """Gymnasium's environments through the runner and the command line."""
 
+import functools
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -17,7 +19,7 @@ from jaxrl import envs
 from jaxrl.core import hardware
 from jaxrl.envs.gymnasium_vector.pool import POOL
 from jaxrl.experiments import cli, preset
-from jaxrl.experiments.presets.registry import ENTRIES
+from jaxrl.experiments.presets.registry import ALGORITHMS
 from tests.envs.gymnasium_vector import toys
 
 slow = pytest.mark.slow(optimized=False)
@@ -72,21 +74,29 @@ def test_ppo_learns_a_named_task_which_is_scored_by_its_directory_alone(tmp_path
     assert 180 < json.loads(capsys.readouterr().out)["eval/return"] <= 200
 
 
-@slow
-@pytest.mark.parametrize(
-    "entry",
-    [x for x in ENTRIES if x.family == "control" and x.paper != "rfo"],
-    ids=lambda entry: entry.name,
-)
-def test_every_model_free_algorithm_takes_a_step(entry):
-    options = {} if entry.name == "dqn" else {"action_space": spaces.Box(-1, 1, (2,))}
-    if entry.paper == "pamd":
+def echo_for(name):
+    options = {} if name == "dqn" else {"action_space": spaces.Box(-1, 1, (2,))}
+    if ALGORITHMS[name].paper == "pamd":
         frame = np.ones((16, 16, 3), np.uint8)
         options |= {"observation_space": spaces.Box(0, 255, frame.shape, np.uint8), "shown": frame}
     env = envs.make(toys.Echo, episode_length=3, **options)
-    algorithm = preset(entry.name, env).algorithm.replace(eval_episodes=2)
-    [run] = jaxrl.train(algorithm, env, iterations=1, progress=False).runs
-    assert (run.final["eval/episode_length"], run.nonfinite["nonfinite/transitions"]) == (3, 0)
+    return preset(name, env).algorithm.replace(eval_episodes=2), env
+
+
+@slow
+def test_every_model_free_algorithm_accepts_one_and_keeps_its_episodes():
+    for name in (k for k, x in ALGORITHMS.items() if x.family == "control" and x.paper != "rfo"):
+        algorithm, env = echo_for(name)
+        algorithm.check(env)
+        state = jax.eval_shape(functools.partial(algorithm.init, problem=env), jax.random.key(0))
+        assert state.slots.episode.env_state.actions.shape[:2] == (algorithm.num_envs, 3), name
+
+
+@slow
+@pytest.mark.parametrize("name", ["cvar_dqn", "pixel_sac"])
+def test_those_that_use_it_outside_the_collector_train(name):
+    [run] = jaxrl.train(*echo_for(name), iterations=1, progress=False).runs
+    assert run.final["eval/episode_length"] == 3 and not any(run.nonfinite.values())
 
 
 def test_an_accelerator_starts_from_the_presets_of_a_cpu():
