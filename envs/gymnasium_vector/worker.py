@@ -55,23 +55,23 @@ class Simulator:
         self._seed_globals(0)
         self.env = recipe.make()
         self.info: dict[str, Any] = {}
-        self.digest, self._steps, self.has_ended = b"", 0, True
+        self.digest, self._seed, self._steps, self.has_ended = b"", 0, 0, True
 
     def reset(self, seed: int) -> bytes:
         """The reply that starts an episode."""
         self._seed_globals(seed)
         observation, self.info = _unpacked(self.env.reset(seed=seed), "reset", "observation, info")
-        self.digest, self._steps = b"", 0
+        self.digest, self._seed, self._steps = b"", seed, 0
         return self._reply(seed.to_bytes(4), observation, 0.0, False, False)
 
     def step(self, action: bytes) -> bytes:
         """The reply to an action."""
         self._use_own_generator()
-        random.seed(int.from_bytes(self.digest))
+        self._steps += 1
+        random.seed(self._steps << 32 | self._seed)  # Far cheaper than keeping its state.
         outcome = self.env.step(spaces.decode(self._recipe.action_space, action))
         names = "observation, reward, terminated, truncated, info"
         observation, reward, terminated, truncated, self.info = _unpacked(outcome, "step", names)
-        self._steps += 1
         truncated = bool(truncated) or self._steps >= self._recipe.episode_length
         return self._reply(action, observation, reward, bool(terminated), truncated)
 

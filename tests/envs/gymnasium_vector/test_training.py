@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core import hardware
+from jaxrl.core import hardware, trees
 from jaxrl.envs.gymnasium_vector.pool import POOL
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.presets.registry import ALGORITHMS
@@ -80,7 +80,7 @@ def echo_for(name):
         frame = np.ones((16, 16, 3), np.uint8)
         options |= {"observation_space": spaces.Box(0, 255, frame.shape, np.uint8), "shown": frame}
     env = envs.make(toys.Echo, episode_length=3, **options)
-    return preset(name, env).algorithm.replace(eval_episodes=2), env
+    return preset(name, env).algorithm, env
 
 
 @slow
@@ -89,7 +89,8 @@ def test_every_model_free_algorithm_accepts_one_and_keeps_its_episodes():
         algorithm, env = echo_for(name)
         algorithm.check(env)
         state = jax.eval_shape(functools.partial(algorithm.init, problem=env), jax.random.key(0))
-        assert state.slots.episode.env_state.actions.shape[:2] == (algorithm.num_envs, 3), name
+        leaves = trees.named_leaves(state).items()
+        assert [x.shape[1] for k, x in leaves if k.endswith("env_state.actions")] == [3], name
 
 
 @slow
