@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl import envs
 from jaxrl.core import Algorithm, ConfigError, unknown_name
-from jaxrl.core.family import family_of
+from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.hardware import platform
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
@@ -48,16 +48,15 @@ def preset(
         raise unknown_name("preset", hardware, _HARDWARE)
     if model is not None and not method.takes_model:
         raise ConfigError(f"{algorithm} trains no language model, so it takes no model.")
-    on_cpu = hardware == "cpu" or (hardware == "auto" and _steps_on_cpu(task))
+    on_cpu = hardware == "cpu"
+    if hardware == "auto":  # Gymnasium's tasks stay on the host, where thousands would not fit.
+        on_cpu = platform() == "cpu" or (family == DEFAULT and _is_of_gymnasium(task))
     target = Target(task=name, source=task, on_cpu=on_cpu, model=model, revision=revision)
     return method.preset(target)
 
 
-def _steps_on_cpu(task: Any) -> bool:
-    """Gymnasium's do beside any device, and an accelerator's thousands of them would not fit."""
-    if platform() == "cpu":
-        return True
-    with contextlib.suppress(ConfigError):  # A function that needs options.
+def _is_of_gymnasium(task: Any) -> bool:
+    with contextlib.suppress(Exception):  # The user's function may need options.
         task = call_factory(task, {})[0]
     return adapters.library_of(task) == "gymnasium"
 

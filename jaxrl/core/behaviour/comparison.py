@@ -51,11 +51,14 @@ def task_changes(old: Fingerprint, new: Fingerprint) -> list[str]:
     python = list(_python_changes(old, new))
     if not (old.get("traces") and new.get("traces")):
         return found + python
-    if old["traces"] == new["traces"]:
+    differing = _unequal(old["traces"], new["traces"])
+    if not all("metrics" in x["traces"] for x in (old, new)):  # Logging them changes no result.
+        differing = [name for name in differing if name != "metrics"]
+    if not differing:
         return found + python if old.get("hides_work") else found
     if old["tracer"] != new["tracer"]:
         return found + python
-    names = ", ".join(_unequal(old["traces"], new["traces"]))
+    names = ", ".join(differing)
     return [*found, *python, f"the task computes something else for: {names}"]
 
 

@@ -13,6 +13,7 @@ from mujoco_playground import registry, wrapper
 
 import jaxrl
 from jaxrl import envs
+from jaxrl.core.behaviour import comparison, fingerprints
 from jaxrl.envs import adapters
 from jaxrl.experiments import cli
 from jaxrl.rl import collector
@@ -113,6 +114,11 @@ def test_metrics_are_passed_on_whatever_their_shape_and_whenever_they_appear():
         "feet/height/0": 4,
         "feet/height/1": 5,
     }
+    # A run from before the adapter passed them on has trained on the same task.
+    now = fingerprints.of_task(env)
+    assert "metrics" in now["traces"]
+    before = now | {"traces": {k: x for k, x in now["traces"].items() if k != "metrics"}}
+    assert comparison.task_changes(before, now) == []
 
 
 def test_privileged_state_is_for_critics_unless_that_is_turned_off():

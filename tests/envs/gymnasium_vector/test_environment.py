@@ -53,7 +53,7 @@ def assert_equal_trees(first, second):
     [
         ("CartPole-v1", {}),
         ("Pendulum-v1", {"g": 3.0}),
-        ("Blackjack-v1", {}),
+        pytest.param("Blackjack-v1", {}, marks=pytest.mark.slow),
         pytest.param("Hopper-v5", {}, marks=pytest.mark.slow),
     ],
 )
@@ -125,6 +125,7 @@ def test_a_rollout_can_be_repeated_and_continued_by_new_workers(kind):
     assert expected.valid.all()
 
 
+@pytest.mark.slow(optimized=False)
 def test_steps_branch_and_twins_agree_under_nested_vmaps():
     env, actions = walk(), jnp.array([[0.1], [0.1], [-0.2]])
     states, _ = jax.vmap(env.reset)(jax.random.split(KEY, 2))
@@ -346,6 +347,7 @@ def test_a_notebooks_class_follows_its_globals_flags_and_registration(monkeypatc
     assert first_move(env) == 0.5
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_change_in_an_instance_of_a_library_shows_in_the_fingerprint():
     instance = gymnasium.make("CartPole-v1")
     first, second = (
@@ -370,6 +372,7 @@ def test_an_edited_package_gets_new_workers(tmp_path, monkeypatch):
         del sys.modules["lab_tasks"]
 
 
+@pytest.mark.slow(optimized=False)
 def test_a_video_shows_the_episode_itself_even_if_it_could_not_be_replayed(tmp_path):
     env = walk(toys.UnseededWalk, length=2, drift=0.0)
     state = env.step(KEY, env.reset(KEY)[0], jnp.zeros(1))[0]
