@@ -17,6 +17,8 @@ FOLDER = ROOT / "experiments/notebooks"
 CLAIMS = {
     "seed_sweep": "scores.groupby('learning_rate')['eval/return'].mean()[1e-3] > 900"
     " and video.total_reward > 450",
+    "quadruped": "(x := result.curve('eval/mean/velocity_error')[1])[-1] < x[0] / 2"
+    " and difference < 1e-5",
     "mean_field_game": "(x := result.curve('eval/exploitability')[1])[-1] < x[0] / 4",
     "cvar": "(abs(table['sampled CVaR'] - table['lower bound']) < 0.2).all()"
     " and abs(result.runs[0].final['eval/cvar'] - table['lower bound'][1]) < 0.4",
@@ -25,6 +27,7 @@ CLAIMS = {
     "grpo": "(x := result.to_frame().groupby('step')['eval/accuracy'].mean()).iloc[-1]"
     " > x[0] + 0.1",
 }
+WITH_VIDEOS = ("seed_sweep", "quadruped")
 
 
 def test_every_notebook_begins_by_installing_from_its_source_and_stores_no_output():
@@ -64,4 +67,4 @@ def test_a_notebook_runs_and_shows_its_results(name, kernel_home, tmp_path, monk
     shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", ())]
     assert any("image/png" in x for x in shown)
     assert any("<table" in x.get("text/html", "") for x in shown)
-    assert any("<video" in x.get("text/html", "") for x in shown) == (name == "seed_sweep")
+    assert any("<video" in x.get("text/html", "") for x in shown) == (name in WITH_VIDEOS)

@@ -7,6 +7,7 @@ from jaxrl.core import ConfigError, Environment
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.tasks import classic, gymnasium_v5, locomotion, pendulums, points, reaching
 from jaxrl.envs.tasks.cue_recall import CueRecall
+from jaxrl.envs.tasks.quadruped import quadruped
 from jaxrl.envs.tasks.thin_ice import thin_ice
 
 # What defines a task of a given name, and its line in `jaxrl list`.
@@ -50,6 +51,7 @@ _MUJOCO_TASKS: dict[str, _Definition] = {
     "Humanoid-v5": (gymnasium_v5.humanoid, "Run with a humanoid of 17 motors without falling."),
     "Reacher-v5": (gymnasium_v5.reacher, "Reach a target with an arm, within 50 steps."),
     "Walker2d-v5": (gymnasium_v5.walker, "Run with a planar biped without falling."),
+    "Quadruped": (quadruped, "Follow velocity commands on four legs, with noise and pushes."),
     "ThinIce": (thin_ice, "Push a puck across ice that may break if it rushes."),
 }
 _PLAIN_TASKS: dict[str, Callable[[], Environment]] = {

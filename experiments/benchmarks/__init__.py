@@ -10,6 +10,7 @@ BENCHMARKS = {
     "ppo": f"{__name__}.ppo_speed",
     "ppo_scores": f"{__name__}.ppo_scores",
     "ppo_sweep": f"{__name__}.ppo_sweep",
+    "quadruped": f"{__name__}.quadruped",
     "release": f"{__name__}.release_speed",
     "sac": f"{__name__}.sac_speed",
     "off_policy_scores": f"{__name__}.off_policy_scores",

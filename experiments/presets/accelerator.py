@@ -9,6 +9,7 @@ _UNROLL_LENGTH = 16
 _USUAL_EPISODE_LENGTH = 1000
 _EPISODE_LENGTHS = {
     "CartPole-v1": 500,
+    "Quadruped": 500,
     "Pendulum-v1": 200,
     "CueRecall": 64,
     "Reacher-v5": 50,

@@ -18,7 +18,12 @@ from jaxrl.storage import migrations
 from tests.docs.pages import page
 from tests.helpers import ROOT, read_json
 
-OTHER_PAGES = {"seeds": "guides/scale", "ppo_scores": "methods/ppo", "ppo_sweep": "methods/ppo"}
+OTHER_PAGES = {
+    "quadruped": "guides/quadruped",
+    "seeds": "guides/scale",
+    "ppo_scores": "methods/ppo",
+    "ppo_sweep": "methods/ppo",
+}
 
 
 def measured(benchmark):

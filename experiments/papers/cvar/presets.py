@@ -31,7 +31,9 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     **dict.fromkeys(("FourGoals", "Detour", "TwoHills"), (200_000, {"gamma": 0.9})),
 }
 # Their combinations of levels would be too many.
-_MANY_ACTUATORS = ("Ant", "Cheetah", "Fish", "HalfCheetah", "Hopper", "Humanoid", "Walker")
+_MANY_ACTUATORS = (
+    *("Ant", "Cheetah", "Fish", "HalfCheetah", "Hopper", "Humanoid", "Quadruped", "Walker"),
+)
 _ACCELERATOR = {
     **replaying(num_envs=128, updates_a_step=8),
     "batch_size": 512,

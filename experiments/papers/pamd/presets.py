@@ -18,7 +18,7 @@ _CPU_STEPS = {"CartpoleBalance": 80_000, "CartpoleSwingup": 80_000}
 # About 1 over the reward of a good step, where that is far from the Control Suite's 1.
 _REWARD_SCALES = {
     **dict.fromkeys(("Ant-v5", "HalfCheetah-v5", "Humanoid-v5"), 0.1),
-    **dict.fromkeys(("Hopper-v5", "Walker2d-v5"), 0.25),
+    **dict.fromkeys(("Hopper-v5", "Walker2d-v5", "Quadruped"), 0.25),
 }
 
 _SMALL_LAYERS = MLP(hidden_sizes=(128, 128), activation="relu")

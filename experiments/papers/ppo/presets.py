@@ -22,6 +22,14 @@ _CUE = {
     "entropy_weight": 0.03,
     "eval_episodes": 256,
 }
+_LEGGED = {
+    "gamma": 0.97,
+    "batch_size": 1024,
+    "initial_std": 0.3,
+    "entropy_weight": 0.005,
+    "gae_lambda": 0.9,
+    "eval_episodes": 32,
+}
 _WIDE = {"actor": MLP(hidden_sizes=(128, 128)), "critic": MLP(hidden_sizes=(128, 128))}
 
 # The budget on a CPU, and what differs from the defaults.
@@ -48,6 +56,7 @@ _TASKS: dict[str, tuple[int, dict[str, Any]]] = {
     "Humanoid-v5": (10 * _MILLION, _WIDE),
     "Reacher-v5": (_MILLION, {}),
     "Walker2d-v5": (3 * _MILLION, {}),
+    "Quadruped": (3 * _MILLION, _WIDE | _LEGGED),
     "ThinIce": (200_000, {"gamma": 0.95}),
     "CartPole-v1": (200_000, {}),
     "Pendulum-v1": (500_000, {"gamma": 0.95}),

@@ -12,6 +12,7 @@ slow = pytest.mark.slow
 MODELS = [
     *("CartpoleSwingup", "PendulumSwingup", "AcrobotSwingup", "ReacherEasy", "FingerTurnHard"),
     *("FishSwim", "CheetahRun", "HopperStand", "WalkerWalk", "HumanoidRun", *GYMNASIUM),
+    "Quadruped",
 ]
 
 
@@ -19,7 +20,9 @@ def errors_against_the_c_engine(name, physics):
     """For each state, the largest error of the observation and reward, relative to 1 + |value|."""
     state, actions, (_, expected) = visited(name)
     _, actual = batch_step(envs.make(name, physics=physics))(state, actions)
-    ours, theirs = (np.column_stack([x.observation, x.reward]) for x in (actual, expected))
+    ours, theirs = (
+        np.column_stack([*jax.tree.leaves(x.observation), x.reward]) for x in (actual, expected)
+    )
     errors = (np.abs(ours - theirs) / (1 + np.abs(theirs))).max(axis=1)
     print(name, physics, "percentiles 50, 90, 99, 100:", np.percentile(errors, [50, 90, 99, 100]))
     assert np.isfinite(errors).all()
@@ -61,7 +64,7 @@ def test_resets_agree_and_divergence_is_reported_under_nested_vmaps(physics):
 
 
 @slow
-@pytest.mark.parametrize("name", PLAYGROUND + GYMNASIUM)
+@pytest.mark.parametrize("name", [*PLAYGROUND, *GYMNASIUM, "Quadruped"])
 def test_warp_has_room_for_the_contacts_that_occur(name):
     assert peak_contacts(name) <= envs.make(name, physics="c").task.max_contacts
 
