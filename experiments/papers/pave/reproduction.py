@@ -151,8 +151,9 @@ def _draw_finals(axes: Axes, group: list[Described], metric: str, xlabel: str) -
     """Each seed's final value as a dot, beside the mean and its interval."""
     for index, condition in enumerate(group):
         values, color = scores.final_values(condition, metric), line_style(index)[0]
-        estimate = mean(values)
+        estimate = mean(values).within(scores.range_of(condition, metric))
+        arms = [[estimate.value - estimate.low], [estimate.high - estimate.value]]
         axes.plot(values, [index + 0.22] * len(values), ".", color=color, alpha=0.5)
-        axes.errorbar(estimate.value, index, xerr=estimate.margin, fmt="o", color=color, capsize=3)
+        axes.errorbar(estimate.value, index, xerr=arms, fmt="o", color=color, capsize=3)
     axes.set_yticks(range(len(group)), list(map(cells.label, group)))
     panels.finish(axes, xlabel=xlabel, ylim=(len(group) - 0.4, -0.6))

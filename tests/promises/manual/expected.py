@@ -174,3 +174,25 @@ print(json.dumps(policy.call(np.float32([[0, 0, -0.1, -1], [0, 0, 0.1, 1]])).tol
 @after("jaxrl report runs/mine --out=mine.html")
 def _its_report_names_the_swept_rate():
     assert "learning_rate=0.03" in Path("mine.html").read_text(encoding="utf-8")
+
+
+@after('name="Follower"')
+def _the_slider_follows_commands(result):
+    _, errors = result.curve("eval/mean/speed_error")
+    assert errors[-1] < errors[0] / 2
+
+
+@after("def control_step(")
+def _the_robots_software_does_what_the_task_does(control_step, key):
+    env = jaxrl.envs.make("Quadruped")
+    policy, step = jaxrl.load_result("runs/quadruped").policy(0, best=True), jax.jit(env.step)
+    state = jax.jit(env.reset)(key)[0]
+    for _ in range(3):
+        state = step(key, state, np.linspace(-0.2, 0.2, 12))[0]
+    own = state.task_state | {"noise": 0, "is_delayed": False}
+    physics = env.view(state.replace(task_state=own))
+    gravity = physics.body("torso").xmat.T @ np.array([0, 0, -1])
+    sensors = physics.qvel[3:6], gravity, physics.qpos[7:], physics.qvel[6:]
+    action, targets = control_step(3, *sensors, own["command"], own["last_action"])
+    np.testing.assert_allclose(action, policy(env.task.observe(physics)), atol=1e-5)
+    np.testing.assert_allclose(targets, env.task.control(physics, action), atol=1e-5)
