@@ -100,7 +100,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(f"usage: jaxrl {name} {command.USAGE}\n\n{COMMANDS[name]}\n")
         for flag in (values[flag_name] for flag_name in values):
             default = "" if flag.default in (None, "") else f" [{flag.default}]"
-            print(f"  --{flag.name:19}{flag.help.splitlines()[0].rstrip(';')}{default}")
+            print(f"  --{flag.name:19} {flag.help.splitlines()[0].rstrip(';')}{default}")
         return
     try:
         positional = values([name, *rest])[1:]
