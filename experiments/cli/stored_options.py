@@ -15,8 +15,9 @@ from jaxrl.core.behaviour.hashing import is_a_credential
 from jaxrl.core.config import plain
 from jaxrl.core.problem import TASK_PREFIX, as_stored
 from jaxrl.core.record import find_type, type_name
-from jaxrl.experiments.cli.parsing import as_tuples, parse_value
+from jaxrl.experiments.cli.parsing import parse_value
 
+_NOT_FINITE = ("Infinity", "-Infinity", "NaN")  # JSON has no such numbers.
 _DATA = (bool, int, float, str, tuple, list, dict, type(None))
 
 
@@ -94,8 +95,10 @@ class Rebuilder:
 
     def value(self, name: str, recorded: Any, own: Any = None) -> Any:
         """One that is data, or a config."""
-        if isinstance(recorded, list):
+        if isinstance(recorded, list | tuple):
             return tuple(self.value(name, item) for item in recorded)
+        if isinstance(recorded, str) and recorded in _NOT_FINITE:
+            return float(recorded)
         if not isinstance(recorded, dict):
             return recorded
         if "type" in recorded:
@@ -108,7 +111,7 @@ class Rebuilder:
         for name, value in recorded.items():
             path = TASK_PREFIX + name
             if not is_withheld(name, value):
-                options[name] = as_tuples(value)
+                options[name] = value if isinstance(value, dict) else self.value(path, value)
             elif path in self.given or not (
                 self.takes_credentials and is_a_credential(name, value)
             ):

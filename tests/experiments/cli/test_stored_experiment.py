@@ -1,6 +1,7 @@
 """`jaxrl train --workdir=DIR`, alone and with the flags that may stand beside it."""
 
 import json
+import math
 import shlex
 from pathlib import Path
 
@@ -52,13 +53,15 @@ def rewrite(change):
 
 def test_a_python_sweep_goes_on_with_its_seeds_options_and_period(command):
     options = {"seeds": [9, 4], "sweep": {"break_at": [50, 60]}, "eval_every": 20}
-    train(problem=Clock(episode_length=7), steps=40, **options)
+    train(problem=Clock(episode_length=7, poison=-math.inf), steps=40, **options)
     before = snapshot(Path("run"))
     assert command().endswith("Add --algo=FILE.py:name --env=FILE.py:name\n")
     assert command(f"{WALK} {CLOCK}") is None and snapshot(Path("run")) == before
     assert command(f"{WALK} {CLOCK} --steps=80 --num_seeds=3 --sweep=break_at=70,50") is None
     options |= {"seeds": [9, 4, 10], "sweep": {"break_at": [50, 60, 70]}}
-    fresh = train(problem=Clock(episode_length=7), steps=80, workdir=None, **options)
+    fresh = train(
+        problem=Clock(episode_length=7, poison=-math.inf), steps=80, workdir=None, **options
+    )
     found = jaxrl.load_result("run")
 
     def curves(result):
