@@ -4,7 +4,7 @@ The lists say what is allowed, so a value that a later MuJoCo adds is refused to
 compared with the C engine in tests/envs/physics/test_agreement.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mujoco
@@ -73,6 +73,8 @@ _IGNORED_BY_MJX = {
     "geom_adhesion": "a geom's adhesion",
     "pair_adhesion": "a pair's adhesion",
 }
+# With less, MJX's contacts lose their precision, and at 0 a resting body is flung away.
+_LEAST_FRICTION_ON_MJX = 0.01
 # Gymnasium's humanoid, whose PGS converges, so that Newton finds the same forces.
 _NEWTON_WILL_DO = {"48d825e62752"}
 
@@ -109,6 +111,19 @@ def disagreements(engine: str, model: mujoco.MjModel, fields: tuple[str, ...]) -
         *found.values(),
         *(name for name, is_there in cases.items() if is_there),
         *(f"{name}, which is newer than these checks" for name in reviewed.newer_settings(model)),
+    ]
+
+
+def slippery_contacts(
+    engine: str, model: mujoco.MjModel, drawn: Mapping[str, np.ndarray], factor: float
+) -> list[str]:
+    """One more disagreement, which depends on an episode's draws and its factor on friction."""
+    lowest = factor * pairs.lowest_friction(model, drawn) if engine == "mjx" else np.inf
+    if round(lowest, 6) >= _LEAST_FRICTION_ON_MJX:
+        return []
+    return [
+        f"a contact's friction of {lowest:.2g}, which is below {_LEAST_FRICTION_ON_MJX} "
+        '(condim="1" gives no friction)'
     ]
 
 

@@ -1,5 +1,6 @@
 """A MuJoCo task joined to an engine."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -52,6 +53,7 @@ class MujocoEnv(Environment):
         self._differs_from_legacy = dynamics.differs_from_legacy(model)
         self._newton_will_do = solver is None and agreement.newton_will_do(model)
         self._randomizer = task.randomize and Randomizer(task.randomize, task.name, model, dynamics)
+        self._unscaled_model = copy.copy(model) if dynamics.changes else model
         dynamics.apply_fixed(model)
         changes = {"solver": solver, "solver_iterations": solver_iterations}
         self._solver_changes = {name: x for name, x in changes.items() if x is not None}
@@ -93,6 +95,8 @@ class MujocoEnv(Environment):
             raise ConfigError(f"The {name} engine has no PGS solver. Use physics=c.")
         checked = models.without_pgs(model) if self._newton_will_do else model
         unlike = agreement.disagreements(name, checked, self._fields)
+        drawn, factor = self._randomizer.trials if self._randomizer else {}, dynamics.friction[0]
+        unlike += agreement.slippery_contacts(name, self._unscaled_model, drawn, factor)
         if unlike and not dynamics.legacy_physics:
             raise ConfigError(
                 f"The {name} engine would not simulate {self.name} as MuJoCo's C engine does, "

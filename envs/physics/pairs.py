@@ -1,5 +1,7 @@
 """Which geoms of a model can touch, and how they can lie."""
 
+from collections.abc import Mapping
+
 import mujoco
 import numpy as np
 
@@ -17,6 +19,25 @@ def pairs_by_shapes(model: mujoco.MjModel) -> dict[tuple[str, str], list[tuple[i
             shapes = shape_name(model.geom_type[first]), shape_name(model.geom_type[second])
             found.setdefault(shapes, []).append((int(first), int(second), int(pair)))
     return found
+
+
+def lowest_friction(model: mujoco.MjModel, drawn: Mapping[str, np.ndarray]) -> float:
+    """The least sliding friction of any contact that has some, over the `drawn` arrays too."""
+    of_geoms = drawn.get("geom_friction", model.geom_friction)[..., 0]
+    of_pairs = drawn.get("pair_friction", model.pair_friction)[..., :2]
+    mix = {
+        mujoco.mjtFricMix.mjFRICMIX_MIN: np.min,
+        mujoco.mjtFricMix.mjFRICMIX_GEOMETRIC: lambda x, axis: np.sqrt(x[..., 0] * x[..., -1]),
+    }.get(mujoco.mjtFricMix(model.opt.fricmix), np.max)
+    lowest = np.inf
+    for *geoms, pair in (x for touching in pairs_by_shapes(model).values() for x in touching):
+        priorities = model.geom_priority[geoms]
+        deciding = np.array(geoms)[priorities == priorities.max()]
+        if pair >= 0 and model.pair_dim[pair] > 1:
+            lowest = min(lowest, of_pairs[..., pair, :].min())
+        elif pair < 0 and model.geom_condim[deciding].max() > 1:
+            lowest = min(lowest, mix(of_geoms[..., deciding], axis=-1).min())
+    return float(lowest)
 
 
 def shape_name(kind: int) -> str:

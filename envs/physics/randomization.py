@@ -40,7 +40,8 @@ class Randomizer:
         self._model, self._factors = copy.copy(model), factors
         if model.nflex:
             raise ConfigError(f"{self._what} cannot change a model with flexes.")
-        self.drawn = self._trial_names()
+        self.trials = self._checked_trials()
+        self.drawn = tuple(self.trials)
         self._constants = Constants(self._model, self.drawn)
         arrays = jax.eval_shape(self._arrays, abstract_key(), factors.lowest)[0]
         self._shapes = {name: x.shape for name, x in arrays.items() if x.size}
@@ -114,8 +115,8 @@ class Randomizer:
         random = scaled_fields(model, self._factors.random_groups, factors, arrays)
         return arrays | {name: x for name, x in fixed if name in arrays} | dict(random), is_valid
 
-    def _trial_names(self) -> tuple[str, ...]:
-        """The arrays that are drawn, once some trial draws have passed."""
+    def _checked_trials(self) -> dict[str, np.ndarray]:
+        """Some draws of each array, along a first axis."""
 
         def trial(key: jax.Array) -> tuple[Fields, Fields, dict[tuple[str, str], jax.Array]]:
             return (arrays := self.chosen(key)), self.chosen(key), _faults(self._model, arrays)
@@ -135,7 +136,7 @@ class Randomizer:
                     f"{self._what} gave two values of {name} for one key. Draw with jax.random "
                     "and that key: any other generator runs only once for all episodes."
                 )
-        return tuple(arrays)
+        return dict(arrays)
 
 
 def _faults(model: mujoco.MjModel, arrays: Fields) -> dict[tuple[str, str], jax.Array]:

@@ -1,5 +1,6 @@
 """Each feature of MuJoCo gives the C engine's numbers on MJX and Warp, or is refused by name."""
 
+import dataclasses
 import types
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.envs.physics import agreement, engine, reviewed
+from jaxrl.envs.physics import agreement, engine, pairs, reviewed
 from jaxrl.envs.physics.state import DERIVED_FIELDS, STATE_FIELDS
 from tests.envs.physics import features
 from tests.envs.physics.features import (
@@ -300,3 +301,33 @@ def test_mjx_keeps_contacts_past_the_models_cap_and_fails_past_the_tasks_room():
 def test_a_task_records_legacy_physics_only_if_a_correction_reaches_it(name, differs):
     assert ("legacy_physics" in envs.make(name, physics="mjx").describe()) == differs
     assert "legacy_physics" not in envs.make(name, physics="c", legacy_physics=True).describe()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_lowest_friction_is_that_of_the_c_engines_contact(seed):
+    rng = np.random.default_rng(seed)
+    floor, ball = (
+        f'friction="{rng.uniform()}" priority="{rng.integers(2)}" condim="{rng.choice([1, 3, 3])}"'
+        for _ in range(2)
+    )
+    pair = '<pair geom1="a" geom2="b" friction=".7 .02"/>' * (seed % 4 == 3)
+    model = mujoco.MjModel.from_xml_string(f"""
+        <mujoco><option fricmix="{["max", "geometric", "min"][seed % 3]}"/><worldbody>
+        <geom name="a" type="plane" size="1 1 1" {floor}/>
+        <body><freejoint/><geom name="b" size=".1" {ball}/></body>
+        </worldbody><contact>{pair}</contact></mujoco>""")
+    mujoco.mj_forward(model, data := mujoco.MjData(model))
+    expected = data.contact[0].friction[:2].min() if data.contact[0].dim > 1 else np.inf
+    assert pairs.lowest_friction(model, {}) == pytest.approx(expected)
+
+
+def test_mjx_refuses_a_friction_near_zero_however_it_comes_about():
+    def sometimes_ice(key, model):
+        return {"geom_friction": model.geom_friction * jax.random.bernoulli(key, 0.9)}
+
+    task = task_of(model_of(["plane_box"]))
+    icy = dataclasses.replace(task, randomize=sometimes_ice)
+    for one, options in ((task, {"friction": 1e-3}), (task, {"friction": (1e-3, 1)}), (icy, {})):
+        with pytest.raises(jaxrl.ConfigError, match=r"friction of 0.*below 0\.01.*physics=c"):
+            envs.make(one, physics="mjx", **options)
+    assert envs.make(task, physics="mjx", friction=0.05).physics == "mjx"
