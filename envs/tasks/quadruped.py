@@ -22,7 +22,7 @@ SUBSTEPS, STEP_SECONDS = 4, 0.02
 
 MAX_COMMAND = np.array([1.0, 0.5, 1.0])
 """Forward and leftward speed in m/s, and the rate of turning in rad/s."""
-COMMAND_STEPS, STANDING_SHARE = 250, 0.1
+COMMAND_STEPS, IN_PLACE_SHARE = 250, 0.1
 PUSH_CHANCE, MAX_PUSH = STEP_SECONDS / 4, 0.5
 """About every 4 s, the torso's speed jumps by up to this many m/s on each level axis."""
 NOISE = np.repeat([0.1, 0.03, 0.02, 0.5], [3, 3, 12, 12])
@@ -149,7 +149,7 @@ def reward(before: Physics, action: jax.Array, after: Physics) -> dict[str, jax.
     """The command is `before`'s, since that is the one that the policy saw."""
     command, velocity, turning = before.state["command"], _velocity(after), after.qvel[3:6]
     heights = _feet(after)[:, 2] - FOOT_RADIUS
-    swing = SWING_HEIGHT * jnp.sin(_phase(after) + TROT).clip(min=0) * command.any()
+    swing = SWING_HEIGHT * jnp.sin(_phase(after) + TROT).clip(min=0)
     foot_speeds = (_feet(after) - _feet(before))[:, :2] / STEP_SECONDS
     terms = {
         "track_velocity": jnp.exp(-_squares(velocity[:2] - command[:2]) / 0.25),
@@ -183,9 +183,9 @@ def has_fallen(physics: Physics) -> jax.Array:
 
 
 def _draw_command(key: jax.Array) -> jax.Array:
-    speed_key, standing_key = jax.random.split(key)
-    stands = jax.random.bernoulli(standing_key, STANDING_SHARE)
-    return jnp.where(stands, 0, _draw_within(speed_key, MAX_COMMAND))
+    speed_key, in_place_key = jax.random.split(key)
+    stays = jax.random.bernoulli(in_place_key, IN_PLACE_SHARE)
+    return jnp.where(stays, 0, _draw_within(speed_key, MAX_COMMAND))
 
 
 def _draw_within(key: jax.Array, limits: np.ndarray) -> jax.Array:
