@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl.core import Algorithm, ConfigError, describe, user_code, warning_log
+from jaxrl.core import Algorithm, ConfigError, describe, user_code
 from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.config import find_option, planned
 from jaxrl.core.differences import differences
@@ -79,7 +79,7 @@ def from_config(
     algorithm = _with_plans(algorithm, own, first, config, fixed)
     settings = changes.options | ({} if values.model is None else {"model": values.model})
     if own and looks_whole(values):
-        _announce_differences(own, algorithm, {*settings, *rebuilder.used})
+        _refuse_differences(own, algorithm, {*settings, *rebuilder.used})
     if steps is None and iterations is None:
         steps, iterations = config["steps"], config["iterations"]
     has_same_unit = (steps is None) == (config["steps"] is None)
@@ -130,11 +130,14 @@ def _own_algorithm(stored: dict[str, Any], values: flags.FlagValues) -> Algorith
     return None
 
 
-def _announce_differences(own: Algorithm, recorded: Algorithm, given: Container[str]) -> None:
-    """An edit of an option in the user's file must not seem to have had an effect."""
-    found = differences((), as_stored(describe(own)), as_stored(describe(recorded)))
+def _refuse_differences(own: Algorithm, recorded: Algorithm, given: Container[str]) -> None:
+    """An edit of an option in the user's file must not be passed over."""
+    found = differences((), as_stored(describe(recorded)), as_stored(describe(own)))
     if listed := [str(x) for x in found if ".".join(map(str, x.path)) not in given]:
-        warning_log.show(f"The run's own options replace those of --algo: {'; '.join(listed)}")
+        raise ConfigError(
+            f"The options of --algo are not those of the run: {'; '.join(listed)}. To continue it, "
+            "give the run's with --set. To start again, add --overwrite."
+        )
 
 
 def _typed_names(config: dict[str, Any], values: flags.FlagValues) -> dict[str, tuple[str, str]]:

@@ -57,7 +57,8 @@ def test_a_python_sweep_goes_on_with_its_seeds_options_and_period(command):
     before = snapshot(Path("run"))
     assert command().endswith("Add --algo=FILE.py:name --env=FILE.py:name\n")
     assert command(f"{WALK} {CLOCK}") is None and snapshot(Path("run")) == before
-    assert command(f"{WALK} {CLOCK} --steps=80 --num_seeds=3 --sweep=break_at=70,50") is None
+    further = "--set=learning_rate=2 --steps=80 --num_seeds=3 --sweep=break_at=70,50"
+    assert command(f"{WALK} {CLOCK} {further}") is None
     options |= {"seeds": [9, 4, 10], "sweep": {"break_at": [50, 60, 70]}}
     fresh = train(
         problem=Clock(episode_length=7, poison=-math.inf), steps=80, workdir=None, **options
@@ -105,8 +106,7 @@ def test_a_whole_command_of_own_code_binds_only_once_it_has_saved(command, caplo
     assert command(f"{whole} --set=learning_rate=2") is None and runs() == [(0, {})]
     assert jaxrl.load_result("run").config["algorithm"]["size"] == 3
     assert command(f"{whole} --set=learning_rate=2") is None and not caplog.text
-    assert command(whole) is None
-    assert "replace those of --algo: learning_rate: 1.0 -> 2.0" in caplog.text
+    assert "not those of the run: learning_rate: 2.0 -> 1.0" in command(whole)
 
 
 def test_a_function_from_python_is_named_by_its_address(command):
