@@ -69,7 +69,7 @@ def after_step(
         updated = task.update_state(update_key, before, action, after.with_state(state))
         state = _like_the_first(task, updated, state)
     after = after.with_state(state)
-    reward, terms = _reward(task, key, before, action, after)
+    reward, terms = _total(task, *_rewards(task, key, before, action, after))
     metrics = {} if task.metrics is None else task.metrics(before, action, after)
     task_metrics.check_named_scalars(f"`metrics` of {task.name}", metrics)
     return state, TimeStep(
@@ -91,17 +91,21 @@ def rehearse(
         "perturb": perturbations(task, before),
     }
     state, outcome = after_step(task, key, before, action, after)
-    parts = inputs | vars(outcome) | {"state": state, "truncated": None}
+    parts = inputs | vars(outcome) | {"state": state, "truncated": None, "reward_terms": None}
+    # Stored runs are tied to digests of these parts, so the form of each must stay as it is.
+    parts["reward"] = _rewards(task, key, before, action, after.with_state(state))
     return {name: x for name, x in parts.items() if jax.tree.leaves(x)}
 
 
-def _reward(
+def _rewards(
     task: MujocoTask, key: jax.Array, before: Physics, action: jax.Array, after: Physics
-) -> tuple[Any, dict[str, Any]]:
-    """The total, and its terms if the task names any."""
-    parts = {"reward": task.reward(before, action, after)}
-    if task.chance_reward is not None:
-        parts["chance_reward"] = task.chance_reward(key, after)
+) -> tuple[Any, Any]:
+    return task.reward(before, action, after), task.chance_reward and task.chance_reward(key, after)
+
+
+def _total(task: MujocoTask, reward: Any, chance_reward: Any) -> tuple[Any, dict[str, Any]]:
+    """Their sum, and its terms if the task names any."""
+    parts = {"reward": reward} | ({"chance_reward": chance_reward} if task.chance_reward else {})
     terms: dict[str, Any] = {}
     for function, part in parts.items():
         what = f"`{function}` of {task.name}"

@@ -11,6 +11,7 @@ import pytest
 import jaxrl
 from jaxrl import ConfigError, envs
 from jaxrl.core.behaviour import comparison, fingerprints
+from jaxrl.core.behaviour.traces import trace_digests
 
 # A free mass of 1 kg: a force u for a step of 0.1 s adds 0.1 u to its speed.
 MODEL = mujoco.MjModel.from_xml_string("""
@@ -127,6 +128,31 @@ def test_an_edit_of_any_function_changes_the_trace(name, edited):
     tasks = DELAYED, dataclasses.replace(DELAYED, **{name: edited})
     found = comparison.task_changes(*(fingerprints.of_task(envs.make(x)) for x in tasks))
     assert "computes something else" in found[-1]
+
+
+@pytest.mark.parametrize("hazard", [None, lambda key, after: -jax.random.uniform(key)])
+def test_a_task_is_traced_in_the_form_that_stored_runs_hold(hazard):
+    task = envs.MujocoTask(
+        name="Plain",
+        model=MODEL,
+        reward=lambda before, action, after: after.qvel[0] - action[0],
+        chance_reward=hazard,
+        control=lambda physics, action: action,
+        action_space=UNIT,
+    )
+    function, arguments = envs.make(task)._behaviour_trace()
+
+    def stored(key, before, action, after):
+        old, new = envs.Physics(MODEL, before), envs.Physics(MODEL, after)
+        return {
+            "observation": task.observe(new),
+            "reward": (task.reward(old, action, new), hazard and hazard(key, new)),
+            "terminated": task.terminated(new),
+        }
+
+    now, then = (trace_digests(x, *arguments)[0] for x in (function, stored))
+    assert {name: now[name] for name in then} == then
+    assert now.keys() - then.keys() == {"start", "control"}
 
 
 @pytest.mark.parametrize(
