@@ -25,7 +25,8 @@ _DISK_ERRORS = (*files.DISK_IS_FULL, errno.EACCES, errno.EROFS, errno.EIO)
 def save(path: Path, arrays: dict[str, np.ndarray]) -> None:
     """Raises `OSError` if the disk refuses."""
     try:
-        with _lock, _checkpointer() as checkpointer:
+        # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
+        with _lock, _checkpointer(use_ocdbt=False) as checkpointer:
             checkpointer.save(path, arrays)
     except ValueError as error:
         if code := _disk_error(str(error)):
@@ -35,7 +36,9 @@ def save(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 def load(path: Path) -> dict[str, np.ndarray]:
     """What `save` wrote."""
-    with _lock, _checkpointer() as checkpointer:
+    # Orbax finds the layout by itself. Told that it is not OCDBT, it would first build a tree from
+    # the dots in the names, and fail if it met both `foot` and `foot.left`.
+    with _lock, _checkpointer(use_ocdbt=True) as checkpointer:
         return dict(checkpointer.restore(path))
 
 
@@ -64,17 +67,16 @@ async def _write(value: np.ndarray, info: Any) -> None:
     await store.write(value, can_reference_source_data_indefinitely=True)
 
 
-def _checkpointer() -> Any:
+def _checkpointer(*, use_ocdbt: bool) -> Any:
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handlers = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, _OwnArrays()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns without one.
     )
-    # Orbax's default layout, OCDBT, silently saves nothing under a path with brackets in it.
     logging.getLogger("absl").addFilter(_is_news)
     handler = ocp.PyTreeCheckpointHandler(
-        use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=handlers
+        use_ocdbt=use_ocdbt, multiprocessing_options=alone, type_handler_registry=handlers
     )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
