@@ -18,6 +18,7 @@ from jaxrl.core import Box, ConfigError, Discrete, Environment, Record, TimeStep
 from jaxrl.core.batching import unbatched
 from jaxrl.core.behaviour import edits, fingerprints
 from jaxrl.core.behaviour.hashing import Table
+from jaxrl.core.errors import NoPictureError
 from jaxrl.envs.gymnasium_vector import pickling, spaces
 from jaxrl.envs.gymnasium_vector.pool import POOL, Episodes, Task
 from jaxrl.envs.gymnasium_vector.worker import DIGEST_BYTES, Recipe
@@ -145,7 +146,7 @@ class GymnasiumEnv(Environment):
             POOL.render(self._task, Episodes(*(np.asarray(x)[None] for x in fields)))
         )
         if frame.dtype != np.uint8 or frame.shape[2:] not in ((3,), (4,)) or not frame.size:
-            raise ConfigError(
+            raise NoPictureError(
                 f"{self.name} has no picture. With render_mode='rgb_array', its render() must "
                 "return uint8[height, width, 3]."
             )

@@ -12,6 +12,10 @@ class ConfigError(JaxrlError, ValueError):
     """A name, option or task that cannot work."""
 
 
+class NoPictureError(ConfigError):
+    """A task that cannot be drawn. An adapter may find that out only by trying."""
+
+
 class StorageError(JaxrlError):
     """A run directory or file that cannot be read or written."""
 
@@ -41,6 +45,6 @@ def discrete_actions(method: str, task: str) -> ConfigError:
     )
 
 
-def no_picture(task: str) -> ConfigError:
+def no_picture(task: str) -> NoPictureError:
     """The error of a task that cannot be rendered."""
-    return ConfigError(f"{task} has no picture. An Environment needs render(state, size).")
+    return NoPictureError(f"{task} has no picture. An Environment needs render(state, size).")

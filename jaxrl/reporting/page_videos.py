@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxrl.core import ConfigError, checked, files
+from jaxrl.core.errors import NoPictureError
 from jaxrl.core.problem import Problem, task_options, with_options
 from jaxrl.reporting import video
 from jaxrl.reporting.figures import MAX_CURVES
@@ -36,18 +37,18 @@ def clips_of(groups: Sequence[Group], tasks: Any, *, size: int, max_seconds: flo
     clips, planned = [], []
     for group in (group for own in by_task(groups).values() for group in own[:MAX_CURVES]):
         if not group.family.episode:
-            clips.append(Clip(group=group, caption=f"{group.settings.task_name} has no picture."))
+            clips.append(_without_picture(group))
         elif not (found := median_seed(group)):
             clips.append(Clip(group=group, caption="No seed has ended with a policy and a score."))
-        elif not video.has_picture(task := task_of(found[0].result, found[0].run)):
-            clips.append(Clip(group=group, caption=f"{group.settings.task_name} has no picture."))
         else:
-            planned.append((group, *found, task, found[0].result.policy(found[0].run.run)))
-    if not planned:
-        reasons = " ".join(dict.fromkeys(clip.caption for clip in clips))
-        raise ConfigError(f"There is nothing to make a video of. {reasons}")
+            result, run = found[0].result, found[0].run
+            planned.append((group, *found, task_of(result, run), result.policy(run.run)))
     for done, (group, seed, caption, task, policy) in enumerate(planned, start=1):
-        played = video.play(policy, task, None, size=size, max_seconds=max_seconds)
+        try:
+            played = video.play(policy, task, None, size=size, max_seconds=max_seconds)
+        except NoPictureError:
+            clips.append(_without_picture(group))
+            continue
         total = format_number(played.total_reward)
         caption += f" The video has {played.steps:,} steps, with a return of {total}."
         if changes := task_changes(seed.result.config, task, task_options(seed.run.overrides)):
@@ -59,7 +60,14 @@ def clips_of(groups: Sequence[Group], tasks: Any, *, size: int, max_seconds: flo
                 f"{files.format_bytes(MAX_BYTES)} that a page may hold. Lower video_seconds or "
                 "video_size, or report on fewer configurations."
             )
+    if not any(clip.content for clip in clips):
+        reasons = " ".join(dict.fromkeys(clip.caption for clip in clips))
+        raise ConfigError(f"There is nothing to make a video of. {reasons}")
     return clips
+
+
+def _without_picture(group: Group) -> Clip:
+    return Clip(group=group, caption=f"{group.settings.task_name} has no picture.")
 
 
 def median_seed(group: Group) -> tuple[Seed, str] | None:

@@ -91,15 +91,14 @@ def play(
     return Video(path=path, content=content, **last)
 
 
-def has_picture(env: Any) -> bool:
-    """Whether `play` can show it."""
+def _has_picture(env: Any) -> bool:
     draws_itself = getattr(type(env), "render", Environment.render) is not Environment.render
     return bool((family := family_of(env)).episode and (family.render or draws_itself))
 
 
 def _renderer(env: Any, camera: str | None) -> Callable[[Any, int], np.ndarray]:
     name = env.describe()["name"] if isinstance(env, Problem) else repr(env)
-    if not has_picture(env):
+    if not _has_picture(env):
         raise no_picture(name)
     if not (render := family_of(env).render):
         return functools.partial(env.render, **({} if camera is None else {"camera": camera}))

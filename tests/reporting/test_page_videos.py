@@ -69,6 +69,18 @@ def test_each_configuration_plays_its_median_policy_on_its_own_task(sweep, tmp_p
     assert "not what it trained on" not in page.text
 
 
+def test_a_task_that_turns_out_to_have_no_picture_gets_a_note(sweep, tmp_path):
+    class Unlit(Lamp):  # As an adapter, which has `render` whatever it holds.
+        def render(self, state, size):
+            return jaxrl.Environment.render(self, state, size)
+
+    def task_of(result, run):
+        return Lamp() if run.overrides["env.episode_length"] == 2 else Unlit()
+
+    page = Page(jaxrl.report(sweep, tmp_path / "a.html", videos=task_of, video_size=16))
+    assert len(videos_in(page)) == 1 and "Lamp has no picture." in page.text
+
+
 def test_a_changed_task_is_said_to_be(tmp_path):
     one = jaxrl.train(Walk(size=1), Lamp(), steps=10)
     page = Page(jaxrl.report(one, tmp_path / "a.html", videos=Lamp(episode_length=4)))
