@@ -9,6 +9,7 @@ import jaxrl
 from jaxrl import extend
 from jaxrl.core import trees
 from jaxrl.nn.normalizer import ObservationNormalizer
+from jaxrl.runner.compile.privileged import check_policy_is_unprivileged
 from tests.control.ppo.test_ppo import SMALL
 from tests.extend.ddpg import DDPG
 from tests.toys import Aim, DiscreteAim
@@ -111,3 +112,29 @@ def test_observed_keeps_the_nesting():
     normalizer = ObservationNormalizer.create(observation, ("a.b", "pair.1", "d.e"), True)
     given = {"a": {"b": [1.0], "c": 2}, "ab": 3, "pair": (4, [5.0]), "d.e": [6.0]}
     assert normalizer.observed(given) == {"a": {"b": [1.0]}, "pair": (None, [5.0]), "d.e": [6.0]}
+
+
+class Wrapper(jaxrl.Environment):
+    def __init__(self, inner, **attributes):
+        self._inner, self.action_space = inner, inner.action_space
+        vars(self).update(episode_length=inner.episode_length, **attributes)
+
+    def reset(self, key):
+        return self._inner.reset(key)
+
+    def step(self, key, state, action):
+        return self._inner.step(key, state, action)
+
+
+def test_a_wrapper_that_forgets_what_is_privileged_is_refused():
+    with pytest.raises(jaxrl.ConfigError, match="Wrapper would show the actor privileged"):
+        jaxrl.train(SMALL, Wrapper(Wrapper(Hidden())), iterations=1, progress=False)
+
+    class Dropping(Wrapper):
+        def reset(self, key):
+            state, observation = super().reset(key)
+            return state, {"state": observation["state"]}
+
+    check_policy_is_unprivileged(SMALL, Dropping(Hidden()), None)
+    check_policy_is_unprivileged(SMALL, Wrapper(Wrapper(Hidden(), privileged_keys=())), None)
+    check_policy_is_unprivileged(SMALL.replace(actor_keys=("state",)), Wrapper(Hidden()), None)
