@@ -198,6 +198,7 @@ class MujocoEnv(Environment):
         next_state = MujocoState(fields=fields, steps=state.steps + 1, task_state=task_state)
         return next_state, outcome.replace(
             reward=jnp.where(stable, outcome.reward, jnp.nan),
+            reward_terms=outcome.reward_terms,
             terminated=jnp.logical_or(outcome.terminated, ~stable),
             truncated=next_state.steps >= self.episode_length,
         )

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +74,16 @@ class TimeStep(Record):
         if isinstance(terms := self.reward, Mapping):
             task_metrics.check_named_scalars("the reward", terms)
             vars(self).update(reward=task_metrics.total_reward(terms), reward_terms=dict(terms))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy. What a new scalar reward adds to named terms becomes the term `adjustment`."""
+        copy = super().replace(**changes)
+        if "reward" not in changes or "reward_terms" in changes:
+            return copy
+        if isinstance(changes["reward"], Mapping) or not self.reward_terms:
+            return copy
+        added = copy.reward - self.reward + self.reward_terms.get("adjustment", 0)
+        return copy.replace(reward_terms={**self.reward_terms, "adjustment": added})
 
 
 class Environment(abc.ABC):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxrl.core.errors import ConfigError
 from jaxrl.core.metrics import Mean, finite_mean
 
-MAX_NAMES = 256
-# They become columns of tables and names of arrays in checkpoints.
-_NAME = re.compile(r"\w[\w ./+-]{0,99}")
+# They become columns of tables and names of files in checkpoints.
+MAX_NAMES, MAX_NAME_BYTES = 256, 100
+_NAME = re.compile(r"\w[\w ./+-]*")
 
 Totals = dict[str, Mean]
 """Under `reward/NAME` and `metric/NAME`: the sum so far, and the steps that gave a value."""
@@ -65,10 +65,11 @@ def check_named_scalars(what: str, values: Any) -> None:
     if len(values) > MAX_NAMES:
         raise ConfigError(f"{what} has {len(values)} names, and the limit is {MAX_NAMES}.")
     for name, value in values.items():
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        is_name = isinstance(name, str) and _NAME.fullmatch(name)
+        if not is_name or len(name.encode()) > MAX_NAME_BYTES:
             raise ConfigError(
                 f"{what} has the name {name!r}. A name starts with a letter or a digit, and has up "
-                "to 100 letters, digits, spaces and any of _ . / + -"
+                f"to {MAX_NAME_BYTES} bytes of letters, digits, spaces and any of _ . / + -"
             )
         number = value.total if isinstance(value, Mean) else value
         shape = () if isinstance(number, int | float) else getattr(number, "shape", None)

@@ -93,6 +93,19 @@ def test_an_episode_that_fails_has_no_metrics():
     )
 
 
+def test_the_terms_add_up_to_the_return_after_wrappers_change_the_reward():
+    class Shaped(Counter):
+        def step(self, key, state, action):
+            state, outcome = super().step(key, state, action)
+            doubled = outcome.replace(reward=2 * outcome.reward)
+            return state, doubled.replace(reward=doubled.reward - 5)
+
+    played = jaxrl.evaluate(POLICY, Shaped(), episodes=12)
+    terms = [played.metrics[f"reward/{name}"] for name in ("pay", "cost", "adjustment")]
+    np.testing.assert_array_equal(terms[2], np.where(played.lengths == 2, 1 - 10, 6 - 20))
+    np.testing.assert_array_equal(sum(terms), played.returns)
+
+
 def test_a_repeated_action_keeps_the_totals_and_means_of_single_steps():
     class Repeated(Counter):
         def step(self, key, state, action):
@@ -140,6 +153,7 @@ def test_a_checkpoint_without_totals_leaves_the_episodes_under_way_out(tmp_path)
     [
         ({"metrics": {"feet": jnp.zeros(4)}}, r"`metrics` of Bad, 'feet' must be a scalar"),
         ({"metrics": {f"m{i}": 0.0 for i in range(257)}}, "257 names, and the limit is 256"),
+        ({"metrics": {"足" * 90: 0.0}}, "up to 100 bytes"),
         ({"metrics": {1: 0.0}}, "has the name 1"),
         ({"reward": {"a": "high"}}, "'a' must be a scalar, not str"),
     ],
