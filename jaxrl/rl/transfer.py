@@ -29,15 +29,14 @@ class Transfer:
       state: The shapes of its state.
       policy: Those of its policy.
       learned: The arrays of the state that it takes from a run.
-      shared: For each array of the state that its policy holds, the name there.
-      routes: The same, and for the target networks that begin as copies of those.
+      routes: The name in its policy of each array of the state that the policy holds, and of
+        each that begins as a copy of one, as a target network does.
       computed: The learned arrays of the policy that are none of the state's.
     """
 
     state: Any
     policy: Policy
     learned: Arrays
-    shared: dict[str, str]
     routes: dict[str, str]
     computed: list[str]
 
@@ -114,9 +113,7 @@ def transfer_of(structure: Any, problem: StaticProblem) -> Transfer:
         for name, x in weights(state, algorithm).items()
         if x.size and (x.ndim or _is_float(x) or name in routes)  # The others count something.
     }
-    return Transfer(
-        state=state, policy=policy, learned=learned, shared=direct, routes=routes, computed=computed
-    )
+    return Transfer(state=state, policy=policy, learned=learned, routes=routes, computed=computed)
 
 
 def weights(tree: Any, owner: Any = None) -> Arrays:

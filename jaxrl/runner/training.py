@@ -152,10 +152,14 @@ def _reviewed(result: Result) -> Result:
     """Makes sure that NaNs do not go unnoticed."""
     if all(run.status == "diverged" for run in result.runs):
         run = result.runs[0]
-        raise DivergedError(
+        error = DivergedError(
             f"Every run diverged. Run {run.run} (seed {run.seed}) did at step {run.steps}: "
             f"{run.error}"
         )
+        if result.workdir is None:  # Nothing else holds the log, or the best policies.
+            vars(error)["jaxrl_result"] = result
+            error.add_note("This error's attribute jaxrl_result has the runs.")
+        raise error
     touched = [
         run.run
         for run in result.runs

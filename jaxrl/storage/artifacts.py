@@ -60,7 +60,8 @@ class Artifacts:
                 str(run): write(self._workdir / BEST_FOLDER, run, outcome)
                 for run, outcome in outcomes.best.items()
             }
-            progress.has_models = any(_has_model(x.policy) for x in outcomes.last.values())
+            kept = (*outcomes.last.values(), *outcomes.best.values())
+            progress.has_models = any(_has_model(x.policy) for x in kept)
             yield
             for path, new in staged.items():
                 with files.writing(path):
@@ -93,11 +94,14 @@ class Artifacts:
         A model that notes no origin is the last one if the summary said `was_finished`.
         """
         folder = model_path(self._workdir, run)
-        try:
-            origin = files.read_document(folder / _ORIGIN_FILE, "iteration")
-        except StorageError:
+        if (iteration := _iteration_of(folder)) is None:
             return progress.has_models or (folder.exists() and not was_finished)
-        return bool(origin["iteration"] != progress.iteration_of(run))
+        return iteration != progress.iteration_of(run)
+
+    def lacks_best_model(self, progress: Progress, run: int) -> bool:
+        """Whether that of a run's best policy is missing, or is that of an earlier best."""
+        iteration = _iteration_of(model_path(self._workdir / BEST_FOLDER, run))
+        return progress.has_models and iteration != progress.best[str(run)]["iteration"]
 
     def export_model(
         self, run: int, policy: Policy, origin: dict[str, int], *, best: bool = False
@@ -123,6 +127,13 @@ class Artifacts:
                 with files.writing(aside):
                     aside.parent.mkdir(parents=True, exist_ok=True)
                     (files.replace_folder if path.is_dir() else Path.replace)(path, aside)
+
+
+def _iteration_of(model: Path) -> int | None:
+    try:
+        return int(files.read_document(model / _ORIGIN_FILE, "iteration")["iteration"])
+    except StorageError:
+        return None
 
 
 def _has_model(policy: Policy) -> bool:

@@ -81,8 +81,11 @@ class History:
 
     def lacks_artifacts(self, finished: Progress) -> bool:
         """Whether any file of a finished batch is missing, or is not that of its checkpoint."""
-        return self.directory.artifacts.lacks_files(finished) or any(
-            self.lacks_model(finished, int(run)) for run in finished.policy_checksums
+        artifacts = self.directory.artifacts
+        return (
+            artifacts.lacks_files(finished)
+            or any(self.lacks_model(finished, int(run)) for run in finished.policy_checksums)
+            or any(artifacts.lacks_best_model(finished, int(run)) for run in finished.best)
         )
 
     def lacks_model(self, finished: Progress, run: int) -> bool:

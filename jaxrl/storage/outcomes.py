@@ -22,6 +22,8 @@ class Outcome(Record):
 
     policy: Policy
     snapshots: dict[str, Any] | None
+    learned: dict[str, Any] | None = None
+    """The weights of a stopped run, whose place in the batch a copy of another run takes."""
 
 
 class Outcomes(Record):

@@ -113,9 +113,11 @@ class WandbLog(Dashboard):
 
         config = json.loads(_PASSWORD_IN_A_URL.sub("", json.dumps(as_stored(self._configs[run]))))
         swept = (f"{name}={value}" for name, value in config["overrides"].items())
-        label = " ".join([config["algorithm"]["name"], str(config["env"]["name"]), *swept])
+        method = config["algorithm"]["name"] + " fine-tuned" * ("init_from" in config)
+        label = " ".join([method, str(config["env"]["name"]), *swept])
         # Sweeps with other fixed options must not share a group, whose runs W&B averages.
-        options = digest(json.dumps([config["algorithm"], config["env"]], sort_keys=True))[:6]
+        fixed = [config.get(name) for name in ("algorithm", "env", "init_from")]
+        options = digest(json.dumps(fixed, sort_keys=True))[:6]
         team, _, project = self._project.rpartition("/")
         silent, self._has_started = self._has_started, True  # The first run shows the links.
         return wandb.init(

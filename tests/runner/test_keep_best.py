@@ -82,6 +82,22 @@ def test_it_outlives_the_run_that_diverges(tmp_path):
     assert best.final["eval/return"] == float(result.policy(best=True).action.sum())
 
 
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_it_is_not_lost_when_every_run_diverges(on_disk, tmp_path):
+    options = {"algorithm": Talk(break_at=4), "keep_best": True}
+    with pytest.raises(jaxrl.DivergedError) as caught:
+        train(tmp_path if on_disk else None, 12, **options)
+    result = jaxrl.load_result(tmp_path) if on_disk else caught.value.jaxrl_result
+    score = float(result.policy(best=True).action.sum())
+    assert score == np.nanmax(result.curve()[1])
+    if on_disk:
+        assert exported(tmp_path / "best") == score
+        shutil.rmtree(tmp_path / "best/models")
+        with pytest.raises(jaxrl.DivergedError):
+            train(tmp_path, 12, **options)
+        assert exported(tmp_path / "best") == score
+
+
 class Exploding(Walk):
     """Its episodes fail at step 40, which would be the best of negative scores."""
 

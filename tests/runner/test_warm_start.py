@@ -215,14 +215,43 @@ def test_other_shapes_and_lost_weights_are_refused(source, trained):
         train(init_from=source)
 
 
-def test_a_stopped_run_never_hands_on_the_state_of_the_run_that_took_its_place(tmp_path):
-    def stop(row):
-        return jaxrl.STOP if (row["seed"], row["iteration"]) in [(0, 1), (1, 2)] else None
+class Doubler(Adder):
+    """As in a game's table, no array of its policy is one of its state."""
 
-    old = train(seeds=[0, 1], iterations=4, workdir=tmp_path, callback=stop)
-    assert starts(train(seeds=[1], init_from=old), "critic") == [2]
-    with pytest.raises(jaxrl.StorageError, match=r"Of run 0.*only the policy"):
-        train(seeds=[0], init_from=old)
+    def policy(self, state):
+        return Table(params=2 * state["actor"]["w"], noise=state["noise"])
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_a_stopped_run_hands_on_its_own_weights_and_not_those_in_its_place(on_disk, tmp_path):
+    def stop(row):
+        return jaxrl.STOP if (row["seed"], row["iteration"]) == (0, 1) else None
+
+    options = {"seeds": [0, 1], "workdir": tmp_path if on_disk else None}
+    old = train(Doubler(), iterations=3, callback=stop, **options)
+    old = train(Doubler(), iterations=4, **options) if on_disk else old
+    new = train(Doubler(), seeds=[0, 1], init_from=old)
+    assert starts(new) == ends(old) and starts(new, "critic") == [1, 3 + on_disk]
+
+
+def test_a_run_continues_after_its_source_has_gained_seeds_and_configurations(tmp_path):
+    old = train(workdir=tmp_path / "old")
+    options = {"seeds": [0, 1], "workdir": tmp_path / "new", "init_from": old.workdir}
+    train(**options)
+    train(seeds=[0, 1], sweep={"learning_rate": [1, 2]}, workdir=old.workdir)
+    assert ends(train(**options, iterations=5)) == [ends(old)[0] + 5] * 2
+
+
+def test_a_run_continues_after_the_untrained_best_of_its_source_was_beaten(tmp_path):
+    class Late(Adder):
+        def evaluate(self, key, problem, state):
+            return super().evaluate(key, problem, state) | {"eval/return": state["count"] // 3}
+
+    old = train(Late(), workdir=tmp_path / "old", keep_best=True)
+    options = {"workdir": tmp_path / "new", "init_from": old.workdir / "best"}
+    train(**options)
+    assert train(Late(), iterations=3, workdir=old.workdir).runs[0].best_step == 3
+    assert starts(train(**options, iterations=3)) == starts(old)
 
 
 def test_a_language_model_is_told_of_its_own_flag(trained):

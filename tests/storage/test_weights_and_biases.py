@@ -125,6 +125,15 @@ def test_other_sweeps_get_other_ids_and_groups_and_no_credential_is_logged(tmp_p
     assert not any(b"hunter2" in path.read_bytes() for path in uploads)
 
 
+def test_a_fine_tuned_run_is_not_in_the_group_of_one_from_scratch(tmp_path):
+    old = train(tmp_path / "old", 2, seeds=[0], wandb="walks")
+    train(tmp_path / "new", 2, seeds=[0], wandb="walks", init_from=old)
+    (first,), (second,) = read(tmp_path / "old"), read(tmp_path / "new")
+    assert second.run.run_group.startswith("noisy fine-tuned Nothing")
+    assert first.run.run_group[-8:] != second.run.run_group[-8:]
+    assert as_dict(second.run.config.update)["init_from"]["source"] == str(old.workdir)
+
+
 def test_training_outlasts_a_failure_of_wandb_which_then_catches_up(wandb, tmp_path, caplog):
     with mock.patch.object(wandb, "init", side_effect=wandb.Error("No service.")):
         assert train(tmp_path, 4, seeds=[0], wandb="walks").runs[0].status == "ok"

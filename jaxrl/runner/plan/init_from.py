@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.core import ConfigError, Policy, StorageError, checked, trees
+from jaxrl.core import ConfigError, Policy, StorageError, checked
 from jaxrl.core.files import PathLike
 from jaxrl.core.policy import load_policy
 from jaxrl.rl.transfer import Transfer
@@ -96,13 +96,13 @@ def read_origins(
         wanted = {name: x for transfer in transfers for name, x in transfer.learned.items()}
         learned = _in_checkpoints(source, runs, wanted) if source.workdir else source._learned
         for number, run in runs.items():
-            arrays = {k: x for k, x in learned.get(number, {}).items() if k in wanted}
-            if number not in learned or _is_of_another(run, arrays, weights[number], transfers[0]):
+            if (own := learned.get(number)) is None:
                 policies = source.workdir and policy_path(source.workdir, 0).parent
                 raise StorageError(
                     f"Of run {number}, {request.name} has kept only the policy, and not its whole "
                     f"last state. Start from {policies or f'result.policy({number})'}."
                 )
+            arrays = {name: x for name, x in own.items() if name in wanted}
             weights[number] = weights[number].replace(arrays=arrays, options=_options(source, run))
     steps = {k: run.best_step if source.is_best else run.steps for k, run in runs.items()}
     return {
@@ -148,7 +148,7 @@ def _paired(request: InitFrom, result: SweepResult, seeds: Sequence[int]) -> dic
     configurations: dict[str, list[int]] = {}
     for run in runs:
         label = ", ".join(f"{option}={value}" for option, value in run.overrides.items())
-        configurations.setdefault(label, []).append(run.run)
+        configurations.setdefault(label or "no changes", []).append(run.run)
     if len(configurations) > 1:
         lines = [f"\n  {label}: runs {_listed(own)}" for label, own in configurations.items()]
         raise ConfigError(
@@ -160,11 +160,12 @@ def _paired(request: InitFrom, result: SweepResult, seeds: Sequence[int]) -> dic
     advice = "Train only the seeds that it has a policy for"
     if sound:
         advice += f", or start all from one run with {_CHOOSING.format(sound[0])}"
+    among = f" among its runs {_listed(request.runs)}" if request.runs else ""
     for seed in seeds:
         if seed not in by_seed:
             raise ConfigError(
                 f"Each seed starts from the source's run with the same seed, and {name} has no "
-                f"seed {seed}, only {_listed(list(by_seed))}. {advice}."
+                f"seed {seed}{among}, only {_listed(list(by_seed))}. {advice}."
             )
         if (run := by_seed[seed]).run not in sound:
             fault = "diverged" if run.status == "diverged" else "has saved no training yet"
@@ -174,18 +175,21 @@ def _paired(request: InitFrom, result: SweepResult, seeds: Sequence[int]) -> dic
 
 def _in_checkpoints(
     result: SweepResult, runs: Mapping[int, Run], wanted: Mapping[str, Any]
-) -> dict[int, dict[str, Any]]:
+) -> dict[int, dict[str, Any] | None]:
     """The arrays of those runs that have a whole checkpoint, and no older than their results."""
     assert result.workdir
-    found = {}
+    found: dict[int, dict[str, Any] | None] = {}
     for index, batch in enumerate(result.config["batches"]):
         checkpoints = Checkpoints.of_batch(result.workdir, index)
         if runs.keys().isdisjoint(batch["runs"]) or not (progress := checkpoints.latest_progress()):
             continue
         stacked = first_weights.read_checkpoint(checkpoints, progress, wanted)
         steps = {row["run"]: row["step"] for row in progress.rows}
+        kept = checkpoints.restore_kept(progress.iteration).last if progress.stops else {}
         for place, run in enumerate(map(runs.get, batch["runs"])):
-            if run and (run.status == "unfinished" or steps.get(run.run) == run.steps):
+            if run and run.run in kept:
+                found[run.run] = kept[run.run].learned
+            elif run and run.run not in progress.failed_runs and _is_current(run, steps):
                 # A run that is stepped from Python has no axis of runs.
                 found[run.run] = {
                     name: np.array(x[place] if x.ndim > wanted[name].ndim else x)
@@ -195,16 +199,8 @@ def _in_checkpoints(
     return found
 
 
-def _is_of_another(
-    run: Run, arrays: Mapping[str, Any], weights: FirstWeights, transfer: Transfer
-) -> bool:
-    """A run that was stopped gives its place in a batch to a copy of one that goes on."""
-    own = trees.named_leaves(weights.policy)
-    pairs = ((arrays.get(name), own.get(path)) for name, path in transfer.shared.items())
-    return run.status != "unfinished" and any(
-        a is not None and b is not None and a.shape == b.shape and not np.array_equal(a, b)
-        for a, b in pairs
-    )
+def _is_current(run: Run, saved_steps: Mapping[int, int]) -> bool:
+    return run.status == "unfinished" or saved_steps.get(run.run) == run.steps
 
 
 def _options(result: SweepResult, run: Run) -> dict[str, Any]:

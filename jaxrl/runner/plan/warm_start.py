@@ -72,7 +72,12 @@ def recorded(config: Mapping[str, Any]) -> InitFrom | None:
     """The `init_from` that continues a stored run."""
     if not (record := config.get(_SECTION)):
         return None
-    return _Recorded(record["source"] or first_weights.FOLDER, runs=record["runs"], record=record)
+    return _Recorded(
+        record["source"] or first_weights.FOLDER,
+        runs=record["runs"],
+        critic_warmup_steps=record["critic_warmup_steps"] if record["warmup_was_given"] else None,
+        record=record,
+    )
 
 
 def prepared(algorithm: Algorithm, init_from: Any) -> Algorithm:
@@ -103,7 +108,14 @@ def planned(
         start = _continued(request, sweep, folder, record, has_started=bool(stored))
     else:
         _check_apart(request, folder)
-        start = _begun(request, sweep, budget)
+        start = _begun(request, sweep)
+    if not stored:
+        start = _with_warmup(start, request.critic_warmup_steps, sweep, budget)
+    elif request.critic_warmup_steps not in (None, steps := start.record["critic_warmup_steps"]):
+        raise ConfigError(
+            f"{workdir} holds a run with critic_warmup_steps={steps}. Repeat that to continue it, "
+            "or use another workdir."
+        )
     if start.record["shared"]:
         _logger.warning(
             "Several seeds started from the same weights, so intervals over seeds leave out the "
@@ -112,12 +124,22 @@ def planned(
     return start
 
 
-def _begun(request: InitFrom, sweep: Sweep, budget: Budget) -> WarmStart:
+def _begun(request: InitFrom, sweep: Sweep) -> WarmStart:
     origins = _read(request, sweep)
     weights = {seed: origin.weights for seed, origin in origins.items()}
     _check_fit(request.name, weights, sweep)
-    is_whole, steps = weights[sweep.seeds[0]].arrays is not None, request.critic_warmup_steps
-    if steps or (steps is None and not is_whole):
+    record = {
+        "source": request.path and str(request.path),
+        "kind": "policy" if weights[sweep.seeds[0]].arrays is None else "run",
+        "runs": request.runs,
+    }
+    return _warm_start(record, {seed: _entry(x) for seed, x in origins.items()}, weights)
+
+
+def _with_warmup(start: WarmStart, given: int | None, sweep: Sweep, budget: Budget) -> WarmStart:
+    """A sweep that begins, or begins again, fits the default to its own budget."""
+    steps = given
+    if steps or (steps is None and start.record["kind"] == "policy"):
         with_critics = [
             x for x in sweep.variants() if transfer_of(*x.program_key).has_critic(x.algorithm)
         ]
@@ -127,13 +149,8 @@ def _begun(request: InitFrom, sweep: Sweep, budget: Budget) -> WarmStart:
                 "critic_warmup_steps would only stop it from learning."
             )
         steps = steps or min((_default_warmup(x, budget) for x in with_critics), default=0)
-    record = {
-        "source": request.path and str(request.path),
-        "kind": "run" if is_whole else "policy",
-        "runs": request.runs,
-        "critic_warmup_steps": steps or 0,
-    }
-    start = _warm_start(record, {seed: _entry(x) for seed, x in origins.items()}, weights)
+    warmup = {"critic_warmup_steps": steps or 0, "warmup_was_given": given is not None}
+    start = dataclasses.replace(start, record=start.record | warmup)
     for spec in sweep.variants():
         total = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
         if steps and (hold := start.hold(spec)) and hold.iterations >= total:
@@ -149,11 +166,6 @@ def _continued(
     entries = {
         seed: before["seeds"][str(seed)] for seed in sweep.seeds if str(seed) in before["seeds"]
     }
-    if request.critic_warmup_steps not in (None, steps := before["critic_warmup_steps"]):
-        raise ConfigError(
-            f"{workdir} holds a run with critic_warmup_steps={steps}. Repeat that to continue it, "
-            "or use another workdir."
-        )
     hashes = {entry["sha256"] for entry in entries.values()}
     copies = {sha256: first_weights.kept(workdir, sha256) for sha256 in hashes}
     weights = {seed: x for seed, entry in entries.items() if (x := copies[entry["sha256"]])}
@@ -168,9 +180,13 @@ def _continued(
         )
     if needs_source or not (is_recorded or is_gone):
         _check_apart(request, workdir)
+        if is_same_place and not needs_source and request.runs == before["runs"]:
+            # The source may have gained seeds and configurations since.
+            used = [entry["run"] for entry in entries.values() if entry["run"] is not None]
+            request = InitFrom(request.source, runs=used or None)
         origins = _read(request, sweep)
         changed = [x for x in entries if origins[x].weights.sha256 != entries[x]["sha256"]]
-        went_on = all((origins[x].steps or 0) > (entries[x]["steps"] or math.inf) for x in changed)
+        went_on = all((origins[x].steps or 0) > (entries[x]["steps"] or 0) for x in changed)
         if changed and (needs_source or not (is_same_place and went_on)):
             remedy = "Give only --workdir to continue it"
             raise ConfigError(

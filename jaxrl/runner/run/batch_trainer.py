@@ -94,6 +94,7 @@ class BatchTrainer:
         """
         by_run, iteration = {row["run"]: row for row in rows}, self.progress.iteration
         stopping = [index for index, spec in self.alive() if spec.run in by_run]
+        learned = self.batch.learned(self.run_state) if stopping else {}
         for index, policy in self.policies(stopping).items():
             spec, (scores, snapshots) = self.batch.specs[index], self.fresh_evaluation(index)
             trained = {k: x for k, x in metrics_of(by_run[spec.run]).items() if k not in scores}
@@ -102,7 +103,8 @@ class BatchTrainer:
             if error := error or (spec.algorithm.failure(final) if iteration else None):
                 self._fail(spec, iteration, error)
             else:
-                self.kept.last[spec.run] = on_host(Outcome(policy=policy, snapshots=snapshots))
+                last = Outcome(policy=policy, snapshots=snapshots, learned=learned.get(spec.run))
+                self.kept.last[spec.run] = on_host(last)
                 self.progress.stops[str(spec.run)] = {"iteration": iteration, "final": final}
         if stopping:
             self._inputs, self.run_state = self._without_ended((self._inputs, self.run_state))

@@ -11,7 +11,6 @@ from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.runner.process_group import ProcessGroup
 from jaxrl.runner.result import Result
 from jaxrl.runner.store.summary import summarize_job, summarize_timing
-from jaxrl.storage.artifacts import Artifacts
 from jaxrl.storage.dashboard import Dashboard
 from jaxrl.storage.history import History
 from jaxrl.storage.outcomes import Outcomes
@@ -51,7 +50,11 @@ class RunStore:
             for job in self._jobs:
                 self._logs.artifacts.set_aside(job.progress.failed_runs)
         if wandb and group.is_leader:
-            configs = {x.run: _config_of(x) for job in self._jobs for x in job.batch.specs}
+            configs = {
+                spec.run: _config_of(spec, workload.config.get("init_from"))
+                for job in self._jobs
+                for spec in job.batch.specs
+            }
             path = self._logs.path if self._logs else None
             fresh = not (history and history.config)
             self._dashboards.append(WandbLog(wandb, configs, path, fresh))
@@ -88,15 +91,15 @@ class RunStore:
 
         A job that an earlier command finished only gets back the artifacts that it has lost.
         """
+        stopped = {run: outcomes.last[run] for run in map(int, job.progress.stops)}
         if self._history is None:
             self._outcomes.last.update(outcomes.last)
             self._outcomes.best.update(outcomes.best)
-            self._learned |= job.batch.learned(state)
+            self._learned |= job.batch.learned(state) | {k: x.learned for k, x in stopped.items()}
         else:
             directory, progress = self._history.directory, job.progress
             has_trained = job.index not in self._already_finished
             recorded = progress.policy_checksums, progress.best_checksums
-            stopped = {run: outcomes.last[run] for run in map(int, progress.stops)}
             kept = outcomes.replace(last=stopped) if stopped or outcomes.best else None
             with directory.artifacts.replacing(progress, outcomes):
                 # Another version of jaxrl may rebuild a policy with other bytes.
@@ -104,9 +107,8 @@ class RunStore:
                     last_whole = self._saved[job.index].iteration
                     directory.checkpoints(job.index).save(state, progress, last_whole, kept)
             directory.artifacts.set_aside(progress.failed_runs)
-            for run in outcomes.last if job.is_finished else ():
-                if has_trained or self._history.lacks_model(progress, run):
-                    _export_models(directory.artifacts, job, run, outcomes)
+            if job.is_finished:
+                _export_models(self._history, job, outcomes, has_trained=has_trained)
         self._saved[job.index] = summarize_job(job)
         self._write_summary()
 
@@ -190,22 +192,33 @@ class RunStore:
                     dashboard.note_runs(summary["runs"])
 
 
-def _export_models(artifacts: Artifacts, job: Job, run: int, outcomes: Outcomes) -> None:
-    """The last policy's comes last, since its presence shows that both are whole."""
-    steps = job.batch.steps_per_iteration
+def _export_models(history: History, job: Job, outcomes: Outcomes, *, has_trained: bool) -> None:
+    """A run that diverged has no last policy, but it may have a best one."""
+    artifacts, progress = history.directory.artifacts, job.progress
 
-    def origin(iteration: int) -> dict[str, int]:
-        return {"run": run, "step": iteration * steps, "iteration": iteration}
+    def origin(run: int, iteration: int) -> dict[str, int]:
+        step = iteration * job.batch.steps_per_iteration
+        return {"run": run, "step": step, "iteration": iteration}
 
-    if best := job.progress.best.get(str(run)):
-        artifacts.export_model(run, outcomes.best[run].policy, origin(best["iteration"]), best=True)
-    artifacts.export_model(run, outcomes.last[run].policy, origin(job.progress.iteration_of(run)))
+    for run, best in outcomes.best.items():
+        if artifacts.lacks_best_model(progress, run):
+            iteration = progress.best[str(run)]["iteration"]
+            artifacts.export_model(run, best.policy, origin(run, iteration), best=True)
+    for run, last in outcomes.last.items():
+        if has_trained or history.lacks_model(progress, run):
+            artifacts.export_model(run, last.policy, origin(run, progress.iteration_of(run)))
 
 
-def _config_of(spec: RunSpec) -> dict[str, Any]:
-    return {
+def _config_of(spec: RunSpec, start: dict[str, Any] | None) -> dict[str, Any]:
+    """Of a fine-tuned run's `start`, it has what all seeds share."""
+    config = {
         "algorithm": {"name": spec.algorithm.label, **describe(spec.algorithm)},
         "env": spec.problem.problem.describe(),
         "overrides": spec.overrides,
         "seed": spec.seed,
     }
+    if start:
+        first = next(iter(start["seeds"].values()))["sha256"]
+        shared = {name: start[name] for name in ("kind", "runs", "critic_warmup_steps")}
+        config["init_from"] = {"source": start["source"] or first, **shared}
+    return config
