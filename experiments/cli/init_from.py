@@ -1,5 +1,6 @@
 """The flags of `jaxrl train` that start a run from trained weights."""
 
+import dataclasses
 import functools
 
 from absl import flags
@@ -23,14 +24,16 @@ def define_flags(values: flags.FlagValues) -> None:
     )
 
 
-def chosen(values: flags.FlagValues) -> InitFrom | None:
-    """The value of `init_from` that they ask for."""
+def chosen(values: flags.FlagValues, recorded: InitFrom | None = None) -> InitFrom | None:
+    """The value of `init_from` that they ask for, given that of the run in the workdir."""
     texts = {name: str(values[name].value) for name in _DETAILS if values[name].value is not None}
+    given = {name: parsing.parse_value(name, x, _DETAILS[name]) for name, x in texts.items()}
     if values.init_from is None:
-        for name in texts:
+        if recorded and "init_runs" not in given:
+            return dataclasses.replace(recorded, **given)
+        for name in given:
             raise ConfigError(f"--{name} needs --init_from.")
         return None
-    given = {name: parsing.parse_value(name, x, _DETAILS[name]) for name, x in texts.items()}
     return InitFrom(
         values.init_from,
         runs=given.get("init_runs"),

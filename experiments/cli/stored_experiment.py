@@ -70,9 +70,13 @@ def from_config(
     rest = [x for x in values.set or [] if x.partition("=")[0].strip() not in rebuilder.used]
     changes = Changes.of(values, rest, algorithm, task.task, task.options.get("pixels"))
     problem = task.make(changes.task_options | task_flags(values))
-    sweep = recorded.grown(changes.sweep, functools.partial(_unswept, algorithm, task))
+    set_names = (*changes.options, *(TASK_PREFIX + x for x in changes.task_options))
+    if values.overwrite:
+        sweep = recorded.replaced(changes.sweep, set_names)
+    else:
+        sweep = recorded.grown(changes.sweep, functools.partial(_unswept, algorithm, task))
     entries = sweeps.entries(sweep)
-    for name in (*changes.options, *(TASK_PREFIX + x for x in changes.task_options)):
+    for name in set_names:
         if not values.sweep_file and all(name in entry for entry in entries):
             raise ConfigError(f"This run sweeps {name}, so give a further value with --sweep.")
     first = with_options(problem, x) if (x := task_options(entries[0])) else problem
@@ -93,7 +97,7 @@ def from_config(
         iterations=iterations,
         eval_every=config.get("eval_every") if period is None and has_same_unit else period,
         runs_at_once=config.get("runs_at_once") if width is None else width,
-        init_from=init_from.chosen(values) or warm_start.recorded(config),
+        init_from=init_from.chosen(values, warm_start.recorded(config)),
         keep_best=values.keep_best if values["keep_best"].present else "keep_best" in config,
     )
 
@@ -181,8 +185,11 @@ def _with_plans(
 
 
 def _seeds(recorded: list[int], values: flags.FlagValues) -> list[int]:
-    """`--num_seeds` alone counts all seeds. With `--seed`, they name those to add."""
+    """`--num_seeds` alone counts all seeds. With `--seed`, they name those to add or to redo."""
+    named = seeds_of(values)
+    count = len(named) if values["num_seeds"].present else len(recorded)
+    if values["seed"].present and values.overwrite:
+        return list(range(named[0], named[0] + count))
     if values["seed"].present:
-        return list(dict.fromkeys([*recorded, *seeds_of(values)]))
-    count = len(seeds_of(values)) if values["num_seeds"].present else len(recorded)
+        return list(dict.fromkeys([*recorded, *named]))
     return [*recorded, *range(max(recorded) + 1, max(recorded) + 1 + count)][:count]

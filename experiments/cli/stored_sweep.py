@@ -1,7 +1,7 @@
 """Makes a sweep again from what `config.json` says of it, with the values that flags add."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from absl import flags
@@ -59,6 +59,13 @@ class StoredSweep:
         if self._withheld:
             return given
         return _joined(entries(recorded), entries(given)) if given else recorded
+
+    def replaced(self, given: Grid | Listed, fixed: Container[str]) -> Grid | Listed:
+        """That of a new start. A grid keeps the options that are neither given nor `fixed`."""
+        recorded, given = self._sweep, _mapped(given, self._rebuilder.loaded)
+        if isinstance(recorded, dict) and isinstance(given, dict):
+            return {name: x for name, x in recorded.items() if name not in fixed} | given
+        return given or recorded
 
 
 def _as_grid(entry: dict[str, Any]) -> Grid:

@@ -95,7 +95,8 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     # A run of the user's own algorithm on their own task cannot continue without both names.
     if all(names) and (values.overwrite or not all(map(user_code.is_address, names))):
         return new_experiment.from_flags(values)
-    workdir, source = Path(values.workdir).expanduser(), init_from.chosen(values)
+    workdir = Path(values.workdir).expanduser()
+    source = None if values.init_from is None else init_from.chosen(values)
     # A policy file does not say which configuration trained it.
     origin = run_directory(source.path) if source and source.path else None
     origin = origin if origin and (origin / CONFIG_FILE).is_file() else None

@@ -17,6 +17,7 @@ from tests.experiments.cli.test_credentials import Judged, Remote
 from tests.helpers import read_json, snapshot
 from tests.promises.test_workdir_alone import planned
 from tests.runner.test_schedules import Decaying
+from tests.runner.test_warm_start import Adder
 from tests.toys import Clock, Walk
 
 WALK, CLOCK = "--algo=tests.toys:Walk", "--env=tests.toys:Clock"
@@ -170,8 +171,30 @@ def test_a_lone_run_grows_into_a_sweep_and_starts_again_with_a_change(command):
     train(steps=10, keep_best=True, overwrite=True)
     assert command(f"{WALK} --seed=7 --set=learning_rate=3 --overwrite") is None
     config = read_json(Path("run/config.json"))
-    assert (config["seeds"], config["algorithm"]["learning_rate"]) == ([0, 7], 3)
+    assert (config["seeds"], config["algorithm"]["learning_rate"]) == ([7], 3)
     assert config["keep_best"]
+
+
+def test_seeds_and_swept_values_beside_overwrite_replace_the_old_ones(command):
+    train(steps=10, seeds=[0, 1], sweep={"break_at": [50, 60], "learning_rate": [1, 2]})
+    flags = "--seed=7 --sweep=learning_rate=5 --sweep=broken_for=3 --set=break_at=70"
+    assert command(f"{WALK} --overwrite {flags}") is None
+    assert runs() == [(seed, {"broken_for": 3, "learning_rate": 5}) for seed in (7, 8)]
+    assert read_json(Path("run/config.json"))["algorithm"]["break_at"] == 70
+
+
+def test_a_fine_tuned_run_that_starts_again_fits_a_default_warmup_to_its_budget(command):
+    policy = train(Adder(), iterations=1, workdir=None).policy()
+    train(Adder(), iterations=30, eval_every=30, init_from=policy)
+
+    def updates_after(flags):
+        assert command(f"--algo=tests.runner.test_warm_start:Adder {flags}") is None
+        return jaxrl.load_result("run").runs[0].final["eval/actor"] - policy.params.item()
+
+    assert updates_after("--iterations=40") == 37
+    assert updates_after("--overwrite --iterations=3") == 3
+    assert updates_after("--overwrite --critic_warmup_steps=2") == 1
+    assert updates_after("--overwrite --iterations=40") == 38
 
 
 def test_a_file_lists_configurations_and_adds_to_them(command):
