@@ -11,6 +11,8 @@ import numpy as np
 
 from jaxrl.core import Box, ConfigError, Environment, Record, TimeStep, checked, trees
 from jaxrl.core.behaviour.hashing import Table
+from jaxrl.core.behaviour.traces import Traceable
+from jaxrl.core.problem import variant
 from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.metric_names import loggable_names
@@ -75,6 +77,15 @@ class MjxAdapter(Environment):
             return {"env": self._env}
         digests = functools.partial(definition.model_digests, self._mj_model)
         return {"env": self._env, "model": Table(digests, tool="mujoco-core")}
+
+    def _behaviour_trace(self) -> Traceable:
+        """Summing metrics over a repeated action would change the digest of all that loop does."""
+
+        def step(*arguments: Any) -> tuple[AdaptedState, TimeStep]:
+            state, outcome = self._step(*arguments)
+            return state, outcome.replace(metrics={})
+
+        return Environment._behaviour_trace(variant(self, _step=step))
 
     def reset(self, key: jax.Array) -> tuple[AdaptedState, Any]:
         inner = self._reset(key)

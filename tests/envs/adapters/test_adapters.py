@@ -13,8 +13,9 @@ from mujoco_playground import registry, wrapper
 
 import jaxrl
 from jaxrl import envs
-from jaxrl.core.behaviour import comparison, fingerprints
+from jaxrl.core.behaviour import fingerprints
 from jaxrl.envs import adapters
+from jaxrl.envs.adapters import mjx_tasks
 from jaxrl.experiments import cli
 from jaxrl.rl import collector
 from tests.toys import Constant
@@ -114,11 +115,23 @@ def test_metrics_are_passed_on_whatever_their_shape_and_whenever_they_appear():
         "feet/height/0": 4,
         "feet/height/1": 5,
     }
-    # A run from before the adapter passed them on has trained on the same task.
-    now = fingerprints.of_task(env)
-    assert "metrics" in now["traces"]
-    before = now | {"traces": {k: x for k, x in now["traces"].items() if k != "metrics"}}
-    assert comparison.task_changes(before, now) == []
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_a_run_from_before_metrics_were_passed_on_is_of_the_same_task(repeat, monkeypatch):
+    class Measured(Counter):
+        def reset(self, rng):
+            return super().reset(rng).replace(metrics={"push": 0.0})
+
+        def step(self, state, action):
+            return super().step(state, action).replace(metrics={"push": action[0]})
+
+    def traces():
+        return fingerprints.of_task(envs.make(Measured(), action_repeat=repeat))["traces"]
+
+    now = traces()
+    monkeypatch.setattr(mjx_tasks, "_scalars", lambda metrics: {})
+    assert traces() == now and "reward" in now
 
 
 def test_privileged_state_is_for_critics_unless_that_is_turned_off():
