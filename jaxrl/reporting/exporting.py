@@ -127,7 +127,9 @@ def _named_inputs(observation: Any, taken: list[str]) -> dict[str, Any]:
     """The entries of a dict keep their names, so that it can be fed to a runtime as it is."""
     named = {}
     for name, x in trees.named_leaves(observation).items():
-        is_free = isinstance(observation, Mapping) and name and name not in taken
+        # A policy's own example has a tuple's items as the entries "0", "1" and so on.
+        is_entry = isinstance(observation, Mapping) and not name.partition(".")[0].isdecimal()
+        is_free = is_entry and name and name not in taken
         named[name if is_free else f"observation.{name}".removesuffix(".")] = x
     return named
 

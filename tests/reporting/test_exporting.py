@@ -255,6 +255,14 @@ def test_a_users_network_is_exported_without_the_entries_that_it_ignores(tmp_pat
     assert names(session.get_inputs()) == ["state"]
 
 
+def test_the_items_of_a_tuple_have_the_same_names_without_the_task(tmp_path):
+    observation, space = (jnp.ones(2), jnp.ones(1)), jaxrl.Discrete(size=2)
+    normalizer = ObservationNormalizer.create(observation, None, True)
+    policy = Actor.create(jax.random.key(0), jaxrl.MLP(), normalizer, observation, space)
+    session = onnxruntime.InferenceSession(jaxrl.export_policy(policy, tmp_path / "policy.onnx"))
+    assert names(session.get_inputs()) == ["observation.0", "observation.1"]
+
+
 class Summing(jaxrl.Policy):
     """Adds up its observations' entries, from 10."""
 
