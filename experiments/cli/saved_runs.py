@@ -117,11 +117,9 @@ def policy_of(
     return policy._for_changed_task() if values.set and is_played else policy
 
 
-def one_policy(
-    arguments: Sequence[str], values: flags.FlagValues, usage: str, *, is_played: bool = True
-) -> tuple[Any, Any]:
+def one_policy(arguments: Sequence[str], values: flags.FlagValues, usage: str) -> tuple[Any, Any]:
     """The policy and the task of the run that `--run` picks from a directory."""
     result = load_run(arguments, values, usage)
     tasks = RunTasks(result, values, is_scored=False)
-    policy = policy_of(result, values.run, values, is_played=is_played)
+    policy = policy_of(result, values.run, values)
     return policy, tasks.of(result.runs[values.run])

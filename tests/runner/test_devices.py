@@ -169,6 +169,28 @@ def test_two_processes_overwrite_a_sweep_and_grow_it_from_its_directory(tmp_path
     assert_same_sweep(tmp_path / "a", tmp_path / "b")
 
 
+def stop_odd_seeds(row):
+    return jaxrl.STOP if row["seed"] % 2 and row["iteration"] == 2 else None
+
+
+@pytest.mark.slow
+def test_two_processes_fine_tune_stop_runs_and_keep_the_best_as_one_does(tmp_path):
+    walk = toys.Walk(), toys.Nothing()
+    options = {"iterations": 4, "eval_every": 2, "runs_at_once": 2, "seeds": range(8)}
+    options |= {"callback": stop_odd_seeds, "keep_best": True}
+    old = jaxrl.train(*walk, workdir=tmp_path / "old", **options)
+    alone = jaxrl.train(*walk, workdir=tmp_path / "b", init_from=old, **options)
+    flags = f"{WALK} --iterations=4 --eval_every=2 --runs_at_once=2 --keep_best"
+    flags += f" --init_from={old.workdir} --callback={__name__}:stop_odd_seeds"
+    finish(*start_pair(flags, tmp_path / "a"))
+    shared = jaxrl.load_result(tmp_path / "a")
+    assert shared.runs == alone.runs and [x.status for x in shared.runs] == ["ok", "stopped"] * 4
+    for run in old.runs:
+        assert shared.curve(run=run.run)[1][0] == run.final["eval/return"]
+        best = (x.policy(run.run, best=True).action for x in (shared, alone))
+        np.testing.assert_array_equal(*best)
+
+
 @pytest.mark.slow
 def test_a_process_on_another_disk_is_refused_before_training(tmp_path):
     second = (f"--workdir={tmp_path / 'b'}",)
