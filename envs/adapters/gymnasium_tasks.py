@@ -1,8 +1,8 @@
 """Gymnasium's environments, by name, from a class or a function, or as an instance."""
 
+import copy
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +12,6 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from jaxrl.core import ConfigError, checked, unknown_name
 from jaxrl.envs.adapters import as_names
-from jaxrl.envs.gymnasium_vector import pickling
 from jaxrl.envs.gymnasium_vector.environment import GymnasiumEnv
 from jaxrl.envs.gymnasium_vector.worker import Recipe
 
@@ -58,8 +57,13 @@ def adapt(env: Any, options: dict[str, Any], make: functools.partial[Any] | None
             f"A copy of this {name} would lose whatever was changed after it was made. Give its "
             "name, as in 'gymnasium/Hopper-v5', or a function that makes it."
         )
-    copy = functools.partial(pickle.loads, pickling.dumps(env, name))
-    return _vectorized(name, env, copy, options, {"instance": _layers(env)})
+    try:
+        make = functools.partial(copy.deepcopy, copy.deepcopy(env))
+    except TypeError as error:
+        raise ConfigError(
+            f"This {name} cannot be copied: {error}. Give its class, or a function that makes one."
+        ) from error
+    return _vectorized(name, env, make, options, {"instance": _layers(env)})
 
 
 def _vectorized(
@@ -71,7 +75,6 @@ def _vectorized(
         spec = _registration(env)
         recipe = Recipe(
             make=make,
-            spec=spec,
             observation_space=env.observation_space,
             action_space=env.action_space,
             episode_length=_episode_length(name, env, options.get("episode_length")),
@@ -121,7 +124,7 @@ def _episode_length(name: str, env: Any, given: Any) -> int:
 
 
 def _registration(env: Any) -> EnvSpec | None:
-    """With its entry point loaded, since a worker cannot import a script or a notebook."""
+    """With its entry point loaded, so that a fingerprint covers the code that it names."""
     spec = env.unwrapped.spec and gymnasium.registry.get(env.unwrapped.spec.id)
     if not spec or not isinstance(spec.entry_point, str):
         return spec

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import logging
 import math
 from collections.abc import Callable, Mapping
@@ -19,7 +18,7 @@ from jaxrl.core.batching import unbatched
 from jaxrl.core.behaviour import edits, fingerprints
 from jaxrl.core.behaviour.hashing import Table
 from jaxrl.core.errors import NoPictureError
-from jaxrl.envs.gymnasium_vector import pickling, spaces
+from jaxrl.envs.gymnasium_vector import spaces
 from jaxrl.envs.gymnasium_vector.pool import POOL, Episodes, Task
 from jaxrl.envs.gymnasium_vector.worker import DIGEST_BYTES, Recipe
 from jaxrl.envs.metric_names import loggable_names
@@ -64,12 +63,11 @@ class GymnasiumEnv(Environment):
         )
         if not trees.size_in_bytes(self._observation):
             raise ConfigError(f"The observation space of {name} is empty.")
-        self._recipe = recipe
-        found, self._start = POOL.probe(self._pack(), _some_actions(self.action_space))
+        found, self._start = POOL.probe(POOL.add(name, recipe), _some_actions(self.action_space))
         self._metrics = loggable_names([*recipe.info_keys, *found])
         self._recipe = dataclasses.replace(recipe, info_keys=tuple(self._metrics))
-        self._tasks: dict[int, Task] = {}
         fingerprints.look_at(self)  # From here on, an edit in a notebook is noticed.
+        self._tasks = {edits.count(): POOL.add(name, self._recipe)}
         if not self._start:
             _logger.warning(
                 f"{name} gave two different episodes for one seed and the same actions, so its "
@@ -142,10 +140,8 @@ class GymnasiumEnv(Environment):
         if camera:
             raise ConfigError(f"{self.name} draws itself, so its own options choose its camera.")
         fields = state.seed, state.digest, state.steps, state.actions
-        frame = np.asarray(
-            POOL.render(self._task, Episodes(*(np.asarray(x)[None] for x in fields)))
-        )
-        if frame.dtype != np.uint8 or frame.shape[2:] not in ((3,), (4,)) or not frame.size:
+        frame = POOL.render(self._task, Episodes(*(np.asarray(x)[None] for x in fields)))
+        if frame is None or frame.shape[2:] not in ((3,), (4,)) or not frame.size:
             raise NoPictureError(
                 f"{self.name} has no picture. With render_mode='rgb_array', its render() must "
                 "return uint8[height, width, 3]."
@@ -164,15 +160,10 @@ class GymnasiumEnv(Environment):
 
     @property
     def _task(self) -> Task:
-        """The workers get a copy of the user's code, so an edit needs a new one."""
+        """The workers have the user's code as it was when they began, so an edit needs new ones."""
         if edits.count() not in self._tasks:
-            self._tasks = {edits.count(): self._pack()}
+            self._tasks = {edits.count(): POOL.add(self.name, self._recipe)}
         return self._tasks[edits.count()]
-
-    def _pack(self) -> Task:
-        POOL.refresh()
-        recipe = pickling.dumps(self._recipe, self.name)
-        return Task(name=self.name, identity=hashlib.sha256(recipe).hexdigest(), recipe=recipe)
 
     def _ask(self, fill: Callable[..., None], *arguments: jax.Array) -> Any:
         """One row's reply, which is zero where there is none."""
@@ -184,7 +175,8 @@ class GymnasiumEnv(Environment):
             self._observation,
             array((len(self._metrics),), np.float32),
         )
-        identity = f"{self.name} {self._task.identity} {fill.__name__}"
+        POOL.prepare(self._task)
+        identity = f"{self._task.identity} {fill.__name__}"
         call = _host_call(identity, fill, self._task, trees.size_in_bytes(layout))
         return _unpack(call(*arguments), layout)
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxrl.core import hardware
 from jaxrl.envs.gymnasium_vector.processes import Call, Processes
-from jaxrl.envs.gymnasium_vector.worker import DIGEST_BYTES, FLAGS
+from jaxrl.envs.gymnasium_vector.worker import DIGEST_BYTES, FLAGS, Recipe
 
 # For each row of the widest call: an episode of training, its next start, an episode of evaluation,
 # and room for one that was abandoned.
@@ -22,13 +23,13 @@ _IDLE = b"idle"
 _logger = logging.getLogger("jaxrl")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
-    """A pickled `Recipe`, with a digest of it."""
+    """A `Recipe`, and what the workers and the compiled programs know it by."""
 
     name: str
     identity: str
-    recipe: bytes = dataclasses.field(repr=False)
+    recipe: Recipe
 
 
 class Episodes(NamedTuple):
@@ -63,11 +64,26 @@ class Pool:
         self._by_age = collections.OrderedDict[_Simulator, None]()
         self._by_label: dict[tuple[str, bytes], dict[_Simulator, None]] = {}
         self._warned: set[str] = set()
+        self._tasks = weakref.WeakValueDictionary[str, Task]()
+        self._namesakes = collections.Counter[str]()
         atexit.register(self._processes.stop)  # Without the lock, which a hung step may hold.
+
+    def add(self, name: str, recipe: Recipe) -> Task:
+        """A new task. A repeated command gives the same identity, and so finds its programs."""
+        with self._lock:
+            self._namesakes[name] += 1
+            task = Task(name=name, identity=f"{name} {self._namesakes[name]}", recipe=recipe)
+            self._tasks[task.identity] = task
+        return task
+
+    def prepare(self, task: Task) -> None:
+        """Starts the workers now, and not from one of XLA's threads."""
+        with self._session(task, 1):
+            self._processes.start(range(self._workers))
 
     def reset(self, task: Task, seeds: Mapping[int, int]) -> dict[int, bytes]:
         """The first reply of a new episode, for each row."""
-        with self._session(len(seeds)):
+        with self._session(task, len(seeds)):
             started = self._play(task, {row: (seed, []) for row, seed in seeds.items()})
             for simulator in started.values():
                 self._put_back(simulator)
@@ -79,7 +95,7 @@ class Pool:
         """The reply to each row's action. An episode that cannot be replayed has none."""
         digests = {row: episodes.digests[row].tobytes() for row in actions}
         causes = {row: digests[row] + action for row, action in actions.items()}
-        with self._session(len(episodes.seeds)):
+        with self._session(task, len(episodes.seeds)):
             found = {row: x for row in actions if (x := self._take(task, digests[row]))}
             # A step that has just been taken, here or in the last call, need not be taken again.
             answers = dict.fromkeys((causes[row] for row in found), b"")
@@ -97,26 +113,22 @@ class Pool:
             own = {row: simulator.reply for row, simulator in found.items()}
         return {row: answers[causes[row]] for row in actions if answers[causes[row]]} | own
 
-    def render(self, task: Task, episode: Episodes) -> Any:
-        """The picture of a batch of one, or None."""
-        with self._session(1):
+    def render(self, task: Task, episode: Episodes) -> np.ndarray | None:
+        """The picture of a batch of one, if it has one in bytes."""
+        with self._session(task, 1):
             simulator = self._take(task, episode.digests[0].tobytes())
             if not (simulator := simulator or self._replay(task, episode, [0]).get(0)):
                 return None
             self._put_back(simulator)
-            return self._call(task, {simulator: ("render", simulator.number)})[simulator]
+            frame = self._call(task, {simulator: ("render", simulator.number)})[simulator]
+        return np.frombuffer(frame[1], np.uint8).reshape(frame[0]) if frame else None
 
     def probe(self, task: Task, actions: Sequence[bytes]) -> tuple[list[str], bytes | None]:
         """`Worker.probe`."""
-        with self._session(1):
+        with self._session(task, 1):
             found: tuple[list[str], bytes | None]
-            [found] = self._processes.call(task.name, {0: [("probe", task.recipe, actions)]})[0]
+            [found] = self._processes.call(task.name, {0: [("probe", task.identity, actions)]})[0]
             return found
-
-    def refresh(self) -> None:
-        """Stops the workers if new ones would see other files or settings."""
-        if self._processes.are_outdated():
-            self.close()
 
     def close(self) -> None:
         """Stops the workers. A later call starts new ones."""
@@ -124,8 +136,11 @@ class Pool:
             self._clear()
 
     @contextlib.contextmanager
-    def _session(self, rows: int) -> Iterator[None]:
+    def _session(self, task: Task, rows: int) -> Iterator[None]:
         with self._lock:
+            if task.identity not in self._processes.recipes:  # It is newer than the workers.
+                self._clear()
+                self._processes.recipes = {name: x.recipe for name, x in self._tasks.items()}
             wanted = _SIMULATORS_FOR_A_ROW * rows * hardware.job_count()
             self._capacity = max(self._capacity, wanted)
             try:
@@ -154,7 +169,7 @@ class Pool:
         """For each row, a simulator that has been given a seed and some actions."""
         chosen = {row: self._take(task, _IDLE) or self._spare() for row in scripts}
         calls = {
-            x: ("play", x.number, x.identity != task.identity and task.recipe, *scripts[row])
+            x: ("play", x.number, x.identity != task.identity and task.identity, *scripts[row])
             for row, x in chosen.items()
         }
         for simulator, reply in self._call(task, calls).items():

@@ -4,11 +4,16 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+import traceback
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
+
+import msgpack
+import psutil
 
 from jaxrl.core.errors import JaxrlError
 from jaxrl.envs.gymnasium_vector import worker
@@ -17,48 +22,54 @@ Call = tuple[Any, ...]
 """The name of a method of `Worker`, and its arguments."""
 
 _SECONDS_TO_CLOSE = 2.0
-# There is a worker for each core. Hashes decide the order of a set.
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
 
 
 class _Process:
-    """A new interpreter: a fork of JAX can deadlock, and `spawn` runs the user's script again."""
+    """A fork, which has the user's code and data as they are, so that none need be sent to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, recipes: Mapping[str, worker.Recipe], other_pipes: list[Connection]) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        script = f"from {worker.__name__} import serve; serve()"
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            self.child = subprocess.Popen(
-                [sys.executable, "-P", "-c", script, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # Standard output is for results.
-                env={**_DEFAULTS, **os.environ, "PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, which may still have to save.
-            )
+        for stream in (sys.stdout, sys.stderr):  # Or both processes would write what is waiting.
+            stream.flush()
+        with theirs, warnings.catch_warnings():
+            # A fork has none of JAX's threads, and `serve` keeps it from waiting for them.
+            warnings.filterwarnings("ignore", r".*fork\(\)")
+            if not (pid := os.fork()):
+                try:
+                    for pipe in (self.pipe, *other_pipes):
+                        pipe.close()
+                    worker.serve(theirs, recipes)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+        self.child = psutil.Process(pid)
 
     def send(self, calls: Sequence[Call]) -> None:
         with contextlib.suppress(OSError):  # `receive` says why.
-            self.pipe.send(calls)
+            self.pipe.send_bytes(msgpack.packb(calls))
 
     def receive(self, task: str) -> list[Any]:
         try:
             # A process that the environment has forked may keep a dead worker's pipe open.
             while not self.pipe.poll(1):
-                if self.child.poll() is not None:
+                if self.status(0) is not None:
                     raise EOFError
-            results: list[Any] | str = self.pipe.recv()
+            results: list[Any] | str = msgpack.unpackb(self.pipe.recv_bytes())
         except (EOFError, OSError):
             raise JaxrlError(f"A worker process of {task} died{self._cause()}.") from None
         if isinstance(results, str):
             raise JaxrlError(f"{task} failed in its worker process:\n{results.rstrip()}")
         return results
 
+    def status(self, seconds: float | None) -> int | None:
+        """Its exit status, or minus the signal that ended it, if it ends within this time."""
+        with contextlib.suppress(psutil.TimeoutExpired):
+            return int(self.child.wait(seconds) or 0)
+        return None
+
     def _cause(self) -> str:
-        try:
-            status = self.child.wait(_SECONDS_TO_CLOSE)
-        except subprocess.TimeoutExpired:
+        if (status := self.status(_SECONDS_TO_CLOSE)) is None:
             return ""
         return f": {signal.strsignal(-status)}" if status < 0 else f" with exit status {status}"
 
@@ -68,39 +79,32 @@ class Processes:
 
     def __init__(self) -> None:
         self._running: dict[int, _Process] = {}
-        self._inherited, self._since = _inheritance(), time.time()
+        self.recipes: dict[str, worker.Recipe] = {}
+        """Those that the workers have. It may change only while none is running."""
+
+    def start(self, indices: Iterable[int]) -> None:
+        """Those that are not running."""
+        for index in sorted(set(indices) - self._running.keys()):
+            self._running[index] = _Process(self.recipes, [x.pipe for x in self._running.values()])
 
     def call(self, task: str, calls: Mapping[int, Sequence[Call]]) -> dict[int, list[Any]]:
         """The results of each worker's calls. After an error, only `stop` is safe."""
-        for index in calls.keys() - self._running.keys():
-            self._running[index] = _Process()
+        self.start(calls)
         chosen = {index: self._running[index] for index in calls}
         for index, process in chosen.items():
             process.send(calls[index])
         return {index: process.receive(task) for index, process in chosen.items()}
 
-    def are_outdated(self) -> bool:
-        """Whether new ones would see other files or settings, as after an edit in a notebook."""
-        for module in list(sys.modules.values()):
-            with contextlib.suppress(OSError, KeyError, TypeError):
-                if self._since < os.stat(vars(module)["__file__"]).st_mtime <= time.time():
-                    return True
-        return self._inherited != _inheritance()
-
     def stop(self) -> None:
         """Gives them a moment to close their environments, and kills whatever is left of them."""
         stopping, self._running = list(self._running.values()), {}
-        self._inherited, self._since = _inheritance(), time.time()
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         for process in stopping:
             process.pipe.close()
         for process in stopping:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.child.wait(max(deadline - time.monotonic(), 0))
+            process.status(max(deadline - time.monotonic(), 0))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.child.kill()
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.child.pid, signal.SIGKILL)
-            process.child.wait()
-
-
-def _inheritance() -> tuple[Any, ...]:
-    return list(sys.path), os.getcwd(), dict(os.environ)
+                os.killpg(process.child.pid, signal.SIGKILL)  # And whatever it has started.
+            process.status(None)

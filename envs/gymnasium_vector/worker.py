@@ -2,21 +2,21 @@
 
 import contextlib
 import dataclasses
-import functools
+import gc
 import hashlib
 import os
-import pickle
 import random
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-import gymnasium
+import jax
+import msgpack
 import numpy as np
 
 from jaxrl.envs.gymnasium_vector import spaces
@@ -27,6 +27,7 @@ FLAGS = slice(DIGEST_BYTES, DIGEST_BYTES + 3)
 of the observation; and the metrics."""
 
 _FEWEST_PROBED_STEPS, _MOST_PROBED_STEPS, _COMPARED_STEPS = 200, 1000, 8
+_WITHOUT_JAX = "A worker cannot compute with JAX. Use NumPy, or write a jaxrl.Environment."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,8 +35,6 @@ class Recipe:
     """All that a worker needs to make an environment and to encode its steps."""
 
     make: Callable[[], Any]
-    spec: Any
-    """Gymnasium's registration of it, which the parent may have made in a script or a notebook."""
     observation_space: Any
     action_space: Any
     episode_length: int
@@ -48,8 +47,6 @@ class Simulator:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._parts = recipe, list[tuple[spaces.Path, Any]]()
         spaces.map_parts(lambda *part: self._parts.append(part), recipe.observation_space)
-        if recipe.spec:
-            gymnasium.registry[recipe.spec.id] = recipe.spec
         # Many environments draw from the global generators, which all of a worker's would share.
         self._bits = np.random.MT19937(0)
         self._seed_globals(0)
@@ -123,28 +120,29 @@ class Simulator:
 class Worker:
     """Its methods are what the parent may ask. The parent numbers the simulators."""
 
-    def __init__(self) -> None:
-        self._simulators: dict[int, Simulator] = {}
+    def __init__(self, recipes: Mapping[str, Recipe]) -> None:
+        self._recipes, self._simulators = recipes, dict[int, Simulator]()
 
-    def play(self, number: int, recipe: bytes | None, seed: int, actions: Sequence[bytes]) -> bytes:
-        """Starts an episode. With a recipe, a new simulator first takes this number."""
+    def play(self, number: int, recipe: str | None, seed: int, actions: Sequence[bytes]) -> bytes:
+        """Starts an episode. With a recipe's name, a new simulator first takes this number."""
         if recipe:
             if old := self._simulators.pop(number, None):
                 old.env.close()
-            self._simulators[number] = Simulator(_load(recipe))
+            self._simulators[number] = Simulator(self._recipes[recipe])
         return self._simulators[number].play(seed, actions)
 
     def step(self, number: int, action: bytes) -> bytes:
         """Continues one."""
         return self._simulators[number].step(action)
 
-    def render(self, number: int) -> Any:
-        """Draws one."""
-        return self._simulators[number].render()
+    def render(self, number: int) -> tuple[tuple[int, ...], bytes] | None:
+        """The shape and the bytes of its picture, if it has one."""
+        frame = np.asarray(self._simulators[number].render())
+        return (frame.shape, frame.tobytes()) if frame.dtype == np.uint8 else None
 
-    def probe(self, recipe: bytes, actions: Sequence[bytes]) -> tuple[list[str], bytes | None]:
+    def probe(self, recipe: str, actions: Sequence[bytes]) -> tuple[list[str], bytes | None]:
         """The numeric keys of `info` in some episodes, and a digest of one if it repeats."""
-        first, second = Simulator(_load(recipe)), Simulator(_load(recipe))
+        first, second = (Simulator(self._recipes[recipe]) for _ in range(2))
         with contextlib.closing(first.env), contextlib.closing(second.env):
             if first.env.unwrapped is second.env.unwrapped:
                 raise ValueError("the function must make a new environment at each call")
@@ -166,12 +164,6 @@ class Worker:
             simulator.env.close()
 
 
-@functools.lru_cache(maxsize=8)
-def _load(recipe: bytes) -> Recipe:
-    loaded: Recipe = pickle.loads(recipe)  # The parent made these bytes, and sent them by a pipe.
-    return loaded
-
-
 def _unpacked(result: Any, method: str, names: str) -> Any:
     if not (isinstance(result, tuple | list) and len(result) == len(names.split())):
         raise TypeError(f"{method} must return ({names}), as it does in Gymnasium")
@@ -191,21 +183,27 @@ def _exit_with(parent: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def serve() -> None:
-    """Answers each list of calls with their results or a traceback, until the pipe closes."""
+def serve(connection: Connection, recipes: Mapping[str, Recipe]) -> None:
+    """In a fork: answers each list of calls with results or a traceback, until the pipe closes."""
+    gc.freeze()  # Collecting the parent's objects would copy their pages, and call into XLA.
+    os.setsid()  # Ctrl-C is for the parent, which may still have to save.
+    os.dup2(2, 1)  # Standard output is for results.
+    sys.stdout = sys.stderr
     # A scheduler signals every process of a job, and the parent needs this one in order to save.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
-    with (
-        contextlib.closing(Worker()) as worker,
-        Connection(int(sys.argv[1])) as connection,
-        contextlib.suppress(EOFError, ConnectionError),
-    ):
+    # Within a trace JAX runs nothing, so an environment that uses it fails, and does not hang.
+    jax.eval_shape(lambda: _answer(connection, Worker(recipes)))
+
+
+def _answer(connection: Connection, worker: Worker) -> None:
+    with contextlib.closing(worker), contextlib.suppress(EOFError, ConnectionError):
         while True:
-            calls = connection.recv()
+            calls = msgpack.unpackb(connection.recv_bytes())
             try:
                 results: Any = [getattr(worker, name)(*arguments) for name, *arguments in calls]
-            except BaseException:
-                results = traceback.format_exc()
-            connection.send(results)
+            except BaseException as error:
+                uses_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+                results = traceback.format_exc() + _WITHOUT_JAX * uses_jax
+            connection.send_bytes(msgpack.packb(results, unicode_errors="replace"))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import sys
 import threading
 import types
@@ -26,12 +27,6 @@ from tests.toys import Constant
 
 KEY = jax.random.key(0)
 STILL = Constant(action=jnp.zeros(1))
-
-
-@pytest.fixture(autouse=True)
-def _one_set_of_workers(monkeypatch):
-    """pytest names each test in the environment, and any change there starts new workers."""
-    monkeypatch.setattr(POOL._processes, "are_outdated", lambda: False)
 
 
 def walk(kind=toys.Walk, length=6, **options):
@@ -262,6 +257,11 @@ def locked():
     return env
 
 
+class JaxWalk(toys.Walk):
+    def noise(self):
+        return jnp.sin(jnp.ones(1000)).sum()
+
+
 def echo(**options):
     return functools.partial(toys.Echo, **options)
 
@@ -278,7 +278,7 @@ def echo(**options):
         ("gymnasium/Blackjack-v1", {"episode_length": None}, "episode_length"),
         (toys.Walk, {"episode_length": None}, "no time limit"),
         (toys.Walk(), {"drift": 1}, "already built"),
-        (locked(), {}, "cannot be sent.*lock"),
+        (locked(), {}, "cannot be copied.*lock"),
         (lambda: wrappers.TimeLimit(toys.Walk(), 2), {}, "beyond the 2 steps"),
         (lambda: wrappers.NormalizeObservation(toys.Walk()), {}, "without its NormalizeObs"),
         (lambda: gymnasium.vector.SyncVectorEnv([toys.Walk]), {}, "makes the vector"),
@@ -301,6 +301,7 @@ def test_mistakes_are_named(task, options, message):
         (echo(observation_space=spaces.Discrete(2), shown=-1), "-1, which is outside"),
         (echo(observation_space=spaces.Box(0, 1, (2,)), shown=[1]), r"shape \(1,\)"),
         (functools.partial(lambda env: env, toys.Walk()), "a new environment at each call"),
+        (JaxWalk, "cannot compute with JAX"),
     ],
 )
 def test_a_broken_environment_fails_before_anything_is_compiled(task, message):
@@ -360,7 +361,6 @@ def test_a_change_in_an_instance_of_a_library_shows_in_the_fingerprint():
 
 @pytest.mark.slow
 def test_an_edited_package_gets_new_workers(tmp_path, monkeypatch):
-    monkeypatch.undo()
     (tmp_path / "lab_tasks").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     for noise in (0.5, 0.125):
@@ -397,3 +397,14 @@ def test_a_failing_worker_is_reported_and_replaced(how, message):
         jaxrl.evaluate(Constant(action=jnp.array(0)), env, episodes=2)
     assert not POOL._processes._running
     assert not env.reset(KEY)[0].terminated and POOL._processes._running
+
+
+def test_the_workers_are_other_processes_and_see_what_could_not_be_sent_to_them():
+    lock, parent = threading.Lock(), os.getpid()
+
+    class Local(toys.Walk):
+        def noise(self):
+            with lock:
+                return 0.25 * (os.getppid() == parent)
+
+    assert first_move(walk(Local)) == 0.25

@@ -1,4 +1,4 @@
-"""Gymnasium environments that workers can import without JAX."""
+"""Small Gymnasium environments."""
 
 import os
 import random
