@@ -1,12 +1,16 @@
 """Which geoms of a model can touch, and how they can lie."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import mujoco
 import numpy as np
 
 NO_CONTACTS = mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
 _POSES = 4
+_MIXES: dict[mujoco.mjtFricMix, Callable[..., np.ndarray]] = {
+    mujoco.mjtFricMix.mjFRICMIX_MIN: np.minimum,
+    mujoco.mjtFricMix.mjFRICMIX_GEOMETRIC: lambda first, second: np.sqrt(first * second),
+}
 
 
 def pairs_by_shapes(model: mujoco.MjModel) -> dict[tuple[str, str], list[tuple[int, int, int]]]:
@@ -25,18 +29,14 @@ def lowest_friction(model: mujoco.MjModel, drawn: Mapping[str, np.ndarray]) -> f
     """The least sliding friction of any contact that has some, over the `drawn` arrays too."""
     of_geoms = drawn.get("geom_friction", model.geom_friction)[..., 0]
     of_pairs = drawn.get("pair_friction", model.pair_friction)[..., :2]
-    mix = {
-        mujoco.mjtFricMix.mjFRICMIX_MIN: np.min,
-        mujoco.mjtFricMix.mjFRICMIX_GEOMETRIC: lambda x, axis: np.sqrt(x[..., 0] * x[..., -1]),
-    }.get(mujoco.mjtFricMix(model.opt.fricmix), np.max)
-    lowest = np.inf
+    mix, lowest = _MIXES.get(mujoco.mjtFricMix(model.opt.fricmix), np.maximum), np.inf
     for *geoms, pair in (x for touching in pairs_by_shapes(model).values() for x in touching):
         priorities = model.geom_priority[geoms]
         deciding = np.array(geoms)[priorities == priorities.max()]
         if pair >= 0 and model.pair_dim[pair] > 1:
             lowest = min(lowest, of_pairs[..., pair, :].min())
         elif pair < 0 and model.geom_condim[deciding].max() > 1:
-            lowest = min(lowest, mix(of_geoms[..., deciding], axis=-1).min())
+            lowest = min(lowest, mix(of_geoms[..., deciding[0]], of_geoms[..., deciding[-1]]).min())
     return float(lowest)
 
 
