@@ -15,8 +15,10 @@ from typing import Any
 import jax
 import psutil
 
+import jaxrl
+
 _PACKAGES = (
-    *("jaxrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"),
+    *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy"),
     *("mujoco-core", "mujoco-mjx", "warp-lang", "playground", "gymnasium"),
 )
 _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -128,7 +130,8 @@ def processor() -> str:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    versions = {"python": python_version()}
+    # The metadata of an editable install keeps the version that it was installed with.
+    versions = {"python": python_version(), "jaxrl": jaxrl.__version__}
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)
