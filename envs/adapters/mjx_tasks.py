@@ -17,7 +17,7 @@ from jaxrl.envs.action_repeat import repeat_action
 from jaxrl.envs.adapters.casting import cast_like
 from jaxrl.envs.metric_names import loggable_names
 from jaxrl.envs.physics import agreement, definition, mjx_contacts, models
-from jaxrl.envs.physics.mjx_patches import Patches, patched
+from jaxrl.envs.physics.mjx_patches import Patches, stepping
 from jaxrl.envs.physics.task import MujocoTask
 from jaxrl.envs.pixels.video_frames import VideoRenderer
 
@@ -110,7 +110,7 @@ class MjxAdapter(Environment):
         return self._renderer.picture(vars(self._data_of(state.inner)), size, camera)
 
     def _inner_reset(self, key: jax.Array) -> Any:
-        with patched(self._patches), jax.default_matmul_precision("highest"):
+        with stepping(self._patches):
             inner = self._env.reset(jax.random.key_data(key))
         floats = {name: jnp.asarray(getattr(inner, name), float) for name in ("reward", "done")}
         return trees.strongly_typed(inner.replace(**floats))
@@ -119,7 +119,7 @@ class MjxAdapter(Environment):
         self, key: jax.Array, state: AdaptedState, action: jax.Array
     ) -> tuple[AdaptedState, TimeStep]:
         # Tasks change their `info` in place, and return Python numbers in place of arrays.
-        with patched(self._patches), jax.default_matmul_precision("highest"):
+        with stepping(self._patches):
             inner = self._env.step(jax.tree.map(lambda x: x, state.inner), action)
         reward, done = jnp.asarray(inner.reward, float), jnp.asarray(inner.done, bool)
         # The state keeps the entries that `reset` gave it, whichever a step reports.

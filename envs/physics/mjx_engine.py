@@ -11,7 +11,7 @@ from jaxrl.core import ConfigError
 from jaxrl.envs.physics import mjx_contacts, mjx_corrections
 from jaxrl.envs.physics.dynamics import FACTORS, path_in_model, scaled_fields
 from jaxrl.envs.physics.mjx_gradients import differentiable
-from jaxrl.envs.physics.mjx_patches import default_to_a_local_device, patched
+from jaxrl.envs.physics.mjx_patches import default_to_a_local_device, stepping
 from jaxrl.envs.physics.models import without_pgs
 from jaxrl.envs.physics.state import EngineOptions, Fields, without_idle_gradients
 from jaxrl.envs.physics.templates import template
@@ -42,8 +42,7 @@ class MjxEngine:
 
     def _simulate(self, substeps: int, inputs: Fields) -> Fields:
         model, inputs = self._own_model(inputs)
-        # Accelerators multiply in reduced precision by default, which contacts do not tolerate.
-        with patched(self._patches), jax.default_matmul_precision("highest"):
+        with stepping(self._patches):
             blank = mjx.make_data(self._host_model, impl="jax")
             data = _advance(model, blank.replace(**inputs), substeps)
             if "cfrc_ext" in self._options.fields:

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxrl.core import hardware
+
 Patches = Mapping[tuple[ModuleType, str], Any]
 
 # Another thread's trace must not see them.
@@ -23,6 +25,35 @@ def patched(patches: Patches) -> Iterator[None]:
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)
         yield
+
+
+@contextlib.contextmanager
+def stepping(patches: Patches) -> Iterator[None]:
+    """What MJX is traced under: a task's patches, and no hang on a CPU.
+
+    Accelerators multiply in reduced precision by default, which contacts do not tolerate.
+    """
+    with patched(patches), patched(_factorizing_in_turn()), jax.default_matmul_precision("highest"):
+        yield
+
+
+def _factorizing_in_turn() -> Patches:
+    """Makes the integrator's factorisation wait for the solver's.
+
+    On a CPU, each stack of factorisations holds a thread of XLA's pool while it waits for the
+    others. With two cores, two at once would wait for ever.
+    """
+    from mujoco.mjx._src import forward
+
+    solve = forward.forward
+
+    def solve_first(model: Any, data: Any) -> Any:
+        data = solve(model, data)
+        # XLA keeps a product with 0, which is how the one comes to depend on the other.
+        nothing = 0 * jax.lax.stop_gradient(data.qacc).sum()
+        return data.tree_replace({"_impl.M": data._impl.M + nothing})
+
+    return {(forward, "forward"): solve_first} if hardware.platform() == "cpu" else {}
 
 
 @functools.cache

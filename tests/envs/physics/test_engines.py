@@ -6,6 +6,7 @@ import pytest
 import jaxrl
 from jaxrl import envs
 from tests.envs.physics.states import GYMNASIUM, PLAYGROUND, batch_step, peak_contacts, visited
+from tests.helpers import ROOT, start_python
 
 slow = pytest.mark.slow
 # One task for each model.
@@ -94,3 +95,21 @@ def test_mjx_multiplies_in_full_precision_and_needs_no_host():
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
     assert "callback" not in text
+
+
+@slow
+def test_mjx_does_not_hang_on_two_cores_with_an_integrator_that_factorises():
+    script = """
+import os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+import jax
+from tests.envs.physics.states import batch_step, envs, visited
+state, actions, _ = visited("Quadruped")
+step = batch_step(envs.make("Quadruped", physics="mjx"))
+print(sum(int(jax.numpy.isfinite(step(state, actions)[1].reward).sum()) for _ in range(100)))
+"""
+    child = start_python("-c", script, cwd=ROOT)
+    try:
+        assert child.communicate(timeout=600)[0].splitlines()[-1] == str(100 * 256)
+    finally:
+        child.kill()
