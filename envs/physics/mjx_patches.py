@@ -33,18 +33,24 @@ def stepping(patches: Patches) -> Iterator[None]:
 
     Accelerators multiply in reduced precision by default, which contacts do not tolerate.
     """
-    with patched(patches), patched(_factorizing_in_turn()), jax.default_matmul_precision("highest"):
+    from mujoco.mjx._src import forward
+
+    # JAX remembers the precision in which it first saw an array, even after x64 is switched.
+    tableau = {(forward, name): getattr(forward, name).copy() for name in ("_RK4_A", "_RK4_B")}
+    with (
+        patched({**patches, **tableau}),
+        patched(_factorizing_in_turn(forward)),
+        jax.default_matmul_precision("highest"),
+    ):
         yield
 
 
-def _factorizing_in_turn() -> Patches:
+def _factorizing_in_turn(forward: ModuleType) -> Patches:
     """Makes the integrator's factorisation wait for the solver's.
 
     On a CPU, each stack of factorisations holds a thread of XLA's pool while it waits for the
     others. With two cores, two at once would wait for ever.
     """
-    from mujoco.mjx._src import forward
-
     solve = forward.forward
 
     def solve_first(model: Any, data: Any) -> Any:

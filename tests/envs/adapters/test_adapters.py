@@ -240,7 +240,8 @@ def test_a_wrapped_playground_task_steps_as_playground_does():
     _, outcome = env.step(KEY, env.reset(KEY)[0], action)
     np.testing.assert_allclose(outcome.observation, expected.obs, atol=1e-6)
     assert (env.episode_length, outcome.reward) == (7, pytest.approx(expected.reward))
-    assert outcome.metrics == pytest.approx(expected.metrics) and outcome.metrics
+    ours, reported = (jax.tree.map(float, x.metrics) for x in (outcome, expected))
+    assert ours == pytest.approx(reported) and len(ours) == 6
     with pytest.raises(jaxrl.ConfigError, match="'impl': 'jax'"):
         envs.make(registry.load("CartpoleBalance"))
 
