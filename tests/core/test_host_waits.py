@@ -44,13 +44,13 @@ class Settling(Clock):
         return state, outcome.replace(reward=reward, terminated=chance < self.hazard)
 
 
-class Noisy(Constant):
+class Jittery(Constant):
     def act(self, key, carry, observation, reward):
         decision = super().act(key, carry, observation, reward)
         return decision.replace(action=self.action + jax.random.bernoulli(key, shape=(1,)))
 
 
-POLICY = Noisy(action=jnp.zeros(1))
+POLICY = Jittery(action=jnp.zeros(1))
 
 
 def on_both(monkeypatch, run):
@@ -92,7 +92,7 @@ def test_rollouts_are_the_same_even_if_slots_run_out_of_starts(env, steps, monke
 def test_a_rollout_with_a_costly_reset_has_the_same_gradient(monkeypatch):
     def total(action, key):
         env = Settling(hazard=0.2)
-        return roll_out(key, env, 8, rollouts=1, policy=Noisy(action=action))[1].reward.sum()
+        return roll_out(key, env, 8, rollouts=1, policy=Jittery(action=action))[1].reward.sum()
 
     keys = jax.random.split(jax.random.key(0), 2)
     gradients = on_both(

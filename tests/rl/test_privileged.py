@@ -44,7 +44,7 @@ class OwnOnPolicy(extend.OnPolicy):
         return state["actor"]
 
 
-class Leaky(jaxrl.PPO):
+class AllSeeing(jaxrl.PPO):
     def normalizer(self, observation, keys):
         return super().normalizer(observation, None)
 
@@ -92,7 +92,7 @@ def test_mfpo_refuses_critics_that_would_show_it_to_the_policy():
 
 def test_a_policy_that_reads_it_unasked_is_refused():
     with pytest.raises(jaxrl.ConfigError, match="needs privileged, which Hidden keeps for critics"):
-        jaxrl.train(Leaky(**vars(SMALL)), Hidden(), iterations=1, progress=False)
+        jaxrl.train(AllSeeing(**vars(SMALL)), Hidden(), iterations=1, progress=False)
 
 
 def test_the_default_trains_as_if_the_actors_keys_were_named():

@@ -19,7 +19,7 @@ from tests.toys import Clock
 ENV = Clock()
 
 
-class Table(jaxrl.Policy):
+class Lookup(jaxrl.Policy):
     starts_afresh: ClassVar = ("noise",)
 
     params: jax.Array
@@ -72,7 +72,7 @@ class Adder(extend.Algorithm):
         return {f"eval/{name}": jax.tree.leaves(x)[0].mean() for name, x in shown.items()}
 
     def policy(self, state):
-        return Table(params=state["actor"]["w"], noise=state["noise"])
+        return Lookup(params=state["actor"]["w"], noise=state["noise"])
 
 
 def train(algorithm=None, **options):
@@ -219,7 +219,7 @@ class Doubler(Adder):
     """As in a game's table, no array of its policy is one of its state."""
 
     def policy(self, state):
-        return Table(params=2 * state["actor"]["w"], noise=state["noise"])
+        return Lookup(params=2 * state["actor"]["w"], noise=state["noise"])
 
 
 @pytest.mark.parametrize("on_disk", [True, False])

@@ -1,7 +1,6 @@
 """`jaxrl list`."""
 
 from jaxrl import envs
-from jaxrl.core.family import family_names
 from jaxrl.envs import registry
 from jaxrl.experiments import cli
 from jaxrl.experiments.presets.registry import ENTRIES
@@ -27,7 +26,7 @@ def test_the_names_are_grouped_by_family(capsys):
     everything = sections(capsys)
     assert everything["Control algorithms:"]["td3"].startswith("Twin delayed DDPG")
     assert "brax/ant" in everything["Control tasks of other libraries:"]
-    for family in family_names():
+    for family in ("control", "mean_field", "tabular", "text"):
         own = sections(capsys, family)
         assert own.items() <= everything.items()
         algorithms, tasks, *_ = own.values()
