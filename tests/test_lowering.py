@@ -19,6 +19,7 @@ TASKS = {
     "tabular": "CraterWalk",
     "text": "Arithmetic",
     "dco": "Facts",
+    "dqn": "CartPole-v1",
 }
 # Their rewards or environments are Python, so the runner steps them from Python.
 READ_TEXT = (
