@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import types
 
@@ -152,9 +153,10 @@ def test_each_regulariser_has_its_own_targets_and_is_descended():
     losses = [terms[name][1](actor) for name in ("past", "uniform")]
     np.testing.assert_allclose(losses, [(1 + 9) / 2 + 1, 1.822], rtol=0.03)
 
-    state = short_horizon.ShortHorizonState(
-        **dict.fromkeys(short_horizon.ShortHorizonState.__annotations__)
-    ).replace(actor=actor, actor_optimizer_state=rfo.make_optimizer().init(actor.params))
+    blank = {field.name: None for field in dataclasses.fields(short_horizon.ShortHorizonState)}
+    state = short_horizon.ShortHorizonState(**blank).replace(
+        actor=actor, actor_optimizer_state=rfo.make_optimizer().init(actor.params)
+    )
     no_return = jnp.zeros(()), trees.zeros_like(actor.params)
     for name, term in terms.items():
         moved = short_horizon.update_actor(rfo, state, no_return, {name: term})[0].actor
