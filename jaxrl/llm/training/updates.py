@@ -202,7 +202,9 @@ def token_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Ar
 
 
 def _hidden_before_each_token(model: Decoder, rows: Rows) -> jax.Array:
-    prompts, tokens, mask = rows.prompts, rows.tokens[:, :-1], rows.mask[:, :-1]
+    # A gap in the mask, such as a user's turn, is read and not learned.
+    is_read = jnp.cumsum(rows.mask[:, ::-1], axis=1)[:, ::-1] > 0
+    prompts, tokens, mask = rows.prompts, rows.tokens[:, :-1], is_read[:, :-1]
     count, width = prompts.tokens.shape
     if rows.per_prompt == 1:
         joined = jnp.hstack([prompts.tokens, tokens]), jnp.hstack([prompts.mask, mask])
