@@ -40,6 +40,14 @@ class View(Record):
         visible = filled[:, None, :] & (is_past | (not architecture.causal))
         return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), visible=visible, start=start)
 
+    @classmethod
+    def of_tree(cls, architecture: Architecture, depths: jax.Array, ends: jax.Array) -> "View":
+        """One row, whose tokens see only their ancestors. See `Decoder.hidden_of_tree`."""
+        angles = depths[None, :, None, None] * frequencies(architecture)
+        nodes = jnp.arange(len(depths))
+        visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
+        return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), visible=visible[None], start=0)
+
     def rotate(self, x: jax.Array) -> jax.Array:
         """Turns the pairs of channels (i, i + half) of [B, T, heads, head size]."""
         first, second = jnp.split(x, 2, axis=-1)

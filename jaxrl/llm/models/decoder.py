@@ -109,19 +109,21 @@ class Decoder(Record):
             filled = jax.lax.dynamic_update_slice_in_dim(cache.filled, mask, start, axis=1)
         if self.architecture.mixer == "attention":
             view = View.create(self.architecture, filled, start, length)
-
-        apply = _recomputed_block if self.remat else _stored_block
-        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
-        for block, memory in zip(self._blocks(), memories, strict=True):
-            x, memory = sharding.split_rows(self.mesh, (x, memory))
-            x, memory = apply(self.architecture, block, x, mask, view, memory)
-            layers.append(memory)
-        x = rms_norm(x, self.params["final_norm"], self.architecture.norm_eps)
+        x, layers = self._read(tokens, mask, view, memories)
         if cache is None:
             return x, None
         # A cache that overflows under `jit` would otherwise give plausible numbers.
         x = jnp.where(start + length <= filled.shape[1], x, jnp.nan)
         return x, Cache(layers=layers, filled=filled, next_slot=start + length)
+
+    def hidden_of_tree(self, tokens: Any, depths: Any, ends: Any) -> jax.Array:
+        """The same, [nodes, D], of sequences that share their starts. It needs causal attention.
+
+        The nodes are in depth-first order, and `ends` is one past each one's last descendant.
+        """
+        view = View.of_tree(self.architecture, depths, ends)
+        mask, memories = jnp.ones((1, len(tokens)), bool), [None] * self.architecture.num_layers
+        return self._read(tokens[None], mask, view, memories)[0][0]
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The output layer alone."""
@@ -162,6 +164,17 @@ class Decoder(Record):
         mesh = sharding.checked_mesh(mesh)
         placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
         return placed.replace(mesh=mesh)
+
+    def _read(
+        self, tokens: jax.Array, mask: jax.Array, view: View | None, memories: list[Any]
+    ) -> tuple[jax.Array, list[Any]]:
+        apply = _recomputed_block if self.remat else _stored_block
+        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
+        for block, memory in zip(self._blocks(), memories, strict=True):
+            x, memory = sharding.split_rows(self.mesh, (x, memory))
+            x, memory = apply(self.architecture, block, x, mask, view, memory)
+            layers.append(memory)
+        return rms_norm(x, self.params["final_norm"], self.architecture.norm_eps), layers
 
     def _empty_block_cache(self, batch_size: int, capacity: int) -> KeyValues | DeltaCache:
         """What a block remembers before the first token."""

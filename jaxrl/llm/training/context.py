@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxrl.core import Record, static
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training import evaluation, packing, updates
 from jaxrl.llm.training.base_model import BaseModel
 from jaxrl.llm.training.config import TrainerConfig
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
+from jaxrl.llm.training.token_trees import Size
 from jaxrl.llm.training.updates import LanguageState
 
 State = TypeVar("State", bound=LanguageState)
@@ -43,6 +44,8 @@ class TrainingContext(Record):
     def log_probs(self, model: Decoder, rows: Rows, sampling: Sampling | None = None) -> jax.Array:
         """Of each token of these rows, a micro-batch at a time."""
         size = self.micro_batch_size()
+        if sampling is None and packing.applies(model, self.dataset, rows):
+            return jnp.asarray(packing.log_probs_of(model, rows, *self._packs(model)))
         return jnp.asarray(updates.log_probs_of(model, rows, sampling or Sampling(), size))
 
     def with_reference(
@@ -79,9 +82,17 @@ class TrainingContext(Record):
             micro_batch_size=self.micro_batch_size(),
             **passes,
         )
-        rows = rows.trimmed() if self.base.architecture.causal else rows
+        frozen, is_plain = self.base.frozen, sampling is None and not passes
+        is_packed = is_plain and type(options.loss) in packing.LOSSES
+        is_packed = is_packed and packing.applies(frozen, self.dataset, rows)
+        rows = rows.trimmed() if self.base.architecture.causal and not is_packed else rows
         rows = self.with_reference(reference or self.base.starting(state), rows, sampling)
-        weights, metrics = updates.learn(key, state.weights, self.base.frozen, rows, options)
+        if is_packed:
+            weights, metrics = packing.learn(
+                state.weights, frozen, rows, options, *self._packs(frozen)
+            )
+        else:
+            weights, metrics = updates.learn(key, state.weights, frozen, rows, options)
         kept = {x: metrics[x] for x in metrics if sampling or x not in updates.OF_SAMPLES}
         return state.replace(weights=weights), kept
 
@@ -105,3 +116,8 @@ class TrainingContext(Record):
             score_range=score_range,
             unmasking=self.trainer.unmasking,
         )
+
+    def _packs(self, model: Decoder) -> tuple[Size, int]:
+        """Their size, and the most prompts in one."""
+        count = self.trainer.batch_size
+        return packing.size_for(model, self.dataset, count), self.trainer.micro_batch_size or count

@@ -1,5 +1,6 @@
 """How much of a model's work is done at once."""
 
+import functools
 import math
 from typing import Any
 
@@ -18,6 +19,9 @@ _MOST_TOKENS_IN_A_PROGRAM = 4_000_000
 # A CPU's products are as fast as they get well before this.
 _WORKING_BYTES_ON_A_CPU = 1_000_000_000
 _ROWS_SAMPLED_ON_A_CPU = 64
+_TOKENS_IN_A_PACK = {"cpu": 512}
+_TOKENS_IN_AN_ACCELERATORS_PACK = 2048
+_SMALLEST_PACK = 64
 
 
 def fits_in_a_program(architecture: Architecture, dataset: TokenizedDataset) -> bool:
@@ -27,11 +31,7 @@ def fits_in_a_program(architecture: Architecture, dataset: TokenizedDataset) -> 
 
 def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) -> int:
     """How many prompts, each with so many rows, fit in one gradient. It is an estimate."""
-    a, size = model.architecture, jnp.dtype(model.dtype).itemsize
-    scores = 2 * a.num_heads * (prompt_length + length) if a.mixer == "attention" else 0
-    block = size * (10 * a.hidden_size + 4 * a.mlp_size) + 4 * scores
-    blocks = block + a.num_layers * (size * a.hidden_size if model.remat else block)
-    needed = (prompt_length + rows * length) * blocks + rows * length * 12 * a.vocab_size
+    needed = _gradient_bytes(model, prompt_length, rows, length)
     devices = model.mesh.size if model.mesh else 1
     if needed > (available := hardware.usable_memory() * devices):
         raise ConfigError(
@@ -40,6 +40,15 @@ def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) 
             "lower max_length, max_new_tokens or group_size."
         )
     return max(_working_bytes() // needed, 1) * devices
+
+
+def packed_at_once(model: Decoder) -> int:
+    """The most tokens of a usual pack. All attend to each other, so long packs waste work."""
+    most = _TOKENS_IN_A_PACK.get(hardware.platform(), _TOKENS_IN_AN_ACCELERATORS_PACK)
+    budget = hardware.usable_memory() // 4
+    while most > _SMALLEST_PACK and _gradient_bytes(model, 0, 1, most) > budget:
+        most //= 2
+    return most
 
 
 def rows_at_once(model: Decoder, dataset: TokenizedDataset, limit: int | None = None) -> int:
@@ -59,10 +68,19 @@ def in_batches(ids: Any, most: int) -> Any:
     return ids[np.arange(count * -(-len(ids) // count)) % len(ids)].reshape(count, -1)
 
 
+@functools.lru_cache(maxsize=64)
 def is_tiny(architecture: Architecture) -> bool:
     """Whether a CPU can train it from scratch."""
     weights = jax.tree.leaves(describe_weights(architecture))
     return sum(math.prod(x.shape) for x in weights) <= _MOST_WEIGHTS_IN_A_PROGRAM
+
+
+def _gradient_bytes(model: Decoder, prompt_length: int, rows: int, length: int) -> int:
+    a, size = model.architecture, jnp.dtype(model.dtype).itemsize
+    scores = 2 * a.num_heads * (prompt_length + length) if a.mixer == "attention" else 0
+    block = size * (10 * a.hidden_size + 4 * a.mlp_size) + 4 * scores
+    blocks = block + a.num_layers * (size * a.hidden_size if model.remat else block)
+    return (prompt_length + rows * length) * blocks + rows * length * 12 * a.vocab_size
 
 
 def _working_bytes() -> int:

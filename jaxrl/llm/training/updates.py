@@ -123,9 +123,7 @@ def learn(
         gradients, metrics, gap = gradient(weights.params, frozen, minibatch, options)
         assert options.optimizer
         weights, norm = descend(weights, gradients, options.optimizer, minibatch.mask.any())
-        faults = Faults(count=~jnp.isfinite(norm), attempts=1)
-        metrics = {**metrics, "grad_norm": finite_mean(norm), "nonfinite/updates": faults}
-        return weights, (as_tallies(metrics), gap)
+        return weights, (as_tallies({**metrics, **of_norm(norm)}), gap)
 
     def epoch(weights: Trainable, key: jax.Array) -> tuple[Trainable, Any]:
         order = jax.random.permutation(key, len(rows.prompts.ids))
@@ -184,6 +182,12 @@ def descend(
     params, moments, _ = optimizer.update(weights.params, gradients, weights.moments)
     moved = Trainable(params=params, moments=moments)
     return trees.select(jnp.asarray(has_tokens), moved, weights), optax.tree.norm(gradients)
+
+
+def of_norm(norm: jax.Array) -> Metrics:
+    """What to log of a gradient's norm."""
+    faults = Faults(count=~jnp.isfinite(norm), attempts=1)
+    return {"grad_norm": finite_mean(norm), "nonfinite/updates": faults}
 
 
 def _scan(function: Any, carry: Any, inputs: Any) -> tuple[Any, Any]:
