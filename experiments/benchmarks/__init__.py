@@ -20,6 +20,7 @@ BENCHMARKS = {
     "pamd": f"{__name__}.pamd_speed",
     "delta_rule": f"{__name__}.delta_rule_speed",
     "llm": f"{__name__}.llm_speed",
+    "lora_rates": f"{__name__}.lora_rates",
     "steps": f"{__name__}.step_rates",
     "seeds": f"{__name__}.many_seeds",
 }
@@ -34,3 +35,4 @@ class Options:
     peers: bool
     peer_python: str | None
     quick: bool
+    data: str | None = None

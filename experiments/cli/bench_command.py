@@ -23,6 +23,7 @@ def define_flags(values: flags.FlagValues) -> None:
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
     flags.DEFINE_list("env", None, "Tasks, with commas between. [its own]", flag_values=values)
     string("physics", "auto", "The engine: auto, c, mjx or warp.")
+    string("data", None, "A folder with the files of BANKING77 and GSM8K, for those that use them.")
     string("out", None, "A JSON file for the measurements.")
     boolean("peers", True, "Also time the peers, which are installed from PyPI on first use.")
     string("peer_python", None, "A Python that already has the peers, or brax=PATH,sbx=PATH,...")
@@ -49,6 +50,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         peers=values.peers,
         peer_python=values.peer_python,
         quick=values.quick,
+        data=values.data,
     )
     if out := values.out and Path(values.out).expanduser():
         check_output(out)
