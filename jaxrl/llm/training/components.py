@@ -193,6 +193,9 @@ class Advantage(Component, abc.ABC):
 class Loss(Component, abc.ABC):
     """From the model's scores of some rows to their share of a minibatch's loss."""
 
+    is_packable: ClassVar[bool] = False
+    """Whether a masked row adds nothing to it, so that given completions can be packed."""
+
     @abc.abstractmethod
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals

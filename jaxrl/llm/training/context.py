@@ -82,8 +82,8 @@ class TrainingContext(Record):
             micro_batch_size=self.micro_batch_size(),
             **passes,
         )
-        frozen, is_plain = self.base.frozen, sampling is None and not passes
-        is_packed = is_plain and type(options.loss) in packing.LOSSES
+        frozen = self.base.frozen
+        is_packed = sampling is None and not passes and options.loss.is_packable
         is_packed = is_packed and packing.applies(frozen, self.dataset, rows)
         rows = rows.trimmed() if self.base.architecture.causal and not is_packed else rows
         rows = self.with_reference(reference or self.base.starting(state), rows, sampling)

@@ -68,6 +68,8 @@ class WeightedSum(Loss):
 class LikelihoodLoss(Loss):
     """SFT's: the negative log-probability of each token."""
 
+    is_packable: ClassVar[bool] = True
+
     averaging: Averaging = option("token", AVERAGING)
 
     def __call__(
@@ -80,6 +82,7 @@ class PreferenceLoss(Loss):
     """DPO's: -log σ(β(h⁺ - h⁻)), where h sums a completion's log-ratios to the starting model."""
 
     needs_reference: ClassVar[bool] = True
+    is_packable: ClassVar[bool] = True
 
     beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
 

@@ -20,13 +20,9 @@ from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.training import sizing, updates
 from jaxrl.llm.training.dataset import TokenizedDataset
-from jaxrl.llm.training.losses import LikelihoodLoss, PreferenceLoss
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.token_trees import Layout, Size, TokenTree
 from jaxrl.llm.training.updates import Totals, Trainable, UpdateOptions
-
-LOSSES = (LikelihoodLoss, PreferenceLoss)
-"""A pack's loss gets the whole batch with the other rows masked, which these are known to allow."""
 
 _TRIAL_BATCHES = 24
 _STEP = 32
