@@ -14,6 +14,7 @@ from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.tokenizer import DEFAULT_GAP, Tokenizer
+from jaxrl.llm.tasks.examples import Example
 
 _USUAL_LIMIT = 256
 
@@ -115,6 +116,19 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, chat: bool |
     if tokenizer.has_chat_template if chat is None else chat:
         return tokenizer.encode_chat([{"role": "user", "content": prompt}])
     return tokenizer.encode(prompt)
+
+
+def encode_example(
+    tokenizer: Tokenizer,
+    example: Example,
+    chat: bool | None,
+    prompt: str | Conversation | None = None,
+) -> list[int]:
+    """The same for an example's prompt, or another in its place, with its tools and options."""
+    try:
+        return encode_prompt(tokenizer, example.prompt if prompt is None else prompt, chat)
+    except ConfigError as error:
+        raise ConfigError(f"In {example.origin}: {error}") from error
 
 
 def pad_left(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -60,6 +60,14 @@ class Tokenizer:
     def __hash__(self) -> int:
         return hash(self.files["tokenizer.json"])
 
+    def with_template_kwargs(
+        self, kwargs: Mapping[str, Any] | str | None, *, legacy: bool | None = None
+    ) -> "Tokenizer":
+        """One whose chat template always gets these options. Its files keep them."""
+        if kwargs:
+            raise ConfigError("The chat template takes no options.")
+        return self
+
     @property
     def end_token(self) -> int:
         """The one of `end_tokens` that closes a completion in training."""

@@ -28,6 +28,8 @@ class Example:
     fields: Mapping[str, Any]
     """The whole row, for a reward function."""
     answer: str | None = None
+    other_answers: tuple[str, ...] = ()
+    """Those that are accepted besides `answer`."""
     completion: str | None = None
     """What SFT teaches."""
     pair: tuple[str, str] | None = None
@@ -36,6 +38,21 @@ class Example:
     terse_prompt: str | None = None
     """For a model that reads bytes, to which words are only length."""
     terse_completion: str | None = None
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """All that are accepted."""
+        return () if self.answer is None else (self.answer, *self.other_answers)
+
+    @property
+    def has_completion(self) -> bool:
+        """Whether SFT has something to learn from it."""
+        return self.completion is not None
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """What the chat template gets besides the messages: the row's tools and options."""
+        return {}
 
     def given(self, name: str) -> Any:
         """One of its fields, or None if that is absent or blank. `a_b` may be headed `a b`."""
@@ -128,14 +145,19 @@ def read_example(row: Any, origin: str) -> Example:
         raise ConfigError(f"In {origin}: there is no prompt. The row has {found:.200}.")
     is_chat = isinstance(prompt, list | tuple)
     prompt = _messages(prompt, "prompt", origin) if is_chat else _text(prompt, "prompt", origin)
-    answer, chosen, rejected = (
-        _completion(given.get(name), name, origin) for name in ("answer", "chosen", "rejected")
-    )
+    chosen, rejected = (_completion(given.get(x), x, origin) for x in ("chosen", "rejected"))
+    listed = given.get("answer")
+    if not isinstance(listed, list | tuple) or isinstance(listed[-1], Mapping):
+        listed = [listed]
+    answer, *others = [_completion(x, "answer", origin) for x in listed if not _is_blank(x)] or [
+        None
+    ]
     return Example(
         prompt=prompt,
         origin=origin,
         fields={**row, "prompt": prompt},
         answer=answer,
+        other_answers=tuple(map(str, others)),
         completion=_completion(completion, "completion", origin) or answer,
         pair=(chosen, rejected) if chosen and rejected else None,
     )
