@@ -39,6 +39,7 @@ from .methods.unlearning.game import LeakAttack as LeakAttack, Unlearning as Unl
 from .methods.v0.allocation import Allocation as Allocation
 from .methods.v0.fitting import ValueFit as ValueFit
 from .methods.v0.value_model import ValueModel as ValueModel, track_record as track_record
+from .models.adapters import load_adapters as load_adapters, save_adapters as save_adapters
 from .models.architecture import Architecture as Architecture, RotaryScaling as RotaryScaling
 from .models.checkpoint import load_model as load_model, save_model as save_model
 from .models.decoder import Decoder as Decoder

@@ -9,6 +9,7 @@ METRICS_FILE, SAMPLES_FILE = "metrics.jsonl", "samples.jsonl"
 WANDB_FILE = "wandb.json"
 # Each is laid out as the run directory itself is.
 DIVERGED_FOLDER, BEST_FOLDER = "diverged", "best"
+ADAPTER_FOLDER = "adapter"  # Inside that of a model, so that the two are replaced together.
 OUR_NAMES = (
     *(METRICS_FILE, SAMPLES_FILE, SUMMARY_FILE, WANDB_FILE),
     *("checkpoints", "policies", "models/run_*", "snapshots/run_*", "tensorboard"),

@@ -13,20 +13,24 @@ from typing import Any
 
 from jaxrl.core import StorageError, files
 from jaxrl.storage.directory import RunDirectory
-from jaxrl.storage.paths import CONFIG_FILE
+from jaxrl.storage.paths import ADAPTER_FOLDER, CONFIG_FILE
 
 ASIDE_FOLDER = ".overwritten"
 
 _UNFINISHED = r"(\.next)?(\.partial|\.old)?"
-_MODEL_FILE = (
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|jaxrl_run)\.json"
-    r"|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+_TOKENIZER_FILE = (
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json|chat_template\.jinja"
 )
 # By the pattern of its name: None for what goes whole, or what a folder holds of ours.
 _Layout = dict[str, "_Layout | None"]
+_MODEL: _Layout = {
+    _TOKENIZER_FILE: None,
+    r"(config|jaxrl_run)\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?": None,
+    ADAPTER_FOLDER: {_TOKENIZER_FILE: None, r"adapter_(config\.json|model\.safetensors)": None},
+}
 _ARTIFACTS: _Layout = {
     "policies|snapshots": {rf"run_\d+\.npz{_UNFINISHED}": None},
-    "models": {r"run_\d+": {_MODEL_FILE: None}, r"run_\d+\.(partial|old)": None},
+    "models": {r"run_\d+": _MODEL, r"run_\d+\.(partial|old)": None},
 }
 _OURS: _Layout = {
     rf"((summary|wandb)\.json|(metrics|samples)\.jsonl){_UNFINISHED}": None,
@@ -68,8 +72,8 @@ class Removal:
                     "the run left behind it. Nothing has been removed."
                 )
         # A new model takes the place of the whole folder, as does that of a run that diverges.
-        models = (x for x in self._folders if x.parent.name == "models")
-        ours = set(self._entries)
+        models = (x for x in self._folders if "models" in x.relative_to(path).parent.parts)
+        ours = {*self._entries, *self._folders}
         if foreign := next((x for y in models for x in y.iterdir() if x not in ours), None):
             raise StorageError(
                 f"jaxrl did not write {foreign}, and a new model would replace its folder. Move it "

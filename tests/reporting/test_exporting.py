@@ -387,7 +387,8 @@ def test_a_run_on_ones_own_task_is_exported_without_naming_it(command):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("missing --out=policy.tflite", 2, ".tflite names no format"),
+        ("own.npz --out=policy.tflite", 2, ".tflite names no format"),
+        ("own.npz --merge", 2, "--merge applies to a language model"),
         ("missing.npz", 1, "Could not read missing.npz"),
         ("own.npz --run=1", 2, "--run applies to a run directory"),
         ("own.npz", 2, "Name its task, with --env"),

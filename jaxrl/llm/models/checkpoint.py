@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import shutil
-import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +13,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.core import ConfigError, StorageError, files, hardware, trees
-from jaxrl.llm.models import hub_config, sharding
+from jaxrl.llm.models import hub_config, hub_tensors, sharding
 from jaxrl.llm.models.architecture import Architecture, describe_weights
 from jaxrl.llm.models.decoder import Decoder, checked_precision, draw_weights
-from jaxrl.llm.models.source import Source, extra
+from jaxrl.llm.models.hub_tensors import EMBEDDING, FLOATS, HEAD, hub_name
+from jaxrl.llm.models.peft_adapter import PeftAdapter
+from jaxrl.llm.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, Source
 from jaxrl.llm.models.tokenizer import Tokenizer
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS, _INDEX = WEIGHT_FILES
 _LARGEST_FILE = 5_000_000_000
-_FLOATS = ("F64", "F32", "F16", "BF16")
-_HUB_NAMES = {
-    "embedding": "model.embed_tokens",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-    "mixer_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "output": "self_attn.o_proj",
-    **{name: f"self_attn.{name}_proj" for name in "qkv"},
-    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
 
 
 def load_model(
@@ -43,42 +31,72 @@ def load_model(
     dtype: Any = "float32",
     mesh: Mesh | None = None,
     revision: str | None = None,
+    base: files.PathLike | None = None,
 ) -> Decoder:
     """The model in a folder, or of this name on the hub. It runs none of the checkpoint's code.
 
-    With a mesh, each weight goes straight to its devices.
+    A PEFT adapter is merged into the base that it names, or into `base` if that has moved. With a
+    mesh, each weight goes straight to its devices.
     """
     dtype = checked_precision(dtype)
     mesh = None if mesh is None else sharding.checked_mesh(mesh)
-    return read_model(Source(name, revision), dtype, mesh)
+    return read_model(Source(name, revision, base=base), dtype, mesh)
 
 
-def read_model(source: Source, dtype: Any, mesh: Mesh | None) -> Decoder:
-    """That of a checkpoint."""
+def read_model(source: Source, dtype: Any, mesh: Mesh | None, merge_blocks: bool = True) -> Decoder:
+    """That of a checkpoint. Without `merge_blocks`, it lacks the adapters of its blocks."""
     architecture = read_architecture(source)
-    shapes = jax.eval_shape(lambda: draw_weights(jax.random.key(0), architecture))
+    shapes = _shapes(architecture)
     _check_memory(source, shapes, dtype, mesh)
     axes = {path: x.axes for path, x in jax.tree.leaves_with_path(describe_weights(architecture))}
 
-    with _tensors(source) as holders:
-        _check_tensors(source, holders, shapes)
+    with reading_weights(source, merge_blocks) as read:
 
-        def read(path: Any, _: Any) -> Any:
+        def place(path: Any, _: Any) -> Any:
             # A delta layer keeps its own weights in float32.
-            array = _read(holders, _hub_name(path)).astype(dtype if path in axes else np.float32)
-            place = mesh and sharding.sharding(mesh, array.shape, axes.get(path, ()))
-            return jax.device_put(array, place)
+            array = read(hub_name(path)).astype(dtype if path in axes else np.float32)
+            devices = mesh and sharding.sharding(mesh, array.shape, axes.get(path, ()))
+            return jax.device_put(array, devices)
 
-        params = jax.tree.map_with_path(read, shapes)
+        params = jax.tree.map_with_path(place, shapes)
     return Decoder(params=params, architecture=architecture, dtype=dtype, mesh=mesh)
+
+
+@contextlib.contextmanager
+def reading_weights(source: Source, merge_blocks: bool = True) -> Iterator[Callable[[str], Any]]:
+    """A function from the name of a tensor to its value, with any adapter merged in."""
+    base, adapter = source.base or source, read_adapter(source)
+    architecture = read_architecture(base)
+    aliases = {f"{HEAD}.weight": f"{EMBEDDING}.weight"} if architecture.tie_embeddings else {}
+    with _tensors(base) as holders:
+        _check_tensors(base, holders, _shapes(architecture))
+
+        def read(name: str) -> Any:
+            module = name.removesuffix(".weight")
+            if adapter is None or (array := adapter.replacement(name)) is None:
+                array = _read(holders, aliases.get(name, name))
+            is_merged = merge_blocks or module in (EMBEDDING, HEAD)
+            if adapter and is_merged and module in adapter.modules:
+                low_rank = adapter.low_rank(module)
+                return array.astype(np.float32) + low_rank.scale * (low_rank.up @ low_rank.down)
+            return array
+
+        yield read
 
 
 def read_architecture(source: Source) -> Architecture:
     """That of a checkpoint, without its weights."""
+    if adapter := read_adapter(source):
+        return adapter.architecture
     try:
         return hub_config.read_architecture(source.read_json("config.json", required=True))
     except ConfigError as error:
         raise ConfigError(f"In config.json of {source.name}: {error}") from error
+
+
+def read_adapter(source: Source) -> PeftAdapter | None:
+    """None if the checkpoint is a whole model."""
+    return source.base and PeftAdapter(source, read_architecture(source.base))
 
 
 def checksum(source: Source) -> str:
@@ -89,14 +107,10 @@ def checksum(source: Source) -> str:
 
 def save_model(folder: files.PathLike, model: Decoder, tokenizer: Tokenizer | None = None) -> None:
     """Writes a new folder, whole or not at all, with any adapters merged in."""
-    folder = Path(folder).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise StorageError(f"{folder} already exists. Name a new or an empty folder.")
-    if model.params["embedding"].ndim != 2:
-        raise ConfigError("This is a batch of models. Save one of them at a time.")
+    check_single(model)
     params = model.merge_lora().params
     dtype = jnp.result_type(*jax.tree.leaves(params))
-    tensors = {_hub_name(path): x for path, x in jax.tree.leaves_with_path(params)}
+    tensors = {hub_name(path): x for path, x in jax.tree.leaves_with_path(params)}
     config = hub_config.write_architecture(model.architecture) | {"torch_dtype": dtype.name}
     # Left out, these would take a family's defaults, which are other tokens.
     config |= {"bos_token_id": None, "eos_token_id": None}
@@ -104,20 +118,19 @@ def save_model(folder: files.PathLike, model: Decoder, tokenizer: Tokenizer | No
     if tokenizer is not None:
         config |= tokenizer.token_ids()
         texts = tokenizer.files
-    with _staged(folder) as staging:
-        for name, text in (texts | {"config.json": json.dumps(config, indent=2)}).items():
-            (staging / name).write_text(text, encoding="utf-8", newline="")
+    texts = texts | {"config.json": json.dumps(config, indent=2)}
+    with hub_tensors.new_folder(folder, texts) as staging:
         _write_tensors(staging, tensors, dtype)
 
 
-def _hub_name(path: Any) -> str:
-    """From ("layers", 3, "q_bias") to "model.layers.3.self_attn.q_proj.bias"."""
-    keys = [str(getattr(x, "key", getattr(x, "idx", None))) for x in path]
-    prefix = ["model", *keys[:2]] if keys[0] == "layers" else []
-    if "mixer" in keys:
-        return ".".join(prefix + keys[2:])
-    kind = "bias" if keys[-1].endswith("_bias") else "weight"
-    return ".".join([*prefix, _HUB_NAMES[keys[-1].removesuffix("_bias")], kind])
+def check_single(model: Decoder) -> None:
+    """Refuses the weights of several models, as `vmap` gives them."""
+    if model.params["embedding"].ndim != 2:
+        raise ConfigError("This is a batch of models. Save one of them at a time.")
+
+
+def _shapes(architecture: Architecture) -> Any:
+    return jax.eval_shape(lambda: draw_weights(jax.random.key(0), architecture))
 
 
 def _check_memory(source: Source, shapes: Any, dtype: str, mesh: Mesh | None) -> None:
@@ -131,7 +144,9 @@ def _check_memory(source: Source, shapes: Any, dtype: str, mesh: Mesh | None) ->
 
 
 def weight_files(source: Source) -> list[str]:
-    """The one, or the shards."""
+    """The one or the shards, and the two files of any adapter."""
+    if source.base:
+        return [*weight_files(source.base), ADAPTER_CONFIG, ADAPTER_WEIGHTS]
     if source.find(_WEIGHTS, surely=not source.find(_INDEX)):
         return [_WEIGHTS]
     index = source.read_json(_INDEX).get("weight_map")
@@ -149,15 +164,10 @@ def weight_files(source: Source) -> list[str]:
 @contextlib.contextmanager
 def _tensors(source: Source) -> Iterator[dict[str, Any]]:
     """The open file that holds each tensor."""
-    safetensors, holders = extra("safetensors"), dict[str, Any]()
+    holders = dict[str, Any]()
     with contextlib.ExitStack() as stack:
         for name in weight_files(source):
-            try:
-                file = stack.enter_context(safetensors.safe_open(source.require(name), "numpy"))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise StorageError(
-                    f"{name} of {source.name} is damaged, incomplete or a Git LFS pointer: {error}."
-                ) from error
+            file = stack.enter_context(hub_tensors.open_tensors(source, name))
             holders |= dict.fromkeys(file.keys(), file)
         yield holders
 
@@ -167,12 +177,12 @@ def _read(holders: dict[str, Any], name: str) -> Any:
 
 
 def _check_tensors(source: Source, holders: dict[str, Any], shapes: Any) -> None:
-    expected = {_hub_name(path): list(x.shape) for path, x in jax.tree.leaves_with_path(shapes)}
+    expected = {hub_name(path): list(x.shape) for path, x in jax.tree.leaves_with_path(shapes)}
     for name, shape in expected.items():
         if name not in holders:
             raise StorageError(f"{source.name} lacks the tensor {name}.")
         found = holders[name].get_slice(name)
-        if found.get_shape() != shape or found.get_dtype() not in _FLOATS:
+        if found.get_shape() != shape or found.get_dtype() not in FLOATS:
             raise StorageError(
                 f"{name} of {source.name} is {found.get_dtype()} {found.get_shape()}, but its "
                 f"config.json implies unquantised floats {shape}."
@@ -185,24 +195,6 @@ def _check_tensors(source: Source, holders: dict[str, Any], shapes: Any) -> None
             raise StorageError(f"{source.name} has a tensor {name} that its config.json does not.")
 
 
-@contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A folder that takes the name only once it is complete."""
-    with files.writing(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(files.PARTIAL_SUFFIX, folder.name, folder.parent))
-        try:
-            (scratch / "model").mkdir()  # Unlike `scratch`, it has the usual permissions.
-            yield scratch / "model"
-            for path in (scratch / "model").iterdir():
-                files.flush(path)
-            (scratch / "model").replace(folder)
-        except extra("safetensors").SafetensorError as error:
-            raise OSError(str(error)) from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-
 def _write_tensors(folder: Path, tensors: dict[str, jax.Array], dtype: Any) -> None:
     sizes = {name: x.size * dtype.itemsize for name, x in tensors.items()}
     shards: list[list[str]] = []
@@ -213,9 +205,7 @@ def _write_tensors(folder: Path, tensors: dict[str, jax.Array], dtype: Any) -> N
     index: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _WEIGHTS
-        arrays = {name: np.ascontiguousarray(tensors[name], dtype) for name in shard}
-        extra("safetensors.numpy").save_file(arrays, folder / file, {"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / file)
+        hub_tensors.write_tensors(folder / file, {name: tensors[name] for name in shard}, dtype)
         index |= dict.fromkeys(shard, file)
     if shards[1:]:
         content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}

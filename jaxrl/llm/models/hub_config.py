@@ -53,18 +53,18 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if family == OWN_TYPE:
         return _read_own(config)
     if not isinstance(family, str) or family not in _CLASSES:
-        raise _unsupported("model_type", family, *_CLASSES)
+        raise unsupported("model_type", family, *_CLASSES)
     if config.get("architectures") not in (None, [_CLASSES[family]]):
-        raise _unsupported("architectures", config["architectures"], _CLASSES[family])
+        raise unsupported("architectures", config["architectures"], _CLASSES[family])
     rotary = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rotary, dict):
-        raise _unsupported("rope_scaling", rotary)
+        raise unsupported("rope_scaling", rotary)
     config = _DEFAULTS[family] | {"tie_word_embeddings": False} | config | rotary
     for name, allowed in _ALLOWED.items():
         if config.get(name) not in (None, *allowed):
-            raise _unsupported(name, config[name], *allowed)
+            raise unsupported(name, config[name], *allowed)
     if config.get("layer_types") and set(map(str, config["layer_types"])) != {"full_attention"}:
-        raise _unsupported("layer_types", config["layer_types"], "full_attention")
+        raise unsupported("layer_types", config["layer_types"], "full_attention")
     has_bias = config.get("attention_bias", False) if family != "qwen2" else False
     return Architecture(
         **_renamed(config, _SIZES),
@@ -80,7 +80,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
 
 def write_architecture(a: Architecture) -> dict[str, Any]:
     """The config of the family that computes the same, if there is one."""
-    family = _family(a)
+    family = family_of(a)
     if family is None:
         options = {name: x for name, x in describe(a).items() if name != "type"}
         return {"model_type": OWN_TYPE, "format_version": files.FORMAT_VERSION, "options": options}
@@ -93,7 +93,8 @@ def write_architecture(a: Architecture) -> dict[str, Any]:
     return config | ({"mlp_bias": a.mlp_bias} if family == "llama" else {})
 
 
-def _family(a: Architecture) -> str | None:
+def family_of(a: Architecture) -> str | None:
+    """The `model_type` under which transformers computes the same, if there is one."""
     if a.mixer != "attention" or not a.causal:
         return None
     if a.qkv_bias != a.output_bias:
@@ -119,7 +120,7 @@ def _read_own(config: dict[str, Any]) -> Architecture:
 def _read_scaling(rotary: dict[str, Any]) -> RotaryScaling | None:
     kind = rotary.get("rope_type", rotary.get("type", "default"))
     if kind not in ("default", "linear", "llama3"):
-        raise _unsupported("rope_type", kind, "default", "linear", "llama3")
+        raise unsupported("rope_type", kind, "default", "linear", "llama3")
     if kind == "default":
         return None
     return RotaryScaling(**_renamed(rotary, _SCALING if kind == "llama3" else {"factor": "factor"}))
@@ -139,6 +140,7 @@ def _renamed(config: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
     return {ours: config[theirs] for ours, theirs in names.items()}
 
 
-def _unsupported(name: str, value: Any, *allowed: Any) -> ConfigError:
+def unsupported(name: str, value: Any, *allowed: Any) -> ConfigError:
+    """The refusal of an option's value."""
     choices = f" jaxrl takes {', '.join(map(str, allowed))}." if any(allowed) else ""
     return ConfigError(f"{name}={value!r:.100} is not supported.{choices}")

@@ -13,14 +13,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxrl.core import ConfigError
+from jaxrl.core import ConfigError, activity
 from jaxrl.llm.cache import derived, forget
 from jaxrl.llm.models import checkpoint
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.source import Source
 from jaxrl.llm.models.tokenizer import read_tokenizer, tokenizer_files
 
-_Name = tuple[str, str | None]
+_Name = tuple[str, str | None, str | None]  # With a revision, and the commit of an adapter's base.
 
 
 class Pretrained:
@@ -28,18 +28,18 @@ class Pretrained:
 
     def __init__(self, source: Source, checksum: str | None) -> None:
         source.check_unchanged()
-        self._source, self._checksum = source, checksum
-        self.architecture = checkpoint.read_architecture(self._source)
-        self.tokenizer = read_tokenizer(self._source)
-        self.address = *self._source.address, checksum
+        self.source, self._checksum = source, checksum
+        self.architecture = checkpoint.read_architecture(self.source)
+        self.tokenizer = read_tokenizer(self.source)
+        self.address = *self.source.address, checksum
         self._loaded: dict[Any, Decoder] = {}
 
     def check_content(self) -> None:
         """Refuses files that are not those of the checksum."""
-        self._source.check_unchanged()
-        if self._checksum and self._checksum != (found := checkpoint.checksum(self._source)):
+        self.source.check_unchanged()
+        if self._checksum and self._checksum != (found := checkpoint.checksum(self.source)):
             raise ConfigError(
-                f"{self._source.name} has changed: its checksum is {found}, and "
+                f"{self.source.name} has changed: its checksum is {found}, and "
                 f"model_checksum={self._checksum}. Restore it, or name its earlier revision."
             )
 
@@ -47,8 +47,9 @@ class Pretrained:
         """That of the checksum."""
         if (dtype, mesh) not in self._loaded:
             self.check_content()
-            with jax.core.eval_context():  # Real arrays, even if the caller is being traced.
-                self._loaded = {(dtype, mesh): checkpoint.read_model(self._source, dtype, mesh)}
+            # Real arrays, even if the caller is being traced.
+            with jax.core.eval_context(), activity.working(f"Loading {self.source.name}"):
+                self._loaded = {(dtype, mesh): checkpoint.read_model(self.source, dtype, mesh)}
         return self._loaded[dtype, mesh]
 
 
@@ -57,7 +58,9 @@ class _Sweep:
 
     def __init__(self, recorded: Sequence[Mapping[str, Any]]) -> None:
         self.commits = {
-            (x["name"], x["revision"]): x["commit"] for x in recorded if x.get("commit")
+            (x["name"], x["revision"]): (x["commit"] or x["revision"], x.get("base_commit"))
+            for x in recorded
+            if "commit" in x
         }
         self.sources: dict[_Name, Source] = {}
 
@@ -69,10 +72,18 @@ _on_hub = weakref.WeakValueDictionary[_Name, Source]()
 
 
 def open_pretrained(
-    name: str, revision: str | None = None, checksum: str | None = None, holder: Any = None
+    name: str,
+    revision: str | None = None,
+    checksum: str | None = None,
+    holder: Any = None,
+    *,
+    base_commit: str | None = None,
 ) -> Pretrained:
-    """The same one for every way to name the same files. Outside a sweep, `holder` keeps it."""
-    holder, source = _sweeps[-1] or holder, _source(name, revision)
+    """The same one for every way to name the same files. Outside a sweep, `holder` keeps it.
+
+    `base_commit` takes the place of the revision that a PEFT adapter names for its base.
+    """
+    holder, source = _sweeps[-1] or holder, _source(name, revision, base_commit)
     return (_open if holder is None else _open_and_hold)(holder, source, checksum)
 
 
@@ -98,7 +109,7 @@ def describe_source(option: str, name: str, revision: str | None = None) -> dict
         "revision": revision,
         "commit": source.address[1],
         "files": {file: f"{source.checksum(file):08x}" for file in names},
-    }
+    } | ({"base": source.base.name, "base_commit": source.base_commit} if source.base else {})
 
 
 def current_checksum(name: str, revision: str | None) -> str:
@@ -116,11 +127,12 @@ def _open(holder: Any, source: Source, checksum: str | None) -> Pretrained:
 _open_and_hold = derived(_open, most=2)  # A model, and its judge or its opponent.
 
 
-def _source(name: str, revision: str | None) -> Source:
+def _source(name: str, revision: str | None, base_commit: str | None = None) -> Source:
     if (sweep := _sweeps[-1]) is None and Path(name).expanduser().is_dir():
-        return Source(name)
+        return Source(name, base_commit=base_commit)
     commits, sources = (sweep.commits, sweep.sources) if sweep else ({}, _on_hub)
-    if (source := sources.get((name, revision))) is None:
-        source = Source(name, commits.get((name, revision), revision))
-        source = sources[name, revision] = sources.setdefault(source.address, source)
+    if (source := sources.get(key := (name, revision, base_commit))) is None:
+        commit, recorded = commits.get((name, revision), (revision, None))
+        source = Source(name, commit, base_commit=base_commit or recorded)
+        source = sources[key] = sources.setdefault((*source.address, source.base_commit), source)
     return source

@@ -69,13 +69,15 @@ class BaseModel:
     def policy(self, params: Any) -> LanguagePolicy:
         """With adapters, it names the checkpoint and does not hold its weights."""
         config = self._config
+        start = self.pretrained if config.lora_rank else None
         return LanguagePolicy(
             params=params,
             architecture=self.architecture,
             tokenizer_files=tuple(self.tokenizer.files.items()),
             dtype=config.dtype,
             chat=config.chat,
-            base=self.pretrained.address if self.pretrained and config.lora_rank else None,
+            base=start and start.address,
+            base_commit=start and start.source.base_commit,
         )
 
     def _without_weights(self) -> Decoder:

@@ -12,13 +12,17 @@ import numpy as np
 from jaxrl.core import ConfigError, Decision, Policy, static
 from jaxrl.core.files import PathLike
 from jaxrl.llm.generation.text import generate
+from jaxrl.llm.models import hub_config
+from jaxrl.llm.models.adapters import write_adapters
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.checkpoint import save_model
 from jaxrl.llm.models.decoder import Decoder, Precision, is_concrete
+from jaxrl.llm.models.peft_adapter import check_layout
 from jaxrl.llm.models.pretrained import Pretrained, open_pretrained
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.training.updates import assemble
+from jaxrl.storage.paths import ADAPTER_FOLDER
 
 
 class LanguagePolicy(Policy):
@@ -32,6 +36,8 @@ class LanguagePolicy(Policy):
     chat: bool | None = static()
     base: tuple[str, str | None, str | None] | None = static()
     """The name, revision and checksum of the checkpoint that adapters belong to."""
+    base_commit: str | None = static(default=None)
+    """If that is a PEFT adapter, the commit of its own base on the hub."""
 
     @property
     def model(self) -> Decoder:
@@ -39,7 +45,8 @@ class LanguagePolicy(Policy):
         if self.base is None:
             return Decoder(params=self.params, architecture=self.architecture, dtype=self.dtype)
         adapter = jax.tree.leaves(self.params)[0]
-        mesh = getattr(adapter.sharding, "mesh", None) if is_concrete(adapter) else None
+        is_placed = isinstance(adapter, jax.Array) and is_concrete(adapter)
+        mesh = getattr(adapter.sharding, "mesh", None) if is_placed else None
         frozen = self._pretrained.model(self.dtype, mesh)
         return assemble(frozen.replace(architecture=self.architecture), self.params)
 
@@ -54,7 +61,19 @@ class LanguagePolicy(Policy):
             raise ConfigError("This policy holds all its weights, so it has no base.")
         start = open_pretrained(str(name), revision, self.base[2])
         start.check_content()
-        return self.replace(base=start.address)
+        return self.replace(base=start.address, base_commit=start.source.base_commit)
+
+    def save_model(self, folder: PathLike) -> None:
+        """Writes a new folder for transformers, with any adapters merged in."""
+        save_model(folder, self.model, self.tokenizer)
+
+    def save_adapters(self, folder: PathLike) -> None:
+        """Writes a new folder in PEFT's layout, with the tokenizer and the name of the base."""
+        if self.base is None:
+            raise ConfigError("This policy trained all its weights, so it has no adapters.")
+        check_layout(self.architecture)
+        self._pretrained.check_content()
+        write_adapters(folder, self.params, self.tokenizer, self._pretrained.source)
 
     def generate(self, prompts: Sequence[str | Conversation], **options: Any) -> list[str]:
         """Takes the options of `llm.generate`."""
@@ -80,7 +99,9 @@ class LanguagePolicy(Policy):
     @functools.cached_property
     def _pretrained(self) -> Pretrained:
         assert self.base
-        return open_pretrained(*self.base)
+        return open_pretrained(*self.base, base_commit=self.base_commit)
 
     def _export(self, folder: Path) -> None:
-        save_model(folder, self.model, self.tokenizer)
+        self.save_model(folder)
+        if self.base and hub_config.family_of(self.architecture):
+            self.save_adapters(folder / ADAPTER_FOLDER)
