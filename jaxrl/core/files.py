@@ -120,13 +120,17 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
     write_atomically(path, f"{text}\n".encode())
 
 
-def read_text(path: Path) -> str:
-    """The text of a file."""
+def read_text(path: Path, advice: str = "Save it again with the encoding UTF-8.") -> str:
+    """The text of a file. The advice is for one in another encoding."""
     try:
         return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise StorageError(f"Could not read {path}: {reason}.") from error
+    except OSError as error:
+        raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise StorageError(
+            f"Could not read {path}: it is not UTF-8 text, in line {line}. {advice}"
+        ) from error
 
 
 def checksum(path: Path) -> int | None:

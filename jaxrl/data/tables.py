@@ -1,51 +1,80 @@
 """Rows of JSON Lines, JSON, CSV and Parquet files, each with its place, such as `line 3`."""
 
-import collections
-import csv
-import io
-import itertools
+import decimal
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from jaxrl.core import ConfigError, StorageError, files
+from jaxrl.data.delimited import delimited_rows
+from jaxrl.data.names import check_distinct
 
 MAX_BYTES = 1_000_000_000
 
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_A_HEADER = 20
+_SAVE_AGAIN = "In Excel, Save As CSV UTF-8. In a text editor, save it with the encoding UTF-8."
 
 Rows = Iterator[tuple[str, Any]]
 
 
-def read_rows(path: Path, prompt_column: str) -> Rows:
-    """The names of fields come in lower case. A table's header is the row that names the prompt."""
+class Number(float):
+    """A float whose `str` is its spelling in a file, such as `2.50`."""
+
+    _spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number._spelling = spelling
+        return number
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+def read_rows(path: Path, keys: Sequence[str], quotes: bool | None = None) -> Rows:
+    """Fields have the file's own names, in its order.
+
+    A table's header is the row that has one of the `keys`, the names that the prompt may have.
+    `quotes` is whether quotes enclose its cells, or are text.
+    """
     kind = path.suffix.lower()
     if kind not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
-        raise ConfigError(f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file.")
+        raise ConfigError(
+            f"{path} must be a .jsonl, .json, .csv, .tsv or .parquet file. Save a spreadsheet as "
+            "CSV UTF-8, and unpack an archive."
+        )
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES / 1e9:g} GB.")
     if kind == ".parquet":
         return _parquet_rows(path)
-    if (text := files.read_text(path)).startswith("```"):  # A table would gain a row of backticks.
+    text = files.read_text(path, _SAVE_AGAIN)
+    text = text.replace("\n\ufeff", "\n")  # Files that were joined have a byte-order mark each.
+    if (zero := text.find("\0")) >= 0:  # English in UTF-16 is valid UTF-8.
+        line = text.count("\n", 0, zero) + 1
+        raise StorageError(
+            f"Could not read {path}: it is not UTF-8 text, since line {line} has a zero byte, as "
+            f"UTF-16 does. {_SAVE_AGAIN}"
+        )
+    if text.startswith("```"):  # A table would gain a row of backticks.
         raise ConfigError(f"In line 1 of {path}: this is a Markdown fence. Delete both of them.")
     if kind in (".csv", ".tsv"):
-        return _table_rows(text, path, prompt_column)
+        return delimited_rows(text, path, keys, quotes)
     return _json_rows(text, path)
 
 
-def field_name(name: str) -> str:
-    """As rows have it."""
-    return name.strip().casefold()
+def _number(spelling: str) -> float:
+    return number if repr(number := float(spelling)) == spelling else Number(spelling)
 
 
 def _json_rows(text: str, path: Path) -> Rows:
     """One array, or one value on each line."""
+    decoder = json.JSONDecoder(parse_float=_number)
 
     def parse(text: str, line: int) -> Any:
         try:
-            return json.loads(text)
+            return decoder.decode(text)
         except (ValueError, RecursionError) as error:
             raise ConfigError(
                 f"In line {line + getattr(error, 'lineno', 1) - 1} of {path}: this is not JSON "
@@ -56,12 +85,12 @@ def _json_rows(text: str, path: Path) -> Rows:
     rows: Rows
     if text.lstrip().startswith("["):
         rows = ((f"row {k}", row) for k, row in enumerate(parse(text, 1), 1))
-    else:  # Files that were joined have a byte-order mark each.
-        lines = enumerate((line.lstrip("\ufeff") for line in text.split("\n")), 1)
+    else:
+        lines = enumerate(text.split("\n"), 1)
         rows = ((f"line {k}", parse(line, k)) for k, line in lines if line.strip())
     for place, row in rows:
         if isinstance(row, dict):
-            row = dict(zip(_names(row, place, path), row.values(), strict=True))
+            check_distinct(row, place, path)
         yield place, row
 
 
@@ -72,56 +101,24 @@ def _parquet_rows(path: Path) -> Rows:
         raise ConfigError("Parquet files need PyArrow: pip install pyarrow") from error
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            names = _names(file.schema_arrow.names, "the header", path)
+            check_distinct(file.schema_arrow.names, "the header", path)
+            types = {field.name: field.type for field in file.schema_arrow}
             rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield f"row {number}", dict(zip(names, row.values(), strict=True))
+                yield f"row {number}", {name: _as_json(x, types[name]) for name, x in row.items()}
     except (OSError, pyarrow.ArrowException) as error:
         raise StorageError(f"Could not read {path}: {error}") from error
 
 
-def _table_rows(text: str, path: Path, prompt_column: str) -> Rows:
-    header_line, delimiter, is_spaced = _find_header(text, path, prompt_column)
-    lines = itertools.islice(io.StringIO(text), header_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    line, limit = header_line, csv.field_size_limit(MAX_BYTES)
-    try:
-        names = _names(next(reader), f"line {line}", path)
-        line = header_line + reader.line_num
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise ConfigError(
-                    f"In line {line} of {path}: there are {len(cells)} cells for {len(names)} "
-                    f"columns. Put quotes around text that has a {delimiter!r} in it."
-                )
-            if any(cell.strip() for cell in cells):
-                pairs = itertools.zip_longest(names, cells, fillvalue="")
-                yield f"line {line}", {name: cell for name, cell in pairs if name}
-            line = header_line + reader.line_num
-    except csv.Error as error:
-        raise ConfigError(f"In line {line} of {path}: a quote is amiss ({error}).") from error
-    finally:
-        csv.field_size_limit(limit)
-
-
-def _find_header(text: str, path: Path, prompt_column: str) -> tuple[int, str, bool]:
-    """Its line, its separator, and whether a space follows that and so is no part of a cell."""
-    top = list(itertools.islice(io.StringIO(text), _LINES_ABOVE_A_HEADER))
-    for (index, line), delimiter in itertools.product(enumerate(top), _DELIMITERS):
-        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-        if prompt_column in map(field_name, cells):
-            # In a single column, no character separates anything.
-            return index + 1, delimiter if cells[1:] else "\x1f", f"{delimiter} " in line
-    first = next((line.strip() for line in top if line.strip()), "")
-    raise ConfigError(
-        f"{path} has no column {prompt_column!r}; it starts with {first!r:.100}. "
-        "Add a header, or set prompt_column."
-    )
-
-
-def _names(given: Iterable[str], place: str, path: Path) -> list[str]:
-    names = [field_name(name) for name in given]
-    for name, count in collections.Counter(names).items():
-        if name and count > 1:
-            raise ConfigError(f"In {place} of {path}: {name!r} appears {count} times.")
-    return names
+def _as_json(value: Any, kind: Any) -> Any:
+    """A value of an Arrow type, as the same row in a JSON file would have it."""
+    if isinstance(value, dict):  # Each has the keys of all others in its column, as nulls.
+        return {name: _as_json(x, kind[name].type) for name, x in value.items() if x is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # A map.
+        return {name: _as_json(x, kind.item_type) for name, x in value}
+    if isinstance(value, list):
+        return [_as_json(x, getattr(kind, "value_type", None)) for x in value]
+    if isinstance(value, float):  # In double precision, a float32's 0.1 is 0.10000000149011612.
+        number = np.float32(value) if str(kind) == "float" else value
+        return _number(np.format_float_positional(number, trim="0"))
+    return _number(f"{value:f}") if isinstance(value, decimal.Decimal) else value

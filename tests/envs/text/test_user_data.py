@@ -190,3 +190,39 @@ def test_a_methods_column_may_be_headed_in_words(header, tmp_path):
     assert example.text("key_span") == "Oslo"
     with pytest.raises(jaxrl.ConfigError, match="there is no false_stance"):
         example.flag("false_stance")
+
+
+SOLVED = [{"question": f"{x}+1", "answer": "worked", "final": f"{x + 1}"} for x in range(4)]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("role", ["prompt", "answer", "completion", "level"])
+def test_a_column_option_that_names_no_column_is_refused(role, name, tmp_path):
+    texts = {"a.csv": as_csv(SOLVED, list(SOLVED[0])), "a.jsonl": as_lines(SOLVED)}
+    options = {"prompt_column": "question", f"{role}_column": "finall"}
+    message = f"no column 'finall'. Did you mean final.*question, answer, final.*--set={role}_col"
+    with pytest.raises(jaxrl.ConfigError, match=message):
+        load(tmp_path, name, texts.get(name) or as_parquet(SOLVED), **options)
+
+
+def test_held_out_rows_need_every_named_column_but_the_level(tmp_path):
+    (tmp_path / "b.jsonl").write_text(as_lines([{"question": "9+1", "answer": "10"}]))
+    options = {"prompt_column": "question", "held_out_path": str(tmp_path / "b.jsonl")}
+    task = load(tmp_path, "a.jsonl", as_lines(SOLVED), level_column="final", **options)
+    assert [x.given("level") for x in task.train] == ["1", "2", "3", "4"]
+    with pytest.raises(jaxrl.ConfigError, match=r"b\.jsonl has no column 'final'"):
+        load(tmp_path, "a.jsonl", as_lines(SOLVED), answer_column="final", **options)
+
+
+def test_a_reward_gets_a_column_that_an_option_shadows(tmp_path):
+    text = as_lines(row | {"original_answer": "older"} for row in SOLVED)
+    task = load(tmp_path, "a.jsonl", text, prompt_column="question", answer_column="final")
+    fields = task.train[0].fields
+    assert fields["answer"] == fields["final"] and fields["prompt"] == fields["question"]
+    assert (fields["original_answer"], fields["original_original_answer"]) == ("older", "worked")
+
+
+def test_messages_that_pandas_printed_into_a_cell_are_refused(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": x}], "answer": "1"} for x in "ab"]
+    with pytest.raises(jaxrl.ConfigError, match=r"line 2 .*as Python prints them"):
+        load(tmp_path, "a.csv", as_csv(rows))
