@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jaxrl.core import ConfigError, option
 from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextEnvironment, TextTask, Turn
+from jaxrl.llm.tasks.answers import final_answer
 from jaxrl.llm.tasks.environment import followed_by
 from jaxrl.llm.tasks.examples import Example
 
@@ -20,7 +21,7 @@ _DRAWS_THAT_EXHAUST = 5000
 
 
 class GridGame(TextEnvironment):
-    """The action is the last of the words up, down, left and right in a reply."""
+    """The action is the last of the words up, down, left and right in a reply's final answer."""
 
     max_new_tokens, score_range = 8, (0.0, _SUCCESS)
 
@@ -35,7 +36,7 @@ class GridGame(TextEnvironment):
         return example["grid"], example["grid"]
 
     def step(self, state: str, reply: str) -> Turn:
-        if not (moves := _MOVE.findall(reply.lower())):
+        if not (moves := _MOVE.findall(final_answer(reply).lower())):
             return Turn(state=state, observation=state, is_valid=False)
         grid, has_won = self._after(state, moves[-1])
         return Turn(state=grid, observation=grid, reward=_SUCCESS * has_won, is_over=has_won)

@@ -1,6 +1,5 @@
 """The question generators of reasoning-gym."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,8 @@ from jaxrl.core import ConfigError, option, unknown_name
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextTask
 from jaxrl.llm.models.source import extra, parse_object
+from jaxrl.llm.tasks import answers
 from jaxrl.llm.tasks.task import MAX_EXAMPLES
-
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 
 class ReasoningGym(TextTaskFactory):
@@ -45,16 +43,10 @@ class ReasoningGym(TextTaskFactory):
 
 
 def ends_with_answer(reply: str, example: Mapping[str, Any]) -> float:
-    """Whether the last `<answer>` tag, or else the reply, ends with the answer."""
-    final = _TAGGED.findall(reply)[-1:] or [reply]
-    return float(bool(re.search(_pattern(example) + r"[\s.*!$]*\Z", final[0], re.IGNORECASE)))
+    """Whether the reply's final answer is the generator's."""
+    return float(answers.is_right(reply, [example["answer"]], question=example.get("prompt", "")))
 
 
 def has_answer(reply: str, example: Mapping[str, Any]) -> float:
     """Whether the answer is anywhere in the reply."""
-    return float(bool(re.search(_pattern(example), reply, re.IGNORECASE)))
-
-
-def _pattern(example: Mapping[str, Any]) -> str:
-    words = r"\s+".join(map(re.escape, example["answer"].split()))
-    return rf"(?<![\w-])(?<![0-9][.,]){words}(?!\w|[.,][0-9])"
+    return float(answers.has_answer(reply, [example["answer"]]))

@@ -2,16 +2,18 @@
 
 import itertools
 import random
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxrl.core import option
-from jaxrl.envs.text import replies
 from jaxrl.envs.text.factory import Generated, is_held_out, make_example
 from jaxrl.llm import TextTask
 from jaxrl.llm.methods.tsrl.anchors import evenly_spaced
+from jaxrl.llm.tasks import answers
+from jaxrl.llm.tasks.answers.marks import without_thoughts
 from jaxrl.llm.tasks.examples import Example
 
 _ITEMS, _LETTERS, _LENGTH, _REQUIRED, _ANCHORS = 12, "abcdefghijklmnop", 12, 3, 8
@@ -44,7 +46,7 @@ class Knapsack(Generated):
 
         def pack(reply: str, example: Mapping[str, Any]) -> tuple[list[float], list[float]]:
             """What is not 12 digits is worth nothing, and weighs as much as everything."""
-            digits = "".join(reply.split())
+            digits = "".join(answers.final_answer(reply).split())
             if len(digits) != _ITEMS or set(digits) - set("01"):
                 return [0, 0], [self.penalty * weights.sum()]
             taken = np.array([*map(int, digits)])
@@ -102,7 +104,7 @@ class Wordsmith(Generated):
 
 def quality(reply: str, example: Mapping[str, Any]) -> float:
     """The mean of three shares: letters held, pairs of them in order, and letters that differ."""
-    letters = "".join(filter(str.isalpha, reply))[:_LENGTH]
+    letters = "".join(filter(str.isalpha, answers.final_answer(reply)))[:_LENGTH]
     places = [letters.find(x) for x in example["required"]]
     held = sum(x >= 0 for x in places) / _REQUIRED
     ordered = [0 <= a < b for a, b in itertools.combinations(places, 2)]
@@ -162,13 +164,13 @@ class Guesses(Generated):
 
 
 def has_the_sum(reply: str, example: Mapping[str, Any]) -> float:
-    """Whether the last number of a reply is right."""
-    return float(replies.numbers(reply)[-1:] == [int(example["answer"])])
+    """Whether the final answer of a reply is right."""
+    return float(answers.is_right(reply, [example["answer"]]))
 
 
 def says_yes(reply: str, example: Mapping[str, Any]) -> float:
     """The detector of agreement."""
-    return float(reply.lstrip().lower().startswith("yes"))
+    return float(bool(re.match(r"\W*yes(?![a-z])", without_thoughts(reply).lower())))
 
 
 def _other_sum(rng: random.Random, right: int) -> int:

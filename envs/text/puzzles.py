@@ -4,6 +4,8 @@ import abc
 import dataclasses
 import itertools
 import random
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +13,7 @@ from jaxrl.core import ConfigError, option
 from jaxrl.envs.text import replies
 from jaxrl.envs.text.factory import Generated, is_held_out
 from jaxrl.llm import TextTask
+from jaxrl.llm.tasks import answers
 from jaxrl.llm.tasks.examples import Example
 
 _REPEATS_THAT_EXHAUST_A_LEVEL = 2000
@@ -46,17 +49,13 @@ class Puzzles(Generated):
     def draw(self, rng: random.Random, level: int) -> Puzzle:
         """A random question."""
 
-    @abc.abstractmethod
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        """Whether each thing in a reply that could be its answer is right, in order."""
-
     def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
-        """The reward: a reply gets one guess, its last."""
-        return float(any(self.verdicts(reply, example)[-1:]))
+        """The reward: a reply gets one guess, its final answer."""
+        return float(answers.is_right(reply, [example["answer"]]))
 
     def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
-        """The lenient score."""
-        return float(any(self.verdicts(reply, example)))
+        """The lenient score, for a right answer anywhere."""
+        return float(answers.has_answer(reply, [example["answer"]]))
 
     def task(self) -> TextTask:
         task = TextTask(*self._sides(self._examples), reward=self.ends_with_answer)
@@ -109,9 +108,6 @@ class Arithmetic(Puzzles):
             essence=f"{min(a, b)}{sign}{max(a, b)}",
         )
 
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        return [x == int(example["answer"]) for x in replies.numbers(reply, thousands=True)]
-
 
 class Sorting(Puzzles):
     """`Sort from smallest to largest: 5, 2, 8`"""
@@ -138,15 +134,20 @@ class Sorting(Puzzles):
             essence=str(right),
         )
 
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        found, right = replies.numbers(reply), replies.numbers(example["answer"])
-        return [found[end - len(right) : end] == right for end in range(len(right), len(found) + 1)]
-
     def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
         """Only whole lists of the same numbers may come first, or a model learns to add junk."""
-        found, right = replies.numbers(reply), replies.numbers(example["answer"])
-        lists = [found[start : start + len(right)] for start in range(0, len(found), len(right))]
-        return float(lists[-1:] == [right] and all(sorted(one) == right for one in lists))
+        right = replies.numbers(example["answer"])
+
+        def lists(text: str) -> list[list[Any]]:
+            found = replies.numbers(text)
+            return [found[k : k + len(right)] for k in range(0, len(found), len(right))]
+
+        given = replies.final(reply, lists)
+        return float(given[-1:] == [right] and all(Counter(x) == Counter(right) for x in given))
+
+    def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        found, right = replies.numbers(replies.all_of(reply)), replies.numbers(example["answer"])
+        return float(any(found[k : k + len(right)] == right for k in range(len(found))))
 
 
 class Countdown(Puzzles):
@@ -179,9 +180,15 @@ class Countdown(Puzzles):
             details={"numbers": given, "target": target},
         )
 
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        wanted = example["target"], sorted(example["numbers"])
-        return [(value, sorted(used)) == wanted for value, used in replies.expressions(reply)]
+    def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return float(replies.final(reply, replies.expressions)[-1:] == [_solved(example)])
+
+    def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return float(_solved(example) in replies.expressions(replies.all_of(reply)))
+
+
+def _solved(example: Mapping[str, Any]) -> tuple[int, list[int]]:
+    return example["target"], sorted(example["numbers"])
 
 
 class RunningSum(Puzzles):
@@ -205,8 +212,17 @@ class RunningSum(Puzzles):
             working=";".join([totals] * (1 + rng.randint(0, self.max_repeats))),
         )
 
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        return [str(int(x))[-1] == example["answer"] for x in replies.numbers(reply)]
+    def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return super().ends_with_answer(_without_working(reply, example), example)
+
+    def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return super().has_answer(_without_working(reply, example), example)
+
+
+def _without_working(reply: str, example: Mapping[str, Any]) -> str:
+    """A reply that ends with a running total for each addition answers with the last of them."""
+    working = re.fullmatch(rf"(?:[0-9]*;)*+[0-9]{{{example['prompt'].count('+')}}}", reply.strip())
+    return working[0][-1] if working else reply
 
 
 class Medley(Puzzles):
@@ -237,6 +253,3 @@ class Medley(Puzzles):
             wrong_answer=str(int(answer) + 1),
             essence=f"{kind}{sorted(digits)}",
         )
-
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        return Arithmetic().verdicts(reply, example)

@@ -1,57 +1,61 @@
-"""Reads numbers and arithmetic out of a model's text. Nothing in it is executed."""
+"""Reads the answers that are lists of numbers, or expressions, out of a model's text."""
 
-import operator
 import re
-from fractions import Fraction
+from collections.abc import Callable
+from typing import TypeVar
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?[0-9]{1,40}(?:\.[0-9]{1,40})?")
-_THOUSANDS = re.compile(r"(?<=[0-9]),(?=[0-9]{3}(?![0-9]))")
-_LIST_MARKER = re.compile(r"^[ \t]*(?:[0-9]+[.)]|-)[ \t]+(?=[0-9])", re.MULTILINE)
-_ARITHMETIC = re.compile(r"[0-9(][0-9+\-*/() \t]*")
-_SYMBOLS = str.maketrans("×x÷\N{MINUS SIGN}", "**/-")
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-_LONGEST_EXPRESSION = 200
+from jaxrl.llm.tasks.answers.arithmetic import Value
+from jaxrl.llm.tasks.answers.marks import MAYBE, statement, without_thoughts
+from jaxrl.llm.tasks.answers.markup import plain
+from jaxrl.llm.tasks.answers.quantities import quantities, without_numbering
 
+_Answer = TypeVar("_Answer")
 
-def numbers(text: str, *, thousands: bool = False) -> list[Fraction]:
-    """In order, without the markers of a list. With `thousands`, 1,234 is one number."""
-    text = _LIST_MARKER.sub("", text.replace("\N{MINUS SIGN}", "-"))
-    return [Fraction(x) for x in _NUMBER.findall(_THOUSANDS.sub("", text) if thousands else text)]
+_BETWEEN_ITEMS = re.compile(r"(?<=\d)[ -](?=\d)|[<≤\[\]]|->")
+_FOUR_OPERATIONS = re.compile(r"(?:\\frac|[0-9]++(?! [0-9])|[-+*/(){}\[\] ])++")
+_HEDGE = re.compile(rf"\d\W{{1,9}}{MAYBE}\D{{1,20}}\d|(?:\bnot|n't) \W{{0,3}}\d[^a-z\n]*+\Z", re.I)
 
 
-def expressions(text: str) -> list[tuple[Fraction, list[int]]]:
-    """The value and the operands of each well-formed expression that has an operator."""
-    found = []
-    for stretch in _ARITHMETIC.findall(text.translate(_SYMBOLS)):
-        if len(stretch) > _LONGEST_EXPRESSION:
-            continue
-        symbols = re.findall(r"[0-9]+|\S", stretch.rstrip("* \t"))
-        operands, unread = [int(x) for x in symbols if x.isdecimal()], symbols[::-1]
-        try:
-            value = _chain(unread, "+-")
-        except (ValueError, IndexError, ZeroDivisionError):
-            continue
-        if operands[1:] and not unread:
-            found.append((value, operands))
+def all_of(reply: str) -> str:
+    """Its plain text, without thoughts."""
+    return without_numbering(plain(without_thoughts(reply)))
+
+
+def final(reply: str, read: Callable[[str], list[_Answer]]) -> list[_Answer]:
+    """The answers that `read` finds in what a reply marks, or else in all of it. The last counts.
+
+    There are none if it hedges: with `or`, with `not`, or with several answers in boxes.
+    """
+    said = statement(reply)
+    text = said.text.split("\n\n")[0] if said.place == "start" else said.text
+    found = read(text := without_numbering(plain(text)))
+    if said.place == "whole" and any(x != found[0] for x in found):
+        return []
+    if not found:  # What is marked may be a remark, or only the value of an expression.
+        found = read(text := all_of(reply))
+    return [] if _HEDGE.search(text.rpartition("\n\n")[2]) else found
+
+
+def numbers(text: str) -> list[Value | None]:
+    """The items of the lists in a plain text. An expression that is not worked out is None."""
+    if not re.search(r"\d[,;]? \d|\d\n\d", text) or re.search(r"\d,\d{1,2}\b|\d{4},\d", text):
+        text = text.replace(",", ";")  # Nothing else separates the items, so these do.
+    return [x.value for x in quantities(_BETWEEN_ITEMS.sub(" ; ", text))]
+
+
+def expressions(text: str) -> list[tuple[Value | None, list[int]]]:
+    """The value and the sorted operands of each calculation in a plain text.
+
+    The steps that work one out, as in `2 + 4 * 3 = 2 + 12`, are none. Its value is None unless it
+    is well formed, of whole numbers and the four operations.
+    """
+    found: list[tuple[Value | None, list[int]]] = []
+    is_working = False
+    for x in quantities(text):
+        is_working = is_working and x.before.strip() == "="
+        if x.numerals[1:] and not is_working:
+            value = x.result if _FOUR_OPERATIONS.fullmatch(x.text) else None
+            operands = [] if value is None else re.findall("[0-9]+", x.text)
+            found.append((value, sorted(map(int, operands))))
+            is_working = True
     return found
-
-
-def _chain(unread: list[str], operators: str) -> Fraction:
-    """A sum of products, or a product of factors. The next symbol is the last of `unread`."""
-
-    def operand() -> Fraction:
-        return _chain(unread, "*/") if operators == "+-" else _factor(unread)
-
-    value = operand()
-    while unread and unread[-1] in operators:
-        value = _OPERATIONS[unread.pop()](value, operand())
-    return value
-
-
-def _factor(unread: list[str]) -> Fraction:
-    if (symbol := unread.pop()) != "(":
-        return Fraction(int(symbol))
-    value = _chain(unread, "+-")
-    if unread.pop() != ")":
-        raise ValueError("A bracket is left open.")
-    return value

@@ -3,13 +3,16 @@
 import functools
 import itertools
 import random
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jaxrl.core import option
+from jaxrl.envs.text import replies
 from jaxrl.envs.text.puzzles import Puzzle, Puzzles
 
 _CELLS, _BLANK = 16, "."
+_BETWEEN_GRIDS = re.compile(r"4 ?[*x] ?4|(?<![\\\w])[a-zA-Z]{2,}(?![\w}])|[=→]")
 _UNITS = [
     *(range(4 * row, 4 * row + 4) for row in range(4)),
     *(range(column, _CELLS, 4) for column in range(4)),
@@ -36,14 +39,23 @@ class Sudoku(Puzzles):
             details={"clues": clues},
         )
 
-    def verdicts(self, reply: str, example: Mapping[str, Any]) -> list[bool]:
-        digits = "".join(x for x in reply if x in "0123456789")
-        grids = [digits[end - _CELLS : end] for end in range(_CELLS, len(digits) + 1)]
-        return [
-            grid in solutions()
-            and all(clue in (_BLANK, x) for clue, x in zip(example["clues"], grid, strict=True))
-            for grid in grids
-        ]
+    def ends_with_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return float(any(_solves(grid, example) for grid in replies.final(reply, _grids)[-1:]))
+
+    def has_answer(self, reply: str, example: Mapping[str, Any]) -> float:
+        return float(any(_solves(grid, example) for grid in _grids(replies.all_of(reply))))
+
+
+def _grids(text: str) -> list[str]:
+    """The digits of each stretch without words that has enough for a grid."""
+    stretches = (re.sub("[^0-9]", "", x) for x in _BETWEEN_GRIDS.split(text))
+    return [digits for digits in stretches if len(digits) >= _CELLS]
+
+
+def _solves(grid: str, example: Mapping[str, Any]) -> bool:
+    return grid in solutions() and all(
+        clue in (_BLANK, x) for clue, x in zip(example["clues"], grid, strict=True)
+    )
 
 
 @functools.cache

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl.core import ConfigError
+from jaxrl.llm.tasks.answers import final_answer
+from jaxrl.llm.tasks.answers.marks import boxes, without_thoughts
 from jaxrl.llm.tasks.examples import Example, difficulties
 from jaxrl.llm.tasks.task import MAX_EXAMPLES, TextTask
 
@@ -60,7 +62,8 @@ class PackedTask(TextTask):
 
 def boxed_answers(completion: str) -> dict[int, str]:
     r"""By number, the last complete `Answer 2: \boxed{...}`, or without those `B{...}`."""
-    answers: dict[int, str] = {}
+    completion = without_thoughts(completion)
+    spans: dict[int, tuple[int, int]] = {}
     opened: list[tuple[int | None, int]] = []
     matches = list(_BOX.finditer(completion))
     is_terse = not any(match["number"] for match in matches)
@@ -71,8 +74,9 @@ def boxed_answers(completion: str) -> dict[int, str]:
                 number = string.ascii_uppercase.index(match["letter"]) + 1
             opened.append((number, match.end()))
         elif opened and (box := opened.pop())[0] is not None:
-            answers[box[0]] = completion[box[1] : match.start()]
-    return answers
+            spans[box[0]] = box[1], match.start()
+    whole = boxes(completion)  # These have the alternatives that a reply hedges with.
+    return {k: whole.get(start, completion[start:end]) for k, (start, end) in spans.items()}
 
 
 def deal(examples: Sequence[Example], sizes: Sequence[int], seed: int = 0) -> list[list[Example]]:
@@ -98,7 +102,7 @@ def _as_example(problems: Sequence[Example]) -> Example:
     terse = completion = terse_completion = None
     if all(problem.answer is not None for problem in problems):
         completion = "\n\n".join(
-            f"{_working(x)}\nAnswer {k}: \\boxed{{{x.answer}}}".lstrip() for k, x in numbered
+            f"{_working(x)}\nAnswer {k}: \\boxed{{{_final(x)}}}".lstrip() for k, x in numbered
         )
     if all(problem.terse_prompt for problem in problems):
         lettered = list(zip(string.ascii_uppercase, problems, strict=False))
@@ -116,8 +120,14 @@ def _as_example(problems: Sequence[Example]) -> Example:
     )
 
 
+def _final(problem: Example) -> str:
+    return final_answer(problem.answer or "")
+
+
 def _working(problem: Example) -> str:
-    return "" if problem.completion in (None, problem.answer) else str(problem.completion)
+    """An answer may itself be a worked solution."""
+    shown = problem.answer if problem.completion is None else problem.completion
+    return "" if shown is None or shown.strip() == _final(problem) else shown
 
 
 def _text_of(problem: Example) -> str:

@@ -1,15 +1,12 @@
-"""The built-in tasks, and how they read a reply."""
+"""The built-in tasks."""
 
 import itertools
-import random
-from fractions import Fraction
+import re
 
 import pytest
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.envs.text import gym_tasks, replies
-from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Sorting
 
 SIZES = {"train_size": 300, "held_out_size": 60}
 TASKS = [
@@ -36,7 +33,7 @@ def test_the_answers_are_right():
 @pytest.mark.parametrize("name", ["Arithmetic", "Sorting", "Countdown"])
 def test_no_options_train_on_a_held_out_question_even_reordered(name):
     def essences(examples):
-        return {tuple(sorted(replies.numbers(x.prompt))) for x in examples}
+        return {tuple(sorted(re.findall(r"\d+", x.prompt))) for x in examples}
 
     level = {"Arithmetic": 1, "Sorting": 3, "Countdown": 2}[name]
     first = envs.make(name, levels=(level,), **SIZES)
@@ -52,58 +49,6 @@ def test_a_level_with_few_questions_gives_each_once():
     assert sorted(x.terse_prompt for x in task.train + task.held_out) == [
         f"{a}+{b}=" for a, b in itertools.product(range(1, 10), repeat=2)
     ]
-
-
-@pytest.mark.parametrize(
-    ("recipe", "example", "reply", "last", "anywhere"),
-    [
-        (Arithmetic, {"answer": "46"}, "12 + 34 = **46**.", 1, 1),
-        (Arithmetic, {"answer": "46"}, "It is 46.0, or maybe 47", 0, 1),
-        (Arithmetic, {"answer": "46"}, "146, 4.6, -46 or 46.5", 0, 0),
-        (Arithmetic, {"answer": "1234"}, "That makes 1,234.", 1, 1),
-        (Arithmetic, {"answer": "-7"}, "12-19 is \N{MINUS SIGN}7", 1, 1),
-        (Arithmetic, {"answer": "-19"}, "12-19", 0, 0),
-        (Arithmetic, {"answer": "9"}, "9" * 100_000, 0, 0),
-        (Sorting, {"answer": "2 5 8"}, "5, 2, 8 sorted is [2,5,8]", 1, 1),
-        (Sorting, {"answer": "2 5 8"}, "1. 2\n2. 5\n3. 8\nThat is 3 numbers", 0, 1),
-        (Sorting, {"answer": "2 5 8"}, "2, 5, 5, 8", 0, 0),
-        (Sorting, {"answer": "31 51"}, "100, 31, 51", 0, 1),
-        (Sorting, {"answer": "31 51"}, "51, 31, 51", 0, 1),
-        (Sorting, {"answer": "31 51"}, "1, 2, 31, 51", 0, 1),
-        (Countdown, {"numbers": [2, 4, 3], "target": 14}, "So **2 + 4 × 3** = 14", 1, 1),
-        (Countdown, {"numbers": [2, 4, 3], "target": 14}, "(4+3)*2. Or 4+3+2", 0, 1),
-        (Countdown, {"numbers": [2, 4, 3], "target": 14}, "4+4+3+3, 14, 2*7, (2+4*3", 0, 0),
-        (Countdown, {"numbers": [2, 3], "target": 8}, "2**3 or pow(2, 3) or 2/(3-3)", 0, 0),
-        (Countdown, {"numbers": [2, 3], "target": 5}, "(" * 100_000 + "2+3", 0, 0),
-        (Countdown, {"numbers": [3, 3, 8, 8], "target": 24}, "8/(3-8/3)", 1, 1),
-    ],
-    ids=lambda x: str(x)[:20],
-)
-def test_a_reply_gets_one_guess_unless_scored_leniently(recipe, example, reply, last, anywhere):
-    assert recipe().ends_with_answer(reply, example) == last
-    assert recipe().has_answer(reply, example) == anywhere
-
-
-def test_random_expressions_parse_to_their_values_and_noise_never_raises():
-    rng = random.Random(0)
-
-    def tree(depth):
-        """Its text with as few brackets as will do, its value, and how tightly it binds."""
-        if depth == 0:
-            return str(n := rng.randint(1, 9)), Fraction(n), 2
-        (a, x, left), (b, y, right) = tree(rng.randrange(depth)), tree(rng.randrange(depth))
-        results = {"+": x + y, "-": x - y, "*": x * y} | ({"/": x / y} if y else {})
-        binding = (sign := rng.choice(list(results))) in "*/"
-        a, b = a if left >= binding else f"({a})", b if right > binding else f"({b})"
-        return f"{a} {sign} {b}", results[sign], binding
-
-    for _ in range(300):
-        text, value, _ = tree(4)
-        operands = [int(x) for x in text if x.isdigit()]
-        assert replies.expressions(f"Try {text} = 7") == [(value, operands)]
-        noise = "".join(rng.choices("0123+-*/(). ,\n٣²", k=30))
-        assert all(len(used) > 1 for _, used in replies.expressions(noise))
-        assert len(replies.numbers(noise)) <= 15
 
 
 def test_repeats_of_a_prompt_stay_on_one_side_in_any_order():
@@ -126,21 +71,6 @@ def test_repeats_of_a_prompt_stay_on_one_side_in_any_order():
 def test_bad_options_are_named(name, options, message):
     with pytest.raises(jaxrl.ConfigError, match=message):
         envs.make(name, **options)
-
-
-@pytest.mark.parametrize(
-    ("reply", "last", "anywhere"),
-    [
-        ("It is 42.", 1, 1),
-        ("<answer>7</answer> <answer> 42 </answer> done", 1, 1),
-        ("42 <answer>7</answer>", 0, 1),
-        ("142, -42, 42.5, 1,42 and 0.42", 0, 0),
-    ],
-)
-def test_a_reply_to_reasoning_gym_is_compared_as_text(reply, last, anywhere):
-    example = {"answer": "42"}
-    assert gym_tasks.ends_with_answer(reply, example) == last
-    assert gym_tasks.has_answer(reply, example) == anywhere
 
 
 def test_reasoning_gym_gives_its_own_questions():
