@@ -1,6 +1,6 @@
 """Completions of prompts, from text to text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +11,11 @@ from jaxrl.llm.generation.sampler import Completions, check_lengths, sample
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import MaskedSequence, Plan, Unmasking, unmask
 from jaxrl.llm.models.architecture import Architecture
-from jaxrl.llm.models.chat_template import Conversation
 from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.messages import Conversation, read_template_kwargs
 from jaxrl.llm.models.tokenizer import DEFAULT_GAP, Tokenizer
-from jaxrl.llm.tasks.examples import Example
+from jaxrl.llm.tasks.conversations import as_messages
+from jaxrl.llm.tasks.examples import Example, naming
 
 _USUAL_LIMIT = 256
 
@@ -22,7 +23,7 @@ _USUAL_LIMIT = 256
 def generate(
     model: Decoder,
     tokenizer: Tokenizer,
-    prompts: Sequence[str | Conversation],
+    prompts: Sequence[str | Conversation | Example],
     *,
     max_new_tokens: int | None = None,
     sampling: Sampling | None = None,
@@ -31,11 +32,15 @@ def generate(
     batch_size: int = 32,
     unmasking: Unmasking | None = None,
     suffixes: Sequence[str] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """A completion of each prompt, of up to 256 tokens unless `max_new_tokens` is given.
 
     Text is a user's message if `chat` is true, and is continued as it is if false. By default it
-    is a message wherever there is a chat template.
+    is a message wherever there is a chat template. Messages that end with the assistant's first
+    words are continued, and the completion is what follows those. `tools` and
+    `chat_template_kwargs` go to the template.
 
     A diffusion model fills a gap of the length that it was trained on, in the order of
     `unmasking`. Each of the `suffixes` is the text that follows one prompt's gap.
@@ -46,19 +51,10 @@ def generate(
     batch_size = checked("batch_size", batch_size, int, minimum=1)
     sampling = checked("sampling", Sampling() if sampling is None else sampling, Sampling)
     limit = reply_limit(model.architecture, tokenizer, max_new_tokens)
+    kwargs = read_template_kwargs(chat_template_kwargs) | read_template_kwargs({"tools": tools})
     encoded, after, plan = read_request(
-        model.architecture, tokenizer, prompts, limit, chat, unmasking, suffixes
+        model.architecture, tokenizer, prompts, limit, chat, unmasking, suffixes, kwargs
     )
-
-    def complete(key: jax.Array, rows: np.ndarray) -> Completions:
-        before, ends = pad_left([encoded[x] for x in rows]), tokenizer.end_tokens
-        if plan is None:
-            return sample(
-                key, model, *before, max_new_tokens=limit, end_tokens=ends, sampling=sampling
-            )
-        sequence = MaskedSequence.around(before, limit, pad_left([after[x] for x in rows]))
-        return unmask(key, model, sequence, tokenizer, plan, sampling)
-
     # Prompts of like lengths share a batch, to pad less.
     order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
     texts: dict[int, str] = {}
@@ -66,12 +62,44 @@ def generate(
         chosen = order[start : start + batch_size]
         # Repeats fill the last batch, so that it needs no program of its own.
         rows = np.resize(chosen, min(batch_size, len(order)))
-        completions = complete(jax.random.fold_in(key, start), rows)
-        if np.isnan(completions.log_probs).any():
-            raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
+        around = [encoded[x] for x in rows], [after[x] for x in rows]
+        completions = complete(
+            jax.random.fold_in(key, start), model, tokenizer, *around, plan, limit, sampling
+        )
         written = texts_of(tokenizer, completions.tokens, completions.mask)
         texts |= zip(chosen, written, strict=False)
     return [texts[index] for index in range(len(encoded))]
+
+
+def complete(
+    key: jax.Array,
+    model: Decoder,
+    tokenizer: Tokenizer,
+    before: Sequence[list[int]],
+    after: Sequence[list[int]],
+    plan: Plan | None,
+    limit: int,
+    sampling: Sampling,
+    group_size: int = 1,
+) -> Completions:
+    """So many completions for each prompt of a batch, from what `read_request` gives."""
+    completions: Completions
+    if plan is None:
+        completions = sample(
+            key,
+            model,
+            *pad_left(before),
+            max_new_tokens=limit,
+            end_tokens=tokenizer.end_tokens,
+            sampling=sampling,
+            group_size=group_size,
+        )
+    else:
+        sequence = MaskedSequence.around(pad_left(before), limit, pad_left(after))
+        completions = unmask(key, model, sequence.repeat(group_size), tokenizer, plan, sampling)
+    if np.isnan(completions.log_probs).any():
+        raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
+    return completions
 
 
 def reply_limit(architecture: Architecture, tokenizer: Tokenizer, given: int | None) -> int:
@@ -90,11 +118,12 @@ def checked_unmasking(architecture: Architecture, given: Unmasking | None) -> Un
 def read_request(
     architecture: Architecture,
     tokenizer: Tokenizer,
-    prompts: Sequence[str | Conversation],
+    prompts: Sequence[str | Conversation | Example],
     limit: int,
     chat: bool | None,
     unmasking: Unmasking | None,
     suffixes: Sequence[str] | None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> tuple[list[list[int]], list[list[int]], Plan | None]:
     """The tokens around each completion, and a diffusion model's plan. It needs no weights."""
     unmasking = checked_unmasking(architecture, unmasking)
@@ -102,20 +131,28 @@ def read_request(
         raise ConfigError("Only a diffusion model can read a suffix. This one is causal.")
     if suffixes is not None and (isinstance(suffixes, str) or len(suffixes) != len(prompts)):
         raise ConfigError(f"suffixes must be a list of {len(prompts)} texts, one for each prompt.")
-    before = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
+    before = [
+        encode_example(tokenizer, x, chat, kwargs=kwargs)
+        if isinstance(x, Example)
+        else encode_prompt(tokenizer, x, chat, kwargs)
+        for x in prompts
+    ]
     after = [tokenizer.encode(x, add_special_tokens=False) for x in suffixes or [""] * len(before)]
     lengths = [len(x) and len(x) + len(y) for x, y in zip(before, after, strict=True)]
     check_lengths(architecture, lengths, limit)
     return before, after, unmasking.plan(limit) if unmasking else None
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, chat: bool | None) -> list[int]:
-    """The tokens that a completion follows."""
-    if not isinstance(prompt, str):
-        return tokenizer.encode_chat(prompt)
-    if tokenizer.has_chat_template if chat is None else chat:
-        return tokenizer.encode_chat([{"role": "user", "content": prompt}])
-    return tokenizer.encode(prompt)
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: str | Conversation,
+    chat: bool | None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> list[int]:
+    """The tokens that a completion follows. `kwargs` go to the chat template."""
+    if _is_chat(tokenizer, prompt, chat, kwargs):
+        return tokenizer.encode_chat(as_messages(prompt), **kwargs or {})
+    return tokenizer.encode(str(prompt))
 
 
 def encode_example(
@@ -123,12 +160,47 @@ def encode_example(
     example: Example,
     chat: bool | None,
     prompt: str | Conversation | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """The same for an example's prompt, or another in its place, with its tools and options."""
-    try:
-        return encode_prompt(tokenizer, example.prompt if prompt is None else prompt, chat)
-    except ConfigError as error:
-        raise ConfigError(f"In {example.origin}: {error}") from error
+    prompt = example.prompt if prompt is None else prompt
+    with naming(example.origin):
+        if tokenizer.is_legacy:
+            return encode_prompt(tokenizer, prompt, chat)
+        chat = is_chat(tokenizer, example, chat, prompt)
+        return encode_prompt(tokenizer, prompt, chat, {**(kwargs or {}), **example.template_kwargs})
+
+
+def is_chat(
+    tokenizer: Tokenizer, example: Example, chat: bool | None, prompt: str | Conversation
+) -> bool:
+    """Whether an example goes through the chat template. Refuses one that has to and cannot."""
+    if example.is_plain and chat:
+        raise ConfigError("with chat set, chosen and rejected need a prompt, or to be messages.")
+    if example.given("system") is not None and (chat is False or not tokenizer.has_chat_template):
+        raise ConfigError("the field system needs a chat template. Put its text in the prompt.")
+    chat = False if example.is_plain else chat
+    if chat is None and isinstance(prompt, str) and tokenizer.is_rendered(prompt):
+        raise ConfigError(
+            "the prompt is in the chat template's form already, and would be wrapped again. Set "
+            "chat to false, or give it as messages."
+        )
+    return _is_chat(tokenizer, prompt, chat, example.template_kwargs)
+
+
+def _is_chat(
+    tokenizer: Tokenizer,
+    prompt: str | Conversation,
+    chat: bool | None,
+    kwargs: Mapping[str, Any] | None,
+) -> bool:
+    if not isinstance(prompt, str) or (tokenizer.has_chat_template if chat is None else chat):
+        return True
+    if kwargs:
+        raise ConfigError(
+            f"{', '.join(kwargs)} would need a chat template, and this is plain text."
+        )
+    return False
 
 
 def pad_left(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -99,6 +99,7 @@ class TMS(LanguageTrainer):
     def check(self, problem: Any) -> None:
         super().check(problem)
         dataset, length = self.dataset(problem), self._harvest_length(self.dataset(problem))
+        dataset.require_one_completion(self.name)
         if dataset.prompt_length + length > dataset.max_length:
             raise ConfigError(
                 f"With completions of harvest_length={length}, the longest prompt needs more than "

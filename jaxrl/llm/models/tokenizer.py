@@ -2,14 +2,17 @@
 
 import functools
 import json
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl.core import ConfigError, StorageError, checked, files
-from jaxrl.llm.models import chat_template
-from jaxrl.llm.models.chat_template import Conversation
+from jaxrl.llm.cache import derived
+from jaxrl.llm.models.chat_template import MARK, ChatTemplate
+from jaxrl.llm.models.messages import Conversation, read_messages, read_template_kwargs
 from jaxrl.llm.models.source import Source, extra, parse_object
+from jaxrl.llm.models.turns import closing_token
 
 BYTE_VOCABULARY = 257
 """A token for each byte, and the end token."""
@@ -17,7 +20,7 @@ BYTE_VOCABULARY = 257
 DEFAULT_GAP = 64
 """The length of a diffusion model's completions, if nothing else sets it."""
 
-_END, _GAP_LENGTH = "<|end|>", "gap_length"
+_END, _GAP_LENGTH, _KWARGS = "<|end|>", "gap_length", "chat_template_kwargs"
 _FILES = (
     "config.json",
     "tokenizer.json",
@@ -32,20 +35,26 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 class Tokenizer:
     """A checkpoint's tokenizer, chat template and end tokens. `load_tokenizer` makes one."""
 
-    def __init__(self, origin: str, texts: Mapping[str, str]) -> None:
+    def __init__(self, origin: str, texts: Mapping[str, str], *, legacy: bool = False) -> None:
         def read(name: str) -> dict[str, Any]:
             return parse_object(texts.get(name, "{}"), f"{name} of {origin}")
 
+        self._origin, self._texts, self.is_legacy = origin, dict(texts), legacy
         self.files = {name: text for name, text in texts.items() if name != "config.json"}
         self._backend = _read_backend(origin, texts["tokenizer.json"])
-        config = read("tokenizer_config.json")
+        config = self._config = read("tokenizer_config.json")
         named = read("special_tokens_map.json") | config
         self._special = {x: _token_text(named[x]) for x in _SPECIAL_TOKENS if named.get(x)}
-        self._template = texts.get("chat_template.jinja") or _default_template(config)
+        self._template = texts.get("chat_template.jinja") or _named_template(config)
+        self.template_kwargs = read_template_kwargs(config.get(_KWARGS))
+        """The options that its chat template always gets."""
 
         generation = read("generation_config.json")
         ends = generation.get("eos_token_id", read("config.json").get("eos_token_id"))
         ends = [*(ends if isinstance(ends, list) else [ends]), self._id("eos_token")]
+        self.turn_end = None if legacy else self._find_turn_end(ends)
+        """The token with which the chat template ends the assistant's turn, if it has one."""
+        ends.append(self.turn_end)
         self.end_tokens = tuple(dict.fromkeys(x for x in ends if isinstance(x, int)))
         self.gap_length: int | None = checked(
             _GAP_LENGTH, generation.get(_GAP_LENGTH), int | None, minimum=1
@@ -55,7 +64,9 @@ class Tokenizer:
         self.files["generation_config.json"] = json.dumps(generation, indent=2)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokenizer) and self.files == other.files
+        if not isinstance(other, Tokenizer):
+            return False
+        return self.files == other.files and self.is_legacy == other.is_legacy
 
     def __hash__(self) -> int:
         return hash(self.files["tokenizer.json"])
@@ -63,10 +74,14 @@ class Tokenizer:
     def with_template_kwargs(
         self, kwargs: Mapping[str, Any] | str | None, *, legacy: bool | None = None
     ) -> "Tokenizer":
-        """One whose chat template always gets these options. Its files keep them."""
-        if kwargs:
-            raise ConfigError("The chat template takes no options.")
-        return self
+        """One whose chat template always gets these options. Its files keep them.
+
+        A `legacy` one gives the tokens of version 0.1.0, so that a run of that version continues.
+        """
+        given = read_template_kwargs(kwargs)
+        if not (given or legacy):
+            return self
+        return self._variant(json.dumps(given, sort_keys=True), bool(legacy))
 
     @property
     def end_token(self) -> int:
@@ -87,12 +102,27 @@ class Tokenizer:
     @property
     def checksum(self) -> str:
         """Of what decides a prompt's tokens besides `tokenizer.json`."""
-        return f"{zlib.crc32(json.dumps([self._template, self._special]).encode()):08x}"
+        parts = [self._template, self._special, *self.template_kwargs.items()]
+        return f"{zlib.crc32(json.dumps(parts).encode()):08x}"
 
     @property
     def has_chat_template(self) -> bool:
         """Whether `encode_chat` works."""
         return self._template is not None
+
+    @functools.cached_property
+    def end_pattern(self) -> re.Pattern[str]:
+        """Finds the end tokens in a text."""
+        texts = self._added_texts(self.end_tokens)
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+    def template(self, kwargs: Mapping[str, Any] | None = None) -> ChatTemplate:
+        """The chat template, with its own options and these."""
+        if self._template is None:
+            raise ConfigError("This checkpoint has no chat template. Give it plain text.")
+        kwargs = self.template_kwargs | (read_template_kwargs(kwargs) if kwargs else {})
+        source = "tools" in kwargs and _named_template(self._config, "tool_use")
+        return ChatTemplate(source=source or self._template, variables=self._special).given(kwargs)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """All the tokens of a text, after the start token if the tokenizer adds one."""
@@ -102,22 +132,66 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ConfigError(f"Character {error.start} of the text is not Unicode.") from error
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        own = add_special_tokens and self.is_legacy
+        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=own)[0].ids
+        start = self._start_tokens if add_special_tokens and not own else []
+        return tokens if tokens[: len(start)] == start else start + tokens
 
-    def encode_chat(
-        self, messages: Conversation, *, add_generation_prompt: bool = True, **variables: Any
-    ) -> list[int]:
-        """The tokens of messages with a `role` and a `content`. `variables` go to the template."""
-        if self._template is None:
-            raise ConfigError("This checkpoint has no chat template. Give it plain text.")
-        variables = self._special | {"add_generation_prompt": add_generation_prompt} | variables
-        text = chat_template.render(self._template, messages, variables)
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The tokens of a text that continues another, whose own tokens stay as they are."""
+        # No token spans an end token, so what precedes the last one cannot matter.
+        before = before[max((x.start() for x in self.end_pattern.finditer(before)), default=0) :]
+        head = self._recent_tokens(before)
+        tokens = self.encode(before + text, add_special_tokens=False)
+        if tokens[: len(head)] == head:
+            return tokens[len(head) :]
         return self.encode(text, add_special_tokens=False)
 
-    def decode(self, tokens: Iterable[Any], *, skip_special_tokens: bool = True) -> str:
-        """The text of some tokens."""
-        ids = [int(token) for token in tokens]
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+    def encode_chat(
+        self, messages: Conversation, *, add_generation_prompt: bool | None = None, **variables: Any
+    ) -> list[int]:
+        """The tokens of messages. `variables`, such as `tools`, go to the template.
+
+        By default they are a prompt: a last message of the assistant's is left open, and any other
+        is followed by the generation prompt. `add_generation_prompt` closes every message.
+        """
+        template = self.template(variables)
+        if self.is_legacy:
+            text = template.render(messages, add_generation_prompt is not False)
+        elif add_generation_prompt is None:
+            text = template.prompt(self.bare_messages(messages))
+        else:
+            text = template.whole(self.bare_messages(messages), add_generation_prompt)
+        return self.encode(text, add_special_tokens=False)
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text ends as the chat template ends a prompt."""
+        has_turns = self.turn_end is not None and self.end_pattern.search(text)
+        return bool(has_turns and self._cue and text.rstrip().endswith(self._cue))
+
+    def bare(self, text: str) -> str:
+        """Without a start token at its start and end tokens at its end, which are added anyway."""
+        if start := self._special.get("bos_token"):
+            text = text.removeprefix(start)
+        for found in reversed([*self.end_pattern.finditer(text)]):
+            if not text[found.end() :].strip():
+                text = text[: found.start()]
+        return text
+
+    def bare_messages(self, messages: Conversation) -> list[dict[str, Any]]:
+        """As a template takes them, each with its `bare` content."""
+        return [x | {"content": self.bare(x["content"])} for x in read_messages(messages)]
+
+    def decode(self, tokens: Iterable[Any], *, skip_special_tokens: bool | None = None) -> str:
+        """The text of some tokens.
+
+        By default it leaves out the start, end and padding tokens, and keeps tags such as
+        `<think>`. `skip_special_tokens` leaves out all that the tokenizer calls special, or none.
+        """
+        ids, skips = [int(token) for token in tokens], skip_special_tokens
+        if skips is None and not self.is_legacy:
+            ids, skips = [token for token in ids if token not in self._silent_tokens], False
+        return str(self._backend.decode(ids, skip_special_tokens=skips is not False))
 
     def token_ids(self) -> dict[str, Any]:
         """Its entries in a model's `config.json`."""
@@ -127,10 +201,59 @@ class Tokenizer:
     def _id(self, name: str) -> Any:
         return self._backend.token_to_id(self._special[name]) if name in self._special else None
 
+    def _added_texts(self, tokens: Iterable[Any]) -> list[str]:
+        """Of those that are no ordinary piece of a word."""
+        added = self._backend.get_added_tokens_decoder()
+        return [added[token].content for token in tokens if token in added]
 
-def load_tokenizer(name: files.PathLike, *, revision: str | None = None) -> Tokenizer:
-    """The tokenizer in a folder, or of this name on the hub."""
-    return read_tokenizer(Source(name, revision))
+    def _find_turn_end(self, ends: list[Any]) -> int | None:
+        """A base model's files often name only the end of a document."""
+        if self._template is None:
+            return None
+        added = self._backend.get_added_tokens_decoder().items()
+        texts = {x.content: token for token, x in added if x.special or token in ends}
+        template = ChatTemplate(source=self._template, variables=self._special)
+        return texts.get(closing_token(template, list(texts)))
+
+    @functools.cached_property
+    def _cue(self) -> str:
+        text = self.template().render([{"role": "user", "content": MARK}], True)
+        return text.rpartition(MARK)[2].strip()
+
+    @functools.cached_property
+    def _start_tokens(self) -> list[int]:
+        """What precedes a plain text. Nothing follows one, since a completion must."""
+        start, is_wanted = self._id("bos_token"), self._config.get("add_bos_token")
+        if start is not None and isinstance(is_wanted, bool):
+            return [start] * is_wanted
+        probe = self._backend.encode("a")
+        return list(probe.ids[: [*probe.special_tokens_mask, 0].index(0)])
+
+    @functools.cached_property
+    def _silent_tokens(self) -> frozenset[int]:
+        named = {*map(self._id, _SPECIAL_TOKENS), *self.end_tokens}
+        added = self._backend.get_added_tokens_decoder()
+        return frozenset(token for token, x in added.items() if x.special and token in named)
+
+    @derived
+    def _recent_tokens(self, text: str) -> list[int]:
+        return self.encode(text, add_special_tokens=False)
+
+    @derived
+    def _variant(self, kwargs: str, legacy: bool) -> "Tokenizer":
+        texts, given = self._texts, json.loads(kwargs)
+        if given:
+            self.template(given)
+            config = self._config | {_KWARGS: self.template_kwargs | given}
+            texts = texts | {"tokenizer_config.json": json.dumps(config, indent=2)}
+        return Tokenizer(self._origin, texts, legacy=legacy)
+
+
+def load_tokenizer(
+    name: files.PathLike, *, revision: str | None = None, base: files.PathLike | None = None
+) -> Tokenizer:
+    """The tokenizer in a folder, or of this name on the hub. `base` is as in `load_model`."""
+    return read_tokenizer(Source(name, revision, base=base))
 
 
 def read_tokenizer(source: Source) -> Tokenizer:
@@ -145,7 +268,7 @@ def tokenizer_files(source: Source) -> list[str]:
     for name in ("tokenizer_config.json", "generation_config.json"):
         source.find(name, surely=True)
     config = source.read_json("tokenizer_config.json")
-    source.find("chat_template.jinja", surely=not _default_template(config))
+    source.find("chat_template.jinja", surely=not _named_template(config))
     source.find("special_tokens_map.json", surely=not config.get("eos_token"))
     return [name for name in _FILES if source.find(name)]
 
@@ -186,9 +309,9 @@ def _token_text(token: Any) -> str:
     return str(token.get("content") if isinstance(token, dict) else token)
 
 
-def _default_template(config: dict[str, Any]) -> str | None:
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        named = (x for x in template if isinstance(x, dict) and x.get("name") == "default")
-        template = next(named, {}).get("template")
+def _named_template(config: dict[str, Any], name: str = "default") -> str | None:
+    given = config.get("chat_template")
+    listed = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = (x for x in listed if isinstance(x, dict) and x.get("name") == name)
+    template = next(named, {}).get("template")
     return template if isinstance(template, str) else None

@@ -2,9 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxrl.llm.models.chat_template import words_and_calls
+from jaxrl.llm.models.messages import Conversation
+from jaxrl.llm.tasks.conversations import as_messages, is_learned
 from jaxrl.llm.tasks.environment import TextEnvironment
 from jaxrl.llm.tasks.examples import Example
 
@@ -18,22 +21,45 @@ def is_among(
     """Whether each example repeats one of the others.
 
     Two system messages that differ may each hold the question, so they tell prompts apart. Merely
-    having one does not. Case counts, since some tasks are about it.
+    having one does not. Case counts, since some tasks are about it. A conversation repeats
+    another if one of its turns answers the other's prompt, and not if they merely start alike.
     """
-    systems: dict[Any, set[str]] = {}
+    whole: dict[Any, set[str]] = {}
+    every: dict[Any, set[str]] = {}
     for other in others:
-        question, system = _essence(other, environment)
-        systems.setdefault(question, set()).add(system)
+        own = essence(other, environment)
+        whole.setdefault(own[0], set()).add(own[1])
+        for question, system in (own, *_of_turns(other, environment)):
+            every.setdefault(question, set()).add(system)
+
+    def is_in(systems: dict[Any, set[str]], question: Any, system: str) -> bool:
+        return question in systems and not (system and systems[question].isdisjoint({system, ""}))
+
     return [
-        question in systems and not (system and systems[question].isdisjoint({system, ""}))
-        for question, system in (_essence(example, environment) for example in examples)
+        is_in(every, *essence(example, environment))
+        or any(is_in(whole, *x) for x in _of_turns(example, environment))
+        for example in examples
     ]
 
 
-def _essence(example: Example, environment: TextEnvironment | None) -> tuple[Any, str]:
-    prompt: Any = example.prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    turns = [(message["role"], _plain(message["content"])) for message in messages]
+def essence(example: Example, environment: TextEnvironment | None) -> tuple[Any, str]:
+    """What it asks, as a hashable value, and its system message."""
+    return _essence(as_messages(example.prompt), example, environment)
+
+
+def _of_turns(example: Example, environment: TextEnvironment | None) -> Iterator[tuple[Any, str]]:
+    """The same for what precedes each turn that is learned."""
+    for turns in filter(None, (example.turns, *(example.pair_turns or ()))):
+        context = as_messages(example.prompt) if turns.context is None else turns.context
+        for index, message in enumerate(turns.messages):
+            if is_learned(message):
+                yield _essence([*context, *turns.messages[:index]], example, environment)
+
+
+def _essence(
+    messages: Conversation, example: Example, environment: TextEnvironment | None
+) -> tuple[Any, str]:
+    turns = [(message["role"], _plain(words_and_calls(message))) for message in messages]
     system = " ".join(text for role, text in turns if role == "system")
     dialogue = tuple(turn for turn in turns if turn[0] != "system")
     if not dialogue:

@@ -5,7 +5,7 @@ import functools
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.core import ConfigError, Mean
 from jaxrl.llm.cache import derived
-from jaxrl.llm.generation.text import encode_prompt, pad_left, texts_of
+from jaxrl.llm.generation.text import is_chat, pad_left, texts_of
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.models.decoder import is_concrete
 from jaxrl.llm.models.tokenizer import Tokenizer
@@ -21,8 +21,7 @@ from jaxrl.llm.tasks.examples import Example, difficulties
 from jaxrl.llm.tasks.task import RewardFunction, TextTask
 from jaxrl.llm.training.eager import floats, on_host
 from jaxrl.llm.training.rows import Prompts, Rows, trimmed_length
-
-Targets = Literal["completion", "pair"] | None
+from jaxrl.llm.training.targets import Targets as Targets, encode, encode_completion
 
 MAX_TOKENS = 2**28
 SHOWN = 4
@@ -69,10 +68,16 @@ class TokenizedDataset:
         is_exact = tokenizer.reads_bytes and task.has_one_answer
         self.is_exact = self.can_score and (is_exact if task.exact is None else task.exact)
 
-        prompts = [self._encode_prompt(example) for example in examples]
-        given = [_targets(example, targets, self.is_terse) for example in examples]
-        completions = [[*map(self._encode_completion, texts)] for texts in given]
-        answers = [self._encode_completion(x.answer or "") for x in examples if self.is_exact]
+        encoded = [encode(tokenizer, x, self.chat, targets, self.is_terse) for x in examples]
+        prompts, completions = [x.prompt for x in encoded], [x.targets for x in encoded]
+        several = (x for x, y in zip(examples, encoded, strict=True) if not y.is_single_turn)
+        self._first_of_several_turns = next(several, None)
+        if has_gap:
+            self.require_one_completion("a diffusion model")
+        _warn_of_lost_reasoning(
+            [x for x, y in zip(examples, encoded, strict=True) if y.loses_reasoning]
+        )
+        answers = [self._encode_answer(x) for x in examples if self.is_exact]
         if has_gap:  # A text that fills its gap needs no end token.
             answers = [x[:-1] if len(x) - 1 == encoding.max_new_tokens else x for x in answers]
         self.longest_answer = max(map(len, answers), default=0)
@@ -80,7 +85,10 @@ class TokenizedDataset:
         self.max_new_tokens = encoding.max_new_tokens or self.longest_answer or usual
         room = max(self.max_new_tokens, encoding.reserved) if self.can_score or not targets else 0
         lengths = [
-            len(x) + max([room, *map(len, y)]) for x, y in zip(prompts, completions, strict=True)
+            max(
+                [len(x.prompt) + room if room else 0, *(len(x.context) + len(y) for y in x.targets)]
+            )
+            for x in encoded
         ]
         suffixes = [self._encode_text(x.text("suffix")) for x in examples] if has_gap else []
         if has_gap:
@@ -96,20 +104,28 @@ class TokenizedDataset:
         self.train_size = sum(index < len(task.train) for index in kept)
         self.held_out_size = len(kept) - self.train_size
         self._held_out = [index - len(task.train) for index in kept[self.train_size :]]
-        if not (self.train_size and self.held_out_size):
+        if not (self.held_out_size and (self.train_size or not task.train)):
             raise ConfigError(f"Too few examples fit in {max_length:,} tokens to train and score.")
         self.prompt_lengths = [len(prompts[index]) for index in kept]
-        self.prompt_length = max(self.prompt_lengths)
+        # The contexts follow the prompts in one table, unless they are the prompts.
+        contexts = [encoded[index].context for index in kept if self._first_of_several_turns]
+        self._first_context = len(contexts)
+        self.prompt_length = max([*self.prompt_lengths, *map(len, contexts)])
+        self.target_lengths = np.array(
+            [[len(encoded[x].context) + len(y) for y in completions[x]] for x in kept], np.int32
+        )
+        """[examples, targets]: the tokens of each target with all that it follows."""
         self.target_length = max((len(x) for index in kept for x in completions[index]), default=0)
         self.suffix_length = max((len(suffixes[index]) for index in kept if suffixes), default=0)
         around_a_completion = self.prompt_length + self.suffix_length
         self.size = len(kept) * (around_a_completion + self.target_length * len(completions[0]))
+        self.size += len(contexts) * self.prompt_length
         if self.size > MAX_TOKENS:
             raise ConfigError(
                 f"Padded to the longest, the examples have {self.size:,} tokens, and the limit is "
                 f"{MAX_TOKENS:,}. Use fewer, or set max_length and skip_long."
             )
-        self._prompts = pad_left([prompts[index] for index in kept])
+        self._prompts = pad_left([prompts[index] for index in kept] + contexts)
         self._answers = pad_right([answers[index] for index in kept if answers])
         self._suffixes = pad_right([suffixes[index] for index in kept if suffixes])
         flat = pad_right([completion for index in kept for completion in completions[index]])
@@ -166,18 +182,29 @@ class TokenizedDataset:
         return found | {name: jnp.float32(x) for name, x in counts.items() if x}
 
     def prompts(self, ids: Any) -> Prompts:
-        """Those of some examples."""
-        tokens, mask = (look_up(table, ids) for table in self._prompts)
-        width = trimmed_length(mask) if is_concrete(ids) else self.prompt_length
-        return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
+        """Those of some examples, which completions are sampled from."""
+        return self._from_table(ids, ids)
 
     def targets(self, ids: Any) -> Rows:
-        """What some examples teach: one completion each, or the chosen and then the rejected."""
-        return Rows.given(self.prompts(ids), self.target_tokens(ids))
+        """What some examples teach: one completion each, or the chosen and then the rejected.
+
+        A conversation is one row, whose prompt precedes its first turn and whose mask has gaps.
+        """
+        places = (np.asarray(ids) if is_concrete(ids) else ids) + self._first_context
+        return Rows.given(self._from_table(ids, places), self.target_tokens(ids))
 
     def target_tokens(self, ids: Any) -> Any:
-        """The same as tokens, padded with -1."""
+        """The same as `Rows.given` takes them. See `require_one_completion`."""
         return look_up(self._targets, ids).reshape(-1, self.target_length)
+
+    def require_one_completion(self, method: str) -> None:
+        """On behalf of a method that takes `target_tokens` as whole completions of `prompts`."""
+        if example := self._first_of_several_turns:
+            raise ConfigError(
+                f"In {example.origin}: {method} learns one completion of a prompt, and this has "
+                "several turns of the assistant's, or one that the chat template sets after "
+                "another prompt. Give each turn a row, with the messages before it as the prompt."
+            )
 
     def masked(self, prompts: Prompts) -> MaskedSequence:
         """Each prompt, a gap for the completion, and the example's suffix."""
@@ -230,14 +257,16 @@ class TokenizedDataset:
         """The wording that this tokenizer gets."""
         return (self.tokenizer.reads_bytes and example.terse_prompt) or example.prompt
 
-    def _encode_prompt(self, example: Example) -> list[int]:
-        try:
-            return encode_prompt(self.tokenizer, self.prompt_of(example), self.chat)
-        except ConfigError as error:
-            raise ConfigError(f"In {example.origin}: {error}") from error
+    def _from_table(self, ids: Any, places: Any) -> Prompts:
+        tokens, mask = (look_up(table, places) for table in self._prompts)
+        width = trimmed_length(mask) if is_concrete(ids) else self.prompt_length
+        return Prompts(ids=ids, tokens=tokens[:, -width:], mask=mask[:, -width:])
 
-    def _encode_completion(self, text: str) -> list[int]:
-        return [*self._encode_text(text), self.tokenizer.end_token]
+    def _encode_answer(self, example: Example) -> list[int]:
+        tokenizer, end = self.tokenizer, self.tokenizer.turn_end
+        if end is not None and not is_chat(tokenizer, example, self.chat, self.prompt_of(example)):
+            end = None
+        return encode_completion(tokenizer, example.answer or "", end)
 
     def _encode_text(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []
@@ -263,18 +292,14 @@ def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()
     return sorted([*first, *others][task._passed_over :][:count])
 
 
-def _targets(example: Example, targets: Targets, is_terse: bool) -> tuple[str, ...]:
-    if targets == "completion":
-        if example.completion is None:
-            raise ConfigError(f"In {example.origin}: there is no completion or answer to learn.")
-        return ((is_terse and example.terse_completion) or example.completion,)
-    if targets == "pair":
-        if example.pair is None:
-            raise ConfigError(
-                f"In {example.origin}: a chosen and a rejected completion are needed."
-            )
-        return example.pair
-    return ()
+def _warn_of_lost_reasoning(examples: list[Example]) -> None:
+    if examples:
+        _logger.warning(
+            "The chat template drops the reasoning of earlier turns in %d examples, such as %s, so "
+            "those turns are learned without it. To learn it, give each turn a row of its own.",
+            len(examples),
+            examples[0].origin,
+        )
 
 
 def _short_enough(

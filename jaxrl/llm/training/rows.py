@@ -44,7 +44,10 @@ class Rows(Record):
     prompts: Prompts
     tokens: jax.Array
     mask: jax.Array
-    """True up to and including the first end token. It governs every term and denominator."""
+    """The tokens that are learned. It governs every term and denominator.
+
+    It is true up to and including the first end token, or on each of the assistant's turns.
+    """
     log_probs: jax.Array
     """Under the policy that drew the tokens."""
     entropies: jax.Array
@@ -81,9 +84,13 @@ class Rows(Record):
 
     @classmethod
     def given(cls, prompts: Prompts, tokens: Any) -> Self:
-        """Of completions that no model drew now, padded with -1."""
+        """Of completions that no model drew now, padded with -1.
+
+        A token t that is read and not learned, such as a user's between two turns, is -2 - t.
+        """
         mask, zeros = tokens >= 0, jnp.zeros(tokens.shape, jnp.float32)
-        completions = Completions(tokens=tokens * mask, mask=mask, log_probs=zeros, entropies=zeros)
+        tokens = tokens * mask + (-2 - tokens) * (tokens < -1)
+        completions = Completions(tokens=tokens, mask=mask, log_probs=zeros, entropies=zeros)
         return cls.create(prompts, completions)
 
     @property
