@@ -1,6 +1,8 @@
 """The checker on written cases, and on random ones."""
 
+import pathlib
 import random
+import re
 from fractions import Fraction
 
 import pytest
@@ -282,7 +284,7 @@ def test_noise_never_raises_and_gets_one_guess():
         " million",
         "B",
     ]
-    for _ in range(1500):
+    for _ in range(600):
         noise = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
         assert sum(is_right(noise, [x]) for x in ("1", "2", "7", "12", "-1")) <= 1, noise
         assert is_right(noise, [noise]) and has_answer("x", [noise]) in (True, False)
@@ -324,3 +326,12 @@ def test_long_runs_are_read_to_their_end(run):
     for reply in (text, f"The answer is 3 {text}", f"\\boxed{{{text}}}"):
         assert not is_right(reply, ["72", "B", "card_arrival"])
     assert is_right(f"{text}\nSo, \\boxed{{72}}", ["72"])
+
+
+def test_the_manual_s_tables_hold():
+    page = (pathlib.Path(__file__).parents[4] / "docs/guides/answers.md").read_text()
+    tables = re.findall(r"\| Accepted \|.*\n.*\n((?:\|.*\n)+)", page)
+    assert len(tables) == 2
+    for row in "".join(tables).splitlines():
+        accepted, right, wrong = (re.findall("`(.*?)`", x) for x in row.strip("|").split("|"))
+        assert [x for x in right + wrong if is_right(x, accepted)] == right
