@@ -22,12 +22,17 @@ from jaxrl.core.config import Config, Planned, plain
 from jaxrl.envs.registry import default_options
 from jaxrl.experiments import cli
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
+from jaxrl.llm.training.config import TrainerConfig
 
 Row = tuple[str, ...]
 _OPTION_COLUMNS = ("Option", "Default", "Allowed", "Meaning")
 _BOUNDS = {"minimum": "≥", "above": ">", "maximum": "≤"}
 # A help string may end with what an unset value means: "Adapters of this rank. [all weights]".
 _WHEN_UNSET = re.compile(r" \[([^\]]+)\]$")
+_FOR_A_CHECKPOINT = (
+    " The defaults below are a tiny model's. A checkpoint has its own `architecture`, and a"
+    " pretrained one has [other defaults](../guides/post_training.md#defaults)."
+)
 
 
 def algorithms() -> str:
@@ -42,6 +47,8 @@ def algorithms() -> str:
             rows = _differing(rows, shared)
             intro += f" It has the options of [`{base}`](#{base})"
             intro += ", with these changes and additions." if rows else "."
+        if isinstance(algorithm, TrainerConfig):
+            intro += _FOR_A_CHECKPOINT
         sections.append(_section(name, intro, _table(_OPTION_COLUMNS, rows)))
     return "\n".join(sections)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
+import functools
 from typing import Any
 
 from absl import flags
@@ -40,29 +40,28 @@ def from_flags(values: flags.FlagValues) -> Experiment:
     if values.reward is not None and values.data is None:
         raise ConfigError("--reward scores replies to your own prompts, so it needs --data.")
     task = tasks.find_task(values.env)
-    base = _starting_point(task, values)
+    base = starting_point(values.algo, task, values)
     changes = Changes.of(values, values.set or [], base.algorithm, task, base.pixels)
     algorithm, first = with_settings(base.algorithm, changes.options, changes.sweep)
     seeds = seeds_of(values)
     steps, iterations = number(values, "steps"), number(values, "iterations")
-    if steps is None and iterations is None:
-        if not base.steps:
-            raise ConfigError(f"{values.algo} has no preset, so give --steps or --iterations.")
-        steps, iterations = (None, base.iterations) if base.iterations else (base.steps, None)
-    eval_every = number(values, "eval_every")
-    if eval_every is None and base.evaluations:
-        eval_every = math.ceil((steps or iterations or 0) / base.evaluations)
+    if steps is None and iterations is None and not base.steps:
+        raise ConfigError(f"{values.algo} has no preset, so give --steps or --iterations.")
     options: dict[str, Any] = {"pixels": base.pixels, **changes.task_options, **task_flags(values)}
     if first.differentiates_problem and resolve_engine("auto") == "warp":
         options.setdefault("physics", "mjx")
+    problem = envs.make(task, **options)
+    if steps is None and iterations is None:
+        steps = base.steps_for(first, problem) if base.steps_for else base.steps
+        steps, iterations = (None, base.iterations) if base.iterations else (steps, None)
     return Experiment(
         algorithm=algorithm,
-        problem=envs.make(task, **options),
+        problem=problem,
         seeds=seeds,
         sweep=changes.sweep,
         steps=steps,
         iterations=iterations,
-        eval_every=eval_every,
+        eval_every=number(values, "eval_every"),
         runs_at_once=number(values, "runs_at_once"),
         init_from=init_from.chosen(values),
         keep_best=values.keep_best,
@@ -110,11 +109,16 @@ def task_flags(values: flags.FlagValues) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _starting_point(task: Any, values: flags.FlagValues) -> Preset:
-    if not user_code.is_address(algo := values.algo):
+def starting_point(algo: str, task: Any, values: flags.FlagValues) -> Preset:
+    """What `--set` changes, given `--model` and `--preset`."""
+    if not user_code.is_address(algo):
         given = dict(assignment.partition("=")[::2] for assignment in values.set or [])
         revision = parsing.parse_value("revision", given.get("revision", "none"), str | None)
-        return preset(algo, task, hardware=values.preset, model=values.model, revision=revision)
+        find = functools.partial(preset, algo, task, hardware=values.preset, revision=revision)
+        base = find(model=values.model)
+        if "model" in given and "model" in vars(base.algorithm):  # Else it is the task's option.
+            return find(model=parsing.parse_value("model", given["model"], str | None))
+        return base
     algorithm = tasks.load_algorithm(algo)
     changes = {} if values.model is None else {"model": values.model}
     return Preset(algorithm=override(algorithm, changes), steps=0)

@@ -13,6 +13,7 @@ import jaxrl
 from jaxrl.core import Algorithm, ConfigError, describe, user_code
 from jaxrl.core.behaviour.comparison import SECTION
 from jaxrl.core.config import find_option, planned
+from jaxrl.core.defaults import unset_options, with_unset
 from jaxrl.core.differences import differences
 from jaxrl.core.problem import TASK_PREFIX, as_stored, task_options, with_options
 from jaxrl.core.record import find_type, type_name
@@ -81,9 +82,12 @@ def from_config(
             raise ConfigError(f"This run sweeps {name}, so give a further value with --sweep.")
     first = with_options(problem, x) if (x := task_options(entries[0])) else problem
     algorithm = _with_plans(algorithm, own, first, config, fixed)
+    algorithm = with_unset(algorithm, config.get("unset", ()))
     settings = changes.options | ({} if values.model is None else {"model": values.model})
     if own and looks_whole(values):
-        _refuse_differences(own, algorithm, {*settings, *rebuilder.used})
+        followers = {*unset_options(own)} & {*unset_options(algorithm)}  # Of --model, for one.
+        given = {*settings, *rebuilder.used, *followers, *algorithm.unused_options()}
+        _refuse_differences(own, algorithm, given)
     if steps is None and iterations is None:
         steps, iterations = config["steps"], config["iterations"]
     has_same_unit = (steps is None) == (config["steps"] is None)

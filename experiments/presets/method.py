@@ -25,8 +25,8 @@ class Preset:
     """The same budget, for a game: there the steps change with the game's options."""
     pixels: envs.Pixels | None = None
     """For an algorithm that learns from frames, what to pass to `envs.make`."""
-    evaluations: int | None = None
-    """How many to make, where the usual twenty would take too long."""
+    steps_for: Callable[[Any, Any], int] | None = None
+    """The budget for an algorithm's final options and a problem, if it depends on those."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

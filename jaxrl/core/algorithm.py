@@ -98,6 +98,11 @@ class Algorithm(Config, abc.ABC):
         return getattr(problem, "episode_length", 0) / steps if steps else 0
 
     @property
+    def logging_points(self) -> int:
+        """How often a run logs after its start, without `eval_every`."""
+        return 20
+
+    @property
     def warmup_iterations(self) -> int:
         """The iterations that only collect. Updates start at the end of the last of them."""
         return 0

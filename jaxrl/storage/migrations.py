@@ -66,6 +66,8 @@ def completed(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
     inner = {name: completed(item) for name, item in stored.items()}
+    if inner.get("model") and inner.keys() >= {"architecture", "lora_rank"}:
+        inner["architecture"] = None  # Beside a checkpoint, it was that of the tiny default.
     return _with_options(inner, _config_class(stored.get("type")))
 
 

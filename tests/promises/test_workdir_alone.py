@@ -50,7 +50,8 @@ def test_the_directory_alone_plans_what_its_whole_command_does(name, expected, c
             alone += asked
         found = planned(alone)
     assert found, capsys.readouterr().err
-    for one in (found, config):  # An older run records neither of these.
+    for one in (found, config):  # An older run records none of these.
+        one.pop("unset", None)
         del one["runs_at_once"]
         (one["schedule"] or {}).pop("plans", None)
         one["algorithm"] = {k: x for k, x in one["algorithm"].items() if k not in one["sweep"]}

@@ -5,4 +5,4 @@ from jaxrl.experiments.presets.language import trainer
 
 _TINY = {"batch_size": 32, "learning_rate": 1e-4}
 
-dpo = trainer(llm.DPO, tiny_steps=16_000, large_steps=2_048, tiny=lambda target: _TINY)
+dpo = trainer(llm.DPO, tiny_steps=16_000, tiny=lambda target: _TINY)

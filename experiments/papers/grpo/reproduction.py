@@ -36,6 +36,7 @@ def conditions(scale: str) -> list[Condition]:
             decay_steps=1_536,
             batch_size=4,
             max_new_tokens=12,
+            eval_examples=500,
             eval_max_new_tokens=32,
         )
         task, options = "Sorting", {"levels": (2,), "max_number": 99}
@@ -43,12 +44,14 @@ def conditions(scale: str) -> list[Condition]:
     else:
         grpo = llm.GRPO(
             model="Qwen/Qwen2.5-1.5B-Instruct",
+            lora_rank=None,
             dtype="bfloat16",
             remat=True,
             learning_rate=1e-6,
             batch_size=16,
             group_size=64,
             max_new_tokens=1024,
+            eval_examples=500,
             loss=llm.ClippedLoss(kl_weight=0.04),
         )
         task, options = "Countdown", {"levels": (3, 4), "train_size": 100_000}

@@ -3,4 +3,4 @@
 from jaxrl import llm
 from jaxrl.experiments.presets.language import FROM_SCRATCH, trainer
 
-sft = trainer(llm.SFT, tiny_steps=128_000, large_steps=2_048, tiny=lambda target: FROM_SCRATCH)
+sft = trainer(llm.SFT, tiny_steps=128_000, tiny=lambda target: FROM_SCRATCH)

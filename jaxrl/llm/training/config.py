@@ -3,18 +3,26 @@
 import abc
 import contextlib
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Algorithm, ConfigError, option
+from jaxrl.core import Algorithm, ConfigError, describe, option
+from jaxrl.core.defaults import Adaptive
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Precision
-from jaxrl.llm.models.pretrained import current_checksum, describe_source, following
+from jaxrl.llm.models.pretrained import (
+    current_checksum,
+    describe_source,
+    following,
+    open_pretrained,
+)
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
+from jaxrl.llm.training import defaults
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.updates import LossFunction
 from jaxrl.nn.optimizer import Optimizer
@@ -23,16 +31,24 @@ from jaxrl.nn.optimizer_options import ScheduleOptions
 _TINY = Architecture(vocab_size=BYTE_VOCABULARY)
 
 
-class TrainerConfig(Algorithm, ScheduleOptions):
+class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     """The options of a `LanguageTrainer`, and what it declares about its updates."""
 
     optimizer_settings: ClassVar[dict[str, Any]] = {"per_leaf": True}
+    adaptive_options: ClassVar[tuple[str, ...]] = (
+        *("lora_rank", "learning_rate", "batch_size", "eval_examples", "round_prompts"),
+        *("ramp_steps", "decay_steps", "final_rate_fraction"),
+    )
+    derived_options: ClassVar[tuple[str, ...]] = ("legacy_tokens",)
+    deciding_options: ClassVar[tuple[str, ...]] = ("model", "revision")
 
     model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
     revision: str | None = option(None, "Its branch, tag or commit on the hub.")
     model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
     architecture: Architecture = _TINY
-    lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
+    lora_rank: int | None = option(
+        None, "Train adapters of this rank. None trains all weights.", minimum=1
+    )
     lora_alpha: float | None = option(
         None, "Adapters are scaled by alpha / rank. [the rank]", above=0
     )
@@ -40,6 +56,12 @@ class TrainerConfig(Algorithm, ScheduleOptions):
     remat: bool = option(False, "Whether to recompute each block, to store less.")
     mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
     chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
+    chat_template_kwargs: str | None = option(
+        None, 'The chat template\'s options as JSON, such as {"enable_thinking": false}.'
+    )
+    legacy_tokens: bool | None = option(
+        None, "Tokenize as version 0.1.0 did. [only to continue a run that did]", earlier=True
+    )
     max_length: int | None = option(
         None, "The most tokens of a prompt and completion. [the model's]", minimum=2
     )
@@ -69,6 +91,17 @@ class TrainerConfig(Algorithm, ScheduleOptions):
     @classmethod
     def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
         return field.name == "architecture" or super()._is_static(field)
+
+    def __post_init__(self) -> None:
+        if isinstance(kwargs := self.chat_template_kwargs, Mapping):  # Options must be hashable.
+            object.__setattr__(self, "chat_template_kwargs", json.dumps(kwargs, sort_keys=True))
+        super().__post_init__()
+
+    def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
+        return defaults.fine_tuning(type(self)).options(self)
+
+    def unused_options(self) -> list[str]:
+        return super().unused_options() + ["architecture"] * (self.model is not None)
 
     def validate(self) -> None:
         if self.model is None:
@@ -109,13 +142,30 @@ class TrainerConfig(Algorithm, ScheduleOptions):
     def steps_per_iteration(self) -> int:
         return self.batch_size
 
+    @property
+    def checkpoint_architecture(self) -> Architecture | None:
+        """That of `model` as it is trained, read without its weights."""
+        if self.model is None:
+            return None
+        architecture = defaults.architecture_of(self.model, self.revision)
+        return architecture.replace(causal=False) if self.unmasking else architecture
+
+    @property
+    def logging_points(self) -> int:
+        is_slow = defaults.is_pretrained(self.model, self.revision)
+        return defaults.EVALUATIONS if is_slow else super().logging_points
+
     def pinned(self) -> Self:
         if self.model is None or self.model_checksum:
             return self
         return self.replace(model_checksum=current_checksum(self.model, self.revision))
 
     def sources(self) -> list[dict[str, Any]]:
-        return [describe_source("model", self.model, self.revision)] if self.model else []
+        if not self.model:
+            return []
+        source = describe_source("model", self.model, self.revision)
+        architecture = open_pretrained(self.model, self.revision, self.model_checksum).architecture
+        return [source | {"architecture": describe(architecture)}]
 
     def following(
         self, recorded: Sequence[Mapping[str, Any]]

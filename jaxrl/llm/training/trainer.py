@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import ConfigError
+from jaxrl.core.defaults import is_outdated
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.record import find_type
 from jaxrl.llm.cache import forget
@@ -99,6 +100,7 @@ class LanguageTrainer(TrainerConfig):
                 "train with denoising, agrpo and diffu_grpo."
             )
         context = self.context(problem)
+        context.dataset.held_out_sample(self.eval_examples)  # Refuses if keep_best leaves none.
         if context.eval_limit < context.dataset.longest_answer:
             raise ConfigError(
                 f"An answer takes up to {context.dataset.longest_answer} tokens with its end, so a "
@@ -112,6 +114,11 @@ class LanguageTrainer(TrainerConfig):
         return is_small and self.mesh is None and not self.needs_host(context.dataset)
 
     def init(self, key: jax.Array, problem: TextTask) -> LanguageState:
+        if is_outdated(self):
+            raise ConfigError(
+                "A checkpoint was written after this trainer was made, so the trainer has a tiny "
+                "model's defaults. Make it again."
+            )
         model_key, schedule_key = jax.random.split(key)
         params = BaseModel(self, problem).first_params(model_key)
         keeps_start = self.model is None and self.needs_reference

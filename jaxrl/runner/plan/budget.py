@@ -9,7 +9,6 @@ from jaxrl.core.config import plans_of
 
 _MAX_ITERATIONS = 2**31 - 1
 _MAX_STEPS = 2**62
-_DEFAULT_LOGGING_POINTS = 20
 _FEWEST_LOGGING_POINTS = 10
 # An accelerator takes about as long over a step of any width, so it is steps in sequence that cost.
 TRAINING_STEPS_FOR_EACH_OF_EVALUATION = 9
@@ -73,7 +72,7 @@ class Budget:
         if self.eval_every is not None:
             period = _iterations_for(self.eval_every, 1 if self.iterations else steps)
             return LogSchedule(iterations=total, period=period)
-        period = _iterations_for(total, _DEFAULT_LOGGING_POINTS)
+        period = _iterations_for(total, algorithm.logging_points)
         if hardware.platform() == "cpu" or not (cost := algorithm.evaluation_cost(problem)):
             return LogSchedule(iterations=total, period=period)
         affordable = max(int(total / (TRAINING_STEPS_FOR_EACH_OF_EVALUATION * cost)), 1)

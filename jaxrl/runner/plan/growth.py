@@ -121,7 +121,8 @@ class Growth:
             elif not name.startswith(TASK_PREFIX):
                 *slots, last = find_option(self._algorithm, name).name.split(".")
                 _within(options, slots)[last] = value
-        return options, task_options(overrides)
+        recorded = migrations.completed(options)  # A swept value may leave an option unused.
+        return {name: recorded[name] for name in options}, task_options(overrides)
 
     def _new_settings(self, spec: RunSpec) -> Any:
         is_unchanged = spec.problem.problem.describe() == self._problem.describe()

@@ -8,10 +8,11 @@ from typing import Any
 
 from jaxrl.core import Algorithm, ConfigError, warning_log
 from jaxrl.core.behaviour import comparison, edits, fingerprints
+from jaxrl.core.defaults import unset_options
 from jaxrl.core.differences import differences
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
-from jaxrl.runner.plan import overwriting, resuming, warm_start
+from jaxrl.runner.plan import defaults, overwriting, resuming, warm_start
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.description import describe_sweep
 from jaxrl.runner.plan.growth import Growth
@@ -122,8 +123,10 @@ def _checked_sweep(
     """The runs with their schedules fitted, how they continue the stored ones, and their config."""
     problem, budget = request.problem, request.budget
     algorithm = warm_start.prepared(request.algorithm, request.init_from)
+    algorithm, listed = defaults.spelled_out(algorithm, request.sweep)
+    unset = sorted(unset_options(algorithm))
     edited, algorithm = edits.count(), resuming.as_recorded(algorithm, stored)
-    sweep = Sweep.create(algorithm, problem, request.seeds, request.sweep)
+    sweep = Sweep.create(algorithm, problem, request.seeds, listed)
     for spec in sweep.variants():
         spec.algorithm.check(spec.problem.problem)
     growth = Growth(stored, sweep, algorithm, problem) if stored else None
@@ -131,6 +134,7 @@ def _checked_sweep(
     first = sweep.specs[0].problem.problem
     sweep = sweep.fitted(schedule := resuming.budget_of_schedules(algorithm, first, budget, stored))
     config = describe_sweep(algorithm, problem, sweep, budget, schedule)
+    config |= {"unset": unset} if unset else {}
     for spec in sweep.variants():
         iterations = budget.total_iterations(spec.algorithm.steps_on(spec.problem.problem))
         if warning := spec.algorithm.budget_warning(iterations):

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.core import Mean, Metrics, Record, option, trees
+from jaxrl.core.defaults import Adaptive
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import evaluation, updates
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.defaults import REWARD_MODEL
 from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.prompt_samplers import Epochs, deal
 from jaxrl.llm.training.rows import Rows, token_mean
@@ -24,14 +26,18 @@ class _Fitted(Record):
     accuracy: Mean
 
 
-class RewardModel(Reward):
+class RewardModel(Reward, Adaptive):
     """It is fitted to the examples' `chosen` and `rejected` completions before training starts."""
 
     method: ClassVar[str] = "reward_model"
+    adaptive_options: ClassVar[tuple[str, ...]] = ("learning_rate",)
 
     updates: int = option(300, "Updates that fit the reward model.", minimum=1)
     batch_size: int = option(32, "Pairs in each of those updates.", minimum=1)
     learning_rate: float = option(1e-3, "AdamW's step size, which falls linearly to 0.", minimum=0)
+
+    def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
+        return REWARD_MODEL.weights(algorithm)
 
     def check_within(self, grpo: GRPOConfig) -> None:
         grpo.require_single_turn("A reward model scores whole completions")

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import itertools
 import operator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Config, ConfigError, Record, option
+from jaxrl.core import ConfigError, Record, option
+from jaxrl.core.defaults import Adaptive
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, texts_of
 from jaxrl.llm.generation.unmasking import MaskedSequence
@@ -20,6 +21,7 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.components import Reward
 from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.decoding import complete
+from jaxrl.llm.training.defaults import GENERATOR
 from jaxrl.llm.training.eager import on_host
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.losses import ClippedLoss
@@ -90,18 +92,25 @@ def _question_lengths(dataset: TokenizedDataset) -> np.ndarray:
     return np.subtract(dataset.prompt_lengths, heads, dtype=np.int32)
 
 
-class ContextGenerator(Config):
+class ContextGenerator(Adaptive):
     """It reads a question, and writes a prefix, the separator and a suffix."""
+
+    adaptive_options: ClassVar[tuple[str, ...]] = ("lora_rank", "learning_rate")
 
     model: str | None = option(None, "A causal checkpoint's folder or hub name.")
     model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
-    lora_rank: int | None = option(None, "Train adapters of this rank. [all weights]", minimum=1)
+    lora_rank: int | None = option(
+        None, "Train adapters of this rank. None trains all weights.", minimum=1
+    )
     learning_rate: float = option(1e-4, "AdamW's step size. 0 freezes the generator.", minimum=0)
     kl_weight: float | None = option(0.02, "Weight of the KL to its starting model.", minimum=0)
     max_new_tokens: int = option(64, "The most tokens that it writes.", minimum=1)
     context_length: int = option(48, "The most of the denoiser's tokens in each half.", minimum=1)
     separator: str = option("|", "The text between prefix and suffix.")
     template: str | None = option(None, "Its prompt, with {prompt}. [an instruction]")
+
+    def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
+        return GENERATOR.weights(self)
 
     def validate(self) -> None:
         if not self.separator:

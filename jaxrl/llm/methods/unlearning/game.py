@@ -16,6 +16,7 @@ from jaxrl.llm.methods.unlearning.base import Forgetting
 from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.defaults import GENERATOR, fine_tuning
 from jaxrl.llm.training.denoising import denoising_rows, view
 from jaxrl.llm.training.grpo import GRPO
 from jaxrl.llm.training.policy import LanguagePolicy
@@ -230,11 +231,18 @@ class LeakAttack(_Game):
 
     learning_rate: float = option(1e-4, "The generator's step size.", minimum=0)
 
+    def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
+        own = super().suitable_defaults(algorithm)
+        own.pop("learning_rate", None)
+        rate = fine_tuning(type(self)).weights(self.generator).get("learning_rate")
+        return own | ({"learning_rate": rate} if rate else {})
+
     def validate(self) -> None:
         super().validate()
         if not self.num_contexts:
             raise ConfigError("An attack needs num_contexts of at least 2.")
-        if self.generator.learning_rate != ContextGenerator().learning_rate:
+        usual = ContextGenerator().learning_rate, GENERATOR.adapter_rate, GENERATOR.full_rate
+        if self.generator.learning_rate not in usual:
             raise ConfigError(
                 "An attack trains only the generator, so set learning_rate in place of "
                 "generator.learning_rate."
