@@ -48,6 +48,8 @@ from .mean_field import RSPG as RSPG, SPG as SPG
 from .nn.convolutions import ConvNet as ConvNet
 from .nn.networks import MLP as MLP, LayerNormMLP as LayerNormMLP, Network as Network
 from .reporting.exporting import export_policy as export_policy
+from .reporting.model_scores import ModelScores as ModelScores, load_scores as load_scores
+from .reporting.pairing import paired_differences as paired_differences
 from .reporting.reports import report as report
 from .reporting.video import play as play
 from .risk import CVaRDQN as CVaRDQN, CVaRQ as CVaRQ

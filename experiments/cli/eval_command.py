@@ -6,6 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -13,15 +14,15 @@ import jaxrl
 from jaxrl.core import ConfigError
 from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
-from jaxrl.experiments.cli import compilation_cache, saved_runs
+from jaxrl.experiments.cli import compilation_cache, eval_text, saved_runs
 from jaxrl.reporting import groups, tables
 from jaxrl.reporting.seeds import FAILED_EPISODES
 from jaxrl.reporting.settings import format_overrides
 from jaxrl.reporting.statistics import mean
 
-USAGE = "WORKDIR [--episodes=100] [flags]"
+USAGE = "WORKDIR [--episodes=100] [flags], or --model=NAME_OR_FOLDER --data=FILE [flags]"
 
-_SCORED = ("ok", "stopped")
+_SCORED = ("ok", "stopped", "no_signal")
 _TERMS = ("eval/reward/", "eval/mean/", "eval/total/")
 _logger = logging.getLogger("jaxrl")
 
@@ -30,16 +31,22 @@ def define_flags(values: flags.FlagValues) -> None:
     """Adds the command's flags."""
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
-    integer("episodes", 100, "Episodes for each run; of a game, noise paths, unless all are used.")
+    cases = "Episodes for each run; of a game, noise paths; of text, examples, by default all."
+    integer("episodes", 100, cases)
     integer("seed", 0, "Seeds the episodes, which are the same for every run.")
     boolean("deterministic", True, "Act without noise; --nodeterministic samples actions.")
     boolean("json", False, "Print one JSON line for each run, with every episode's return.")
+    boolean("progress", True, "Show the progress of a language model; --noprogress turns it off.")
     saved_runs.define_flags(values)
+    eval_text.define_flags(values)
     compilation_cache.define_flag(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Scores the final or best policy of each run that has ended. Changes nothing on disk."""
+    """Scores the final or best policy of each run that has ended. It changes no run."""
+    if values.model is not None:
+        eval_text.score_checkpoint(values, arguments)
+        return
     result = saved_runs.load_run(arguments, values, f"eval {USAGE}")
     if not any(run.status in _SCORED for run in result.runs):
         raise ConfigError(f"{result.workdir} has no finished run to score.")
@@ -47,27 +54,49 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     requests = [_request(result, run, values) for run in result.runs]
     planned = max(map(method.plan_eval, requests))
     episodes = values.episodes if values["episodes"].present else planned
-    problems = list(map(saved_runs.RunTasks(result, values).of, result.runs))
+    problems = _problems(result, values)
     # The range is that of the tasks that are played, which flags may have changed.
     own = {"env": problems[0].describe(), "score_range": common_range(problems)}
     played = dataclasses.replace(result, config=result.config | own, metrics=[])
-    runs, heading = [], ""
+    runs, heading, replies = [], "", []
     for run, problem, request in zip(result.runs, problems, requests, strict=True):
         scored = None
         if run.status in _SCORED:
             policy = saved_runs.policy_of(result, run.run, values)
             request = dataclasses.replace(request, episodes=episodes)
-            if result.is_best:
-                problem = family_of(problem).unseen(problem, request.options)
-            scored = method.score_saved(policy, problem, request)
+            if eval_text.is_for(result):
+                request = eval_text.completed(request, problem, result, run, values)
+            if values.data:  # A method's own measure would need more of a file than its answers.
+                scored = family_of(problem).score(policy, problem, request)
+            else:
+                unseen = family_of(problem).unseen
+                problem = unseen(problem, request.options) if result.is_best else problem
+                scored = method.score_saved(policy, problem, request)
+            if scored.replies:
+                replies.append(eval_text.named(scored.replies, result, run))
             heading = scored.heading.replace("final", "best") if result.is_best else scored.heading
         runs.append(_reviewed(played, run, scored, values))
+    saved = eval_text.save(replies, values)
+    if not values.json and replies:
+        print(*(f"\n{scores}" for scores in replies), sep="\n")
     found = groups.group_runs(dataclasses.replace(played, runs=runs))
     if not values.json and not any(group.having("unscored") for group in found):
         print(f"\n{heading}, with 95% intervals over seeds:")
         print(tables.scores_as_text(found))
     if not values.json and (terms := _table_of_terms(found)):
         print(f"\nReward terms and metrics, with 95% intervals over seeds:\n{terms}")
+    if saved and not values.json:
+        print(saved)
+
+
+def _problems(result: jaxrl.Result, values: flags.FlagValues) -> list[Any]:
+    """That of each run."""
+    given = [name for name in eval_text.FLAGS if values[name].present]
+    if given and not eval_text.is_for(result):
+        raise ConfigError(f"--{given[0]} is for language models, and {result.workdir} has none.")
+    if values.data:
+        return eval_text.file_tasks(result, values)
+    return list(map(saved_runs.RunTasks(result, values).of, result.runs))
 
 
 def _table_of_terms(found: Sequence[groups.Group]) -> str:
@@ -104,8 +133,10 @@ def _reviewed(
     if run.status == "unfinished":
         _logger.warning("%s: unfinished, so not scored", label)
         return run
-    if run.status == "stopped":
-        label += f", stopped at step {run.steps:,}"
+    if run.status in ("stopped", "no_signal"):
+        label += f", stopped at step {run.steps:,}" + " without a signal" * (
+            run.status != "stopped"
+        )
     if result.is_best and run.best_step is not None:
         label += f", best at step {run.best_step:,}"
     scores, details = (dict(scored.metrics), scored.by_episode) if scored else ({}, {})
@@ -114,6 +145,8 @@ def _reviewed(
         config, metric = result.config, result.config["score_metric"]
         scores[metric] = worst_of(stated_range(config, metric), config["minimizes_score"])
     if values.json:
+        if scored and scored.replies:
+            details = eval_text.details(scored.replies)
         line = {"run": run.run, "seed": run.seed, "overrides": run.overrides, "status": run.status}
         line |= {"best_step": run.best_step} if result.is_best else {}
         numbers = {name: x if math.isfinite(x) else None for name, x in scores.items()}

@@ -10,7 +10,7 @@ import jaxrl
 from jaxrl.core import ConfigError, user_code
 from jaxrl.experiments.cli.parsing import parse_value
 
-USAGE = "WORKDIR... [--out=report.html] [flags]"
+USAGE = "WORKDIR... | SCORES.json... [--out=report.html] [flags]"
 
 _OF_VIDEOS = ("env", "algo", "video_size", "video_seconds")
 

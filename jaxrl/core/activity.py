@@ -15,6 +15,7 @@ _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 1.0, 30.0
 _COMPILATION = "/jax/core/compile/"
 
 _is_shown = contextvars.ContextVar("is_shown", default=False)
+_under_way: list["_Work"] = []
 
 
 @contextlib.contextmanager
@@ -64,10 +65,12 @@ class _Work:
         jax.monitoring.register_scalar_listener(enter)
         jax.monitoring.register_event_duration_secs_listener(leave)
         (thread := threading.Thread(target=self._display, daemon=True)).start()
+        _under_way.append(self)
         try:
             yield
         finally:
             self._ended.set()
+            _under_way.remove(self)
             jax.monitoring.unregister_scalar_listener(enter)
             jax.monitoring.unregister_event_duration_listener(leave)
             thread.join()
@@ -82,11 +85,11 @@ class _Work:
         # The work goes on if this cannot, as when a log file's disk is full.
         with contextlib.suppress(OSError), bar:
             while True:
-                if bar.disable:
-                    tqdm.write(self._status(tqdm.format_interval), file=sys.stderr)
-                else:
+                if not bar.disable:
                     bar.n, bar.desc = self._done, self._status(tqdm.format_interval)
                     bar.refresh()
+                elif self in _under_way[-1:]:  # The innermost work says most.
+                    tqdm.write(self._status(tqdm.format_interval), file=sys.stderr)
                 pause = _SECONDS_BETWEEN_LINES if bar.disable else _SECONDS_BETWEEN_FRAMES
                 if self._ended.wait(pause):
                     break

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -35,6 +35,7 @@ class EvalRequest:
       metric: The run's `score_metric`.
       options: The algorithm's, as `config.json` has them, with the run's swept values.
       policy_changes: The options of the policy that flags have changed.
+      settings: What the flags of a language model give, as keywords of `llm.score_model`.
     """
 
     episodes: int
@@ -43,6 +44,7 @@ class EvalRequest:
     metric: str
     options: Mapping[str, Any]
     policy_changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,11 +55,13 @@ class Scores:
       metrics: By the names under which training logs them.
       heading: What was measured, for the table of all runs.
       by_episode: Lists with an entry for each episode, which `--json` prints.
+      replies: A language model's `ModelScores`, which `--out` keeps.
     """
 
     metrics: Mapping[str, float]
     heading: str
     by_episode: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
+    replies: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,6 +99,8 @@ class Family:
       log_scale: The metrics that are drawn on a logarithmic scale.
       metric_ranges: The bounds of those metrics that have the same ones on every problem.
       fault_counts: Words for the counts that a score should not be read without, by metric.
+      companion_metrics: The console and the table of final scores show the first of these that a
+        run logs beside its score, unless the score is one of them.
       figures: Further sections of the report.
     """
 
@@ -115,7 +121,13 @@ class Family:
     log_scale: tuple[str, ...] = ()
     metric_ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     fault_counts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    companion_metrics: tuple[str, ...] = ()
     figures: tuple[SnapshotFigure, ...] = ()
+
+    def companion(self, score_metric: str, logged: Container[str]) -> str | None:
+        """The metric to show beside a score, if there is one."""
+        names = () if score_metric in self.companion_metrics else self.companion_metrics
+        return next((name for name in names if name in logged), None)
 
     def built_in_tasks(self) -> Mapping[str, Any]:
         """What makes each, by name."""

@@ -58,6 +58,7 @@ from .training.components import (
 from .training.diffusion import Denoising as Denoising
 from .training.grpo import GRPO as GRPO, GroupAdvantage as GroupAdvantage
 from .training.losses import ClippedLoss as ClippedLoss
+from .training.model_scoring import score_model as score_model
 from .training.policy import LanguagePolicy as LanguagePolicy
 from .training.rollouts import Infilling as Infilling, MultiTurn as MultiTurn
 from .training.rows import Rows as Rows

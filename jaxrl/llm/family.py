@@ -46,6 +46,7 @@ FAMILY = Family(
     metric_ranges=dict.fromkeys(
         ("eval/preference_accuracy", "eval/rankc", "eval/worst_leak"), (0.0, 1.0)
     ),
+    companion_metrics=("eval/accuracy", "eval/reward"),
     fault_counts={
         "eval/skipped": "skipped examples",
         "eval/trained_on": "examples also trained on",

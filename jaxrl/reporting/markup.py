@@ -102,7 +102,9 @@ def _one_line(text: str) -> str:
     return "".join(x if x.isprintable() else " " for x in text).strip()
 
 
-def _latex_cell(cell: Cell | None) -> str:
+def _latex_cell(cell: Cell | str | None) -> str:
+    if isinstance(cell, str):
+        return latex_text(cell)
     if cell is None or cell.number is None:
         return "--" + (latex_text(f" {cell.mark}").rstrip() if cell else "")
     number = _formula(cell.number, r"\pm", r"\infty", r"({}) \times 10^{{{}}}")
@@ -111,7 +113,9 @@ def _latex_cell(cell: Cell | None) -> str:
     return number + seeds + (rf"$^\{_MATH[cell.mark]}$" if cell.mark else "")
 
 
-def _markdown_cell(cell: Cell | None) -> str:
+def _markdown_cell(cell: Cell | str | None) -> str:
+    if isinstance(cell, str):
+        return markdown_text(cell)
     if cell is None:
         return _NOT_RUN
     number = _formula(cell.number, "±", "∞", "({})e{}") if cell.number else _NOT_RUN

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxrl.reporting.groups import Group
-from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE, STOPPED
+from jaxrl.reporting.seeds import FAILED_EPISODES, NO_SCORE, NO_SIGNAL, STOPPED
 
 
 def with_faults(text: str, groups: Sequence[Group], *, of_all: bool = False, gap: str = " ") -> str:
@@ -19,7 +19,7 @@ def faults(groups: Sequence[Group], *, of_all: bool = False) -> str:
     among = f" of {sum(len(group.seeds) for group in groups)}" if of_all else ""
     found = [
         f"{count}{among} {status}"
-        for status in ("diverged", NO_SCORE, STOPPED, "unfinished")
+        for status in ("diverged", NO_SCORE, STOPPED, NO_SIGNAL, "unfinished")
         if (count := sum(seed.outcome == status for group in groups for seed in group.seeds))
     ]
     finals = [seed.run.final for group in groups for seed in group.having("ok")]

@@ -35,7 +35,7 @@ class PaperTable:
     """
 
     headings: list[str]
-    rows: list[tuple[str, list[Cell | None]]]
+    rows: list[tuple[str, list[Cell | str | None]]]
     notes: list[str]
 
 

@@ -1,6 +1,7 @@
 """`jaxrl.report`, and the figure of one result."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxrl.reporting.groups import Group
+    from jaxrl.reporting.model_scores import ModelScores
     from jaxrl.reporting.page_videos import Clip
+
+    Reported = SweepResult | ModelScores | PathLike
 
 _logger = logging.getLogger("jaxrl")
 _PAGES, _OTHERS = (".html", ".htm"), (".pdf", ".csv", ".tex", ".md")
 
 
 def report(
-    results: SweepResult | PathLike | Iterable[SweepResult | PathLike],
+    results: "Reported | Iterable[Reported]",
     out: PathLike = "report.html",
     *,
     bounds: Sequence[float] | Mapping[str, Sequence[float]] | None = None,
@@ -35,6 +39,8 @@ def report(
 
     Args:
       results: If they span several tasks, their methods are also compared across those.
+        They may instead be scores of language models, from `llm.score_model` or in `.json` files.
+        Each is then compared with the first on the same prompts, in a page or a table.
       out: `NAME.html` is one self-contained page, and `NAME.pdf` has a figure on each page.
         `NAME.csv` has each run's final scores, with `NAME_curves.csv` and, if there is such a
         comparison, `NAME_across_tasks.csv` beside it. `NAME.tex` and `NAME.md` are a table of
@@ -60,6 +66,12 @@ def report(
     has_videos = videos is not None and videos is not False
     if has_videos and path.suffix.lower() not in _PAGES:
         raise ConfigError(f"Only an .html report can hold videos, and out={str(out)!r} is none.")
+    if any(map(_holds_scores, sources)):
+        for name, is_given in {"bounds": bounds, "best": best, "videos": has_videos}.items():
+            if is_given:
+                raise ConfigError(f"{name} is for run directories, and these are models' scores.")
+        files.write_atomically(path, _paired(sources, labels or {}, order, path.suffix.lower()))
+        return path
     scales = _checked_bounds(bounds)
     loaded = [one if isinstance(one, SweepResult) else read_result(one) for one in sources]
     named, groups = _arranged([x.at_best() if best else x for x in loaded], scales, labels, order)
@@ -91,6 +103,47 @@ def plot(
         return terms.labelled_figure(terms.groups, (4.8, 3.2))
     result._check_logged(metric)
     return figures.labelled_curves(groups, metric, result.config["env"]["name"], (6.4, 3.6))
+
+
+def _holds_scores(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        return path.suffix.lower() == ".json" and not path.is_dir()
+    return hasattr(type(source), "pass_at")
+
+
+def _paired(sources: list[Any], labels: Mapping[Any, str], order: Any, suffix: str) -> bytes:
+    """The report on scores of language models. A file's model goes by the file's name."""
+    from jaxrl.reporting import markup
+    from jaxrl.reporting.model_scores import ModelScores, load_scores
+    from jaxrl.reporting.pairing import PairedReport
+
+    if not all(map(_holds_scores, sources)):
+        raise ConfigError(
+            "A report is on run directories, over seeds, or on files of scores, over prompts, and "
+            "not on both. To make a run's file, use jaxrl eval WORKDIR --out=NAME.json."
+        )
+    if suffix in (".pdf", ".csv"):
+        raise ConfigError("A report on models' scores must end in .html, .tex or .md.")
+    stems = [Path(x).stem for x in sources if not isinstance(x, ModelScores)]
+    models, renamed = dict[str, ModelScores](), dict[str, str]()
+    for source in sources:
+        if isinstance(source, ModelScores):
+            name = str(source.model["name"])
+            models[f"{name} {len(models) + 1}" if name in models else name] = source
+            continue
+        stem = Path(source).stem
+        stem = stem if stems.count(stem) == 1 else str(Path(source).with_suffix(""))
+        for scores in (own := load_scores(source)):
+            if (name := f"{stem}, run {scores.model.get('run')}" if own[1:] else stem) in models:
+                raise ConfigError(f"{source} is named twice.")
+            models[name] = scores
+        renamed[str(source)] = stem
+    paired = PairedReport(models, {renamed.get(str(k), k): x for k, x in labels.items()}, order)
+    for warning in paired.warnings():
+        _logger.warning("%s", warning)
+    write = {".tex": markup.as_latex, ".md": markup.as_markdown}.get(suffix)
+    return (write(paired.table()) if write else paired.page()).encode(errors="replace")
 
 
 def _checked_bounds(bounds: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from jaxrl.storage.result import SweepResult
 # Two runs of one seed that differ by less have only rounded differently.
 _RELATIVE_ROUNDING = 1e-4
 NO_SCORE = "without a score"
-STOPPED = "stopped early"
+STOPPED, NO_SIGNAL = "stopped early", "without a signal"
 FAILED_EPISODES = "eval/nonfinite_episodes"
 
 
@@ -34,8 +34,8 @@ class Seed:
 
     @property
     def is_stopped(self) -> bool:
-        """Whether a callback ended it before its budget."""
-        return self.run.status == "stopped"
+        """Whether a callback, or the lack of any gradient, ended it before its budget."""
+        return self.run.status in ("stopped", "no_signal")
 
     @property
     def score(self) -> float:
@@ -48,16 +48,16 @@ class Seed:
         """Its status, in words for a reader."""
         if self.status == "diverged" and self.run.status != "diverged":
             return NO_SCORE
-        return STOPPED if self.is_stopped else self.status
+        return {"stopped": STOPPED, "no_signal": NO_SIGNAL}.get(self.run.status, self.status)
 
     @property
     def cause(self) -> str:
-        """Why it diverged, if it did."""
+        """Why it diverged or had no signal, if so."""
         return "Its evaluation failed." if self.outcome == NO_SCORE else self.run.error or ""
 
     def contradicts(self, other: "Seed") -> bool:
         """Whether two runs of one seed ended differently, which a repetition would not."""
-        if {self.run.status, other.run.status} & {"unfinished", "stopped"}:
+        if {self.run.status, other.run.status} & {"unfinished", "stopped", "no_signal"}:
             return False
         if self.status == other.status == "ok":
             return not math.isclose(self.score, other.score, rel_tol=_RELATIVE_ROUNDING)

@@ -31,7 +31,18 @@ def seeds_cell(groups: Sequence[Group]) -> str:
 
 def scores_as_text(groups: Sequence[Group]) -> str:
     """The table for a terminal, with how it counts failed seeds, and the stored warnings."""
-    table = as_text([SCORE_COLUMNS, *map(group_row, groups)])
+    rows = [list(SCORE_COLUMNS), *map(group_row, groups)]
+    finals = [[seed.run.final for seed in group.having("ok")] for group in groups]
+    logged = {name for own in finals for final in own for name in final}
+    if name := groups and groups[0].family.companion(groups[0].score_metric, logged):
+        # A failed seed has no such score, and a mean without it would flatter the others.
+        values = [
+            [final.get(name, math.nan) for final in own] + [math.nan] * len(x.having("diverged"))
+            for x, own in zip(groups, finals, strict=True)
+        ]
+        cells = [name, *(format_estimate(mean(own)) for own in values)]
+        rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+    table = as_text(rows)
     warnings = (f"Warning: {text}" for text in notes.stored_warnings(groups))
     return "\n".join([table, *notes.on_counting(groups), *warnings])
 

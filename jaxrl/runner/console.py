@@ -51,15 +51,21 @@ class Console:
                 self._bar.update(steps)
 
     def show(
-        self, rows: Sequence[Row], specs: Sequence[RunSpec], metric: str, diverged: Collection[int]
+        self,
+        rows: Sequence[Row],
+        specs: Sequence[RunSpec],
+        metric: str,
+        diverged: Collection[int],
+        beside: str | None = None,
     ) -> None:
         """Shows a metric at one logging point of a batch: each configuration's mean over seeds.
 
-        A bar has room for one configuration, and shows the best.
+        A bar has room for one configuration, and shows the best. `beside` is a second metric.
         """
         if self._bar is None:
             return
         scores = {row["run"]: row[metric] for row in rows if row.get(metric) is not None}
+        others: Any = {row["run"]: row.get(beside) for row in rows} if beside else {}
         configurations = collections.defaultdict(list)
         for spec in specs:
             configurations[_joined(*(f"{k}={x}" for k, x in spec.overrides.items()))].append(spec)
@@ -69,7 +75,10 @@ class Console:
                 mean = statistics.fmean(scores[spec.run] for spec in scored)
                 lost = sum(spec.run in diverged for spec in own)
                 runs = _joined(swept, _seeds(scored), f"without {lost} that diverged" * bool(lost))
-                lines.append((mean, f"{metric} {mean:.5g} ({runs})"))
+                text, second = f"{metric} {mean:.5g}", [others.get(spec.run) for spec in scored]
+                if None not in second:
+                    text += f", {beside} {statistics.fmean(second):.3g}"
+                lines.append((mean, f"{text} ({runs})"))
         if self._bar.disable:
             status = _joined(f"{100 * self._done // max(self._total, 1)}% done", self._time_left())
             for _, text in lines:

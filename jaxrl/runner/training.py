@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl.core import Algorithm, ConfigError, Policy, checked, warning_log
+from jaxrl.core import Algorithm, ConfigError, Policy, activity, checked, warning_log
 from jaxrl.core.errors import DivergedError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
@@ -106,6 +106,7 @@ def train(
             init_from=init_from,
         )
         console = Console(progress and group.is_leader)
+        scope.enter_context(activity.shown(progress and group.is_leader))
 
         # 1. Plan: check the runs, lock the directory, and find what they continue there.
         plan = scope.enter_context(planning(request, group))

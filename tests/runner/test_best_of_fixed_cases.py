@@ -37,6 +37,20 @@ def test_a_task_whose_examples_would_all_choose_is_refused():
         jaxrl.train(llm.SFT(architecture=TINY), task(), iterations=1, keep_best=True)
 
 
+@pytest.mark.parametrize("method", ["dco", "unlearning"])
+def test_a_method_with_fewer_cases_than_rows_is_refused_before_compiling(method, monkeypatch):
+    monkeypatch.setattr("jaxrl.runner.training.compile_plan", None)
+    if method == "dco":
+        problem = envs.make("Facts")
+        algorithm = llm.DCO(architecture=TINY, eval_examples=len(problem.held_out) - 1)
+    else:
+        rows = [row | {"forget": index < 2} for index, row in enumerate(ROWS)]
+        problem = llm.TextTask(rows[:6], rows[6:])
+        algorithm = llm.GradientAscent(architecture=TINY, eval_examples=3)
+    with pytest.raises(jaxrl.ConfigError, match="choose the best policy"):
+        jaxrl.train(algorithm, problem, iterations=1, keep_best=True)
+
+
 def test_a_game_that_is_scored_on_all_its_paths_needs_no_others():
     game = envs.make("LinearQuadratic")
     assert family_of(game).unseen(game, {}) is game

@@ -1,25 +1,28 @@
 """Scores on held-out examples."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Faults, Mean
+from jaxrl.core import Faults, Mean, activity
 from jaxrl.core.metrics import Snapshot, Tallies, add_tallies, as_tallies
 from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
-from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.decoder import Decoder, is_concrete
+from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import episodes, sizing
 from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean, with_rewards
 
 TARGETS_AT_ONCE = 128
+_SHARE = (0.0, 1.0)
 
 
 def score_targets(
@@ -34,10 +37,13 @@ def score_targets(
     An example that is too long for that gets the `worst` scores.
     """
     total: Tallies = {}
-    for ids, counts in dataset.held_out_batches(count, batch_size):
-        rows = dataset.targets(ids).trimmed()
-        rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
-        total = add_tallies(total, as_tallies(measure(rows)))
+    chosen = dataset.held_out_sample(count)[0]
+    with _working("Computing the loss", len(chosen), "examples", jnp.zeros(())) as advance:
+        for ids, counts in _batches(chosen, batch_size):
+            rows = dataset.targets(ids).trimmed()
+            rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
+            total = add_tallies(total, as_tallies(measure(rows)))
+            advance(int(counts.sum()))
     scores = {f"eval/{name}": tally for name, tally in total.items()}
     return dataset.with_skipped(scores, count, worst or {})
 
@@ -50,44 +56,76 @@ def score_completions(
     count: int,
     max_new_tokens: int,
     batch_size: int | None = None,
-    temperature: float = 0.0,
+    sampling: Sampling | None = None,
+    num_samples: int = 1,
     score: Callable[[Rows], jax.Array] | None = None,
     score_range: tuple[float, float] | None = None,
     unmasking: Unmasking | None = None,
+    keep: Callable[[np.ndarray, np.ndarray, Rows, dict[str, Any]], None] | None = None,
 ) -> dict[str, Mean | Faults | Snapshot]:
     """The task's scores of the model's completions, and the first few completions themselves.
 
-    `score` replaces the task's, and `score_range` is its own.
+    The completions are greedy by default. `score` replaces the task's, and `score_range` is its
+    own. `keep` is called for each batch with the id of each sample's example, whether the sample
+    counts, the rows of all their turns, and their scores by name.
     """
-    worst = lowest(score_range if score else dataset.task.score_range)
-    batch_size = batch_size or sizing.rows_at_once(model, dataset, max_new_tokens)
-    total: Tallies = {}
-    shown: dict[str, Any] = {}
+    ranges = score_ranges(dataset.task) | ({"reward": score_range} if score else {})
+    worst = {name: lowest(ends) for name, ends in ranges.items()}
+    most = batch_size or sizing.rows_at_once(model, dataset, max_new_tokens)
+    group_size = max(x for x in range(1, min(most, num_samples) + 1) if num_samples % x == 0)
+    chosen = dataset.held_out_sample(count)[0]
+    order = chosen if sizing.is_tiny(model.architecture) else _longest_first(dataset, chosen)
     rollout: Callable[..., Rows] = functools.partial(complete, unmasking=unmasking)
     if dataset.task.environment and not unmasking:
         rollout = episodes.play
-    for index, (ids, counts) in enumerate(dataset.held_out_batches(count, batch_size)):
-        rows = rollout(
-            jax.random.fold_in(key, index),
-            model,
-            dataset,
-            dataset.prompts(ids),
-            group_size=1,
-            sampling=Sampling(temperature=temperature),
-            max_new_tokens=max_new_tokens,
-        )
-        scored = with_rewards(rows, (score or dataset.score)(rows))
-        if dataset.task.environment:
-            of_episodes, rows, scored = _first_turns(rows, scored, counts)
-            total = add_tallies(total, of_episodes)
-        total = add_tallies(total, _scores(dataset, rows, scored.rewards, counts, worst))
-        shown = shown or {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
-    scores = {f"eval/{name}": tally for name, tally in total.items()}
-    shares = dict.fromkeys(("eval/accuracy", "eval/lenient_accuracy", "eval/success"), 0.0)
+    total: Tallies = {}
+    shown: dict[int, Any] = {}
+    batches = _batches(order.repeat(num_samples // group_size), most // group_size)
+    with _working("Scoring", len(chosen) * num_samples, "replies", key) as advance:
+        for index, (prompts, counted) in enumerate(batches):
+            turns = rows = rollout(
+                jax.random.fold_in(key, index),
+                model,
+                dataset,
+                dataset.prompts(prompts),
+                group_size=group_size,
+                sampling=sampling or Sampling(temperature=0.0),
+                max_new_tokens=max_new_tokens,
+            )
+            ids, counts = prompts.repeat(group_size), counted.repeat(group_size)
+            scored = with_rewards(rows, (score or dataset.score)(rows))
+            if dataset.task.environment:
+                of_episodes, rows, scored = _first_turns(rows, scored, counts)
+                total = add_tallies(total, of_episodes)
+            scores = _scores(dataset, rows, scored)
+            ends = dataset.tokenizer.end_tokens
+            total = add_tallies(total, _tally(ends, tuple(worst.items()), rows, scores, counts))
+            for place in np.flatnonzero(np.isin(ids, chosen[:SHOWN])):
+                own = {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
+                shown.setdefault(ids[place], (own, place))
+            if keep:
+                keep(ids, counts, turns, scores | _successes(scored))
+            if is_concrete(rows.mask):
+                jax.block_until_ready(total)
+            advance(int(counts.sum()))
+    means = {f"eval/{name}": tally for name, tally in total.items()}
+    at_worst = {f"eval/{name}": x for name, x in worst.items()}
+    samples = [
+        {k: x[place] for k, x in own.items()} for own, place in map(shown.get, sorted(shown))
+    ]
     return {
-        **dataset.with_skipped(scores, count, {"eval/reward": worst, **shares}),
-        **{f"eval/sample_{name}": Snapshot(array=x[:SHOWN]) for name, x in shown.items()},
+        **dataset.with_skipped(means, count, at_worst, num_samples),
+        **{
+            f"eval/sample_{name}": Snapshot(array=jnp.stack([x[name] for x in samples]))
+            for name in samples[0]
+        },
     }
+
+
+def score_ranges(task: TextTask) -> dict[str, tuple[float, float] | None]:
+    """The worst and the best value of each score that one completion may get."""
+    shares = {"success": _SHARE, "accuracy": _SHARE}
+    return {**shares, "reward": task.score_range, "lenient_accuracy": _SHARE}
 
 
 def read_samples(
@@ -119,32 +157,56 @@ def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, 
     return scores, rows.take(firsts), scored.take(firsts)
 
 
-def _scores(
-    dataset: TokenizedDataset, rows: Rows, rewards: jax.Array, counts: Any, worst: float | None
-) -> Tallies:
-    shares = {}
+def _longest_first(dataset: TokenizedDataset, ids: np.ndarray) -> np.ndarray:
+    """Like lengths share a batch, to pad less, and a lack of memory shows in the first one."""
+    return ids[np.argsort([-dataset.prompt_lengths[x] for x in ids], kind="stable")]
+
+
+def _batches(ids: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ids, and which of them count. The last id fills the last batch, to need no other program."""
+    size = -(-len(ids) // -(-len(ids) // most))
+    for start in range(0, len(ids), size):
+        places = np.arange(start, start + size)
+        yield ids[places.clip(max=len(ids) - 1)], places < len(ids)
+
+
+@contextlib.contextmanager
+def _working(label: str, total: int, unit: str, array: Any) -> Iterator[Callable[[int], None]]:
+    """Tracing does none of the work, and so shows none."""
+    if not is_concrete(array):
+        yield lambda units: None
+        return
+    with activity.working(label, total, unit) as advance:
+        yield advance
+
+
+def _successes(scored: Rows) -> dict[str, jax.Array]:
+    has_won = scored.notes.get("succeeds")
+    return {} if has_won is None else {"success": has_won & ~scored.has_failed}
+
+
+def _scores(dataset: TokenizedDataset, rows: Rows, scored: Rows) -> dict[str, jax.Array]:
+    scores = {"reward": scored.rewards}
     if dataset.task.is_verifiable:
-        shares["accuracy"] = rewards
+        scores["accuracy"] = scored.rewards
     if dataset.task.lenient_reward and not dataset.is_exact:
         lenient = functools.partial(dataset.task.score, lenient=True)
-        shares["lenient_accuracy"] = dataset.score_texts(lenient, rows)
-    return _tally(dataset.tokenizer.end_tokens, worst, rows, rewards, counts, shares)
+        scores["lenient_accuracy"] = dataset.score_texts(lenient, rows)
+    return scores
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _tally(
     end_tokens: tuple[int, ...],
-    worst: float | None,
+    worst: tuple[tuple[str, float | None], ...],
     rows: Rows,
-    rewards: jax.Array,
+    scores: dict[str, jax.Array],
     counts: jax.Array,
-    shares: dict[str, jax.Array],
 ) -> Tallies:
-    failed = counts & jnp.isnan(rewards)
+    failed = counts & jnp.isnan(scores["reward"])
     return as_tallies(
         {
-            "reward": mean_of_all(rewards, counts, worst),
-            **{name: mean_of_all(x, counts, 0.0) for name, x in shares.items()},
+            **{name: mean_of_all(x, counts, dict(worst)[name]) for name, x in scores.items()},
             "length": token_mean(rows.mask.sum(1), counts),
             "truncated": token_mean(rows.is_cut_short(end_tokens), counts),
             "nonfinite_episodes": Faults(count=failed.sum(), attempts=counts.sum()),

@@ -40,7 +40,8 @@ class Monitoring:
                 "keep_best out, or use another workdir."
             )
         for spec in sweep.variants() if keeps_best else ():
-            unseen_problem(spec)
+            if (unseen := unseen_problem(spec)) is not spec.problem.problem:
+                spec.algorithm.check(unseen)
         if self.wandb and len(sweep.specs) > MAX_RUNS:
             raise ConfigError(
                 f"This sweep has {len(sweep.specs):,} runs, and wandb takes at most {MAX_RUNS}. "

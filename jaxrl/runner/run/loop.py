@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import hardware, warning_log
+from jaxrl.core import activity, hardware, warning_log
+from jaxrl.core.family import family_of
 from jaxrl.runner.compile.host_program import HostProgram
 from jaxrl.runner.compile.program import Program
 from jaxrl.runner.compile.workload import Job, Workload
@@ -48,7 +49,7 @@ class Loop:
         self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
         self._callback = CallbackCaller(callback, self._stop)
         self._own = [workload.jobs[i] for i, x in workload.owners.items() if x == group.index]
-        self._forecast = Forecast(self._own)
+        self._forecast, self._advanced = Forecast(self._own), -1
         self._best = BestKeeper(self._own) if workload.config.get("keep_best") else None
 
     def run(self) -> None:
@@ -154,7 +155,9 @@ class Loop:
         progress, period = job.progress, job.schedule.period
         start = progress.iteration
         logging_point = min((start // period + 1) * period, job.schedule.iterations)
-        trainer.advance(logging_point)
+        is_first, self._advanced = job.index != self._advanced, job.index
+        with _shown(job, "The first iteration") if is_first else contextlib.nullcontext():
+            trainer.advance(logging_point)
         if progress.first_update_seconds is None:
             progress.first_update_seconds = time.perf_counter() - self._began
         rows = self._log(job, trainer) if progress.iteration == logging_point else []
@@ -165,7 +168,8 @@ class Loop:
     def _log(self, job: Job, trainer: BatchTrainer) -> list[Row]:
         evaluates = job.schedule.evaluates_at(job.progress.iteration)
         is_last = job.progress.iteration == job.schedule.iterations
-        rows = trainer.log(is_last=is_last, evaluates=evaluates)
+        with _shown(job, "Evaluating"):
+            rows = trainer.log(is_last=is_last, evaluates=evaluates)
         samples = trainer.samples() if evaluates else []
         job.progress.samples += samples
         self._store.append(rows, samples)
@@ -182,7 +186,9 @@ class Loop:
         if rows:
             evaluates = job.schedule.evaluates_at(job.progress.iteration)
             metric = job.batch.algorithm.score_metric if evaluates else "train/return"
-            self._console.show(rows, job.batch.specs, metric, job.progress.failed_runs)
+            logged = {name for row in rows for name in row}
+            beside = family_of(self._workload.config["env"]).companion(metric, logged)
+            self._console.show(rows, job.batch.specs, metric, job.progress.failed_runs, beside)
 
     def _note_warnings(self, job: Job, heard: warning_log.Warnings) -> None:
         """What a run that is stepped from Python logs is its own. The rest is the sweep's."""
@@ -224,6 +230,11 @@ class Loop:
                     steps = job.total_steps(job.progress.iteration - before)
                     self._console.advance(steps, dropped=_dropped_steps(job) - dropped)
         return is_current
+
+
+def _shown(job: Job, label: str) -> contextlib.AbstractContextManager[Any]:
+    """A run that is stepped from Python compiles its parts as it comes to them."""
+    return contextlib.nullcontext() if job.batch.is_compiled else activity.working(label)
 
 
 def _dropped_steps(job: Job) -> int:

@@ -1,5 +1,7 @@
 """What `jaxrl eval` scores a run's policy on."""
 
+import types
+
 import pytest
 
 import jaxrl
@@ -30,7 +32,11 @@ def test_each_method_chooses_its_own_examples_and_options(monkeypatch):
     def noting(policy, task, **options):
         return options | {"task": task}
 
-    monkeypatch.setattr(scoring, "evaluate", noting)
+    def scoring_model(policy, task, **options):
+        numbers = noting(policy, task, **options)
+        return types.SimpleNamespace(numbers=lambda: numbers, extent=str)
+
+    monkeypatch.setattr(scoring, "score_model", scoring_model)
     monkeypatch.setattr(consistency, "measure_consistency", noting)
     plain = asked(llm.GRPO(eval_max_new_tokens=5))
     assert (plain["task"], plain["examples"], plain["max_new_tokens"]) == (TASK, 7, 5)

@@ -63,6 +63,11 @@ class DCO(LanguageTrainer):
         """What it trains on."""
         return cached_questions(dataset, self.languages, self.separator)
 
+    def check(self, problem: Any) -> None:
+        super().check(problem)
+        # This refuses if `keep_best` would leave no question to score the best policy on.
+        consistency.first_questions(self.questions(self.dataset(problem)), self.eval_examples)
+
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         return False
 

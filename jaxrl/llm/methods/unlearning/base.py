@@ -62,6 +62,9 @@ class Forgetting(DiffusionTrainer):
     def check(self, problem: Any) -> None:
         super().check(problem)
         dataset = self.forgotten(problem)
+        # These refuse if `keep_best` would leave no example to score the best policy on.
+        fair_sample(problem, dataset.train_size, self.eval_examples)
+        fair_sample(problem, len(facts.roles(problem)[2].held_out), self.eval_examples)
         if self.judge is not None:
             dataset.task.guard.function(self.judge, "reply", "example")
             return
