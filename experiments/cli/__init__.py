@@ -24,7 +24,7 @@ COMMANDS = {
     "eval": "Score saved policies again.",
     "play": "Render a video of a saved policy.",
     "export": "Write a saved policy as ONNX or StableHLO, to run without jaxrl.",
-    "generate": "Print a language model's reply to a prompt.",
+    "generate": "Sample a language model's replies to a prompt, or to a file of them.",
     "list": "Show algorithms and tasks, or an algorithm's options.",
     "reproduce": "Run a paper's comparison, and write its table and figure.",
     "bench": "Measure speed beside peers, or the presets' scores.",
@@ -56,7 +56,9 @@ def run(arguments: Sequence[str]) -> int:
         # Ctrl-C during a call to the C engine arrives wrapped in XLA's error.
         if "KeyboardInterrupt" not in repr(error):
             raise
-        hint = " The same command continues." if arguments[:1] in (["train"], ["reproduce"]) else ""
+        writes = arguments[:1] == ["generate"] and any(x.startswith("--out") for x in arguments)
+        continues = writes or arguments[:1] in (["train"], ["reproduce"])
+        hint = " The same command continues." if continues else ""
         if any(x.lstrip("-").startswith("overwrite") for x in arguments):
             hint = " To continue what it has saved, leave out --overwrite."
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)

@@ -7,15 +7,15 @@ from typing import Any
 from absl import flags
 
 from jaxrl import llm
-from jaxrl.core import ConfigError, checked
-from jaxrl.experiments.cli import compilation_cache
-from jaxrl.llm.generation.text import read_request, reply_limit
-from jaxrl.llm.models.checkpoint import read_architecture, read_model
-from jaxrl.llm.models.decoder import checked_precision
-from jaxrl.llm.models.source import Source
-from jaxrl.llm.models.tokenizer import read_tokenizer
+from jaxrl.core import ConfigError, activity
+from jaxrl.core.problem import TASK_PREFIX
+from jaxrl.experiments.cli import compilation_cache, parsing
+from jaxrl.llm.generation.job import Job, JobOptions
+from jaxrl.llm.generation.reply_file import Lines, checked_path, write_replies
+from jaxrl.llm.tasks.columns import Columns
+from jaxrl.llm.tasks.examples import Example
 
-USAGE = "--model=NAME_OR_FOLDER --prompt=TEXT [flags]"
+USAGE = "--model=NAME_OR_FOLDER (--prompt=TEXT | --data=FILE) [--out=FILE.jsonl] [flags]"
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -23,10 +23,17 @@ def define_flags(values: flags.FlagValues) -> None:
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
     number = functools.partial(flags.DEFINE_float, flag_values=values)
+    boolean = functools.partial(flags.DEFINE_bool, flag_values=values)
     string("model", None, "A checkpoint's folder, or its name on the Hugging Face hub.")
     string("prompt", None, "The user's message, or with --nochat the text to continue.")
-    string("system", None, "A system message. [the chat template's]")
-    flags.DEFINE_bool("chat", None, "Use the chat template. [if there is one]", flag_values=values)
+    string("data", None, "A file of prompts instead, as jaxrl train takes it.")
+    reading = "How to read that file, as in training: prompt_column=question, or quotes=false."
+    flags.DEFINE_multi_string("set", None, reading, flag_values=values)
+    integer("num_samples", 1, "Replies to each prompt.")
+    string("out", None, "A .jsonl file with a line for each reply. The same command continues it.")
+    string("system", None, "A system message, for prompts that have none. [the chat template's]")
+    boolean("chat", None, "Use the chat template. [if there is one]")
+    string("chat_template_kwargs", None, 'Its options as JSON, such as {"enable_thinking": false}.')
     integer("max_new_tokens", None, "The most tokens in the reply. [256, or a diffusion model's]")
     string("suffix", None, "For a diffusion model: the text that follows the reply.")
     integer("steps", None, "Its passes. [one for each token]")
@@ -36,37 +43,60 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("top_k", None, "Draw from so many of the likeliest tokens.")
     number("top_p", 1.0, "Draw from the fewest tokens that have this probability.")
     integer("seed", 0, "Seeds the draws.")
+    integer("batch_size", 32, "The most replies that are written at once.")
     string("dtype", "float32", "The model's: float32 or bfloat16.")
     string("revision", None, "A branch, tag or commit on the hub. [main]")
+    boolean("progress", True, "With --data or --out, show progress on standard error.")
     compilation_cache.define_flag(values)
 
 
 def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    """Prints the reply, and nothing else."""
-    if arguments or not values.model or values.prompt is None:
-        raise ConfigError(f"Give a model and one prompt, in quotes. Usage: jaxrl generate {USAGE}")
-    sampling = llm.Sampling(temperature=values.temperature, top_k=values.top_k, top_p=values.top_p)
-    checked("max_new_tokens", values.max_new_tokens, int | None, minimum=1)
-    given: Any = {x: values[x].value for x in vars(llm.Unmasking()) if values[x].value is not None}
-    seed, dtype = checked("seed", values.seed, int, minimum=0), checked_precision(values.dtype)
-    prompts, options = [_prompt(values)], dict[str, Any](chat=values.chat)
-    options["unmasking"] = llm.Unmasking(**given) if given else None
-    options["suffixes"] = None if values.suffix is None else [values.suffix]
+    """Prints one reply alone, and several as JSON Lines, unless they go to a file."""
+    if arguments or not values.model or (values.prompt is None) == (values.data is None):
+        raise ConfigError(
+            f"Give a model, and one prompt in quotes or a file. Usage: jaxrl generate {USAGE}"
+        )
+    options, columns = _options(values), _columns(values)
+    path = None if values.out is None else checked_path(values.out, values.data)
+    examples: Any
+    if values.data is None:
+        rows = {"--prompt": {"prompt": values.prompt}}
+        examples = {x: Example(prompt=values.prompt, origin=x, fields={}) for x in rows}
+    else:
+        rows = columns.rows(values.data)
+        examples = columns.by_role(rows)
+    loading = {x: values[x].value for x in ("chat_template_kwargs", "dtype", "revision")}
+    is_long = values.data is not None or path is not None
+    with activity.shown(values.progress and is_long):
+        job = Job(values.model, examples, options, **loading)
+        if path is not None:
+            write_replies(job, list(rows.values()), path, values.progress)
+        elif job.size == 1 and not is_long:
+            print(*(reply.text for replies in job.replies() for reply in replies))
+        else:
+            lines, done = Lines(list(rows.values()), options.num_samples), 0
+            for replies in job.replies():
+                print(lines.text(done, replies), end="", flush=True)
+                done += len(replies)
 
-    # The small files can refuse a command before the weights are fetched.
-    source = Source(values.model, values.revision)
-    architecture, tokenizer = read_architecture(source), read_tokenizer(source)
-    limit = reply_limit(architecture, tokenizer, values.max_new_tokens)
-    read_request(architecture, tokenizer, prompts, limit, **options)
-    model = read_model(source, dtype, None)
-    options |= {"max_new_tokens": limit, "sampling": sampling, "seed": seed}
-    print(*llm.generate(model, tokenizer, prompts, **options))
+
+def _options(values: flags.FlagValues) -> JobOptions:
+    def given(names: Any) -> dict[str, Any]:
+        return {x: values[x].value for x in names if x in values and values[x].value is not None}
+
+    unmasking = given(vars(llm.Unmasking()))
+    return JobOptions(
+        sampling=llm.Sampling(**given(vars(llm.Sampling()))),
+        unmasking=llm.Unmasking(**unmasking) if unmasking else None,
+        **given(vars(JobOptions())),
+    )
 
 
-def _prompt(values: flags.FlagValues) -> Any:
-    if values.system is None:
-        return values.prompt
-    if values.chat is False:
-        raise ConfigError("--system is a part of a chat, so it cannot go with --nochat.")
-    messages = {"system": values.system, "user": values.prompt}
-    return [{"role": role, "content": content} for role, content in messages.items()]
+def _columns(values: flags.FlagValues) -> Columns:
+    assignments = [x.strip().removeprefix(TASK_PREFIX) for x in values.set or []]
+    for name in parsing.split("set", assignments):
+        if name in values:
+            raise ConfigError(f"In jaxrl generate, {name} is a flag of its own: --{name}=VALUE.")
+    if assignments and values.data is None:
+        raise ConfigError("--set says how to read a file, so it needs --data.")
+    return Columns(**parsing.parse_settings(Columns(), assignments))

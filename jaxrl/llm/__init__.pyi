@@ -1,3 +1,4 @@
+from .generation.reply_file import generate_file as generate_file
 from .generation.sampler import Completions as Completions, sample as sample
 from .generation.text import generate as generate, pad_left as pad_left
 from .generation.token_distribution import Sampling as Sampling

@@ -67,7 +67,7 @@ def sample(
     width, room = bucket(prompts.shape[1]), bucket(limit)
     if not is_concrete(key, prompts):  # The caller's program has these shapes already.
         width, room = prompts.shape[1] if width == _SHORTEST_BUCKET else width, limit
-    _check_memory(model, len(prompts) * group_size, width + room)
+    check_memory(model, len(prompts) * group_size, width + room)
     pad = np.pad if is_concrete(prompts, mask) else jnp.pad
     left = [(0, 0), (width - prompts.shape[1], 0)]
     prompts, mask = pad(prompts.astype(np.int32), left), pad(mask, left)
@@ -80,26 +80,29 @@ def bucket(length: int) -> int:
     return max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length())
 
 
-def check_lengths(architecture: Architecture, lengths: Any, max_new_tokens: int) -> None:
+def check_lengths(
+    architecture: Architecture, lengths: Any, max_new_tokens: int, name: str = "Prompt {}"
+) -> None:
     """Refuses a prompt that is empty, or that leaves no room for its completion."""
     most = architecture.max_length
     for index, length in enumerate(lengths):
         if not length:
-            raise ConfigError(f"Prompt {index} has no tokens.")
+            raise ConfigError(f"{name.format(index)} has no tokens.")
         if length + max_new_tokens > most:
             raise ConfigError(
-                f"Prompt {index} has {length:,} tokens. With max_new_tokens={max_new_tokens} that "
-                f"is more than the model's {most:,}. Shorten either: nothing is cut for you."
+                f"{name.format(index)} has {length:,} tokens. With max_new_tokens={max_new_tokens} "
+                f"that is more than the model's {most:,}. Shorten either: nothing is cut for you."
             )
 
 
-def _check_memory(model: Decoder, rows: int, capacity: int) -> None:
+def check_memory(model: Decoder, rows: int, capacity: int) -> None:
+    """Refuses a batch whose cache would not fit."""
     needed = trees.size_in_bytes(jax.eval_shape(lambda: model.empty_cache(rows, capacity)))
     available = hardware.usable_memory() * (model.mesh.size if model.mesh else 1)
     if needed > available:
         raise ConfigError(
             f"The cache of {rows:,} rows of {capacity:,} tokens takes {needed / 1e9:,.1f} GB, and "
-            f"there are {available / 1e9:,.1f}. Use fewer rows at once, or fewer tokens."
+            f"there are {available / 1e9:,.1f}. Use a smaller batch, or fewer tokens."
         )
 
 

@@ -226,3 +226,30 @@ def test_messages_that_pandas_printed_into_a_cell_are_refused(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": x}], "answer": "1"} for x in "ab"]
     with pytest.raises(jaxrl.ConfigError, match=r"line 2 .*as Python prints them"):
         load(tmp_path, "a.csv", as_csv(rows))
+
+
+@pytest.mark.parametrize("column", ["completion", "working"])
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_blank_completion_never_becomes_the_answer(name, column, tmp_path):
+    rows = [{"prompt": x, "answer": "1", column: "So 1." if x < "c" else None} for x in "abc"]
+    present = [{name: x for name, x in row.items() if x} for row in rows]
+    texts = {"a.csv": as_csv(rows, list(rows[0])), "a.jsonl": as_lines(present)}
+    task = load(tmp_path, name, texts.get(name) or as_parquet(rows), completion_column=column)
+    found = {x.prompt: x.completion for x in task.train + task.held_out}
+    assert found == {"a": "So 1.", "b": "So 1.", "c": None}
+    with pytest.raises(jaxrl.ConfigError, match=r"(line|row) [34] .*completion"):
+        llm.SFT().check(task)
+
+
+def test_a_json_number_is_the_answer_as_it_is_spelt(tmp_path):
+    text = '{"prompt": "a", "answer": 2.50}\n{"prompt": "b", "answer": [0.00001, 1E3]}'
+    task = load(tmp_path, "a.jsonl", text)
+    found = {x.prompt: x.answers for x in task.train + task.held_out}
+    assert found == {"a": ("2.50",), "b": ("0.00001", "1E3")}
+
+
+def test_a_table_may_hold_conversations_as_json(tmp_path):
+    said = [[{"role": role, "content": x} for role in ("user", "assistant")] for x in "ab"]
+    rows = [{"id": k, "messages": json.dumps(x)} for k, x in enumerate(said)]
+    task = load(tmp_path, "a.csv", as_csv(rows, ("id", "Messages")))
+    assert sorted(x.completion for x in task.train + task.held_out) == ["a", "b"]

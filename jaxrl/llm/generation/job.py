@@ -1,0 +1,196 @@
+"""Several replies to each of many rows, in an order that can be taken up at any reply."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.core import Config, ConfigError, activity, describe, files, option
+from jaxrl.core.behaviour.hashing import digest
+from jaxrl.llm.generation.sampler import bucket, check_lengths, check_memory
+from jaxrl.llm.generation.text import (
+    checked_unmasking,
+    complete,
+    encode_example,
+    reply_limit,
+    texts_of,
+)
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models import checkpoint
+from jaxrl.llm.models.decoder import Decoder, checked_precision
+from jaxrl.llm.models.source import Source
+from jaxrl.llm.models.tokenizer import read_tokenizer
+from jaxrl.llm.tasks.conversations import as_messages
+from jaxrl.llm.tasks.examples import Example, naming, read_example
+
+MAX_SAMPLES = 65_536
+
+# Prompts of like lengths share a batch, to pad less. A stop loses so many batches at most.
+_BATCHES_SORTED_TOGETHER = 4
+_BAD_ROWS_SHOWN = 5
+
+
+class Reply(NamedTuple):
+    """One sample."""
+
+    text: str
+    is_cut_off: bool
+    """Whether it reached the most tokens without an end token."""
+
+
+class JobOptions(Config):
+    """What decides the replies, besides the model and the rows."""
+
+    num_samples: int = option(1, "Replies to each prompt.", minimum=1, maximum=MAX_SAMPLES)
+    max_new_tokens: int | None = option(None, "The most tokens in a reply.", minimum=1)
+    sampling: Sampling = option(Sampling(), "How tokens are drawn.")
+    unmasking: Unmasking | None = option(None, "A diffusion model's order.")
+    seed: int = option(0, "Seeds the draws.", minimum=0)
+    batch_size: int = option(32, "The most replies that are written at once.", minimum=1)
+    chat: bool | None = option(None, "Whether a prompt is a message.")
+    system: str | None = option(None, "The system message of rows that have none.")
+    suffix: str | None = option(None, "What follows a diffusion model's reply in such rows.")
+
+    def validate(self) -> None:
+        if self.system is not None and self.chat is False:
+            raise ConfigError("--system is a part of a chat, so it cannot go with --nochat.")
+
+
+class Job:
+    """Making one reads only a checkpoint's small files, and refuses every row that cannot work.
+
+    Args:
+      rows: By their origins. Each is an example, or has the fields of one.
+    """
+
+    def __init__(
+        self,
+        model: files.PathLike,
+        rows: Mapping[str, Mapping[str, Any] | Example],
+        options: JobOptions,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | str | None = None,
+        dtype: Any = "float32",
+        revision: str | None = None,
+    ) -> None:
+        if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+            raise ConfigError(
+                f"model must be a checkpoint's folder or name, not a {type(model).__name__}. "
+                "llm.generate takes a model that is loaded."
+            )
+        self._dtype, self.source = checked_precision(dtype), Source(model, revision)
+        self._architecture = architecture = checkpoint.read_architecture(self.source)
+        self._tokenizer = read_tokenizer(self.source).with_template_kwargs(chat_template_kwargs)
+        self.limit = reply_limit(architecture, self._tokenizer, options.max_new_tokens)
+        unmasking = checked_unmasking(architecture, options.unmasking)
+        if options.suffix is not None and architecture.causal:
+            raise ConfigError("Only a diffusion model can read a suffix. This one is causal.")
+        self._plan = unmasking.plan(self.limit) if unmasking else None
+        self.options = options.replace(max_new_tokens=self.limit)
+        self._tokens = self._encode_all(rows)
+        self.size = len(rows) * options.num_samples
+        """The number of replies."""
+
+        # A group's samples share their prompt's computation. A prompt has as few groups as fit.
+        self._groups_of_a_row = math.ceil(options.num_samples / options.batch_size)
+        self._group_size = math.ceil(options.num_samples / self._groups_of_a_row)
+        self._groups = len(rows) * self._groups_of_a_row
+        self._batch_size = min(options.batch_size // self._group_size, self._groups)
+        if architecture.causal:
+            shapes = jax.eval_shape(lambda: Decoder.create(jax.random.key(0), architecture))
+            capacity = bucket(max(len(x) for x, _ in self._tokens)) + bucket(self.limit)
+            rows_at_once = self._batch_size * self._group_size
+            check_memory(shapes.replace(dtype=self._dtype), rows_at_once, capacity)
+
+    def describe(self) -> dict[str, Any]:
+        """JSON data that is equal for jobs with equal replies. It reads the weights' files."""
+        return {
+            **{name: x for name, x in describe(self.options).items() if name != "type"},
+            "dtype": self._dtype,
+            "model": checkpoint.checksum(self.source),
+            "tokenizer": digest(self._tokenizer.checksum, self._tokenizer.end_tokens),
+            "prompts": digest(*(digest(x) for x in self._tokens)),
+        }
+
+    def replies(self, done: int = 0) -> Iterator[list[Reply]]:
+        """Those after the first so many, some at a time and in order: a row's, then the next's."""
+        if done == self.size:
+            return
+        with activity.working(f"Loading {self.source.name}"):
+            model = checkpoint.read_model(self.source, self._dtype, None)
+        self.source.check_unchanged()
+        row, sample = divmod(done, self.options.num_samples)
+        span = self._batch_size * _BATCHES_SORTED_TOGETHER
+        first = (row * self._groups_of_a_row + sample // self._group_size) // span * span
+        kept = sum(map(self._samples_in, range(first)))
+        with activity.working("Sampling", self.size, "replies", done=kept) as advance:
+            for start in range(first, self._groups, span):
+                replies = self._sample(model, range(start, self._groups)[:span], advance)
+                yield replies[done - kept if start == first else 0 :]
+
+    def _samples_in(self, group: int) -> int:
+        """A row's last group may have some to spare."""
+        before = group % self._groups_of_a_row * self._group_size
+        return min(self._group_size, self.options.num_samples - before)
+
+    def _sample(self, model: Decoder, groups: range, advance: Callable[[int], None]) -> list[Reply]:
+        tokens = {group: self._tokens[group // self._groups_of_a_row] for group in groups}
+        order = sorted(groups, key=lambda group: len(tokens[group][0]))
+        tokenizer, found = self._tokenizer, dict[int, list[Reply]]()
+        for start in range(0, len(order), self._batch_size):
+            chosen = order[start : start + self._batch_size]
+            # Repeats fill the last batch, so that it needs no program of its own.
+            before, after = zip(*map(tokens.get, np.resize(chosen, self._batch_size)), strict=True)
+            key = jax.random.fold_in(jax.random.key(self.options.seed), groups.start + start)
+            how = self._plan, self.limit, self.options.sampling, self._group_size
+            drawn = complete(key, model, tokenizer, before, after, *how)
+            has_ended = np.isin(drawn.tokens, tokenizer.end_tokens).any(1, where=drawn.mask)
+            texts = texts_of(tokenizer, drawn.tokens, drawn.mask)
+            replies = [*map(Reply, texts, (~has_ended).tolist())]
+            for index, group in enumerate(chosen):
+                found[group] = replies[index * self._group_size :][: self._samples_in(group)]
+            advance(sum(map(self._samples_in, chosen)))
+        return [reply for group in groups for reply in found[group]]
+
+    def _encode_all(
+        self, rows: Mapping[str, Mapping[str, Any] | Example]
+    ) -> list[tuple[list[int], list[int]]]:
+        tokens, faults = [], []
+        with activity.working("Checking", len(rows), "prompts") as advance:
+            for origin, row in rows.items():
+                try:
+                    tokens.append(self._encode(row, origin))
+                except ConfigError as error:
+                    faults.append(str(error))
+                advance(1)
+        if faults:
+            count = [f"{len(faults):,} of {len(rows):,} rows cannot be sampled."] * (
+                len(faults) > 1
+            )
+            raise ConfigError("\n".join([*count, *faults[:_BAD_ROWS_SHOWN]]))
+        return tokens
+
+    def _encode(self, row: Mapping[str, Any] | Example, origin: str) -> tuple[list[int], list[int]]:
+        """The tokens before a reply, and those after it."""
+        options = self.options
+        example = row if isinstance(row, Example) else read_example({**row, "answer": None}, origin)
+        if options.system is not None:
+            example = _with_system(example, options.system)
+        suffix = "" if self._architecture.causal else example.text("suffix") or options.suffix or ""
+        before = encode_example(self._tokenizer, example, options.chat)
+        with naming(origin):
+            after = self._tokenizer.encode(suffix, add_special_tokens=False)
+            length = len(before) and len(before) + len(after)
+            check_lengths(self._architecture, [length], self.limit, "the prompt")
+        return before, after
+
+
+def _with_system(example: Example, text: str) -> Example:
+    messages = as_messages(example.prompt)
+    if messages[0]["role"] == "system":
+        return example
+    return dataclasses.replace(example, prompt=[{"role": "system", "content": text}, *messages])
