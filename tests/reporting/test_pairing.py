@@ -81,7 +81,7 @@ def test_the_command_writes_tables_and_a_page_in_which_text_stays_text():
     assert "Question 50 &lt;script&gt;" in page and "after says 0 &lt;script&gt;" in page
     assert "Question 1 " not in page
     assert "| before | 0.500 (0.398 to 0.602) |" in markdown
-    assert r"| &lt;b&gt;50%\_ − before | +0.110 (+0.0" in markdown
+    assert "| &lt;b&gt;50%\\_ \N{MINUS SIGN} before | +0.110 (+0.0" in markdown
     assert r"50\%\_ \ensuremath{-} before & +0.110" in latex
     assert "on 12 examples, lower on 1 and equal on 87" in markdown
     assert "over prompts" in latex and "trained on 1 of these 100" in latex
@@ -89,7 +89,7 @@ def test_the_command_writes_tables_and_a_page_in_which_text_stays_text():
 
 def test_order_chooses_the_model_that_the_others_are_compared_with():
     table = jaxrl.report([BEFORE, AFTER], "r.md", order=["after"]).read_text()
-    assert "| before − after | −0.110" in table
+    assert "| before \N{MINUS SIGN} after | \N{MINUS SIGN}0.110" in table
 
 
 def test_other_prompts_or_rewards_are_refused_and_other_settings_flagged(caplog):
@@ -105,7 +105,7 @@ def test_other_prompts_or_rewards_are_refused_and_other_settings_flagged(caplog)
         report(reward={"reward": "mine"})
     assert "‡" not in report(settings=AFTER.settings | {"seed": 1})
     flagged = report(settings=AFTER.settings | {"temperature": 0.0})
-    assert "after − before ‡" in flagged and "temperature is 1.0 and 0.0" in flagged
+    assert "after \N{MINUS SIGN} before ‡" in flagged and "temperature is 1.0 and 0.0" in flagged
 
 
 def test_nothing_is_overwritten_by_accident():

@@ -139,7 +139,7 @@ def score_model(
             numbers["eval/nonfinite_episodes"],
         )
     settings = {"num_samples": num_samples, **vars(sampling), "max_new_tokens": limit, "seed": seed}
-    settings |= {"system": system, "chat_template_kwargs": chat_template_kwargs}
+    settings |= {"system": system, "chat_template_kwargs": subject.tokenizer.template_kwargs}
     settings |= {"chat": subject.is_chat, "dtype": subject.dtype}
     return ModelScores(
         model=identity,

@@ -57,7 +57,7 @@ def test_bad_uses_are_refused_by_name(flags, message, command):
 @pytest.mark.slow
 def test_a_model_before_and_after_training_on_a_whole_file(command):
     write("train.csv", range(120))
-    options = "--set=max_new_tokens=3 --set=eval_examples=4 --set=learning_rate=0.02 --set=batch_size=8"
+    options = "--set=max_new_tokens=3 --set=learning_rate=0.02 --set=batch_size=8"
     flags = f"--data=train.csv {COLUMNS} {options} --iterations=40 --eval_every=40 --num_seeds=2"
     trained = command(f"train --algo=sft {MODEL} {flags} --workdir=run")
     assert re.search(r"eval/loss [\d.]+, eval/accuracy [\d.]+ \(seed", trained.err)
@@ -79,7 +79,7 @@ def test_a_model_before_and_after_training_on_a_whole_file(command):
     assert line["eval/accuracy"] == after[1].metrics["eval/accuracy"] > 0
     command("report before.json after.json --out=table.md")
     table = Path("table.md").read_text()
-    assert f"| after, run 1 − before | +{line['eval/accuracy']:.3f}" in table
+    assert f"| after, run 1 \N{MINUS SIGN} before | +{line['eval/accuracy']:.3f}" in table
 
     Path("mine.py").write_text("def short(reply, example): return float(len(reply) < 2)")
     command(f"eval {MODEL} {scoring} --reward=mine.py:short --out=mine.json")
