@@ -46,7 +46,11 @@ from .models.checkpoint import load_model as load_model, save_model as save_mode
 from .models.decoder import Decoder as Decoder
 from .models.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
 from .tasks.answers import final_answer as final_answer, is_right as is_right
-from .tasks.environment import TextEnvironment as TextEnvironment, Turn as Turn
+from .tasks.environment import (
+    ChatEnvironment as ChatEnvironment,
+    TextEnvironment as TextEnvironment,
+    Turn as Turn,
+)
 from .tasks.task import TextTask as TextTask
 from .training.components import (
     Advantage as Advantage,

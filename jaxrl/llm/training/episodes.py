@@ -8,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Record, trees
+from jaxrl.core import ConfigError, Record, trees
+from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.sampler import Completions, sample
-from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.generation.text import encode_example, texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models.decoder import Decoder, is_concrete
-from jaxrl.llm.tasks.environment import Turn, followed_by
+from jaxrl.llm.tasks.environment import ChatEnvironment, Turn, followed_by, observation_of
 from jaxrl.llm.tasks.guard import as_number
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import on_host, repeat_while
 from jaxrl.llm.training.rows import Prompts, Rows, token_mean
+
+_TOKENS_OF_A_MESSAGE = 256
+"""The room that a conversation leaves for each observation, with the template's own tokens."""
 
 
 class Transcript(Record):
@@ -58,6 +62,7 @@ class Episodes:
         self._shown: list[list[str]] = [[] for _ in ids]
         self._turn, self._encode = 0, functools.cache(self._prompt_tokens)
         self._ids = [int(index) for index in ids]
+        self._conversations = [dataset.examples[index].prompt for index in self._ids]
         for episode in range(len(ids)):
             self._transcript.is_played[episode, 0] = True
             self._advance(episode, None)
@@ -88,31 +93,57 @@ class Episodes:
             self._transcript.reward[episode, max(self._turn - 1, 0)] = np.nan
 
     def _record(self, episode: int, completion: str | None, turn: Any) -> bool:
-        if not (isinstance(turn, Turn) and isinstance(turn.observation, str)):
-            raise TypeError("not a llm.Turn whose observation is text")
-        log, now, shown = self._transcript, self._turn, self._shown[episode]
+        observation = observation_of(turn, self._environment)
+        log, now = self._transcript, self._turn
         if completion is not None:
             log.reward[episode, now - 1] = as_number(turn.reward)
             log.is_invalid[episode, now - 1] = not turn.is_valid
             log.is_over[episode, now - 1] = turn.is_over
-            shown.append(completion)
         if turn.is_over or now == self._environment.max_turns:
             return True
-        shown.append(turn.observation)
-        recent = "\n".join(shown[-1 - 2 * self._environment.history :])
-        tokens = self._encode(self._ids[episode], recent)
+        tokens = self._next_prompt(episode, completion, turn)
         if not 0 < len(tokens) <= self._width:
             raise ValueError(f"{len(tokens)} tokens, and max_prompt_tokens allows {self._width}")
         self._states[episode], log.is_played[episode, now] = turn.state, True
         log.tokens[episode, now, -len(tokens) :] = tokens
         log.mask[episode, now, -len(tokens) :] = True
-        log.observation[episode, now] = zlib.crc32(turn.observation.encode())
+        log.observation[episode, now] = zlib.crc32(observation.encode())
         return True
+
+    def _next_prompt(self, episode: int, completion: str | None, turn: Turn) -> list[int]:
+        index, environment = self._ids[episode], self._environment
+        if isinstance(environment, ChatEnvironment):
+            prompts = self._conversations
+            if completion is not None:
+                prompts[episode] = environment.conversation(prompts[episode], completion, turn)
+            return _encode(self._dataset, index, prompts[episode])
+        shown = self._shown[episode]
+        shown += [] if completion is None else [completion]
+        shown.append(str(turn.observation))
+        return self._encode(index, "\n".join(shown[-1 - 2 * environment.history :]))
 
     def _prompt_tokens(self, index: int, recent: str) -> list[int]:
         dataset, example = self._dataset, self._dataset.examples[index]
         prompt = recent if dataset.is_terse else followed_by(example.fields["prompt"], recent)
-        return encode_prompt(dataset.tokenizer, prompt, dataset.chat)
+        return _encode(dataset, index, prompt)
+
+
+@derived
+def check_template(dataset: TokenizedDataset) -> None:
+    """Refuses a model that could not be shown the second turn of a conversation."""
+    if isinstance(environment := dataset.task.environment, ChatEnvironment):
+        turn = Turn(state=None, observation="An observation.")
+        try:
+            _encode(dataset, 0, environment.conversation(dataset.examples[0].prompt, "A.", turn))
+        except ConfigError as error:
+            raise ConfigError(
+                f"{type(environment).__name__} needs a chat template that shows messages of the "
+                f"role {environment.role}. {error}"
+            ) from error
+
+
+def _encode(dataset: TokenizedDataset, index: int, prompt: Any) -> list[int]:
+    return encode_example(dataset.tokenizer, dataset.examples[index], dataset.chat, prompt)
 
 
 def play(
@@ -128,6 +159,7 @@ def play(
 ) -> Rows:
     """A row for each turn, in the order [prompt, episode, turn], with its episode's return."""
     assert dataset.task.environment
+    check_template(dataset)
     ids = jnp.repeat(jnp.asarray(prompts.ids), group_size)
     turns, width = dataset.task.environment.max_turns, width or prompt_width(dataset)
     blank = Transcript.blank(len(ids), turns, width)
@@ -170,6 +202,10 @@ def prompt_width(dataset: TokenizedDataset) -> int:
     usual = 2 * shown + environment.history * dataset.max_new_tokens
     if dataset.is_terse and not environment.history:  # A grid's bytes are always as many.
         usual = shown
+    if isinstance(environment, ChatEnvironment):
+        # A completion may take more tokens when its text is read back.
+        each_turn = 2 * dataset.max_new_tokens + _TOKENS_OF_A_MESSAGE
+        usual = dataset.prompt_length + (environment.max_turns - 1) * each_turn
     wanted = environment.max_prompt_tokens or usual
     return min(max(wanted, dataset.prompt_length), dataset.max_length - dataset.max_new_tokens)
 

@@ -53,6 +53,7 @@ class MultiTurn(Rollout):
                 f"{dataset.task.name} has a single turn. Use KeyDoor or Sokoban, or give your data "
                 "an environment."
             )
+        episodes.check_template(dataset)
 
     def prompt_length(self, dataset: TokenizedDataset) -> int:
         return episodes.prompt_width(dataset)

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 
 import numpy as np
 
@@ -17,6 +18,11 @@ _MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": True,
 }
 _CHECKPOINT = ROOT / "tests/llm/checkpoints/llama"
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for x in messages %}{{ x.role }}: {{ x.content }};{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 _ROWS = [
     {
@@ -84,6 +90,8 @@ def write(folder):
     for name, is_causal in _MODELS.items():
         architecture = model.architecture.replace(max_length=2048, causal=is_causal)
         llm.save_model(folder / name, model.replace(architecture=architecture), tokenizer)
+    shutil.copytree(folder / "CAUSAL_MODEL", folder / "TOOL_MODEL")
+    (folder / "TOOL_MODEL/chat_template.jinja").write_text(TOOL_TEMPLATE)
 
     for name, fields in _FIELDS.items():
         _write_table(folder / name, [{x: row[x] for x in fields.split()} for row in _ROWS])

@@ -88,8 +88,9 @@ def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
     def read(part: Rows) -> jax.Array:
         prompts = jax.tree.map(lambda x: x.repeat(part.per_prompt, 0), part.prompts)
         tokens = jnp.hstack([prompts.tokens, part.tokens])
-        mask = jnp.hstack([prompts.mask, part.mask])
-        last = prompts.mask.shape[1] + part.mask.sum(1) - 1
+        is_read = jnp.cumsum(part.mask[:, ::-1], 1)[:, ::-1] > 0  # With the others' turns.
+        mask = jnp.hstack([prompts.mask, is_read])
+        last = prompts.mask.shape[1] + is_read.sum(1) - 1
         hidden = model.hidden(tokens, mask)[0][jnp.arange(len(last)), last]
         return jnp.asarray(hidden.astype(jnp.float32) @ params["head"])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl.core import ConfigError
 from jaxrl.llm.cache import derived
+from jaxrl.llm.models.chat_template import is_begun
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.training.dataset import MAX_TOKENS, TokenizedDataset, look_up, pad_right
 from jaxrl.llm.training.rows import Rows
@@ -173,6 +174,8 @@ def _separator(dataset: TokenizedDataset, example: Example) -> str:
     """A space where a candidate continues a sentence of a script that has them."""
     prompt = dataset.prompt_of(example)
     is_chat = dataset.tokenizer.has_chat_template if dataset.chat is None else dataset.chat
+    if not (isinstance(prompt, str) or dataset.tokenizer.is_legacy) and is_begun(prompt):
+        prompt, is_chat = prompt[-1]["content"] or " ", False
     if is_chat or not isinstance(prompt, str) or dataset.is_terse or prompt[-1].isspace():
         return ""
     letter = next((x for x in reversed(prompt) if x.isalpha()), " ")

@@ -96,7 +96,7 @@ class Tournament(Reward):
             }
             total = add_tallies(total, as_tallies(scores))
         examples = (dataset.examples[index] for index in dataset.held_out_sample(count)[0])
-        if known := [example for example in examples if example.pair]:
+        if known := [x for x in examples if x.pair and not x.has_several_turns]:
 
             def agree(reward: Tournament, seed: Any) -> np.ndarray:
                 matches = [Match(x, self._rubric(x), *x.pair) for x in known if x.pair]
