@@ -40,6 +40,7 @@ from .core.errors import (
     ConfigError as ConfigError,
     DivergedError as DivergedError,
     JaxrlError as JaxrlError,
+    NoSignalError as NoSignalError,
     StorageError as StorageError,
 )
 from .core.policy import Policy as Policy, load_policy as load_policy

@@ -16,12 +16,14 @@ def define_flags(values: flags.FlagValues) -> None:
     string("wandb", None, "Also log to this project of Weights & Biases: [TEAM/]PROJECT.")
     string("callback", None, "FILE.py:function. It gets each logged row, and may stop its run.")
     boolean("keep_best", False, "Also keep each run's best policy, and score it on fresh episodes.")
+    boolean("allow_no_signal", False, "Go on with runs that have nothing to learn from.")
 
 
 def arguments(values: flags.FlagValues) -> dict[str, Any]:
     """Those of `jaxrl.train` that the flags give."""
     callback = None if values.callback is None else user_code.load(values.callback, "function")
-    return {"wandb": values.wandb, "callback": callback, "keep_best": values.keep_best}
+    plain = {name: values[name].value for name in ("wandb", "keep_best", "allow_no_signal")}
+    return plain | {"callback": callback}
 
 
 def print_best(result: jaxrl.Result) -> None:

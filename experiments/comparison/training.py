@@ -61,6 +61,7 @@ class _Job(Record):
                 workdir=condition.directory(Path(self.workdir)),
                 progress=progress,
                 max_memory_gb=self.max_memory_gb,
+                allow_no_signal=True,  # Every condition has the same budget.
             )
         except DivergedError as error:
             print(error, file=sys.stderr)

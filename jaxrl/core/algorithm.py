@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from jaxrl.core.config import Config
+from jaxrl.core.evidence import Evidence, NoSignal
 from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.metrics import Metrics
 from jaxrl.core.policy import Policy
@@ -29,6 +30,8 @@ class Algorithm(Config, abc.ABC):
     """Those that it works out itself if they are None. A continued run keeps what it recorded."""
     starts_afresh: ClassVar[tuple[str, ...]] = ()
     """The entries of its state that `init_from` leaves alone. A record in it may list its own."""
+    signal_metrics: ClassVar[tuple[str, ...]] = ()
+    """The means among the metrics of `step` that `no_signal` reads."""
 
     @property
     def label(self) -> str:
@@ -165,6 +168,10 @@ class Algorithm(Config, abc.ABC):
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         """What a run's logged metrics show to be wrong with its options, by option."""
         return {}
+
+    def no_signal(self, problem: Any, evidence: Evidence) -> NoSignal | None:
+        """Why a run has nothing to learn from, if so. It is asked after 1, 2, 4, ... iterations."""
+        return None
 
     def failure(self, logged: Mapping[str, float]) -> str | None:
         """Why a run with these final metrics is no result, if it is none."""

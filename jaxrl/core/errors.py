@@ -24,6 +24,10 @@ class DivergedError(JaxrlError):
     """Every run of a sweep diverged."""
 
 
+class NoSignalError(JaxrlError):
+    """Every run of a sweep that did not diverge was stopped, having nothing to learn from."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ConfigError:
     """An error for a misspelt name, with the nearest matches or else all the choices."""
     by_lower_case = {choice.lower(): choice for choice in known}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl.core import Algorithm, ConfigError, Policy, activity, checked, warning_log
-from jaxrl.core.errors import DivergedError
+from jaxrl.core.errors import DivergedError, NoSignalError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
 from jaxrl.runner.compile.capacity import Capacity
@@ -41,6 +41,7 @@ def train(
     wandb: str | None = None,
     callback: Callback | None = None,
     keep_best: bool = False,
+    allow_no_signal: bool = False,
     progress: bool = True,
     distributed: bool = False,
     assume_unchanged: bool = False,
@@ -74,6 +75,8 @@ def train(
         `overrides`. If it returns `jaxrl.STOP`, that run stops and the others go on.
       keep_best: Whether to keep the policy of each run's best evaluation too, and score it on fresh
         episodes. A sweep that began with it keeps it.
+      allow_no_signal: Whether to go on with a run that has nothing to learn from, as when all its
+        rewards are equal. By default it is stopped. A sweep that was once given this keeps it.
       progress: Whether to show progress on standard error.
       distributed: Whether to share the sweep among the processes of `jax.distributed`. Each makes
         the same call, with a `workdir` on a shared disk, and gets the whole result.
@@ -86,6 +89,7 @@ def train(
       ConfigError: An argument cannot work, or does not continue the run in `workdir`.
       StorageError: `workdir` is in use, or cannot be read or written.
       DivergedError: Every run diverged. If only some do, they are marked in the result.
+      NoSignalError: The same for runs that were stopped because they had no signal.
     """
     began, group = time.perf_counter(), ProcessGroup(checked("distributed", distributed, bool))
     with group.sharing_failures(), compilation_cache(), contextlib.ExitStack() as scope:
@@ -102,7 +106,9 @@ def train(
             runs_at_once=capacity.runs_at_once,
             assume_unchanged=checked("assume_unchanged", assume_unchanged, bool),
             overwrite=checked("overwrite", overwrite, bool),
-            monitoring=Monitoring(callback=callback, keep_best=keep_best, wandb=wandb),
+            monitoring=Monitoring(
+                callback=callback, keep_best=keep_best, wandb=wandb, allow_no_signal=allow_no_signal
+            ),
             init_from=init_from,
         )
         console = Console(progress and group.is_leader)
@@ -150,17 +156,28 @@ def _check_arguments(
 
 
 def _reviewed(result: Result) -> Result:
-    """Makes sure that NaNs do not go unnoticed."""
-    if all(run.status == "diverged" for run in result.runs):
-        run = result.runs[0]
-        error = DivergedError(
-            f"Every run diverged. Run {run.run} (seed {run.seed}) did at step {run.steps}: "
-            f"{run.error}"
+    """Makes sure that neither NaNs nor runs without a signal go unnoticed."""
+    idle = [run for run in result.runs if run.status == "no_signal"]
+    advice = "To train regardless, give --allow_no_signal, or allow_no_signal=True."
+    if result.config.get("allow_no_signal"):
+        advice = "Its batch went on without it, so it can only start again, as with overwrite."
+    if all(run.status in ("diverged", "no_signal") for run in result.runs):
+        run = (idle or result.runs)[0]
+        name = f"Run {run.run} (seed {run.seed})"
+        error = (
+            NoSignalError(
+                f"{name} has no signal, and stopped at step {run.steps:,}. {run.error} {advice}"
+            )
+            if idle
+            else DivergedError(f"Every run diverged. {name} did at step {run.steps}: {run.error}")
         )
         if result.workdir is None:  # Nothing else holds the log, or the best policies.
             vars(error)["jaxrl_result"] = result
             error.add_note("This error's attribute jaxrl_result has the runs.")
         raise error
+    if idle:
+        runs = [run.run for run in idle]
+        warning_log.show(f"Runs {runs} were stopped, each for lack of a signal. {advice}")
     touched = [
         run.run
         for run in result.runs

@@ -1,10 +1,10 @@
 """What a batch and its runs have done so far. The logs are rebuilt from it."""
 
 import dataclasses
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Row = dict[str, Any]
-Status = Literal["ok", "stopped", "diverged", "unfinished"]
+Status = Literal["ok", "stopped", "no_signal", "diverged", "unfinished"]
 ROW_LABELS = ("run", "seed", "step", "iteration")
 
 
@@ -16,10 +16,14 @@ class BatchRecord(TypedDict):
 
 
 class Stop(TypedDict):
-    """Where a callback stopped a run, and the metrics of its weights there."""
+    """Where a run was stopped, and the metrics of its weights there."""
 
     iteration: int
     final: dict[str, float]
+    no_signal: NotRequired[str]
+    """Why it had nothing to learn from, unless it was a callback that stopped it."""
+    has_state: NotRequired[bool]
+    """Whether its batch ended with it, so that the checkpoint has all that it needs to go on."""
 
 
 class Best(TypedDict):
@@ -71,6 +75,10 @@ class Progress:
         """That of a run's last policy."""
         return self.stops[str(run)]["iteration"] if str(run) in self.stops else self.iteration
 
+    def reopen(self) -> None:
+        """Lets the runs that were stopped for lack of a signal go on, where they can."""
+        self.stops = {run: stop for run, stop in self.stops.items() if not stop.get("has_state")}
+
     def warn(self, run: int, topic: str, text: str) -> None:
         """Notes a run's warning, unless it has one on this topic."""
         self.warnings.setdefault(str(run), {}).setdefault(topic, text)
@@ -83,11 +91,12 @@ class Run:
     Attributes:
       run: Its number in the sweep.
       overrides: Its values of the swept options.
-      status: `ok` once it has used its whole budget, and `stopped` if a callback ended it sooner.
+      status: `ok` once it has used its whole budget, `stopped` if a callback ended it sooner, and
+        `no_signal` if it was stopped because it had nothing to learn from.
       steps: The environment steps that it took.
       final: The metrics of its last weights, if it finished or was stopped.
       nonfinite: The `transitions` that were dropped and the `updates` that were skipped.
-      error: Why it diverged, if it did.
+      error: Why it diverged or had no signal, if so.
       warnings: What was found wrong with this run, over every command that trained it.
       best_step: With `keep_best`, the step at which it logged its best score.
       best: The scores of that step's weights, on episodes that took no part in choosing them.

@@ -138,7 +138,8 @@ def _at_best(run: Run) -> Run:
     if run.status == "diverged" and run.best_step is not None:
         warning = f"It diverged at step {run.steps:,}, after its best policy: {run.error}"
         run = dataclasses.replace(run, status="stopped", warnings=[*run.warnings, warning])
-    return dataclasses.replace(run, final=run.best if run.status in ("ok", "stopped") else {})
+    has_ended = run.status not in ("diverged", "unfinished")
+    return dataclasses.replace(run, final=run.best if has_ended else {})
 
 
 def read_result(workdir: PathLike) -> SweepResult:

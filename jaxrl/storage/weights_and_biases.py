@@ -22,7 +22,7 @@ MAX_RUNS = 256
 _NAME = r"[^/\\#?%:]{1,128}"
 _LONGEST_LABEL = 100
 _PASSWORD_IN_A_URL = re.compile(r'(?<=://)[^/\s"@]*@')
-_EXIT_CODES = {"diverged": 1, "unfinished": 255}
+_EXIT_CODES = {"diverged": 1, "no_signal": 1, "unfinished": 255}
 # The command line, the output and a git remote may hold credentials. And each run of the sweep
 # would monitor the same machine.
 _NOTHING_ELSE: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """The compiled programs that train a batch of runs: `jit(vmap(...))` of an algorithm's methods."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import math
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Algorithm, ConfigError, Policy, Record, hardware, trees
-from jaxrl.core.metrics import Snapshot, Tallies, as_tallies, is_faulty
+from jaxrl.core.metrics import Mean, Snapshot, Tallies, as_tallies, is_faulty
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
 from jaxrl.rl.transfer import Hold
@@ -22,6 +23,8 @@ from jaxrl.runner.compile.xla_options import compiled, compiler_options
 
 # A run has diverged once a metric is faulty for this many iterations in a row.
 PATIENCE = 5
+# Among a run's `evidence`, the iterations that it covers.
+COVERED = "iterations"
 
 # The result's shape and the routine of each call to LAPACK for a stack of matrices.
 _BATCHED_LAPACK = re.compile(
@@ -42,6 +45,8 @@ class RunState(Record):
     """For how many iterations each metric has been faulty; frozen once the run has diverged."""
     diverged_at: jax.Array
     """The number of iterations after which the run diverged, or 0."""
+    evidence: dict[str, Tallies] = dataclasses.field(default_factory=dict)
+    """The algorithm's `signal_metrics`, if it has any: the `whole` run's, and the `recent` ones."""
 
 
 def tally(run: RunState, tallies: Tallies, iteration: jax.Array) -> RunState:
@@ -49,8 +54,11 @@ def tally(run: RunState, tallies: Tallies, iteration: jax.Array) -> RunState:
     alive = run.diverged_at == 0
     streaks = {name: (run.streaks[name] + 1) * is_faulty(x) for name, x in tallies.items()}
     diverges = alive & (jnp.array([0, *streaks.values()]).max() >= PATIENCE)
+    counted = tallies | as_tallies({COVERED: jnp.ones(())})
+    watched = {span: {name: counted[name] for name in x} for span, x in run.evidence.items()}
     return run.replace(
         tallies=jax.tree.map(jnp.add, run.tallies, tallies),
+        evidence=jax.tree.map(jnp.add, run.evidence, watched),
         streaks=trees.select(alive, streaks, run.streaks),
         diverged_at=jnp.where(diverges, iteration + 1, run.diverged_at),
     )
@@ -200,7 +208,12 @@ def abstract_run_state(structure: Any, problem: StaticProblem) -> RunState:
     if difference := trees.type_difference(state, next_state, "the state"):
         raise ConfigError(f"Between {type(algorithm).__name__}.init and step, {difference}.")
     streaks = dict.fromkeys(tallies, _COUNTER)
-    return RunState(state=state, tallies=tallies, streaks=streaks, diverged_at=_COUNTER)
+    run = RunState(state=state, tallies=tallies, streaks=streaks, diverged_at=_COUNTER)
+    if not (watched := {x: tallies[x] for x in algorithm.signal_metrics if x in tallies}):
+        return run
+    number: Any = jax.ShapeDtypeStruct((), jnp.float32)
+    watched[COVERED] = Mean(total=number, weight=number)
+    return run.replace(evidence={"whole": watched, "recent": watched})
 
 
 def select_run(tree: Any, index: int) -> Any:

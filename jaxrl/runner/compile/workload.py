@@ -109,6 +109,8 @@ def _job(index: int, batch: Batch, plan: Plan) -> Job:
         return Job(index=index, batch=batch, schedule=schedule, progress=Progress())
     seeds, steps = {spec.run: spec.seed for spec in batch.specs}, batch.steps_per_iteration
     progress = plan.history.progress(index, seeds)
+    if plan.config.get("allow_no_signal"):
+        progress.reopen()
     # The summary is ahead if the last checkpoint is damaged, and its results must not be lost.
     reported = (run.steps // steps for run in map(plan.history.reported.get, seeds) if run)
     if (done := max([progress.iteration, *reported])) > schedule.iterations:

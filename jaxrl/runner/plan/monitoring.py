@@ -23,9 +23,11 @@ class Monitoring:
     callback: Callback | None = None
     keep_best: bool = False
     wandb: str | None = None
+    allow_no_signal: bool = False
 
     def __post_init__(self) -> None:
         checked("keep_best", self.keep_best, bool)
+        checked("allow_no_signal", self.allow_no_signal, bool)
         if self.callback is not None:
             _check_callback(self.callback)
         if self.wandb is not None:
@@ -49,7 +51,9 @@ class Monitoring:
             )
         if self.wandb and jax.process_index() == 0:
             WandbLog.log_in()
-        return {"keep_best": True} if keeps_best else {}
+        goes_on = self.allow_no_signal or (stored or {}).get("allow_no_signal")
+        chosen = {"keep_best": keeps_best, "allow_no_signal": goes_on}
+        return {name: True for name, is_chosen in chosen.items() if is_chosen}
 
 
 def unseen_problem(spec: RunSpec) -> Any:

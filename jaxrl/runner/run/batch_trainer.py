@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -72,31 +72,60 @@ class BatchTrainer:
         self.progress.training_seconds += self._clock() - counted_from
         self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
 
-    def log(self, *, is_last: bool, evaluates: bool) -> list[Row]:
-        """Marks runs that have diverged, and returns a row for each that was alive."""
+    def log(
+        self, *, is_last: bool, evaluates: bool, only: Collection[int] | None = None
+    ) -> list[Row]:
+        """Marks runs that have diverged, and returns a row for each that was alive.
+
+        `only` has the places of some runs. The others' logs then stay as they would have been.
+        """
         scores = self._evaluation()[0] if evaluates else {}
         stats = jax.device_get(self.run_state.replace(state=None))
-        rows = []
-        for index, spec in self.alive():
+        rows, alive = [], self.alive()
+        for index, spec in (x for x in alive if only is None or x[0] in only):
             own_scores, own_stats = select_run((scores, stats), index)
             rows.append(self._labels(spec) | self._metrics(spec, own_scores, own_stats, is_last))
         self.progress.rows += rows
-        cleared = jax.device_put(jax.tree.map(np.zeros_like, stats.tallies), self._program.device)
-        self.run_state = self.run_state.replace(tallies=cleared)
-        if len(self.alive()) < len(rows):
+        is_kept = [only is not None and index not in only for index in range(self.batch.width)]
+        left = jax.tree.map(lambda x: np.where(is_kept, x, np.zeros_like(x)), stats.tallies)
+        self.run_state = self.run_state.replace(tallies=jax.device_put(left, self._program.device))
+        if len(self.alive()) < len(alive):
             self._inputs, self.run_state = self._without_ended((self._inputs, self.run_state))
         return rows
 
-    def stop(self, rows: Collection[Row]) -> None:
+    def warn(self, spec: RunSpec, messages: Mapping[str, str]) -> None:
+        """Each warning is stored for every run, and shown once for a configuration."""
+        for option, message in messages.items():
+            self.progress.warn(spec.run, option, message)
+            if (topic := f"{option} {spec.overrides}") not in self._warned:
+                self._warned.add(topic)
+                warning_log.show(f"{_name(spec)}: {message}")
+
+    def take_evidence(self, *, forgets: bool) -> RunState:
+        """The metrics of all runs, on the host. `forgets` starts their recent ones afresh."""
+        stats: RunState = jax.device_get(self.run_state.replace(state=None))
+        if forgets:
+            blank = jax.tree.map(np.zeros_like, stats.evidence["recent"])
+            recent = {"recent": jax.device_put(blank, self._program.device)}
+            self.run_state = self.run_state.replace(evidence=self.run_state.evidence | recent)
+        return stats
+
+    def stop(self, rows: Collection[Row], no_signal: Mapping[int, str] = {}) -> None:
         """Ends the runs of these rows, which were just logged. The others go on unchanged.
 
-        Their final scores come from fresh episodes, since the logged ones decided the stop.
+        Their final scores come from fresh episodes, since the logged ones decided the stop. That
+        is not so for the runs that `no_signal` gives a reason for.
         """
         by_run, iteration = {row["run"]: row for row in rows}, self.progress.iteration
         stopping = [index for index, spec in self.alive() if spec.run in by_run]
         learned = self.batch.learned(self.run_state) if stopping else {}
         for index, policy in self.policies(stopping).items():
-            spec, (scores, snapshots) = self.batch.specs[index], self.fresh_evaluation(index)
+            spec = self.batch.specs[index]
+            scores, snapshots = (
+                (self.scores(index), self._shown(index))
+                if spec.run in no_signal
+                else self.fresh_evaluation(index)
+            )
             trained = {k: x for k, x in metrics_of(by_run[spec.run]).items() if k not in scores}
             final = trained | to_numbers(scores)
             error = _nonfinite(faulty_names(scores))
@@ -106,6 +135,9 @@ class BatchTrainer:
                 last = Outcome(policy=policy, snapshots=snapshots, learned=learned.get(spec.run))
                 self.kept.last[spec.run] = on_host(last)
                 self.progress.stops[str(spec.run)] = {"iteration": iteration, "final": final}
+        for run, reason in no_signal.items():
+            if stop := self.progress.stops.get(str(run)):
+                stop["no_signal"], stop["has_state"] = reason, not self.alive()
         if stopping:
             self._inputs, self.run_state = self._without_ended((self._inputs, self.run_state))
 
@@ -177,7 +209,7 @@ class BatchTrainer:
         if error:
             self._fail(spec, int(stats.diverged_at) or iteration, error)
         elif iteration:
-            self._warn(spec, numbers | trained)
+            self.warn(spec, spec.algorithm.warnings(numbers | trained))
         logged = trained if error else numbers | trained
         return {name: x if math.isfinite(x) else None for name, x in logged.items()}
 
@@ -201,14 +233,6 @@ class BatchTrainer:
         step = iteration * self._steps_per_iteration
         self.progress.failures.append({"run": spec.run, "step": step, "error": error})
         warning_log.show(f"{_name(spec)} diverged at step {step}: {error}")
-
-    def _warn(self, spec: RunSpec, numbers: dict[str, Any]) -> None:
-        """Each warning is stored for every run, and shown once for a configuration."""
-        for option, message in spec.algorithm.warnings(numbers).items():
-            self.progress.warn(spec.run, option, message)
-            if (topic := f"{option} {spec.overrides}") not in self._warned:
-                self._warned.add(topic)
-                warning_log.show(f"{_name(spec)}: {message}")
 
 
 def _divergence(scores: Tallies, stats: RunState, iteration: int, is_last: bool) -> str | None:

@@ -16,6 +16,7 @@ from jaxrl.runner.console import Console
 from jaxrl.runner.interrupts import deferred_interrupts
 from jaxrl.runner.plan.monitoring import Callback
 from jaxrl.runner.process_group import ProcessGroup
+from jaxrl.runner.run import signal_checks
 from jaxrl.runner.run.batch_trainer import BatchTrainer
 from jaxrl.runner.run.best import BestKeeper
 from jaxrl.runner.run.callback import CallbackCaller
@@ -157,10 +158,11 @@ class Loop:
         logging_point = min((start // period + 1) * period, job.schedule.iterations)
         is_first, self._advanced = job.index != self._advanced, job.index
         with _shown(job, "The first iteration") if is_first else contextlib.nullcontext():
-            trainer.advance(logging_point)
+            trainer.advance(min(logging_point, signal_checks.next_check(trainer) or logging_point))
         if progress.first_update_seconds is None:
             progress.first_update_seconds = time.perf_counter() - self._began
         rows = self._log(job, trainer) if progress.iteration == logging_point else []
+        rows += self._stop_without_signal(job, trainer, rows)
         self._forecast.note(job)
         self._show(job, rows, job.total_steps(progress.iteration - start))
         return bool(rows)
@@ -179,6 +181,25 @@ class Loop:
             trainer.stop([row for row in rows if row["run"] in stopping])
             for row in (x for x in rows if str(x["run"]) in job.progress.stops):
                 self._console.announce(f"Run {row['run']} was stopped at step {row['step']:,}.")
+        return rows
+
+    def _stop_without_signal(self, job: Job, trainer: BatchTrainer, logged: list[Row]) -> list[Row]:
+        """Returns the last rows of those runs, unless they have just been `logged`."""
+        is_last = job.progress.iteration == job.schedule.iterations
+        is_allowed = "allow_no_signal" in self._workload.config
+        if not (reasons := signal_checks.runs_to_stop(trainer, is_last, is_allowed)):
+            return []
+        rows: list[Row] = []
+        if not logged:
+            places = [index for index, spec in trainer.alive() if spec.run in reasons]
+            rows = trainer.log(is_last=False, evaluates=True, only=places)
+            samples = [sample for sample in trainer.samples() if sample["run"] in reasons]
+            job.progress.samples += samples
+            self._store.append(rows, samples)
+            self._callback.runs_to_stop(rows, job.batch.specs)
+        trainer.stop([row for row in logged or rows if row["run"] in reasons], reasons)
+        for run, reason in reasons.items():
+            self._console.announce(f"Run {run} has no signal, and is stopped. {reason}")
         return rows
 
     def _show(self, job: Job, rows: Sequence[Row], steps: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxrl.core.warning_log import Warnings
 from jaxrl.runner.compile.workload import Job
 from jaxrl.storage import manifest
-from jaxrl.storage.progress import ROW_LABELS, Progress, Row, Run, Status
+from jaxrl.storage.progress import ROW_LABELS, Progress, Row, Run, Status, Stop
 
 _FAULT_PREFIX = "nonfinite/"
 
@@ -58,11 +58,11 @@ def _runs_of(job: Job) -> list[Run]:
                 run=spec.run,
                 seed=spec.seed,
                 overrides=spec.overrides,
-                status=_status(bool(failure), bool(stop), finished),
+                status=_status(bool(failure), stop, finished),
                 steps=failure.get("step", progress.iteration_of(spec.run) * steps),
                 final={name: value for name, value in final.items() if name not in ROW_LABELS},
                 nonfinite=own_faults,
-                error=failure.get("error"),
+                error=stop.get("no_signal") if stop else failure.get("error"),
                 warnings=list(dict.fromkeys(filter(None, warnings))),
                 best_step=best["iteration"] * steps if best else None,
                 best=dict(best["scores"]) if best else {},
@@ -71,9 +71,11 @@ def _runs_of(job: Job) -> list[Run]:
     return runs
 
 
-def _status(has_diverged: bool, was_stopped: bool, is_finished: bool) -> Status:
-    if has_diverged or was_stopped:
-        return "diverged" if has_diverged else "stopped"
+def _status(has_diverged: bool, stop: Stop | None, is_finished: bool) -> Status:
+    if has_diverged:
+        return "diverged"
+    if stop:
+        return "no_signal" if "no_signal" in stop else "stopped"
     return "ok" if is_finished else "unfinished"
 
 
