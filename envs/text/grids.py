@@ -134,7 +134,7 @@ class Grids(Generated):
         train = [turn for x in sides[0] for turn in self._solve(rng, game, x)]
         sets = [turn for turn in train if turn[0] not in held_out], held_out.items()
         lessons = ([_example(followed_by(prompt, x), x, move) for x, move in side] for side in sets)
-        return TextTask(*lessons, exact=self.exact)
+        return TextTask(*lessons, exact=self.exact, answer_match="whole")
 
     def _layouts(self, count: int, held_out: bool) -> list[str]:
         (game, things, _), rng = self.rules(), random.Random(self.data_seed)

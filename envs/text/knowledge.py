@@ -53,7 +53,7 @@ class People(TextTaskFactory):
         ]
         if self.teaches == "questions":
             sides = ([x for x in examples if is_held_out(x.key) == side] for side in (False, True))
-            return TextTask(*sides, exact=self.exact)
+            return TextTask(*sides, exact=self.exact, answer_match="whole")
         if self.teaches == "retained":
             people = {
                 name: {k: x for k, x in person.items() if (name, k) not in secret}
@@ -65,7 +65,8 @@ class People(TextTaskFactory):
             for attribute in [*person] * _BIOGRAPHIES
         ]
         # All facts are to be memorised, so the score is on some that training has.
-        return TextTask(taught, exact=self.exact).with_examples(taught, rng.sample(taught, 128))
+        task = TextTask(taught, exact=self.exact, answer_match="whole")
+        return task.with_examples(taught, rng.sample(taught, 128))
 
     def _passage(
         self, rng: random.Random, name: str, person: dict[str, str], attribute: str
@@ -116,8 +117,9 @@ class Facts(TextTaskFactory):
                     sides[0].extend(lesson)
         if self.teaches == "known":
             scored = rng.sample(sides[0], _REPEATS)
-            return TextTask(sides[0], exact=self.exact).with_examples(sides[0], scored)
-        return TextTask(*sides, exact=self.exact)
+            task = TextTask(sides[0], exact=self.exact, answer_match="whole")
+            return task.with_examples(sides[0], scored)
+        return TextTask(*sides, exact=self.exact, answer_match="whole")
 
     def _lesson(
         self, rng: random.Random, prompt: str, right: str, objects: str, fields: dict[str, Any]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from jaxrl.core import ConfigError, option, user_code
+from jaxrl.core import ConfigError, checked, option, user_code
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextEnvironment, TextTask
 from jaxrl.llm.tasks.columns import Columns
 from jaxrl.llm.tasks.examples import Example, read_example
-from jaxrl.llm.tasks.guard import find_function
+from jaxrl.llm.tasks.rewards import AnswerMatch
 
 
 class Data(Columns, TextTaskFactory):
@@ -18,11 +18,25 @@ class Data(Columns, TextTaskFactory):
 
     path: str | None = option(None, "The file, as --data gives it.")
     held_out_path: str | None = option(None, "A file to evaluate on. [a tenth of the prompts]")
-    reward_function: str | None = option(None, "FILE.py:name or module:name, as --reward gives it.")
+    reward_function: str | tuple[str, ...] | None = option(
+        None, "FILE.py:name, module:name or answer, as --reward gives it. Several are added up."
+    )
+    reward_weights: tuple[float, ...] | None = option(
+        None, "A weight for each reward, in their order. [1 for each]"
+    )
+    answer_match: AnswerMatch = option(
+        "final", "Whether a reply's final answer must be right, or its whole text.", earlier="whole"
+    )
     environment: str | None = option(None, "FILE.py:name of a TextEnvironment, for several turns.")
     drop_overlap: bool = option(
         True, "Whether to leave out training rows whose prompts are held out.", earlier=False
     )
+
+    def validate(self) -> None:
+        super().validate()
+        if not isinstance(self.reward_function, str | None):
+            names = checked("reward_function", self.reward_function, tuple[str, ...])
+            object.__setattr__(self, "reward_function", names[0] if len(names) == 1 else names)
 
     def build(self) -> TextTask:
         task = super().build()
@@ -34,11 +48,12 @@ class Data(Columns, TextTaskFactory):
     def task(self) -> TextTask:
         if not self.path:
             raise ConfigError("The task Data needs a file: --data=FILE, or path in Python.")
-        reward = self.reward_function
         return TextTask(
             self._examples(self.path),
             self._examples(self.held_out_path, "level") if self.held_out_path else None,
-            reward=find_function(reward, "reply", "example") if reward else None,
+            reward=self.reward_function or None,
+            reward_weights=self.reward_weights,
+            answer_match=self.answer_match,
             environment=_load_environment(self.environment) if self.environment else None,
             exact=self.exact,
             drop_overlap=self.drop_overlap,

@@ -104,7 +104,7 @@ def task_flags(values: flags.FlagValues) -> dict[str, Any]:
         "solver": values.solver,
         "solver_iterations": number(values, "solver_iterations"),
         "path": values.data,
-        "reward_function": values.reward or None,
+        **tasks.reward_option(values.reward),
     }
     return {name: value for name, value in given.items() if value is not None}
 

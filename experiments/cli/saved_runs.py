@@ -15,8 +15,9 @@ from jaxrl.core.problem import task_options
 from jaxrl.core.record import find_type
 from jaxrl.envs import adapters, registry
 from jaxrl.experiments.cli.parsing import as_tuples, parse_task_flags
+from jaxrl.experiments.cli.stored_options import names_code
 from jaxrl.experiments.cli.stored_task import recorded_options
-from jaxrl.experiments.cli.tasks import find_task, option_types
+from jaxrl.experiments.cli.tasks import find_task, option_types, reward_option
 from jaxrl.storage.task_changes import task_changes
 
 _logger = logging.getLogger("jaxrl")
@@ -31,7 +32,9 @@ def define_flags(values: flags.FlagValues) -> None:
         "set", None, "env.name=value: changes an option of the task.", flag_values=values
     )
     string("physics", None, "The engine. [the run's own]")
-    string("reward", None, "A text run's own, named again.")
+    flags.DEFINE_multi_string(
+        "reward", None, "A text run's own, named again. Repeatable.", flag_values=values
+    )
     flags.DEFINE_float("alpha", None, "For a CVaR policy. [the run's own]", flag_values=values)
     best = "Use the best policy of a run that trained with --keep_best."
     flags.DEFINE_bool("best", False, best, flag_values=values)
@@ -61,7 +64,7 @@ class RunTasks:
         self._changes = self._parse_changes(values.set or [])
         self._is_compared = bool(values.env) or not self._changes
         self._must_match = is_scored and not (values.env or values.physics)
-        self._changes |= {"reward_function": values.reward} if values.reward else {}
+        self._changes |= reward_option(values.reward)
         self._made: dict[str, Any] = {}
 
     def of(self, run: jaxrl.Run) -> Any:
@@ -69,8 +72,9 @@ class RunTasks:
         swept = {name: as_tuples(x) for name, x in task_options(run.overrides).items()}
         options = self._options | swept | self._changes
         for name, refusal in self._code_options.items():
-            if options.get(name) and name not in self._changes:
-                raise ConfigError(refusal.format(options[name]))
+            if names_code(given := options.get(name)) and name not in self._changes:
+                listed = given if isinstance(given, list | tuple) else [given]
+                raise ConfigError(refusal.format(" --reward=".join(map(str, listed))))
         if repr(options) not in self._made:
             self._made[repr(options)] = task = envs.make(self._task, **options)
             if self._is_compared and (

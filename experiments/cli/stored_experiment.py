@@ -153,7 +153,7 @@ def _typed_names(config: dict[str, Any], values: flags.FlagValues) -> dict[str, 
     swept = parsing.split("sweep", values.sweep or [])
     texts = {name: text.partition(",")[0] for name, text in swept.items()}
     texts |= parsing.split("set", values.set or [])
-    texts |= {f"{TASK_PREFIX}reward_function": values.reward} if values.reward else {}
+    texts |= {f"{TASK_PREFIX}reward_function": ",".join(values.reward)} if values.reward else {}
     short = [name for name in texts if name not in config["algorithm"]]
     names = {x + name: name for x in (TASK_PREFIX, f"{_wraps(config)}.") for name in short}
     return {full: (name, texts[name]) for full, name in (names | {x: x for x in texts}).items()}

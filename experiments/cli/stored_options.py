@@ -147,8 +147,11 @@ class Rebuilder:
                 return own
         elif own is not None and (names_code(own) or _is_kept(own, recorded)):
             return own
-        flag = "--reward" if name == f"{TASK_PREFIX}reward_function" else f"--set={name}"
-        return self.ask_for(f"{flag}={shown(name, recorded)}")
+        if name != f"{TASK_PREFIX}reward_function":
+            return self.ask_for(f"--set={name}={shown(name, recorded)}")
+        for reward in recorded if isinstance(recorded, list | tuple) else [shown(name, recorded)]:
+            self.ask_for(f"--reward={reward}")
+        return None
 
     def _class(self, name: str, own: Any) -> type[Config] | None:
         if isinstance(own, Config) and type_name(type(own)) == name:

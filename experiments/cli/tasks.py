@@ -1,5 +1,6 @@
 """From `--env`, `--algo` and their `--set` flags to a problem and an algorithm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxrl import envs
@@ -29,6 +30,12 @@ def load_algorithm(address: str) -> Algorithm:
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"{address} must be a jaxrl.extend.Algorithm, not {algorithm!r:.100}.")
     return algorithm
+
+
+def reward_option(given: Sequence[str] | None) -> dict[str, Any]:
+    """The option of a text task that the `--reward` flags give, if there are any."""
+    names = tuple(filter(None, given or ()))
+    return {"reward_function": names if len(names) > 1 else names[0]} if names else {}
 
 
 def option_types(task: Any, pixels: Config | None) -> tuple[dict[str, Any], bool]:

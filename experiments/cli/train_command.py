@@ -36,7 +36,9 @@ def define_flags(values: flags.FlagValues) -> None:
     string("env", None, "The task: see `jaxrl list`. Or gymnasium/ID, brax/ant, FILE.py:name.")
     string("model", None, "A language model's folder or hub name. [a tiny one, from scratch]")
     string("data", None, "Your own examples in place of --env: a .jsonl, .json or .csv file.")
-    string("reward", None, "Scores replies to them: FILE.py:function or module:function.")
+    repeated(
+        "reward", None, "Scores replies to them: [NAME=]FILE.py:function, or answer. Repeatable."
+    )
     string("workdir", None, "The run directory. Alone, it continues the run that is there.")
     string("steps", None, "Environment steps for each run. [the preset's]")
     string("iterations", None, "The budget in iterations, instead of steps.")

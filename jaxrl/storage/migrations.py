@@ -14,6 +14,7 @@ from jaxrl.core.problem import as_stored, public_data
 from jaxrl.core.record import find_type
 
 _LEGACY_PHYSICS = "legacy_physics"
+_ANSWER_MATCH = "answer_match"
 
 # What follows is version 0.1.0 as it was. Later tasks and methods record their own.
 _ENTRIES_BEFORE_CHECKSUMS = {
@@ -53,7 +54,7 @@ def upgraded(stored: Mapping[str, Any], current: Mapping[str, Any] = {}) -> dict
     """
     config = _inferred(stored) | dict(stored)
     config |= {name: completed(as_stored(stored[name])) for name in ("algorithm", "sweep")}
-    config["env"] = completed_task(stored["env"], current.get("env", {}))
+    config["env"] = completed_task(_with_answer_match(stored, current), current.get("env", {}))
     if behaviour := stored.get(SECTION):
         config[SECTION] = behaviour | {"tasks": list(map(_with_wrapped, behaviour["tasks"]))}
     return config
@@ -78,6 +79,8 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
         task.setdefault(_LEGACY_PHYSICS, True)
     if "privileged_keys" in current:
         task.setdefault("privileged_keys", [])
+    if _ANSWER_MATCH in current:
+        task.setdefault(_ANSWER_MATCH, task.get("options", {}).get(_ANSWER_MATCH, "whole"))
     kind = _config_class(task.get("type"))
     if kind and task.keys() >= {"options", "constants"}:
         return _with_constants(task, kind)
@@ -193,6 +196,25 @@ def _range_by_name(task: Mapping[str, Any]) -> list[float] | None:
     length, *ends = _CONTROL_RANGES.get(task["name"], (0,))
     repeat = task.get("pixels", {}).get("action_repeat", 1)
     return ends if ends and task.get("episode_length") == math.ceil(length / repeat) else None
+
+
+def _with_answer_match(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's task. One that never compared texts with its file's answers takes either value."""
+    task, algorithm, now = dict(stored["env"]), stored["algorithm"], current.get("env", {})
+    options = task.get("options", {}) if task.get("family") == "text" else {}
+    if "path" not in options or _ANSWER_MATCH in options:
+        return task
+    compared_tokens = (
+        (algorithm.get("model"), options.get("exact")) in ((None, None), (None, True))
+        and not (options.get("packs") or stored.get(SECTION, {}).get("algorithm"))
+        and not {"bcr", "tsrl"} & set(algorithm["name"].split("+"))
+    )
+    had_code = options.get("reward_function") or options.get("environment")
+    is_swept = any(name in str(stored["sweep"]) for name in ("model", "env."))
+    if (now and _ANSWER_MATCH not in now) or ((compared_tokens or had_code) and not is_swept):
+        match = now.get("options", {}).get(_ANSWER_MATCH, "final")
+        task["options"] = options | {_ANSWER_MATCH: match}
+    return task
 
 
 def _with_wrapped(fingerprint: dict[str, Any]) -> dict[str, Any]:

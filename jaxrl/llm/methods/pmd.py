@@ -18,6 +18,7 @@ class PMDLoss(Loss):
     """(A - τD)² / (2τn), where D sums the log-ratios of a row's n tokens to the sampler's."""
 
     method: ClassVar[str] = "pmd_mean"
+    follows_rewards_alone: ClassVar[bool] = True
 
     tau: float = option(0.01, _TAU, above=0)
     length: Literal["own", "limit"] = option(
@@ -47,6 +48,7 @@ class PartitionAdvantage(Advantage):
 
     method: ClassVar[str] = "pmd_part"
     compounds: ClassVar[Mapping[str, tuple[str, ...]]] = {"pmd_part": ("pmd_part", "pmd_mean")}
+    follows_rewards_alone: ClassVar[bool] = True
 
     tau: float = option(0.01, _TAU, above=0)
 

@@ -3,36 +3,23 @@
 import copy
 import functools
 import itertools
-import json
 import logging
 import math
-import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from jaxrl.core import ConfigError, checked, warning_log
-from jaxrl.core.behaviour.hashing import Table, digest
-from jaxrl.core.behaviour.reach import digest_of_value
-from jaxrl.core.problem import public_data
-from jaxrl.llm.cache import forget
-from jaxrl.llm.tasks import overlap
+from jaxrl.llm.cache import derived, forget
+from jaxrl.llm.tasks import identity, overlap, rewards
 from jaxrl.llm.tasks.environment import TextEnvironment, checked_environment, with_first_observation
-from jaxrl.llm.tasks.examples import WORD_GAPS, Example, as_examples
-from jaxrl.llm.tasks.guard import Guard, as_number, checked_range, stated_range
-
-RewardFunction = Callable[[str, Mapping[str, Any]], Any]
+from jaxrl.llm.tasks.examples import Example, as_examples
+from jaxrl.llm.tasks.guard import Guard, checked_range, stated_range
+from jaxrl.llm.tasks.rewards import ANSWER, AnswerMatch, RewardFunction as RewardFunction, Rewards
 
 MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
-# Stored checksums cover these fields, so the list is fixed. A run's fingerprint covers all others.
-_CHECKSUMMED_FIELDS = (
-    *("anchor", "candidate", "falsestance", "forget", "keyspan", "language", "level"),
-    *("questionid", "retention", "rubric", "success:", "suffix"),
-)
-_WITHOUT_GAPS = str.maketrans("", "", WORD_GAPS)
 _logger = logging.getLogger("jaxrl")
-_FUNCTIONS = ("reward", "lenient_reward", "detector", "environment")
 
 
 class TextTask:
@@ -43,8 +30,13 @@ class TextTask:
         `completion` or an `answer`, DPO a `chosen` and a `rejected`, and GRPO an `answer` or
         `reward`. Other entries are kept for `reward`.
       held_out: Examples to evaluate on. By default a tenth of the prompts, and at most 500.
-      reward: `(reply, example) -> number`. By default 1 if the completion is the `answer`, else 0.
-        A pair `(objectives, violations)` of lists counts as their difference, except to CoPro.
+      reward: `(reply, example) -> number`. By default 1 if the completion gives the `answer`, or
+        one of a list of them, and else 0. A list or a dict of several makes a sum of named terms,
+        in which `"answer"` stands for that default. A pair `(objectives, violations)` of lists
+        counts as their difference, except to CoPro.
+      reward_weights: Those of the terms, in their order or by name. By default each is 1.
+      answer_match: Whether the `final` answer of a completion must be right, in any usual
+        spelling, or the `whole` of it must equal the answer but for white space.
       environment: Makes each example the start of an episode, and its prompt the instruction.
       exact: Whether a completion must be the answer token for token, which needs no Python. By
         default it must for a model that reads bytes, unless there is a `reward`.
@@ -56,6 +48,8 @@ class TextTask:
 
     is_verifiable: bool
     """Whether a score is 1 for a right completion and 0 for a wrong one."""
+    terms: tuple[rewards.Term, ...]
+    """The named rewards. There are none if the task has one plain reward."""
     lenient_reward: RewardFunction | None = None
     """Whether the right answer is anywhere in a completion, however that is worded."""
     detector: RewardFunction | None = None
@@ -71,7 +65,9 @@ class TextTask:
         examples: Iterable[Mapping[str, Any] | Example],
         held_out: Iterable[Mapping[str, Any] | Example] | None = None,
         *,
-        reward: RewardFunction | None = None,
+        reward: Rewards | None = None,
+        reward_weights: Sequence[float] | Mapping[str, float] | None = None,
+        answer_match: AnswerMatch = "final",
         environment: TextEnvironment | None = None,
         exact: bool | None = None,
         score_range: tuple[float, float] | None = None,
@@ -80,16 +76,18 @@ class TextTask:
     ) -> None:
         self.name, self.exact = checked("name", name, str), checked("exact", exact, bool | None)
         self.environment = None if environment is None else checked_environment(environment)
-        if environment and (exact or reward):
+        if environment and (exact or reward or reward_weights is not None):
             raise ConfigError(
                 "An environment gives its own rewards, so leave reward and exact out."
             )
-        self.reward, self.score_range = reward, score_range
+        self.answer_match: AnswerMatch = checked("answer_match", answer_match, AnswerMatch)
         train = self._read(examples, "example")
         if held_out is None:
             self.train, self.held_out = _split(train)
         else:
             self.train, self.held_out = train, self._read(held_out, "held-out example")
+        self._set_rewards(reward, reward_weights)
+        self.score_range = score_range
         self.drop_overlap = checked("drop_overlap", drop_overlap, bool)
         self.dropped: list[Example] = []
         """The training examples that were left out, because their prompts are held out."""
@@ -97,7 +95,7 @@ class TextTask:
             self._drop_overlap()
         self.options: dict[str, Any] | None = None
         """Those that `envs.make` took, if it made this task."""
-        self._checksums = _checksum(self.train), _checksum(self.held_out)
+        self._checksums = identity.checksum(self.train), identity.checksum(self.held_out)
         self._content, self.guard = self._current_content(), Guard()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -105,29 +103,42 @@ class TextTask:
         forget(self)  # Nothing derived before an edit may be used after it.
 
     @property
-    def reward(self) -> RewardFunction | None:
-        """Setting it withdraws all that was known of the earlier one's scores."""
-        return self._reward
+    def reward(self) -> Any:
+        """The user's function, or a dict of the terms. Setting it withdraws weights and ranges."""
+        return {x.name: x.function or ANSWER for x in self.terms} or self._function
 
     @reward.setter
-    def reward(self, reward: RewardFunction | None) -> None:
-        if reward is not None and not callable(reward):
-            raise ConfigError(
-                f"reward={reward!r} must be a function of a completion and its example."
-            )
-        if self.exact and reward:
-            raise ConfigError(
-                "exact=True compares completions with answers, so it takes no reward."
-            )
-        stated_range(reward or self.environment)
-        self._reward, self.score_range = reward, None
-        self.is_verifiable = self.has_one_answer = reward is None and self.environment is None
-        vars(self).pop("lenient_reward", None)
+    def reward(self, reward: Rewards | None) -> None:
+        self._set_rewards(reward, None)
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        """Those of the terms, by name."""
+        return {term.name: term.weight for term in self.terms}
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Sequence[float] | Mapping[str, float]) -> None:
+        self._set_rewards(self.reward, weights)
+
+    @property
+    def checks_answers(self) -> bool:
+        """Whether its reward, or a term of that, compares completions with the answers."""
+        if self.terms:
+            return any(term.function is None for term in self.terms)
+        examples = (*self.train, *self.held_out)
+        return not (self._function or self.environment) and all(x.answers for x in examples)
+
+    @property
+    def reads_final_answers(self) -> bool:
+        """Whether it does so in a way that lets a completion show its working first."""
+        return self.answer_match == "final" and not self.exact and self.checks_answers
 
     @property
     def score_range(self) -> tuple[float, float] | None:
         """The lowest and highest score of a completion or an episode, if they are known."""
-        stated = self._score_range or stated_range(self.reward or self.environment)
+        if self.terms:
+            return self._score_range or rewards.range_of_sum(self.terms)
+        stated = self._score_range or stated_range(self._function or self.environment)
         return stated or ((0.0, 1.0) if self.is_verifiable else None)
 
     @score_range.setter
@@ -143,7 +154,8 @@ class TextTask:
                 f"Since the task was edited, it trains on the held-out prompt of "
                 f"{leaked[0].origin}. Make it anew, which leaves such examples out."
             )
-        self._content, self._checksums = content, (_checksum(self.train), _checksum(self.held_out))
+        self._content = content
+        self._checksums = identity.checksum(self.train), identity.checksum(self.held_out)
 
     def trained_on(self) -> list[Example]:
         """The held-out examples whose prompts training has too."""
@@ -153,24 +165,23 @@ class TextTask:
     def describe(self) -> dict[str, Any]:
         """JSON data that identifies the task, by its content."""
         self.refresh()
+        scorer = getattr(self, "source", self)  # That of a pack's problems.
         return {
             "name": self.name,
             "family": "text",
             "train": f"{len(self.train)} examples, {self._checksums[0]}",
             "held_out": f"{len(self.held_out)} examples, {self._checksums[1]}",
-            "reward": self.reward and getattr(self.reward, "__name__", type(self.reward).__name__),
+            "reward": self.reward_weights or (self._function and rewards.name_of(self._function)),
             "exact": self.exact,
-            **({"environment": _describe(self.environment)} if self.environment else {}),
+            **({"answer_match": "final"} if scorer.reads_final_answers else {}),
+            **({"environment": identity.describe(self.environment)} if self.environment else {}),
             **({} if self.options is None else {"options": self.options}),
         }
 
     def require_answers(self) -> None:
         """Refuses a task that cannot score completions."""
-        for example in () if self.reward or self.environment else (*self.train, *self.held_out):
-            if example.answer is None:
-                raise ConfigError(
-                    f"In {example.origin}: there is no answer, and no reward function either."
-                )
+        if not (self.reward or self.environment):
+            self._require_all_answers("there is no answer, and no reward function either")
 
     def require_single_turn(self) -> None:
         """On behalf of code that draws one completion for each row."""
@@ -195,9 +206,36 @@ class TextTask:
 
     def score(self, completion: str, example: Example, *, lenient: bool = False) -> float:
         """NaN if the reward function fails. Each kind of failure is logged once."""
-        function = (lenient and self.lenient_reward) or self.reward or _is_the_answer
-        value = self.ask("reward function", function, _as_score, completion, example)
-        return math.nan if value is None else float(value)
+        if lenient and self.lenient_reward:
+            return self._score("reward function", self.lenient_reward, completion, example)
+        return self.scores(completion, example)["reward"]
+
+    def scores(self, completion: str, example: Example) -> dict[str, float]:
+        """All that is logged of a completion, for one call of each function. NaN is a failure.
+
+        A term's `mean/NAME` is its own score, and its `reward/NAME` has its weight.
+        """
+        if not self.terms:
+            score = self._score("reward function", self._function, completion, example)
+            return {"reward": score} | ({"accuracy": score} if self.is_verifiable else {})
+        found = {"reward": 0.0}
+        for term in self.terms:
+            score = self._score(f"reward {term.name}", term.function, completion, example)
+            found["reward"] += term.weighted(score)
+            found |= {f"reward/{term.name}": term.weighted(score), f"mean/{term.name}": score}
+            found |= {} if term.function else {"accuracy": score}
+        return found
+
+    @property
+    def worst_scores(self) -> dict[str, float | None]:
+        """For each name in `scores`, what a failure counts as, or None if that is not known."""
+        worst = {"reward": self.score_range[0] if self.score_range else None}
+        for term in self.terms:
+            own = term.ends[0] if term.ends else None
+            weighted = None if own is None else term.weighted(own)
+            worst |= {f"reward/{term.name}": weighted, f"mean/{term.name}": own}
+        has_accuracy = self.checks_answers if self.terms else self.is_verifiable
+        return worst | ({"accuracy": 0.0} if has_accuracy else {})
 
     def ask(
         self,
@@ -211,13 +249,54 @@ class TextTask:
         call = functools.partial(function, completion, dict(example.fields))
         return self.guard.call(noun, call, convert, example.origin, completion)
 
+    def _score(
+        self, noun: str, function: RewardFunction | None, completion: str, example: Example
+    ) -> float:
+        def is_right(completion: str, fields: Any) -> bool:
+            return rewards.check_answer(completion, example, self.answer_match, self._labels())
+
+        value = self.ask(noun, function or is_right, rewards.as_score, completion, example)
+        return math.nan if value is None else float(value)
+
+    @derived
+    def _labels(self) -> frozenset[str]:
+        return frozenset(answer for x in (*self.train, *self.held_out) for answer in x.answers)
+
+    def _set_rewards(self, given: Rewards | None, weights: Any) -> None:
+        terms, is_sum = rewards.read_rewards(given, weights), rewards.is_sum(given, weights)
+        function = None if is_sum else terms[0].function
+        for scorer in (self.environment, *(term.function for term in terms)):
+            stated_range(scorer)
+        if (is_sum or given is not None) and any(term.function is None for term in terms):
+            self._require_all_answers(f"there is no answer for the reward {ANSWER} to check")
+        several = next((x for x in (*self.train, *self.held_out) if len(x.answers) > 1), None)
+        if self.exact and (is_sum or function):
+            raise ConfigError(
+                "exact=True compares completions with answers, so it takes no reward."
+            )
+        if self.exact and several:
+            raise ConfigError(f"In {several.origin}: exact=True takes one answer, and not a list.")
+        self.terms, self._function, self.score_range = terms if is_sum else (), function, None
+        self.is_verifiable = not (is_sum or function or self.environment)
+        self.has_one_answer = self.is_verifiable and not several
+        vars(self).pop("lenient_reward", None)
+
+    def _require_all_answers(self, fault: str) -> None:
+        for example in (x for x in (*self.train, *self.held_out) if not x.answers):
+            raise ConfigError(
+                f"In {example.origin}: {fault}. The row has "
+                f"{', '.join(map(str, example.fields)):.200}. Name the column of the answers with "
+                "answer_column, or score completions with a reward of your own."
+            )
+
     def _behaviour_parts(self) -> dict[str, Any]:
         """A task that jaxrl generates is defined by its options, so only a user's rows count."""
-        found = {name: getattr(self, name) for name in _FUNCTIONS if getattr(self, name)}
+        parts: dict[str, Any] = {"reward": self._function}
+        parts |= {f"reward {term.name}": term.function for term in self.terms}
+        parts |= {x: getattr(self, x) for x in ("lenient_reward", "detector", "environment")}
         if self.options is None or "path" in self.options:
-            sides = {"training data": self.train, "held-out data": self.held_out}
-            found |= {k: Table(functools.partial(_column_digests, x)) for k, x in sides.items()}
-        return found
+            parts |= identity.tables(self.train, self.held_out, self.options or {})
+        return {name: part for name, part in parts.items() if part}
 
     def _read(self, rows: Any, noun: str) -> list[Example]:
         examples = as_examples(rows, noun, MAX_EXAMPLES)
@@ -244,31 +323,7 @@ class TextTask:
 
     def _current_content(self) -> Any:
         sides = [hash(tuple(hash(repr(x)) for x in side)) for side in (self.train, self.held_out)]
-        return sides, self.environment and _describe(self.environment)
-
-
-def as_outcome(value: Any) -> tuple[list[float], list[float]]:
-    """The objectives and the violations. One that is negative is no violation."""
-    if not (isinstance(value, tuple | list) and len(value) == 2):
-        raise TypeError("not a pair of lists, the objectives and the violations")
-    return [as_number(x) for x in value[0]], [max(as_number(x), 0.0) for x in value[1]]
-
-
-def _as_score(value: Any) -> float:
-    if not isinstance(value, tuple | list):
-        return as_number(value)
-    objectives, violations = as_outcome(value)
-    return sum(objectives) - sum(violations)
-
-
-def _describe(environment: TextEnvironment) -> dict[str, Any]:
-    data = {name: x for name, x in public_data(environment).items() if name != "score_range"}
-    return {"type": type(environment).__name__, **data}
-
-
-def _is_the_answer(completion: str, example: Mapping[str, Any]) -> float:
-    first, second = (unicodedata.normalize("NFC", str(x)) for x in (completion, example["answer"]))
-    return float(first.split() == second.split())
+        return sides, self.environment and identity.describe(self.environment)
 
 
 def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
@@ -283,33 +338,3 @@ def _split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
         for side in (False, True)
     )
     return train, held_out
-
-
-def _is_checksummed(field: Any) -> bool:
-    return str(field).translate(_WITHOUT_GAPS).startswith(_CHECKSUMMED_FIELDS)
-
-
-def _checksum(examples: list[Example]) -> str:
-    crc = 0
-    for example in examples:
-        content = [example.key, example.answer, example.completion, example.pair]
-        fields = sorted(example.fields.items(), key=lambda item: str(item[0]))
-        content += [f"{name}={x}" for name, x in fields if _is_checksummed(name)]
-        crc = zlib.crc32(json.dumps(content).encode(), crc)
-    return f"{crc:08x}"
-
-
-def _column_digests(examples: Sequence[Example]) -> dict[str, str]:
-    """By name, so that the order of the columns does not count."""
-    names = {name for example in examples for name in example.fields}
-    return {
-        str(name): _digest([example.fields.get(name) for example in examples])
-        for name in sorted(names, key=str)
-    }
-
-
-def _digest(column: list[Any]) -> str:
-    try:
-        return digest(json.dumps(column, sort_keys=True))
-    except (TypeError, ValueError):  # From Python, a field may hold anything.
-        return digest_of_value(column)

@@ -40,6 +40,8 @@ class Component(Config):
     """Whether it leaves each prompt with one whole group of rows."""
     reads_text: ClassVar[bool] = False
     """Whether it `needs_host` on every dataset."""
+    follows_rewards_alone: ClassVar[bool] = False
+    """Whether an advantage or a loss teaches nothing from equal rewards. It is not inherited."""
 
     @property
     def needs_reference(self) -> bool:

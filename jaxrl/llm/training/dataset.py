@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ SHOWN = 4
 """The completions of so many of the first held-out prompts are logged."""
 
 _DEFAULT_NEW_TOKENS = 64
+_MEASURED_ANSWERS = 2000
 _IN_A_GAP = "for their completion, which max_new_tokens limits"
 _logger = logging.getLogger("jaxrl")
 
@@ -82,6 +84,9 @@ class TokenizedDataset:
             answers = [x[:-1] if len(x) - 1 == encoding.max_new_tokens else x for x in answers]
         self.longest_answer = max(map(len, answers), default=0)
         usual = task.environment.max_new_tokens if task.environment else _DEFAULT_NEW_TOKENS
+        if not (encoding.max_new_tokens or self.is_exact or has_gap) and task.reads_final_answers:
+            left = max_length - max(map(len, prompts))
+            usual = max(usual, min(self._room_to_work(examples), left))
         self.max_new_tokens = encoding.max_new_tokens or self.longest_answer or usual
         room = max(self.max_new_tokens, encoding.reserved) if self.can_score or not targets else 0
         lengths = [
@@ -267,6 +272,13 @@ class TokenizedDataset:
         if end is not None and not is_chat(tokenizer, example, self.chat, self.prompt_of(example)):
             end = None
         return encode_completion(tokenizer, example.answer or "", end)
+
+    def _room_to_work(self, examples: Sequence[Example]) -> int:
+        """Enough for 99 in 100 of the worked answers, in whole multiples of the usual limit."""
+        sample = examples[:: 1 + len(examples) // _MEASURED_ANSWERS]
+        texts = (max(x.answer or "", x.completion or "", key=len) for x in sample)
+        longest = np.quantile([len(self._encode_text(text)) + 1 for text in texts], 0.99)
+        return _DEFAULT_NEW_TOKENS * math.ceil(longest / _DEFAULT_NEW_TOKENS)
 
     def _encode_text(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False) if text else []

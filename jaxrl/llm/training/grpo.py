@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, Faults, Mean, Metrics, option
+from jaxrl.core.evidence import Evidence, NoSignal
 from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training import signal, task_scores
 from jaxrl.llm.training.components import (
     REWARD_FAULTS,
     Advantage,
@@ -68,9 +70,17 @@ class TaskReward(Reward):
     def __call__(self, key: jax.Array, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
         return dataset.score(rows)
 
+    def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
+        # The terms are those of the task's score, which a subclass's `__call__` may change.
+        if context.dataset.task.terms and type(self).__call__ is TaskReward.__call__:
+            return task_scores.with_scores(context.dataset, rows)
+        return super().assess(key, context, rows)
+
 
 class GroupAdvantage(Advantage):
     """The reward minus its group's mean. Several objectives are added up first."""
+
+    follows_rewards_alone: ClassVar[bool] = True
 
     standardize: bool = option(True, "Whether to divide by the group's standard deviation.")
     leave_one_out: bool = option(False, "Whether the mean is of the other rows alone.")
@@ -88,6 +98,7 @@ class GRPO(GRPOConfig, LanguageTrainer):
     """Samples a group of completions of each prompt, and moves towards the better ones."""
 
     name: ClassVar[str] = "grpo"
+    signal_metrics: ClassVar[tuple[str, ...]] = signal.METRICS
 
     prompts: PromptSampler = Epochs()
     scheduler: Scheduler = Synchronous()
@@ -173,7 +184,10 @@ class GRPO(GRPOConfig, LanguageTrainer):
         dataset, drawn = context.dataset, cast(Faults, collected[REWARD_FAULTS]).attempts
         worst, ends = lowest(self.reward.score_range(dataset)), dataset.tokenizer.end_tokens
         described = _describe(self._components, self.reward, ends, worst, rows)
-        described |= self.reward.means(dataset, rows)
+        described |= {
+            **self.reward.means(dataset, rows),
+            **task_scores.noted_means(dataset.task, rows),
+        }
         return state, {**losses, **collected, **described, "train/replies": drawn}
 
     def update(
@@ -198,6 +212,9 @@ class GRPO(GRPOConfig, LanguageTrainer):
 
     def warnings(self, logged: Mapping[str, float]) -> dict[str, str]:
         return {name: x for one in self._components for name, x in one.warnings(logged).items()}
+
+    def no_signal(self, problem: TextTask, evidence: Evidence) -> NoSignal | None:
+        return signal.of_groups(self, self.dataset(problem), evidence, self.needs_reference)
 
     def release(self, problem: TextTask) -> None:
         self.scheduler.release(self.dataset(problem))

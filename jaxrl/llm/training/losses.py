@@ -17,6 +17,8 @@ AVERAGING = "Over each sequence and then rows, over all tokens, or by rows × th
 class ClippedLoss(Loss):
     """GRPO's: -min(ρA, clip(ρ)A) for each token, and a penalty for leaving the starting model."""
 
+    follows_rewards_alone: ClassVar[bool] = True
+
     clip_low: float = option(0.2, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
     clip_high: float = option(0.2, "The ratio is clipped at 1 plus this.", minimum=0)
     kl_weight: float | None = option(None, "Weight of the KL to the starting model.", minimum=0)

@@ -192,7 +192,8 @@ class Loop:
         rows: list[Row] = []
         if not logged:
             places = [index for index, spec in trainer.alive() if spec.run in reasons]
-            rows = trainer.log(is_last=False, evaluates=True, only=places)
+            with _shown(job, "Evaluating"):
+                rows = trainer.log(is_last=False, evaluates=True, only=places)
             samples = [sample for sample in trainer.samples() if sample["run"] in reasons]
             job.progress.samples += samples
             self._store.append(rows, samples)

@@ -11,7 +11,8 @@ import numpy as np
 from jaxrl.core import ConfigError, Faults, Metrics, option
 from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.methods.copro.fronts import MAX_OBJECTIVES, hypervolume
-from jaxrl.llm.tasks.task import as_outcome
+from jaxrl.llm.tasks.rewards import as_outcome
+from jaxrl.llm.training import task_scores
 from jaxrl.llm.training.components import GRPOConfig, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import floats, on_host
@@ -20,7 +21,10 @@ from jaxrl.llm.training.rows import Rows, mean_of_all, token_mean, with_rewards
 
 
 class VectorReward(TaskReward):
-    """The task's function gives `(objectives, violations)`. A row has those, and minus these."""
+    """The task's function gives `(objectives, violations)`. A row has those, and minus these.
+
+    Of a task with named rewards, each term that has a weight is an objective.
+    """
 
     score_metric: ClassVar[str] = "eval/hypervolume"
     reads_text: ClassVar[bool] = True
@@ -46,7 +50,14 @@ class VectorReward(TaskReward):
         if dataset.task.reward is None or dataset.task.is_verifiable:
             raise ConfigError(
                 f"{dataset.task.name} has one objective. Use Knapsack, or a reward function that "
-                "returns two lists, (objectives, violations)."
+                "returns two lists, (objectives, violations), or several named rewards."
+            )
+        names = _objectives(dataset)
+        if names and (self.num_objectives, self.num_constraints) != (len(names), 0):
+            raise ConfigError(
+                f"The rewards {', '.join(names)} are the objectives, so set "
+                f"reward.num_objectives={len(names)} and reward.num_constraints=0. For "
+                "constraints, use one function that returns (objectives, violations)."
             )
 
     def __call__(self, key: jax.Array, dataset: TokenizedDataset, rows: Rows) -> jax.Array:
@@ -55,7 +66,11 @@ class VectorReward(TaskReward):
         return dataset.ask("reward function", dataset.task.reward, self._as_vector, rows, size)
 
     def assess(self, key: jax.Array, context: StepContext, rows: Rows) -> Rows:
-        rewards = self(key, context.dataset, rows)
+        if names := _objectives(context.dataset):
+            rows = task_scores.with_scores(context.dataset, rows)
+            rewards = jnp.stack([task_scores.noted_term(rows, name) for name in names], 1)
+        else:
+            rewards = self(key, context.dataset, rows)
         violations = -rewards[:, self.num_objectives :]
         return rows.replace(rewards=rewards, notes=rows.notes | {"violations": violations})
 
@@ -105,6 +120,10 @@ class VectorReward(TaskReward):
                 f"num_objectives={self.num_objectives} and num_constraints={self.num_constraints}"
             )
         return [*objectives, *(-x for x in violations)]
+
+
+def _objectives(dataset: TokenizedDataset) -> list[str]:
+    return [term.name for term in dataset.task.terms if term.weight]
 
 
 def _is_feasible(rows: Rows) -> jax.Array:

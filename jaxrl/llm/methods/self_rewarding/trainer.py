@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, Faults, Mean, Metrics, option, trees
+from jaxrl.core.evidence import Evidence, NoSignal
 from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.self_rewarding.judge import SelfJudge
 from jaxrl.llm.methods.self_rewarding.pairs import Pairs, Scored
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import sizing, updates
+from jaxrl.llm.training import signal, sizing, updates
 from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.decoding import complete
@@ -44,6 +45,7 @@ class SelfRewarding(LanguageTrainer):
     name: ClassVar[str] = "temporal_sr"
     score_metric: ClassVar[str] = "eval/reward"
     is_single_turn: ClassVar[bool] = True
+    signal_metrics: ClassVar[tuple[str, ...]] = ("train/pairs",)
 
     learning_rate: float = option(1e-4, "The optimiser's step size.", minimum=0)
     round_prompts: int = option(512, "The prompts of a round.", minimum=1)
@@ -153,6 +155,17 @@ class SelfRewarding(LanguageTrainer):
         if logged.get("train/pairs", 1) > 0:
             return {}
         return {"judge": "No prompt has a pair, so nothing is learnt: the judge scores all alike."}
+
+    def no_signal(self, problem: TextTask, evidence: Evidence) -> NoSignal | None:
+        prompts = evidence.iterations * self.batch_size // (1 + self.looks_ahead)
+        needed = max(self.round_prompts, signal.groups_needed(self.num_samples))
+        if evidence.whole.get("train/pairs", 1) > 0 or prompts < needed:
+            return None
+        return NoSignal(
+            "No prompt has had a pair, because the judge scores all its completions alike. Use "
+            "another judge.function, or raise max_new_tokens.",
+            is_certain=True,
+        )
 
     def _begin(self, key: jax.Array, context: TrainingContext, state: Any) -> Any:
         """A round's prompts and first pairs."""
