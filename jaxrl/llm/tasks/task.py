@@ -227,15 +227,20 @@ class TextTask:
         return found
 
     @property
-    def worst_scores(self) -> dict[str, float | None]:
-        """For each name in `scores`, what a failure counts as, or None if that is not known."""
-        worst = {"reward": self.score_range[0] if self.score_range else None}
+    def score_ranges(self) -> dict[str, tuple[float, float] | None]:
+        """For each name in `scores`, its worst and its best value, if they are known."""
+        ranges = {"reward": self.score_range}
         for term in self.terms:
-            own = term.ends[0] if term.ends else None
-            weighted = None if own is None else term.weighted(own)
-            worst |= {f"reward/{term.name}": weighted, f"mean/{term.name}": own}
+            ends = term.ends
+            weighted = ends and (term.weighted(ends[0]), term.weighted(ends[1]))
+            ranges |= {f"reward/{term.name}": weighted, f"mean/{term.name}": ends}
         has_accuracy = self.checks_answers if self.terms else self.is_verifiable
-        return worst | ({"accuracy": 0.0} if has_accuracy else {})
+        return ranges | ({"accuracy": (0.0, 1.0)} if has_accuracy else {})
+
+    @property
+    def worst_scores(self) -> dict[str, float | None]:
+        """What a failure counts as in each of those."""
+        return {name: ends[0] if ends else None for name, ends in self.score_ranges.items()}
 
     def ask(
         self,

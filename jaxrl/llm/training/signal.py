@@ -18,7 +18,7 @@ METRICS = (
 # must span many groups, since a few easy prompts may hold all of its chances.
 _COMPLETIONS, _GROUPS = 1000, 100
 _CUT_OFF_COMPLETIONS, _ITERATIONS = 128, 8
-_NEARLY_ALL = 0.95
+_MOST, _NEARLY_ALL = 0.75, 0.95
 _BY_CHANCE = 0.05
 """The share of unfinished texts whose last words may happen to be the answer."""
 _NO_ENTROPY = 1e-3
@@ -56,7 +56,8 @@ def of_groups(
             is_certain=is_long and drawn >= _CUT_OFF_COMPLETIONS,
             may_stop=is_still(whole),
         )
-    if is_flat(whole) and not (_is(whole, "train/reward", best) or _is(whole, "train/success", 1)):
+    has_learnt = _is(whole, "train/reward", best) or _is(whole, "train/success", 1)
+    if is_flat(whole) and not has_learnt:
         return NoSignal(
             f"In each of its first {groups:,} groups, all completions had the same reward. "
             f"{_cause(whole, cut_off, worst, dataset)}",
@@ -72,6 +73,13 @@ def of_groups(
             is_certain=True,
             may_stop=is_still(recent),
         )
+    # What is left may be real, since a reward of the user's need not wait for a reply to end.
+    is_rare = whole.get("train/equal_rewards", 0) >= _MOST and not dataset.task.is_verifiable
+    if cut_off >= _NEARLY_ALL and is_rare and not has_learnt:
+        reason = (
+            f"In most groups, all completions had the same reward. {_too_short(cut_off, dataset)}"
+        )
+        return NoSignal(reason, is_certain=is_long and groups >= _GROUPS, may_stop=False)
     return None
 
 
@@ -84,7 +92,7 @@ def check_pairs(dataset: TokenizedDataset) -> None:
     """A pair whose sides are the same has no gradient."""
     examples = dataset.examples[: dataset.train_size]
     same = [x for x in examples if (sides := x.pair_turns or x.pair) and sides[0] == sides[1]]
-    if len(same) == len(examples):
+    if same and len(same) == len(examples):
         raise ConfigError(
             f"In every training example, such as {same[0].origin}, chosen and rejected are the "
             "same, so there is no preference to learn. Check those two columns."

@@ -64,7 +64,7 @@ def test_it_stops_and_names_the_remedy(task, means, options, remedy):
         (ANSWERS, {"reward": 1}, {}),
         (ANSWERS, LUCKY, {}),
         (ANSWERS, LUCKY, {"recent": {}}),
-        (OWN, LUCKY | {"truncated": 1}, {}),
+        (OWN, LUCKY | {"truncated": 1, "equal_rewards": 0.1}, {}),
         (ANSWERS, LUCKY | {"truncated": 1, "reward": 0.3}, {}),
         (OWN, LUCKY, {"recent": {"reward": 3}, "iterations": 1024}),
         (ANSWERS, LUCKY, {"recent": {"reward": 0.8}, "iterations": 1024}),
@@ -78,6 +78,7 @@ def test_it_leaves_alone_what_has_learnt_or_can(task, means, options):
 def test_little_evidence_and_a_loss_with_another_term_only_warn():
     assert verdict(ANSWERS, {}, iterations=8).startswith("warns")
     assert verdict(ANSWERS, {"truncated": 1}, grpo=WITH_KL).startswith("warns")
+    assert verdict(OWN, LUCKY | {"truncated": 1}).startswith("warns")
     assert verdict(ANSWERS, {}, grpo=WITH_KL).startswith("warns")
 
 
