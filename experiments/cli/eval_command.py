@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 import jaxrl
-from jaxrl.core import ConfigError
+from jaxrl.core import Algorithm, ConfigError
 from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
 from jaxrl.experiments.cli import compilation_cache, eval_text, saved_runs
@@ -55,23 +55,23 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     planned = max(map(method.plan_eval, requests))
     episodes = values.episodes if values["episodes"].present else planned
     problems = _problems(result, values)
+    requests = [dataclasses.replace(request, episodes=episodes) for request in requests]
     # The range is that of the tasks that are played, which flags may have changed.
     own = {"env": problems[0].describe(), "score_range": common_range(problems)}
+    if eval_text.is_for(result):
+        requests = eval_text.completed(requests, problems, result, values)
+    if values.data:  # A method's own measure would need more of a file than its answers.
+        method, metric = Algorithm, requests[0].metric
+        own |= {"score_metric": metric, "minimizes_score": metric == "eval/loss"}
     played = dataclasses.replace(result, config=result.config | own, metrics=[])
     runs, heading, replies = [], "", []
     for run, problem, request in zip(result.runs, problems, requests, strict=True):
         scored = None
         if run.status in _SCORED:
             policy = saved_runs.policy_of(result, run.run, values)
-            request = dataclasses.replace(request, episodes=episodes)
-            if eval_text.is_for(result):
-                request = eval_text.completed(request, problem, result, run, values)
-            if values.data:  # A method's own measure would need more of a file than its answers.
-                scored = family_of(problem).score(policy, problem, request)
-            else:
-                unseen = family_of(problem).unseen
-                problem = unseen(problem, request.options) if result.is_best else problem
-                scored = method.score_saved(policy, problem, request)
+            if result.is_best and not values.data:
+                problem = family_of(problem).unseen(problem, request.options)
+            scored = method.score_saved(policy, problem, request)
             if scored.replies:
                 replies.append(eval_text.named(scored.replies, result, run))
             heading = scored.heading.replace("final", "best") if result.is_best else scored.heading

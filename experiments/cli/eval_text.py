@@ -22,7 +22,7 @@ from jaxrl.experiments.cli.tasks import find_task, option_types
 from jaxrl.llm.family import FAMILY
 from jaxrl.llm.tasks import overlap
 from jaxrl.reporting.model_scores import ModelScores, checked_target, write_scores
-from jaxrl.storage.paths import CONFIG_FILE
+from jaxrl.storage.paths import ADAPTER_FOLDER, CONFIG_FILE
 
 _AS_THEY_ARE = (
     *("num_samples", "max_new_tokens", "chat", "chat_template_kwargs", "system", "loss"),
@@ -56,7 +56,7 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("top_k", help="Draw from so many of the likeliest tokens.")
     number("top_p", help="Draw from the fewest tokens that have this probability. [1]")
     integer("max_new_tokens", help="The most tokens in a reply. [the run's, or 256]")
-    string("system", help="A system message before each prompt. [the chat template's]")
+    string("system", help="A system message, for prompts that have none. [the chat template's]")
     boolean("chat", help="Use the chat template. [as the run did, or if there is one]")
     string("chat_template_kwargs", help="The chat template's options, as a JSON object.")
     integer("steps", help="The passes of a diffusion model. [the run's, or one for each token]")
@@ -71,17 +71,17 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def score_checkpoint(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     """Prints the scores of `--model`."""
-    if arguments or any(values[name].present for name in _OF_RUNS):
-        given = [*arguments, *(f"--{name}" for name in _OF_RUNS if values[name].present)]
+    if given := [*arguments, *(f"--{name}" for name in _OF_RUNS if values[name].present)]:
         raise ConfigError(f"--model takes the place of a run directory, so leave {given[0]} out.")
     if not (values.env or values.data):
         raise ConfigError("Name what to score --model on: --data=FILE, or a text task with --env.")
-    options = settings(values)
+    task = file_task(values, {}) if values.data else _named_task(values)
+    options = settings(values, task)
     if unmasking := options.get("unmasking"):
         options["unmasking"] = llm.Unmasking(**unmasking)
     scores = llm.score_model(
         values.model,
-        file_task(values, {}) if values.data else _named_task(values),
+        task,
         examples=values.episodes if values["episodes"].present else None,
         seed=values.seed,
         trained_on=_training_of_folder(Path(values.model).expanduser()),
@@ -98,12 +98,14 @@ def score_checkpoint(values: flags.FlagValues, arguments: Sequence[str]) -> None
         raise JaxrlError(f"{failed:,} of {replies:,} replies failed, so these scores mean little.")
 
 
-def settings(values: flags.FlagValues) -> dict[str, Any]:
+def settings(values: flags.FlagValues, task: llm.TextTask) -> dict[str, Any]:
     """The keywords of `llm.score_model` that flags give. It checks `--out` before any work."""
     if values.out is not None:
         checked_target(values.out, overwrite=bool(values.overwrite))
     elif values.overwrite:
         raise ConfigError("--overwrite replaces the file that --out names, so it needs --out.")
+    for example in (x for x in task.held_out if values.loss and not x.has_completion):
+        raise ConfigError(f"In {example.origin}: there is no completion, which --loss needs.")
     found, sampling, unmasking = (
         {name: values[name].value for name in names if values[name].value is not None}
         for names in (_AS_THEY_ARE, _SAMPLING, _UNMASKING)
@@ -111,7 +113,7 @@ def settings(values: flags.FlagValues) -> dict[str, Any]:
     is_sampled = sampling or (values.num_samples or 1) > 1 or not values.deterministic
     if values["deterministic"].present and values.deterministic and is_sampled:
         sampling["temperature"] = sampling.get("temperature", 0.0)
-    if is_sampled or values.out:
+    if is_sampled or values.out:  # So a measure that draws no replies refuses --out too.
         found["sampling"] = llm.Sampling(**{"temperature": float(bool(is_sampled)), **sampling})
     return found | {"progress": values.progress} | ({"unmasking": unmasking} if unmasking else {})
 
@@ -146,20 +148,26 @@ def is_for(result: jaxrl.Result) -> bool:
 
 
 def completed(
-    request: EvalRequest, task: Any, result: jaxrl.Result, run: jaxrl.Run, values: flags.FlagValues
-) -> EvalRequest:
-    """What these flags add to a run's request."""
-    if not isinstance(task, llm.TextTask):
-        raise ConfigError(
-            f"{result.workdir} has language models, and {values.env} is no text task."
-        )
-    is_own = not values.data and task.describe()["train"] == result.config["env"]["train"]
-    trained = task if is_own else training_task(result, run)
-    if result.is_best and values.data and trained:
-        _warn_if_they_chose(task, trained)
-    count = request.episodes if values["episodes"].present else len(task.held_out)
-    own = settings(values) | {"trained_on": trained}
-    return dataclasses.replace(request, episodes=count, settings=own)
+    requests: list[EvalRequest], tasks: list[Any], result: jaxrl.Result, values: flags.FlagValues
+) -> list[EvalRequest]:
+    """With what these flags add to each run's request."""
+    found, trained = [], dict[str, llm.TextTask | None]()
+    for request, task, run in zip(requests, tasks, result.runs, strict=True):
+        if not isinstance(task, llm.TextTask):
+            raise ConfigError(f"These are language models, and {values.env} is no text task.")
+        own = settings(values, task)
+        if (swept := repr(task_options(run.overrides))) not in trained:
+            is_own = not values.data and task.describe()["train"] == result.config["env"]["train"]
+            trained[swept] = origin = task if is_own else training_task(result, run)
+            if result.is_best and values.data and origin:
+                _warn_if_they_chose(task, origin)
+        count = request.episodes if values["episodes"].present else len(task.held_out)
+        own["trained_on"], metric = trained[swept], request.metric
+        if values.data:
+            can_score = task.reward or task.environment or all(x.answers for x in task.held_out)
+            metric = "eval/reward" if can_score else "eval/loss"
+        found.append(dataclasses.replace(request, episodes=count, metric=metric, settings=own))
+    return found
 
 
 def training_task(result: jaxrl.Result, run: jaxrl.Run) -> llm.TextTask | None:
@@ -244,8 +252,10 @@ def _options_of(result: jaxrl.Result, run: jaxrl.Run) -> dict[str, Any]:
 
 
 def _training_of_folder(folder: Path) -> llm.TextTask | None:
-    """That of the run whose `models/run_N` or `best/models/run_N` this is, if it is one."""
-    for workdir in (folder := folder.resolve()).parents[1:3] if folder.is_dir() else ():
+    """That of the run whose model, best model or adapter this is, if it is one."""
+    folder = folder.resolve()
+    folder = folder.parent if folder.name == ADAPTER_FOLDER else folder
+    for workdir in folder.parents[1:3] if folder.is_dir() else ():
         if folder.parent.name == "models" and (workdir / CONFIG_FILE).is_file():
             try:
                 result = jaxrl.load_result(workdir)

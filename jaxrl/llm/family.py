@@ -27,7 +27,10 @@ def _unseen(task: TextTask, options: Mapping[str, Any]) -> TextTask:
 
 
 def _refuse_export(policy: Policy, task: TextTask) -> NoReturn:
-    raise ConfigError("A language model is exported for transformers, in models/run_N.")
+    raise ConfigError(
+        "A language model is exported for transformers or PEFT, as a folder: use "
+        "policy.save_model or policy.save_adapters."
+    )
 
 
 FAMILY = Family(

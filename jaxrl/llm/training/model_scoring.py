@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+import jaxrl
 from jaxrl.core import ConfigError, Mean, activity, checked, describe
 from jaxrl.core.behaviour.hashing import digest
 from jaxrl.core.behaviour.reach import digest_of_value, reach
@@ -27,6 +28,7 @@ from jaxrl.llm.models.decoder import Decoder, checked_precision
 from jaxrl.llm.models.pretrained import current_checksum, open_pretrained
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks import overlap
+from jaxrl.llm.tasks.conversations import as_messages
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.packs import PackedTask
 from jaxrl.llm.tasks.task import TextTask
@@ -85,7 +87,7 @@ def score_model(
       chat: Whether a prompt is a message. By default, as the policy was trained, or if there is a
         chat template.
       chat_template_kwargs: The chat template's options.
-      system: A system message, which goes before each prompt.
+      system: A system message, for the prompts that have none.
       unmasking: How a diffusion model is decoded.
       max_length: The most tokens of a prompt and its reply. By default, the model's.
       skip_long: Whether longer examples count at the worst score, and are not refused.
@@ -112,6 +114,7 @@ def score_model(
         has_loss = _has_loss(task, rows, loss, system)
         # The longest exact answer of either side sets the limit, as it does in training.
         keeps_train = not whole and (task.exact or subject.tokenizer.reads_bytes)
+        keeps_train = keeps_train and all(x.answers and x.has_completion for x in task.train)
         asked = task.with_examples(task.train if keeps_train else [], _told(rows, system, chat))
         given = None if max_new_tokens == "training" else max_new_tokens
         targets: Targets = "completion" if has_loss else None
@@ -140,7 +143,7 @@ def score_model(
         )
     settings = {"num_samples": num_samples, **vars(sampling), "max_new_tokens": limit, "seed": seed}
     settings |= {"system": system, "chat_template_kwargs": subject.tokenizer.template_kwargs}
-    settings |= {"chat": subject.is_chat, "dtype": subject.dtype}
+    settings |= {"chat": subject.is_chat, "dtype": subject.dtype, "jaxrl": jaxrl.__version__}
     return ModelScores(
         model=identity,
         task=_describe_task(task, len(rows), whole),
@@ -189,7 +192,8 @@ class Subject:
     def model(self) -> Decoder:
         """With its weights."""
         if isinstance(self._given, LanguagePolicy):
-            return self._given.replace(dtype=self.dtype).model
+            policy = self._given  # A copy would not hold the base that this has read.
+            return (policy if policy.dtype == self.dtype else policy.replace(dtype=self.dtype)).model
         model: Decoder = self._source.model(self.dtype, None)
         return model
 
@@ -286,41 +290,41 @@ def _checked_sampling(sampling: Sampling | None, samples: int) -> Sampling:
 def _has_loss(task: TextTask, rows: list[Example], loss: bool | None, system: str | None) -> bool:
     has_completions = all(x.has_completion for x in rows)
     unanswered = [] if task.reward or task.environment else [x for x in rows if not x.answers]
-    if unanswered and (loss is False or not has_completions or len(unanswered) < len(rows)):
+    is_all_there_is = checked("loss", loss, bool | None) is None and len(unanswered) == len(rows)
+    wanted = has_completions and bool(loss or is_all_there_is)
+    if unanswered and not wanted:
         if len(unanswered) < len(rows):
             raise ConfigError(f"In {unanswered[0].origin}: there is no answer to score by.")
         raise ConfigError(
             "This task has no completions, answers or reward function to score by. If a file has "
             "its answers under another name, set answer_column."
         )
-    wanted = has_completions and bool(checked("loss", loss, bool | None) or unanswered)
     if wanted and system is not None:
         raise ConfigError("system is for sampled replies, so it cannot go with the loss.")
     return wanted
 
 
 def _told(rows: list[Example], system: str | None, chat: bool | None) -> list[Example]:
-    """With a system message before each prompt."""
+    """With a system message in each prompt that has none."""
     if checked("system", system, str | None) is None:
         return rows
     if chat is False:
         raise ConfigError("system is a part of a chat, so it cannot go with chat turned off.")
 
-    def with_system(prompt: Any, origin: str) -> Any:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if messages[0]["role"] == "system":
-            raise ConfigError(f"In {origin}: there is a system message already, so leave it out.")
+    def with_system(prompt: Any) -> Any:
+        if (messages := as_messages(prompt))[0]["role"] == "system":
+            return messages
         return [{"role": "system", "content": system}, *messages]
 
     return [
         dataclasses.replace(
             x,
-            prompt=with_system(x.prompt, x.origin),
+            prompt=with_system(x.prompt),
             terse_prompt=None,
             # An environment's later turns start from this field.
             fields=x.fields
             if x.fields["prompt"] == x.prompt
-            else {**x.fields, "prompt": with_system(x.fields["prompt"], x.origin)},
+            else {**x.fields, "prompt": with_system(x.fields["prompt"])},
         )
         for x in rows
     ]

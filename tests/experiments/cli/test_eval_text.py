@@ -42,9 +42,9 @@ def command(tmp_path, monkeypatch, capsys):
         ("--data=test.csv --set=prompt_column=text", "answer_column"),
         ("--data=test.csv --set=held_out_path=b.csv", "leave held_out_path out"),
         ("--data=test.csv --set=temperature=1", "Use --temperature=1"),
-        ("--data=test.csv --out=test.csv", "must end in .json"),
-        ("--data=test.csv --out=taken.json", "exists"),
-        ("--data=test.csv --overwrite", "needs --out"),
+        ("--env=Sorting --out=test.csv", "must end in .json"),
+        ("--env=Sorting --out=taken.json", "exists"),
+        ("--env=Sorting --overwrite", "needs --out"),
         (f"--data=test.csv {COLUMNS} --num_samples=2 --deterministic", "would be the same"),
         ("--env=CraterWalk", "no text task"),
     ],
@@ -70,7 +70,7 @@ def test_a_model_before_and_after_training_on_a_whole_file(command):
     seen = sum(int(x.prompt[5:-1]) >= 115 for x in task.train)
     printed = command("eval run --data=test.csv --out=after.json").out
     assert printed.count(f"trained on {seen} of these 120") == 2 and seen
-    assert "over prompts" in printed and "intervals over seeds" in printed
+    assert "over prompts" in printed and "intervals over seeds" in printed and "loss" not in printed
 
     line = json.loads(command(f"eval --model=run/models/run_1 {scoring} --json").out)
     (before,), after = jaxrl.load_scores("before.json"), jaxrl.load_scores("after.json")
