@@ -21,7 +21,7 @@ from jaxrl.runner.compile import disk_cache
 COMMANDS = {
     "train": "Train a sweep, or continue one.",
     "report": "Write a page, figures, tables or spreadsheets on run directories.",
-    "eval": "Score saved policies again.",
+    "eval": "Score saved policies again, or a language model's checkpoint.",
     "play": "Render a video of a saved policy.",
     "export": "Write a saved policy as ONNX or StableHLO, to run without jaxrl.",
     "generate": "Sample a language model's replies to a prompt, or to a file of them.",
@@ -59,7 +59,7 @@ def run(arguments: Sequence[str]) -> int:
         writes = arguments[:1] == ["generate"] and any(x.startswith("--out") for x in arguments)
         continues = writes or arguments[:1] in (["train"], ["reproduce"])
         hint = " The same command continues." if continues else ""
-        if any(x.lstrip("-").startswith("overwrite") for x in arguments):
+        if continues and any(x.lstrip("-").startswith("overwrite") for x in arguments):
             hint = " To continue what it has saved, leave out --overwrite."
         print(f"\njaxrl: Interrupted.{hint}", file=sys.stderr)
         return _INTERRUPTED

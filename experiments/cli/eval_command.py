@@ -60,8 +60,9 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     own = {"env": problems[0].describe(), "score_range": common_range(problems)}
     if eval_text.is_for(result):
         requests = eval_text.completed(requests, problems, result, values)
+    score = method.score_saved
     if values.data:  # A method's own measure would need more of a file than its answers.
-        method, metric = Algorithm, requests[0].metric
+        score, metric = Algorithm.score_saved, requests[0].metric
         own |= {"score_metric": metric, "minimizes_score": metric == "eval/loss"}
     played = dataclasses.replace(result, config=result.config | own, metrics=[])
     runs, heading, replies = [], "", []
@@ -71,7 +72,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             policy = saved_runs.policy_of(result, run.run, values)
             if result.is_best and not values.data:
                 problem = family_of(problem).unseen(problem, request.options)
-            scored = method.score_saved(policy, problem, request)
+            scored = score(policy, problem, request)
             if scored.replies:
                 replies.append(eval_text.named(scored.replies, result, run))
             heading = scored.heading.replace("final", "best") if result.is_best else scored.heading

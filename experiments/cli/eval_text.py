@@ -114,7 +114,7 @@ def settings(values: flags.FlagValues, task: llm.TextTask) -> dict[str, Any]:
     if values["deterministic"].present and values.deterministic and is_sampled:
         sampling["temperature"] = sampling.get("temperature", 0.0)
     if is_sampled or values.out:  # So a measure that draws no replies refuses --out too.
-        found["sampling"] = llm.Sampling(**{"temperature": float(bool(is_sampled)), **sampling})
+        found["sampling"] = llm.Sampling(temperature=float(bool(is_sampled))).replace(**sampling)
     return found | {"progress": values.progress} | ({"unmasking": unmasking} if unmasking else {})
 
 

@@ -120,7 +120,7 @@ class PairedReport:
         for pair in self._pairs:
             cells = {name: x.text(signed=True) for name, x in pair.means().items()}
             texts.append((pair.name + f" {UNEQUAL}" * bool(pair.changed_settings), cells))
-        rows: Any = [
+        rows = [
             (name, [cells[x].replace("-", _MINUS) if x in cells else None for x in metrics])
             for name, cells in texts
         ]
@@ -131,7 +131,7 @@ class PairedReport:
         from jaxrl.reporting import elements  # Late, because it imports Matplotlib.
 
         table = self.table()
-        rows = ([escape(x or "") for x in (name, *cells)] for name, cells in table.rows)
+        rows = ([escape(str(x or "")) for x in (name, *cells)] for name, cells in table.rows)
         parts = [elements.HEAD, "<h1>Scores on the same prompts</h1>"]
         parts += [elements.table(table.headings, rows, "scores"), *map(elements.note, table.notes)]
         for pair in self._pairs:

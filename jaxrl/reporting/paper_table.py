@@ -35,7 +35,7 @@ class PaperTable:
     """
 
     headings: list[str]
-    rows: list[tuple[str, list[Cell | str | None]]]
+    rows: Sequence[tuple[str, Sequence[Cell | str | None]]]
     notes: list[str]
 
 

@@ -111,7 +111,7 @@ def score_completions(
     means = {f"eval/{name}": tally for name, tally in total.items()}
     at_worst = {f"eval/{name}": x for name, x in worst.items()}
     samples = [
-        {k: x[place] for k, x in own.items()} for own, place in map(shown.get, sorted(shown))
+        {k: x[place] for k, x in own.items()} for own, place in (shown[k] for k in sorted(shown))
     ]
     return {
         **dataset.with_skipped(means, count, at_worst, num_samples),

@@ -1,46 +1,34 @@
 """Scores a checkpoint or a policy on a text task, and keeps every reply."""
 
-import collections
 import dataclasses
-import functools
-import json
 import logging
-import math
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
-
-import numpy as np
 
 import jaxrl
 from jaxrl.core import ConfigError, Mean, activity, checked, describe
-from jaxrl.core.behaviour.hashing import digest
-from jaxrl.core.behaviour.reach import digest_of_value, reach
 from jaxrl.core.files import PathLike
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.core.problem import as_stored
 from jaxrl.core.random_streams import MAX_SEED, Stream, stream_key
-from jaxrl.llm.generation.text import checked_unmasking, reply_limit, texts_of
+from jaxrl.llm.generation.text import checked_unmasking, reply_limit
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
-from jaxrl.llm.models.architecture import Architecture
-from jaxrl.llm.models.decoder import Decoder, checked_precision
-from jaxrl.llm.models.pretrained import current_checksum, open_pretrained
-from jaxrl.llm.models.tokenizer import Tokenizer
-from jaxrl.llm.tasks import overlap
+from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.conversations import as_messages
 from jaxrl.llm.tasks.examples import Example
-from jaxrl.llm.tasks.packs import PackedTask
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, packing, sizing, updates
-from jaxrl.llm.training.dataset import SHOWN, Encoding, Targets, TokenizedDataset, fair_sample
+from jaxrl.llm.training.dataset import SHOWN, Targets, TokenizedDataset, fair_sample
 from jaxrl.llm.training.denoising import held_out_loss
 from jaxrl.llm.training.policy import LanguagePolicy
+from jaxrl.llm.training.replies import Replies, describe_reward, describe_task, were_trained_on
 from jaxrl.llm.training.rows import Rows, token_mean
+from jaxrl.llm.training.subject import Subject, read_task
 from jaxrl.llm.training.token_trees import Size
 
 if TYPE_CHECKING:
-    from jaxrl.reporting.model_scores import ModelScores, ScoredPrompt
+    from jaxrl.reporting.model_scores import ModelScores
 
 MAX_SAMPLES, MAX_REPLIES = 1024, 1_000_000
 _logger = logging.getLogger("jaxrl")
@@ -120,8 +108,8 @@ def score_model(
         targets: Targets = "completion" if has_loss else None
         dataset = read_task(subject, asked, targets, given, max_length, skip_long)
         limit = dataset.max_new_tokens if max_new_tokens else _usual_limit(subject, dataset)
-        reward, metrics = _describe_reward(task, dataset), dict[str, Any]()
-        kept = _Replies(dataset)
+        reward, metrics = describe_reward(task, dataset), dict[str, Any]()
+        kept = Replies(dataset)
         if has_loss:
             metrics |= _loss(subject.model, dataset, count)
         if dataset.can_score:
@@ -131,7 +119,7 @@ def score_model(
         identity = subject.identity()
 
     places = fair_sample(asked, len(rows), count, dataset._held_out[:SHOWN])
-    seen = _trained_on(task, [rows[place] for place in places], trained_on)
+    seen = were_trained_on(task, [rows[place] for place in places], trained_on)
     numbers = to_numbers(as_tallies(metrics))
     numbers.pop("eval/trained_on", None)
     numbers |= {"eval/trained_on": float(seen.count(True))} if any(seen) else {}
@@ -146,7 +134,7 @@ def score_model(
     settings |= {"chat": subject.is_chat, "dtype": subject.dtype, "jaxrl": jaxrl.__version__}
     return ModelScores(
         model=identity,
-        task=_describe_task(task, len(rows), whole),
+        task=describe_task(task, len(rows), whole),
         reward=reward,
         settings=as_stored(settings | (describe(unmasking) if unmasking else {})),
         ranges=kept.ranges(),
@@ -156,124 +144,6 @@ def score_model(
             for place, is_seen in zip(places, seen, strict=True)
         ],
     )
-
-
-class Subject:
-    """A policy or a checkpoint. Its weights are read last, since much can be refused without."""
-
-    def __init__(
-        self,
-        given: Any,
-        dtype: str | None = None,
-        revision: str | None = None,
-        chat: bool | None = None,
-        template_kwargs: Mapping[str, Any] | str | None = None,
-    ) -> None:
-        self._given, self._revision = given, revision
-        self.chat: bool | None = checked("chat", chat, bool | None)
-        self._source: Any = given
-        if isinstance(given, LanguagePolicy):
-            if revision is not None:
-                raise ConfigError("revision is for a checkpoint on the hub, and this is a policy.")
-            dtype, self.chat = dtype or given.dtype, given.chat if chat is None else chat
-        elif isinstance(given, str | os.PathLike):
-            self._source = open_pretrained(os.fspath(given), revision)
-        else:
-            raise ConfigError(
-                f"The model must be a language policy, or a checkpoint's folder or name, not a "
-                f"{type(given).__name__}. llm.save_model makes a checkpoint of a Decoder."
-            )
-        self.dtype = checked_precision(dtype or "float32")
-        self.architecture: Architecture = self._source.architecture
-        self.tokenizer: Tokenizer = self._source.tokenizer.with_template_kwargs(template_kwargs)
-        self.is_chat = self.tokenizer.has_chat_template if self.chat is None else self.chat
-
-    @functools.cached_property
-    def model(self) -> Decoder:
-        """With its weights."""
-        if isinstance(self._given, LanguagePolicy):
-            policy = self._given  # A copy would not hold the base that this has read.
-            return (policy if policy.dtype == self.dtype else policy.replace(dtype=self.dtype)).model
-        model: Decoder = self._source.model(self.dtype, None)
-        return model
-
-    def identity(self) -> dict[str, Any]:
-        """What tells it from other models."""
-        if isinstance(self._given, LanguagePolicy):
-            base = self._given.base
-            return {"name": "policy"} | (
-                {"base": base[0], "base_checksum": base[2]} if base else {}
-            )
-        name, commit = os.fspath(self._given), self._source.address[1]
-        return {"name": name, "commit": commit, "checksum": current_checksum(name, self._revision)}
-
-
-def read_task(
-    policy: LanguagePolicy | Subject,
-    task: TextTask,
-    targets: Targets,
-    max_new_tokens: int | None,
-    max_length: int | None = None,
-    skip_long: bool = False,
-) -> TokenizedDataset:
-    """A task in a model's tokens."""
-    task.refresh()
-    most, has_gap = policy.architecture.max_length, not policy.architecture.causal
-    limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
-    if has_gap:
-        limit = reply_limit(policy.architecture, policy.tokenizer, limit)
-    encoding = Encoding(
-        tokenizer=policy.tokenizer,
-        targets=targets,
-        chat=policy.chat,
-        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
-        max_new_tokens=limit,
-        skip_long=skip_long,
-        has_gap=has_gap,
-    )
-    return TokenizedDataset(task, encoding)
-
-
-class _Replies:
-    """Gathers the batches of an evaluation by example."""
-
-    def __init__(self, dataset: TokenizedDataset) -> None:
-        self._dataset, self._names = dataset, dict[str, None]()
-        self._samples = collections.defaultdict[int, list[tuple[str, dict[str, float]]]](list)
-
-    def add(self, ids: np.ndarray, counts: np.ndarray, rows: Rows, scores: Any) -> None:
-        texts = texts_of(self._dataset.tokenizer, rows.tokens, rows.mask)
-        turns, is_played = len(texts) // len(ids), np.asarray(rows.mask).any(1)
-        columns = {name: np.asarray(x, float).tolist() for name, x in scores.items()}
-        self._names |= dict.fromkeys(columns)
-        for k in np.flatnonzero(counts):
-            reply = "\n".join(texts[x] for x in range(k * turns, (k + 1) * turns) if is_played[x])
-            place = self._dataset._held_out[ids[k] - self._dataset.train_size]
-            self._samples[place].append((reply, {name: x[k] for name, x in columns.items()}))
-
-    def ranges(self) -> dict[str, list[float] | None]:
-        known = evaluation.score_ranges(self._dataset.task)
-        return {name: x and sorted(x) for name, x in known.items() if name in self._names}
-
-    def of(self, place: int, example: Example, is_seen: bool | None, count: int) -> "ScoredPrompt":
-        from jaxrl.reporting.model_scores import ScoredPrompt
-
-        task, samples, scores = self._dataset.task, self._samples[place], {}
-        for name, ends in evaluation.score_ranges(task).items():
-            if name in self._names:
-                values = [own[name] for _, own in samples] or [math.nan] * count
-                scores[name] = [x if math.isfinite(x) else ends and ends[0] for x in values]
-        essence = overlap.essence(example, task.environment)
-        return ScoredPrompt(
-            id=_digest_of(example, reads_fields=bool(task.reward or task.environment)),
-            group=digest(essence if example.question == example.key else example.question),
-            origin=example.origin,
-            prompt=as_stored(self._dataset.prompt_of(example)),
-            answers=list(example.answers),
-            is_trained_on=is_seen,
-            replies=[reply for reply, _ in samples],
-            scores=scores,
-        )
 
 
 def _checked_sampling(sampling: Sampling | None, samples: int) -> Sampling:
@@ -350,52 +220,3 @@ def _loss(model: Decoder, dataset: TokenizedDataset, count: int) -> dict[str, An
         return {"loss": token_mean(-log_probs, rows.mask)}
 
     return evaluation.score_targets(measure, dataset, count)
-
-
-def _trained_on(task: TextTask, rows: list[Example], other: TextTask | None) -> list[bool | None]:
-    """A pack was trained on if one of its problems was."""
-    if other is None:
-        return [None] * len(rows)
-
-    def problems(owner: TextTask, example: Example) -> Sequence[Example]:
-        return example.fields["problems"] if isinstance(owner, PackedTask) else [example]
-
-    environment = task.environment if type(task.environment) is type(other.environment) else None
-    asked = [problems(task, example) for example in rows]
-    trained = [x for example in other.train for x in problems(other, example)]
-    found = iter(overlap.is_among([x for own in asked for x in own], trained, environment))
-    return [sum(next(found) for _ in own) > 0 for own in asked]
-
-
-def _describe_task(task: TextTask, size: int, whole: bool) -> dict[str, Any]:
-    options = task.options or {}
-    source = options.get("held_out_path") or options.get("path") or task.name
-    is_whole = whole or not task.train or options.get("held_out_path")
-    name = f"{'' if is_whole else 'held-out '}examples of {source}"
-    return {"name": name, "examples": size - task._passed_over, "options": as_stored(options)}
-
-
-def _describe_reward(task: TextTask, dataset: TokenizedDataset) -> dict[str, Any]:
-    """Where a user's code is kept does not count. What it does, and the values it reads, do."""
-    found, described = reach({"": task}), task.describe()
-    code = sorted(portable for _, portable in found.code.values())
-    of_the_data = ("name", "family", "train", "held_out", "options")
-    reward = {name: x for name, x in described.items() if name not in of_the_data}
-    reward |= {"exact": dataset.is_exact, "score_range": task.score_range}
-    reward |= {"code": digest(code, sorted(found.values.items()))}
-    return dict(as_stored(reward))
-
-
-def _digest_of(example: Example, reads_fields: bool) -> str:
-    def as_data(value: Any) -> str:
-        return _digest_of(value, True) if isinstance(value, Example) else digest_of_value(value)
-
-    fields = sorted((str(k), x) for k, x in example.fields.items()) if reads_fields else None
-    content = [
-        example.key,
-        example.text("suffix"),
-        example.template_kwargs,
-        example.answers,
-        fields,
-    ]
-    return digest(json.dumps(content, default=as_data, skipkeys=True))

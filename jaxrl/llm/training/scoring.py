@@ -9,7 +9,7 @@ from jaxrl.core.files import PathLike
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training.model_scoring import read_task as read_task, score_model
+from jaxrl.llm.training.model_scoring import score_model
 from jaxrl.llm.training.policy import LanguagePolicy
 
 

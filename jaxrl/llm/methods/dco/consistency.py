@@ -19,7 +19,7 @@ from jaxrl.llm.training import sizing, updates
 from jaxrl.llm.training.dataset import fair_sample
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Prompts, Rows, token_mean
-from jaxrl.llm.training.scoring import read_task
+from jaxrl.llm.training.subject import read_task
 
 Ranking = Literal["sum", "mean"]
 

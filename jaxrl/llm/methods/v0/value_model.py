@@ -20,8 +20,8 @@ from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.policy import LanguagePolicy
-from jaxrl.llm.training.scoring import read_task
 from jaxrl.llm.training.sizing import rows_at_once
+from jaxrl.llm.training.subject import read_task
 
 TrackRecord = Mapping[str, float]
 """A policy's success rate, from 0 to 1, by prompt."""
