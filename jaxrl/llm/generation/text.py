@@ -95,7 +95,9 @@ def complete(
             group_size=group_size,
         )
     else:
-        sequence = MaskedSequence.around(pad_left(before), limit, pad_left(after))
+        # A delta rule takes padding only at a row's ends.
+        suffixes = [x[:, ::-1] for x in _padded([row[::-1] for row in after])]
+        sequence = MaskedSequence.around(_padded(before), limit, suffixes)
         completions = unmask(key, model, sequence.repeat(group_size), tokenizer, plan, sampling)
     if np.isnan(completions.log_probs).any():
         raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
@@ -210,6 +212,13 @@ def pad_left(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.zeros(mask.shape, np.int32)
     tokens[mask] = [token for row in rows for token in row]
     return tokens, mask
+
+
+def _padded(rows: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    """On the left to a power of two, so that few programs serve many batches."""
+    width = max(map(len, rows))
+    more = (1 << (width - 1).bit_length()) - width if width else 0
+    return [np.pad(x, [(0, 0), (more, 0)]) for x in pad_left(rows)]
 
 
 def texts_of(tokenizer: Tokenizer, tokens: Any, mask: Any) -> list[str]:

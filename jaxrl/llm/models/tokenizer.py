@@ -81,7 +81,7 @@ class Tokenizer:
         given = read_template_kwargs(kwargs)
         if not (given or legacy):
             return self
-        return self._variant(json.dumps(given, sort_keys=True), bool(legacy))
+        return self._variant(json.dumps(given), bool(legacy))
 
     @property
     def end_token(self) -> int:

@@ -25,7 +25,10 @@ class BaseModel:
         if config.model is not None:
             address = config.model, config.revision, config.model_checksum
             self.pretrained = open_pretrained(*address, holder=task)
-        self.tokenizer = self.pretrained.tokenizer if self.pretrained else byte_tokenizer()
+        tokenizer = self.pretrained.tokenizer if self.pretrained else byte_tokenizer()
+        self.tokenizer = tokenizer.with_template_kwargs(
+            config.chat_template_kwargs, legacy=config.legacy_tokens
+        )
         architecture = (self.pretrained or config).architecture
         self.architecture = architecture.replace(causal=False) if config.unmasking else architecture
 

@@ -15,6 +15,7 @@ from jaxrl.core.defaults import Adaptive
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Precision
+from jaxrl.llm.models.messages import read_template_kwargs
 from jaxrl.llm.models.pretrained import (
     current_checksum,
     describe_source,
@@ -93,8 +94,11 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
         return field.name == "architecture" or super()._is_static(field)
 
     def __post_init__(self) -> None:
-        if isinstance(kwargs := self.chat_template_kwargs, Mapping):  # Options must be hashable.
-            object.__setattr__(self, "chat_template_kwargs", json.dumps(kwargs, sort_keys=True))
+        if self.chat_template_kwargs is not None:  # As text, since options must be hashable.
+            kwargs = read_template_kwargs(self.chat_template_kwargs)
+            object.__setattr__(
+                self, "chat_template_kwargs", json.dumps(dict(sorted(kwargs.items())))
+            )
         super().__post_init__()
 
     def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:

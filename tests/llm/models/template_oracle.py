@@ -3,7 +3,7 @@
 python template_oracle.py TOKENIZER REQUESTS.json FOLDER
 
 For each template it saves a tokenizer with that template's tags, and the answers beside it. A mask
-comes from trl's copy of the template, which marks the assistant's words, if that gives equal tokens.
+comes from trl's copy of the template that marks the assistant's words, if its tokens are equal.
 """
 
 import importlib.util
@@ -12,12 +12,30 @@ import re
 import sys
 from pathlib import Path
 
+import tokenizers
 import transformers
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+# As in Qwen's and Llama's own tokenizers, line breaks stay together whatever follows them.
+WORDS = r"\s*[\r\n]+| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+"
+
+
+def with_template(source, template):
+    """The source's vocabulary, and the template's tags."""
+    backend = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
+    splitters = tokenizers.pre_tokenizers
+    words = splitters.Split(tokenizers.Regex(WORDS), "isolated")
+    as_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = splitters.Sequence([words, as_bytes])
+    backend.add_special_tokens(re.findall(r"<\|\w+\|>|</?think>|</?tool_call>", template))
+    ends = {"bos_token": "<|begin|>", "eos_token": "<|endoftext|>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, **ends
+    )
 
 
 def answer(tokenizer, marked, messages, **options):
+    options["date_string"] = "26 Jul 2024"  # In place of today's.
     found = {
         "tokens": tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
     }
@@ -30,13 +48,10 @@ def answer(tokenizer, marked, messages, **options):
 
 
 def main(source, requests, folder):
+    smollm2 = transformers.AutoTokenizer.from_pretrained(source)
     for name, asked in json.loads(Path(requests).read_text()).items():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-        if name != "smollm2":
-            tokenizer.chat_template = (TEMPLATES / f"{name}.jinja").read_text()
-            tags = re.findall(r"<\|\w+\|>|</?think>|</?tool_call>", tokenizer.chat_template)
-            tokenizer.add_tokens(sorted(set(tags)), special_tokens=True)
-            tokenizer.add_special_tokens({"bos_token": "<|begin|>", "eos_token": "<|endoftext|>"})
+        template = (TEMPLATES / f"{name}.jinja").read_text()
+        tokenizer = smollm2 if name == "smollm2" else with_template(smollm2, template)
         tokenizer.save_pretrained(Path(folder, name))
         marked = (TEMPLATES / f"{name}_training.jinja").read_text()
         answers = [answer(tokenizer, marked, **request) for request in asked]

@@ -86,10 +86,15 @@ def test_tokens_and_masks_are_those_of_transformers(name, folder):
         for text, turn in zip(ours, turns, strict=True):
             assert text.endswith(turn["content"] + end)
             assert "assistant" not in text
-        if "mask" in whole:  # trl also learns the line break after a turn, and a given think block.
-            theirs = [text_of(tokenizer, x).rstrip() for x in _runs(expected, whole["mask"])]
+        if "mask" in whole:  # trl also learns what follows an end token, and a given think block.
+            theirs = [text_of(tokenizer, x) for x in _runs(expected, whole["mask"])]
+            theirs = [text.removesuffix("<|endoftext|>").rstrip() for text in theirs]
             for own, other in zip(ours, theirs, strict=True):
-                assert other.removesuffix(own) in ("", "<think>\n", "<think>\n\n</think>\n\n")
+                assert other.removesuffix(own.lstrip()) in (
+                    "",
+                    "<think>\n",
+                    "<think>\n\n</think>\n\n",
+                )
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,7 @@ def test_tools_and_calls_read_alike_in_every_spelling():
         assert taught(THINKER, spelling) == expected
 
 
-_MOVING = PLAIN.replace("]{{ m.content }}", "]{{ loop.revindex }}{{ m.content }}")
+_MOVING = PLAIN.replace("<|eot|>", "{{ loop.revindex if m.role == 'user' else '<|eot|>' }}")
 _NO_TOOL = PLAIN.replace("in messages", "in messages if m.role in ('user', 'assistant')")
 
 
