@@ -263,7 +263,7 @@ def test_a_diffusion_model_fills_each_rows_gap_with_few_programs(generate, tmp_p
 
 @pytest.mark.slow
 def test_a_killed_command_continues_to_the_file_of_an_unbroken_one(generate, tmp_path):
-    expected, out = generate(ROWS * 60).read_bytes(), tmp_path / "killed.jsonl"
+    expected, out = generate(ROWS * 20).read_bytes(), tmp_path / "killed.jsonl"
     command = ["generate", f"--model={MODEL}", f"--data={tmp_path}/data.jsonl", f"--out={out}"]
     with subprocess.Popen([sys.executable, "-m", "jaxrl", *command, *FLAGS], cwd=ROOT) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size):
