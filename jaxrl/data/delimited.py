@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxrl.core import ConfigError
 from jaxrl.data.cells import Cells, Layout, split_line, split_table
-from jaxrl.data.names import check_distinct, field_name, no_column
+from jaxrl.data.names import USUAL_PROMPTS, check_distinct, field_name, no_column
 
 _DELIMITERS = "\t,;|"  # A tab comes first, since it would pass for a space beside a name.
 _LINES_ABOVE_A_HEADER = 20
@@ -21,19 +21,26 @@ def delimited_rows(
     if not text.strip():
         return
     lines = text.split("\n")
+    # Files that were joined have a byte-order mark each.
+    marked = {index for index, line in enumerate(lines) if line.startswith("\ufeff")}
+    lines = [line.lstrip("\ufeff") for line in lines]
     start, layout = _find_header(lines[:_LINES_ABOVE_A_HEADER], path, keys)
     first, *rest = split_table(lines, start, layout, quotes, path)
     check_distinct(first.texts, first.place, path)
     spellings = {field_name(text): text.strip() for text in first.texts if text.strip()}
-    prompt = next((x for x in map(field_name, keys) if x in spellings), None)
-    if prompt is None:  # Its quotes are text.
+    if spellings.keys().isdisjoint(map(field_name, keys)):  # Its quotes are text.
         raise no_column(path, "prompt", keys[0], first.texts)
+    titles, prompts = set(lines[:start]), {*map(field_name, keys), *USUAL_PROMPTS}
     sections: list[tuple[Cells, list[Cells]]] = [(first, [])]
     for row in rest:
-        if _is_a_header(row, sections[-1][0], prompt, path):
+        header, rows = sections[-1]
+        starts_a_file = row.start in marked and lines[row.start] not in titles
+        if _is_a_header(row, header, starts_a_file, prompts, path):
+            while rows and lines[rows[-1].start] in titles:  # The title again.
+                rows.pop()
             sections.append((row, []))
         else:
-            sections[-1][1].append(row)
+            rows.append(row)
     for header, rows in sections:
         _check_widths(header, rows, layout, path)
         names = [*map(field_name, header.texts)]
@@ -68,10 +75,10 @@ def _find_header(top: Sequence[str], path: Path, keys: Sequence[str]) -> tuple[i
             f"In line {index + 1} of {path}: the header has rows above it, which would be lost. "
             "Move it to the top, or delete them."
         )
-    width = len(split_line(top[index], delimiter))
-    if width == 1:
+    first, *others = split_line(top[index], delimiter)
+    if names == [first.strip()]:
         _refuse_a_title(top, index, path)
-    return index, Layout(delimiter if width > 1 else None, f"{delimiter} " in top[index])
+    return index, Layout(delimiter if others else None, f"{delimiter} " in top[index])
 
 
 def _refuse_a_title(top: Sequence[str], index: int, path: Path) -> None:
@@ -79,8 +86,10 @@ def _refuse_a_title(top: Sequence[str], index: int, path: Path) -> None:
     lines = [line for line in top[index + 1 :] if line.strip()]
     for delimiter in _DELIMITERS if lines[1:] else ():
         names, below = (split_line(line, delimiter) for line in lines[:2])
-        is_table = 1 < len(names) == len(below) and f"{delimiter} " not in lines[0]
-        if is_table and all(map(_NAME.fullmatch, names)):
+        is_prose = f"{delimiter} " in lines[0] and {*map(field_name, names)}.isdisjoint(
+            USUAL_PROMPTS
+        )
+        if 1 < len(names) == len(below) and not is_prose and all(map(_NAME.fullmatch, names)):
             raise ConfigError(
                 f"In line {index + 1} of {path}: this seems to be a title, above the columns "
                 f"{', '.join(names):.200}. Name one of those with --set=prompt_column=NAME. If "
@@ -88,20 +97,21 @@ def _refuse_a_title(top: Sequence[str], index: int, path: Path) -> None:
             )
 
 
-def _is_a_header(row: Cells, header: Cells, prompt: str, path: Path) -> bool:
+def _is_a_header(
+    row: Cells, header: Cells, starts_a_file: bool, prompts: set[str], path: Path
+) -> bool:
     """Whether it has the header's names, in any order. Refuses the header of another table."""
-    names = [*map(field_name, row.texts)]
-    if prompt not in names:
-        return False
-    known = [*map(field_name, header.texts)]
+    names, known = [*map(field_name, row.texts)], [*map(field_name, header.texts)]
     if sorted(filter(None, names)) == sorted(filter(None, known)):
         return True
-    is_alike = names.index(prompt) == known.index(prompt) or len({*names} & {*known} - {""}) > 1
-    if is_alike and all(map(_NAME.fullmatch, filter(None, names))):
+    # One name alone may be a label, as toxic is in the column of that name.
+    is_in_place = any(x and x == y for x, y in zip(names, known, strict=False))
+    is_alike = (is_in_place and prompts & {*names}) or len({*names} & {*known} - {""}) > 1
+    if (starts_a_file or is_alike) and all(map(_NAME.fullmatch, filter(None, names))):
         raise ConfigError(
             f"In {row.place} of {path}: this seems to be a second header, with other columns: "
             f"{', '.join(row.texts):.200}. Give files the same columns before you join them. If "
-            f"it is an example, rename the column {prompt!r}."
+            "it is an example, give the columns names that it does not have."
         )
     return False
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxrl.core import ConfigError
 
-_USUAL_PROMPTS = ("question", "problem", "instruction", "query", "input", "text", "sentence")
+USUAL_PROMPTS = ("question", "problem", "instruction", "query", "input", "text", "sentence")
 
 
 def field_name(name: str) -> str:
@@ -26,7 +26,7 @@ def no_column(path: Path, role: str, name: str, columns: Iterable[str]) -> Confi
     """The error of an option, such as `answer_column`, that names none of a file's columns."""
     spellings = {field_name(column): column.strip() for column in columns if column.strip()}
     near = [spellings[x] for x in difflib.get_close_matches(field_name(name), spellings)]
-    usual = [spellings[x] for x in _USUAL_PROMPTS if role == "prompt" and x in spellings]
+    usual = [spellings[x] for x in USUAL_PROMPTS if role == "prompt" and x in spellings]
     likely = [*near, *usual, "NAME"][0]
     flag = f"--set={role}_column={likely}"
     return ConfigError(

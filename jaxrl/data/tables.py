@@ -50,7 +50,6 @@ def read_rows(path: Path, keys: Sequence[str], quotes: bool | None = None) -> Ro
     if kind == ".parquet":
         return _parquet_rows(path)
     text = files.read_text(path, _SAVE_AGAIN)
-    text = text.replace("\n\ufeff", "\n")  # Files that were joined have a byte-order mark each.
     if (zero := text.find("\0")) >= 0:  # English in UTF-16 is valid UTF-8.
         line = text.count("\n", 0, zero) + 1
         raise StorageError(
@@ -85,12 +84,17 @@ def _json_rows(text: str, path: Path) -> Rows:
     rows: Rows
     if text.lstrip().startswith("["):
         rows = ((f"row {k}", row) for k, row in enumerate(parse(text, 1), 1))
-    else:
-        lines = enumerate(text.split("\n"), 1)
+    else:  # Files that were joined have a byte-order mark each.
+        lines = enumerate((line.lstrip("\ufeff") for line in text.split("\n")), 1)
         rows = ((f"line {k}", parse(line, k)) for k, line in lines if line.strip())
     for place, row in rows:
         if isinstance(row, dict):
             check_distinct(row, place, path)
+            if row and all(isinstance(column, dict) and "0" in column for column in row.values()):
+                raise ConfigError(
+                    f"In {place} of {path}: these are whole columns, as pandas saves them by "
+                    'default. Save rows instead, with to_json(orient="records", lines=True).'
+                )
         yield place, row
 
 

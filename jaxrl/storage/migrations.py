@@ -86,6 +86,8 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
         return _with_constants(task, kind)
     if isinstance(task.get("options"), dict) and "family" in task:
         factory = family_of(task).built_in_tasks().get(task["name"])
+        if "quotes" in current.get("options", ()):  # The examples' checksums show what it changes.
+            task["options"] = {"quotes": current["options"]["quotes"]} | task["options"]
         task["options"] = _with_options(task["options"], _if_config(factory))
     if isinstance(task.get("pixels"), dict):
         task["pixels"] = _with_options(task["pixels"], _config_class("jaxrl.Pixels"))

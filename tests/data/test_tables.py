@@ -139,6 +139,8 @@ def test_a_separator_too_many_or_too_few_is_always_refused(read):
         "Prompt\nprompt,answer\na b,1\nc d,2\n",
         "Prompt;\n;\nprompt;answer\na b;1\nc d;2\n",
         "prompt,answer\na b,1,\nc d,2,\n",
+        "\ufeffQuiz,\nprompt,answer\na b,1\n\ufeffQuiz,\nprompt,answer\nc d,2\n",
+        "\ufeff\ufeffprompt,answer\na b,1\nc d,2\n",
         "prompt,answer,\na b,1\nc d,2\n",
         ",prompt,,answer\n,a b,,1\n,c d,,2\n",
         '"","prompt","answer"\n"1","a b",1\n"2","c d",2\n',
@@ -149,7 +151,8 @@ def test_headers_titles_and_unnamed_columns_are_no_data(text, read):
     assert read("a.csv", text) == CLEAN
 
 
-def test_the_word_prompt_may_be_data(read):
+def test_the_name_of_a_column_may_be_data(read):
+    assert cells(read("a.csv", "prompt,toxic\nGo away,toxic\n")) == [["Go away", "toxic"]]
     rows = [["On time?", "prompt"], ["punctual", "prompt"], ["prompt", "On time, or a cue."]]
     assert cells(read("a.csv", quoted(rows))) == rows
     assert cells(read("a.csv", "Prompt\n\nprompt\nwell, well\nhello, you\n")) == [
@@ -171,6 +174,10 @@ def test_the_word_prompt_may_be_data(read):
         ("prompt,answer\na,1\nid,answer,prompt\n0,2,b\n", "lines 1 and 3 could each"),
         ("prompt\na\nb\nprompt,answer\nc,1\n", "lines 1 and 4 could each be the header"),
         ("Prompt\nquestion,answer\na,1\n", "line 1 .*title.* question, answer"),
+        ("Prompt,\nquestion,answer\na,1\n", "line 1 .*title"),
+        ("Prompt\nquestion, answer\na, 1\n", "line 1 .*title"),
+        ("prompt,answer\na,1\nquestion,answer\nb,2\n", "line 3 .*second header"),
+        ("prompt,answer\na,1\n\ufeffquestion,solution\nb,2\n", "line 3 .*second header"),
         ("a,1\nb,2\nprompt,answer\nc,3\n", "line 3 .*rows above it"),
         ("Title\nid;Question\n1;a\n", "columns are: id, Question.*--set=prompt_column=Question"),
     ],
@@ -192,6 +199,11 @@ def test_another_encoding_is_refused_with_the_way_to_save_it(name, encoding, rea
 def test_a_workbook_is_refused_with_the_way_to_save_it(name, read):
     with pytest.raises(jaxrl.JaxrlError, match="CSV UTF-8"):
         read(name, b"PK\x03\x04\x14\x00\x06\x00")
+
+
+def test_the_columns_that_pandas_saves_by_default_are_refused(read):
+    with pytest.raises(jaxrl.ConfigError, match='orient="records"'):
+        read("a.json", pd.DataFrame(CLEAN).to_json())
 
 
 def test_json_numbers_keep_their_spelling(read):

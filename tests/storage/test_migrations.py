@@ -328,3 +328,13 @@ def test_only_a_model_that_is_older_than_fingerprints_had_legacy_physics():
     assert migrations.physics_options({"env": env | legacy, "behaviour": {}}) == legacy
     assert not migrations.physics_options({"env": env, "behaviour": {}})
     assert not migrations.physics_options({"env": {"name": "Pendulum-v1"}})
+
+
+def test_a_run_that_is_older_than_the_option_quotes_takes_any_value(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,answer\n"a,1\nb",2\nc,3\n')
+    current = envs.make("Data", path=str(tmp_path / "a.csv"), quotes=True).describe()
+    current = json.loads(json.dumps(current))
+    options = {name: x for name, x in current["options"].items() if name != "quotes"}
+    assert migrations.completed_task(current | {"options": options}, current) == current
+    newer = current | {"options": options | {"quotes": False}}
+    assert migrations.completed_task(newer, current) == newer
