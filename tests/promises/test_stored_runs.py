@@ -21,7 +21,8 @@ ARCHIVES = stored.archives()
 QUICK = {"format_1/sac_stopped", "format_1/sft", "format_1/fictitious_play"}
 """These get a report and continue every time, and the others in the slow tier."""
 BY_TIER = [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in ARCHIVES]
-REMEDIES: dict[str, list[str]] = {}
+REMEDIES: dict[str, list[str]] = {
+}
 """By archive, the flags that its command now needs: those that a changed preset or an option with
 an `earlier` value makes the refusal ask for."""
 NEVER_STORED = {
