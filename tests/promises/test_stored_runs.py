@@ -22,6 +22,8 @@ QUICK = {"format_1/sac_stopped", "format_1/sft", "format_1/fictitious_play"}
 """These get a report and continue every time, and the others in the slow tier."""
 BY_TIER = [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in ARCHIVES]
 REMEDIES: dict[str, list[str]] = {
+    "format_1/bcr": ["--set=answer_match=whole"],
+    "format_1/sft_lora": ["--set=answer_match=whole"],
 }
 """By archive, the flags that its command now needs: those that a changed preset or an option with
 an `earlier` value makes the refusal ask for."""
