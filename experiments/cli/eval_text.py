@@ -17,8 +17,9 @@ from jaxrl.core import ConfigError, JaxrlError
 from jaxrl.core.family import EvalRequest, family_of
 from jaxrl.core.problem import task_options
 from jaxrl.experiments.cli.parsing import as_tuples, parse_task_flags
+from jaxrl.experiments.cli.stored_options import names_code
 from jaxrl.experiments.cli.stored_task import recorded_options
-from jaxrl.experiments.cli.tasks import find_task, option_types
+from jaxrl.experiments.cli.tasks import find_task, option_types, reward_option
 from jaxrl.llm.family import FAMILY
 from jaxrl.llm.tasks import overlap
 from jaxrl.reporting.model_scores import ModelScores, checked_target, write_scores
@@ -32,6 +33,7 @@ _SAMPLING, _UNMASKING = ("temperature", "top_k", "top_p"), ("steps", "block_leng
 FLAGS = ("data", "out", "overwrite", *_AS_THEY_ARE, *_SAMPLING, *_UNMASKING)
 """Those that only a language model takes."""
 
+_WEIGHTS = "reward_weights"
 _OF_RUNS = ("algo", "physics", "alpha", "best")
 _logger = logging.getLogger("jaxrl")
 
@@ -125,10 +127,11 @@ def file_task(values: flags.FlagValues, inherited: Mapping[str, Any]) -> llm.Tex
     changes = _task_changes("Data", values)
     if fixed := [name for name in ("path", "held_out_path", "drop_overlap") if name in changes]:
         raise ConfigError(f"All of --data is scored, so leave {fixed[0]} out.")
-    changes |= {"reward_function": values.reward} if values.reward else {}
+    changes |= reward_option(values.reward)
     for name, refusal in FAMILY.code_options.items():
-        if inherited.get(name) and name not in changes:
-            raise ConfigError(refusal.format(inherited[name]))
+        if names_code(given := inherited.get(name)) and name not in changes:
+            listed = given if isinstance(given, list | tuple) else [given]
+            raise ConfigError(refusal.format(" --reward=".join(map(str, listed))))
     sides = {"path": values.data, "held_out_path": values.data, "drop_overlap": False}
     task: llm.TextTask = envs.make("Data", **{**inherited, **changes, **sides})
     return task.with_examples([], task.held_out)
@@ -227,18 +230,23 @@ def save(models: Sequence[ModelScores], values: flags.FlagValues) -> str:
 def _named_task(values: flags.FlagValues) -> llm.TextTask:
     name = find_task(values.env)
     changes, takes_reward = _task_changes(name, values), name == "Data"
-    changes |= {"reward_function": values.reward} if values.reward and takes_reward else {}
+    weights = None if takes_reward else changes.pop(_WEIGHTS, None)
+    changes |= reward_option(values.reward) if takes_reward else {}
     if not isinstance(task := envs.make(name, **changes), llm.TextTask):
         raise ConfigError(f"--model is a language model, and {values.env} is no text task.")
     if values.reward and not takes_reward:
         if task.environment:
             raise ConfigError(f"{task.name} gives its own rewards, so leave --reward out.")
         task.reward = values.reward
+    if weights is not None:
+        task.reward_weights = weights
     return task
 
 
 def _task_changes(task: Any, values: flags.FlagValues) -> dict[str, Any]:
-    changes, others = parse_task_flags("set", values.set or [], *option_types(task, None), taken=())
+    types, is_open = option_types(task, None)
+    types |= {_WEIGHTS: tuple[float, ...] | None}
+    changes, others = parse_task_flags("set", values.set or [], types, is_open, taken=())
     if others:
         name = others[0].partition("=")[0]
         hint = f"Use --{others[0]}." if name in FLAGS else "`jaxrl list` shows a task's options."

@@ -87,7 +87,8 @@ class ModelScores:
         """Each prompt's mean score and pass@k by name, with the range that these have."""
         found = {}
         for name, stated in self.ranges.items():
-            if np.isfinite(table := self._table(name)).all():
+            # A term of the reward is given as `mean/NAME`, without its weight.
+            if not name.startswith("reward/") and np.isfinite(table := self._table(name)).all():
                 usual = SHARE if np.isin(table, SHARE).all() else None
                 found[name] = table.mean(1), (stated[0], stated[1]) if stated else usual
         if "accuracy" in found and not any(name.startswith("reward/") for name in self.ranges):

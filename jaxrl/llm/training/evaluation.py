@@ -20,6 +20,7 @@ from jaxrl.llm.training import episodes, sizing
 from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean, with_rewards
+from jaxrl.llm.training.task_scores import named_scores
 
 TARGETS_AT_ONCE = 128
 _SHARE = (0.0, 1.0)
@@ -93,16 +94,18 @@ def score_completions(
                 max_new_tokens=max_new_tokens,
             )
             ids, counts = prompts.repeat(group_size), counted.repeat(group_size)
-            scored = with_rewards(rows, (score or dataset.score)(rows))
+            scores = _own_scores(dataset, rows, score) if score else named_scores(dataset, rows)
+            scored = with_rewards(rows, scores["reward"])
             if dataset.task.environment:
                 of_episodes, rows, scored = _first_turns(rows, scored, counts)
                 total = add_tallies(total, of_episodes)
-            scores = _scores(dataset, rows, scored)
+                scores = dict.fromkeys(scores, scored.rewards)
+            scores = _completed(dataset, rows, scores | {"reward": scored.rewards})
             ends = dataset.tokenizer.end_tokens
             total = add_tallies(total, _tally(ends, tuple(worst.items()), rows, scores, counts))
             for place in np.flatnonzero(np.isin(ids, chosen[:SHOWN])):
                 own = {"tokens": rows.tokens, "mask": rows.mask, "reward": scored.rewards}
-                shown.setdefault(ids[place], (own, place))
+                shown.setdefault(ids[place], {name: x[place] for name, x in own.items()})
             if keep:
                 keep(ids, counts, turns, scores | _successes(scored))
             if is_concrete(rows.mask):
@@ -110,9 +113,7 @@ def score_completions(
             advance(int(counts.sum()))
     means = {f"eval/{name}": tally for name, tally in total.items()}
     at_worst = {f"eval/{name}": x for name, x in worst.items()}
-    samples = [
-        {k: x[place] for k, x in own.items()} for own, place in (shown[k] for k in sorted(shown))
-    ]
+    samples = [shown[index] for index in sorted(shown)]
     return {
         **dataset.with_skipped(means, count, at_worst, num_samples),
         **{
@@ -125,7 +126,7 @@ def score_completions(
 def score_ranges(task: TextTask) -> dict[str, tuple[float, float] | None]:
     """The worst and the best value of each score that one completion may get."""
     shares = {"success": _SHARE, "accuracy": _SHARE}
-    return {**shares, "reward": task.score_range, "lenient_accuracy": _SHARE}
+    return {**shares, **task.score_ranges, "lenient_accuracy": _SHARE}
 
 
 def read_samples(
@@ -185,14 +186,21 @@ def _successes(scored: Rows) -> dict[str, jax.Array]:
     return {} if has_won is None else {"success": has_won & ~scored.has_failed}
 
 
-def _scores(dataset: TokenizedDataset, rows: Rows, scored: Rows) -> dict[str, jax.Array]:
-    scores = {"reward": scored.rewards}
-    if dataset.task.is_verifiable:
-        scores["accuracy"] = scored.rewards
+def _own_scores(
+    dataset: TokenizedDataset, rows: Rows, score: Callable[[Rows], jax.Array]
+) -> dict[str, jax.Array]:
+    return dict.fromkeys(["reward", *["accuracy"] * dataset.task.is_verifiable], score(rows))
+
+
+def _completed(
+    dataset: TokenizedDataset, rows: Rows, scores: dict[str, jax.Array]
+) -> dict[str, jax.Array]:
+    """With the lenient score. What a model wrote from NaN logits has no score at all."""
     if dataset.task.lenient_reward and not dataset.is_exact:
         lenient = functools.partial(dataset.task.score, lenient=True)
-        scores["lenient_accuracy"] = dataset.score_texts(lenient, rows)
-    return scores
+        scores = scores | {"lenient_accuracy": dataset.score_texts(lenient, rows)}
+    is_sound = jnp.isfinite(rows.log_probs).all(1)
+    return {name: jnp.where(is_sound, x, jnp.nan) for name, x in scores.items()}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

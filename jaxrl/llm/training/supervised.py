@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Mean, Metrics, option
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation
+from jaxrl.llm.training import evaluation, signal
 from jaxrl.llm.training.dataset import Targets, TokenizedDataset
 from jaxrl.llm.training.losses import AVERAGING, LikelihoodLoss, PreferenceLoss
 from jaxrl.llm.training.rows import Rows, token_mean
@@ -77,6 +77,9 @@ class DPO(_Supervised):
     @property
     def objective(self) -> PreferenceLoss:
         return PreferenceLoss(beta=self.beta)
+
+    def check_components(self, task: TextTask) -> None:
+        signal.check_pairs(self.dataset(task))
 
     def measure(self, log_probs: jax.Array, rows: Rows) -> dict[str, Mean]:
         totals = Totals.of(rows.mask, rows.tokens.shape[1])

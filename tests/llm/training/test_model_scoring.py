@@ -75,6 +75,21 @@ def test_a_long_example_and_a_failed_reward_count_at_the_worst_score(echo):
     assert not unranged.estimates() and "There is no reward" in str(unranged)
 
 
+def test_each_term_of_a_reward_has_its_estimate_and_the_answers_give_pass_at_k(echo):
+    def size(reply, example):
+        return int(reply) / 3
+
+    size.score_range = 0, 1
+    terms = {"reward": {"right": "answer", "size": size}, "reward_weights": [2, -1]}
+    scores = llm.score_model(MODEL, llm.TextTask(ROWS[8:], ROWS[:3], **terms), num_samples=4)
+    means = {"accuracy": 0.25, "reward": 0, "mean/right": 0.25, "mean/size": 0.5}
+    passes = {"pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
+    found = {name: x.value for name, x in scores.estimates().items()}
+    assert found == pytest.approx(means | passes, abs=1e-6)
+    assert scores.metrics["eval/reward/size"] == pytest.approx(-0.5)
+    assert scores.ranges["reward"] == [-1, 2] and scores.ranges["mean/size"] == [0, 1]
+
+
 def test_a_reward_is_known_by_its_code_and_a_prompt_by_its_answer(echo):
     def scored(threshold, rows=ROWS[:3]):
         def reward(reply, example):
