@@ -57,7 +57,8 @@ def _find_header(top: Sequence[str], path: Path, keys: Sequence[str]) -> tuple[i
     ]
     found = [x for x in splits if {*map(field_name, keys)} & {*map(field_name, x[2])}]
     if not found:
-        raise no_column(path, "prompt", keys[0], max((x[2] for x in splits), key=len))
+        widest = max(splits, key=lambda x: len(x[2]))
+        raise no_column(path, "prompt", keys[0], widest[2])
     index, delimiter, names = found[0]
     # A title, or a row of names for groups of columns, may have the prompt's name too.
     wider = (x for x in found if len(x[2]) > len(names) and all(map(_NAME.fullmatch, x[2])))

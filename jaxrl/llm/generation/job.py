@@ -100,7 +100,7 @@ class Job:
         self._group_size = math.ceil(options.num_samples / self._groups_of_a_row)
         self._groups = len(rows) * self._groups_of_a_row
         self._batch_size = min(options.batch_size // self._group_size, self._groups)
-        if architecture.causal:
+        if architecture.causal and self._groups > self._batch_size:  # The longest may come last.
             shapes = jax.eval_shape(lambda: Decoder.create(jax.random.key(0), architecture))
             capacity = bucket(max(len(x) for x, _ in self._tokens)) + bucket(self.limit)
             rows_at_once = self._batch_size * self._group_size
@@ -148,9 +148,9 @@ class Job:
             key = jax.random.fold_in(jax.random.key(self.options.seed), groups.start + start)
             how = self._plan, self.limit, self.options.sampling, self._group_size
             drawn = complete(key, model, tokenizer, before, after, *how)
-            has_ended = np.isin(drawn.tokens, tokenizer.end_tokens).any(1, where=drawn.mask)
+            is_end = np.isin(drawn.tokens, tokenizer.end_tokens) & np.asarray(drawn.mask)
             texts = texts_of(tokenizer, drawn.tokens, drawn.mask)
-            replies = [*map(Reply, texts, (~has_ended).tolist())]
+            replies = [Reply(text, not x.any()) for text, x in zip(texts, is_end, strict=True)]
             for index, group in enumerate(chosen):
                 found[group] = replies[index * self._group_size :][: self._samples_in(group)]
             advance(sum(map(self._samples_in, chosen)))
