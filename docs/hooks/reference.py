@@ -27,7 +27,7 @@ from jaxrl.llm.training.config import TrainerConfig
 Row = tuple[str, ...]
 _OPTION_COLUMNS = ("Option", "Default", "Allowed", "Meaning")
 _BOUNDS = {"minimum": "≥", "above": ">", "maximum": "≤"}
-# A help string may end with what an unset value means: "Adapters of this rank. [all weights]".
+# A help string may end with what an unset value means: "Attention's key heads. [num_heads]".
 _WHEN_UNSET = re.compile(r" \[([^\]]+)\]$")
 _FOR_A_CHECKPOINT = (
     " The defaults below are a tiny model's. A checkpoint has its own `architecture`, and a"

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import pickle
+import re
 from unittest import mock
 
 import jax
@@ -77,6 +78,17 @@ def test_the_rate_follows_the_weights_that_are_trained(kind, adapters, whole):
     assert trainer.replace(model=TINY) == kind(model=TINY)
     assert kind(model=TINY).replace(model=None) == kind()
     assert weights(kind(model=TINY)) == weights(kind())
+
+
+def test_the_manuals_table_is_the_librarys():
+    page = (CHECKPOINTS.parents[2] / "docs/guides/post_training.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| (`.*`) \| (\S+e-\d) \| (\S+e-\d) \| (\d+) \|$", page, re.MULTILINE)
+    assert len(rows) >= 3
+    for names, *values in rows:
+        for name in re.findall(r"\w+", names):
+            one = default_algorithm(name).replace(model=REAL)
+            found = one.learning_rate, one.replace(lora_rank=None).learning_rate, one.eval_examples
+            assert found == tuple(map(float, values)), name
 
 
 def test_what_is_set_stays_even_if_it_is_a_default():
