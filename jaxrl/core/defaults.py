@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxrl.core.algorithm import Algorithm
@@ -74,10 +74,10 @@ class Adaptive(Config):
 
     def _rebuilt(self, changes: Mapping[str, Any], unset: dict[str, _Unset]) -> Self:
         options = {x.name: vars(self)[x.name] for x in dataclasses.fields(self)} | dict(changes)
-        made: Any = type(self).__new__(type(self), **options)
+        made = type(self).__new__(type(self), **options)
         _remember(made, unset)
-        made.__init__(**options)
-        return made  # type: ignore[no-any-return]
+        type(self).__init__(made, **options)
+        return made
 
 
 def unset_options(config: Config, prefix: str = "") -> Iterator[str]:
@@ -147,8 +147,10 @@ def _nested(config: Config) -> dict[str, Config]:
     return {name: x for name, x in values.items() if isinstance(x, Config)}
 
 
-@functools.cache
-def _usual_values(cls: Any) -> dict[str, Any]:
+def _read_usual_values(cls: Any) -> dict[str, Any]:
     own = (x for x in cls.__mro__ if not type_name(x).startswith("jaxrl."))
     names = set(cls.adaptive_options).difference(*map(inspect.get_annotations, own))
     return {x.name: x.default for x in dataclasses.fields(cls) if x.name in names}
+
+
+_usual_values: Callable[[type], dict[str, Any]] = functools.cache(_read_usual_values)
