@@ -68,7 +68,7 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     )
     skip_long: bool = option(False, "Whether to leave longer examples out, and count them.")
     max_new_tokens: int | None = option(
-        None, "The most tokens of a completion. [64, or an exact answer's]", minimum=1
+        None, "The most tokens of a completion. [64, or enough for the answers]", minimum=1
     )
     batch_size: int = option(32, "The prompts of an iteration.", minimum=1)
     micro_batch_size: int | None = option(
