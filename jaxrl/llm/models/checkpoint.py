@@ -96,7 +96,7 @@ def read_architecture(source: Source) -> Architecture:
 
 def read_adapter(source: Source) -> PeftAdapter | None:
     """None if the checkpoint is a whole model."""
-    return source.base and PeftAdapter(source, read_architecture(source.base))
+    return PeftAdapter(source, read_architecture(source.base)) if source.base else None
 
 
 def checksum(source: Source) -> str:

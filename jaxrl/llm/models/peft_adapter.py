@@ -90,7 +90,7 @@ class PeftAdapter:
             outputs, inputs = shapes[module][:: -1 if module == EMBEDDING else 1]
             down, up = factor_names(module)
             rank = self.options.rank(module)
-            self.options.scale(module)
+            self.options.scale(module)  # It may refuse.
             expected |= {down: (rank, inputs), up: (outputs, rank)}
         # Beside a resized table, PEFT writes each copy a second time, and reads only the first.
         self._names -= {f"{x}.modules_to_save.weight" for x in copies}
@@ -112,8 +112,8 @@ class PeftAdapter:
     def _module_shapes(self, vocabulary: int) -> dict[str, tuple[int, ...]]:
         untied = self._base.replace(vocab_size=vocabulary, tie_embeddings=False)
         weights = jax.tree.leaves_with_path(describe_weights(untied))
-        named = ((*hub_name(path).rsplit(".", 1), x.shape) for path, x in weights)
-        return {module: shape for module, kind, shape in named if kind == "weight"}
+        named = ((hub_name(path).rpartition("."), x.shape) for path, x in weights)
+        return {module: shape for (module, _, kind), shape in named if kind == "weight"}
 
     def _check_tensors(self, expected: dict[str, tuple[int, ...]]) -> None:
         if unknown := sorted(self._names - expected.keys()):

@@ -73,7 +73,7 @@ class Source:
     @property
     def base_commit(self) -> str | None:
         """That of an adapter's base, if it is on the hub."""
-        return self.base and self.base.address[1]
+        return self.base.address[1] if self.base else None
 
     def __hash__(self) -> int:
         return hash((self.address, self._version, self.base))

@@ -79,8 +79,8 @@ class BaseModel:
             tokenizer_files=tuple(self.tokenizer.files.items()),
             dtype=config.dtype,
             chat=config.chat,
-            base=start and start.address,
-            base_commit=start and start.source.base_commit,
+            base=start.address if start else None,
+            base_commit=start.source.base_commit if start else None,
         )
 
     def _without_weights(self) -> Decoder:

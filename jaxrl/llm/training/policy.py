@@ -1,6 +1,7 @@
 """A trained language model, as the runner exports it."""
 
 import functools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import ConfigError, Decision, Policy, static
+from jaxrl.core import ConfigError, Decision, JaxrlError, Policy, static
 from jaxrl.core.files import PathLike
 from jaxrl.llm.generation.text import generate
 from jaxrl.llm.models import hub_config
@@ -23,6 +24,8 @@ from jaxrl.llm.models.pretrained import Pretrained, open_pretrained
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.training.updates import assemble
 from jaxrl.storage.paths import ADAPTER_FOLDER
+
+_logger = logging.getLogger("jaxrl")
 
 
 class LanguagePolicy(Policy):
@@ -103,5 +106,11 @@ class LanguagePolicy(Policy):
 
     def _export(self, folder: Path) -> None:
         self.save_model(folder)
-        if self.base and hub_config.family_of(self.architecture):
+        if not (self.base and hub_config.family_of(self.architecture)):
+            return
+        try:
+            self._pretrained.check_content()
+        except JaxrlError as error:  # The weights in memory are right, so the merged model stays.
+            _logger.warning("The model is saved without a folder of adapters: %s", error)
+        else:
             self.save_adapters(folder / ADAPTER_FOLDER)

@@ -267,6 +267,15 @@ def test_the_command_gives_the_adapters_of_a_run_of_the_release(tmp_path, capsys
     assert read_json(tmp_path / "moved" / CONFIG)["base_model_name_or_path"] == str(LLAMA.resolve())
 
 
+def test_a_base_that_is_edited_during_a_run_does_not_cost_the_merged_model(tmp_path, caplog):
+    policy = policy_on(base := copy_of("llama", tmp_path))
+    expected = policy.model.merge_lora()
+    edit_json(base / "config.json", rms_norm_eps=0.1)
+    policy._export(tmp_path / "model")
+    assert "was changed" in caplog.text and not (tmp_path / "model/adapter").exists()
+    assert_same_weights(llm.load_model(tmp_path / "model"), expected)
+
+
 def test_a_diffusion_model_with_adapters_is_left_merged_only(tmp_path):
     policy = policy_on(LLAMA)
     policy = policy.replace(architecture=policy.architecture.replace(causal=False))
