@@ -25,6 +25,7 @@ _COMMANDS = {
     **dict.fromkeys(("dots", "ldots"), "..."),
 }
 _OPERATORS = {"plus": "+", "minus": "-", "times": "*", "x": "*", "divided by": "/", "over": "/"}
+_OPERATORS |= {"multiplied by": "*", "to the power of": "^"}
 _STYLED = r"\\(?:text(?:bf|it|rm|tt|normal)?|math(?:bf|it|rm)|mbox|boxed|fbox) ?\{([^{}]*+)\}"
 
 

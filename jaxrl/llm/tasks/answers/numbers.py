@@ -16,6 +16,7 @@ _FILLER = re.compile(
 _CONTINUES = re.compile(r"(?:[ /]?[^\W\d]++){0,4}[ )]{0,2}(?:[-+*/]|\n?=)[ (]{0,2}")
 _OR = re.compile(rf"(?: ?[^\W\d]++){{0,2}}?\W{{1,4}}{MAYBE}(?:[ ,][^\W\d]*+){{0,5}}[= ]*", re.I)
 _NOT = re.compile(r"(?:\bnot|n't|\bcannot|\bnever|≠|!=)(?: be| equal(?: to)?)? ?\Z", re.IGNORECASE)
+_BOUND = re.compile(r"(?:(?:more|less|fewer|greater) than|at (?:least|most)|over|under|up to) ")
 _SMALLER_UNITS = {"hour": "minute", "minute": "second", "foot": "inch", "pound": "ounce"}
 _SMALLER_UNITS |= {"dollar": "cent", "year": "month"}
 _SAME_UNITS = (
@@ -62,7 +63,9 @@ def final_number(said: Statement) -> Quantity | None:
     found = quantities(without_numbering(text))
     if found and _FILLER.fullmatch(found[0].before):
         return _unless_hedged(found, _end_of_calculation(found, 0))
-    return None if found and _is_denied(found[0]) else _last_number(said.context)
+    if found and (_is_denied(found[0]) or _BOUND.fullmatch(found[0].before)):
+        return None
+    return _last_number(said.context)
 
 
 def is_same_number(given: Quantity, right: Quantity) -> bool:
@@ -92,7 +95,9 @@ def is_hedged(first: Quantity, second: Quantity) -> bool:
         return not first.before.endswith("from ")
     if _SMALLER_UNITS.get(units[0]) == units[1]:
         return bool(re.fullmatch(r" ?\w+,? (?:and )?", link))
-    is_listed = link in (" ", ", ", "; ") and not second.unit
+    if units[0]:
+        return units[0] == units[1] and bool(re.fullmatch(r" ?\w+, (?:and )?", link))
+    is_listed = link in (" ", ", ", "; ") and not units[1] and not _is_an_aside(second)
     return is_listed or link in (" and ", ", and ")
 
 
@@ -105,7 +110,7 @@ def _last_number(text: str) -> Quantity | None:
     # A box that was cut off may have had more digits to come.
     text = re.sub(r"\\boxed\{[^{}]*+\Z", "", text).strip()
     found = quantities(without_numbering(plain(text)))
-    places = [k for k, x in enumerate(found) if not _is_denied(x)]
+    places = [k for k, x in enumerate(found) if not (_is_denied(x) or (k and _is_an_aside(x)))]
     if bold := _BOLD.search(text[-300:]):
         stressed = [x.text for x in quantities(plain(bold[1]))]
         places = [k for k in places if [found[k].text] == stressed] or places
@@ -130,6 +135,12 @@ def _unless_hedged(found: Sequence[Quantity], place: int) -> Quantity | None:
 
 def _is_denied(quantity: Quantity) -> bool:
     return bool(_NOT.search(quantity.before[-_LONGEST_LINK:]))
+
+
+def _is_an_aside(quantity: Quantity) -> bool:
+    """As in `18 (9 * 2)`."""
+    is_bracketed = quantity.text[0] + quantity.text[-1] == "()" and len(quantity.numerals) > 1
+    return is_bracketed and bool(re.fullmatch(r"(?: [a-z]+){0,3} ", quantity.before))
 
 
 def _agree(first: Quantity, second: Quantity) -> bool:

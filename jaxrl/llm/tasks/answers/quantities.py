@@ -15,13 +15,13 @@ _QUANTITY = re.compile(
     rf"(?:^- )?{_OPENING}{_OPERAND}{_CLOSING}(?:{_JOINT}{_OPENING}{_OPERAND}{_CLOSING})*+%?"
 )
 # A word runs into the digits, or they are the power of a unit.
-_IN_A_NAME = re.compile(r"(?:[a-zA-Z]\d|[a-zA-Z]{2}-|(?:[a-zA-Z]{2}|[\d/] ?m)\^.)\Z")
+_IN_A_NAME = re.compile(r"(?:[a-zA-Z]\d|[a-zA-Z]{2}-|(?:[a-zA-Z]{2}|[\d/] ?[ms])\^.)\Z")
 _AFTER_AN_OPERATOR = re.compile(
     r"(?:[-+*/^_±<≤≥]|(?<![-=a-z])>|\\[a-zA-Z]+|\b(?:log|ln|sin|cos|tan|root of)) ?\Z|[)}]\Z"
 )
 _BEFORE_AN_OPERATOR = re.compile(
     r" ?[-+*/^=] ?(?:\Z|[(\\]|[a-gi-ln-rt-z]\b)| ?[\^±≤≥]| ?<(?![/|]|[a-z]{2})|[({]|\.\.\.\d"
-    r"|(?![mgshlpLFCVWNJA])[a-zA-Z]\b"
+    r"|(?![mgshlpLFCVWNJA])[a-zA-Z]\b| [inxyz]\.?\Z"
     r"|[ -](?:squared|cubed|factorial|halves|(?:third|fourth|fifth|tenth|hundredth)s)\b"
 )
 _UNIT = re.compile(r"(?:[ -]?[^\W\d_]+\b){0,3}")

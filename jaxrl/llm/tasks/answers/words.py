@@ -14,7 +14,9 @@ _LEADS_IN = re.compile(
 )
 _DOUBTS = re.compile(rf"\b(?:not|never|neither|nor|either|cannot|{MAYBE})\b|n't\b", re.IGNORECASE)
 _ENDS_AN_ANSWER = re.compile(
-    rf"[\"']?(?:[.!]?[\"']?(?:\Z|\n)|[.!] |,? (?:because|since)\b)(?!\W*+{MAYBE})", re.IGNORECASE
+    r"(?:\" ?}|\", \"\w+\":|[\"']?(?:[.!]?[\"']?(?:\Z|\n)|[.!] |,? (?:because|since)\b))"
+    rf"(?!\W*+{MAYBE})",
+    re.IGNORECASE,
 )
 _LETTER = re.compile(r"\(?([A-J])\)?")
 _OPENING_LETTER = re.compile(

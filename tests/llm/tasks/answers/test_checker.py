@@ -58,7 +58,15 @@ CASES = {
             *("Answer: She had 48 and got 24, so she has 72.", "She has **72 pens** in 2 boxes."),
             *("#### 1. Add them\n48 + 24 = 72\n#### Done", "1. Add.\n2. We get 72.\n3. Then we"),
             *("After day 3, 72 remain.", "3 days, or 72 hours", '{"answer": 72, "steps": 2}'),
-            *("I put it in \\boxed{}: 72", "70?</think>72", "- Total: 72", "Done.72"),
+            *(
+                "I put it in \\boxed{}: 72",
+                "70?</think>72",
+                "- Total: 72",
+                "It is 72 (8 × 9).",
+                "The answer is 72 (8 × 9)",
+                "72 m/s^2",
+                "Done.72",
+            ),
             *("\\boxed{70}\nNo. The final answer is 72.", "\\begin{align*}x &= 72\\end{align*}"),
         ],
         [
@@ -84,7 +92,17 @@ CASES = {
             *("The answer is not 72.", "It isn't \\boxed{72}", "x \\neq 72", "x > 72", "\\pm 72"),
             *("<answer>71</answer> or <answer>72</answer>", "The answer is 72. Or maybe 71."),
             *("<think>So it is \\boxed{72}", "<think>72</think>", "\\boxed{72", "48 + 24", "72 +"),
-            *("8 \\times 9", "8(9)", "72 =", "\\boxed{70}, from 72", "\\boxed{x=71, y=72}"),
+            *(
+                "8 \\times 9",
+                "8(9)",
+                "\\boxed{72 x}",
+                "71 pens, 72 pens",
+                "The answer is less than 72",
+                "2 to the power of 72",
+                "72 =",
+                "\\boxed{70}, from 72",
+                "\\boxed{x=71, y=72}",
+            ),
             *("The answer is 72 hours and 30 minutes", "72 (or 71)", "x = 71 or x = 72"),
         ],
     ),
@@ -156,7 +174,13 @@ CASES = {
     ),
     "card_arrival": (
         [
-            *(" Card_Arrival.", '"card_arrival"', "**card_arrival**", "Intent: card_arrival"),
+            *(
+                " Card_Arrival.",
+                '"card_arrival"',
+                "**card_arrival**",
+                "Intent: card_arrival",
+                '{"answer": "card_arrival"}',
+            ),
             *(
                 "The intent is `card_arrival`.",
                 "\\boxed{\\text{card\\_arrival}}",
