@@ -14,7 +14,7 @@ from jaxrl.core.problem import as_stored, public_data
 from jaxrl.core.record import find_type
 
 _LEGACY_PHYSICS = "legacy_physics"
-_ANSWER_MATCH = "answer_match"
+_ANSWER_MATCH, _CHECKER = "answer_match", "checker"
 
 # What follows is version 0.1.0 as it was. Later tasks and methods record their own.
 _ENTRIES_BEFORE_CHECKSUMS = {
@@ -44,6 +44,10 @@ _CONTROL_TASKS = (
     *("ThinIce", *_CONTROL_RANGES),
 )
 _TOP_TEXT_SCORES = {"Drafts": 5.0, "KeyDoor": 10.0, "Sokoban": 10.0, "Knapsack": None}
+_ONE_ANSWER_TASKS = ("Arithmetic", "Medley", "ReasoningGym", "Sorting")
+_PARSED_TASKS = (*_ONE_ANSWER_TASKS, "Countdown", "Guesses", "RunningSum", "Sudoku")
+# These score a reply as they did, unless it has thoughts or marks, which no tiny model writes.
+_MARKED_TASKS = ("KeyDoor", "Knapsack", "Sokoban", "Wordsmith")
 _SCORED_BY = {"dco": "jaxrl.DCO", "tms": "jaxrl.TMS", "leak_attack": "jaxrl.LeakAttack"}
 
 
@@ -81,6 +85,8 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
         task.setdefault("privileged_keys", [])
     if _ANSWER_MATCH in current:
         task.setdefault(_ANSWER_MATCH, task.get("options", {}).get(_ANSWER_MATCH, "whole"))
+    if task.get("family") == "text" and task.get("options") and "path" not in task["options"]:
+        task.setdefault(_CHECKER, 2)  # The questions are the same. See `corrected_checkers`.
     kind = _config_class(task.get("type"))
     if kind and task.keys() >= {"options", "constants"}:
         return _with_constants(task, kind)
@@ -107,6 +113,21 @@ def corrected_physics(stored: Mapping[str, Any], current: Mapping[str, Any]) -> 
         for name, described in (swept | task.get("wraps", {})).items():
             if described.get(_LEGACY_PHYSICS) is False:
                 yield f"{name} had other physics in version 0.1.0, so set legacy_physics=true"
+
+
+def corrected_checkers(stored: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
+    """For a run on a built-in text task: whether its replies were read by an earlier checker."""
+    task, algorithm = stored["env"], stored["algorithm"]
+    if _CHECKER in task or _CHECKER not in current["env"]:
+        return
+    is_tiny = not algorithm.get("model") and "model" not in str(stored["sweep"])
+    compared_tokens = task["exact"] or (
+        task["exact"] is None and is_tiny and task["name"] in _ONE_ANSWER_TASKS
+    )
+    is_packed = task["options"].get("packs") or "bcr" in algorithm["name"].split("+")
+    changed = _PARSED_TASKS if is_tiny else _PARSED_TASKS + _MARKED_TASKS
+    if task["name"] in changed and (is_packed or not compared_tokens):
+        yield f"{task['name']} scores the whole final answer, and this run's checker did not"
 
 
 def plans(config: Mapping[str, Any], declared: Any, steps_per_iteration: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import random
 import re
 import statistics
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl.core import ConfigError
@@ -31,7 +31,8 @@ class PackedTask(TextTask):
             raise ConfigError(f"{source.name} has several turns, so it cannot be packed.")
         if isinstance(source, PackedTask):
             raise ConfigError("This task is packed already. Leave its option packs out.")
-        packs = [[_as_example(problems) for problems in side] for side in (train, held_out)]
+        boxed = final_answer if source.answer_match == "final" else str
+        packs = [[_as_example(problems, boxed) for problems in side] for side in (train, held_out)]
         super().__init__(*packs, reward=self.mean_mark, drop_overlap=False, name=source.name)
         self.source, self.is_verifiable = source, source.is_verifiable
         self.score_range, self.is_shuffled, self.guard = source.score_range, True, source.guard
@@ -96,14 +97,12 @@ def deal(examples: Sequence[Example], sizes: Sequence[int], seed: int = 0) -> li
     return packs
 
 
-def _as_example(problems: Sequence[Example]) -> Example:
+def _as_example(problems: Sequence[Example], boxed: Callable[[str], str]) -> Example:
     numbered = list(enumerate(problems, 1))
     prompt = "\n\n".join([_INSTRUCTION, *(f"Problem {k}: {_text_of(x)}" for k, x in numbered)])
     terse = completion = terse_completion = None
     if all(problem.answer is not None for problem in problems):
-        completion = "\n\n".join(
-            f"{_working(x)}\nAnswer {k}: \\boxed{{{_final(x)}}}".lstrip() for k, x in numbered
-        )
+        completion = "\n\n".join(_solution(k, x, boxed(str(x.answer))) for k, x in numbered)
     if all(problem.terse_prompt for problem in problems):
         lettered = list(zip(string.ascii_uppercase, problems, strict=False))
         terse = "".join(f"{k}{x.terse_prompt}" for k, x in lettered)
@@ -120,14 +119,15 @@ def _as_example(problems: Sequence[Example]) -> Example:
     )
 
 
-def _final(problem: Example) -> str:
-    return final_answer(problem.answer or "")
+def _solution(number: int, problem: Example, final: str) -> str:
+    """An answer that is a worked solution is its own working."""
+    is_bare = str(problem.answer).strip() == final.strip()
+    working = _working(problem) or ("" if is_bare else problem.answer)
+    return f"{working}\nAnswer {number}: \\boxed{{{final}}}".lstrip()
 
 
 def _working(problem: Example) -> str:
-    """An answer may itself be a worked solution."""
-    shown = problem.answer if problem.completion is None else problem.completion
-    return "" if shown is None or shown.strip() == _final(problem) else shown
+    return "" if problem.completion in (None, problem.answer) else str(problem.completion)
 
 
 def _text_of(problem: Example) -> str:

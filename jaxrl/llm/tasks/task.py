@@ -19,6 +19,8 @@ from jaxrl.llm.tasks.rewards import ANSWER, AnswerMatch, RewardFunction as Rewar
 
 MAX_EXAMPLES = 1_000_000
 _MOST_HELD_OUT = 500
+# The version of the built-in tasks' rewards, whose code no fingerprint covers.
+_CHECKER = 2
 _logger = logging.getLogger("jaxrl")
 
 
@@ -173,6 +175,7 @@ class TextTask:
             "held_out": f"{len(self.held_out)} examples, {self._checksums[1]}",
             "reward": self.reward_weights or (self._function and rewards.name_of(self._function)),
             "exact": self.exact,
+            **({"checker": _CHECKER} if self.options and "path" not in self.options else {}),
             **({"answer_match": "final"} if scorer.reads_final_answers else {}),
             **({"environment": identity.describe(self.environment)} if self.environment else {}),
             **({} if self.options is None else {"options": self.options}),

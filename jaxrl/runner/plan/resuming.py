@@ -104,6 +104,7 @@ def _check_behaviour(
     """Refuses a run whose task or algorithm does something else now, or returns a warning of it."""
     changes = comparison.changes(migrations.upgraded(stored, config), config)
     changes += migrations.corrected_physics(stored, config)
+    changes += migrations.corrected_checkers(stored, config)
     if not changes:
         return []
     if (hidden := len(changes) - _MOST_CHANGES_SHOWN) > 1:

@@ -6,12 +6,14 @@ from fractions import Fraction
 import pytest
 
 from jaxrl import envs
+from jaxrl.core.problem import as_stored
 from jaxrl.envs.text import gym_tasks, preferences, replies
 from jaxrl.envs.text.grids import KeyDoorGame
 from jaxrl.envs.text.puzzles import Arithmetic, Countdown, Medley, RunningSum, Sorting
 from jaxrl.envs.text.sudoku import Sudoku
 from jaxrl.llm import TextTask
 from jaxrl.llm.tasks.packs import PackedTask
+from jaxrl.storage import migrations
 
 FRAMES = [
     "{}",
@@ -163,7 +165,7 @@ def test_a_pack_pays_no_hedge_and_no_thought_and_teaches_the_final_answer():
     rows = [
         {"prompt": f"Twice {x}?", "answer": f"Add {x} to itself.\n#### {2 * x}"} for x in (2, 3, 4)
     ]
-    source = TextTask(rows[:2], rows[2:], reward=gym_tasks.ends_with_answer)
+    source = TextTask(rows[:2], rows[2:])
     task = PackedTask(source, [source.train], [source.held_out])
     pack, second = task.train[0], "\nAnswer 2: \\boxed{6.0}"
     assert pack.completion.endswith("#### 6\nAnswer 2: \\boxed{6}")
@@ -185,3 +187,26 @@ def test_reasoning_gym_pays_its_own_answers_and_no_others(dataset):
                 other.answer == example.answer
             )
         assert task.score(example.prompt, example) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "model", "is_refused"),
+    [
+        ("Arithmetic", {}, None, False),
+        ("Arithmetic", {}, "owner/name", True),
+        ("Arithmetic", {"exact": True}, "owner/name", False),
+        ("Arithmetic", {"packs": (2,)}, None, True),
+        ("Countdown", {}, None, True),
+        ("Wordsmith", {}, None, False),
+        ("Wordsmith", {}, "owner/name", True),
+    ],
+)
+def test_a_run_of_an_earlier_checker_is_known_unless_it_compared_tokens(
+    name, options, model, is_refused
+):
+    task = as_stored(envs.make(name, train_size=4, held_out_size=2, **options).describe())
+    now = {"env": task, "algorithm": {"name": "grpo", "model": model}, "sweep": {}}
+    earlier = now | {"env": {k: x for k, x in task.items() if k != "checker"}}
+    assert migrations.completed_task(earlier["env"]) == task
+    assert any(migrations.corrected_checkers(earlier, now)) == is_refused
+    assert not any(migrations.corrected_checkers(now, now))
