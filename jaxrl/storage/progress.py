@@ -6,6 +6,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 Row = dict[str, Any]
 Status = Literal["ok", "stopped", "no_signal", "diverged", "unfinished"]
 ROW_LABELS = ("run", "seed", "step", "iteration")
+SIGNAL_TOPIC = "signal"
+"""That of the warning of a run that goes on without one."""
 
 
 class BatchRecord(TypedDict):
@@ -77,7 +79,8 @@ class Progress:
 
     def reopen(self) -> None:
         """Lets the runs that were stopped for lack of a signal go on, where they can."""
-        self.stops = {run: stop for run, stop in self.stops.items() if not stop.get("has_state")}
+        for run in [run for run, stop in self.stops.items() if stop.get("has_state")]:
+            self.warn(int(run), SIGNAL_TOPIC, self.stops.pop(run)["no_signal"])
 
     def warn(self, run: int, topic: str, text: str) -> None:
         """Notes a run's warning, unless it has one on this topic."""

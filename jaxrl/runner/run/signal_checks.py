@@ -8,8 +8,7 @@ from jaxrl.core.evidence import Evidence
 from jaxrl.core.metrics import Mean, Tallies, to_numbers
 from jaxrl.runner.compile.program import COVERED, select_run
 from jaxrl.runner.run.batch_trainer import BatchTrainer
-
-_TOPIC = "signal"
+from jaxrl.storage.progress import SIGNAL_TOPIC
 
 
 def next_check(trainer: BatchTrainer) -> int | None:
@@ -37,11 +36,11 @@ def runs_to_stop(trainer: BatchTrainer, is_last: bool, is_allowed: bool) -> dict
             recent=to_numbers(recent),
         )
         found = spec.algorithm.no_signal(spec.problem.problem, evidence)
-        trainer.progress.warnings.get(str(spec.run), {}).pop(_TOPIC, None)  # It is out of date.
+        trainer.progress.warnings.get(str(spec.run), {}).pop(SIGNAL_TOPIC, None)  # It is stale.
         if found and found.is_certain and found.may_stop and is_due and not is_allowed:
             reasons[spec.run] = found.reason
         elif found and (found.is_certain or is_last):
-            trainer.warn(spec, {_TOPIC: f"It may have nothing to learn from. {found.reason}"})
+            trainer.warn(spec, {SIGNAL_TOPIC: f"It may have nothing to learn from. {found.reason}"})
     return reasons
 
 

@@ -74,7 +74,9 @@ class RunStore:
         """What that state does not hold: the policies of stopped runs, and the best ones."""
         if self.directory is None or not (job.progress.stops or job.progress.best):
             return Outcomes()
-        return self.directory.checkpoints(job.index).restore_kept(job.progress.iteration)
+        kept = self.directory.checkpoints(job.index).restore_kept(job.progress.iteration)
+        # A run that had no signal may have been reopened since.
+        return kept.replace(last={run: kept.last[run] for run in map(int, job.progress.stops)})
 
     def append(self, rows: Sequence[Row], samples: Sequence[Row]) -> None:
         """Logs new rows. Those of the other processes reach the leader through `follow`."""
