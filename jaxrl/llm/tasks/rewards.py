@@ -132,7 +132,7 @@ def _named(item: Any) -> tuple[str, RewardFunction | None]:
 
 def _function(item: Any) -> RewardFunction | None:
     if callable(item):
-        return item  # type: ignore[no-any-return]
+        return item
     if not (isinstance(item, str) and (item == ANSWER or user_code.is_address(item))):
         raise ConfigError(
             f"reward={item!r:.100} must be FILE.py:function, module:function, a function of a "
