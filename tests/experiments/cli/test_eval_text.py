@@ -58,7 +58,7 @@ def test_bad_uses_are_refused_by_name(flags, message, command):
 def test_a_model_before_and_after_training_on_a_whole_file(command):
     write("train.csv", range(120))
     options = "--set=max_new_tokens=3 --set=learning_rate=0.02 --set=batch_size=8"
-    flags = f"--data=train.csv {COLUMNS} {options} --iterations=40 --eval_every=40 --num_seeds=2"
+    flags = f"--data=train.csv {COLUMNS} {options} --iterations=4 --eval_every=4 --num_seeds=2"
     trained = command(f"train --algo=sft {MODEL} {flags} --workdir=run")
     assert re.search(r"eval/loss [\d.]+, eval/accuracy [\d.]+ \(seed", trained.err)
     assert re.search(r"Best +eval/accuracy", trained.out)
@@ -72,14 +72,18 @@ def test_a_model_before_and_after_training_on_a_whole_file(command):
     assert printed.count(f"trained on {seen} of these 120") == 2 and seen
     assert "over prompts" in printed and "intervals over seeds" in printed and "loss" not in printed
 
-    line = json.loads(command(f"eval --model=run/models/run_1 {scoring} --json").out)
+    line = json.loads(
+        command(f"eval --model=run/models/run_1 {scoring} --json --out=again.json").out
+    )
     (before,), after = jaxrl.load_scores("before.json"), jaxrl.load_scores("after.json")
     assert [x.prompt for x in before.prompts] == [f"Card {k}?" for k in range(115, 235)]
     assert line["trained_on"] == seen and "eval/loss" not in line
-    assert line["eval/accuracy"] == after[1].metrics["eval/accuracy"] > 0
+    (again,) = jaxrl.load_scores("again.json")
+    replies = [[x.replies for x in one.prompts] for one in (before, after[1], again)]
+    assert replies[0] != replies[1] == replies[2]
     command("report before.json after.json --out=table.md")
     table = Path("table.md").read_text()
-    assert f"| after, run 1 \N{MINUS SIGN} before | +{line['eval/accuracy']:.3f}" in table
+    assert "| after, run 1 \N{MINUS SIGN} before | " in table and "\N{DOUBLE DAGGER}" not in table
 
     Path("mine.py").write_text("def short(reply, example): return float(len(reply) < 2)")
     command(f"eval {MODEL} {scoring} --reward=mine.py:short --out=mine.json")

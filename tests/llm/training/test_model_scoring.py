@@ -128,7 +128,8 @@ def test_replies_and_the_loss_are_those_of_the_checkpoint(monkeypatch):
     asked = [[{"role": "user", "content": row["prompt"]}] for row in ROWS[2:]]
     losses = []
     for messages, row in zip(asked, ROWS[2:], strict=True):
-        label = [*tokenizer.encode(row["answer"], add_special_tokens=False), tokenizer.end_token]
+        quoted = f' "{row["answer"]}"'  # As this checkpoint's template writes a message.
+        label = [*tokenizer.encode(quoted, add_special_tokens=False), tokenizer.end_token]
         logits = np.array(model(np.array([tokenizer.encode_chat(messages) + label]))[0], float)
         predicted = logits[-len(label) - 1 : -1]
         losses += [*np.log(np.exp(predicted).sum(1)) - predicted[range(len(label)), label]]
