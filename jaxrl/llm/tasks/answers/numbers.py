@@ -11,7 +11,7 @@ from jaxrl.llm.tasks.answers.quantities import Quantity, quantities, without_num
 _NAMED = r"(?:[^\W\d]\w{0,20} ?= ?)?"
 _FILLER = re.compile(
     r"(?:\W|(?:about|approximately|around|exactly|roughly|just|simply|indeed|also|then|therefore"
-    rf"|thus|equal to|a total of|that|either|between|USD|Rs)\b)*+{_NAMED}"
+    rf"|thus|equal to|a total of|that|the|either|between|USD|Rs)\b)*+{_NAMED}"
 )
 _CONTINUES = re.compile(r"(?:[ /]?[^\W\d]++){0,4}[ )]{0,2}(?:[-+*/]|\n?=)[ (]{0,2}")
 _OR = re.compile(rf"(?: ?[^\W\d]++){{0,2}}?\W{{1,4}}{MAYBE}(?:[ ,][^\W\d]*+){{0,5}}[= ]*", re.I)

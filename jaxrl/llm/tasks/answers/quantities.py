@@ -26,7 +26,7 @@ _BEFORE_AN_OPERATOR = re.compile(
 )
 _UNIT = re.compile(r"(?:[ -]?[^\W\d_]+\b){0,3}")
 _NOT_A_UNIT = re.compile(r"\b(?:a[st]|and|are|because|but|for|i[fns]|o[fnr]|since|so|to|which)\b.*")
-_IS_ONE_TERM = re.compile(r"[-+]?[({{]*(?:[^-+*/()]|(?<=[\^eE{{])[-+]|[()](?<!\d\()(?<!\)\())*+")
+_IS_ONE_TERM = re.compile(r"[-+]?(?:[^-+*/()]|(?<=[\^eE{(])[-+]|[()](?<!\d\()(?<!\)\())*+")
 _ITEM = re.compile(r"^(?:#+ )?(?:(\d{1,2})[.)](?: |$)|[-•+>] )|\b(?:Step|Row) \d+\b", re.MULTILINE)
 _CONTEXT = 40
 
@@ -107,6 +107,6 @@ def _without_stray_brackets(match: re.Match[str]) -> tuple[int, int]:
     surplus = sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
     if re.search(r"\d ?[-+*]", text):
         return start, end
-    if surplus > 0 and text[0] in "([" and not match.string[start - 1 : start].isalnum():
+    if surplus > 0 and text[0] in "([":
         return start + 1 + text.startswith(" ", 1), end
     return start, end - (surplus < 0 and text[-1] in ")]")
