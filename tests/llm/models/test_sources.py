@@ -218,4 +218,5 @@ def test_a_new_reward_replaces_the_comparison_with_answers():
 
 def test_a_prompt_does_not_depend_on_the_day():
     messages = [{"role": "user", "content": ""}]
-    assert chat_template.render("{{ strftime_now('%F') }}", messages, {}) == "2024-07-26"
+    template = chat_template.ChatTemplate(source="{{ strftime_now('%F') }}", variables={})
+    assert template.render(messages) == "2024-07-26"
