@@ -55,6 +55,8 @@ def read_template_kwargs(value: Any) -> dict[str, Any]:
         )
     found = {name: x for name, x in kwargs.items() if x is not None}
     for name, x in found.items():
+        if name in ("messages", "add_generation_prompt"):
+            raise ConfigError(f"{name} follows from the conversation, and is no template option.")
         if isinstance(x, str) and x.casefold() in ("true", "false"):
             raise ConfigError(f"To a chat template, {name}={x!r} is text. Leave the quotes out.")
     if "tools" in found and (tools := read_tools(found.pop("tools"))):

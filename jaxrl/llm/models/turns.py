@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from jaxrl.core import ConfigError
-from jaxrl.llm.models.chat_template import END_OF_THINK, MARK, ChatTemplate, following
-from jaxrl.llm.models.messages import Conversation, shared_length
+from jaxrl.llm.models.chat_template import END_OF_THINK, MARK, THINK, ChatTemplate, following
+from jaxrl.llm.models.messages import Conversation, Message, shared_length
 
 _WHOLE_TAGS_AND_LINES = re.compile(r".*[>\s:\]]", re.DOTALL)
 
@@ -50,8 +50,8 @@ def split_turns(
             base, own = bases[0] if bases else _refuse(index), before[-1]
         opening, words = prompt[own:], messages[index]["content"]
         is_last = index == len(messages) - 1
-        if end and is_last and END_OF_THINK in words and END_OF_THINK not in text[base:]:
-            # It drops even the last turn's reasoning, which the model must still write.
+        if end and is_last and _loses_words(messages[index], text[base:]):
+            # The model must still write them, so they follow the prompt as they are.
             closing = end.search(text, base) or _refuse(index)
             asking = end.split(_prompt_of(template, messages, index))[-1]
             text = text[:base] + asking + following(asking, words) + closing[0]
@@ -69,6 +69,15 @@ def split_turns(
         pieces += [text[done:start], text[start:stop]]
         done = stop
     return pieces
+
+
+def _loses_words(message: Message, text: str) -> bool:
+    """Whether the template cut reasoning out of the content, or something around that."""
+    words: str = message["content"]
+    if END_OF_THINK not in words or words.strip() in text or "tool_calls" in message:
+        return False
+    has_preface = THINK in words and not words.lstrip().startswith(THINK)
+    return has_preface or words.count(END_OF_THINK) > text.count(END_OF_THINK)
 
 
 def _prompt_of(template: ChatTemplate, messages: Conversation, index: int) -> str:

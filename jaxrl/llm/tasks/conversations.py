@@ -66,6 +66,8 @@ def read_layout(
                 turns = None
     else:
         prompt = whole = _with_system(as_messages(parts["messages"]), system)
+        if len(whole) > 1 and _is_placeholder(whole[-1]):
+            prompt = whole = whole[:-1]
         if whole[-1]["role"] == "assistant":
             if given is not None and completion != whole[-1]["content"]:
                 raise ConfigError(
@@ -185,6 +187,11 @@ def _with_pair(layout: Layout, chosen: Turns | None, rejected: Turns | None) -> 
     pair = _last_text(chosen.messages), _last_text(rejected.messages)
     are_texts = chosen.is_text and rejected.is_text
     return layout._replace(pair=pair, pair_turns=None if are_texts else (chosen, rejected))
+
+
+def _is_placeholder(message: Message) -> bool:
+    """A reply that is yet to be written."""
+    return message["role"] == "assistant" and len(message) == 2 and not message["content"].strip()
 
 
 def _as_reply(part: str | Conversation) -> Conversation:

@@ -27,6 +27,7 @@ CALL = {"function": {"name": "add", "arguments": {"a": 1}}}
         ({"prompt": "Q", "completion": "A"}, ONE),
         ({"prompt": "<s>Q<|eot|>", "completion": "<s>A<|eot|>\n</s>"}, ONE),
         ({"messages": said("Q", "A", "R")}, ONE),
+        ({"messages": said("Q", ""), "answer": "A"}, ONE),
         ({"messages": said("Q", {"content": [{"type": "text", "text": "A", "url": None}]})}, ONE),
         ({"messages": said("Q", "A", "R", "B")}, TWO),
         ({"messages": json.dumps(said("Q", "A</s>", "R", "B"))}, TWO),
@@ -118,6 +119,13 @@ def test_the_last_turn_keeps_reasoning_that_the_template_would_drop():
     tokenizer = tokenizer_of(dropping.replace("%}[assistant]", "%}[assistant]<think>"))
     row = {"prompt": "Q", "completion": "<think>x</think>A"}
     assert taught(tokenizer, row) == [ONE.replace("«", "<think>«x</think>")]
+
+
+@pytest.mark.parametrize("words", ["So<think>x</think>A", "<think>x</think>A</think>B"])
+def test_the_last_turn_keeps_words_that_the_template_would_cut(words):
+    cut = "m.content.split('<think>')[-1].split('</think>')"
+    tokenizer = tokenizer_of(PLAIN.replace("m.content", f"{cut}[-2:] | join('</think>')"))
+    assert taught(tokenizer, {"prompt": "Q", "completion": words}) == [ONE.replace("A", words)]
 
 
 def test_a_template_without_end_tokens_gets_one_at_the_end():
