@@ -98,7 +98,7 @@ def _message(given: Any, index: int) -> dict[str, Any]:
 
 def _content(message: Message, index: int) -> str:
     content = message["content"]
-    parts = content if isinstance(content, list | tuple) else [None]
+    parts: Sequence[Any] = content if isinstance(content, list | tuple) else [None]
     kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
     if message["role"] == "tool" and not (kinds and all(kinds)):
         return json.dumps(content, ensure_ascii=False, default=str)

@@ -186,7 +186,8 @@ def read_example(row: Any, origin: str, needs_completion: bool = False) -> Examp
         listed = given.get("answer")
         if not isinstance(listed, list | tuple) or is_conversation(listed):
             listed = [read_messages(listed)[-1]["content"] if is_conversation(listed) else listed]
-        answer, *others = [_text(x, "answer") for x in listed if not _is_blank(x)] or [None]
+        answers = [_text(x, "answer") for x in listed if not _is_blank(x)]
+        answer = next(iter(answers), None)
         if "prompt" in given and not is_conversation(from_cell(given.get("messages", ""))):
             given.pop("messages", None)  # Some other field of this name.
         parts = {x: _text_or_messages(given[x], x) for x in _PARTS if x in given}
@@ -200,7 +201,7 @@ def read_example(row: Any, origin: str, needs_completion: bool = False) -> Examp
         origin=origin,
         fields={**row, "prompt": layout.prompt},
         answer=answer,
-        other_answers=tuple(map(str, others)),
+        other_answers=tuple(answers[1:]),
         **layout._asdict(),
     )
 

@@ -151,7 +151,10 @@ class Tournament(Reward):
             judge = dataset.task.guard.function(self.judge, *judges.JUDGE_PARAMETERS)
         elif self.judge_model is not None:
             opened = open_pretrained(self.judge_model, holder=dataset)
-            judge = judges.ModelJudge(opened.model("float32", None), opened.tokenizer)
+            tokenizer = opened.tokenizer.with_template_kwargs(
+                None, legacy=dataset.tokenizer.is_legacy
+            )
+            judge = judges.ModelJudge(opened.model("float32", None), tokenizer)
         else:
             return np.heaviside(score_gaps(dataset, matches), 0.5)
         return judges.ask(judge, matches, dataset.task.guard, self.judge_batch_size)

@@ -108,6 +108,7 @@ class ContextGenerator(Adaptive):
     context_length: int = option(48, "The most of the denoiser's tokens in each half.", minimum=1)
     separator: str = option("|", "The text between prefix and suffix.")
     template: str | None = option(None, "Its prompt, with {prompt}. [an instruction]")
+    legacy_tokens: bool | None = option(None, "As the trainer's, which sets it.", earlier=True)
 
     def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
         return GENERATOR.weights(self)
@@ -122,8 +123,9 @@ class ContextGenerator(Adaptive):
     def trainer(self) -> GRPO:
         """It holds the model and makes the updates. Its rewards come from the game."""
         names = "model", "model_checksum", "lora_rank", "learning_rate", "max_new_tokens"
+        options = {name: getattr(self, name) for name in (*names, "legacy_tokens")}
         loss = ClippedLoss(kl_weight=self.kl_weight, averaging="token")
-        return GRPO(**{name: getattr(self, name) for name in names}, reward=Reward(), loss=loss)
+        return GRPO(**options, reward=Reward(), loss=loss)
 
     def task(self, forgotten: TokenizedDataset) -> TextTask:
         """Its prompts, under the same ids."""

@@ -57,6 +57,8 @@ class _Game(Forgetting):
 
     def validate(self) -> None:
         super().validate()
+        if self.legacy_tokens and not self.generator.legacy_tokens:
+            object.__setattr__(self, "generator", self.generator.replace(legacy_tokens=True))
         if self.num_contexts == 1:
             raise ConfigError("num_contexts=1 leaves the generator nothing to compare.")
         if self.mesh is not None and self.num_contexts:
