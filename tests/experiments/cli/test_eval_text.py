@@ -58,7 +58,7 @@ def test_bad_uses_are_refused_by_name(flags, message, command):
 def test_a_model_before_and_after_training_on_a_whole_file(command):
     write("train.csv", range(120))
     options = "--set=max_new_tokens=3 --set=learning_rate=0.02 --set=batch_size=8"
-    flags = f"--data=train.csv {COLUMNS} {options} --iterations=4 --eval_every=4 --num_seeds=2"
+    flags = f"--data=train.csv {COLUMNS} {options} --iterations=40 --eval_every=40 --num_seeds=2"
     trained = command(f"train --algo=sft {MODEL} {flags} --workdir=run")
     assert re.search(r"eval/loss [\d.]+, eval/accuracy [\d.]+ \(seed", trained.err)
     assert re.search(r"Best +eval/accuracy", trained.out)
