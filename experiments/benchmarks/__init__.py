@@ -21,6 +21,8 @@ BENCHMARKS = {
     "delta_rule": f"{__name__}.delta_rule_speed",
     "llm": f"{__name__}.llm_speed",
     "lora_rates": f"{__name__}.lora_rates",
+    "banking77": f"{__name__}.banking77",
+    "gsm8k": f"{__name__}.gsm8k",
     "steps": f"{__name__}.step_rates",
     "seeds": f"{__name__}.many_seeds",
 }

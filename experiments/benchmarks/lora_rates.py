@@ -58,6 +58,7 @@ def _train(task: llm.TextTask, rate: float, updates: int, scored: int) -> dict[s
         learning_rate=rate,
         ramp_steps=steps / 20,
         decay_steps=steps,
+        final_rate_fraction=0,
         eval_examples=scored,
         max_new_tokens=24,
     )
