@@ -169,7 +169,7 @@ class PairedReport:
         for model in self._models:
             for note in model.scores.notes():
                 names[note].append(model.name)
-        yield from (f"Of {', '.join(own)}: {note}" for note, own in names.items())
+        yield from (f"Of {' and '.join(own)}: {note}" for note, own in names.items())
 
 
 def _other_prompts(first: _Named, second: _Named) -> str | None:
