@@ -168,7 +168,8 @@ class Rebuilder:
 
 def _is_kept(own: Any, recorded: Any) -> bool:
     """What JSON cannot give back is the user's, and is compared like the rest before training."""
-    if isinstance(own, Config):  # It may hold a credential.
+    # A config may hold a credential, and a default rate would follow the stored options.
+    if isinstance(own, Config) or type(own) is float:
         return False
     return not isinstance(own, _DATA) or bool(as_stored(describe(own)) == recorded)
 

@@ -15,6 +15,10 @@ from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.config import Config, ConfigT
 from jaxrl.core.record import type_name
 
+_RATE = "learning_rate"
+# By identity, which tells a rate that was chosen from an equal one that somebody typed.
+_chosen_rates: dict[int, float] = {}
+
 
 class _Unset(NamedTuple):
     usual: Any
@@ -40,7 +44,12 @@ class Adaptive(Config):
     def __new__(cls, **options: Any) -> Self:
         self = super().__new__(cls, **options)
         usual = _usual_values(cls)
-        _remember(self, {k: _Unset(x) for k, x in usual.items() if k not in options})
+        unset = {k: _Unset(x) for k, x in usual.items() if k not in options}
+        if _RATE in usual and _is_copied(cls, options, _RATE):
+            rate = options[_RATE]
+            if rate is usual[_RATE] or id(rate) in _chosen_rates:
+                unset[_RATE] = _Unset(usual[_RATE], rate)
+        _remember(self, unset)
         return self
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, _Unset]]:
@@ -103,6 +112,14 @@ def with_unset(config: ConfigT, names: Container[str]) -> ConfigT:
     return made
 
 
+def _is_copied(cls: Any, options: Mapping[str, Any], name: str) -> bool:
+    """`dataclasses.replace` gives its caller's options, and then copies all others in order."""
+    fields, given = [x.name for x in dataclasses.fields(cls)], list(options)
+    return len(given) == len(fields) and {*given[given.index(name) :]}.isdisjoint(
+        fields[: fields.index(name)]
+    )
+
+
 def _copies(config: Config, prefix: str = "") -> Iterator[tuple[str, Config]]:
     """It, and the configs within it, each of which is first replaced by a copy."""
     yield prefix, config
@@ -129,6 +146,8 @@ def _choices(config: Config, root: Config) -> dict[str, _Unset]:
         return {}
     suitable, unused = config.suitable_defaults(root), config.unused_options()
     chosen = {name: x for name, x in suitable.items() if name not in unused}
+    if _RATE in chosen:
+        _chosen_rates[id(chosen[_RATE])] = chosen[_RATE]
     return {name: _Unset(x.usual, chosen.get(name, ...)) for name, x in unset.items()}
 
 

@@ -116,8 +116,8 @@ class LanguageTrainer(TrainerConfig):
     def init(self, key: jax.Array, problem: TextTask) -> LanguageState:
         if is_outdated(self):
             raise ConfigError(
-                "A checkpoint was written after this trainer was made, so the trainer has a tiny "
-                "model's defaults. Make it again."
+                "A checkpoint was written after this trainer was made, or the hub was out of reach "
+                "then, so the trainer has another model's defaults. Make it again."
             )
         model_key, schedule_key = jax.random.split(key)
         params = BaseModel(self, problem).first_params(model_key)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import pickle
 import re
@@ -104,6 +105,25 @@ def test_what_is_set_stays_even_if_it_is_a_default():
     assert llm.SFT(model=REAL, optimizer=optax.sgd(0.1)).lora_rank == 16
 
 
+def test_the_rate_follows_through_the_replace_of_dataclasses():
+    sft = llm.SFT(model=REAL)
+    whole = dataclasses.replace(sft, lora_rank=None)
+    assert whole == sft.replace(lora_rank=None) and weights(whole) == (None, 2e-5)
+    assert weights(dataclasses.replace(whole, lora_rank=4)) == (4, SFT_RATE)
+    assert weights(dataclasses.replace(llm.SFT(), model=REAL)) == (None, 2e-5)
+    assert dataclasses.replace(sft, batch_size=2).replace(lora_rank=None).learning_rate == 2e-5
+    for rate in (sft.learning_rate, 3e-4):
+        assert dataclasses.replace(sft, lora_rank=None, learning_rate=rate).learning_rate == rate
+    for typed in (1e-3, 3e-4):
+        given = llm.SFT(model=REAL, learning_rate=typed)
+        assert dataclasses.replace(given, lora_rank=None).learning_rate == typed
+
+
+def test_an_adapter_is_as_pretrained_as_its_base(tmp_path):
+    llm.save_adapters(tmp_path / "lora", llm.load_model(REAL).with_lora(KEY, 2), base=REAL)
+    assert weights(llm.SFT(model=str(tmp_path / "lora"))) == (16, SFT_RATE)
+
+
 def test_a_users_trainer_gets_them_but_for_the_options_that_it_declares():
     class PlainDistiller(llm.SFT):
         name = "distil"
@@ -189,6 +209,14 @@ def test_a_checkpoint_may_be_written_after_its_trainer_is_made(tmp_path):
         early.init(KEY, task)
     state = jax.eval_shape(lambda: llm.SFT(model=early.model).init(KEY, task))
     assert all(16 in x.shape for x in jax.tree.leaves(state.weights.params) if x.ndim == 2)
+
+
+def test_a_checkpoint_may_be_out_of_reach_while_its_trainer_is_made():
+    with mock.patch.object(defaults, "architecture_of", side_effect=jaxrl.StorageError("Offline.")):
+        early = llm.SFT(model=REAL)
+    assert used(planned(early), "lora_rank", "learning_rate") == [(16, SFT_RATE)]
+    with pytest.raises(jaxrl.ConfigError, match="hub was out of reach"):
+        early.init(KEY, envs.make("Sorting", **SORTING))
 
 
 @pytest.mark.slow
