@@ -1,5 +1,6 @@
 """Rows of a CSV or TSV file. What could be read in two ways is refused."""
 
+import decimal
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,10 @@ from jaxrl.data.names import USUAL_PROMPTS, check_distinct, field_name, no_colum
 _DELIMITERS = "\t,;|"  # A tab comes first, since it would pass for a space beside a name.
 _LINES_ABOVE_A_HEADER = 20
 _NAME = re.compile(r"[^\W\d][\w .-]{0,40}")
+_FEWEST_SHORT_ROWS = 0.05  # As a share. Fewer are slips, and no habit.
+_SPLIT_AT_A_COMMA = re.compile(r"\d\0\d{3}(?!\d)|\0 ")  # In cells that a zero byte joins.
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_AMOUNT = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?")
 
 
 def delimited_rows(
@@ -43,10 +48,12 @@ def delimited_rows(
             rows.append(row)
     for header, rows in sections:
         _check_widths(header, rows, layout, path)
+        _refuse_totals(rows, path)
         names = [*map(field_name, header.texts)]
         columns = {spelling: names.index(name) for name, spelling in spellings.items()}
         for row in rows:
-            yield row.place, {name: row.texts[index] for name, index in columns.items()}
+            texts = row.texts + [""] * (len(names) - len(row.texts))
+            yield row.place, {name: texts[index] for name, index in columns.items()}
 
 
 def _find_header(top: Sequence[str], path: Path, keys: Sequence[str]) -> tuple[int, Layout]:
@@ -145,7 +152,46 @@ def _check_widths(header: Cells, rows: Sequence[Cells], layout: Layout, path: Pa
             if index not in known and text.strip():
                 count = f"there are {len(row.texts)} cells for {len(named)} columns"
                 raise refuse(row, f"{count}, and {text!r:.60} is in a column without a name")
+    may_be_short = _leaves_off_last_cells(rows, width, layout)
     for row in rows:
-        if len(row.texts) != width:
+        if len(row.texts) > width or (len(row.texts) < width and not may_be_short):
             count = "is 1 cell" if len(row.texts) == 1 else f"are {len(row.texts)} cells"
             raise refuse(row, f"there {count} for {width} columns")
+
+
+def _leaves_off_last_cells(rows: Sequence[Cells], width: int, layout: Layout) -> bool:
+    """Whether short rows are the habit of whoever typed them, and hide no fault."""
+    short = [row for row in rows if len(row.texts) < width]
+    if len(short) < max(2, _FEWEST_SHORT_ROWS * len(rows)):
+        return False
+    if any(len(row.texts) == 1 or not row.texts[-1].strip() for row in short):
+        return False
+    # Among short rows, one with a comma too many looks whole.
+    fewest = min(len(row.texts) for row in short)
+    longer = ("\0".join(row.texts) for row in rows if len(row.texts) > fewest)
+    if layout.delimiter == "," and any(map(_SPLIT_AT_A_COMMA.search, longer)):
+        return False
+    # A line break without quotes leaves pieces that add up to a whole row.
+    separators = 0
+    for row in rows:
+        separators += len(row.texts) - 1
+        if separators >= width:
+            return True
+        separators %= width - 1
+    return separators > 0 or len(short) == len(rows)
+
+
+def _refuse_totals(rows: Sequence[Cells], path: Path) -> None:
+    """Refuses a last row that says it is a total, and has the sum of the numbers above it."""
+    label = next(filter(None, map(str.strip, rows[-1].texts))) if rows[2:] else ""
+    if not _TOTAL.fullmatch(label):
+        return
+    for column in itertools.zip_longest(*(row.texts for row in rows), fillvalue=""):
+        texts = [text.strip() for text in column if text.strip()]
+        if column[-1].strip() and all(map(_AMOUNT.fullmatch, texts)):
+            *parts, total = map(decimal.Decimal, texts)
+            if sum(parts) == total and sum(map(bool, parts)) > 1:
+                raise ConfigError(
+                    f"In {rows[-1].place} of {path}: this row adds up those above it. Delete it, "
+                    "or move it up if it is an example."
+                )

@@ -151,6 +151,19 @@ def test_headers_titles_and_unnamed_columns_are_no_data(text, read):
     assert read("a.csv", text) == CLEAN
 
 
+@pytest.mark.parametrize("widths", [(2, 2), (2, 3, 2), (3, 2, 2, 2), (2, 2, 3, 2)])
+def test_a_typed_table_may_leave_off_its_empty_last_cells(widths, read):
+    rows = [[f"q{k}", f"{k}", "a note"][:width] for k, width in enumerate(widths)]
+    found = read("a.csv", plain(rows, ",", ("prompt", "answer", "notes")))
+    assert cells(found) == [[*row, ""][:3] for row in rows]
+
+
+@pytest.mark.parametrize("last", [["Total", "4"], ["Total", "a sum"], ["1 + 2", "3"]])
+def test_a_last_row_that_is_no_total_is_an_example(last, read):
+    rows = [["a", "1"], ["b", "2"], last]
+    assert cells(read("a.csv", plain(rows, ","))) == rows
+
+
 def test_the_name_of_a_column_may_be_data(read):
     assert cells(read("a.csv", "prompt,toxic\nGo away,toxic\n")) == [["Go away", "toxic"]]
     rows = [["On time?", "prompt"], ["punctual", "prompt"], ["prompt", "On time, or a cue."]]
@@ -169,6 +182,10 @@ def test_the_name_of_a_column_may_be_data(read):
         (",prompt,answer\n0,a,1\nWhat is 1,000 + 1?,1001\n", "without a name"),
         ("prompt,answer\na,1\nWhat is 1,000 + 1?,\n", "line 3 .*3 cells for 2 columns"),
         ("prompt,answer\nFirst line\nand second,1\n", "line 2 .*1 cell for 2 columns.*line break"),
+        ("prompt,answer,id\na,1,x\nb,First line\nand second,y\n", "line 3 .*line break"),
+        ("prompt,answer,id\na,1\nb,2\nc,3\nWhat is 1,000 + 1?,1001\n", "2 cells for 3 columns"),
+        ("prompt,answer,id\na,1\nb,2\nc,3\nWell, what?,4\n", "2 cells for 3 columns"),
+        ("prompt,answer,cost\na,x,0.1\nb,y,\nc,z,0.2\nTOTAL,,0.30\n", "line 5 .*adds up"),
         ('prompt,answer\n"To be,1\nHow long?,12"\nb,2\n', "line 2 .*quote"),
         ("prompt,answer\na,1\nprompt,solution\nb,2\n", "line 3 .*second header"),
         ("prompt,answer\na,1\nid,answer,prompt\n0,2,b\n", "lines 1 and 3 could each"),

@@ -142,7 +142,7 @@ def test_a_table_gives_the_same_questions_and_keeps_their_forms_together(tmp_pat
     for row in ALIGNED[::-1]:
         first, second, *third = row["candidates"]
         cells = row["question_id"], f" {row['language'].upper()}", row["prompt"], row["answer"]
-        lines.append(";".join(map(str, [*cells, second, first, *(third or [""])])))
+        lines.append(";".join(map(str, [*cells, second, first, *third])))
     (tmp_path / "a.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
     tasks = llm.TextTask(ALIGNED), envs.make("Data", path=str(tmp_path / "a.csv"))
     policy = DCO.policy(DCO.init(KEY, tasks[0]))
