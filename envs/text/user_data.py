@@ -6,7 +6,7 @@ from typing import ClassVar
 from jaxrl.core import ConfigError, checked, option, user_code
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextEnvironment, TextTask
-from jaxrl.llm.tasks.columns import Columns
+from jaxrl.llm.tasks.columns import OPTIONAL_ROLES, Columns
 from jaxrl.llm.tasks.examples import Example, read_example
 from jaxrl.llm.tasks.rewards import AnswerMatch
 
@@ -43,6 +43,9 @@ class Data(Columns, TextTaskFactory):
         assert task.options
         # Where nothing overlaps, both values give one task, which so has one description.
         task.options["drop_overlap"] = bool(getattr(task, "source", task).dropped)
+        for role in OPTIONAL_ROLES:  # So does naming a column that would be found anyway.
+            if task.options[f"{role}_column"] == role:
+                task.options[f"{role}_column"] = None
         return task
 
     def task(self) -> TextTask:

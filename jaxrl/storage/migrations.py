@@ -94,6 +94,9 @@ def completed_task(stored: dict[str, Any], current: Mapping[str, Any] = {}) -> d
         factory = family_of(task).built_in_tasks().get(task["name"])
         if "quotes" in current.get("options", ()):  # The examples' checksums show what it changes.
             task["options"] = {"quotes": current["options"]["quotes"]} | task["options"]
+        for role in ("answer", "completion", "level"):  # Its own name stood for none.
+            if "held_out_path" in task["options"] and task["options"].get(f"{role}_column") == role:
+                task["options"][f"{role}_column"] = None
         task["options"] = _with_options(task["options"], _if_config(factory))
     if isinstance(task.get("pixels"), dict):
         task["pixels"] = _with_options(task["pixels"], _config_class("jaxrl.Pixels"))

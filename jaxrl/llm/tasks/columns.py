@@ -10,7 +10,8 @@ from jaxrl.data.names import field_name, no_column
 from jaxrl.data.tables import read_rows
 from jaxrl.llm.tasks.task import MAX_EXAMPLES
 
-_ROLES = ("prompt", "answer", "completion", "level")
+OPTIONAL_ROLES = ("answer", "completion", "level")
+
 _PROMPTS = ("prompt", "messages", "chosen")
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|content)': .*\}\]", re.DOTALL)
 _SHADOWED = "original_"
@@ -23,9 +24,13 @@ class Columns(Config):
     """How to read a file of examples."""
 
     prompt_column: str = option("prompt", "The field that holds the prompt.")
-    answer_column: str = option("answer", "The field that holds the right answer.")
-    completion_column: str = option("completion", "The field that SFT learns. [else the answer]")
-    level_column: str = option("level", "The field that holds the difficulty, for a curriculum.")
+    answer_column: str | None = option(None, "The field that holds the right answer. [answer]")
+    completion_column: str | None = option(
+        None, "The field that SFT learns. [completion, or else the answer]"
+    )
+    level_column: str | None = option(
+        None, "The field that holds the difficulty, for a curriculum. [level]"
+    )
     quotes: bool | None = option(
         None, "Whether quotes enclose the cells of a CSV or TSV file, or are text. [as it shows]"
     )
@@ -49,8 +54,8 @@ class Columns(Config):
         known = {*map(field_name, columns)}
         if known.isdisjoint(map(field_name, keys)):
             raise no_column(path, "prompt", self.prompt_column, columns)
-        for role, column in named.items():
-            if column not in known and column != role != optional:
+        for role in OPTIONAL_ROLES:
+            if role in named and role != optional and named[role] not in known:
                 raise no_column(path, role, getattr(self, f"{role}_column"), columns)
         return rows
 
@@ -82,4 +87,5 @@ class Columns(Config):
         return result
 
     def _named(self) -> dict[str, str]:
-        return {role: field_name(getattr(self, f"{role}_column")) for role in _ROLES}
+        given = {role: getattr(self, f"{role}_column") for role in ("prompt", *OPTIONAL_ROLES)}
+        return {role: field_name(x) for role, x in given.items() if x is not None}

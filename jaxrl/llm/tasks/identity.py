@@ -45,7 +45,7 @@ def tables(
     the columns of a stored table are fixed.
     """
     roles = {k.removesuffix("_column"): x for k, x in options.items() if k.endswith("_column")}
-    displaced = {f"original_{role}" for role, column in roles.items() if column != role}
+    displaced = {f"original_{role}" for role, column in roles.items() if column not in (role, None)}
     found = {}
     for side, examples in {"training data": train, "held-out data": held_out}.items():
         digests = functools.partial(_column_digests, examples)

@@ -5,13 +5,15 @@ import io
 import json
 import math
 import random
+import re
 
 import pyarrow.parquet
 import pytest
 
 import jaxrl
 from jaxrl import envs, llm
-from jaxrl.data import tables
+from jaxrl.data import delimited, tables
+from jaxrl.experiments import cli
 
 ROWS = [
     {"prompt": "What is 1,5 + 2; roughly?", "answer": "3,5"},
@@ -203,6 +205,33 @@ def test_a_column_option_that_names_no_column_is_refused(role, name, tmp_path):
     message = f"no column 'finall'. Did you mean final.*question, answer, final.*--set={role}_col"
     with pytest.raises(jaxrl.ConfigError, match=message):
         load(tmp_path, name, texts.get(name) or as_parquet(SOLVED), **options)
+
+
+@pytest.mark.parametrize("role", ["answer", "completion", "level"])
+def test_a_columns_usual_name_must_be_in_the_file_if_it_is_given(role, tmp_path):
+    named, text = {f"{role}_column": role}, f"prompt,{role}\na,1\nb,2\n"
+    with pytest.raises(jaxrl.ConfigError, match=f"no column '{role}'"):
+        load(tmp_path, "a.csv", text.replace(role, "final"), **named)
+    given, found = (load(tmp_path, "a.csv", text, **options) for options in (named, {}))
+    assert given.describe() == found.describe()
+
+
+@pytest.mark.slow
+def test_a_stored_run_continues_only_if_its_file_reads_as_it_did(tmp_path, monkeypatch, capsys):
+    path, workdir = tmp_path / "a.csv", tmp_path / "run"
+    path.write_text("prompt,answer\na,1\nb,2\nprompt,answer\nc,3\n")
+    alone = ["train", f"--workdir={workdir}"]
+    whole = [*alone, "--algo=sft", f"--data={path}", "--set=batch_size=2"]
+    with monkeypatch.context() as patch:  # Version 0.1.0 took a second header for an example.
+        patch.setattr(delimited, "_is_a_header", lambda *_: False)
+        assert cli.run([*whole, "--iterations=1"]) == 0
+        assert cli.run([*alone, "--iterations=1"]) == 0
+    before = (workdir / "metrics.jsonl").read_bytes()
+    for command in (alone, whole):
+        capsys.readouterr()
+        assert cli.run([*command, "--iterations=2"]) == 2
+        assert re.search(r"other settings:\n +env\.(train|held_out)", capsys.readouterr().err)
+    assert (workdir / "metrics.jsonl").read_bytes() == before
 
 
 def test_held_out_rows_need_every_named_column_but_the_level(tmp_path):
