@@ -1,10 +1,11 @@
 """Whether a reply gives an accepted answer."""
 
 import functools
+import re
 from collections.abc import Collection, Sequence
 
 from jaxrl.llm.tasks.answers import numbers, words
-from jaxrl.llm.tasks.answers.marks import statement, without_thoughts
+from jaxrl.llm.tasks.answers.marks import statement, without_exclamations, without_thoughts
 from jaxrl.llm.tasks.answers.markup import plain
 from jaxrl.llm.tasks.answers.quantities import Quantity, quantities, without_numbering
 
@@ -15,7 +16,9 @@ def final_answer(text: str) -> str:
     The marks are `<answer>` tags, `\boxed{...}`, `####` and phrases such as `The answer is`.
     """
     said = statement(text)
-    return words.first_sentence(said.text) if said.place == "start" else said.text
+    if said.place == "start":
+        return words.first_sentence(without_exclamations(said).text)
+    return said.text
 
 
 def is_right(
@@ -33,9 +36,11 @@ def is_right(
     accepted = _as_texts(accepted)
     if any(completion.split() == x.split() for x in accepted):
         return True
-    said = statement(completion)
+    said, answers = statement(completion), [*map(_read, accepted)]
+    if not any(re.search(r"\d!", answer) for answer, _ in answers):
+        said = without_exclamations(said)
     given = functools.cache(lambda: numbers.final_number(said))
-    for answer, number in map(_read, accepted):
+    for answer, number in answers:
         if number is None:
             written = words.spelling(said, answer)
         elif (found := given()) and numbers.is_same_number(found, number):

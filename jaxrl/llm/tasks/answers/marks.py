@@ -26,6 +26,12 @@ _BETWEEN_ALTERNATIVES = re.compile(
 _OR_AFTER = re.compile(rf"(?:{_GAP}{MAYBE}){{1,3}} ([^\n]{{1,80}}?)(?:\.?$|\.\s)", re.I | re.M)
 _OR_BEFORE = re.compile(rf"(\S*\d\S*) or(?: {MAYBE})?{_GAP}\Z")
 _NOT_BEFORE = re.compile(r"(?:\bnot|n't)(?: be)? [$\\(\[* ]{0,9}\Z")
+# It follows a number, and neither more of a formula nor the delimiter that closes one follows it.
+_EXCLAMATION = re.compile(
+    r"(\d[*_$)}\]\\]{0,6})!++(?=[*_\"']{0,4}"
+    r"(?:\s*+\Z|<| *+\r?\n(?! *+(?:\$\$|\\[\])]|\\end))| ++[^-+*/^=×·÷$\\({\[)}\]\sa-z\d]))"
+)
+_AFTER_A_FACTORIAL = re.compile(r"\d![^a-zA-Z\n=]*+\Z")
 _REACH = 100
 
 
@@ -38,6 +44,7 @@ class Statement:
     """Where in it the answer is: it fills a box, starts what follows a phrase, and ends prose."""
     context: str = ""
     """The text to read instead, if it turns out that a phrase is followed by no answer."""
+    is_prose: bool = False
 
 
 def without_thoughts(text: str) -> str:
@@ -70,9 +77,23 @@ def statement(text: str) -> Statement:
         if not (phrases := [x for x in phrases if _NUMBER_FIRST.match(text, x.end())]):
             return found[last]
     if not phrases:
-        return Statement(text=text.strip(), place="end")
+        has_words = re.search(r"(?<![\\\w])[^\W\d_]{2}", text)
+        return Statement(text=text.strip(), place="end", is_prose=bool(has_words))
     direct = [x for x in phrases if x[1] or _NUMBER_FIRST.match(text, x.end())]
-    return Statement(text=text[(direct or phrases)[-1].end() :], place="start", context=text)
+    start = (direct or phrases)[-1].end()
+    return Statement(text=text[start:], place="start", context=text, is_prose=True)
+
+
+def without_exclamations(said: Statement) -> Statement:
+    """With a full stop for each `!` that ends a sentence of prose, and so is no factorial."""
+
+    def stop(mark: re.Match[str]) -> str:
+        before = mark.string[max(mark.start() - _REACH, 0) : mark.start()]
+        may_be_one = said.is_prose or mark[1][-1] in "*_$"
+        return f"{mark[1]}." if may_be_one and not _AFTER_A_FACTORIAL.search(before) else mark[0]
+
+    text, context = (_EXCLAMATION.sub(stop, x) for x in (said.text, said.context))
+    return dataclasses.replace(said, text=text, context=context)
 
 
 def boxes(text: str) -> dict[int, str]:

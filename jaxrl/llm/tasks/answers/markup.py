@@ -40,6 +40,7 @@ _UNICODE = _compiled(
     (r"(?<=\d)[¼-¾⅐-⅞]", r" \g<0>"),
 )
 _RULES = _compiled(
+    (r"<<[-+*/=().,\d ]{3,100}>>", ""),  # A note for a calculator, as in GSM8K's solutions.
     (r"\\\\|\\(?:begin|end)\{[a-z]+\*?\}|```[a-z]*$", "\n"),
     (r"(?<=\d)\\[,;: ] ?(?=\d{3}(?!\d))", ","),
     (r"\{([,.])\} ?", r"\1"),

@@ -70,8 +70,11 @@ def final_number(said: Statement) -> Quantity | None:
 
 def is_same_number(given: Quantity, right: Quantity) -> bool:
     """50% is both 50 and 0.5. Units count only if both have one."""
-    units = [*map(_unit, given.unit)]
-    return _agree(given, right) and not (units and right.unit and _unit(right.unit[0]) not in units)
+    units, wanted = (
+        [_unit(word) for word in x.unit if word not in ("square", "sq", "cubic")]
+        for x in (given, right)
+    )
+    return _agree(given, right) and not (units and wanted and wanted[0] not in units)
 
 
 def repeats_the_question(given: Quantity, question: str) -> bool:
