@@ -7,7 +7,7 @@ from jaxrl.core import ConfigError, files
 from jaxrl.experiments.benchmarks import Options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COLUMNS = {
+COLUMNS: dict[str, dict[str, Any]] = {
     "BANKING77": {"prompt_column": "text", "answer_column": "category"},
     "GSM8K": {"prompt_column": "question"},
 }

@@ -19,6 +19,7 @@ from tests.docs.pages import page
 from tests.helpers import ROOT, read_json
 
 OTHER_PAGES = {
+    **dict.fromkeys(("banking77", "gsm8k", "lora_rates"), "guides/real_data"),
     "quadruped": "guides/quadruped",
     "seeds": "guides/scale",
     "ppo_scores": "methods/ppo",

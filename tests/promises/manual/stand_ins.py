@@ -98,6 +98,11 @@ def write(folder):
 
     for name, fields in _FIELDS.items():
         _write_table(folder / name, [{x: row[x] for x in fields.split()} for row in _ROWS])
+    for split, rows in {"train": _ROWS[:32], "test": _ROWS[32:]}.items():
+        intents = [{x: row[x] for x in ("text", "category")} for row in rows]
+        sums = [{"question": x["prompt"], "answer": f"So.\n#### {x['level']}"} for x in rows]
+        _write_table(folder / f"banking77_{split}.csv", intents)
+        _write_table(folder / f"gsm8k_{split}.jsonl", sums)
     _write_table(folder / "questions.csv", _QUESTIONS)
     for name, source in _CODE.items():
         (folder / name).write_text(source, encoding="utf-8")
