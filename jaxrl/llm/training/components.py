@@ -196,7 +196,7 @@ class Loss(Component, abc.ABC):
     """From the model's scores of some rows to their share of a minibatch's loss."""
 
     is_packable: ClassVar[bool] = False
-    """Whether a masked row adds nothing to it, so that given completions can be packed."""
+    """Whether a masked row adds nothing to it, so that rows can be packed. It is not inherited."""
 
     @abc.abstractmethod
     def __call__(

@@ -83,8 +83,11 @@ class TrainingContext(Record):
             **passes,
         )
         frozen = self.base.frozen
-        is_packed = sampling is None and not passes and options.loss.is_packable
-        is_packed = is_packed and packing.applies(frozen, self.dataset, rows)
+        is_packed = (
+            vars(type(options.loss)).get("is_packable")
+            and not (sampling or passes)
+            and packing.applies(self.base.current(state), self.dataset, rows)
+        )
         rows = rows.trimmed() if self.base.architecture.causal and not is_packed else rows
         rows = self.with_reference(reference or self.base.starting(state), rows, sampling)
         if is_packed:

@@ -18,6 +18,8 @@ class FineTuning:
 
     lora_rank: int = 16
     adapter_rate: float = 2e-4
+    tuned_width: int | None = None
+    """That of the model on which that rate was tuned. A wider one gets less, in proportion."""
     full_rate: float = 1e-6
     """That of all weights."""
     batch_size: int = 8
@@ -28,10 +30,13 @@ class FineTuning:
 
     def weights(self, config: Any) -> dict[str, Any]:
         """The adapters and the rate, for a config that has a `model` and a `lora_rank`."""
-        if not is_pretrained(config.model, getattr(config, "revision", None)):
+        if not is_pretrained(config.model, revision := getattr(config, "revision", None)):
             return {}
         has_adapters = config.is_unset("lora_rank") or config.lora_rank is not None
         rate = self.adapter_rate if has_adapters else self.full_rate
+        if has_adapters and self.tuned_width:
+            width = architecture_of(config.model, revision).hidden_size
+            rate = _scaled(rate, min(self.tuned_width / width, 1))
         return {"lora_rank": self.lora_rank, "learning_rate": rate}
 
     def options(self, config: Any) -> dict[str, Any]:
@@ -47,7 +52,9 @@ _WARM_UP_AND_DECAY = {
 }
 # By a trainer's name. Any other takes that of its nearest base class, or else `FineTuning()`.
 _TRAINERS = {
-    "sft": FineTuning(adapter_rate=1e-3, full_rate=2e-5, epochs=3, others=_WARM_UP_AND_DECAY),
+    "sft": FineTuning(
+        adapter_rate=2e-3, tuned_width=576, full_rate=2e-5, epochs=3, others=_WARM_UP_AND_DECAY
+    ),
     "dpo": FineTuning(epochs=1),
     "grpo": FineTuning(eval_examples=128),
     "tms": FineTuning(full_rate=2e-5),
@@ -84,3 +91,8 @@ def architecture_of(model: str, revision: str | None = None) -> Architecture:
 @functools.lru_cache(maxsize=64)
 def _on_the_hub(model: str, revision: str | None) -> Architecture:
     return read_architecture(Source(model, revision))
+
+
+@functools.cache  # `Adaptive` knows a rate that it chose by its identity.
+def _scaled(rate: float, share: float) -> float:
+    return float(f"{rate * share:.2g}")

@@ -35,7 +35,7 @@ def applies(model: Decoder, dataset: TokenizedDataset, rows: Rows) -> bool:
     """A delta rule cannot branch, a mesh splits rows, and a tiny model gains nothing."""
     a = model.architecture
     can_branch = a.causal and a.mixer == "attention" and model.mesh is None
-    is_known = is_concrete(rows.tokens, rows.mask, rows.prompts.tokens)
+    is_known = is_concrete(*jax.tree.leaves((model, rows)))
     return can_branch and is_known and bool(dataset.target_length) and not sizing.is_tiny(a)
 
 

@@ -51,10 +51,6 @@ class LossFunction(Protocol):
     def needs_reference(self) -> bool:
         """Whether it reads `rows.reference_log_probs`."""
 
-    @property
-    def is_packable(self) -> bool:
-        """Whether it may be given a batch several times, with other prompts' rows masked."""
-
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
     ) -> tuple[jax.Array, dict[str, Mean]]:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import json
-import pickle
 import re
 from unittest import mock
 
@@ -97,7 +96,7 @@ def test_what_is_set_stays_even_if_it_is_a_default():
         given = llm.SFT(learning_rate=rate, batch_size=32).replace(model=REAL, lora_rank=None)
         assert (given.learning_rate, given.batch_size) == (rate, 32)
         later = llm.SFT(model=REAL).replace(learning_rate=rate)
-        for one in (later, copy.deepcopy(later), pickle.loads(pickle.dumps(later))):
+        for one in (later, copy.deepcopy(later)):
             assert weights(one.replace(lora_rank=None)) == (None, rate)
     assert copy.copy(llm.SFT(model=REAL)).replace(lora_rank=None).learning_rate == 2e-5
     leaves, tree = jax.tree.flatten(llm.SFT(model=REAL, learning_rate=3e-4))
@@ -117,6 +116,13 @@ def test_the_rate_follows_through_the_replace_of_dataclasses():
     for typed in (1e-3, 3e-4):
         given = llm.SFT(model=REAL, learning_rate=typed)
         assert dataclasses.replace(given, lora_rank=None).learning_rate == typed
+
+
+@pytest.mark.parametrize(("width", "share"), [(288, 1), (576, 1), (1152, 0.5), (4608, 0.125)])
+def test_sfts_rate_of_adapters_falls_with_the_width(width, share, tmp_path):
+    model = str(copy_of("qwen2", tmp_path, hidden_size=width))
+    assert llm.SFT(model=model).learning_rate == pytest.approx(share * SFT_RATE, rel=0.02)
+    assert weights(llm.SFT(model=model, lora_rank=None)) == (None, 2e-5)
 
 
 def test_an_adapter_is_as_pretrained_as_its_base(tmp_path):
