@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, cast
 
 import jaxrl
 from jaxrl import envs, llm
@@ -29,7 +29,7 @@ def measure(options: Options) -> dict[str, Any]:
         subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
         seconds, result = time.perf_counter() - began, jaxrl.load_result(folder)
         scores = llm.score_model(
-            result.policy(),
+            cast(llm.LanguagePolicy, result.policy()),
             envs.make("Data", path=test, **columns),
             whole=True,
             max_new_tokens=_LONGEST_LABEL,
@@ -46,7 +46,7 @@ def measure(options: Options) -> dict[str, Any]:
         "seconds": seconds,
         "validation": {"steps": steps.tolist(), "accuracy": validation.tolist()},
         "test": {"accuracy": accuracy.value, "low": accuracy.low, "high": accuracy.high},
-        "is_right": "".join(str(int(x.scores["accuracy"][0])) for x in scores.prompts),
+        "is_right": "".join("1" if x.scores["accuracy"][0] else "0" for x in scores.prompts),
     }
 
 
