@@ -7,8 +7,9 @@ from jaxrl.core import ConfigError, checked, option, user_code
 from jaxrl.envs.text.factory import TextTaskFactory
 from jaxrl.llm import TextEnvironment, TextTask
 from jaxrl.llm.tasks.columns import OPTIONAL_ROLES, Columns
-from jaxrl.llm.tasks.examples import Example, read_example
+from jaxrl.llm.tasks.examples import Example, naming, read_example
 from jaxrl.llm.tasks.rewards import AnswerMatch
+from jaxrl.storage import migrations
 
 
 class Data(Columns, TextTaskFactory):
@@ -30,6 +31,9 @@ class Data(Columns, TextTaskFactory):
     environment: str | None = option(None, "FILE.py:name of a TextEnvironment, for several turns.")
     drop_overlap: bool = option(
         True, "Whether to leave out training rows whose prompts are held out.", earlier=False
+    )
+    legacy_rows: bool = option(
+        False, "Reads rows as version 0.1.0 did, for a run of that version.", earlier=True
     )
 
     def validate(self) -> None:
@@ -64,7 +68,11 @@ class Data(Columns, TextTaskFactory):
 
     def _examples(self, name: str, optional: str = "") -> Iterator[Example]:
         for origin, row in self.by_role(self.rows(name, optional)).items():
-            yield read_example(row, origin)
+            if self.legacy_rows:
+                with naming(origin):
+                    yield Example(origin=origin, **migrations.legacy_row(row))
+            else:
+                yield read_example(row, origin)
 
 
 def _load_environment(address: str) -> TextEnvironment:

@@ -15,6 +15,7 @@ from jaxrl.storage.result import SweepResult
 
 # How a task is simulated or rendered belongs to the method. What distracts from it does not.
 _OF_THE_SIMULATION = ("physics", "legacy_physics", "solver", "solver_changes")
+_OF_THE_READING = "legacy_rows"  # The checksums of the examples show whether it matters.
 _OF_THE_SCENE = "background_discs"
 _SECTIONS_OF_OPTIONS = ("dynamics", "options", MADE_WITH, "pixels")
 
@@ -166,6 +167,7 @@ def _split_task(env: dict[str, Any], overrides: dict[str, Any]) -> tuple[dict[st
     for section in _SECTIONS_OF_OPTIONS:
         if isinstance(env.get(section), dict):
             env |= env.pop(section)
+    env.pop(_OF_THE_READING, None)
     env |= {x.removeprefix(TASK_PREFIX): y for x, y in _swept(overrides, of_task=True).items()}
     env = {name: _plain(x) for name, x in env.items() if (name, x) != (_OF_THE_SCENE, 0)}
     of_method = {x: env.pop(x) for x in (*_OF_THE_SIMULATION, *sorted(camera)) if x in env}

@@ -1,9 +1,10 @@
 """All that exists to open older stored data, so that other code sees only today's form."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxrl.core import Config, ConfigError, describe
 from jaxrl.core.archive import earlier_values
@@ -13,7 +14,7 @@ from jaxrl.core.family import DEFAULT, family_of
 from jaxrl.core.problem import as_stored, public_data
 from jaxrl.core.record import find_type
 
-_LEGACY_PHYSICS = "legacy_physics"
+_LEGACY_PHYSICS, _LEGACY_ROWS = "legacy_physics", "legacy_rows"
 _ANSWER_MATCH, _CHECKER = "answer_match", "checker"
 
 # What follows is version 0.1.0 as it was. Later tasks and methods record their own.
@@ -59,6 +60,12 @@ def upgraded(stored: Mapping[str, Any], current: Mapping[str, Any] = {}) -> dict
     config = _inferred(stored) | dict(stored)
     config |= {name: completed(as_stored(stored[name])) for name in ("algorithm", "sweep")}
     config["env"] = completed_task(_with_answer_match(stored, current), current.get("env", {}))
+    task, now = config["env"], current.get("env", {})
+    # With that version's tokens, the checksums cover all that its way of reading rows changes.
+    is_alike = all(task.get(side) == now.get(side) for side in ("train", "held_out"))
+    is_alike = is_alike and stored["algorithm"].get("legacy_tokens", True)
+    if is_alike and _LEGACY_ROWS in now.get("options", ()):
+        task["options"] = task.get("options", {}) | {_LEGACY_ROWS: now["options"][_LEGACY_ROWS]}
     if behaviour := stored.get(SECTION):
         config[SECTION] = behaviour | {"tasks": list(map(_with_wrapped, behaviour["tasks"]))}
     return config
@@ -131,6 +138,28 @@ def corrected_checkers(stored: Mapping[str, Any], current: Mapping[str, Any]) ->
     changed = _PARSED_TASKS if is_tiny else _PARSED_TASKS + _MARKED_TASKS
     if task["name"] in changed and (is_packed or not compared_tokens):
         yield f"{task['name']} scores the whole final answer, and this run's checker did not"
+
+
+def legacy_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    """What version 0.1.0 read in a row of a file, as the fields of an `Example`."""
+    given = {k: x for k, x in row.items() if str(x).strip() and x not in (None, []) and x == x}
+    prompt, completion = given.get("prompt"), given.get("completion")
+    if prompt is None and _are_messages(prompt := given.get("messages")):
+        if prompt[-1]["role"] == "assistant":
+            prompt, completion = prompt[:-1], prompt[-1:]
+    elif prompt is None and _are_messages(given.get("chosen")):
+        prompt = given["chosen"][:-1]
+    prompt = prompt if _are_messages(prompt) else _legacy_text([] if prompt is None else prompt)
+    answer, chosen, rejected = (
+        _legacy_text(given.get(x)) for x in ("answer", "chosen", "rejected")
+    )
+    return {
+        "prompt": prompt,
+        "fields": {**row, "prompt": prompt},
+        "answer": answer,
+        "completion": _legacy_text(completion) or answer,
+        "pair": (chosen, rejected) if chosen and rejected else None,
+    }
 
 
 def plans(config: Mapping[str, Any], declared: Any, steps_per_iteration: int) -> dict[str, Any]:
@@ -241,6 +270,23 @@ def _with_answer_match(stored: Mapping[str, Any], current: Mapping[str, Any]) ->
         match = now.get("options", {}).get(_ANSWER_MATCH, "final")
         task["options"] = options | {_ANSWER_MATCH: match}
     return task
+
+
+def _are_messages(value: Any) -> TypeGuard[list[dict[str, Any]]]:
+    return bool(value and isinstance(value, list)) and all(
+        isinstance(x, dict) and isinstance(x.get("role"), str) and isinstance(x.get("content"), str)
+        for x in value
+    )
+
+
+def _legacy_text(value: Any) -> str | None:
+    if _are_messages(value) and value[-1]["role"] == "assistant":
+        return str(value[-1]["content"])
+    if isinstance(value, str | None):
+        return value
+    if not isinstance(value, int | float):
+        raise ConfigError(f"version 0.1.0 could not read this row, so set {_LEGACY_ROWS}=false.")
+    return json.dumps(value)
 
 
 def _with_wrapped(fingerprint: dict[str, Any]) -> dict[str, Any]:

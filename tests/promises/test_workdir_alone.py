@@ -41,6 +41,7 @@ def planned(command):
 @pytest.mark.parametrize("name", BY_TIER)
 def test_the_directory_alone_plans_what_its_whole_command_does(name, expected, capsys):
     whole = [*expected["continuation"], *REMEDIES.get(name, ())]
+    whole += ["--set=legacy_rows=true"] * any(x.startswith("--data=") for x in whole)
     alone, config = ["train", *expected["continuation"][-3:]], planned(whole)
     with mock.patch.object(new_experiment, "preset", side_effect=AssertionError):
         if own := [x for x in whole if "user_code:" in x]:

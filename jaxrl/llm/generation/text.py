@@ -168,6 +168,10 @@ def encode_example(
     prompt = example.prompt if prompt is None else prompt
     with naming(example.origin):
         if tokenizer.is_legacy:
+            if not (isinstance(prompt, str) or tokenizer.has_chat_template):
+                raise ConfigError(
+                    "version 0.1.0 read no messages here. Its run needs env.legacy_rows=true."
+                )
             return encode_prompt(tokenizer, prompt, chat)
         chat = is_chat(tokenizer, example, chat, prompt)
         return encode_prompt(tokenizer, prompt, chat, {**(kwargs or {}), **example.template_kwargs})
@@ -179,8 +183,11 @@ def is_chat(
     """Whether an example goes through the chat template. Refuses one that has to and cannot."""
     if example.is_plain and chat:
         raise ConfigError("with chat set, chosen and rejected need a prompt, or to be messages.")
-    if example.given("system") is not None and (chat is False or not tokenizer.has_chat_template):
-        raise ConfigError("the field system needs a chat template. Put its text in the prompt.")
+    has_system = example.given("system") is not None and not isinstance(prompt, str)
+    if has_system and (chat is False or not tokenizer.has_chat_template):
+        raise ConfigError(
+            "the field system needs a chat template. Put its text in the prompt, or rename it."
+        )
     chat = False if example.is_plain else chat
     if chat is None and isinstance(prompt, str) and tokenizer.is_rendered(prompt):
         raise ConfigError(

@@ -141,7 +141,8 @@ def as_transcript(prompt: str | Conversation) -> str:
 
 def words_and_calls(message: Message) -> str:
     """What a message says and does, as plain text."""
-    calls = [json.dumps(x["function"], ensure_ascii=False) for x in message.get("tool_calls", ())]
+    made = message.get("tool_calls") or ()
+    calls = [json.dumps(x.get("function", x), ensure_ascii=False) for x in made]
     return " ".join(filter(None, [message["content"], *calls]))
 
 

@@ -160,12 +160,8 @@ class TokenizedDataset:
         return fitting, len(places) - len(fitting)
 
     def held_out_batches(self, count: int, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Ids, and which of them count: repeats fill the last batch, to need no other program."""
-        ids = self.held_out_sample(count)[0]
-        size = -(-len(ids) // -(-len(ids) // most))
-        for start in range(0, len(ids), size):
-            places = np.arange(start, start + size, dtype=np.int32)
-            yield ids[places % len(ids)], places < len(ids)
+        """The `batches` of so many held-out examples."""
+        return batches(self.held_out_sample(count)[0], most)
 
     def with_skipped(
         self,
@@ -287,6 +283,14 @@ class TokenizedDataset:
 tokenize = derived(TokenizedDataset)
 """The same dataset each time, until the task is edited."""
 _around = jax.jit(MaskedSequence.around, static_argnums=1)
+
+
+def batches(ids: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Ids, and which of them count. The last id fills the last batch, to need no other program."""
+    size = -(-len(ids) // -(-len(ids) // most))
+    for start in range(0, len(ids), size):
+        places = np.arange(start, start + size)
+        yield ids[places.clip(max=len(ids) - 1)], places < len(ids)
 
 
 def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()) -> list[int]:

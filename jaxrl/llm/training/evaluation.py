@@ -17,7 +17,7 @@ from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import episodes, sizing
-from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset
+from jaxrl.llm.training.dataset import SHOWN, TokenizedDataset, batches
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean, with_rewards
 from jaxrl.llm.training.task_scores import named_scores
@@ -40,7 +40,7 @@ def score_targets(
     total: Tallies = {}
     chosen = dataset.held_out_sample(count)[0]
     with _working("Computing the loss", len(chosen), "examples", jnp.zeros(())) as advance:
-        for ids, counts in _batches(chosen, batch_size):
+        for ids, counts in batches(chosen, batch_size):
             rows = dataset.targets(ids).trimmed()
             rows = rows.replace(mask=rows.mask & counts.repeat(rows.per_prompt)[:, None])
             total = add_tallies(total, as_tallies(measure(rows)))
@@ -81,9 +81,9 @@ def score_completions(
         rollout = episodes.play
     total: Tallies = {}
     shown: dict[int, Any] = {}
-    batches = _batches(order.repeat(num_samples // group_size), most // group_size)
+    in_batches = batches(order.repeat(num_samples // group_size), most // group_size)
     with _working("Scoring", len(chosen) * num_samples, "replies", key) as advance:
-        for index, (prompts, counted) in enumerate(batches):
+        for index, (prompts, counted) in enumerate(in_batches):
             turns = rows = rollout(
                 jax.random.fold_in(key, index),
                 model,
@@ -161,14 +161,6 @@ def _first_turns(rows: Rows, scored: Rows, counts: jax.Array) -> tuple[Tallies, 
 def _longest_first(dataset: TokenizedDataset, ids: np.ndarray) -> np.ndarray:
     """Like lengths share a batch, to pad less, and a lack of memory shows in the first one."""
     return ids[np.argsort([-dataset.prompt_lengths[x] for x in ids], kind="stable")]
-
-
-def _batches(ids: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids, and which of them count. The last id fills the last batch, to need no other program."""
-    size = -(-len(ids) // -(-len(ids) // most))
-    for start in range(0, len(ids), size):
-        places = np.arange(start, start + size)
-        yield ids[places.clip(max=len(ids) - 1)], places < len(ids)
 
 
 @contextlib.contextmanager

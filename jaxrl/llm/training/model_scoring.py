@@ -97,7 +97,8 @@ def score_model(
         raise ConfigError(f"That is over {MAX_REPLIES:,} replies. Lower num_samples or examples.")
 
     with activity.shown(checked("progress", progress, bool)):
-        subject = Subject(model, dtype, revision, chat, chat_template_kwargs)
+        legacy = (task.options or {}).get("legacy_rows")  # Such rows had that version's tokens.
+        subject = Subject(model, dtype, revision, chat, chat_template_kwargs, legacy)
         unmasking = checked_unmasking(subject.architecture, unmasking)
         has_loss = _has_loss(task, rows, loss, system)
         # The longest exact answer of either side sets the limit, as it does in training.

@@ -12,6 +12,7 @@ from jaxrl.core.behaviour.hashing import digest
 from jaxrl.core.behaviour.reach import digest_of_value, reach
 from jaxrl.core.problem import as_stored
 from jaxrl.llm.generation.text import texts_of
+from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks import overlap
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.packs import PackedTask
@@ -58,7 +59,7 @@ class Replies:
                 scores[name] = [x if math.isfinite(x) else ends and ends[0] for x in values]
         essence = overlap.essence(example, task.environment)
         return ScoredPrompt(
-            id=_digest_of(example, reads_fields=bool(task.reward or task.environment)),
+            id=_digest_of(example, bool(task.reward or task.environment), self._dataset.tokenizer),
             group=digest(essence if example.question == example.key else example.question),
             origin=example.origin,
             prompt=as_stored(self._dataset.prompt_of(example)),
@@ -106,15 +107,19 @@ def describe_reward(task: TextTask, dataset: TokenizedDataset) -> dict[str, Any]
     return dict(as_stored(reward))
 
 
-def _digest_of(example: Example, reads_fields: bool) -> str:
+def _digest_of(example: Example, reads_fields: bool, tokenizer: Tokenizer) -> str:
     def as_data(value: Any) -> str:
-        return _digest_of(value, True) if isinstance(value, Example) else digest_of_value(value)
+        return (
+            _digest_of(value, True, tokenizer)
+            if isinstance(value, Example)
+            else digest_of_value(value)
+        )
 
     fields = sorted((str(k), x) for k, x in example.fields.items()) if reads_fields else None
     content = [
         example.key,
         example.text("suffix"),
-        example.template_kwargs,
+        {} if tokenizer.is_legacy else example.template_kwargs,
         example.answers,
         fields,
     ]

@@ -26,6 +26,7 @@ class Subject:
         revision: str | None = None,
         chat: bool | None = None,
         template_kwargs: Mapping[str, Any] | str | None = None,
+        legacy: bool | None = None,
     ) -> None:
         self._given, self._revision = given, revision
         self.chat: bool | None = checked("chat", chat, bool | None)
@@ -43,7 +44,9 @@ class Subject:
             )
         self.dtype = checked_precision(dtype or "float32")
         self.architecture: Architecture = self._source.architecture
-        self.tokenizer: Tokenizer = self._source.tokenizer.with_template_kwargs(template_kwargs)
+        self.tokenizer: Tokenizer = self._source.tokenizer.with_template_kwargs(
+            template_kwargs, legacy=legacy
+        )
         self.is_chat = self.tokenizer.has_chat_template if self.chat is None else self.chat
 
     @functools.cached_property

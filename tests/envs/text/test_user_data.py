@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import pathlib
 import random
 import re
 
@@ -14,6 +15,8 @@ import jaxrl
 from jaxrl import envs, llm
 from jaxrl.data import delimited, tables
 from jaxrl.experiments import cli
+from jaxrl.reporting import settings
+from jaxrl.runner.plan import resuming
 
 ROWS = [
     {"prompt": "What is 1,5 + 2; roughly?", "answer": "3,5"},
@@ -232,6 +235,45 @@ def test_a_stored_run_continues_only_if_its_file_reads_as_it_did(tmp_path, monke
         assert cli.run([*command, "--iterations=2"]) == 2
         assert re.search(r"other settings:\n +env\.(train|held_out)", capsys.readouterr().err)
     assert (workdir / "metrics.jsonl").read_bytes() == before
+
+
+OLD_ROWS = r"""{"prompt": "a", "answer": 2.50, "system": "Be brief.", "tools": "hammer"}
+{"prompt": 0.00001, "answer": true, "completion": " "}
+{"prompt": "[{\"role\": \"user\", \"content\": \"b\"}]", "answer": 0}
+{"messages": [{"role": "user", "content": "c", "tool_calls": null}, \
+{"role": "assistant", "content": "d"}], "answer": "d"}
+""".replace("\\\n", "")
+
+
+def test_legacy_rows_are_those_of_the_first_release(tmp_path):
+    task = load(tmp_path, "a.jsonl", OLD_ROWS, legacy_rows=True)
+    recorded = {
+        "train": "3 examples, 9dafbbeb",
+        "held_out": "1 examples, 6837840f",
+    }  # By version 0.1.0.
+    assert recorded.items() <= task.describe().items()
+    model = pathlib.Path(__file__).parents[2] / "llm/checkpoints/llama"
+    scores = llm.score_model(model, task, whole=True, max_new_tokens=1, progress=False)
+    assert sorted(x.answers[0] for x in scores.prompts) == ["0", "2.5", "d", "true"]
+    with pytest.raises(jaxrl.ConfigError, match=r"line 1 of .*set legacy_rows=false"):
+        load(tmp_path, "a.jsonl", '{"prompt": "a", "answer": [1, 2]}', legacy_rows=True)
+
+
+@pytest.mark.parametrize(("answer", "is_asked"), [("2.5", False), ("2.50", True)])
+def test_an_older_run_is_asked_for_legacy_rows_only_if_they_differ(answer, is_asked, tmp_path):
+    def config(**options):
+        text = "".join(f'{{"prompt": "{x}", "answer": {answer}}}\n' for x in "ab")
+        task = json.loads(json.dumps(load(tmp_path, "a.jsonl", text, **options).describe()))
+        return {"algorithm": {"name": "sft"}, "sweep": {}, "env": task}
+
+    stored = config(legacy_rows=True)
+    assert bool(list(resuming.changed_settings(stored, config()))) == is_asked
+    tasks = [settings._split_task(x["env"], {}) for x in (stored, config())]
+    assert (tasks[0] != tasks[1]) == is_asked  # A report takes equal examples for one task.
+    del stored["env"]["options"]["legacy_rows"]
+    changes = list(resuming.changed_settings(stored, config()))
+    assert bool(changes) == ("set env.legacy_rows=true" in str(changes)) == is_asked
+    assert not list(resuming.changed_settings(stored, config(legacy_rows=True)))
 
 
 def test_held_out_rows_need_every_named_column_but_the_level(tmp_path):
