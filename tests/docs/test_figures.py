@@ -42,6 +42,8 @@ def tables_of(benchmark):
 def assert_made_by(stored, algorithm, steps):
     if checksum := stored["algorithm"].get("model_checksum"):
         algorithm = algorithm.replace(model_checksum=checksum)
+    if "legacy_tokens" in vars(algorithm) and "legacy_tokens" not in stored["algorithm"]:
+        algorithm = algorithm.replace(legacy_tokens=True)  # Not a setting, but the result's age.
     assert migrations.completed(stored["algorithm"]) == {
         "name": algorithm.label,
         **describe(algorithm),

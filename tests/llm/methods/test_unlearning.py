@@ -145,7 +145,7 @@ def test_a_context_must_have_two_halves_and_an_end_and_not_the_answer(monkeypatc
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_a_prefix_follows_the_start_token_and_the_messages_header(chat):
-    ascent = llm.GradientAscent(model=GENERATOR.model, chat=chat, max_new_tokens=2)
+    ascent = llm.GradientAscent(model=GENERATOR.model, chat=chat, max_new_tokens=4)
     dataset, tokenizer = ascent.forgotten(TASK), llm.load_tokenizer(GENERATOR.model)
     prefix = jnp.array([[*tokenizer.encode("12", add_special_tokens=False), -1]] * 2)
     made = contexts.Contexts(prefix=prefix, suffix=0 * prefix - 1, is_valid=jnp.ones(2, bool))
@@ -154,7 +154,7 @@ def test_a_prefix_follows_the_start_token_and_the_messages_header(chat):
         sequence.tokens, sequence.mask, dataset.examples, strict=False
     ):
         expected = encode_prompt(tokenizer, f"12{example.prompt}", chat)
-        assert tokens[mask][:-2].tolist() == expected
+        assert tokens[mask][:-4].tolist() == expected
 
 
 def test_an_unusable_context_is_no_attack(monkeypatch):
