@@ -135,9 +135,9 @@ def _reviewed(
         _logger.warning("%s: unfinished, so not scored", label)
         return run
     if run.status in ("stopped", "no_signal"):
-        label += f", stopped at step {run.steps:,}" + " without a signal" * (
-            run.status != "stopped"
-        )
+        label += f", stopped at step {run.steps:,}"
+    if run.status == "no_signal":
+        label += " without a signal"
     if result.is_best and run.best_step is not None:
         label += f", best at step {run.best_step:,}"
     scores, details = (dict(scored.metrics), scored.by_episode) if scored else ({}, {})

@@ -175,7 +175,8 @@ def test_the_shared_layers_import_no_family():
         for name in imported_by(path)
         if OF_A_FAMILY.match(name) or name.startswith("jaxrl.control")
     }
-    assert found == {"generate_command.py"}  # That command is for language models alone.
+    # These modules are for language models alone.
+    assert found == {"generate_command.py", "eval_text.py", "export_text.py"}
 
 
 def test_a_control_task_loads_no_other_family(tmp_path):

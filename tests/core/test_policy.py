@@ -83,8 +83,8 @@ def _with_header(header):
         (_with_header({"format_version": 99}), "Upgrade jaxrl"),
         (_with_header({"format_version": 1, "root": 3}), "holds no policy"),
         (
-            _with_header({"format_version": 1, "root": {"record": "Mine", "fields": {}}}),
-            "needs the class Mine",
+            _with_header({"format_version": 1, "root": {"record": "Absent", "fields": {}}}),
+            "needs the class Absent",
         ),
     ],
 )
