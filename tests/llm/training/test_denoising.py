@@ -74,7 +74,7 @@ def test_it_learns_to_fill_a_gap_from_the_text_after_it(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 4])
 def test_a_checkpoint_becomes_bidirectional_and_goes_on_to_agrpo(lora_rank, tmp_path):
-    task = llm.TextTask(LETTERS, reward=lambda reply, example: len(reply))
+    task = llm.TextTask(LETTERS, reward=lambda reply, example: sum(reply.encode()))
     denoising = llm.Denoising(
         model=LLAMA, lora_rank=lora_rank, max_new_tokens=4, learning_rate=0.01
     )
