@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("unoptimized_programs")
 
 TINY, REAL, OTHER = (str(CHECKPOINTS / name) for name in ("llama", "qwen2", "qwen3"))
 SFT_RATE = defaults.fine_tuning(llm.SFT).adapter_rate
-SORTING = {"train_size": 100, "held_out_size": 4}
+SORTING = {"train_size": 150, "held_out_size": 4}
 COMMAND = ["train", "--algo=sft", "--env=Sorting", *(f"--set={k}={x}" for k, x in SORTING.items())]
 
 
@@ -169,7 +169,7 @@ def test_a_preset_adds_only_the_budget():
 @pytest.mark.parametrize("flag", ["--model=", "--set=model=", "--sweep=model="])
 def test_the_command_runs_what_python_does(flag, tmp_path):
     plan = plan_of(cli.run, [*COMMAND, flag + REAL, f"--workdir={tmp_path}"])
-    assert plan.budget.steps == 100 * defaults.fine_tuning(llm.SFT).epochs
+    assert plan.budget.steps == 150 * defaults.fine_tuning(llm.SFT).epochs
     python = planned(llm.SFT(model=REAL), steps=plan.budget.steps)
     assert plan.config["algorithm"] == python.config["algorithm"]
     assert plan.sweep.specs[0].algorithm == python.sweep.specs[0].algorithm
