@@ -178,7 +178,8 @@ def test_two_steps_fit_a_boltzmann_distribution_with_two_peaks():
         learner, _ = updates.update_actor(now, learner, batch, targets)
         return updates.update_divergence(now, divergence_key, learner, batch, actions[:, 0])[0], ()
 
-    schedule = fast_keys(KEY, (iterations, 3)), jnp.linspace(3e-3, 0, iterations)
+    # At a high rate the mass swings between the peaks, so the fit ends with a long, slow tail.
+    schedule = fast_keys(KEY, (iterations, 3)), 3e-3 * jnp.linspace(1, 0, iterations) ** 3
     learner, _ = jax.lax.scan(fit, learner_of(mfpo), schedule)
     actions, log_probs = jax.jit(
         lambda: updates.sample_actions(KEY, learner, jnp.zeros((1, 3)), 20_000)
