@@ -53,7 +53,7 @@ _WARM_UP_AND_DECAY = {
 # By a trainer's name. Any other takes that of its nearest base class, or else `FineTuning()`.
 _TRAINERS = {
     "sft": FineTuning(
-        adapter_rate=2e-3, tuned_width=576, full_rate=2e-5, epochs=2, others=_WARM_UP_AND_DECAY
+        adapter_rate=3e-3, tuned_width=576, full_rate=2e-5, epochs=2, others=_WARM_UP_AND_DECAY
     ),
     "dpo": FineTuning(epochs=1),
     "grpo": FineTuning(eval_examples=128),
