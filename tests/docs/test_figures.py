@@ -7,13 +7,14 @@ import re
 import numpy as np
 import pytest
 
-from jaxrl import envs
+from jaxrl import envs, llm
 from jaxrl.core.config import describe
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import BENCHMARKS, off_policy_scores, ppo_scores
 from jaxrl.experiments.comparison.results import read
 from jaxrl.experiments.papers import REPRODUCTIONS
 from jaxrl.experiments.papers.delta_rule.reproduction import MQAR_GRIDS
+from jaxrl.llm.training.defaults import fine_tuning
 from jaxrl.storage import migrations
 from tests.docs.pages import page
 from tests.helpers import ROOT, read_json
@@ -61,6 +62,13 @@ def test_a_benchmarks_tables_are_those_of_its_stored_result(name):
 def test_an_off_policy_methods_page_shows_its_stored_scores(name):
     table = off_policy_scores.table(measured("off_policy_scores"), name)
     assert table in page(f"docs/methods/{name}.md")
+
+
+def test_banking77_was_learned_with_todays_defaults():
+    stored, defaults = measured("banking77"), fine_tuning(llm.SFT)
+    used = [stored["algorithm"][x] for x in ("lora_rank", "learning_rate", "batch_size")]
+    assert used == [defaults.lora_rank, defaults.adapter_rate, defaults.batch_size]
+    assert stored["test"]["accuracy"] == pytest.approx(stored["is_right"].count("1") / 770)
 
 
 def test_a_thousand_seeds_took_less_than_two_gigabytes():
