@@ -1,8 +1,12 @@
 """Grouped-query attention with rotary positions."""
 
+import abc
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl.core import Record
 from jaxrl.llm.models.architecture import Architecture
@@ -19,11 +23,32 @@ class KeyValues(Record):
     values: jax.Array
 
 
-class View(Record):
+class View(Record, abc.ABC):
     """Where some new tokens stand and what they see, which is the same in every block."""
 
     cos: jax.Array
     sin: jax.Array
+
+    @classmethod
+    def at(cls, architecture: Architecture, positions: jax.Array, **fields: Any) -> Self:
+        """Of tokens at these positions, [B, T]."""
+        angles = positions[:, :, None, None] * frequencies(architecture)
+        return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), **fields)
+
+    @abc.abstractmethod
+    def mix(self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        """Attention's output and the next cache. The arrays are [B, T, heads, head size]."""
+
+    def rotate(self, x: jax.Array) -> jax.Array:
+        """Turns the pairs of channels (i, i + half) of [B, T, heads, head size]."""
+        first, second = jnp.split(x, 2, axis=-1)
+        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+class SequenceView(View):
+    """Rows that advance together, with or without a cache."""
+
     visible: jax.Array
     """[B, new tokens, slots]."""
     start: jax.Array | int
@@ -31,28 +56,55 @@ class View(Record):
 
     @classmethod
     def create(
-        cls, architecture: Architecture, filled: jax.Array, start: jax.Array | int, length: int
-    ) -> "View":
+        cls,
+        architecture: Architecture,
+        filled: jax.Array,
+        start: jax.Array | int,
+        length: int,
+        mesh: Mesh | None,
+    ) -> Self:
         """`filled` marks the slots, [B, slots], that hold a token, the new ones included."""
         positions = jax.lax.dynamic_slice_in_dim(filled.cumsum(1) - 1, start, length, axis=1)
-        angles = positions[:, :, None, None] * frequencies(architecture)
         is_past = jnp.arange(filled.shape[1]) <= start + jnp.arange(length)[:, None]
         visible = filled[:, None, :] & (is_past | (not architecture.causal))
-        return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), visible=visible, start=start)
+        return cls.at(architecture, positions, visible=visible, start=start)
 
     @classmethod
-    def of_tree(cls, architecture: Architecture, depths: jax.Array, ends: jax.Array) -> "View":
-        """One row, whose tokens see only their ancestors. See `Decoder.hidden_of_tree`."""
-        angles = depths[None, :, None, None] * frequencies(architecture)
-        nodes = jnp.arange(len(depths))
-        visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-        return cls(cos=jnp.cos(angles), sin=jnp.sin(angles), visible=visible[None], start=0)
+    def of_trees(
+        cls,
+        architecture: Architecture,
+        depths: jax.Array,
+        ends: jax.Array,
+        branches: bool,
+        mesh: Mesh | None,
+    ) -> Self:
+        """Rows whose tokens see only their ancestors. See `Decoder.hidden_of_trees`."""
+        nodes = jnp.arange(depths.shape[1])
+        visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends[:, None])
+        return cls.at(architecture, depths, visible=visible, start=0)
 
-    def rotate(self, x: jax.Array) -> jax.Array:
-        """Turns the pairs of channels (i, i + half) of [B, T, heads, head size]."""
-        first, second = jnp.split(x, 2, axis=-1)
-        turned = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    def mix(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, cache: KeyValues | None
+    ) -> tuple[jax.Array, KeyValues | None]:
+        """With a cache, the new keys and values join it first."""
+        batch, length, heads, width = k.shape
+        seen = KeyValues(keys=k.swapaxes(1, 2), values=v.swapaxes(1, 2))
+        if cache is not None:
+            seen = cache = jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, self.start, axis=2),
+                cache,
+                seen,
+            )
+        q = q.reshape(batch, length, heads, -1, width)
+        scores = jnp.einsum("bthgd,bhsd->bhtgs", q, seen.keys, preferred_element_type=jnp.float32)
+        scores = jnp.where(self.visible[:, None, :, None], scores * width**-0.5, _HIDDEN)
+        mixed = jnp.einsum("bhtgs,bhsd->bthgd", jax.nn.softmax(scores).astype(q.dtype), seen.values)
+        return mixed.reshape(batch, length, -1, width), cache
+
+
+def prefers_sequences(architecture: Architecture, length: int, dtype: str) -> bool:
+    """Whether trees of so many nodes are read much faster if they do not branch."""
+    return False
 
 
 def frequencies(architecture: Architecture) -> np.ndarray:
@@ -67,24 +119,13 @@ def frequencies(architecture: Architecture) -> np.ndarray:
 
 
 def attend(
-    architecture: Architecture, block: Block, x: jax.Array, view: View, cache: KeyValues | None
-) -> tuple[jax.Array, KeyValues | None]:
-    """Mixes [B, T, D]. With a cache, the new keys and values join it first."""
-    batch, length, _ = x.shape
-    heads, width = architecture.key_heads, architecture.head_width
-    q, k, v = (block.linear(name, x).reshape(batch, length, -1, width) for name in "qkv")
+    architecture: Architecture, block: Block, x: jax.Array, view: View, cache: Any
+) -> tuple[jax.Array, Any]:
+    """Mixes [B, T, D], and gives the next cache."""
+    shape = *x.shape[:2], -1, architecture.head_width
+    q, k, v = (block.linear(name, x).reshape(shape) for name in "qkv")
     if architecture.qk_norm:
         q = rms_norm(q, block.weights["q_norm"], architecture.norm_eps)
         k = rms_norm(k, block.weights["k_norm"], architecture.norm_eps)
-    q = view.rotate(q).reshape(batch, length, heads, -1, width)
-    seen = KeyValues(keys=view.rotate(k).swapaxes(1, 2), values=v.swapaxes(1, 2))
-    if cache is not None:
-        seen = cache = jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.start, axis=2),
-            cache,
-            seen,
-        )
-    scores = jnp.einsum("bthgd,bhsd->bhtgs", q, seen.keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(view.visible[:, None, :, None], scores * width**-0.5, _HIDDEN)
-    mixed = jnp.einsum("bhtgs,bhsd->bthgd", jax.nn.softmax(scores).astype(x.dtype), seen.values)
-    return block.linear("output", mixed.reshape(batch, length, -1)), cache
+    mixed, cache = view.mix(view.rotate(q), view.rotate(k), v, cache)
+    return block.linear("output", mixed.reshape(*x.shape[:2], -1)), cache

@@ -12,7 +12,7 @@ from jaxrl.core import ConfigError, Record, checked, static
 from jaxrl.kernels import DeltaCache
 from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights
-from jaxrl.llm.models.attention import KeyValues, View, attend
+from jaxrl.llm.models.attention import KeyValues, SequenceView, View, attend
 from jaxrl.llm.models.layers import Adapter, Block, project, rms_norm
 
 Precision = Literal["float32", "bfloat16"]
@@ -102,28 +102,45 @@ class Decoder(Record):
         """The last block's normalised outputs, [B, T, D], and the cache after these tokens."""
         tokens, mask = checked_tokens(self.architecture, tokens, mask)
         length, view = tokens.shape[1], None
-        filled, start, memories = mask, jnp.int32(0), [None] * self.architecture.num_layers
+        filled, start, memories = mask, jnp.int32(0), None
         if cache is not None:
             _check_room(cache, tokens.shape)
             start, memories = cache.next_slot, cache.layers
             filled = jax.lax.dynamic_update_slice_in_dim(cache.filled, mask, start, axis=1)
         if self.architecture.mixer == "attention":
-            view = View.create(self.architecture, filled, start, length)
-        x, layers = self._read(tokens, mask, view, memories)
+            view = SequenceView.create(self.architecture, filled, start, length, self.mesh)
+        x, layers = self.read(tokens, mask, view, memories)
         if cache is None:
             return x, None
         # A cache that overflows under `jit` would otherwise give plausible numbers.
         x = jnp.where(start + length <= filled.shape[1], x, jnp.nan)
         return x, Cache(layers=layers, filled=filled, next_slot=start + length)
 
-    def hidden_of_tree(self, tokens: Any, depths: Any, ends: Any) -> jax.Array:
-        """The same, [nodes, D], of sequences that share their starts. It needs causal attention.
+    def hidden_of_trees(self, tokens: Any, depths: Any, ends: Any, branches: bool) -> jax.Array:
+        """The same, of sequences that share their starts. It needs causal attention.
 
-        The nodes are in depth-first order, and `ends` is one past each one's last descendant.
+        The arrays are [B, nodes], in depth-first order, and `ends` is one past each node's last
+        descendant. Without `branches`, a row is whole sequences, one after another.
         """
-        view = View.of_tree(self.architecture, depths, ends)
-        mask, memories = jnp.ones((1, len(tokens)), bool), [None] * self.architecture.num_layers
-        return self._read(tokens[None], mask, view, memories)[0][0]
+        view = SequenceView.of_trees(self.architecture, depths, ends, branches, self.mesh)
+        return self.read(tokens, jnp.ones(tokens.shape, bool), view)[0]
+
+    def read(
+        self,
+        tokens: jax.Array,
+        mask: jax.Array,
+        view: View | None,
+        memories: list[Any] | None = None,
+    ) -> tuple[jax.Array, list[Any]]:
+        """The same through any view, with what each block remembers afterwards."""
+        apply = _recomputed_block if self.remat else _stored_block
+        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
+        memories = memories or [None] * self.architecture.num_layers
+        for block, memory in zip(self._blocks(), memories, strict=True):
+            x, memory = sharding.split_rows(self.mesh, (x, memory))
+            x, memory = apply(self.architecture, block, x, mask, view, memory)
+            layers.append(memory)
+        return rms_norm(x, self.params["final_norm"], self.architecture.norm_eps), layers
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The output layer alone."""
@@ -164,17 +181,6 @@ class Decoder(Record):
         mesh = sharding.checked_mesh(mesh)
         placed: Self = jax.device_put(self, sharding.of_weights(mesh, self.architecture, self))
         return placed.replace(mesh=mesh)
-
-    def _read(
-        self, tokens: jax.Array, mask: jax.Array, view: View | None, memories: list[Any]
-    ) -> tuple[jax.Array, list[Any]]:
-        apply = _recomputed_block if self.remat else _stored_block
-        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
-        for block, memory in zip(self._blocks(), memories, strict=True):
-            x, memory = sharding.split_rows(self.mesh, (x, memory))
-            x, memory = apply(self.architecture, block, x, mask, view, memory)
-            layers.append(memory)
-        return rms_norm(x, self.params["final_norm"], self.architecture.norm_eps), layers
 
     def _empty_block_cache(self, batch_size: int, capacity: int) -> KeyValues | DeltaCache:
         """What a block remembers before the first token."""

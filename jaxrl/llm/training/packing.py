@@ -15,7 +15,8 @@ import numpy as np
 from jaxrl.core import Metrics, hardware
 from jaxrl.core.metrics import as_tallies, finite_mean
 from jaxrl.llm.cache import derived
-from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.token_scores import scores_of
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.training import sizing, updates
@@ -95,8 +96,8 @@ def _best_size(
 
 
 def _scores(model: Decoder, tree: TokenTree) -> tuple[jax.Array, jax.Array]:
-    hidden = model.hidden_of_tree(tree.tokens, tree.depths, tree.ends)[tree.sources]
-    return chosen_and_entropy(Sampling().log_probs(model.logits(hidden)), jnp.asarray(tree.targets))
+    hidden = model.hidden_of_trees(tree.tokens[None], tree.depths[None], tree.ends[None], True)
+    return scores_of(model, hidden[0, tree.sources], jnp.asarray(tree.targets), Sampling())
 
 
 @jax.jit
