@@ -51,6 +51,18 @@ def split_rows(mesh: Mesh | None, tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, shardings)
 
 
+def replicated(mesh: Mesh | None, tree: Any) -> Any:
+    """Within `jit`, puts each array whole on every device, so that every host can read it."""
+    if mesh is None:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def data_size(mesh: Mesh | None) -> int:
+    """Into how many parts `split_rows` cuts a batch whose size it divides."""
+    return 1 if mesh is None else mesh.shape.get("data", 1)
+
+
 def make_mesh(shape: tuple[int, ...] | None) -> Mesh | None:
     """Of the first local devices."""
     if shape is None:
