@@ -10,8 +10,9 @@ from jaxrl.llm.models.decoder import Decoder, draw_weights
 from jaxrl.llm.models.pretrained import open_pretrained
 from jaxrl.llm.models.tokenizer import byte_tokenizer
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import sizing, updates
+from jaxrl.llm.training import planner, sizing, updates
 from jaxrl.llm.training.config import TrainerConfig
+from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.updates import LanguageState
 
@@ -19,9 +20,14 @@ from jaxrl.llm.training.updates import LanguageState
 class BaseModel:
     """It joins the weights that a state holds with those that stay frozen."""
 
-    def __init__(self, config: TrainerConfig, task: TextTask | None = None) -> None:
-        """Outside a sweep, `task` keeps the checkpoint open."""
-        self._config, self.pretrained = config, None
+    def __init__(
+        self,
+        config: TrainerConfig,
+        task: TextTask | None = None,
+        dataset: TokenizedDataset | None = None,
+    ) -> None:
+        """Outside a sweep, `task` keeps the checkpoint open. `dataset` decides an unset `remat`."""
+        self._config, self._dataset, self.pretrained = config, dataset, None
         if config.model is not None:
             address = config.model, config.revision, config.model_checksum
             self.pretrained = open_pretrained(*address, holder=task)
@@ -36,6 +42,8 @@ class BaseModel:
     def frozen(self) -> Decoder:
         """It has no weights if the model is from scratch. Those that are trained stay float32."""
         model, config = self._without_weights(), self._config
+        if self._dataset is not None:
+            model = model.replace(remat=self.plan(self._dataset).remat)
         if self.pretrained is None:
             return model
         stored_as = config.dtype if config.lora_rank else "float32"
@@ -64,6 +72,11 @@ class BaseModel:
             return self.frozen
         return state.reference and self.with_params(state.reference)
 
+    def plan(self, dataset: TokenizedDataset) -> planner.Plan:
+        """How training on these examples fits the devices. It reads no weights."""
+        longest = dataset.prompt_length + self._config.rows_of_a_prompt(dataset)[1]
+        return planner.plan(self._without_weights(), longest, self._config.remat)
+
     def prompts_at_once(self, prompt_length: int, rows: int, length: int) -> int:
         """How many, each with so many rows of a length, go into one pass of a gradient."""
         fitting = sizing.trained_at_once(self._without_weights(), prompt_length, rows, length)
@@ -89,6 +102,6 @@ class BaseModel:
             params={},
             architecture=self.architecture,
             dtype=config.dtype,
-            remat=config.remat,
+            remat=bool(config.remat),
             mesh=sharding.make_mesh(config.mesh),
         )

@@ -54,7 +54,7 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
         None, "Adapters are scaled by alpha / rank. [the rank]", above=0
     )
     dtype: Precision = option("float32", "The type of activations and frozen weights.")
-    remat: bool = option(False, "Whether to recompute each block, to store less.")
+    remat: bool | None = option(None, "Whether to recompute each block, to store less. [by memory]")
     mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
     chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
     chat_template_kwargs: str | None = option(

@@ -39,7 +39,7 @@ def trained_at_once(model: Decoder, prompt_length: int, rows: int, length: int) 
             f"about {needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f}. Set remat, or "
             "lower max_length, max_new_tokens or group_size."
         )
-    return max(_working_bytes() // needed, 1) * devices
+    return max(working_bytes() // needed, 1) * devices
 
 
 def packed_at_once(model: Decoder) -> int:
@@ -51,13 +51,25 @@ def packed_at_once(model: Decoder) -> int:
     return most
 
 
+def scored_at_once(model: Decoder, longest: int) -> tuple[int, int]:
+    """A `Plan`'s tokens and rows for passes without a gradient, on rows of up to that length."""
+    tokens = max(1280 if hardware.platform() == "cpu" else 8192, 128 * math.ceil(longest / 128))
+    shards = model.mesh.shape.get("data", 1) if model.mesh else 1
+    return tokens, shards * max(working_bytes() // gradient_bytes(model, longest), 1)
+
+
+def gradient_bytes(model: Decoder, length: int) -> int:
+    """Of one row."""
+    return _gradient_bytes(model, 0, 1, length)
+
+
 def rows_at_once(model: Decoder, dataset: TokenizedDataset, limit: int | None = None) -> int:
     """How many completions, of up to `limit` tokens or the dataset's, to decode together."""
     a, prompt_length = model.architecture, dataset.prompt_length
     length = limit or dataset.max_new_tokens
     logits = a.vocab_size * (1 if a.causal else length)
     needed = 16 * (a.num_layers * a.key_heads * a.head_width * (prompt_length + length) + logits)
-    fitting = max(_working_bytes() // needed, 1)
+    fitting = max(working_bytes() // needed, 1)
     is_limited = hardware.platform() == "cpu" and not is_tiny(a)
     return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting
 
@@ -83,6 +95,7 @@ def _gradient_bytes(model: Decoder, prompt_length: int, rows: int, length: int) 
     return (prompt_length + rows * length) * blocks + rows * length * 12 * a.vocab_size
 
 
-def _working_bytes() -> int:
+def working_bytes() -> int:
+    """What one pass may take, if it can be that small."""
     on_cpu = hardware.platform() == "cpu"
     return _WORKING_BYTES_ON_A_CPU if on_cpu else hardware.usable_memory() // 4

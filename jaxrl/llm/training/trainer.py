@@ -43,7 +43,8 @@ class LanguageTrainer(TrainerConfig):
 
     def context(self, task: TextTask) -> TrainingContext:
         """The base model and the dataset, with the means to learn from rows and to evaluate."""
-        return TrainingContext(trainer=self, base=BaseModel(self, task), dataset=self.dataset(task))
+        dataset = self.dataset(task)
+        return TrainingContext(trainer=self, base=BaseModel(self, task, dataset), dataset=dataset)
 
     def dataset(self, task: TextTask) -> TokenizedDataset:
         """What it trains on."""
