@@ -1,12 +1,18 @@
 """The sizes and options of a decoder, and the weights that they imply."""
 
 import dataclasses
+import functools
+import math
 from typing import Any, Literal
+
+import jax
 
 from jaxrl.core import Config, ConfigError, option
 from jaxrl.kernels import DeltaLayer
 
 Mixer = Literal["attention", "dn", "gdn", "kda", "pdn", "pgdn", "pkda"]
+
+_MOST_WEIGHTS_OF_A_TINY_MODEL = 4_000_000
 
 
 class RotaryScaling(Config):
@@ -95,6 +101,13 @@ def describe_weights(architecture: Architecture) -> dict[str, Any]:
     layers = [_describe_block(architecture) for _ in range(architecture.num_layers)]
     head = {} if architecture.tie_embeddings else {"head": table}
     return {"embedding": table, "layers": layers, "final_norm": norm, **head}
+
+
+@functools.lru_cache(maxsize=64)
+def is_tiny(architecture: Architecture) -> bool:
+    """Whether a CPU can train it from scratch."""
+    weights = jax.tree.leaves(describe_weights(architecture))
+    return sum(math.prod(x.shape) for x in weights) <= _MOST_WEIGHTS_OF_A_TINY_MODEL
 
 
 def delta_layer(architecture: Architecture, dtype: Any = None) -> DeltaLayer:

@@ -10,48 +10,15 @@ from jax.sharding import Mesh
 
 from jaxrl.core import ConfigError, Record, checked, static
 from jaxrl.kernels import DeltaCache
-from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights
-from jaxrl.llm.models.attention import KeyValues, SequenceView, View, attend
+from jaxrl.llm.models import sharding, stack
+from jaxrl.llm.models.architecture import Architecture, delta_layer, describe_weights, is_tiny
+from jaxrl.llm.models.attention import KeyValues, SequenceView, View
 from jaxrl.llm.models.layers import Adapter, Block, project, rms_norm
 
 Precision = Literal["float32", "bfloat16"]
 
 _INITIAL_SCALE = 0.02
 _ADAPTED_IN_DELTA_LAYER = ("qkv", "output")
-
-
-def apply_block(
-    architecture: Architecture,
-    block: Block,
-    x: jax.Array,
-    mask: jax.Array,
-    view: View | None,
-    cache: Any,
-) -> tuple[jax.Array, Any]:
-    """The next residual stream, [B, T, D], and the block's cache. Only attention has a view."""
-    normed = rms_norm(x, block.weights["mixer_norm"], architecture.norm_eps)
-    if view is None:
-        mixed, cache = _delta_mix(architecture, block, normed, mask, cache)
-    else:
-        mixed, cache = attend(architecture, block, normed, view, cache)
-    x += mixed
-    normed = rms_norm(x, block.weights["mlp_norm"], architecture.norm_eps)
-    hidden = jax.nn.silu(block.linear("gate", normed)) * block.linear("up", normed)
-    return x + block.linear("down", hidden), cache
-
-
-def _delta_mix(
-    architecture: Architecture, block: Block, x: jax.Array, mask: jax.Array, cache: Any
-) -> tuple[jax.Array, Any]:
-    layer: Any = delta_layer(architecture, x.dtype)
-    params = {"params": block.merged()["mixer"]}
-    # Zeros write nothing, so padding before the first token leaves the cache empty.
-    x = jnp.where(mask[..., None], x, 0)
-    mixed, next_cache = layer.apply(params, x, cache)
-    if not architecture.causal:
-        mixed = (mixed + layer.apply(params, x[:, ::-1])[0][:, ::-1]) / 2
-    return mixed, None if cache is None else next_cache
 
 
 class Cache(Record):
@@ -109,7 +76,7 @@ class Decoder(Record):
             filled = jax.lax.dynamic_update_slice_in_dim(cache.filled, mask, start, axis=1)
         if self.architecture.mixer == "attention":
             view = SequenceView.create(self.architecture, filled, start, length, self.mesh)
-        x, layers = self.read(tokens, mask, view, memories)
+        x, layers = self.read(tokens, mask, view, memories, unrolled=length == 1)
         if cache is None:
             return x, None
         # A cache that overflows under `jit` would otherwise give plausible numbers.
@@ -130,17 +97,19 @@ class Decoder(Record):
         tokens: jax.Array,
         mask: jax.Array,
         view: View | None,
-        memories: list[Any] | None = None,
-    ) -> tuple[jax.Array, list[Any]]:
-        """The same through any view, with what each block remembers afterwards."""
-        apply = _recomputed_block if self.remat else _stored_block
-        x, layers = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype), []
-        memories = memories or [None] * self.architecture.num_layers
-        for block, memory in zip(self._blocks(), memories, strict=True):
-            x, memory = sharding.split_rows(self.mesh, (x, memory))
-            x, memory = apply(self.architecture, block, x, mask, view, memory)
-            layers.append(memory)
-        return rms_norm(x, self.params["final_norm"], self.architecture.norm_eps), layers
+        memories: Any = None,
+        unrolled: bool = False,
+    ) -> tuple[jax.Array, Any]:
+        """The same through any view, with what each block remembers afterwards.
+
+        `unrolled` takes longer to compile and is faster for a few tokens, as in decoding.
+        """
+        a, blocks = self.architecture, self._blocks()
+        is_looped = not unrolled and (self.remat or not is_tiny(a)) and stack.are_alike(blocks)
+        x = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype)
+        apply = stack.looped if is_looped else stack.unrolled
+        x, memories = apply(a, self.mesh, self.remat, blocks, x, mask, view, memories)
+        return rms_norm(x, self.params["final_norm"], a.norm_eps), memories
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The output layer alone."""
@@ -202,11 +171,6 @@ class Decoder(Record):
         layers = self.params["layers"]
         pairs = zip(layers, self.adapters or [{}] * len(layers), strict=True)
         return [Block(weights=weights, adapters=adapters) for weights, adapters in pairs]
-
-
-# With `jit`, all blocks share one trace.
-_stored_block = jax.jit(apply_block, static_argnums=0)
-_recomputed_block = jax.checkpoint(_stored_block, static_argnums=(0,))
 
 
 def checked_precision(dtype: Any) -> Any:

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.core import Record, hardware, static
 
@@ -44,7 +45,8 @@ class Block(Record):
         if adapter := self.adapters.get(name):
             y += project(adapter.scale * project(x, adapter.down), adapter.up)
         bias = self.weights.get(f"{name}_bias")
-        return y if bias is None else y + bias.astype(x.dtype)
+        y = y if bias is None else y + bias.astype(x.dtype)
+        return cast(jax.Array, checkpoint_name(y, "linear"))
 
     def merged(self) -> dict[str, Any]:
         """The weights with the adapters added in."""
