@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.core import Record
+from jaxrl.core import Record, static
+from jaxrl.kernels.attention.dispatch import attention
+from jaxrl.kernels.attention.mask import KeySpans
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.layers import Block, rms_norm
-
-# Finite, so that a row of padding, which sees nothing, gives no NaN.
-_HIDDEN = -1e30
 
 
 class KeyValues(Record):
@@ -49,10 +48,10 @@ class View(Record, abc.ABC):
 class SequenceView(View):
     """Rows that advance together, with or without a cache."""
 
-    visible: jax.Array
-    """[B, new tokens, slots]."""
+    spans: KeySpans
     start: jax.Array | int
-    """The slot of the first."""
+    """The slot of the first new token."""
+    mesh: Mesh | None = static()
 
     @classmethod
     def create(
@@ -65,9 +64,8 @@ class SequenceView(View):
     ) -> Self:
         """`filled` marks the slots, [B, slots], that hold a token, the new ones included."""
         positions = jax.lax.dynamic_slice_in_dim(filled.cumsum(1) - 1, start, length, axis=1)
-        is_past = jnp.arange(filled.shape[1]) <= start + jnp.arange(length)[:, None]
-        visible = filled[:, None, :] & (is_past | (not architecture.causal))
-        return cls.at(architecture, positions, visible=visible, start=start)
+        spans = KeySpans.of_rows(filled, start, length, architecture.causal)
+        return cls.at(architecture, positions, spans=spans, start=start, mesh=mesh)
 
     @classmethod
     def of_trees(
@@ -79,15 +77,13 @@ class SequenceView(View):
         mesh: Mesh | None,
     ) -> Self:
         """Rows whose tokens see only their ancestors. See `Decoder.hidden_of_trees`."""
-        nodes = jnp.arange(depths.shape[1])
-        visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends[:, None])
-        return cls.at(architecture, depths, visible=visible, start=0)
+        spans = KeySpans.of_trees(ends, branches)
+        return cls.at(architecture, depths, spans=spans, start=0, mesh=mesh)
 
     def mix(
         self, q: jax.Array, k: jax.Array, v: jax.Array, cache: KeyValues | None
     ) -> tuple[jax.Array, KeyValues | None]:
         """With a cache, the new keys and values join it first."""
-        batch, length, heads, width = k.shape
         seen = KeyValues(keys=k.swapaxes(1, 2), values=v.swapaxes(1, 2))
         if cache is not None:
             seen = cache = jax.tree.map(
@@ -95,11 +91,7 @@ class SequenceView(View):
                 cache,
                 seen,
             )
-        q = q.reshape(batch, length, heads, -1, width)
-        scores = jnp.einsum("bthgd,bhsd->bhtgs", q, seen.keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(self.visible[:, None, :, None], scores * width**-0.5, _HIDDEN)
-        mixed = jnp.einsum("bhtgs,bhsd->bthgd", jax.nn.softmax(scores).astype(q.dtype), seen.values)
-        return mixed.reshape(batch, length, -1, width), cache
+        return attention(q, seen.keys, seen.values, self.spans, self.mesh), cache
 
 
 def prefers_sequences(architecture: Architecture, length: int, dtype: str) -> bool:

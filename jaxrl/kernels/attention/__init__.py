@@ -1,0 +1,1 @@
+"""Softmax attention whose memory is linear in the length, forward and backward."""
