@@ -83,6 +83,11 @@ class Algorithm(Config, abc.ABC):
         return None
 
     @property
+    def spans_processes(self) -> bool:
+        """Whether those devices are several processes', which then all take every step together."""
+        return False
+
+    @property
     def steps_per_iteration(self) -> int:
         """The environment steps that one call of `step` takes, if the options alone decide that."""
         raise NotImplementedError(f"The steps of {self.name} depend on the problem: see steps_on.")

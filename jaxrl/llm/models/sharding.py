@@ -1,6 +1,8 @@
 """Which axis of a device mesh splits which axis of an array."""
 
+import collections
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -63,11 +65,48 @@ def data_size(mesh: Mesh | None) -> int:
     return 1 if mesh is None else mesh.shape.get("data", 1)
 
 
+def created(mesh: Mesh | None, architecture: Architecture, make: Callable[[], Any]) -> Any:
+    """What `make` computes from small arrays, with no weight ever whole on one device."""
+    if mesh is None:
+        return make()
+    return jax.jit(make, out_shardings=of_weights(mesh, architecture, jax.eval_shape(make)))()
+
+
+def spans_processes(shape: tuple[int, ...] | None) -> bool:
+    """Whether a mesh needs more devices than any one of several processes has."""
+    if shape is None or jax.process_count() == 1:
+        return False
+    return math.prod(shape) > max(
+        collections.Counter(x.process_index for x in jax.devices()).values()
+    )
+
+
 def make_mesh(shape: tuple[int, ...] | None) -> Mesh | None:
-    """Of the first local devices."""
+    """Of the first local devices, or if those are too few, of those of all processes."""
     if shape is None:
         return None
     devices, needed = jax.local_devices(), math.prod(shape)
+    if spans_processes(shape):
+        devices = _of_all_processes(shape, jax.devices())
     if needed > len(devices):
-        raise ConfigError(f"mesh={shape} needs {needed} devices, and there are {len(devices)}.")
+        raise ConfigError(
+            f"mesh={shape} needs {needed} devices, and there are {len(devices)}. To use those of "
+            "several hosts, start the same command on each with --distributed."
+        )
     return checked_mesh(Mesh(np.array(devices[:needed]).reshape(shape), ("data", "model")))
+
+
+def _of_all_processes(shape: tuple[int, ...], devices: Sequence[Any]) -> list[Any]:
+    """Process by process, so that `model`, which communicates most, has the fastest links."""
+    counts, width = collections.Counter(x.process_index for x in devices), shape[-1]
+    if math.prod(shape) != len(devices):
+        raise ConfigError(
+            f"mesh={shape} has {math.prod(shape)} devices. A mesh that is too large for one "
+            f"process must have exactly the {len(devices)} of all {len(counts)} processes."
+        )
+    if odd := [count for count in counts.values() if count % width and width % count]:
+        raise ConfigError(
+            f"In mesh={shape}, the size {width} of `model` must divide the {odd[0]} devices of a "
+            "process, or be a multiple of them."
+        )
+    return sorted(devices, key=lambda x: (x.process_index, x.id))

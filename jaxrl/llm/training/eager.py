@@ -6,15 +6,20 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core import lockstep
 from jaxrl.llm.models.decoder import is_concrete
 
 State = TypeVar("State")
 
 
 def on_host(function: Callable[..., Any], shapes: Any, *arguments: Any) -> Any:
-    """A function of NumPy arrays, whose result has these shapes."""
+    """A function of NumPy arrays, whose result has these shapes.
+
+    Of the processes that share a model only the first calls it, so it need not be deterministic.
+    """
     if is_concrete(*jax.tree.leaves(arguments)):
-        return jax.tree.map(jnp.asarray, function(*jax.device_get(arguments)))
+        arrays = jax.tree.map(lockstep.to_host, arguments)
+        return jax.tree.map(jnp.asarray, lockstep.on_leader(lambda: function(*arrays), shapes))
     return jax.pure_callback(
         lambda *arrays: function(*jax.device_get(arrays)),
         shapes,
