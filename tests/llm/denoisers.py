@@ -46,6 +46,6 @@ def as_rows(drawn, group_size=1):
 
 
 def gradient(model, views, loss):
-    sizes = {"length_limit": 1, "micro_batch_size": len(views.tokens)}
+    sizes = {"length_limit": 1, "rows_at_once": len(views.tokens)}
     options = updates.UpdateOptions(loss=loss, sampling=llm.Sampling(), **sizes)
     return updates.gradient(model.params, model, views, options)[0]

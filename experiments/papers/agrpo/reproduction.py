@@ -79,7 +79,7 @@ def variances(key: jax.Array, agrpo: llm.AGRPO, task: llm.TextTask) -> dict[str,
         loss=agrpo.loss,
         sampling=agrpo.sampling,
         length_limit=1,
-        micro_batch_size=32,
+        rows_at_once=32,
     )
     gradients = {}
     for proposal, count in itertools.product(("entropy", "uniform"), _TIMESTEPS):

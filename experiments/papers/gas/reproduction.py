@@ -60,7 +60,7 @@ def gradient_cosines(key: jax.Array, grpo: llm.GRPO, task: llm.TextTask) -> np.n
         loss=grpo.loss,
         sampling=grpo.sampling,
         length_limit=dataset.max_new_tokens,
-        micro_batch_size=_PROMPTS_IN_A_GRADIENT,
+        rows_at_once=_PROMPTS_IN_A_GRADIENT * grpo.group_size,
     )
 
     @jax.jit

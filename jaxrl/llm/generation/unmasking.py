@@ -47,10 +47,14 @@ class MaskedSequence(Record):
         """Each row so many times over."""
         return jax.tree.map(lambda x: x.repeat(times, 0), self)
 
-    def logits(self, model: Decoder) -> jax.Array:
-        """[rows, L, vocabulary]. As in a causal model, each is read off the column before."""
+    def hidden(self, model: Decoder) -> jax.Array:
+        """[rows, L, D]. As in a causal model, a token is predicted from the column before."""
         hidden = model.hidden(self.tokens, self.mask)[0]
-        return model.logits(jnp.take_along_axis(hidden, self.places[..., None] - 1, axis=1))
+        return jnp.take_along_axis(hidden, self.places[..., None] - 1, axis=1)
+
+    def logits(self, model: Decoder) -> jax.Array:
+        """[rows, L, vocabulary]."""
+        return model.logits(self.hidden(model))
 
 
 class Plan(Record):

@@ -17,7 +17,7 @@ from jaxrl.llm.training.grpo import GRPO, GroupAdvantage, Synchronous
 from jaxrl.llm.training.losses import ClippedLoss, divergence, surrogate
 from jaxrl.llm.training.rollouts import Infilling
 from jaxrl.llm.training.rows import Rows, token_mean
-from jaxrl.llm.training.updates import LanguageState, Totals
+from jaxrl.llm.training.updates import LanguageState, Terms, Totals
 
 _LEAST_ENTROPY = 1e-8
 
@@ -135,6 +135,8 @@ class _DiffusionGRPO(DiffusionTrainer, GRPO):
 
 class StepLoss(Loss):
     """AGRPO's: the clipped surrogate, summed over a step's tokens and weighted by its draw."""
+
+    sums_over: ClassVar[Terms] = "rows"
 
     clip: float = option(0.2, "The ratio is clipped at 1 ± this.", minimum=0, maximum=1)
     kl_weight: float | None = option(None, "Weight of the KL to the starting model.", minimum=0)

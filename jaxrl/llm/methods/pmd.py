@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl.core import ConfigError, Mean, option
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
 from jaxrl.llm.training.rows import Rows, token_mean, total_rewards
-from jaxrl.llm.training.updates import Totals
+from jaxrl.llm.training.updates import Terms, Totals
 
 _TAU = "The strength of the pull towards the sampling policy, in units of reward."
 
@@ -19,6 +19,7 @@ class PMDLoss(Loss):
 
     method: ClassVar[str] = "pmd_mean"
     follows_rewards_alone: ClassVar[bool] = True
+    sums_over: ClassVar[Terms] = "rows"
 
     tau: float = option(0.01, _TAU, above=0)
     length: Literal["own", "limit"] = option(

@@ -21,7 +21,7 @@ from jaxrl.llm.training.eager import repeat_while
 from jaxrl.llm.training.grpo import GroupAdvantage
 from jaxrl.llm.training.rollouts import MultiTurn
 from jaxrl.llm.training.rows import Rows, centered_rewards, reward_faults, token_mean
-from jaxrl.llm.training.updates import Totals
+from jaxrl.llm.training.updates import Terms, Totals
 
 _LARGEST_EXPONENT = _LARGEST_DIVERGENCE = 10.0
 _ROUNDING_OF_A_RATIO = 0.01
@@ -130,6 +130,7 @@ class SequenceClippedLoss(Loss):
     """GSPO's: one ratio for a whole completion, the geometric mean of its tokens'."""
 
     method: ClassVar[str] = "sequence_clip"
+    sums_over: ClassVar[Terms] = "rows"
 
     clip_low: float = option(0.003, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
     clip_high: float = option(0.004, "The ratio is clipped at 1 plus this.", minimum=0)

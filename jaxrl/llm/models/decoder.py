@@ -104,12 +104,18 @@ class Decoder(Record):
 
         `unrolled` takes longer to compile and is faster for a few tokens, as in decoding.
         """
-        a, blocks = self.architecture, self._blocks()
+        a, blocks = self.architecture, self.blocks()
         is_looped = not unrolled and (self.remat or not is_tiny(a)) and stack.are_alike(blocks)
         x = self._embed(jnp.where(mask, tokens, 0)).astype(self.dtype)
         apply = stack.looped if is_looped else stack.unrolled
         x, memories = apply(a, self.mesh, self.remat, blocks, x, mask, view, memories)
         return rms_norm(x, self.params["final_norm"], a.norm_eps), memories
+
+    def blocks(self) -> list[Block]:
+        """Each layer's weights, with its adapters."""
+        layers = self.params["layers"]
+        pairs = zip(layers, self.adapters or [{}] * len(layers), strict=True)
+        return [Block(weights=weights, adapters=adapters) for weights, adapters in pairs]
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """The output layer alone."""
@@ -142,7 +148,7 @@ class Decoder(Record):
 
     def merge_lora(self) -> Self:
         """The same function without adapters. Their matrices become float32, to lose nothing."""
-        layers = [block.merged() for block in self._blocks()]
+        layers = [block.merged() for block in self.blocks()]
         return self.replace(params=self.params | {"layers": layers}, adapters=None)
 
     def shard(self, mesh: Mesh) -> Self:
@@ -166,11 +172,6 @@ class Decoder(Record):
         is_masked = tokens == self.architecture.mask_token
         x = jnp.take(table, jnp.where(is_masked, 0, tokens), axis=0)
         return jnp.where(is_masked[..., None], table.mean(0, jnp.float32).astype(x.dtype), x)
-
-    def _blocks(self) -> list[Block]:
-        layers = self.params["layers"]
-        pairs = zip(layers, self.adapters or [{}] * len(layers), strict=True)
-        return [Block(weights=weights, adapters=adapters) for weights, adapters in pairs]
 
 
 def checked_precision(dtype: Any) -> Any:

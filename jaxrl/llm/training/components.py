@@ -21,7 +21,7 @@ from jaxrl.llm.training.config import TrainerConfig
 from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Prompts, Rows, total_rewards, with_rewards
-from jaxrl.llm.training.updates import Totals
+from jaxrl.llm.training.updates import LanguageState, Terms, Totals
 
 REWARD_FAULTS = "nonfinite/rewards"
 """Every scheduler reports this of all that it rolled out, used or not."""
@@ -193,10 +193,15 @@ class Advantage(Component, abc.ABC):
 
 
 class Loss(Component, abc.ABC):
-    """From the model's scores of some rows to their share of a minibatch's loss."""
+    """From the model's scores of a minibatch's rows to its loss.
 
-    is_packable: ClassVar[bool] = False
-    """Whether a masked row adds nothing to it, so that rows can be packed. It is not inherited."""
+    The two facts below save work. They count only in the class that defines `__call__`.
+    """
+
+    sums_over: ClassVar[Terms] = None
+    """`rows` if each of its terms reads one row's scores, or `prompts` if one prompt's."""
+    scales_with_advantages: ClassVar[bool] = False
+    """Whether, unless it `needs_reference`, a row with no advantage adds nothing at all."""
 
     @abc.abstractmethod
     def __call__(
@@ -232,10 +237,15 @@ class StepContext(TrainingContext):
 
     trainer: GRPOConfig
     model: Decoder
-    start: Decoder | None
-    """The starting model. One from scratch is kept only if a component `needs_reference`."""
+    origin: LanguageState
+    """Only its `reference` is there."""
     reward_state: Any
     iteration: Any
+
+    @property
+    def start(self) -> Decoder | None:
+        """The starting model. One from scratch is kept only if a component `needs_reference`."""
+        return self.base.starting(self.origin)
 
     def draw(self, key: jax.Array, state: Any) -> tuple[Any, Prompts]:
         """The prompt sampler's next state, and `batch_size` prompts."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from jaxrl.core import Record, static
 from jaxrl.llm.generation.token_distribution import Sampling
@@ -14,7 +13,6 @@ from jaxrl.llm.training.base_model import BaseModel
 from jaxrl.llm.training.config import TrainerConfig
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.token_trees import Size
 from jaxrl.llm.training.updates import LanguageState
 
 State = TypeVar("State", bound=LanguageState)
@@ -31,10 +29,11 @@ class TrainingContext(Record):
     base: BaseModel = static()
     dataset: TokenizedDataset = static()
 
-    def micro_batch_size(self) -> int:
-        """The most prompts in one pass. It refuses a model that the memory cannot train."""
-        rows, length = self.trainer.rows_of_a_prompt(self.dataset)
-        return self.base.prompts_at_once(self.dataset.prompt_length, rows, length)
+    @property
+    def room(self) -> packing.Room:
+        """What one pass may hold, by the plan and the trainer's `micro_batch_size`."""
+        plan = self.base.plan(self.dataset)
+        return packing.Room(plan.tokens, plan.rows, self.trainer.micro_batch_size)
 
     @property
     def eval_limit(self) -> int:
@@ -43,10 +42,7 @@ class TrainingContext(Record):
 
     def log_probs(self, model: Decoder, rows: Rows, sampling: Sampling | None = None) -> jax.Array:
         """Of each token of these rows, a micro-batch at a time."""
-        size = self.micro_batch_size()
-        if sampling is None and packing.applies(model, self.dataset, rows):
-            return jnp.asarray(packing.log_probs_of(model, rows, *self._packs(model)))
-        return jnp.asarray(updates.log_probs_of(model, rows, sampling or Sampling(), size))
+        return packing.log_probs(model, self.dataset, rows, self.room, sampling)
 
     def with_reference(
         self, reference: Decoder | None, rows: Rows, sampling: Sampling | None = None
@@ -79,20 +75,16 @@ class TrainingContext(Record):
             sampling=sampling or Sampling(),
             optimizer=self.trainer.optimizer_at(iteration),
             length_limit=rows.tokens.shape[1],
-            micro_batch_size=self.micro_batch_size(),
+            rows_at_once=self.room.rows_of(rows),
             **passes,
         )
-        frozen = self.base.frozen
-        is_packed = (
-            vars(type(options.loss)).get("is_packable")
-            and not (sampling or passes)
-            and packing.applies(self.base.current(state), self.dataset, rows)
-        )
+        frozen, is_packed = self.base.frozen, packing.applies(self.base.current(state), rows)
         rows = rows.trimmed() if self.base.architecture.causal and not is_packed else rows
-        rows = self.with_reference(reference or self.base.starting(state), rows, sampling)
+        if options.loss.needs_reference:
+            rows = self.with_reference(reference or self.base.starting(state), rows, sampling)
         if is_packed:
             weights, metrics = packing.learn(
-                state.weights, frozen, rows, options, *self._packs(frozen)
+                key, state.weights, frozen, self.dataset, rows, options, self.room
             )
         else:
             weights, metrics = updates.learn(key, state.weights, frozen, rows, options)
@@ -119,8 +111,3 @@ class TrainingContext(Record):
             score_range=score_range,
             unmasking=self.trainer.unmasking,
         )
-
-    def _packs(self, model: Decoder) -> tuple[Size, int]:
-        """Their size, and the most prompts in one."""
-        count = self.trainer.batch_size
-        return packing.size_for(model, self.dataset, count), self.trainer.micro_batch_size or count

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 
 from jaxrl.core.metrics import Tallies, add_tallies, as_tallies
 from jaxrl.llm.generation.sampler import Completions
-from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import MaskedSequence
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training import evaluation, packing
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.rows import Prompts, Rows, token_mean
 
@@ -55,14 +54,14 @@ def denoising_rows(
 
 
 def held_out_loss(
-    model: Decoder, dataset: TokenizedDataset, count: int, micro_batch_size: int
+    model: Decoder, dataset: TokenizedDataset, count: int, room: packing.Room
 ) -> Tallies:
     """Its masks are always the same, so that evaluations can be compared."""
     total: Tallies = {}
     batches = dataset.held_out_batches(count, evaluation.TARGETS_AT_ONCE)
     for index, (ids, counts) in enumerate(batches):
         rows = denoising_rows(jax.random.key(index), dataset, ids, model.architecture.mask_token)
-        log_probs = updates.log_probs_of(model, rows, Sampling(), micro_batch_size)
+        log_probs = packing.log_probs(model, dataset, rows, room)
         losses = -len(ids) * (rows.advantages * log_probs).sum(1)
         total = add_tallies(total, as_tallies({"eval/loss": token_mean(losses, counts)}))
     return dataset.with_skipped(total, count, {})

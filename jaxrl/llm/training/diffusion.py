@@ -92,5 +92,5 @@ class Denoising(DiffusionTrainer):
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
         context, model = self.context(problem), self.current_model(state)
-        loss = held_out_loss(model, context.dataset, self.eval_examples, context.micro_batch_size())
+        loss = held_out_loss(model, context.dataset, self.eval_examples, context.room)
         return loss | context.evaluate(key, model)

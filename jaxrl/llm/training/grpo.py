@@ -225,7 +225,7 @@ class GRPO(GRPOConfig, LanguageTrainer):
         return StepContext(
             **vars(context),
             model=context.base.current(state),
-            start=context.base.starting(state),
+            origin=state.replace(weights=None, schedule=None, reward=None),
             reward_state=state.reward,
             iteration=iteration,
         )

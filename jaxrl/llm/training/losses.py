@@ -9,7 +9,7 @@ import optax
 from jaxrl.core import Mean, option
 from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.rows import Rows, token_mean
-from jaxrl.llm.training.updates import Averaging, Totals
+from jaxrl.llm.training.updates import Averaging, Terms, Totals
 
 AVERAGING = "Over each sequence and then rows, over all tokens, or by rows × the length limit."
 
@@ -18,6 +18,8 @@ class ClippedLoss(Loss):
     """GRPO's: -min(ρA, clip(ρ)A) for each token, and a penalty for leaving the starting model."""
 
     follows_rewards_alone: ClassVar[bool] = True
+    sums_over: ClassVar[Terms] = "rows"
+    scales_with_advantages: ClassVar[bool] = True
 
     clip_low: float = option(0.2, "The ratio is clipped at 1 minus this.", minimum=0, maximum=1)
     clip_high: float = option(0.2, "The ratio is clipped at 1 plus this.", minimum=0)
@@ -60,6 +62,9 @@ def divergence(log_probs: jax.Array, rows: Rows) -> jax.Array:
 class WeightedSum(Loss):
     """The negative log-probability of each token times its advantage, with no averaging."""
 
+    sums_over: ClassVar[Terms] = "rows"
+    scales_with_advantages: ClassVar[bool] = True
+
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
     ) -> tuple[jax.Array, dict[str, Mean]]:
@@ -70,7 +75,7 @@ class WeightedSum(Loss):
 class LikelihoodLoss(Loss):
     """SFT's: the negative log-probability of each token."""
 
-    is_packable: ClassVar[bool] = True
+    sums_over: ClassVar[Terms] = "rows"
 
     averaging: Averaging = option("token", AVERAGING)
 
@@ -84,7 +89,7 @@ class PreferenceLoss(Loss):
     """DPO's: -log σ(β(h⁺ - h⁻)), where h sums a completion's log-ratios to the starting model."""
 
     needs_reference: ClassVar[bool] = True
-    is_packable: ClassVar[bool] = True
+    sums_over: ClassVar[Terms] = "prompts"
 
     beta: float = option(0.1, "Scales the log-ratios. Higher stays nearer the start.", above=0)
 

@@ -18,14 +18,13 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.conversations import as_messages
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation, packing, sizing, updates
+from jaxrl.llm.training import evaluation, packing, sizing
 from jaxrl.llm.training.dataset import SHOWN, Targets, TokenizedDataset, fair_sample
 from jaxrl.llm.training.denoising import held_out_loss
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.replies import Replies, describe_reward, describe_task, were_trained_on
 from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.subject import Subject, read_task
-from jaxrl.llm.training.token_trees import Size
 
 if TYPE_CHECKING:
     from jaxrl.reporting.model_scores import ModelScores
@@ -209,15 +208,13 @@ def _usual_limit(subject: Subject, dataset: TokenizedDataset) -> int:
 
 
 def _loss(model: Decoder, dataset: TokenizedDataset, count: int) -> dict[str, Any]:
+    longest = dataset.prompt_length + max(dataset.target_length, dataset.max_new_tokens)
+    room = packing.Room(*sizing.scored_at_once(model, longest + dataset.suffix_length))
     if not model.architecture.causal:
-        return dict(held_out_loss(model, dataset, count, 1))
+        return dict(held_out_loss(model, dataset, count, room))
 
     def measure(rows: Rows) -> dict[str, Mean]:
-        if packing.applies(model, dataset, rows):
-            size = Size(most := sizing.packed_at_once(model), most // 2)
-            log_probs: Any = packing.log_probs_of(model, rows, size, len(rows.mask))
-        else:
-            log_probs = updates.log_probs_of(model, rows, Sampling(), 1)
+        log_probs = packing.log_probs(model, dataset, rows, room)
         return {"loss": token_mean(-log_probs, rows.mask)}
 
     return evaluation.score_targets(measure, dataset, count)

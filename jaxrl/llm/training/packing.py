@@ -1,136 +1,204 @@
-"""Given completions, scored and learned as trees of tokens of one size.
+"""Rows that are scored and learned as trees of tokens, a pass at a time.
 
-Padding and a shared system message are most of a batch of short examples. Packs have neither, and
-one compiled program serves batches of any lengths. The results are those of `updates`.
+Padding and shared prompts are most of a batch. Packs have neither, and one compiled program serves
+batches of any lengths. The results are those of `updates`.
 """
 
+import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Metrics, hardware
-from jaxrl.core.metrics import as_tallies, finite_mean
-from jaxrl.llm.cache import derived
+from jaxrl.core import Metrics, lockstep
+from jaxrl.core.metrics import Tallies, as_tallies
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.token_scores import scores_of
-from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import is_tiny
+from jaxrl.llm.models.attention import prefers_sequences
 from jaxrl.llm.models.decoder import Decoder, is_concrete
-from jaxrl.llm.training import sizing, updates
+from jaxrl.llm.training import micro_batches, updates
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.micro_batches import Scores
+from jaxrl.llm.training.pack_sizes import BatchShape, best_size
 from jaxrl.llm.training.rows import Rows
-from jaxrl.llm.training.token_trees import Layout, Size, TokenTree
-from jaxrl.llm.training.updates import Totals, Trainable, UpdateOptions
-
-_TRIAL_BATCHES = 24
-_STEP = 32
-# A pass costs as much as so many more tokens, since it reads every weight.
-_OVERHEAD = {"cpu": 48}
-_OVERHEAD_ON_AN_ACCELERATOR = 1024
+from jaxrl.llm.training.token_trees import Layout, Packing, Size, TokenTrees
+from jaxrl.llm.training.updates import Trainable, UpdateOptions
 
 
-def applies(model: Decoder, dataset: TokenizedDataset, rows: Rows) -> bool:
-    """A delta rule cannot branch, a mesh splits rows, and a tiny model gains nothing."""
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """What one pass may hold."""
+
+    tokens: int
+    """Of a pack, on each shard of the mesh's `data` axis."""
+    rows: int
+    """Of a padded micro-batch."""
+    prompts: int | None = None
+
+    def rows_of(self, rows: Rows) -> int:
+        """How many of these go into a padded micro-batch."""
+        return min(self.rows, (self.prompts or self.rows) * rows.per_prompt)
+
+
+def applies(model: Decoder, rows: Rows) -> bool:
+    """A delta rule cannot branch, and a tiny model gains nothing."""
     a = model.architecture
-    can_branch = a.causal and a.mixer == "attention" and model.mesh is None
     is_known = is_concrete(*jax.tree.leaves((model, rows)))
-    return can_branch and is_known and bool(dataset.target_length) and not sizing.is_tiny(a)
+    return a.causal and a.mixer == "attention" and is_known and not is_tiny(a)
 
 
-def size_for(model: Decoder, dataset: TokenizedDataset, batch_size: int) -> Size:
-    """That which wastes least on batches of these examples. The same data give the same size."""
-    return _best_size(dataset, model.architecture, batch_size, sizing.packed_at_once(model))
-
-
-def log_probs_of(model: Decoder, rows: Rows, size: Size, most_prompts: int) -> np.ndarray:
-    """[rows, L], with no gradient."""
-    log_probs = np.zeros(rows.mask.shape, np.float32)
-    for tree, places in Layout(rows).packs(size, most_prompts):
-        log_probs[places >= 0] = np.asarray(_log_probs(model, tree))[places[places >= 0]]
-    return log_probs
+def log_probs(
+    model: Decoder,
+    dataset: TokenizedDataset,
+    rows: Rows,
+    room: Room,
+    sampling: Sampling | None = None,
+) -> jax.Array:
+    """[rows, L], with no gradient: from packs where they apply, and else from padded rows."""
+    sampling = sampling or Sampling()
+    if not applies(model, rows):
+        return micro_batches.log_probs_of(model, rows, sampling, room.rows_of(rows))
+    packing, branches = packing_for(model, dataset, rows, room)
+    layout = Layout(rows, branches)
+    passes = [layout.trees(x, packing.width) for x in layout.deal(packing)]
+    return jnp.asarray(_all_scores(model, passes, sampling, rows.mask.shape)[0])
 
 
 def learn(
+    key: jax.Array,
     weights: Trainable,
     frozen: Decoder,
+    dataset: TokenizedDataset,
     rows: Rows,
     options: UpdateOptions,
-    size: Size,
-    most_prompts: int,
+    room: Room,
 ) -> tuple[Trainable, Metrics]:
-    """One step on all the rows. It uses `weights` up."""
-    total = None
-    # The prompts are in the trees, and their width would ask for other programs.
-    bare = rows.replace(prompts=rows.prompts.replace(tokens=None, mask=None))
-    for tree, places in Layout(rows).packs(size, most_prompts):
-        part = _gradient(weights.params, frozen, tree, places, bare, options)
-        total = part if total is None else _add(jax.block_until_ready(total), part)
-    return _descend(weights, total, rows.mask.any(), options)
+    """As `updates.learn`, driven from Python. It uses `weights` up."""
+    rows, steps = jax.device_get(rows), list[Tallies]()
+    is_shuffled = options.shuffles and options.num_minibatches > 1
+    for epoch in range(options.num_epochs):
+        order = np.arange(len(rows.prompts.ids))
+        if is_shuffled:
+            epoch_key = jax.random.split(key, options.num_epochs)[epoch]
+            order = np.asarray(jax.random.permutation(epoch_key, len(order)))
+        for prompts in np.split(order, options.num_minibatches):
+            minibatch = rows.take(prompts)
+            total, metrics = gradient(weights.params, frozen, dataset, minibatch, options, room)
+            weights, of_norm = descend(weights, total, minibatch.mask.any(), options.optimizer)
+            del total  # Or it would stay beside the next one.
+            steps.append(jax.device_get(metrics | of_norm))
+    summed = jax.tree.map(lambda *values: sum(values), *steps)
+    return weights, summed | {"sampler_gap": steps[0]["sampler_gap"]}
 
 
-@derived
-def _best_size(
-    dataset: TokenizedDataset, architecture: Architecture, batch_size: int, most: int
-) -> Size:
-    # A large prime spreads the ids over a file that is sorted, with no generator to change.
-    ids = np.arange(_TRIAL_BATCHES * batch_size) * 2_654_435_761 % dataset.train_size
-    layouts = [Layout(dataset.targets(x)) for x in ids.reshape(_TRIAL_BATCHES, -1)]
-    overhead = _OVERHEAD.get(hardware.platform(), _OVERHEAD_ON_AN_ACCELERATOR)
-    block = 3 * architecture.mlp_size + 3 * architecture.hidden_size
-    head = architecture.vocab_size / (architecture.num_layers * block)
+def gradient(
+    params: Any,
+    frozen: Decoder,
+    dataset: TokenizedDataset,
+    rows: Rows,
+    options: UpdateOptions,
+    room: Room,
+) -> tuple[Any, Tallies]:
+    """That of the loss on all these rows, and its metrics."""
+    model, terms = updates.assemble(frozen, params), updates.terms_of(options.loss)
+    packing, branches = packing_for(model, dataset, rows, room, terms != "rows")
+    is_read = rows.mask & ~updates.ignored_by(options.loss, rows)[:, None]
+    layout = Layout(rows.replace(mask=is_read), branches)
+    dealt = layout.deal(packing)
+    passes = [layout.trees(x, packing.width) for x in dealt]
+    scores: Any = tuple(np.where(rows.mask, x, 0) for x in (rows.log_probs, rows.entropies))
+    if updates.needs_all_scores(options.loss, len(dealt), layout.splits_a_prompt(dealt)):
+        scores = _all_scores(model, passes, options.sampling, rows.mask.shape)
+    # Another width of prompts would ask for another program.
+    width = max(rows.prompts.mask.shape[1], dataset.prompt_length)
+    rows = rows.replace(prompts=rows.prompts.widened(width))
+    everywhere = frozen.mesh and sharding.sharding(frozen.mesh, ())
+    rows, scores = jax.tree.map(lambda x: lockstep.put(x, everywhere), (rows, scores))
+    total = jax.tree.map(jnp.zeros_like, params)
+    for trees in passes:
+        total, scores = add_gradient(total, scores, params, frozen, trees, rows, options)
+        jax.block_until_ready(scores)  # A CPU would allocate for every pass that is queued.
+    return total, _report(scores, rows, is_read, options)
 
-    def cost(size: Size) -> float:
-        """In tokens of the blocks' products, to which attention and the output layer add."""
-        sizes = (own for layout in layouts for own, _ in layout.deal(size, batch_size))
-        return sum(overhead + n * (1 + 4 * n / block) + head * scored for n, scored in sizes)
 
-    step = _STEP * math.ceil(most / _STEP / 16)
-    shares = (3 / 16, 5 / 16, 1 / 2, 3 / 4, 1)
-    sizes = [Size(n, round(n * share)) for n in range(step, most + step, step) for share in shares]
-    # Each larger pack is another program, so most prompts must fit where the memory allows.
-    typical = np.quantile([x for layout in layouts for x in layout.sizes], 0.95, axis=0)
-    return min([x for x in sizes if (x >= typical).all()] or sizes[-len(shares) :], key=cost)
-
-
-def _scores(model: Decoder, tree: TokenTree) -> tuple[jax.Array, jax.Array]:
-    hidden = model.hidden_of_trees(tree.tokens[None], tree.depths[None], tree.ends[None], True)
-    return scores_of(model, hidden[0, tree.sources], jnp.asarray(tree.targets), Sampling())
+def packing_for(
+    model: Decoder, dataset: TokenizedDataset, rows: Rows, room: Room, keeps_prompts: bool = False
+) -> tuple[Packing, bool]:
+    """That for batches like these rows, and whether its trees branch."""
+    width = sharding.data_size(model.mesh)
+    packing = Packing(
+        size=Size(room.tokens, room.tokens),
+        most=room.tokens,
+        width=width,
+        most_prompts=room.prompts and max(room.prompts // width, 1),
+        keeps_prompts=keeps_prompts,
+    )
+    are_targets = rows.per_prompt == {"completion": 1, "pair": 2}.get(str(dataset.encoding.targets))
+    length = dataset.target_length if are_targets else rows.mask.shape[1]
+    branches = not prefers_sequences(
+        model.architecture, dataset.prompt_length + length, model.dtype
+    )
+    shape = BatchShape(len(rows.prompts.ids), rows.per_prompt, None if are_targets else length)
+    size = best_size(dataset, model.architecture, shape, packing, branches)
+    return dataclasses.replace(packing, size=size), branches
 
 
 @jax.jit
-def _log_probs(model: Decoder, tree: TokenTree) -> jax.Array:
-    return _scores(model, tree)[0]
+def tree_scores(model: Decoder, trees: TokenTrees, sampling: Sampling) -> Scores:
+    """Each is [packs, scored]."""
+    trees = sharding.split_rows(model.mesh, trees)
+    hidden = model.hidden_of_trees(trees.tokens, trees.depths, trees.ends, trees.branches)
+    hidden = jax.vmap(lambda states, sources: states[sources])(hidden, trees.sources)
+    scores = scores_of(model, hidden, jnp.asarray(trees.targets), sampling)
+    return tuple(sharding.replicated(model.mesh, scores))
 
 
-@jax.jit
-def _gradient(
-    params: Any, frozen: Decoder, tree: TokenTree, places: Any, rows: Rows, options: UpdateOptions
-) -> tuple[Any, jax.Array, Metrics]:
-    """This pack's share of the batch's gradient, loss and metrics."""
-    totals, own = Totals.of(rows.mask, options.length_limit), rows.replace(mask=places >= 0)
+@functools.partial(jax.jit, donate_argnames="total")
+def add_gradient(
+    total: Any,
+    scores: Scores,
+    params: Any,
+    frozen: Decoder,
+    trees: TokenTrees,
+    rows: Rows,
+    options: UpdateOptions,
+) -> tuple[Any, Scores]:
+    """Adds the gradient that flows through one pass's scores, and puts those among `scores`."""
 
-    def loss(params: Any) -> tuple[jax.Array, Any]:
-        scores = _scores(updates.assemble(frozen, params), tree)
-        log_probs, entropies = (jnp.where(own.mask, x[places], 0) for x in scores)
-        return options.loss(log_probs, entropies, own, totals)
+    def loss(params: Any) -> tuple[jax.Array, Scores]:
+        own = tree_scores(updates.assemble(frozen, params), trees, options.sampling)
+        joined = jax.tree.map(
+            lambda x, new: x.ravel().at[trees.places].set(new, mode="drop").reshape(x.shape),
+            scores,
+            own,
+        )
+        return options.loss_of(joined, rows)[0], joined
 
-    (value, metrics), gradients = jax.value_and_grad(loss, has_aux=True)(params)
-    return gradients, value, as_tallies(metrics)
+    gradients, scores = jax.grad(loss, has_aux=True)(params)
+    total = updates.like_weights(frozen, jax.tree.map(jnp.add, total, gradients))
+    return total, sharding.replicated(frozen.mesh, scores)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _add(total: Any, part: Any) -> Any:
-    return jax.tree.map(jnp.add, total, part)
+@functools.partial(jax.jit, donate_argnames="weights")
+def descend(
+    weights: Trainable, gradients: Any, has_tokens: Any, optimizer: Any
+) -> tuple[Trainable, Tallies]:
+    """The optimiser's step, and what to log of it."""
+    weights, norm = updates.descend(weights, gradients, optimizer, has_tokens)
+    return weights, as_tallies(updates.of_norm(norm))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _descend(
-    weights: Trainable, total: Any, has_tokens: Any, options: UpdateOptions
-) -> tuple[Trainable, Metrics]:
-    gradients, value, metrics = total
-    assert options.optimizer
-    weights, norm = updates.descend(weights, gradients, options.optimizer, has_tokens)
-    return weights, as_tallies({"loss": finite_mean(value), **metrics, **updates.of_norm(norm)})
+_report = jax.jit(updates.report)
+
+
+def _all_scores(
+    model: Decoder, passes: list[TokenTrees], sampling: Sampling, shape: tuple[int, ...]
+) -> tuple[np.ndarray, ...]:
+    scores = np.zeros((2, np.prod(shape) + 1), np.float32)
+    for trees in passes:
+        scores[:, trees.places] = jax.device_get(tree_scores(model, trees, sampling))
+    return tuple(scores[:, :-1].reshape(2, *shape))

@@ -31,7 +31,8 @@ class Prompts(Record):
     def widened(self, width: int) -> Self:
         """With more padding."""
         left = [(0, 0), (width - self.mask.shape[1], 0)]
-        return self.replace(tokens=jnp.pad(self.tokens, left), mask=jnp.pad(self.mask, left))
+        pad: Any = np.pad if isinstance(self.tokens, np.ndarray) else jnp.pad
+        return self.replace(tokens=pad(self.tokens, left), mask=pad(self.mask, left))
 
 
 class Rows(Record):
@@ -133,11 +134,11 @@ class Rows(Record):
         """Which rows reached the length limit without an end token."""
         return ~(jnp.isin(self.tokens, jnp.array(end_tokens, jnp.int32)) & self.mask).any(1)
 
-    def take(self, prompts: jax.Array) -> Self:
+    def take(self, prompts: Any) -> Self:
         """The rows of the prompts at these positions."""
 
         def pick(x: jax.Array) -> jax.Array:
-            return jax.lax.collapse(x[prompts], 0, 2)
+            return x[prompts].reshape(len(prompts) * x.shape[1], *x.shape[2:])
 
         return jax.tree.map(pick, self.split(len(self.prompts.ids)))
 

@@ -35,7 +35,8 @@ class _Supervised(LanguageTrainer):
 
     def evaluate(self, key: jax.Array, problem: TextTask, state: LanguageState) -> Metrics:
         context = self.context(problem)
-        model, start = context.base.current(state), context.base.starting(state)
+        model = context.base.current(state)
+        start = context.base.starting(state) if self.objective.needs_reference else None
 
         def measure(rows: Rows) -> dict[str, Mean]:
             return self.measure(context.log_probs(model, rows), context.with_reference(start, rows))

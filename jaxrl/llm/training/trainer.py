@@ -107,7 +107,7 @@ class LanguageTrainer(TrainerConfig):
                 f"An answer takes up to {context.dataset.longest_answer} tokens with its end, so a "
                 f"limit of {context.eval_limit} new tokens is too low."
             )
-        context.micro_batch_size()
+        context.base.plan(context.dataset)
 
     def is_compiled(self, problem: TextTask) -> bool:
         context = self.context(problem)

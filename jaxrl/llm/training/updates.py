@@ -1,17 +1,25 @@
-"""A model's probabilities of rows, and gradient steps on them, a micro-batch at a time."""
+"""Gradient steps on rows, a micro-batch at a time.
+
+The loss always sees a whole minibatch. A pass differentiates it through the scores of its own rows
+alone, so the passes' gradients add up to the minibatch's however the rows are split.
+"""
 
 import functools
-from typing import Any, Literal, Protocol, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxrl.core import Faults, Mean, Metrics, Record, static, trees
-from jaxrl.core.metrics import as_tallies, finite_mean, summed
-from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
-from jaxrl.llm.generation.unmasking import MaskedSequence
+from jaxrl.core.metrics import Tallies, as_tallies, finite_mean, summed
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.training import micro_batches
+from jaxrl.llm.training.micro_batches import Scores, token_scores
 from jaxrl.llm.training.rows import Rows
 from jaxrl.nn.optimizer import Optimizer
 
@@ -19,10 +27,11 @@ OF_SAMPLES = ("lowest_log_ratio", "sampler_gap")
 """The metrics that compare with the model that sampled the rows."""
 
 Averaging = Literal["sequence", "token", "constant"]
+Terms = Literal["rows", "prompts"] | None
 
 
 class Totals(Record):
-    """The denominators of a whole minibatch, so that its micro-batches' losses add up."""
+    """The denominators of a minibatch."""
 
     rows: jax.Array
     tokens: jax.Array
@@ -35,7 +44,7 @@ class Totals(Record):
         return cls(rows=rows, tokens=tokens, length_limit=length_limit)
 
     def average(self, values: jax.Array, mask: jax.Array, averaging: Averaging) -> jax.Array:
-        """These rows' share of the minibatch's average of per-token values."""
+        """The minibatch's average of per-token values."""
         divisor = {
             "sequence": self.rows * jnp.maximum(mask.sum(1, keepdims=True), 1),
             "token": self.tokens,
@@ -91,13 +100,38 @@ class UpdateOptions(Record):
     loss: LossFunction
     sampling: Sampling
     length_limit: int = static()
-    micro_batch_size: int = static()
-    """The most prompts whose activations are held at once."""
+    rows_at_once: int = static()
+    """The most padded rows whose activations are held at once."""
     optimizer: Optimizer | None = None
     """`gradient` needs none."""
     num_minibatches: int = static(default=1)
     num_epochs: int = static(default=1)
     shuffles: bool = static(default=True)
+
+    def loss_of(self, scores: Scores, rows: Rows) -> tuple[jax.Array, dict[str, Mean]]:
+        """That of a whole minibatch, and what to log."""
+        return self.loss(scores[0], scores[1], rows, Totals.of(rows.mask, self.length_limit))
+
+
+def terms_of(loss: LossFunction) -> Terms:
+    """What it is a sum over, by the word of the class that computes it."""
+    return cast(Terms, _computing_class(loss).get("sums_over"))
+
+
+def ignored_by(loss: LossFunction, rows: Rows) -> np.ndarray:
+    """[rows]: those whose scores change neither the loss nor its metrics."""
+    is_weighted = _computing_class(loss).get("scales_with_advantages") and not loss.needs_reference
+    is_zero = (np.asarray(rows.advantages) == 0).reshape(len(rows.mask), -1).all(1)
+    return np.asarray(is_zero & bool(is_weighted))
+
+
+def needs_all_scores(loss: LossFunction, passes: int, splits_a_prompt: bool) -> bool:
+    """Whether a pass's gradient depends on the others' scores, which must then be found first."""
+    return {"rows": False, "prompts": splits_a_prompt, None: passes > 1}[terms_of(loss)]
+
+
+def _computing_class(loss: LossFunction) -> Mapping[str, Any]:
+    return next(vars(kind) for kind in type(loss).__mro__ if "__call__" in vars(kind))
 
 
 def assemble(frozen: Decoder, params: Any) -> Decoder:
@@ -119,60 +153,67 @@ def learn(
     `sampler_gap` is the largest gap between `rows.log_probs` and the unchanged model's.
     """
 
-    def update(weights: Trainable, minibatch: Rows) -> tuple[Trainable, Any]:
-        gradients, metrics, gap = gradient(weights.params, frozen, minibatch, options)
+    def update(weights: Trainable, minibatch: Rows) -> tuple[Trainable, Tallies]:
+        gradients, metrics = gradient(weights.params, frozen, minibatch, options)
         assert options.optimizer
         weights, norm = descend(weights, gradients, options.optimizer, minibatch.mask.any())
-        return weights, (as_tallies({**metrics, **of_norm(norm)}), gap)
+        return weights, metrics | as_tallies(of_norm(norm))
 
     def epoch(weights: Trainable, key: jax.Array) -> tuple[Trainable, Any]:
         order = jax.random.permutation(key, len(rows.prompts.ids))
         dealt = rows.take(order) if options.shuffles and options.num_minibatches > 1 else rows
-        weights, (metrics, gaps) = _scan(update, weights, dealt.split(options.num_minibatches))
-        return weights, (summed(metrics), gaps[0])
+        return _scan(update, weights, dealt.split(options.num_minibatches))
 
-    weights, (metrics, gaps) = _scan(epoch, weights, jax.random.split(key, options.num_epochs))
-    return weights, {**summed(metrics), "sampler_gap": finite_mean(gaps[0])}
+    weights, steps = _scan(epoch, weights, jax.random.split(key, options.num_epochs))
+    gap = jax.tree.map(lambda x: x[0, 0], steps["sampler_gap"])
+    return weights, {**summed(summed(steps)), "sampler_gap": gap}
 
 
 def gradient(
     params: Any, frozen: Decoder, rows: Rows, options: UpdateOptions
-) -> tuple[Any, Metrics, jax.Array]:
-    """That of the loss on all these rows, with its metrics and the largest gap."""
-    totals = Totals.of(rows.mask, options.length_limit)
+) -> tuple[Any, Tallies]:
+    """That of the loss on all these rows, and its metrics."""
+    parts = micro_batches.split(rows, options.rows_at_once, sharding.data_size(frozen.mesh))
+    count, size = parts.tokens.shape[:2]
+    scores = tuple(
+        jnp.where(rows.mask, x, 0).astype(jnp.float32) for x in (rows.log_probs, rows.entropies)
+    )
+    if needs_all_scores(options.loss, count, size < rows.per_prompt):
+        scores = micro_batches.scores_of_parts(assemble(frozen, params), parts, options.sampling)
 
-    def loss(params: Any, part: Rows) -> tuple[jax.Array, Any]:
-        log_probs, entropies = token_scores(assemble(frozen, params), part, options.sampling)
-        value, metrics = options.loss(log_probs, entropies, part, totals)
-        gap = jnp.where(part.mask, jnp.abs(log_probs - part.log_probs), 0).max()
-        log_ratios = jnp.where(part.mask, log_probs - part.log_probs, 0).sum(1)
-        return value, (value, metrics, gap, log_ratios.min())
+    def loss(params: Any, scores: Scores, part: Rows, first: jax.Array) -> tuple[jax.Array, Scores]:
+        own = token_scores(assemble(frozen, params), part, options.sampling)
+        place = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        joined = own if count == 1 else jax.tree.map(place, scores, own)
+        return options.loss_of(joined, rows)[0], joined
 
-    def accumulate(total: Any, part: Rows) -> tuple[Any, Any]:
-        gradients, outputs = jax.grad(loss, has_aux=True)(params, part)
-        return jax.tree.map(jnp.add, total, gradients), outputs
+    def accumulate(carry: tuple[Any, Scores], part: tuple[Rows, jax.Array]) -> tuple[Any, None]:
+        gradients, scores = jax.grad(loss, has_aux=True)(params, carry[1], *part)
+        return (like_weights(frozen, jax.tree.map(jnp.add, carry[0], gradients)), scores), None
 
-    parts = micro_batches(rows, options.micro_batch_size)
-    gradients, (values, metrics, gaps, lows) = _scan(accumulate, trees.zeros_like(params), parts)
-    own = {"loss": finite_mean(values.sum()), "lowest_log_ratio": finite_mean(lows.min())}
-    return gradients, {**own, **summed(metrics)}, gaps.max()
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def log_probs_of(
-    model: Decoder, rows: Rows, sampling: Sampling, micro_batch_size: int
-) -> jax.Array:
-    """[rows, L], with no gradient."""
-    parts = micro_batches(rows, micro_batch_size)
-    stacked = jax.lax.map(lambda part: token_scores(model, part, sampling)[0], parts)
-    return jax.lax.collapse(stacked, 0, 2)
+    start, firsts = (trees.zeros_like(params), scores), size * jnp.arange(count)
+    gradients, scores = _scan(accumulate, start, (parts, firsts))[0]
+    return gradients, report(scores, rows, rows.mask, options)
 
 
-def micro_batches(rows: Rows, most: int) -> Rows:
-    """Equal parts of at most so many prompts, along a new first axis."""
-    count = len(rows.prompts.ids)
-    size = max(size for size in range(1, min(most, count) + 1) if count % size == 0)
-    return rows.split(count // size)
+def report(scores: Scores, rows: Rows, is_scored: Any, options: UpdateOptions) -> Tallies:
+    """What to log of a minibatch. Where `is_scored` is false, `scores` are the sampler's."""
+    value, metrics = options.loss_of(scores, rows)
+    log_ratios = jnp.where(is_scored, scores[0] - rows.log_probs, 0)
+    own = {
+        "loss": value,
+        "lowest_log_ratio": log_ratios.sum(1).min(),
+        "sampler_gap": jnp.where(is_scored.any(), jnp.abs(log_ratios).max(), jnp.nan),
+    }
+    return as_tallies({name: finite_mean(x) for name, x in own.items()} | metrics)
+
+
+def like_weights(frozen: Decoder, gradients: Any) -> Any:
+    """Keeps them split over a mesh as the weights are."""
+    if frozen.mesh is None:
+        return gradients
+    places = sharding.of_weights(frozen.mesh, frozen.architecture, gradients)
+    return jax.lax.with_sharding_constraint(gradients, places)
 
 
 def descend(
@@ -193,43 +234,3 @@ def of_norm(norm: jax.Array) -> Metrics:
 def _scan(function: Any, carry: Any, inputs: Any) -> tuple[Any, Any]:
     """With one input there is no loop, whose carry would be a copy of all the weights."""
     return jax.lax.scan(function, carry, inputs, unroll=len(jax.tree.leaves(inputs)[0]) == 1)
-
-
-def token_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
-    """Each token's log-probability and entropy, [rows, L], as the sampler has them."""
-    if model.architecture.causal:
-        log_probs = sampling.log_probs(model.logits(_hidden_before_each_token(model, rows)))
-        chosen, entropy = chosen_and_entropy(log_probs, jnp.where(rows.mask, rows.tokens, 0))
-    else:
-        chosen, entropy = view_scores(model, rows, sampling)
-    return jnp.where(rows.mask, chosen, 0), jnp.where(rows.mask, entropy, 0)
-
-
-def _hidden_before_each_token(model: Decoder, rows: Rows) -> jax.Array:
-    # A gap in the mask, such as a user's turn, is read and not learned.
-    is_read = jnp.cumsum(rows.mask[:, ::-1], axis=1)[:, ::-1] > 0
-    prompts, tokens, mask = rows.prompts, rows.tokens[:, :-1], is_read[:, :-1]
-    count, width = prompts.tokens.shape
-    if rows.per_prompt == 1:
-        joined = jnp.hstack([prompts.tokens, tokens]), jnp.hstack([prompts.mask, mask])
-        return model.hidden(*joined)[0][:, width - 1 :]
-    # A prompt is read once. Its rows' gradients reach it through the cache.
-    empty = model.empty_cache(count, width + tokens.shape[1])
-    hidden, cache = model.hidden(prompts.tokens, prompts.mask, empty)
-    first = hidden[:, -1:].repeat(rows.per_prompt, axis=0)
-    if not tokens.size:
-        return first
-    return jnp.hstack([first, model.hidden(tokens, mask, cache.repeat(rows.per_prompt))[0]])
-
-
-def view_scores(model: Decoder, rows: Rows, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
-    """Each token's log-probability and entropy, within `notes["support"]` if there is one."""
-    sequence = MaskedSequence(
-        tokens=rows.prompts.tokens, mask=rows.prompts.mask, places=rows.notes["places"]
-    )
-    logits, tokens = sequence.logits(model), rows.tokens
-    if (support := rows.notes.get("support")) is not None:
-        logits = jnp.take_along_axis(logits, jnp.maximum(support, 0), axis=-1)
-        logits = jnp.where(support < 0, -1e30, logits)
-        tokens = (support == tokens[..., None]).argmax(-1)
-    return chosen_and_entropy(sampling.log_probs(logits), tokens)

@@ -7,7 +7,7 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.llm.generation.unmasking import MaskedSequence, unmask_until
 from jaxrl.llm.training.denoising import noised
-from jaxrl.llm.training.updates import view_scores
+from jaxrl.llm.training.micro_batches import token_scores
 from tests.llm.denoisers import Table, blank, random_table
 from tests.llm.helpers import KEY, logits_of, tiny
 
@@ -85,7 +85,7 @@ def test_a_uniform_predictor_has_the_loss_ln_v():
     rows = noised(KEY, reply[:, 0], blank(40_000, 4), reply, 2)
     assert not (rows.prompts.tokens[:, 0] == 2).any()
     assert ((rows.prompts.tokens[:, 1:] == 2) == (rows.advantages > 0)).all()
-    losses = -(rows.advantages * view_scores(model, rows, llm.Sampling())[0]).sum(1)
+    losses = -(rows.advantages * token_scores(model, rows, llm.Sampling())[0]).sum(1)
     assert losses.mean() == pytest.approx(np.log(2), rel=0.02)
 
 

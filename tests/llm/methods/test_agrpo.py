@@ -10,7 +10,7 @@ from jaxrl import llm
 from jaxrl.llm.generation.unmasking import Trajectory, unmask_until
 from jaxrl.llm.methods import agrpo
 from jaxrl.llm.methods.agrpo import StepLoss, one_pass
-from jaxrl.llm.training.updates import view_scores
+from jaxrl.llm.training.micro_batches import token_scores
 from tests.llm.denoisers import MASK, as_rows, blank, gradient, random_table
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, LowTokens, bare_rows, loss_gradient, tiny
 
@@ -100,13 +100,13 @@ def test_replay_gives_the_recorded_log_probabilities_under_both_cuts():
     rows = sampled(model, sequence, sampling, steps=4, block_length=4)
     steps = jnp.tile(jnp.arange(4), (8, 1))
     views = estimator(per_step=2, mask_token=12).views_at(sequence, rows, steps, steps * 1.0)
-    np.testing.assert_allclose(view_scores(model, views, sampling)[0], views.log_probs, atol=1e-4)
+    np.testing.assert_allclose(token_scores(model, views, sampling)[0], views.log_probs, atol=1e-4)
     np.testing.assert_allclose(
         views.log_probs.reshape(8, 8).sum(1), rows.log_probs.sum(1), atol=1e-5
     )
     assert (rows.notes["support"] < 0).any()
     other = model.replace(params=jax.tree.map(lambda x: -x, model.params))
-    assert view_scores(other, views, sampling)[0].min() > -100  # The support is the recorded one.
+    assert token_scores(other, views, sampling)[0].min() > -100  # The support is the recorded one.
 
 
 @pytest.mark.parametrize("by_entropy", [True, False])

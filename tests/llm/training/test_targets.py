@@ -9,7 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl import ConfigError, llm
-from jaxrl.llm.training.updates import log_probs_of
+from jaxrl.llm.training.micro_batches import log_probs_of
 from tests.llm.chats import PLAIN, THINKING, TOOL, checkpoint, said, taught, text_of, tokenizer_of
 from tests.llm.helpers import KEY, logits_of
 

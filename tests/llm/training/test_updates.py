@@ -10,8 +10,8 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.llm.training import updates
 from jaxrl.llm.training.losses import LikelihoodLoss
+from jaxrl.llm.training.micro_batches import token_scores
 from jaxrl.llm.training.rows import Prompts
-from jaxrl.llm.training.updates import token_scores
 from tests.helpers import assert_trees_close, assert_trees_equal
 from tests.llm.helpers import KEY, LETTERS, SMALL_MODEL, rows_of, tiny
 
@@ -33,7 +33,7 @@ ADAMW = llm.SFT(learning_rate=0.01, weight_decay=0.5, max_grad_norm=0.1).make_op
 
 
 def update_options(**changes):
-    options = {"loss": llm.ClippedLoss(), "length_limit": 6, "micro_batch_size": 4}
+    options = {"loss": llm.ClippedLoss(), "length_limit": 6, "rows_at_once": 8}
     return updates.UpdateOptions(sampling=llm.Sampling(), optimizer=ADAMW, **options | changes)
 
 
@@ -79,8 +79,8 @@ def test_micro_batches_of_unequal_lengths_give_the_same_gradient(averaging):
     model, loss = tiny(), llm.ClippedLoss(averaging=averaging)
     rows = rollout(model, llm.Sampling())
     whole, *others = (
-        gradient(model.params, model, rows, update_options(loss=loss, micro_batch_size=size))[0]
-        for size in (4, 2, 1)
+        gradient(model.params, model, rows, update_options(loss=loss, rows_at_once=size))[0]
+        for size in (8, 2, 1)
     )
     assert optax.tree.norm(whole) > 0.1
     for other in others:

@@ -9,8 +9,9 @@ import optax
 
 from jaxrl.core import Mean, Metrics, Record, option, trees
 from jaxrl.core.defaults import Adaptive
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.training import evaluation, updates
+from jaxrl.llm.training import evaluation, micro_batches, updates
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.defaults import REWARD_MODEL
@@ -94,8 +95,8 @@ def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
         hidden = model.hidden(tokens, mask)[0][jnp.arange(len(last)), last]
         return jnp.asarray(hidden.astype(jnp.float32) @ params["head"])
 
-    parts = updates.micro_batches(rows, max(at_once // rows.per_prompt, 1))
-    return jnp.ravel(jax.lax.map(read, parts))
+    parts = micro_batches.split(rows, at_once, sharding.data_size(model.mesh))
+    return jnp.ravel(sharding.replicated(model.mesh, jax.lax.map(read, parts)))
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -120,4 +121,5 @@ def _without_trained(model: Decoder) -> Decoder:
 
 def _rows_at_once(context: StepContext, dataset: TokenizedDataset) -> int:
     length = max(dataset.target_length, dataset.max_new_tokens)
-    return context.base.prompts_at_once(dataset.prompt_length, 1, length)
+    rows = context.base.plan(context.dataset, longest=dataset.prompt_length + length).rows
+    return min(rows, context.trainer.micro_batch_size or rows)

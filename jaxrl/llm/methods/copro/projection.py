@@ -10,7 +10,7 @@ from jaxrl.llm.methods.copro.fronts import exclusive_shares, is_undominated
 from jaxrl.llm.methods.copro.reward import VectorReward
 from jaxrl.llm.training.components import Advantage, GRPOConfig, Loss
 from jaxrl.llm.training.rows import Rows, token_mean
-from jaxrl.llm.training.updates import Totals
+from jaxrl.llm.training.updates import Terms, Totals
 from jaxrl.rl.policy_gradient import masked_mean
 
 _SWEEPS, _BISECTIONS, _LARGEST_MULTIPLIER = 30, 40, 1000.0
@@ -140,6 +140,7 @@ class WeightedLikelihoodLoss(Loss):
     """The weighted negative log-likelihood, and a penalty for leaving the sampling policy."""
 
     method: ClassVar[str] = "copro"
+    sums_over: ClassVar[Terms] = "rows"
 
     trust_weight: float = option(1.0, "Weight of the KL from the sampling policy.", minimum=0)
 

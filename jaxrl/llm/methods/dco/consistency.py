@@ -12,10 +12,12 @@ from jaxrl.core import Mean, checked
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.generation.token_scores import scores_of
 from jaxrl.llm.methods.dco.questions import Questions
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import sizing, updates
+from jaxrl.llm.training import packing, sizing
 from jaxrl.llm.training.dataset import fair_sample
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Prompts, Rows, token_mean
@@ -88,11 +90,11 @@ def candidate_scores(
     forms, most = questions.forms[chosen], int(questions.counts.max())
     width = questions.dataset.prompt_length
     length = questions.length + width * (ranking == "mean")
-    size = sizing.trained_at_once(model, width, most, length)
+    room = packing.Room(*sizing.scored_at_once(model, width + length))
     parts = []
-    for batch in sizing.in_batches(forms.ravel(), size):
+    for batch in sizing.in_batches(forms.ravel(), max(room.rows // most, 1)):
         rows = questions.rows(batch, np.tile(np.arange(most), (len(batch), 1)))
-        sums = updates.log_probs_of(model, rows, Sampling(), size).sum(1)
+        sums = packing.log_probs(model, questions.dataset, rows, room).sum(1)
         scores = _mean_with_prompt(model, rows, sums) if ranking == "mean" else sums
         parts.append(jnp.where(rows.is_live, jnp.stack([sums, scores]), -jnp.inf))
     sums, scores = jnp.hstack(parts)[:, : forms.size * most].reshape(2, *forms.shape, most)
@@ -133,8 +135,9 @@ def rank_consistency(first: jax.Array, second: jax.Array) -> jax.Array:
 @jax.jit
 def _mean_with_prompt(model: Decoder, rows: Rows, sums: jax.Array) -> jax.Array:
     prompts: Prompts = rows.prompts
-    log_probs = jax.nn.log_softmax(model(prompts.tokens, prompts.mask)[:, :-1])
+    hidden = model.hidden(prompts.tokens, prompts.mask)[0][:, :-1]
     is_predicted = prompts.mask[:, :-1]
-    read = jnp.take_along_axis(log_probs, prompts.tokens[:, 1:, None], axis=2)[..., 0]
+    read = scores_of(model, hidden, (prompts.tokens * prompts.mask)[:, 1:], Sampling())[0]
+    read = sharding.replicated(model.mesh, read)
     total, count = (x.sum(1).repeat(rows.per_prompt) for x in (read * is_predicted, is_predicted))
     return (total + sums) / (count + rows.mask.sum(1))

@@ -19,11 +19,13 @@ from jaxrl.llm.training.dataset import TokenizedDataset, look_up
 from jaxrl.llm.training.prompt_samplers import Epochs, deal, first_epoch
 from jaxrl.llm.training.rows import Rows
 from jaxrl.llm.training.trainer import LanguageTrainer
-from jaxrl.llm.training.updates import LanguageState, Totals
+from jaxrl.llm.training.updates import LanguageState, Terms, Totals
 
 
 class MarginLoss(Loss):
     """|Δ - target| for each prompt's two rows, where Δ is the first's log-probability's lead."""
+
+    sums_over: ClassVar[Terms] = "prompts"
 
     def __call__(
         self, log_probs: jax.Array, entropies: jax.Array, rows: Rows, totals: Totals
