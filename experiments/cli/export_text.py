@@ -41,7 +41,8 @@ def export_adapter(name: str, values: flags.FlagValues) -> None:
     out, found = _folder(values), source.Source(name, base=values.base)
     its_tokenizer = tokenizer.read_tokenizer(found)
     if values.merge:
-        checkpoint.save_model(out, checkpoint.read_model(found, "float32", None), its_tokenizer)
+        with checkpoint.stored_model(found, "float32") as merged:
+            checkpoint.save_model(out, merged, its_tokenizer)
     else:
         adapters.write_adapters(out, [], its_tokenizer, found)
     _announce(out, values.merge)

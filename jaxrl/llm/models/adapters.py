@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.core import ConfigError, files
+from jaxrl.core import ConfigError, files, lockstep
 from jaxrl.llm.models import checkpoint, hub_config, hub_tensors, sharding
 from jaxrl.llm.models.decoder import Decoder, checked_precision
-from jaxrl.llm.models.hub_tensors import EMBEDDING
+from jaxrl.llm.models.hub_tensors import EMBEDDING, fetched
 from jaxrl.llm.models.layers import Adapter
 from jaxrl.llm.models.peft_adapter import PREFIX, check_layout, factor_names
 from jaxrl.llm.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
@@ -45,7 +45,8 @@ def load_adapters(
         }
         for index, layer in enumerate(model.params["layers"])
     ]
-    return model.replace(adapters=jax.device_put(adapters, mesh and sharding.sharding(mesh, ())))
+    devices = sharding.sharding(mesh, ()) if mesh else None
+    return model.replace(adapters=jax.tree.map(lambda x: lockstep.put(x, devices), adapters))
 
 
 def save_adapters(
@@ -78,7 +79,7 @@ def write_adapters(
     """Those that were trained on `start`. If that is an adapter too, one adapter does both."""
     low_rank = {
         hub_tensors.module_name(index, matrix): adapter
-        for index, layer in enumerate(jax.device_get(adapters))
+        for index, layer in enumerate(jax.tree.map(fetched, adapters))
         for matrix, adapter in layer.items()
     }
     if any(adapter.down.ndim != 2 for adapter in low_rank.values()):
@@ -110,9 +111,15 @@ def write_adapters(
     )
 
     texts = {**(tokenizer.files if tokenizer else {}), ADAPTER_CONFIG: json.dumps(config, indent=2)}
-    with hub_tensors.new_folder(folder, texts) as staging:
-        named = {PREFIX + name: x for name, x in tensors.items()}
-        hub_tensors.write_tensors(staging / ADAPTER_WEIGHTS, named, np.float32)
+
+    def write() -> None:
+        shapes = {PREFIX + name: x.shape for name, x in tensors.items()}
+        with hub_tensors.new_folder(folder, texts) as staging:
+            hub_tensors.write_tensors(
+                staging / ADAPTER_WEIGHTS, shapes, "float32", tensors.values()
+            )
+
+    hub_tensors.write_once(adapters, write)
 
 
 def _check_base(model: Decoder, source: Source) -> None:
@@ -122,11 +129,14 @@ def _check_base(model: Decoder, source: Source) -> None:
     )
     others = [name for name in ours if ours[name] != theirs.get(name)]
     if not others:
-        with checkpoint.reading_weights(source) as read:
-            weights = jax.tree.leaves_with_path(model.params)
-            named = ((hub_tensors.hub_name(path), x) for path, x in weights)
+        with checkpoint.stored_model(source, "float32") as stored:
+            pairs = zip(
+                jax.tree.leaves_with_path(model.params), jax.tree.leaves(stored.params), strict=True
+            )
             others = [
-                name for name, x in named if not np.array_equal(x, read(name).astype(x.dtype))
+                hub_tensors.hub_name(path)
+                for (path, x), weight in pairs
+                if not np.array_equal(fetched(x), weight[...].astype(x.dtype))
             ]
     if others:
         raise ConfigError(

@@ -1,20 +1,26 @@
 """The names that transformers gives to weights, and the safetensors files that hold them."""
 
 import contextlib
+import json
+import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxrl.core import StorageError, files
+from jaxrl.core import StorageError, files, lockstep
 from jaxrl.llm.models.source import Source, extra
 
-FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
+_METADATA = "__metadata__"
 _HUB_NAMES = {
     "embedding": EMBEDDING,
     "final_norm": "model.norm",
@@ -54,11 +60,72 @@ def open_tensors(source: Source, name: str) -> Any:
         ) from error
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Any], dtype: Any) -> None:
-    """Into a folder that `new_folder` gave."""
-    arrays = {name: np.ascontiguousarray(x, dtype) for name, x in tensors.items()}
-    extra("safetensors.numpy").save_file(arrays, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
+class StoredTensor:
+    """One in a safetensors file. It is mapped anew for each use, so none of it stays in memory."""
+
+    def __init__(self, file: Any, start: int, entry: dict[str, Any]) -> None:
+        self.shape, self.kind = tuple(entry["shape"]), entry["dtype"]
+        self._file, self._offset = file, start + entry["data_offsets"][0]
+
+    def mapped(self) -> np.ndarray:
+        """A view of floats, of which only the pages that are used are read."""
+        dtype = jnp.dtype(FLOATS[self.kind])
+        return np.asarray(np.memmap(self._file, dtype, "r", self._offset, self.shape))
+
+
+@contextlib.contextmanager
+def stored_tensors(source: Source, name: str) -> Iterator[dict[str, StoredTensor]]:
+    """Those of a file, whose header safetensors has checked."""
+    open_tensors(source, name)
+    with source.require(name).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop(_METADATA, None)
+        yield {key: StoredTensor(file, file.tell(), entry) for key, entry in header.items()}
+
+
+def write_tensors(
+    path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: Any, arrays: Iterable[Any]
+) -> None:
+    """Takes one array for each shape, and holds one at a time. safetensors would want them all."""
+    dtype, end = jnp.dtype(dtype), 0
+    kind = next(kind for kind, name in FLOATS.items() if name == dtype.name)
+    header: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        arrays = iter(arrays)
+        for _ in shapes:
+            file.write(np.ascontiguousarray(next(arrays), dtype).view(np.uint8).data)
+
+
+def fetched(x: Any) -> Any:
+    """A device's array on the host. If it spans processes, all of them must ask together."""
+    if not isinstance(x, jax.Array):
+        return x
+    # JAX keeps the host's copy for as long as the array lives, so this asks a passing alias.
+    shards = [shard.data for shard in x.addressable_shards]
+    return lockstep.to_host(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
+
+
+def write_once(tree: Any, write: Callable[[], None], fetches: Iterable[Any] = ()) -> None:
+    """If the tree spans processes, the first writes, and all take part in its `fetches`."""
+    if not any(map(lockstep.is_spread, jax.tree.leaves(tree))):
+        return write()
+    is_written = False
+    try:
+        if jax.process_index() == 0:
+            write()
+            is_written = True
+    finally:
+        for _ in fetches:
+            pass
+        is_written = bool(multihost_utils.broadcast_one_to_all(np.int32(is_written)))
+    if not is_written:
+        raise StorageError("The first process could not write the folder. Its error says why.")
 
 
 @contextlib.contextmanager
@@ -78,7 +145,5 @@ def new_folder(name: files.PathLike, texts: Mapping[str, str]) -> Iterator[Path]
             for path in staging.iterdir():
                 files.flush(path)
             staging.replace(folder)
-        except extra("safetensors").SafetensorError as error:
-            raise OSError(str(error)) from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

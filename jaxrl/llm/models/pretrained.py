@@ -44,13 +44,32 @@ class Pretrained:
             )
 
     def model(self, dtype: str, mesh: Mesh | None) -> Decoder:
-        """That of the checksum."""
+        """That of the checksum, which is read once and kept."""
         if (dtype, mesh) not in self._loaded:
-            self.check_content()
-            # Real arrays, even if the caller is being traced.
-            with jax.core.eval_context(), activity.working(f"Loading {self.source.name}"):
-                self._loaded = {(dtype, mesh): checkpoint.read_model(self.source, dtype, mesh)}
+            self._loaded = {(dtype, mesh): self.read(dtype, mesh)}
         return self._loaded[dtype, mesh]
+
+    def read(self, dtype: str, mesh: Mesh | None) -> Decoder:
+        """The same in new arrays that only the caller holds, and so may train in place."""
+        self.check_content()
+        # Real arrays, even if the caller is being traced.
+        with jax.core.eval_context(), activity.working(f"Loading {self.source.name}"):
+            return checkpoint.read_model(self.source, dtype, mesh)
+
+    def shapes(self, dtype: str, mesh: Mesh | None) -> Decoder:
+        """The same with abstract weights. It reads none."""
+        return checkpoint.abstract_model(self.architecture, dtype, mesh)
+
+    @contextlib.contextmanager
+    def for_saving(self, dtype: str) -> Iterator[Decoder]:
+        """The same for `save_model`, with no more device memory and no other process's help."""
+        for (kept_as, mesh), model in self._loaded.items():
+            if kept_as == dtype and not (mesh and mesh.is_multi_process):
+                yield model  # It is right even if the files have changed since.
+                return
+        self.check_content()
+        with checkpoint.stored_model(self.source, dtype) as stored:
+            yield stored
 
 
 class _Sweep:

@@ -50,8 +50,7 @@ class LanguagePolicy(Policy):
         adapter = jax.tree.leaves(self.params)[0]
         is_placed = isinstance(adapter, jax.Array) and is_concrete(adapter)
         mesh = getattr(adapter.sharding, "mesh", None) if is_placed else None
-        frozen = self._pretrained.model(self.dtype, mesh)
-        return assemble(frozen.replace(architecture=self.architecture), self.params)
+        return self._on(self._pretrained.model(self.dtype, mesh))
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,8 +66,11 @@ class LanguagePolicy(Policy):
         return self.replace(base=start.address, base_commit=start.source.base_commit)
 
     def save_model(self, folder: PathLike) -> None:
-        """Writes a new folder for transformers, with any adapters merged in."""
-        save_model(folder, self.model, self.tokenizer)
+        """Writes a new folder for transformers, with any adapters merged in on the host."""
+        if self.base is None:
+            return save_model(folder, self.model, self.tokenizer)
+        with self._pretrained.for_saving(self.dtype) as frozen:
+            save_model(folder, self._on(frozen), self.tokenizer)
 
     def save_adapters(self, folder: PathLike) -> None:
         """Writes a new folder in PEFT's layout, with the tokenizer and the name of the base."""
@@ -103,6 +105,9 @@ class LanguagePolicy(Policy):
     def _pretrained(self) -> Pretrained:
         assert self.base
         return open_pretrained(*self.base, base_commit=self.base_commit)
+
+    def _on(self, frozen: Decoder) -> Decoder:
+        return assemble(frozen.replace(architecture=self.architecture), self.params)
 
     def _export(self, folder: Path) -> None:
         self.save_model(folder)

@@ -276,6 +276,19 @@ def test_a_base_that_is_edited_during_a_run_does_not_cost_the_merged_model(tmp_p
     assert_same_weights(llm.load_model(tmp_path / "model"), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_exporting_merges_on_the_host_and_makes_no_array_on_a_device(dtype, is_loaded, tmp_path):
+    policy = policy_on(stored(tmp_path, "qwen2-resized")).replace(dtype=dtype)
+    if is_loaded:
+        assert policy.model.params
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        policy._export(tmp_path / "model")
+    assert bool(policy._pretrained._loaded) == is_loaded
+    assert read_json(tmp_path / "model/config.json")["torch_dtype"] == "float32"
+    assert_same_weights(llm.load_model(tmp_path / "model"), policy.model.merge_lora())
+
+
 def test_a_diffusion_model_with_adapters_is_left_merged_only(tmp_path):
     policy = policy_on(LLAMA)
     policy = policy.replace(architecture=policy.architecture.replace(causal=False))

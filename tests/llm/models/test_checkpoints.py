@@ -1,5 +1,11 @@
 import json
 import re
+import shutil
+import socket
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -7,8 +13,11 @@ import pytest
 import safetensors.numpy
 
 from jaxrl import ConfigError, StorageError, llm
-from jaxrl.llm.models import checkpoint
-from tests.helpers import assert_trees_equal, read_json, snapshot
+from jaxrl.core import hardware
+from jaxrl.llm.models import checkpoint, hub_tensors
+from jaxrl.llm.models.layers import Adapter
+from jaxrl.llm.models.source import Source
+from tests.helpers import assert_trees_close, assert_trees_equal, read_json, snapshot
 from tests.llm.helpers import (
     CHECKPOINTS,
     FAMILIES,
@@ -78,6 +87,95 @@ def test_adapters_are_saved_merged(tmp_path):
     np.testing.assert_allclose(loaded, logits_of(model, TOKENS), atol=2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_file_is_byte_for_byte_what_safetensors_writes(dtype, tmp_path):
+    llm.save_model(tmp_path, llm.load_model(CHECKPOINTS / "qwen2", dtype=dtype))
+    arrays = {name: x.astype(dtype) for name, x in tensors(CHECKPOINTS / "qwen2").items()}
+    expected = safetensors.numpy.save(arrays, {"format": "pt"})
+    assert (tmp_path / "model.safetensors").read_bytes() == expected
+
+
+@pytest.mark.slow(optimized=False)
+def test_the_adapters_of_a_delta_layer_are_saved_merged(tmp_path):
+    model = tiny(mixer="gdn").with_lora(KEY, rank=2, alpha=1)
+    model = model.replace(adapters=shaken(model.adapters))
+    llm.save_model(tmp_path, model)
+    assert_trees_close(llm.load_model(tmp_path).params, model.merge_lora().params, atol=1e-6)
+
+
+def test_the_host_holds_a_few_tensors_at_a_time_and_leaves_no_file_mapped(tmp_path):
+    architecture = llm.Architecture(hidden_size=256, mlp_size=1024, num_layers=8)
+    model = checkpoint.abstract_model(architecture, "bfloat16")
+    model = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), model)
+    llm.save_model(tmp_path / "a", model)
+    adapter = Adapter(down=np.ones((1, 256)), up=np.ones((1024, 1)), scale=2.0)
+    with checkpoint.stored_model(Source(tmp_path / "a"), "float32") as stored:
+        tracemalloc.start()
+        llm.save_model(tmp_path / "b", stored.replace(adapters=[{"up": adapter}] * 8))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        if (maps := Path("/proc/self/maps")).exists():
+            assert str(tmp_path) not in maps.read_text()
+    assert peak < 3 * 1024 * 256 * 4  # The model is 32 such matrices.
+    assert (tensors(tmp_path / "b")["model.layers.7.mlp.up_proj.weight"] == 3).all()
+
+
+def as_one_of_two_processes(index, folder):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"))
+    sizes, read = [], checkpoint.StoredWeight.__getitem__
+
+    def counted(weight, index):
+        part = read(weight, index)
+        sizes.append(part.size if part.ndim == 2 else 0)  # Both hold a whole bias.
+        return part
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint.StoredWeight, "__getitem__", counted)
+        model = llm.load_model(f"{folder}/llama-patterns", mesh=mesh)
+    whole = llm.load_model(f"{folder}/llama-patterns")
+    assert 2 * sum(sizes) == sum(x.size for x in jax.tree.leaves(whole) if x.ndim == 2)
+    llm.save_model(f"{folder}/merged", model)
+    assert_trees_close(llm.load_model(f"{folder}/merged").params, whole.params, atol=1e-6)
+    with pytest.raises(StorageError, match=["already exists", "first process"][index]):
+        llm.save_model(f"{folder}/merged", model)
+    apart = llm.load_adapters(f"{folder}/llama-patterns", mesh=mesh)
+    llm.save_model(f"{folder}/merged_late", apart)
+    assert_trees_close(llm.load_model(f"{folder}/merged_late").params, whole.params, atol=1e-6)
+    plain = llm.load_model(CHECKPOINTS / "llama", mesh=mesh).replace(adapters=apart.adapters)
+    llm.save_adapters(f"{folder}/adapters", plain, base=CHECKPOINTS / "llama")
+    assert llm.load_adapters(f"{folder}/adapters").adapters
+
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(model))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hardware, "usable_memory", lambda: held)
+        llm.load_model(f"{folder}/merged", mesh=mesh)
+        patch.setattr(hardware, "usable_memory", lambda: held - 1)
+        with pytest.raises(ConfigError, match="of each device"):
+            llm.load_model(f"{folder}/merged", mesh=mesh)
+
+
+@pytest.mark.slow
+def test_two_processes_each_read_their_half_and_save_one_folder(tmp_path):
+    adapter = shutil.copytree(CHECKPOINTS / "adapters/llama-patterns", tmp_path / "llama-patterns")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(CHECKPOINTS / "llama"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    script = f"""
+import jax, sys
+jax.config.update("jax_num_cpu_devices", 2)
+options = dict(coordinator_bind_address={address!r}, cluster_detection_method="deactivate")
+jax.distributed.initialize({address!r}, 2, index := int(sys.argv[1]), **options)
+from {__name__} import as_one_of_two_processes
+as_one_of_two_processes(index, {str(tmp_path)!r})
+"""
+    processes = [subprocess.Popen([sys.executable, "-c", script, index]) for index in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def test_saving_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path, monkeypatch):
     llm.save_model(tmp_path / "a", tiny())
     before = snapshot(tmp_path)
@@ -89,7 +187,7 @@ def test_saving_overwrites_nothing_and_leaves_nothing_if_it_fails(tmp_path, monk
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(safetensors.numpy, "save_file", full_disk)
+    monkeypatch.setattr(hub_tensors, "write_tensors", full_disk)
     with pytest.raises(StorageError, match="No space left"):
         llm.save_model(tmp_path / "b", tiny())
     assert snapshot(tmp_path) == before and [x.name for x in tmp_path.iterdir()] == ["a"]
