@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from typing import Any
 
 import jax
 from absl import flags
@@ -16,7 +17,9 @@ _SECONDS_TO_MISS_A_PROCESS = 30
 def define_flags(values: flags.FlagValues) -> None:
     """Slurm, MPI and Cloud TPUs tell JAX the last three."""
     integer = functools.partial(flags.DEFINE_integer, flag_values=values)
-    flags.DEFINE_bool("distributed", False, "Share the sweep among hosts.", flag_values=values)
+    flags.DEFINE_bool(
+        "distributed", False, "Share the sweep, or a mesh, among hosts.", flag_values=values
+    )
     flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0.", flag_values=values)
     integer("num_processes", None, "With --coordinator: how many take part.")
     integer("process_id", None, "And this one's number, from 0.")
@@ -54,7 +57,21 @@ def join(values: flags.FlagValues) -> bool:
         ) from error
     except RuntimeError as error:
         raise JaxrlError(f"Could not join the other processes: {error}") from error
+    if is_loopback:
+        _keep_arrays_on_loopback()
     return True
+
+
+def _keep_arrays_on_loopback() -> None:
+    """CPUs exchange them by Gloo, which JAX has listen at the address of the machine's name."""
+    from jax._src import distributed, lib, xla_bridge
+
+    def make_client() -> Any:
+        client = distributed.global_state.client
+        return xla_bridge.make_cpu_client(lib._jax.make_gloo_tcp_collectives(client, "127.0.0.1"))
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        xla_bridge.register_backend_factory("cpu", make_client, fail_quietly=False)
 
 
 def _own_gpus() -> list[int] | None:

@@ -28,6 +28,8 @@ class Algorithm(Config, abc.ABC):
     """Whether it needs the simulator's gradients."""
     derived_options: ClassVar[tuple[str, ...]] = ()
     """Those that it works out itself if they are None. A continued run keeps what it recorded."""
+    placement_options: ClassVar[tuple[str, ...]] = ()
+    """Those that only say which devices hold its arrays. A continued run may change them."""
     starts_afresh: ClassVar[tuple[str, ...]] = ()
     """The entries of its state that `init_from` leaves alone. A record in it may list its own."""
     signal_metrics: ClassVar[tuple[str, ...]] = ()

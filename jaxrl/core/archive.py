@@ -4,7 +4,7 @@ import dataclasses
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,12 @@ def save(path: Path, record: Record) -> None:
     files.write_atomically(path, buffer.getvalue())
 
 
-def load(path: Path) -> Any:
+def load(path: Path, *, on_host: bool = False) -> Any:
     """Reads what `save` wrote. It builds only records whose classes are already defined."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             header = files.parse_document(str(arrays[_HEADER]), path, "root")
-            return _decode(header["root"], arrays)
+            return _decode(header["root"], arrays, np.asarray if on_host else jnp.asarray)
     except OSError as error:
         raise StorageError(f"Could not read {path}: {error.strerror or error}.") from error
     except _SIGNS_OF_DAMAGE as error:
@@ -80,20 +80,20 @@ def _encode(value: Any, path: str, arrays: dict[str, Any]) -> Any:
     )
 
 
-def _decode(node: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+def _decode(node: Any, arrays: Mapping[str, np.ndarray], place: Callable[[Any], Any]) -> Any:
     match node:
         case {"array": name, "dtype": dtype}:
             # NumPy stores bfloat16 as raw bytes.
-            return jnp.asarray(arrays[name].view(jnp.dtype(dtype)))
+            return place(arrays[name].view(jnp.dtype(dtype)))
         case {"record": name, "fields": fields}:
             if (kind := find_type(name)) is None:
                 raise StorageError(f"This file needs the class {name}. Define or import it first.")
-            stored = {field: _decode(item, arrays) for field, item in fields.items()}
+            stored = {field: _decode(item, arrays, place) for field, item in fields.items()}
             return kind(**earlier_values(kind) | stored)
         case {"dict": pairs}:
-            return {name: _decode(item, arrays) for name, item in pairs}
+            return {name: _decode(item, arrays, place) for name, item in pairs}
         case {"list": items}:
-            return [_decode(item, arrays) for item in items]
+            return [_decode(item, arrays, place) for item in items]
         case {"tuple": items}:
-            return tuple(_decode(item, arrays) for item in items)
+            return tuple(_decode(item, arrays, place) for item in items)
     return node

@@ -26,6 +26,7 @@ _CONTAINER_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _CPU_FACTS = Path("/proc/cpuinfo")
 _USABLE_SHARE_OF_MEMORY = 0.8
 _targets: list[str] = []
+_memory_limits: list[int] = []
 _jobs: list[None] = []  # A list, since threads can change one without a lock.
 
 
@@ -116,7 +117,17 @@ def device_memory() -> int:
 
 def usable_memory() -> int:
     """The share of `device_memory` that jaxrl plans to fill, unless it is given a limit."""
-    return int(_USABLE_SHARE_OF_MEMORY * device_memory())
+    return int(_USABLE_SHARE_OF_MEMORY * min([device_memory(), *_memory_limits]))
+
+
+@contextlib.contextmanager
+def limiting_memory(limit: int) -> Iterator[None]:
+    """Plans as if a device held no more, so that unlike hosts choose the same sizes."""
+    _memory_limits.append(limit)
+    try:
+        yield
+    finally:
+        _memory_limits.pop()
 
 
 def processor() -> str:

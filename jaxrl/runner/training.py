@@ -10,7 +10,7 @@ from jaxrl.core.errors import DivergedError, NoSignalError
 from jaxrl.core.files import PathLike
 from jaxrl.core.problem import Problem
 from jaxrl.runner.compile.capacity import Capacity
-from jaxrl.runner.compile.disk_cache import compilation_cache
+from jaxrl.runner.compile.disk_cache import compilation_cache, shared_or_none
 from jaxrl.runner.compile.workload import compile_plan
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.budget import Budget
@@ -79,7 +79,8 @@ def train(
         rewards are equal. By default it is stopped. A sweep that was once given this keeps it.
       progress: Whether to show progress on standard error.
       distributed: Whether to share the sweep among the processes of `jax.distributed`. Each makes
-        the same call, with a `workdir` on a shared disk, and gets the whole result.
+        the same call, with a `workdir` on a shared disk, and gets the whole result. A language
+        model whose `mesh` is too large for one process is sharded over all of them.
       assume_unchanged: Whether to continue a run although its code or data has been edited, as when
         a reward has gained a log message. The run then stores a warning that names the edits.
       overwrite: Whether to start again in place of the run in `workdir`. Only jaxrl's own files are
@@ -115,7 +116,11 @@ def train(
         scope.enter_context(activity.shown(progress and group.is_leader))
 
         # 1. Plan: check the runs, lock the directory, and find what they continue there.
+        scope.enter_context(group.planning_alike())
         plan = scope.enter_context(planning(request, group))
+        if plan.spans_processes:
+            scope.enter_context(group.in_lockstep())
+            scope.enter_context(shared_or_none())
 
         # 2. Compile: split the runs into batches that fit, and deal those out to the processes.
         workload = compile_plan(plan, capacity, group, console)

@@ -9,6 +9,7 @@ as a run that ends where it was stopped must, only after that step has been dele
 """
 
 import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import StorageError, archive, files, trees, warning_log
+from jaxrl.core import StorageError, archive, files, lockstep, trees, warning_log
 from jaxrl.storage import checksums, migrations
 from jaxrl.storage.outcomes import Outcomes
 from jaxrl.storage.progress import Progress
@@ -70,16 +71,24 @@ class Checkpoints:
     def save(
         self, tree: object, progress: Progress, last_whole: int, kept: Outcomes | None = None
     ) -> None:
-        """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`."""
-        path = self.directory / str(progress.iteration)
-        partial = self.directory / f"next{files.PARTIAL_SUFFIX}"
+        """Adds a checkpoint, and only then drops all others but that of iteration `last_whole`.
+
+        Meanwhile any other processes that hold shards of the tree call `assist`.
+        """
+        path, arrays = self.directory / str(progress.iteration), _stored_arrays(tree)
+        # On a network disk, another host might take a name that was used before for its old folder.
+        unique = f"_{uuid.uuid4().hex}" if lockstep.is_on() else ""
+        partial = self.directory / f"next{unique}{files.PARTIAL_SUFFIX}"
         with files.writing(path):
-            shutil.rmtree(partial, ignore_errors=True)
+            for leftover in self.directory.glob(f"next*{files.PARTIAL_SUFFIX}"):
+                shutil.rmtree(leftover, ignore_errors=True)
             try:
-                _save_arrays(partial / "state", tree)
+                _array_files().save(partial / "state", arrays)
+                lockstep.from_leader(partial.name)
+                shards = _save_shards(partial, arrays)
                 if kept:
                     archive.save(partial / _KEPT, kept)
-                _write_index(partial, progress)
+                _write_index(partial, progress, shards)
                 files.replace_folder(partial, path)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -88,12 +97,17 @@ class Checkpoints:
                 if iteration not in (last_whole, progress.iteration) and not is_spare:
                     shutil.rmtree(self.directory / str(iteration))
 
+    def assist(self, tree: object) -> None:
+        """Adds this process's shards to the checkpoint that the leader is saving."""
+        arrays = _stored_arrays(tree)
+        with files.writing(partial := self.directory / lockstep.from_leader(None)):
+            _save_shards(partial, arrays)
+
     def restore(self, iteration: int, abstract: _Tree) -> _Tree:
         """The saved arrays on the devices that `abstract` names, whichever wrote them."""
         path = self.directory / str(iteration) / "state"
-        stored = _array_files().load(path)
         leaves = [
-            _restore_leaf(name, stored.get(name), like, path)
+            _restore_leaf(name, _array_files().find(path, name), like, path)
             for name, like in _stored_names(abstract).items()
         ]
         restored: _Tree = jax.tree.unflatten(jax.tree.structure(abstract), leaves)
@@ -101,18 +115,19 @@ class Checkpoints:
 
     def restore_kept(self, iteration: int) -> Outcomes:
         """The policies of stopped runs, and the best ones."""
-        kept: Outcomes = archive.load(self.directory / str(iteration) / _KEPT)
+        kept: Outcomes = archive.load(self.directory / str(iteration) / _KEPT, on_host=True)
         return kept
 
 
-def _write_index(path: Path, progress: Progress) -> None:
+def _write_index(path: Path, progress: Progress, known: dict[str, int | None]) -> None:
     data = vars(progress)
     (path / _INDEX_CHECKSUM).write_text(f"{checksums.of_json(data)}\n")
     stored = [file for file in sorted(path.rglob("*")) if file.is_file()]
     # The arrays are flushed already.
     for file in (x for x in stored if x.parent in (path, path / "state")):
         files.flush(file)
-    by_file = {file.relative_to(path).as_posix(): files.checksum(file) for file in stored}
+    names = (file.relative_to(path).as_posix() for file in stored)
+    by_file = {name: files.checksum(path / name) for name in names if name not in known} | known
     files.write_document(path / _INDEX, {"progress": data, "checksums": by_file})
 
 
@@ -145,14 +160,19 @@ def _array_files() -> Any:
     return array_files
 
 
-def _save_arrays(path: Path, tree: object) -> None:
-    # As NumPy arrays, so that no device layout is stored. Orbax refuses empty ones.
-    arrays = {
-        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+def _stored_arrays(tree: object) -> dict[str, Any]:
+    return {
+        name: jax.random.key_data(leaf) if _is_key(leaf) else leaf
         for name, leaf in _stored_names(tree).items()
-        if leaf.size
+        if leaf.size  # Orbax refuses empty arrays.
     }
-    _array_files().save(path, arrays)
+
+
+def _save_shards(path: Path, arrays: dict[str, Any]) -> dict[str, int | None]:
+    """Returns the checksums of those of all processes, once they are all on the disk."""
+    written = _array_files().save_shards(path / "state", arrays)
+    own = {file.relative_to(path).as_posix(): files.checksum(file) for file in written}
+    return {name: crc for each in lockstep.gather(own) for name, crc in each.items()}
 
 
 def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
@@ -162,12 +182,24 @@ def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
     if stored is None and migrations.is_unknown_total(name):
         return jnp.full(like.shape, jnp.nan, like.dtype, device=like.sharding)
     if stored is not None:
-        if like.sharding and (stored.shape, stored.dtype) == (like.shape, like.dtype):
-            return jnp.copy(jax.device_put(stored, like.sharding))  # XLA must own what is donated.
-        leaf = jax.random.wrap_key_data(stored) if _is_key(like) else jnp.array(stored)
+        # A run that is stepped from Python, as on a mesh, has no axis of runs in its state.
+        shape = stored.shape[:-1] if _is_key(like) else stored.shape
+        if shape == (1, *like.shape) or like.shape == (1, *shape):
+            stored = stored[0] if len(shape) > like.ndim else stored[None]
+
+        def read(index: Any = ...) -> np.ndarray:
+            try:
+                return np.asarray(stored[index].read().result())
+            except ValueError as error:
+                raise StorageError(f"Could not read {name} of the checkpoint {path}.") from error
+
+        if like.sharding and (stored.shape, stored.dtype.name) == (like.shape, like.dtype.name):
+            shards = jax.make_array_from_callback(like.shape, like.sharding, read)
+            return jnp.copy(shards)  # XLA must own what is donated.
+        leaf = jax.random.wrap_key_data(read()) if _is_key(like) else jnp.array(read())
         if (leaf.shape, leaf.dtype) == (like.shape, like.dtype):
-            return jax.device_put(leaf, like.sharding)
-    found = "nothing" if stored is None else f"{stored.dtype}{list(stored.shape)}"
+            return lockstep.put(leaf, like.sharding)
+    found = "nothing" if stored is None else f"{stored.dtype.name}{list(stored.shape)}"
     raise StorageError(
         f"The checkpoint {path} has {found} for {name}, but this run needs "
         f"{like.dtype}{list(like.shape)}. The environment or the algorithm has changed."

@@ -36,6 +36,7 @@ class LanguageTrainer(TrainerConfig):
 
     targets: ClassVar[Targets] = None
     """The given completions that its dataset holds: `completion`, `pair` or None."""
+    placement_options: ClassVar[tuple[str, ...]] = ("mesh",)
     is_single_turn: ClassVar[bool] = False
     """Whether it refuses a task of several turns."""
 
@@ -133,6 +134,10 @@ class LanguageTrainer(TrainerConfig):
     def shardings(self, state: LanguageState) -> Any:
         mesh = sharding.make_mesh(self.mesh)
         return mesh and sharding.of_weights(mesh, BaseModel(self).architecture, state)
+
+    @property
+    def spans_processes(self) -> bool:
+        return sharding.spans_processes(self.mesh)
 
     def policy(self, state: LanguageState) -> LanguagePolicy:
         return BaseModel(self).policy(state.weights.params)

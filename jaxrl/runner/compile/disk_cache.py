@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxrl.core import warning_log
+from jaxrl.core import lockstep, warning_log
 from jaxrl.core.files import PathLike, cache_home
 
 MAX_BYTES = 2 * 10**9
@@ -45,6 +46,26 @@ def compilation_cache(directory: PathLike | None = None) -> Iterator[None]:
         _configure(*earlier)
         if path:
             trim(path)
+
+
+@contextlib.contextmanager
+def shared_or_none() -> Iterator[None]:
+    """In lockstep, turns off a cache that some process cannot see.
+
+    Only the first writes to it, and one that compiles for GPUs waits for all others to do so too.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_on = bool(folder and jax.config.values["jax_enable_compilation_cache"])
+    sign = Path(folder or "") / lockstep.from_leader(f".{uuid.uuid4().hex}")
+    with contextlib.ExitStack() as scope:
+        if is_on and lockstep.is_leader():
+            with contextlib.suppress(OSError):
+                sign.touch()
+                scope.callback(sign.unlink, missing_ok=True)
+        lockstep.gather()
+        is_shared = all(lockstep.gather(is_on and ("://" in folder or sign.exists())))
+    with contextlib.nullcontext() if is_shared else compilation_cache("none"):
+        yield
 
 
 def trim(directory: Path) -> None:

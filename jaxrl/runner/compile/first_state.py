@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Algorithm, trees
+from jaxrl.core import Algorithm, lockstep, trees
 from jaxrl.rl.transfer import Transfer, weights, with_arrays
 from jaxrl.storage.first_weights import FirstWeights
 
@@ -36,7 +36,7 @@ def with_weights(
     fresh = trees.named_leaves(state)
     # Each is copied, since a network and its target may be one array, and both are donated.
     placed = {
-        name: jnp.copy(jax.device_put(np.asarray(x, fresh[name].dtype), fresh[name].sharding))
+        name: jnp.copy(lockstep.put(np.asarray(x, fresh[name].dtype), fresh[name].sharding))
         for name, x in given.items()
     }
     return with_arrays(state, placed)
@@ -47,7 +47,7 @@ def learned_by_each(algorithm: Algorithm, state: Any, count: int, *, is_stacked:
     arrays = weights(state, algorithm)
     if trees.size_in_bytes(arrays) > _MOST_BYTES_KEPT * count:
         return []
-    arrays = jax.device_get(arrays)
+    arrays = jax.tree.map(lockstep.to_host, arrays)
     if not is_stacked:
         return [jax.tree.map(np.array, arrays)]
     return [{name: np.array(x[index]) for name, x in arrays.items()} for index in range(count)]

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Policy, trees
+from jaxrl.core import Policy, lockstep, trees
 from jaxrl.core.metrics import as_tallies
 from jaxrl.core.problem import StaticProblem
 from jaxrl.core.random_streams import Stream, stream_key
@@ -62,18 +62,25 @@ class HostProgram:
             before = jax.tree.map(jnp.copy, hold.of(state)) if hold else {}  # A step may donate.
             state, metrics = algorithm.step(key, self._problem.problem, state, iteration)
             state = with_arrays(state, before) if hold else state
-            state, stats = self._placed(state), _tally(stats, as_tallies(metrics), iteration)
+            state, tallies = self._placed(state), as_tallies(metrics)
+            # They decide what happens next, so no process may have others, even by a rounding.
+            tallies = lockstep.agreed(tallies) if lockstep.is_on() else tallies
+            stats = _tally(stats, tallies, iteration)
         return stats.replace(state=state)
 
     def evaluate(self, algorithms: Any, seeds: Any, state: Any, iteration: Any) -> Any:
         """The scores and the snapshots."""
         algorithm, seed = select_run((algorithms, seeds), 0)
         outcome = evaluate_run(self._problem, algorithm, seed, state, iteration)
-        return jax.tree.map(lambda x: x[None], jax.device_get(outcome))
+        return jax.tree.map(lambda x: x[None], lockstep.agreed(outcome))
 
     def policies(self, algorithms: Any, state: Any, indices: list[int]) -> list[Policy]:
-        """They share the state's arrays, and so last only until the next step."""
-        return [select_run(algorithms, index).policy(state) for index in indices]
+        """They share the state's arrays, and so last only until the next step.
+
+        Those that span processes are gathered in the leader's host memory, and the rest get shapes.
+        """
+        policies = [select_run(algorithms, index).policy(state) for index in indices]
+        return jax.tree.map(_in_the_leader, policies) if lockstep.is_on() else policies
 
     def working_bytes(self) -> int:
         """Unknown here: such an algorithm sizes its own passes."""
@@ -81,4 +88,11 @@ class HostProgram:
 
     def _placed(self, state: Any) -> Any:
         state = trees.strongly_typed(state)
-        return state if self._shardings is None else jax.device_put(state, self._shardings)
+        if self._shardings is None:
+            return state
+        return jax.tree.map(lockstep.put, state, self._shardings)
+
+
+def _in_the_leader(x: Any) -> Any:
+    whole = lockstep.to_host(x)
+    return whole if lockstep.is_leader() else jax.ShapeDtypeStruct(x.shape, x.dtype)

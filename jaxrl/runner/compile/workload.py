@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import ConfigError
+from jaxrl.core import ConfigError, lockstep
 from jaxrl.core.files import format_bytes
 from jaxrl.runner.compile.batch import Batch
 from jaxrl.runner.compile.capacity import Capacity
@@ -48,7 +48,10 @@ class Workload:
 
     jobs: list[Job]
     owners: dict[int, int]
-    """The process of each job that has something left to do, by the job's index."""
+    """The process of each job that has something left to do, by the job's index.
+
+    In lockstep it is the leader, and the others assist.
+    """
     capacity: Capacity
     config: dict[str, Any]
     """All of `config.json`."""
@@ -56,12 +59,14 @@ class Workload:
 
 def compile_plan(plan: Plan, capacity: Capacity, group: ProcessGroup, console: Console) -> Workload:
     """The leader chooses the batches. The others compile theirs as they come to them."""
-    workers = group.gather("workers", len(capacity.workers))
-    jobs = _choose_jobs(plan, capacity, sum(workers), console) if group.is_leader else []
+    workers = [1] if plan.spans_processes else group.gather("workers", len(capacity.workers))
+    # Tracing may load weights onto the devices of all processes, which then all must do.
+    chooses = group.is_leader or plan.spans_processes
+    jobs = _choose_jobs(plan, capacity, sum(workers), console) if chooses else []
     records = [{"runs": [x.run for x in job.batch.specs], "width": job.batch.width} for job in jobs]
-    pending = [job.index for job in jobs if _is_pending(job, plan)]
+    pending = [job.index for job in jobs if group.is_leader and _is_pending(job, plan)]
     records, pending = group.broadcast("batches", [records, pending])
-    if not group.is_leader:
+    if not chooses:
         jobs = [_job(i, batch, plan) for i, batch in enumerate(_batches(plan, records))]
     config = plan.config | {"batches": records}
     return Workload(jobs=jobs, owners=_deal(pending, workers), capacity=capacity, config=config)
@@ -108,7 +113,9 @@ def _job(index: int, batch: Batch, plan: Plan) -> Job:
     if plan.history is None:
         return Job(index=index, batch=batch, schedule=schedule, progress=Progress())
     seeds, steps = {spec.run: spec.seed for spec in batch.specs}, batch.steps_per_iteration
-    progress = plan.history.progress(index, seeds)
+    # One process checks the files, so that all go back to the same checkpoint.
+    found = vars(plan.history.progress(index, seeds)) if lockstep.is_leader() else None
+    progress = Progress(**lockstep.from_leader(found))
     if plan.config.get("allow_no_signal"):
         progress.reopen()
     # The summary is ahead if the last checkpoint is damaged, and its results must not be lost.

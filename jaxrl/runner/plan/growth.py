@@ -59,8 +59,10 @@ class Growth:
             yield f"the sweep lacks {json.dumps(lost[0])} ({rule})"
 
     def comparable(self, config: dict[str, Any], started: int) -> tuple[dict[str, Any], ...]:
-        """The stored config and the new one, less what differs only because the sweep has grown."""
+        """The stored config and the new one, less what differs because the sweep grew or moved."""
         stored = copy.deepcopy(self.stored)
+        for name in stored["algorithm"].keys() & self._algorithm.placement_options:
+            stored["algorithm"][name] = config["algorithm"][name]
         if self._lost(started):
             return stored, config
         stored["sweep"], pairs = (

@@ -62,6 +62,8 @@ class Plan:
     warm_start: WarmStart | None
     removal: Removal | None
     """The leader's, of the run that this one replaces."""
+    spans_processes: bool
+    """Whether every process takes part in each run."""
 
     def begin(self, config: dict[str, Any], group: ProcessGroup) -> History | None:
         """The history of the directory, once any run that this one replaces is gone."""
@@ -84,6 +86,7 @@ def planning(request: Request, group: ProcessGroup) -> Iterator[Plan]:
     with contextlib.ExitStack() as scope:
         scope.enter_context(request.algorithm.following((stored or {}).get("sources", [])))
         sweep, growth, config = _checked_sweep(request, stored)
+        spans_processes = _spans_processes(sweep, group)
         start = warm_start.planned(request.init_from, sweep, request.budget, workdir, stored)
         config |= {"init_from": start.record} if start else {}
         config |= {"runs_at_once": request.runs_at_once} | request.monitoring.settings(
@@ -114,6 +117,7 @@ def planning(request: Request, group: ProcessGroup) -> Iterator[Plan]:
             unstarted=history.batches[len(history.started) :] if history and is_kept else [],
             warm_start=start,
             removal=removal,
+            spans_processes=spans_processes,
         )
 
 
@@ -140,6 +144,19 @@ def _checked_sweep(
         if warning := spec.algorithm.budget_warning(iterations):
             warning_log.show(warning)
     return sweep if edits.count() == edited else sweep.refreshed(), growth, config
+
+
+def _spans_processes(sweep: Sweep, group: ProcessGroup) -> bool:
+    answers = {spec.algorithm.spans_processes for spec in sweep.variants()}
+    if True in answers and group.size == 1:
+        raise ConfigError(
+            "This mesh needs the devices of several processes. Pass distributed=True in each."
+        )
+    if len(answers) > 1:
+        raise ConfigError(
+            "Some meshes of this sweep fit in one process, and others need all. Train them apart."
+        )
+    return True in answers
 
 
 def _check_same_settings(leaders: dict[str, Any], own: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.core import Policy, warning_log
+from jaxrl.core import Policy, lockstep, warning_log
 from jaxrl.core.metrics import Tallies, is_faulty, to_numbers
 from jaxrl.core.problem import StaticProblem
 from jaxrl.runner.compile.batch import Batch
@@ -70,7 +70,8 @@ class BatchTrainer:
         seconds = time.perf_counter() - began
         self.progress.iteration, self._evaluated = stop, {}
         self.progress.training_seconds += self._clock() - counted_from
-        self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
+        if not lockstep.is_on():  # Each process has its own clock.
+            self._chunk = max(1, int(_CHUNK_SECONDS * (stop - start) / seconds))
 
     def log(
         self, *, is_last: bool, evaluates: bool, only: Collection[int] | None = None
@@ -188,7 +189,7 @@ class BatchTrainer:
         else:
             seed: Any = np.uint32(spec.seed)
             found = evaluate_run(problem, spec.algorithm, seed, state, jnp.int32(counter))
-        scores, snapshots = jax.device_get(found)
+        scores, snapshots = lockstep.agreed(found)
         return scores, snapshots if self._program.has_snapshots else None
 
     def _shown(self, index: int) -> Any:

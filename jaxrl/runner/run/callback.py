@@ -5,7 +5,7 @@ import enum
 import threading
 from collections.abc import Sequence
 
-from jaxrl.core import warning_log
+from jaxrl.core import lockstep, warning_log
 from jaxrl.runner.plan.monitoring import Callback
 from jaxrl.runner.plan.sweep import RunSpec
 from jaxrl.storage.progress import Row
@@ -29,14 +29,18 @@ class CallbackCaller:
         self.error: BaseException | None = None
 
     def runs_to_stop(self, rows: Sequence[Row], specs: Sequence[RunSpec]) -> set[int]:
-        """Hands over the rows of one logging point."""
+        """Hands over the rows of one logging point. In lockstep, only the leader's is called."""
+        own = self._answers(rows, specs) if lockstep.is_leader() else None
+        return set(lockstep.from_leader(own))
+
+    def _answers(self, rows: Sequence[Row], specs: Sequence[RunSpec]) -> list[int]:
         if self._callback is None:
-            return set()
+            return []
         overrides = {spec.run: spec.overrides for spec in specs}
         copies = [row | {"overrides": copy.deepcopy(overrides[row["run"]])} for row in rows]
         with self._lock:
             answers = [self._call(self._callback, row) for row in copies]
-        return {row["run"] for row, x in zip(rows, answers, strict=True) if x is STOP}
+        return [row["run"] for row, x in zip(rows, answers, strict=True) if x is STOP]
 
     def _call(self, callback: Callback, row: Row) -> object:
         where = f"run {row['run']} at step {row['step']:,}"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import activity, hardware, warning_log
+from jaxrl.core import activity, hardware, lockstep, warning_log
 from jaxrl.core.family import family_of
 from jaxrl.runner.compile.host_program import HostProgram
 from jaxrl.runner.compile.program import Program
@@ -49,7 +49,8 @@ class Loop:
         self._lock, self._saved = threading.Lock(), dict[int, tuple[int, int]]()
         self._saving, self._save_seconds, self._may_save = threading.Lock(), 0.0, True
         self._callback = CallbackCaller(callback, self._stop)
-        self._own = [workload.jobs[i] for i, x in workload.owners.items() if x == group.index]
+        own = (i for i, x in workload.owners.items() if x == group.index or lockstep.is_on())
+        self._own = [workload.jobs[index] for index in own]
         self._forecast, self._advanced = Forecast(self._own), -1
         self._best = BestKeeper(self._own) if workload.config.get("keep_best") else None
 
@@ -114,6 +115,7 @@ class Loop:
         batch, progress, clock = job.batch, job.progress, self._clock
         with clock.training(), hardware.sharing_cores(), warning_log.collecting() as heard:
             program.wait_until_compiled()
+            lockstep.gather()  # None begins a run alone, as when another was stopped in the last.
             compiled = clock()
             saved, steps = self._store.restore(job, program.shapes), batch.steps_per_iteration
             kept = self._store.restore_kept(job)
@@ -142,7 +144,10 @@ class Loop:
                 if not self._stop.is_set() and self._group.has_failed():
                     self._stop.set()
                 stopping = job.is_finished or self._stop.is_set()
-                if stopping or self._is_time_to_save(logged, time.perf_counter() - saved_at):
+                saving = self._is_time_to_save(logged, time.perf_counter() - saved_at)
+                wishes = lockstep.gather([stopping, saving])
+                stopping, saving = any(stops for stops, _ in wishes), wishes[0][1]
+                if stopping or saving:
                     seconds = self._clock() - origin
                     job.progress.other_seconds = seconds - job.progress.training_seconds
                     self._note_warnings(job, heard)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.core import describe, files, warning_log
+from jaxrl.core import describe, files, lockstep, warning_log
 from jaxrl.runner.compile.program import RunState
 from jaxrl.runner.compile.workload import Job, Workload
 from jaxrl.runner.plan.sweep import RunSpec
@@ -20,7 +20,10 @@ from jaxrl.storage.weights_and_biases import WandbLog
 
 
 class RunStore:
-    """Each process writes its own jobs' checkpoints and artifacts, and the leader all else."""
+    """Each process writes its own jobs' checkpoints and artifacts, and the leader all else.
+
+    In lockstep every job is the leader's, and the others only add their shards to its checkpoints.
+    """
 
     def __init__(
         self,
@@ -74,6 +77,8 @@ class RunStore:
         """What that state does not hold: the policies of stopped runs, and the best ones."""
         if self.directory is None or not (job.progress.stops or job.progress.best):
             return Outcomes()
+        if not lockstep.is_leader():  # It writes no policies.
+            return Outcomes()
         kept = self.directory.checkpoints(job.index).restore_kept(job.progress.iteration)
         # A run that had no signal may have been reopened since.
         return kept.replace(last={run: kept.last[run] for run in map(int, job.progress.stops)})
@@ -93,6 +98,16 @@ class RunStore:
 
         A job that an earlier command finished only gets back the artifacts that it has lost.
         """
+        if lockstep.is_leader():
+            self._keep(job, state, outcomes)
+        elif self.directory and lockstep.from_leader(None):
+            self.directory.checkpoints(job.index).assist(state)
+        if lockstep.is_on():  # Only the leader has the checksums, and the rewards' warnings.
+            vars(job.progress).update(lockstep.from_leader(vars(job.progress)))
+        self._saved[job.index] = summarize_job(job)
+        self._write_summary()
+
+    def _keep(self, job: Job, state: RunState, outcomes: Outcomes) -> None:
         stopped = {run: outcomes.last[run] for run in map(int, job.progress.stops)}
         if self._history is None:
             self._outcomes.last.update(outcomes.last)
@@ -105,14 +120,13 @@ class RunStore:
             kept = outcomes.replace(last=stopped) if stopped or outcomes.best else None
             with directory.artifacts.replacing(progress, outcomes):
                 # Another version of jaxrl may rebuild a policy with other bytes.
-                if has_trained or (progress.policy_checksums, progress.best_checksums) != recorded:
+                differs = (progress.policy_checksums, progress.best_checksums) != recorded
+                if lockstep.from_leader(has_trained or differs):
                     last_whole = self._saved[job.index].iteration
                     directory.checkpoints(job.index).save(state, progress, last_whole, kept)
             directory.artifacts.set_aside(progress.failed_runs)
             if job.is_finished:
                 _export_models(self._history, job, outcomes, has_trained=has_trained)
-        self._saved[job.index] = summarize_job(job)
-        self._write_summary()
 
     def follow(self, job: Job, iteration: int, rows: int) -> bool:
         """Catches up with a checkpoint of another process, and returns whether it could."""

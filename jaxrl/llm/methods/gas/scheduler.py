@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import Metrics, Record, option, trees
+from jaxrl.core import ConfigError, Metrics, Record, option, trees
 from jaxrl.llm.methods.gas import workers
 from jaxrl.llm.methods.gas.curriculum import count_levels
 from jaxrl.llm.methods.gas.jobs import Budgets, JobTable, Queue, hand_out, stored
 from jaxrl.llm.models.decoder import is_concrete
+from jaxrl.llm.models.sharding import spans_processes
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
@@ -36,6 +37,11 @@ class Asynchronous(Scheduler):
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         count_levels(dataset)
+        if self.clock == "real" and spans_processes(grpo.mesh):
+            raise ConfigError(
+                "With clock=real, gas samples in threads, which cannot share a mesh over several "
+                "processes. Use clock=virtual, or a mesh that fits in one."
+            )
 
     def init(self, key: jax.Array, context: StepContext) -> Queue:
         levels, size = count_levels(context.dataset), context.trainer.batch_size
