@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Metrics, lockstep
-from jaxrl.core.metrics import Tallies, as_tallies
+from jaxrl.core.metrics import Tallies
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.token_scores import scores_of
 from jaxrl.llm.models import sharding
@@ -22,6 +22,7 @@ from jaxrl.llm.models.attention import prefers_sequences
 from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.training import micro_batches, updates
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.descent import descend
 from jaxrl.llm.training.micro_batches import Scores
 from jaxrl.llm.training.pack_sizes import BatchShape, best_size
 from jaxrl.llm.training.rows import Rows
@@ -79,6 +80,7 @@ def learn(
 ) -> tuple[Trainable, Metrics]:
     """As `updates.learn`, driven from Python. It uses `weights` up."""
     rows, steps = jax.device_get(rows), list[Tallies]()
+    assert options.optimizer
     is_shuffled = options.shuffles and options.num_minibatches > 1
     for epoch in range(options.num_epochs):
         order = np.arange(len(rows.prompts.ids))
@@ -181,15 +183,6 @@ def add_gradient(
     gradients, scores = jax.grad(loss, has_aux=True)(params)
     total = updates.like_weights(frozen, jax.tree.map(jnp.add, total, gradients))
     return total, sharding.replicated(frozen.mesh, scores)
-
-
-@functools.partial(jax.jit, donate_argnames="weights")
-def descend(
-    weights: Trainable, gradients: Any, has_tokens: Any, optimizer: Any
-) -> tuple[Trainable, Tallies]:
-    """The optimiser's step, and what to log of it."""
-    weights, norm = updates.descend(weights, gradients, optimizer, has_tokens)
-    return weights, as_tallies(updates.of_norm(norm))
 
 
 _report = jax.jit(updates.report)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
-from jaxrl.llm.training import updates
+from jaxrl.llm.training import descent, updates
 from jaxrl.llm.training.losses import LikelihoodLoss
 from jaxrl.llm.training.micro_batches import token_scores
 from jaxrl.llm.training.rows import Prompts
@@ -111,6 +111,20 @@ def test_epochs_are_steps_of_optaxs_clipped_adamw_against_the_same_old_policy():
         before = jax.tree.map(np.array, weights)
         weights, *_ = updates.learn(KEY, weights, model, useless, update_options(num_epochs=3))
         assert_trees_equal(weights, before)
+
+
+@pytest.mark.parametrize("has_adapters", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_adam_block_by_block_is_adam_on_all_weights(has_adapters):
+    params = updates.trained(tiny().with_lora(KEY, 2) if has_adapters else tiny())
+    gradients = jax.tree.map(lambda x: np.cos(1e3 * np.asarray(x)), params)
+    spoilt = jax.tree.map(np.copy, gradients)
+    jax.tree.leaves(spoilt)[-1].flat[0] = np.inf
+    ours, expected = fresh(params), fresh(params)
+    for step in [(gradients, True), (spoilt, True), (gradients, False), (params, True)]:
+        ours, logged = descent.descend(ours, *step, ADAMW)
+        expected, metrics = descent.descend_at_once(expected, *step, ADAMW)
+        assert_trees_close((ours, logged), (expected, metrics), atol=1e-4)
+    assert ours.moments.count == 2
 
 
 def test_minibatches_keep_each_row_with_its_prompt():
