@@ -7,15 +7,11 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware, host_waits
+from jaxrl.core import hardware
 from jaxrl.kernels.attention.mask import KeySpans, Pattern
 
-# The most queries and keys in a tile. A CPU's stays in its caches. An accelerator's goes through
-# memory whatever its size, and must outlast the launch of its kernels.
-_SIDES = {"cpu": (128, 128), "gpu": (1024, 1024), "tpu": (512, 512)}
-_MULTIPLES = {"cpu": 16, "gpu": 128, "tpu": 128}
 # A GPU's host waits at each turn of a loop of unknown length. So a call of up to so many tiles
-# visits them all, and a longer one asks whether it is done only after each burst.
+# a row visits them all, and a longer one asks whether it is done only after each burst.
 _MOST_TILES_WITHOUT_A_WAIT = 64
 _BURST = 16
 
@@ -31,17 +27,15 @@ class Tiling:
     rows: int
     queries: int
     keys: int
-    waits: bool
-    """Whether a loop of unknown length makes the host wait."""
+    platform: str
 
     @classmethod
     def choose(cls, batch: int, length: int, slots: int, pattern: Pattern) -> Self:
         """For `length` queries and `slots` keys in each row, on the platform."""
         platform = hardware.platform()
-        most_queries, most_keys = _SIDES[platform]
-        queries = _even_part(length, most_queries, _MULTIPLES[platform])
-        keys = _even_part(slots, most_keys, _MULTIPLES[platform])
-        room = most_queries * most_keys // (queries * keys)
+        side, multiple = _side(platform, slots, pattern), 16 if platform == "cpu" else 128
+        queries, keys = (_even_part(size, side, multiple) for size in (length, slots))
+        room = side**2 // (queries * keys)
         return cls(
             batch=batch,
             length=length,
@@ -50,7 +44,7 @@ class Tiling:
             rows=max(rows for rows in range(1, room + 1) if batch % rows == 0),
             queries=queries,
             keys=keys,
-            waits=host_waits.branches_wait(),
+            platform=platform,
         )
 
     @property
@@ -74,28 +68,33 @@ class Tiling:
     @property
     def burst(self) -> int:
         """The tiles to visit between two decisions."""
-        if not self.waits:
+        if self.platform != "gpu":
             return 1
         is_full = self.pattern in ("causal", "bidirectional")
         is_short = self.most_tiles <= _MOST_TILES_WITHOUT_A_WAIT * (self.batch // self.rows)
         return self.most_tiles if is_full or is_short else _BURST
 
-    def schedule(self, first: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The blocks of queries and of keys that may meet, and how many such pairs there are."""
+    def schedule(self, first: jax.Array, end: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The tiles in which a query may see a key, in order before the rest, and their count."""
         shape = -1, 1, self.key_blocks
         first, end = first.min((1, 2)).reshape(shape), end.max((1, 2)).reshape(shape)
         starts = self.queries * jnp.arange(self.query_blocks, dtype=jnp.int32)[:, None]
         meet = (jnp.maximum(first, starts) < jnp.minimum(end, starts + self.queries)).ravel()
         numbers = jnp.arange(meet.size, dtype=jnp.int32)
-        tiles = jnp.sort(numbers + meet.size * ~meet, stable=False) % meet.size
-        of_queries, in_row = jnp.divmod(tiles, self.key_blocks)
-        of_keys = of_queries // self.query_blocks * self.key_blocks + in_row
-        return of_queries, of_keys, meet.sum(dtype=jnp.int32)
+        numbers = jnp.sort(jnp.where(meet, numbers, meet.size - 1), stable=False)
+        return numbers, meet.sum(dtype=jnp.int32)
+
+    def locate(self, number: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A tile's block of queries, its block of keys, and its queries' places in their rows."""
+        i, column = _divide(number, self.key_blocks)
+        rows, in_row = _divide(i, self.query_blocks)
+        queries = in_row * self.queries + jnp.arange(self.queries, dtype=jnp.int32)
+        return i, rows * self.key_blocks + column, queries
 
     def split_queries(self, x: jax.Array, key_heads: int) -> jax.Array:
         """[B, T, heads, D] to [blocks, rows, key heads, heads of a group * queries, D]."""
         heads, width = x.shape[2:]
-        x = _padded(x, 1, self.query_blocks * self.queries)
+        x = _padded(self._operand(x), 1, self.query_blocks * self.queries)
         shape = self.rows, self.query_blocks, self.queries, key_heads, heads // key_heads, width
         x = x.reshape(-1, *shape).transpose(0, 2, 1, 4, 5, 3, 6)
         return x.reshape(-1, self.rows, key_heads, heads // key_heads * self.queries, width)
@@ -110,7 +109,7 @@ class Tiling:
     def split_keys(self, x: jax.Array) -> jax.Array:
         """[B, key heads, S, D] to [blocks, rows, key heads, keys, D]."""
         _, heads, _, width = x.shape
-        x = _padded(x, 2, self.key_blocks * self.keys)
+        x = _padded(self._operand(x), 2, self.key_blocks * self.keys)
         x = x.reshape(-1, self.rows, heads, self.key_blocks, self.keys, width)
         return x.transpose(0, 3, 1, 2, 4, 5).reshape(-1, self.rows, heads, self.keys, width)
 
@@ -129,6 +128,27 @@ class Tiling:
             return x.reshape(-1, self.rows, self.keys)
 
         return split(spans.first, self.length), split(spans.end, 0)
+
+    def _operand(self, x: jax.Array) -> jax.Array:
+        """A CPU multiplies in float32, and would convert each tile again."""
+        return x.astype(jnp.float32) if self.platform == "cpu" else x
+
+
+def _side(platform: str, slots: int, pattern: Pattern) -> int:
+    """The most queries, and the most keys, in a tile."""
+    if platform != "cpu":
+        # An accelerator's tile must outlast the launch of its kernels.
+        return 1024 if platform == "gpu" else 512
+    if pattern in ("trees", "sequences") and slots < 2048:
+        # Most of a small pack's scores are hidden, and small tiles skip more of them.
+        return 32
+    # Large tiles keep several cores busy, but waste more along the diagonal.
+    return min(512, 64 * math.ceil(slots / 512))
+
+
+def _divide(number: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+    """Without `divmod`'s care for signs, which is slow to compile."""
+    return jax.lax.div(number, jnp.int32(by)), jax.lax.rem(number, jnp.int32(by))
 
 
 def _even_part(size: int, most: int, multiple: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.core import Record, static
-from jaxrl.kernels.attention.dispatch import attention
+from jaxrl.kernels.attention.dispatch import attention, choose
 from jaxrl.kernels.attention.mask import KeySpans
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.layers import Block, rms_norm
@@ -96,7 +96,7 @@ class SequenceView(View):
 
 def prefers_sequences(architecture: Architecture, length: int, dtype: str) -> bool:
     """Whether trees of so many nodes are read much faster if they do not branch."""
-    return False
+    return choose(length, length, architecture.head_width, dtype, "sequences") == "splash"
 
 
 def frequencies(architecture: Architecture) -> np.ndarray:
