@@ -17,6 +17,7 @@ class Table(Record):
 
     params: Any
     architecture: Any = static(default=llm.Architecture(vocab_size=2, causal=False))
+    mesh: Any = static(default=None)
 
     def hidden(self, tokens, mask):
         length = self.params.shape[1]

@@ -38,21 +38,20 @@ def scores_of(
 
     With `support`, [..., k], the distributions are over those tokens, of which -1 is none.
     """
-    table = model.params.get("head", model.params["embedding"])
-    is_plain = _is_plain(tokens.size, len(table))
+    is_plain = _is_plain(tokens.size, model.architecture.vocab_size)
     if support is not None:
         kept, places = jnp.maximum(support, 0), (support == tokens[..., None]).argmax(-1)
         if is_plain:
             logits = jnp.take_along_axis(model.logits(hidden), kept, axis=-1)
         else:
-            logits = _logits_within(table, hidden, kept)
+            logits = _logits_within(_table(model), hidden, kept)
         logits = jnp.where(support < 0, _NO_LOGIT, logits)
         return chosen_and_entropy(sampling.log_probs(logits), places)
     if is_plain:
         return chosen_and_entropy(sampling.log_probs(model.logits(hidden)), tokens)
     flat = sharding.split_rows(model.mesh, (hidden.reshape(tokens.size, -1), tokens.ravel()))
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1).astype(jnp.float32)
-    chosen, entropies = _scores(model.mesh, table, *flat, temperature)
+    chosen, entropies = _scores(model.mesh, _table(model), *flat, temperature)
     return chosen.reshape(tokens.shape), entropies.reshape(tokens.shape)
 
 
@@ -62,6 +61,10 @@ def working_bytes(tokens: int, architecture: Architecture, with_gradient: bool =
     stretch = vocabulary if _is_plain(tokens, vocabulary) else _stretch()
     blocks, states = (3, 3) if with_gradient else (2, 1)
     return 4 * (tokens * (blocks * stretch + states * width) + 2 * stretch * width)
+
+
+def _table(model: Decoder) -> Any:
+    return model.params.get("head", model.params["embedding"])
 
 
 def _is_plain(tokens: int, vocabulary: int) -> bool:

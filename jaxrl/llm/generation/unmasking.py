@@ -11,12 +11,15 @@ from jaxrl.core import Config, ConfigError, Record, option, static, trees
 from jaxrl.core.batching import any_in_batch
 from jaxrl.llm.generation.sampler import Completions
 from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.tokenizer import Tokenizer
 
 Order = Literal["random", "confidence", "entropy"]
 ORDERS = typing.get_args(Order)
 ORDER = "Which go first: any, the likeliest draws, or those of the lowest entropy."
+MOST_LOGITS = 1 << 25
+"""Those that a step holds at once, unless one position of every row is more."""
 
 
 class MaskedSequence(Record):
@@ -135,7 +138,7 @@ def unmask_until(
             return jax.lax.dynamic_slice_in_dim(x, start, plan.window, axis=1)
 
         seen = sequence.filled(done.tokens).replace(places=window(sequence.places))
-        drawn = _candidates(draw_key, seen.logits(model), sampling, step)
+        drawn = _candidates_in_parts(draw_key, model, seen.hidden(model), sampling, step)
         is_open = window((done.tokens == mask_token) & in_block & is_live[:, None])
         chosen = is_open & (_ranks(order_key, drawn, is_open, plan.order) < plan.per_step)
         done = jax.tree.map(
@@ -154,7 +157,31 @@ def unmask_until(
     done = jax.lax.while_loop(goes_on, reveal, (jnp.int32(0), jnp.ones(rows, bool), blank))[2]
     tokens = jnp.where(done.tokens == mask_token, end_tokens[0] if end_tokens else 0, done.tokens)
     is_end = jnp.isin(tokens, ends)
-    return done.replace(tokens=tokens, mask=is_end.cumsum(1) - is_end == 0)
+    done = done.replace(tokens=tokens, mask=is_end.cumsum(1) - is_end == 0)
+    whole: Trajectory = sharding.replicated(model.mesh, done)
+    return whole
+
+
+def _candidates_in_parts(
+    key: jax.Array, model: Decoder, hidden: jax.Array, sampling: Sampling, step: Any
+) -> Trajectory:
+    """A part has every row, since a mesh splits those, and some of the positions."""
+    rows, length, width = hidden.shape
+    count = -(-length // max(MOST_LOGITS // (rows * model.architecture.vocab_size), 1))
+    if count == 1:
+        return _candidates(key, model.logits(hidden), sampling, step)
+
+    def part(key: jax.Array, hidden: jax.Array) -> Trajectory:
+        return _candidates(key, model.logits(hidden), sampling, step)
+
+    def joined(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length]
+
+    padded = jnp.pad(hidden, [(0, 0), (0, -length % count), (0, 0)])
+    parts = padded.reshape(rows, count, -1, width).swapaxes(0, 1)
+    drawn = jax.lax.map(lambda x: part(*x), (jax.random.split(key, count), parts))
+    whole: Trajectory = jax.tree.map(joined, drawn)
+    return whole
 
 
 def _candidates(key: jax.Array, logits: jax.Array, sampling: Sampling, step: Any) -> Trajectory:

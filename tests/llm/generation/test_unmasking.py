@@ -5,6 +5,7 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.llm.generation import unmasking
 from jaxrl.llm.generation.unmasking import MaskedSequence, unmask_until
 from jaxrl.llm.training.denoising import noised
 from jaxrl.llm.training.micro_batches import token_scores
@@ -52,6 +53,15 @@ def test_confidence_selects_on_the_drawn_token_and_entropy_does_not():
         0.7, abs=0.012
     )
     assert (draw(model, sequence, order="entropy").step == np.array([0, 1])).all()
+
+
+def test_positions_that_are_drawn_in_parts_keep_their_places_and_are_independent(monkeypatch):
+    monkeypatch.setattr(unmasking, "MOST_LOGITS", 2 * 10_001 * 2)  # Two positions in a part.
+    chances = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
+    drawn = draw(constant(*zip(1 - chances, chances, strict=True)), blank(10_001, 5), steps=1)
+    expected = np.log(np.where(drawn.tokens, chances, 1 - chances))
+    np.testing.assert_allclose(drawn.log_probs, expected, atol=1e-5)
+    np.testing.assert_allclose(np.cov(drawn.tokens.T), np.diag(chances - chances**2), atol=0.01)
 
 
 def test_a_block_of_end_tokens_ends_the_reply_without_more_draws():
