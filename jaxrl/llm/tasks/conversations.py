@@ -100,6 +100,12 @@ def as_messages(prompt: str | Conversation) -> Conversation:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def with_default_system(prompt: str | Conversation, system: str) -> Conversation:
+    """With this system message first, unless it has its own."""
+    messages = as_messages(prompt)
+    return messages if messages[0]["role"] == "system" else _with_system(messages, system)
+
+
 def _with_system(messages: Conversation, system: str | None) -> Conversation:
     """With a row's system message first."""
     if system is None:

@@ -31,6 +31,7 @@ class Guard:
         convert: Callable[[Any], Any],
         origin: str,
         completion: str,
+        is_only_watched: bool = False,
     ) -> Any:
         """`convert(function())`, or None if either raises. `convert` says what is amiss."""
         try:
@@ -42,10 +43,12 @@ class Guard:
                 return convert(value)
             except (TypeError, ValueError) as error:
                 kind, fault = type(value).__name__, f"returned {value!r:.100} ({error})"
+        effect = "Such completions teach nothing, and count at the worst score."
+        if is_only_watched:
+            effect = "Its weight is 0, so such completions only count at its worst score in logs."
         text = (
-            f"The {noun} {fault} on {origin}, for the completion {completion!r:.200}. Such "
-            "completions teach nothing, and count at the worst score. Where no score_range says "
-            "what that is, a mean over them is not reported."
+            f"The {noun} {fault} on {origin}, for the completion {completion!r:.200}. {effect} "
+            "Where no score_range says what that is, a mean over them is not reported."
         )
         if (topic := f"{noun} {kind}") in self._seen:
             warning_log.note(text, topic)

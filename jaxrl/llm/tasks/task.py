@@ -223,7 +223,8 @@ class TextTask:
             return {"reward": score} | ({"accuracy": score} if self.is_verifiable else {})
         found = {"reward": 0.0}
         for term in self.terms:
-            score = self._score(f"reward {term.name}", term.function, completion, example)
+            noun = f"reward {term.name}"
+            score = self._score(noun, term.function, completion, example, not term.weight)
             found["reward"] += term.weighted(score)
             found |= {f"reward/{term.name}": term.weighted(score), f"mean/{term.name}": score}
             found |= {} if term.function else {"accuracy": score}
@@ -252,18 +253,25 @@ class TextTask:
         convert: Callable[[Any], Any],
         completion: str,
         example: Example,
+        is_only_watched: bool = False,
     ) -> Any:
         """`convert` of a user's `function(completion, fields)`, or None if either fails."""
         call = functools.partial(function, completion, dict(example.fields))
-        return self.guard.call(noun, call, convert, example.origin, completion)
+        return self.guard.call(noun, call, convert, example.origin, completion, is_only_watched)
 
     def _score(
-        self, noun: str, function: RewardFunction | None, completion: str, example: Example
+        self,
+        noun: str,
+        function: RewardFunction | None,
+        completion: str,
+        example: Example,
+        is_only_watched: bool = False,
     ) -> float:
         def is_right(completion: str, fields: Any) -> bool:
             return rewards.check_answer(completion, example, self.answer_match, self._labels())
 
-        value = self.ask(noun, function or is_right, rewards.as_score, completion, example)
+        function = function or is_right
+        value = self.ask(noun, function, rewards.as_score, completion, example, is_only_watched)
         return math.nan if value is None else float(value)
 
     @derived

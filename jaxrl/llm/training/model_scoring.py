@@ -15,7 +15,7 @@ from jaxrl.llm.generation.text import checked_unmasking, reply_limit
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.tasks.conversations import as_messages
+from jaxrl.llm.tasks.conversations import with_default_system
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, packing, sizing
@@ -176,25 +176,20 @@ def _has_loss(task: TextTask, rows: list[Example], loss: bool | None, system: st
 
 def _told(rows: list[Example], system: str | None, chat: bool | None) -> list[Example]:
     """With a system message in each prompt that has none."""
-    if checked("system", system, str | None) is None:
+    if (system := checked("system", system, str | None)) is None:
         return rows
     if chat is False:
         raise ConfigError("system is a part of a chat, so it cannot go with chat turned off.")
 
-    def with_system(prompt: Any) -> Any:
-        if (messages := as_messages(prompt))[0]["role"] == "system":
-            return messages
-        return [{"role": "system", "content": system}, *messages]
-
     return [
         dataclasses.replace(
             x,
-            prompt=with_system(x.prompt),
+            prompt=with_default_system(x.prompt, system),
             terse_prompt=None,
             # An environment's later turns start from this field.
             fields=x.fields
             if x.fields["prompt"] == x.prompt
-            else {**x.fields, "prompt": with_system(x.fields["prompt"])},
+            else {**x.fields, "prompt": with_default_system(x.fields["prompt"], system)},
         )
         for x in rows
     ]

@@ -82,7 +82,7 @@ def test_the_terms_add_up_and_their_range_is_that_of_the_sum():
     assert llm.TextTask(LETTERS, reward=["answer", length]).score_range is None
 
 
-def test_a_term_that_fails_spoils_only_itself_and_the_sum_that_needs_it():
+def test_a_term_that_fails_spoils_only_itself_and_the_sum_that_needs_it(caplog):
     def logged(weight):
         task = llm.TextTask(LETTERS, reward=["answer", shouts], reward_weights={"shouts": weight})
         context = bare_context(llm.GRPO(), task)
@@ -94,7 +94,10 @@ def test_a_term_that_fails_spoils_only_itself_and_the_sum_that_needs_it():
     rewards, means = logged(-2)
     assert rewards[0] == -1 and math.isnan(rewards[1])
     assert (means["train/reward/shouts"], means["train/accuracy"]) == (-2, 0.5)
+    assert "teach nothing" in caplog.text
+    caplog.clear()
     rewards, means = logged(0)
+    assert "weight is 0" in caplog.text and "teach nothing" not in caplog.text
     assert rewards == [1, 0] and means["train/mean/shouts"] == 0.5
 
 
