@@ -147,7 +147,7 @@ class Decoder(Record):
         return self.replace(adapters=adapters)
 
     def merge_lora(self) -> Self:
-        """The same function without adapters. Their matrices become float32, to lose nothing."""
+        """The same function without adapters. Their matrices are new, and float32."""
         layers = [block.merged() for block in self.blocks()]
         return self.replace(params=self.params | {"layers": layers}, adapters=None)
 

@@ -10,6 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.core import Record, hardware, static
 
+_barrier = jax.lax.optimization_barrier
+_WIDE = 512
 _NARROW_ROWS = 512
 _LARGE_MATRIX = 100_000
 
@@ -62,31 +64,32 @@ class Block(Record):
 
 def project(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
     """[..., inputs] to [..., outputs]."""
-    is_narrow = 1 < x.size // x.shape[-1] <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX
-    product = _narrow_product if is_narrow and hardware.platform() == "cpu" else _product
-    return product(dtype or x.dtype, x, matrix.astype(x.dtype))
+    dtype, matrix = dtype or x.dtype, matrix.astype(x.dtype)
+    if hardware.platform() != "cpu" or max(matrix.shape) < _WIDE:
+        return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype)
+    y = _cpu_product(dtype, x.reshape(-1, x.shape[-1]), matrix)
+    return jnp.reshape(y, (*x.shape[:-1], -1))
 
 
-def _product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return jnp.einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _narrow_product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """A CPU repacks the right operand of every product, so the few rows go there.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cpu_product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A CPU repacks the right operand of every product, so a few rows go there.
 
     The barriers keep XLA from swapping the operands back.
     """
-    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-    y = jax.lax.optimization_barrier(jnp.dot(matrix, columns, preferred_element_type=dtype))
-    return jnp.reshape(y.T, (*x.shape[:-1], -1))
+    if not (1 < len(x) <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX):
+        return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=dtype)
+    return jnp.asarray(_barrier(jnp.dot(matrix, _barrier(x.T), preferred_element_type=dtype)).T)
 
 
-@_narrow_product.defjvp
-def _narrow_product_rule(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The usual one, whose gradient does not transpose the matrix."""
-    tangent = jax.jvp(functools.partial(_product, dtype), primals, tangents)[1]
-    return _narrow_product(dtype, *primals), tangent
+def _cpu_product_gradients(dtype: Any, inputs: Any, cotangent: jax.Array) -> tuple[Any, Any]:
+    """Transposing a left operand is slow, so the thinner one goes there."""
+    (x, matrix), cotangent = inputs, cotangent.astype(inputs[0].dtype)
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    return cotangent @ matrix, _barrier(x.T @ cotangent).T if is_tall else cotangent.T @ x
+
+
+_cpu_product.defvjp(lambda dtype, *x: (_cpu_product(dtype, *x), x), _cpu_product_gradients)
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:

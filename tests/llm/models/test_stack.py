@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxrl import llm
 from jaxrl.core import trees
 from jaxrl.llm.models import decoder, stack
+from jaxrl.llm.models.layers import project
 from tests.helpers import assert_trees_close
 from tests.llm.helpers import KEY, rows_of, tiny
 
@@ -59,3 +61,14 @@ def test_the_gradient_of_adapters_holds_a_few_blocks_and_not_all():
 
     held = jax.jit(gradient).lower(model).compile().memory_analysis().temp_size_in_bytes
     assert held < trees.size_in_bytes(model.params) / 3
+
+
+@pytest.mark.parametrize("shape", [(512, 200), (200, 512), (512, 4)])
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_wide_product_and_its_gradients_are_the_plain_ones(shape, rows):
+    rng = np.random.default_rng(0)
+    sizes = (2, rows, shape[1]), shape, (2, rows, shape[0])
+    x, matrix, cotangent = (rng.normal(size=size).astype(np.float32) for size in sizes)
+    y, pull_back = jax.vjp(project, x, matrix)
+    expected = x @ matrix.T, cotangent @ matrix, np.einsum("bto,bti->oi", cotangent, x)
+    assert_trees_close((y, *pull_back(cotangent)), expected, atol=1e-3)
