@@ -43,7 +43,7 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("top_k", None, "Draw from so many of the likeliest tokens.")
     number("top_p", 1.0, "Draw from the fewest tokens that have this probability.")
     integer("seed", 0, "Seeds the draws.")
-    integer("batch_size", 32, "The most replies that are written at once.")
+    integer("batch_size", None, "The most replies that are written at once. [by memory]")
     string("dtype", "float32", "The model's: float32 or bfloat16.")
     string("revision", None, "A branch, tag or commit on the hub. [main]")
     boolean("progress", True, "With --data or --out, show progress on standard error.")

@@ -1,22 +1,21 @@
 """Several replies to each of many rows, in an order that can be taken up at any reply."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrl.core import Config, ConfigError, activity, describe, files, option
 from jaxrl.core.behaviour.hashing import digest
-from jaxrl.llm.generation.sampler import bucket, check_lengths, check_memory
+from jaxrl.llm.generation.layout import count_slots
+from jaxrl.llm.generation.sampler import check_lengths
 from jaxrl.llm.generation.text import (
+    DIFFUSION_BATCH_SIZE,
     checked_unmasking,
     complete,
     encode_example,
     reply_limit,
-    texts_of,
 )
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
@@ -29,8 +28,11 @@ from jaxrl.llm.tasks.examples import Example, naming, read_example
 
 MAX_SAMPLES = 65_536
 
-# Prompts of like lengths share a batch, to pad less. A stop loses so many batches at most.
-_BATCHES_SORTED_TOGETHER = 4
+# Replies are sampled in spans of so many batches. Rounding depends on the shape of a batch, so only
+# a span that is sampled again from its start is sure to give the same bytes.
+_BATCHES_IN_A_SPAN = 4
+# It changes whenever a seed gives other replies, so that no file mixes the two.
+_DRAWS_VERSION = 2
 _BAD_ROWS_SHOWN = 5
 
 
@@ -50,7 +52,7 @@ class JobOptions(Config):
     sampling: Sampling = option(Sampling(), "How tokens are drawn.")
     unmasking: Unmasking | None = option(None, "A diffusion model's order.")
     seed: int = option(0, "Seeds the draws.", minimum=0)
-    batch_size: int = option(32, "The most replies that are written at once.", minimum=1)
+    batch_size: int | None = option(None, "Replies written at once. [by memory]", minimum=1)
     chat: bool | None = option(None, "Whether a prompt is a message.")
     system: str | None = option(None, "The system message of rows that have none.")
     suffix: str | None = option(None, "What follows a diffusion model's reply in such rows.")
@@ -90,26 +92,22 @@ class Job:
         if options.suffix is not None and architecture.causal:
             raise ConfigError("Only a diffusion model can read a suffix. This one is causal.")
         self._plan = unmasking.plan(self.limit) if unmasking else None
-        self.options = options.replace(max_new_tokens=self.limit)
+        self.options = options
         self._tokens = self._encode_all(rows)
         self.size = len(rows) * options.num_samples
         """The number of replies."""
-
-        # A group's samples share their prompt's computation. A prompt has as few groups as fit.
-        self._groups_of_a_row = math.ceil(options.num_samples / options.batch_size)
-        self._group_size = math.ceil(options.num_samples / self._groups_of_a_row)
-        self._groups = len(rows) * self._groups_of_a_row
-        self._batch_size = min(options.batch_size // self._group_size, self._groups)
-        if architecture.causal and self._groups > self._batch_size:  # The longest may come last.
-            shapes = jax.eval_shape(lambda: Decoder.create(jax.random.key(0), architecture))
-            capacity = bucket(max(len(x) for x, _ in self._tokens)) + bucket(self.limit)
-            rows_at_once = self._batch_size * self._group_size
-            check_memory(shapes.replace(dtype=self._dtype), rows_at_once, capacity)
+        self._batch_size = options.batch_size or DIFFUSION_BATCH_SIZE
+        if architecture.causal:
+            shapes = Decoder(params={}, architecture=architecture, dtype=self._dtype)
+            sizes = self.size, self.size, max(len(x) for x, _ in self._tokens), self.limit
+            self._batch_size = count_slots(shapes, *sizes, options.batch_size)
+        self.options = options.replace(max_new_tokens=self.limit, batch_size=self._batch_size)
 
     def describe(self) -> dict[str, Any]:
         """JSON data that is equal for jobs with equal replies. It reads the weights' files."""
         return {
             **{name: x for name, x in describe(self.options).items() if name != "type"},
+            "draws": _DRAWS_VERSION,
             "dtype": self._dtype,
             "model": checkpoint.checksum(self.source),
             "tokenizer": digest(self._tokenizer.checksum, self._tokenizer.end_tokens),
@@ -123,38 +121,15 @@ class Job:
         with activity.working(f"Loading {self.source.name}"):
             model = checkpoint.read_model(self.source, self._dtype, None)
         self.source.check_unchanged()
-        row, sample = divmod(done, self.options.num_samples)
-        span = self._batch_size * _BATCHES_SORTED_TOGETHER
-        first = (row * self._groups_of_a_row + sample // self._group_size) // span * span
-        kept = sum(map(self._samples_in, range(first)))
-        with activity.working("Sampling", self.size, "replies", done=kept) as advance:
-            for start in range(first, self._groups, span):
-                replies = self._sample(model, range(start, self._groups)[:span], advance)
-                yield replies[done - kept if start == first else 0 :]
-
-    def _samples_in(self, group: int) -> int:
-        """A row's last group may have some to spare."""
-        before = group % self._groups_of_a_row * self._group_size
-        return min(self._group_size, self.options.num_samples - before)
-
-    def _sample(self, model: Decoder, groups: range, advance: Callable[[int], None]) -> list[Reply]:
-        tokens = {group: self._tokens[group // self._groups_of_a_row] for group in groups}
-        order = sorted(groups, key=lambda group: len(tokens[group][0]))
-        tokenizer, found = self._tokenizer, dict[int, list[Reply]]()
-        for start in range(0, len(order), self._batch_size):
-            chosen = order[start : start + self._batch_size]
-            # Repeats fill the last batch, so that it needs no program of its own.
-            before, after = zip(*map(tokens.get, np.resize(chosen, self._batch_size)), strict=True)
-            key = jax.random.fold_in(jax.random.key(self.options.seed), groups.start + start)
-            how = self._plan, self.limit, self.options.sampling, self._group_size
-            drawn = complete(key, model, tokenizer, before, after, *how)
-            is_end = np.isin(drawn.tokens, tokenizer.end_tokens) & np.asarray(drawn.mask)
-            texts = texts_of(tokenizer, drawn.tokens, drawn.mask)
-            replies = [Reply(text, not x.any()) for text, x in zip(texts, is_end, strict=True)]
-            for index, group in enumerate(chosen):
-                found[group] = replies[index * self._group_size :][: self._samples_in(group)]
-            advance(sum(map(self._samples_in, chosen)))
-        return [reply for group in groups for reply in found[group]]
+        options, span = self.options, self._batch_size * _BATCHES_IN_A_SPAN
+        key, first = jax.random.key(options.seed), done // span * span
+        with activity.working("Sampling", self.size, "replies", done=first) as advance:
+            for start in range(first, self.size, span):
+                rows = (x // options.num_samples for x in range(start, self.size)[:span])
+                before, after = zip(*(self._tokens[row] for row in rows), strict=True)
+                how = self._plan, self.limit, options.sampling, self._batch_size, start, advance
+                drawn = complete(key, model, self._tokenizer, before, after, *how)
+                yield list(map(Reply, *drawn))[max(done - start, 0) :]
 
     def _encode_all(
         self, rows: Mapping[str, Mapping[str, Any] | Example]

@@ -47,7 +47,7 @@ def generate_file(
     max_new_tokens: int | None = None,
     sampling: Sampling | None = None,
     seed: int = 0,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     chat: bool | None = None,
     system: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | str | None = None,
@@ -195,6 +195,11 @@ def _check_settings(path: Path, settings: dict[str, Any]) -> None:
     found = list(differences((), stored, json.loads(json.dumps(settings))))
     # Most other changes change the tokens too.
     found = [x for x in found if x.path != ("prompts",)] or found
+    if any(x.path == ("draws",) for x in found):
+        raise ConfigError(
+            f"{path} was begun by a version of jaxrl that draws other replies from the same seed. "
+            f"Its lines are sound, but only that version can continue it. {_ELSEWHERE}"
+        )
     if found:
         named = "; ".join(_DIGESTS.get(str(x.path[0]), str(x)) for x in found)
         raise ConfigError(f"{path} was written with other settings: {named}. {_ELSEWHERE}")

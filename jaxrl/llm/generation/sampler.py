@@ -1,7 +1,7 @@
-"""Completions of prompts, as one compiled program."""
+"""Completions of prompts, from tokens to tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,16 +10,20 @@ import numpy as np
 
 from jaxrl.core import ConfigError, Record, checked, hardware, trees
 from jaxrl.core.batching import any_in_batch
-from jaxrl.llm.generation.token_distribution import Sampling, chosen_and_entropy
-from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.generation.layout import Layout, bucket, count_slots
+from jaxrl.llm.generation.slots import sample_in_slots
+from jaxrl.llm.generation.token_distribution import Sampling
+from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import Architecture, is_tiny
 from jaxrl.llm.models.decoder import Cache, Decoder, checked_tokens, is_concrete
 
-_SHORTEST_BUCKET = 32
+_BYTES_OF_A_TOKEN = 13
+_MOST_BYTES_IN_ONE_PROGRAM = 1_000_000_000
 # Prompts are read in pieces of about so many tokens over all rows: enough for fast products.
 _TOKENS_IN_A_PIECE = {"cpu": 256}
 _TOKENS_IN_AN_ACCELERATORS_PIECE = 4096
 _SHORTEST_PIECE = 8
-_SHARED_PIECE = _SHORTEST_BUCKET
+_SHARED_PIECE = bucket(1)
 
 
 class Completions(Record):
@@ -52,32 +56,58 @@ def sample(
     end_tokens: Sequence[int] = (),
     sampling: Sampling | None = None,
     group_size: int = 1,
+    batch_size: int | None = None,
+    row_ids: Any = None,
+    progress: Callable[[int], None] | None = None,
 ) -> Completions:
     """Continues each row of `prompts`, [P, T], `group_size` times. `mask` is false on padding.
 
-    It stops once every row has drawn an end token. It works inside `jit` and `vmap`.
+    It decodes `batch_size` rows at once, or by default as many as pay and fit, and a row that ends
+    gives its place to one that waits. Inside `jit` or `vmap` it decodes all rows at once.
+
+    A row's draws follow from `key` and its entry of `row_ids`, which by default count from 0. A row
+    whose id is negative stays empty. `progress` gets the number of rows that have just ended.
     """
     prompts, mask = checked_tokens(model.architecture, prompts, mask)
     limit = checked("max_new_tokens", max_new_tokens, int, minimum=1)
     group_size = checked("group_size", group_size, int, minimum=1)
+    batch_size = checked("batch_size", batch_size, int | None, minimum=1)
     ends = checked("end_tokens", end_tokens, tuple[int, ...], minimum=0)
     sampling = checked("sampling", Sampling() if sampling is None else sampling, Sampling)
+    if not model.architecture.causal:
+        raise ConfigError("A model with causal=False has no cache, and no next token to draw.")
     if is_concrete(mask):
         check_lengths(model.architecture, np.asarray(mask).sum(1), limit)
-    width, room = bucket(prompts.shape[1]), bucket(limit)
-    if not is_concrete(key, prompts):  # The caller's program has these shapes already.
-        width, room = prompts.shape[1] if width == _SHORTEST_BUCKET else width, limit
-    check_memory(model, len(prompts) * group_size, width + room)
+    rows = len(prompts) * group_size
+    _check_memory(f"{rows:,} replies of {limit:,} tokens", rows * limit * _BYTES_OF_A_TOKEN)
+    row_ids = _checked_ids(row_ids, rows)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    # Within `jit`, even a constant is traced.
+    arrays = jax.tree.leaves((key, model, prompts, mask, sampling, row_ids, jnp.zeros(())))
+    width, room, is_traced = bucket(prompts.shape[1]), bucket(limit), not is_concrete(*arrays)
+    if is_traced:  # The caller's program has these shapes already.
+        width, room = prompts.shape[1] if width == bucket(1) else width, limit
+        needed = _cache_bytes(model, rows, width + room)
+        _check_memory(f"The caches of {rows:,} rows of {width + room:,} tokens", needed)
+    elif batch_size or not _is_small(model, rows, width + room):
+        sizes = len(prompts), prompts.shape[1], limit
+        layout = Layout.create(model, count_slots(model, rows, *sizes, batch_size), *sizes)
+        lists = [x[own].tolist() for x, own in zip(*map(np.asarray, (prompts, mask)), strict=True)]
+        how = np.asarray(row_ids), layout, limit, ends, sampling, progress
+        return Completions(**jax.device_put(sample_in_slots(key, model, lists, *how)))
     pad = np.pad if is_concrete(prompts, mask) else jnp.pad
     left = [(0, 0), (width - prompts.shape[1], 0)]
     prompts, mask = pad(prompts.astype(np.int32), left), pad(mask, left)
-    completions = _sample(key, model, prompts, mask, sampling, limit, ends, group_size, room)
+    completions = _sample(key, model, prompts, mask, row_ids, sampling, limit, ends, room)
+    if progress and not is_traced:
+        progress(int(np.asarray(completions.mask)[:, 0].sum()))
     return jax.tree.map(lambda x: x[:, :limit], completions)
 
 
-def bucket(length: int) -> int:
-    """Lengths with the same bucket share a compiled program."""
-    return max(_SHORTEST_BUCKET, 1 << (length - 1).bit_length())
+def is_cut_short(tokens: Any, mask: Any, end_tokens: tuple[int, ...]) -> jax.Array:
+    """Which rows reached the length limit without an end token."""
+    return ~(jnp.isin(tokens, jnp.array(end_tokens, jnp.int32)) & mask).any(1)
 
 
 def check_lengths(
@@ -95,33 +125,53 @@ def check_lengths(
             )
 
 
-def check_memory(model: Decoder, rows: int, capacity: int) -> None:
-    """Refuses a batch whose cache would not fit."""
-    needed = trees.size_in_bytes(jax.eval_shape(lambda: model.empty_cache(rows, capacity)))
-    available = hardware.usable_memory() * (model.mesh.size if model.mesh else 1)
-    if needed > available:
+def _checked_ids(row_ids: Any, rows: int) -> Any:
+    ids = np.arange(rows) if row_ids is None else row_ids
+    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if ids.shape != (rows,) or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ConfigError(f"row_ids must be {rows} integers, not {ids.dtype}{list(ids.shape)}.")
+    return ids.astype(np.int32)
+
+
+def _is_small(model: Decoder, rows: int, capacity: int) -> bool:
+    """Whether one program should do it all, since a step would take less than its launches."""
+    most = min(hardware.usable_memory() // 4, _MOST_BYTES_IN_ONE_PROGRAM)
+    return is_tiny(model.architecture) and _cache_bytes(model, rows, capacity) <= most
+
+
+def _cache_bytes(model: Decoder, rows: int, capacity: int) -> int:
+    """On each device, when all rows are decoded at once."""
+    parts = sharding.data_size(model.mesh)
+    own = rows if rows % parts else rows // parts
+    return trees.size_in_bytes(jax.eval_shape(lambda: model.empty_cache(own, capacity)))
+
+
+def _check_memory(what: str, needed: int) -> None:
+    if needed > (available := hardware.usable_memory()):
         raise ConfigError(
-            f"The cache of {rows:,} rows of {capacity:,} tokens takes {needed / 1e9:,.1f} GB, and "
-            f"there are {available / 1e9:,.1f}. Use a smaller batch, or fewer tokens."
+            f"{what} take {needed / 1e9:,.1f} GB on a device, and there are "
+            f"{available / 1e9:,.1f}. Use a smaller batch, or fewer tokens."
         )
 
 
-@functools.partial(jax.jit, static_argnames=("end_tokens", "group_size", "room"))
+@functools.partial(jax.jit, static_argnames=("end_tokens", "room"))
 def _sample(
     key: jax.Array,
     model: Decoder,
     prompts: jax.Array,
     mask: jax.Array,
+    row_ids: jax.Array,
     sampling: Sampling,
     limit: jax.Array,
     end_tokens: tuple[int, ...],
-    group_size: int,
     room: int,
 ) -> Completions:
+    """All rows at once, as one compiled program."""
+    group_size = len(row_ids) // len(prompts)
+
     def draw(now: _Decoding) -> _Decoding:
-        log_probs = sampling.log_probs(model.logits(now.hidden))
-        token = sampling.draw(jax.random.fold_in(key, now.step), log_probs)
-        chosen, entropies = chosen_and_entropy(log_probs, token)
+        logits, steps = model.logits(now.hidden), jnp.full(len(row_ids), now.step)
+        token, chosen, entropies = sampling.next_tokens(key, logits, row_ids, steps)
         drawn = Completions(tokens=token, mask=now.is_live, log_probs=chosen, entropies=entropies)
         drawn = trees.select(now.is_live, drawn, trees.zeros_like(drawn))
         return now.replace(
@@ -143,7 +193,7 @@ def _sample(
         step=jnp.int32(0),
         cache=cache.repeat(group_size),
         hidden=hidden.repeat(group_size, axis=0),
-        is_live=mask.any(1).repeat(group_size),
+        is_live=mask.any(1).repeat(group_size) & (row_ids >= 0),
         completions=Completions(
             tokens=jnp.zeros(shape, jnp.int32),
             mask=jnp.zeros(shape, bool),
@@ -154,7 +204,8 @@ def _sample(
     end: _Decoding = jax.lax.while_loop(
         lambda now: (now.step < limit) & any_in_batch(now.is_live), read_and_draw, draw(start)
     )
-    return end.completions
+    completions: Completions = sharding.replicated(model.mesh, end.completions)
+    return completions
 
 
 def _right_aligned(prompts: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:

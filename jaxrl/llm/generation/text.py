@@ -1,13 +1,13 @@
 """Completions of prompts, from text to text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.core import ConfigError, JaxrlError, checked
-from jaxrl.llm.generation.sampler import Completions, check_lengths, sample
+from jaxrl.llm.generation.sampler import Completions, check_lengths, is_cut_short, sample
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import MaskedSequence, Plan, Unmasking, unmask
 from jaxrl.llm.models.architecture import Architecture
@@ -16,6 +16,8 @@ from jaxrl.llm.models.messages import Conversation, read_template_kwargs
 from jaxrl.llm.models.tokenizer import DEFAULT_GAP, Tokenizer
 from jaxrl.llm.tasks.conversations import as_messages
 from jaxrl.llm.tasks.examples import Example, naming
+
+DIFFUSION_BATCH_SIZE = 32
 
 _USUAL_LIMIT = 256
 
@@ -29,7 +31,7 @@ def generate(
     sampling: Sampling | None = None,
     seed: int = 0,
     chat: bool | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     unmasking: Unmasking | None = None,
     suffixes: Sequence[str] | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
@@ -40,7 +42,8 @@ def generate(
     Text is a user's message if `chat` is true, and is continued as it is if false. By default it
     is a message wherever there is a chat template. Messages that end with the assistant's first
     words are continued, and the completion is what follows those. `tools` and
-    `chat_template_kwargs` go to the template.
+    `chat_template_kwargs` go to the template. `batch_size` replies are written at once, by default
+    as many as pay and fit.
 
     A diffusion model fills a gap of the length that it was trained on, in the order of
     `unmasking`. Each of the `suffixes` is the text that follows one prompt's gap.
@@ -48,27 +51,15 @@ def generate(
     if isinstance(prompts, str):
         raise ConfigError("prompts must be a list. Put a single prompt in brackets.")
     key = jax.random.key(checked("seed", seed, int, minimum=0))
-    batch_size = checked("batch_size", batch_size, int, minimum=1)
+    batch_size = checked("batch_size", batch_size, int | None, minimum=1)
     sampling = checked("sampling", Sampling() if sampling is None else sampling, Sampling)
     limit = reply_limit(model.architecture, tokenizer, max_new_tokens)
     kwargs = read_template_kwargs(chat_template_kwargs) | read_template_kwargs({"tools": tools})
     encoded, after, plan = read_request(
         model.architecture, tokenizer, prompts, limit, chat, unmasking, suffixes, kwargs
     )
-    # Prompts of like lengths share a batch, to pad less.
-    order = sorted(range(len(encoded)), key=lambda index: len(encoded[index]))
-    texts: dict[int, str] = {}
-    for start in range(0, len(order), batch_size):
-        chosen = order[start : start + batch_size]
-        # Repeats fill the last batch, so that it needs no program of its own.
-        rows = np.resize(chosen, min(batch_size, len(order)))
-        around = [encoded[x] for x in rows], [after[x] for x in rows]
-        completions = complete(
-            jax.random.fold_in(key, start), model, tokenizer, *around, plan, limit, sampling
-        )
-        written = texts_of(tokenizer, completions.tokens, completions.mask)
-        texts |= zip(chosen, written, strict=False)
-    return [texts[index] for index in range(len(encoded))]
+    how = plan, limit, sampling, batch_size
+    return complete(key, model, tokenizer, encoded, after, *how)[0] if encoded else []
 
 
 def complete(
@@ -80,28 +71,42 @@ def complete(
     plan: Plan | None,
     limit: int,
     sampling: Sampling,
-    group_size: int = 1,
-) -> Completions:
-    """So many completions for each prompt of a batch, from what `read_request` gives."""
-    completions: Completions
-    if plan is None:
-        completions = sample(
-            key,
-            model,
-            *pad_left(before),
-            max_new_tokens=limit,
-            end_tokens=tokenizer.end_tokens,
-            sampling=sampling,
-            group_size=group_size,
-        )
-    else:
-        # A delta rule takes padding only at a row's ends.
-        suffixes = [x[:, ::-1] for x in _padded([row[::-1] for row in after])]
-        sequence = MaskedSequence.around(_padded(before), limit, suffixes)
-        completions = unmask(key, model, sequence.repeat(group_size), tokenizer, plan, sampling)
-    if np.isnan(completions.log_probs).any():
-        raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
-    return completions
+    batch_size: int | None,
+    first_row: int = 0,
+    progress: Callable[[int], None] = lambda count: None,
+) -> tuple[list[str], list[bool]]:
+    """A reply to each prompt that `read_request` gives, and whether the limit cut it short."""
+
+    def sampled() -> Iterator[tuple[Sequence[int], Completions]]:
+        options: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
+        options |= {"max_new_tokens": limit, "end_tokens": tokenizer.end_tokens}
+        ids = first_row + np.arange(len(before))
+        drawn = sample(key, model, *pad_left(before), sampling=sampling, row_ids=ids, **options)
+        yield range(len(before)), drawn
+
+    def unmasked(plan: Plan, size: int) -> Iterator[tuple[Sequence[int], Completions]]:
+        # Prompts of like lengths share a batch, to pad less.
+        order = sorted(range(len(before)), key=lambda index: len(before[index]))
+        for start in range(0, len(order), size):
+            chosen = order[start : start + size]
+            # Repeats fill the last batch, so that it needs no program of its own.
+            rows = np.resize(chosen, min(size, first_row + len(order)))
+            # A delta rule takes padding only at a row's ends.
+            suffixes = [x[:, ::-1] for x in _padded([after[row][::-1] for row in rows])]
+            sequence = MaskedSequence.around(_padded([before[x] for x in rows]), limit, suffixes)
+            own_key = jax.random.fold_in(key, first_row + start)
+            yield chosen, unmask(own_key, model, sequence, tokenizer, plan, sampling)
+            progress(len(chosen))
+
+    texts, is_cut = [""] * len(before), [False] * len(before)
+    for rows, drawn in unmasked(plan, batch_size or DIFFUSION_BATCH_SIZE) if plan else sampled():
+        if np.isnan(drawn.log_probs).any():
+            raise JaxrlError("The model's logits are NaN or infinite, so its weights are unusable.")
+        written = texts_of(tokenizer, drawn.tokens, drawn.mask)
+        cuts = is_cut_short(drawn.tokens, drawn.mask, tokenizer.end_tokens).tolist()
+        for row, text, cut in zip(rows, written, cuts, strict=False):
+            texts[row], is_cut[row] = text, cut
+    return texts, is_cut
 
 
 def reply_limit(architecture: Architecture, tokenizer: Tokenizer, given: int | None) -> int:

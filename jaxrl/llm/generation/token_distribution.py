@@ -44,8 +44,18 @@ class Sampling(Config):
         )
 
     def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
-        """A token for each row of `log_probs`, [B, vocabulary]."""
+        """A token for each row of `log_probs`, [B, vocabulary], from one key or one for each."""
         return self.draw_uncut(key, log_probs, self.kept)
+
+    def next_tokens(
+        self, key: jax.Array, logits: jax.Array, row_ids: jax.Array, steps: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Tokens, their log-probabilities and entropies. Each row and step has its own noise."""
+        fold_in = jax.vmap(jax.random.fold_in)
+        keys = fold_in(fold_in(jnp.broadcast_to(key, (len(logits), *key.shape)), row_ids), steps)
+        log_probs = self.log_probs(logits)
+        tokens = self.draw(keys, log_probs)
+        return tokens, *chosen_and_entropy(log_probs, tokens)
 
     def draw_uncut(self, key: jax.Array, log_probs: jax.Array, cut: Any = lambda x: x) -> jax.Array:
         """The same from a distribution that has had its cuts."""
@@ -78,6 +88,8 @@ def _nucleus(probabilities: jax.Array, share: Any) -> jax.Array:
 
 def _categorical(key: jax.Array, weights: jax.Array) -> jax.Array:
     """Draws a stretch of the vocabulary and then a token in it, which takes far less noise."""
+    if key.ndim:
+        return jax.vmap(_categorical)(key, weights[:, None])[:, 0]
     rows, size = weights.shape
     stretch = 1 << math.isqrt(size).bit_length()
     weights = jnp.pad(weights, [(0, 0), (0, -size % stretch)]).reshape(rows, -1, stretch)

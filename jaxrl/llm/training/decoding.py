@@ -1,5 +1,7 @@
 """A model's completions of a dataset's prompts, as rows."""
 
+from typing import Any
+
 import jax
 
 from jaxrl.llm.generation.sampler import sample
@@ -20,8 +22,12 @@ def complete(
     sampling: Sampling | None = None,
     max_new_tokens: int | None = None,
     unmasking: Unmasking | None = None,
+    **options: Any,
 ) -> Rows:
-    """From left to right, or by `unmasking`, in which case the notes have each token's step."""
+    """From left to right, or by `unmasking`, in which case the notes have each token's step.
+
+    `options` go to `sample`.
+    """
     limit, sampling = max_new_tokens or dataset.max_new_tokens, sampling or Sampling()
     if unmasking:
         sequence, plan = dataset.masked(prompts).repeat(group_size), unmasking.plan(limit)
@@ -37,5 +43,6 @@ def complete(
         end_tokens=dataset.tokenizer.end_tokens,
         sampling=sampling,
         group_size=group_size,
+        **options,
     )
     return Rows.create(prompts, completions)

@@ -156,6 +156,7 @@ def play(
     group_size: int,
     sampling: Sampling,
     max_new_tokens: int,
+    batch_size: int | None = None,
 ) -> Rows:
     """A row for each turn, in the order [prompt, episode, turn], with its episode's return."""
     assert dataset.task.environment
@@ -163,16 +164,18 @@ def play(
     ids = jnp.repeat(jnp.asarray(prompts.ids), group_size)
     turns, width = dataset.task.environment.max_turns, width or prompt_width(dataset)
     blank = Transcript.blank(len(ids), turns, width)
-    ongoing = Episodes(dataset, jax.device_get(ids), width) if is_concrete(key, ids) else None
+    ongoing, keeps_state = list[Episodes](), is_concrete(key, ids)
 
     def transcribe(ids: Any, completions: Any, turn: Any) -> Transcript:
         # A compiled program keeps no Python state, so there the episodes are played again.
-        episodes = ongoing or Episodes(dataset, ids, width)
+        episodes = ongoing[0] if ongoing else Episodes(dataset, ids, width)
+        ongoing[:] = [episodes] * keeps_state
         return episodes.after(completions.tokens, completions.mask, int(turn))
 
     def play_turn(now: tuple[Any, Completions, Transcript]) -> Any:
         turn, completions, transcript = now
-        shown = _prompts_at(ids, transcript, turn).trimmed()
+        shown, row_ids = _prompts_at(ids, transcript, turn)
+        shown = shown.trimmed()
         drawn = sample(
             jax.random.fold_in(key, turn),
             model,
@@ -181,6 +184,8 @@ def play(
             max_new_tokens=max_new_tokens,
             end_tokens=dataset.tokenizer.end_tokens,
             sampling=sampling,
+            batch_size=batch_size,
+            row_ids=row_ids,
         )
         turn, completions = _with_turn(completions, drawn, turn)
         return turn, completions, on_host(transcribe, blank, ids, completions, turn)
@@ -228,8 +233,10 @@ def _goes_on(now: tuple[jax.Array, Completions, Transcript]) -> jax.Array:
 
 
 @jax.jit
-def _prompts_at(ids: jax.Array, transcript: Transcript, turn: jax.Array) -> Prompts:
-    return Prompts(ids=ids, tokens=transcript.tokens[:, turn], mask=transcript.mask[:, turn])
+def _prompts_at(ids: jax.Array, log: Transcript, turn: jax.Array) -> tuple[Prompts, jax.Array]:
+    """With the `row_ids` that leave out the episodes that are over."""
+    row_ids = jnp.where(log.is_played[:, turn], jnp.arange(len(ids)), -1)
+    return Prompts(ids=ids, tokens=log.tokens[:, turn], mask=log.mask[:, turn]), row_ids
 
 
 @jax.jit

@@ -11,9 +11,11 @@ import numpy as np
 
 from jaxrl.core import Faults, Mean, activity
 from jaxrl.core.metrics import Snapshot, Tallies, add_tallies, as_tallies
+from jaxrl.llm.generation.layout import count_slots
 from jaxrl.llm.generation.text import texts_of
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.unmasking import Unmasking
+from jaxrl.llm.models.architecture import is_tiny
 from jaxrl.llm.models.decoder import Decoder, is_concrete
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import episodes, sizing
@@ -24,6 +26,8 @@ from jaxrl.llm.training.task_scores import named_scores
 
 TARGETS_AT_ONCE = 128
 _SHARE = (0.0, 1.0)
+# With so many rows for each of the sampler's slots, few slots stand empty.
+_ROWS_FOR_A_SLOT = 4
 
 
 def score_targets(
@@ -72,13 +76,18 @@ def score_completions(
     """
     ranges = score_ranges(dataset.task) | ({"reward": score_range} if score else {})
     worst = {name: lowest(ends) for name, ends in ranges.items()}
-    most = batch_size or sizing.rows_at_once(model, dataset, max_new_tokens)
-    group_size = max(x for x in range(1, min(most, num_samples) + 1) if num_samples % x == 0)
-    chosen = dataset.held_out_sample(count)[0]
-    order = chosen if sizing.is_tiny(model.architecture) else _longest_first(dataset, chosen)
+    chosen, is_small = dataset.held_out_sample(count)[0], is_tiny(model.architecture)
+    order = chosen if is_small else _longest_first(dataset, chosen)
     rollout: Callable[..., Rows] = functools.partial(complete, unmasking=unmasking)
     if dataset.task.environment and not unmasking:
         rollout = episodes.play
+    if is_small or unmasking:
+        most = batch_size or sizing.rows_at_once(model, dataset, max_new_tokens)
+    else:
+        sizes = len(chosen) * num_samples, len(chosen), dataset.prompt_length, max_new_tokens
+        most = _ROWS_FOR_A_SLOT * count_slots(model, *sizes, batch_size)
+        rollout = functools.partial(rollout, batch_size=batch_size)
+    group_size = max(x for x in range(1, min(most, num_samples) + 1) if num_samples % x == 0)
     total: Tallies = {}
     shown: dict[int, Any] = {}
     in_batches = batches(order.repeat(num_samples // group_size), most // group_size)

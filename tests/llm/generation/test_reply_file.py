@@ -18,13 +18,12 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.core import hardware
 from jaxrl.experiments import cli
-from jaxrl.llm.generation import job, sampler, unmasking
+from jaxrl.llm.generation import slots, text, unmasking
 from tests.helpers import ROOT
 from tests.llm.helpers import CHECKPOINTS, GREEDY, copy_of
 
 MODEL = CHECKPOINTS / "qwen3"
 ROWS = [{"ID": k, "prompt": f"{k}{'?' * (k * 7 % 11)}"} for k in range(19)]
-# All of these share one program: two prompts at once, each with two samples.
 SMALL = {"num_samples": 2, "batch_size": 4, "max_new_tokens": 6, "chat": False}
 FLAGS = [f"--{name}={value}" for name, value in SMALL.items()] + ["--compilation_cache=none"]
 
@@ -34,8 +33,8 @@ def save(path, rows):
     return path
 
 
-def parse(text):
-    return [json.loads(line) for line in text.splitlines()]
+def parse(lines):
+    return [json.loads(line) for line in lines.splitlines()]
 
 
 @pytest.fixture
@@ -52,12 +51,13 @@ def prompts_seen(monkeypatch):
     """The text of each prompt that reaches the model, which always says `a`."""
     seen, tokenizer = [], llm.load_tokenizer(MODEL)
 
-    def complete(key, model, _, before, after, plan, limit, sampling, group_size):
-        seen.extend(tokenizer.decode(x, skip_special_tokens=False) for x in before)
-        tokens, mask = llm.pad_left([tokenizer.encode("a")] * len(before) * group_size)
-        return llm.Completions(tokens=tokens, mask=mask, log_probs=None, entropies=None)
+    def sample(key, model, prompts, mask, **options):
+        rows = zip(prompts, mask, strict=True)
+        seen.extend(tokenizer.decode(x[own], skip_special_tokens=False) for x, own in rows)
+        tokens, mask = llm.pad_left([tokenizer.encode("a")] * len(prompts))
+        return llm.Completions(tokens=tokens, mask=mask, log_probs=0, entropies=0)
 
-    monkeypatch.setattr(job, "complete", complete)
+    monkeypatch.setattr(text, "sample", sample)
     return seen
 
 
@@ -74,23 +74,31 @@ def test_each_row_gets_its_own_replies_in_order(generate):
     ]
 
 
-def test_samples_and_repeated_rows_are_independent_and_share_one_program(generate):
-    generate(ROWS[:2]).unlink()
-    programs = sampler._sample._cache_size()
-    replies = [line["reply"] for line in parse(generate(ROWS[:1] * 11).read_text())]
-    assert len(set(replies)) == 22 and sampler._sample._cache_size() == programs
+def test_samples_and_repeated_rows_are_independent_and_share_their_programs(generate):
+    generate(ROWS[:9]).unlink()
+    programs = slots._apply_blocks._cache_size()
+    replies = [line["reply"] for line in parse(generate(ROWS[:1] * 16).read_text())]
+    assert len(set(replies)) == 32 and slots._apply_blocks._cache_size() == programs
 
 
-@pytest.mark.parametrize(("samples", "batch", "groups"), [(4, 8, 1), (5, 4, 2), (7, 3, 3)])
-def test_a_prompt_is_read_once_for_each_batch_that_its_samples_need(
-    samples, batch, groups, generate, prompts_seen
-):
+def test_the_replies_are_those_of_generate_whatever_the_batch_size(generate):
+    model, tokenizer = llm.load_model(MODEL), llm.load_tokenizer(MODEL)
+    prompts = [row["prompt"] for row in ROWS for _ in range(2)]
+    expected = llm.generate(model, tokenizer, prompts, max_new_tokens=6, chat=False)
+    for batch_size in (4, None):
+        out = generate(batch_size=batch_size)
+        assert [line["reply"] for line in parse(out.read_text())] == expected
+        out.unlink()
+
+
+@pytest.mark.parametrize(("samples", "batch"), [(4, 8), (5, 4), (7, 3)])
+def test_a_file_continues_within_a_rows_samples(samples, batch, generate, prompts_seen):
     out = generate(ROWS[:6], num_samples=samples, batch_size=batch)
     whole = out.read_text()
     assert [(x["ID"], x["sample"]) for x in parse(whole)] == [
         divmod(index, samples) for index in range(6 * samples)
     ]
-    assert len(prompts_seen) == 6 * groups
+    assert len(prompts_seen) == 6 * samples
     for kept in (1, samples - 1, 2 * samples, 5 * samples + 1):
         out.write_text("".join(whole.splitlines(keepends=True)[:kept]))
         assert generate(ROWS[:6], num_samples=samples, batch_size=batch).read_text() == whole
@@ -100,8 +108,8 @@ def test_a_reply_is_cut_off_unless_it_has_an_end_token(generate, monkeypatch, ca
     tokenizer = llm.load_tokenizer(MODEL)
     end, letter = tokenizer.end_token, tokenizer.encode("a")[-1]
     tokens, mask = llm.pad_left([[letter] * 6, [letter] * 5 + [end]])
-    drawn = llm.Completions(tokens=tokens, mask=mask, log_probs=None, entropies=None)
-    monkeypatch.setattr(job, "complete", lambda *_: drawn)
+    drawn = llm.Completions(tokens=tokens, mask=mask, log_probs=0, entropies=0)
+    monkeypatch.setattr(text, "sample", lambda *_, **__: drawn)
     for _ in range(2):
         lines = parse(generate(ROWS[:1]).read_text())
         assert [(x["reply"], x["cut_off"]) for x in lines] == [("aaaaaa", True), ("aaaaa", False)]
@@ -117,7 +125,7 @@ def test_a_file_that_ends_at_any_byte_continues_to_the_same_bytes(generate):
 
 def test_finished_batches_are_not_sampled_again(generate, prompts_seen):
     lines = (out := generate()).read_text().splitlines(keepends=True)
-    for kept, prompts in [(38, 0), (32, 4), (17, 12)]:
+    for kept, prompts in [(38, 0), (32, 6), (17, 22)]:
         prompts_seen.clear()
         out.write_text("".join(lines[:kept]))
         assert generate().read_text() == "".join(lines) and len(prompts_seen) == prompts
@@ -139,6 +147,17 @@ def test_another_command_model_or_data_is_refused(generate, prompts_seen, tmp_pa
             generate(**change)
         assert out.read_text() == part
     assert len(parse(generate(model=shutil.copytree(MODEL, tmp_path / "moved")).read_text())) == 38
+
+
+def test_a_file_with_an_earlier_versions_draws_is_not_mixed(generate, prompts_seen, tmp_path):
+    part = (out := generate()).read_text()[:300]
+    out.write_text(part)
+    stored = json.loads((path := tmp_path / "out.jsonl.settings.json").read_text())
+    del stored["settings"]["draws"]
+    path.write_text(json.dumps(stored))
+    with pytest.raises(jaxrl.ConfigError, match="only that version can continue it"):
+        generate()
+    assert out.read_text() == part
 
 
 def test_a_file_that_it_did_not_write_is_left_alone(generate, prompts_seen, tmp_path):
@@ -224,7 +243,7 @@ def test_the_command_writes_or_prints_what_the_function_writes(generate, tmp_pat
 def test_several_replies_to_one_prompt_are_printed_as_lines(prompts_seen, capsys):
     assert cli.run(["generate", f"--model={MODEL}", "--prompt=Hi", *FLAGS]) == 0
     lines = [{"prompt": "Hi", "sample": x, "reply": "a", "cut_off": True} for x in range(2)]
-    assert parse(capsys.readouterr().out) == lines and len(prompts_seen) == 1
+    assert parse(capsys.readouterr().out) == lines and len(set(prompts_seen)) == 1
 
 
 @pytest.mark.parametrize(

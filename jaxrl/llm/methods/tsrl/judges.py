@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxrl.core import describe
-from jaxrl.llm.generation.sampler import bucket
+from jaxrl.llm.generation.layout import bucket
 from jaxrl.llm.generation.text import encode_prompt, pad_left
 from jaxrl.llm.models.chat_template import as_transcript
 from jaxrl.llm.models.decoder import Decoder

@@ -1,0 +1,185 @@
+"""A cache in pages, which rows may share, and a block's way to read and write it.
+
+A row's table lists its prompt's pages and then its reply's. A place counts tokens along that table.
+Each device along `data` has its own pages, and a table numbers those of the row's device.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxrl.core import Record, hardware, static, trees
+from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import Architecture, delta_layer
+from jaxrl.llm.models.attention import View
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.layers import Block
+from jaxrl.llm.models.stack import apply_block
+
+# Attention works on tiles of at most so many rows, and about so many keys over those rows.
+_TILE = {"cpu": (16, 2048)}
+_ACCELERATORS_TILE = 256, 32_768
+_FEWEST_TILES_IN_A_TABLE = 2
+_HIDDEN = -1e30
+
+
+class Pass(Record):
+    """What some rows read next: one token each, or one whole page each."""
+
+    tokens: Any
+    """[B, T], with -1 for padding."""
+    tables: Any
+    """[B, pages]. A row that only fills the batch has page 0, which no other reads."""
+    places: Any
+    """[B]: that of the first token."""
+    gaps: Any
+    """[B]: where the prompt ends. The rest of that page is unused, since replies share it."""
+
+
+class Pages(Record):
+    """One block's keys, [pages, heads, head size, page size], and values, with those two swapped.
+
+    Each is then the right operand of its product as it lies.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class PagedView(View):
+    """Its work follows the lengths of the rows, which should be in order, and not the capacity."""
+
+    rows: Pass
+    mesh: Mesh | None = static()
+
+    @classmethod
+    def create(cls, architecture: Architecture, rows: Pass, page: int, mesh: Mesh | None) -> Self:
+        """For pages of so many tokens."""
+        first = rows.places - -rows.gaps % page
+        positions = first[:, None] + jnp.arange(rows.tokens.shape[1])
+        return cls.at(architecture, positions, rows=rows, mesh=mesh)
+
+    def mix(self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> tuple[Any, Any]:
+        """All rows write first, so one may read the page of another in the same pass."""
+        by_row, heads = _axes(self.mesh, k.shape[2])
+        new, old = PartitionSpec(by_row, None, heads), PartitionSpec(by_row, heads)
+        specs = (PartitionSpec(by_row), new, new, new, old), (new, old)
+        mixed, cache = _on_each_device(self.mesh, _mix, *specs)(self.rows, q, k, v, cache)
+        return mixed, cache
+
+
+def empty_pages(model: Decoder, count: int, page: int) -> Any:
+    """One block's. The page of a delta rule is its state after any number of tokens."""
+    a, mesh = model.architecture, model.mesh
+    if a.mixer != "attention":
+        return sharding.split_rows(mesh, delta_layer(a).empty_cache(count))
+    values = jnp.zeros((count, a.key_heads, page, a.head_width), model.dtype)
+    pages = Pages(keys=values.swapaxes(2, 3), values=values)
+    if mesh is None:
+        return pages
+    places = sharding.sharding(mesh, values.shape, ("batch", "kv_heads"))
+    return jax.lax.with_sharding_constraint(pages, places)
+
+
+def apply_to_states(
+    architecture: Architecture,
+    mesh: Mesh | None,
+    page: int,
+    block: Block,
+    x: jax.Array,
+    rows: Pass,
+    states: Any,
+) -> tuple[jax.Array, Any]:
+    """A delta rule's block. It goes on from the page of the token before."""
+
+    def read(rows: Pass, states: Any) -> Any:
+        before = jax.tree.map(lambda x: x[_pages_at(rows, rows.places - 1, page)], states)
+        return trees.select(rows.places > 0, before, trees.zeros_like(before))
+
+    def write(rows: Pass, states: Any, after: Any) -> Any:
+        pages = _pages_at(rows, rows.places, page)
+        return jax.tree.map(lambda x, new: x.at[pages].set(new.astype(x.dtype)), states, after)
+
+    by_row = PartitionSpec(_axes(mesh, 1)[0])
+    before = _on_each_device(mesh, read, by_row, by_row)(rows, states)
+    x, after = apply_block(architecture, block, x, rows.tokens >= 0, None, before)
+    return x, _on_each_device(mesh, write, by_row, by_row)(rows, states, after)
+
+
+def tile_shape(rows: int, columns: int, page: int) -> tuple[int, int]:
+    """The rows and the pages of each that attention takes at once, from tables of this shape."""
+    most_rows, keys = _TILE.get(hardware.platform(), _ACCELERATORS_TILE)
+    height = math.gcd(rows, most_rows)
+    return height, max(min(keys // (height * page), columns // _FEWEST_TILES_IN_A_TABLE), 1)
+
+
+def _mix(rows: Pass, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> Any:
+    (batch, length, heads, width), page = k.shape, cache.keys.shape[-1]
+    # Whole pages are written, since XLA would copy the cache to scatter along an inner axis.
+    own = _pages_at(rows, rows.places, page)
+    is_old = (jnp.arange(page) < rows.places[:, None] % page)[:, None, None]
+    keys = jnp.where(is_old, _take(cache.keys, own), k.transpose(0, 2, 3, 1))
+    values = jnp.where(is_old.swapaxes(2, 3), _take(cache.values, own), v.swapaxes(1, 2))
+    cache = Pages(keys=cache.keys.at[own].set(keys), values=cache.values.at[own].set(values))
+
+    height, span = tile_shape(*rows.tables.shape, page)
+    q = q.reshape(batch, length, heads, -1, width).swapaxes(1, 2)
+    bands = jax.tree.map(lambda x: x.reshape(-1, height, *x.shape[1:]), (rows, q))
+    mixed = jax.lax.map(lambda band: _attend(*band, cache, span), bands)
+    return mixed.reshape(q.shape).swapaxes(1, 2).reshape(batch, length, -1, width), cache
+
+
+def _attend(rows: Pass, q: jax.Array, cache: Pages, span: int) -> jax.Array:
+    """A running softmax over `span` pages at a time. `q` is [B, key heads, T, group, head size]."""
+    (batch, heads, length, _, width), page = q.shape, cache.keys.shape[-1]
+    last, gaps = rows.places[:, None, None] + jnp.arange(length)[:, None], rows.gaps[:, None, None]
+    product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+    def add(tile: jax.Array, sums: Any) -> Any:
+        peak, total, mixed = sums
+        places = tile * span * page + jnp.arange(span * page)
+        # Later pages hold what an earlier row left, and a weight of 0 would not hide its NaN.
+        columns = jnp.minimum(places[::page], rows.places[:, None]) // page
+        pages = jnp.take_along_axis(rows.tables, columns, 1, mode="clip")
+        keys = _take(cache.keys, pages).transpose(0, 2, 3, 1, 4).reshape(batch, heads, width, -1)
+        values = _take(cache.values, pages).swapaxes(1, 2).reshape(batch, heads, -1, width)
+        is_seen = (places <= last) & ((places < gaps) | (places >= gaps + -gaps % page))
+        scores = product("bhtgd,bhds->bhtgs", q, keys) * width**-0.5
+        scores = jnp.where(is_seen[:, None, :, None], scores, _HIDDEN)
+        higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        added = product("bhtgs,bhsd->bhtgd", weights.astype(q.dtype), values)
+        return higher, total * decay + weights.sum(-1, keepdims=True), mixed * decay + added
+
+    zeros = jnp.zeros(q.shape, jnp.float32)
+    start = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
+    _, total, mixed = jax.lax.fori_loop(0, rows.places.max() // (span * page) + 1, add, start)
+    return jnp.asarray(mixed / total, q.dtype)
+
+
+def _take(x: jax.Array, pages: jax.Array) -> jax.Array:
+    return x.at[pages].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _pages_at(rows: Pass, places: jax.Array, page: int) -> jax.Array:
+    columns = (places // page).clip(0, rows.tables.shape[1] - 1)
+    return jnp.take_along_axis(rows.tables, columns[:, None], 1, mode="clip")[:, 0]
+
+
+def _axes(mesh: Mesh | None, heads: int) -> tuple[str | None, str | None]:
+    """Those of the mesh that split the rows, and so many heads."""
+    if mesh is None:
+        return None, None
+    by_row, by_head = sharding.sharding(mesh, (mesh.size, heads), ("batch", "kv_heads")).spec
+    return by_row, by_head
+
+
+def _on_each_device(mesh: Mesh | None, function: Callable[..., Any], given: Any, made: Any) -> Any:
+    if mesh is None:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)
