@@ -22,7 +22,7 @@ from jaxrl.llm.models.decoder import Decoder
 
 _PLAIN_LOGITS = 1 << 20
 """So few need no loop."""
-_CPU_STRETCH = 512
+_CPU_STRETCH = 1024
 _ACCELERATOR_STRETCH = 4096
 _NO_LOGIT = -1e30
 
@@ -115,37 +115,37 @@ class _Blocks(Record):
         return self.placed(jnp.full(shape, value, jnp.float32), "batch")
 
     def sweep(self, add: Any, total: Any) -> Any:
-        """Folds `add(total, start, rows, logits, is_chosen)` over the blocks, last first.
+        """Folds `add(total, start, rows, logits, places)` over the blocks, last first.
 
-        The last block overlaps the one before, and has no logits there.
+        `places` are the tokens' columns, which are out of range in other blocks. The last block
+        overlaps the one before, and has no logits there.
         """
         shards, size, _ = self.table.shape
         count = math.ceil(size / _stretch())
         stretch = min(size, 128 * math.ceil(size / count / 128))
+        in_shard = self.tokens - size * jnp.arange(shards)[:, None]
 
         def step(total: Any, first: jax.Array) -> tuple[Any, None]:
             start = jnp.minimum(first, size - stretch)
             rows = jax.lax.dynamic_slice_in_dim(self.table, start, stretch, axis=1)
             rows = self.placed(rows.astype(self.hidden.dtype))
-            logits = self.placed(_product("nd,svd->snv", self.hidden, rows), "batch")
-            places = start + jnp.arange(stretch)
-            is_chosen = size * jnp.arange(shards)[:, None, None] + places == self.tokens[:, None]
+            logits = self.placed(_product(self.hidden, rows, 1, 2).swapaxes(0, 1), "batch")
             if size % stretch:
-                logits = jnp.where(places >= first, logits, _NO_LOGIT)
-                is_chosen &= places >= first
-            return add(total, start, rows, logits, is_chosen), None
+                logits = jnp.where(start + jnp.arange(stretch) >= first, logits, _NO_LOGIT)
+            places = jnp.where(in_shard >= first, in_shard - start, -1)
+            return add(total, start, rows, logits, places), None
 
         return jax.lax.scan(step, total, jnp.arange(0, size, stretch), reverse=True)[0]
 
 
 class _Softmax(Record):
-    """Sums over part of the vocabulary, of w = exp(z) for z = (logit - top) / temperature."""
+    """Sums over part of the vocabulary, of w = exp((logit - top) / temperature)."""
 
     top: jax.Array
     mass: jax.Array
     """Of w."""
     moment: jax.Array
-    """Of w z."""
+    """Of w (logit - top)."""
     chosen: jax.Array
     """The token's logit."""
     rows: jax.Array | None
@@ -153,36 +153,35 @@ class _Softmax(Record):
 
     def under(self, top: jax.Array, temperature: jax.Array) -> "_Softmax":
         """The same for a top that is no lower."""
-        shift = _tempered(self.top, top, temperature)
-        scale = jnp.exp(shift)
+        shift = self.top - top
+        scale = jnp.exp(shift / temperature)
         mass, rows = scale * self.mass, None if self.rows is None else scale[..., None] * self.rows
         return self.replace(
             top=top, mass=mass, moment=scale * self.moment + shift * mass, rows=rows
         )
 
     def scores(self, temperature: jax.Array) -> tuple[jax.Array, jax.Array]:
-        log_mass = jnp.log(self.mass)
-        return (self.chosen - self.top) / temperature - log_mass, log_mass - self.moment / self.mass
+        log_mass, mean = jnp.log(self.mass), self.moment / self.mass
+        return (self.chosen - self.top) / temperature - log_mass, log_mass - mean / temperature
 
 
-def _tempered(logits: jax.Array, top: jax.Array, temperature: jax.Array) -> jax.Array:
-    return jnp.maximum((logits - top) / temperature, _NO_LOGIT)
-
-
-def _product(formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(formula, x.astype(y.dtype), y, preferred_element_type=jnp.float32)
+def _product(x: jax.Array, y: jax.Array, x_axis: int, y_axis: int, shared: Any = ()) -> jax.Array:
+    """In the dtype of `y`, summed in float32. `einsum` would transpose the blocks on a CPU."""
+    axes = ((x_axis,), (y_axis,)), (shared, shared)
+    return jax.lax.dot_general(x.astype(y.dtype), y, axes, preferred_element_type=jnp.float32)
 
 
 def _softmax(blocks: _Blocks, temperature: jax.Array, with_rows: bool) -> _Softmax:
-    def add(sums: _Softmax, start: Any, rows: Any, logits: Any, is_chosen: Any) -> _Softmax:
+    def add(sums: _Softmax, start: Any, rows: Any, logits: Any, places: Any) -> _Softmax:
         sums = sums.under(jnp.maximum(sums.top, logits.max(-1)), temperature)
-        z = _tempered(logits, sums.top[..., None], temperature)
-        w = jnp.exp(z)
+        shifted = logits - sums.top[..., None]
+        w = jnp.exp(shifted / temperature)
+        found = jnp.take_along_axis(logits, places[..., None], -1, mode="clip")[..., 0]
         return sums.replace(
             mass=sums.mass + w.sum(-1),
-            moment=sums.moment + (w * z).sum(-1),
-            chosen=sums.chosen + jnp.where(is_chosen, logits, 0).sum(-1),
-            rows=sums.rows + _product("snv,svd->snd", w, rows) if with_rows else None,
+            moment=sums.moment + (w * shifted).sum(-1),
+            chosen=jnp.where((places >= 0) & (places < logits.shape[-1]), found, sums.chosen),
+            rows=sums.rows + _product(w, rows, 2, 1, (0,)) if with_rows else None,
         )
 
     zeros, rows = blocks.full(0), blocks.full(0, blocks.hidden.shape[1]) if with_rows else None
@@ -227,17 +226,18 @@ def _recomputed(
 ) -> tuple[Any, jax.Array]:
     """The gradients of the table, unless it is frozen, and of the hidden states."""
 
-    def add(total: Any, start: Any, rows: Any, logits: Any, is_chosen: Any) -> Any:
-        z = _tempered(logits, sums.top[:, None], temperature)
-        p = jnp.exp(z) / sums.mass[:, None]
-        of_z = of_chosen[:, None] * (is_chosen - p)
+    def add(total: Any, start: Any, rows: Any, logits: Any, places: Any) -> Any:
+        shifted = logits - sums.top[:, None]
+        p = jnp.exp(shifted / temperature) / sums.mass[:, None]
+        of_z = of_chosen[:, None] * ((places[..., None] == jnp.arange(logits.shape[-1])) - p)
         if of_entropy is not None:
-            of_z -= of_entropy[:, None] * (p * (z - (sums.moment / sums.mass)[:, None]))
+            spread = p * (shifted - (sums.moment / sums.mass)[:, None])
+            of_z -= (of_entropy / temperature)[:, None] * spread
         of_logits, (of_table, of_hidden) = of_z / temperature, total
         if of_table is not None:
-            of_rows = blocks.placed(_product("snv,nd->svd", of_logits, blocks.hidden), "", "hidden")
+            of_rows = blocks.placed(_product(of_logits, blocks.hidden, 1, 0), "", "hidden")
             of_table = jax.lax.dynamic_update_slice_in_dim(of_table, of_rows, start, axis=1)
-        return of_table, of_hidden + _product("snv,svd->snd", of_logits, rows)
+        return of_table, of_hidden + _product(of_logits, rows, 2, 1, (0,))
 
     of_table = None
     if sums.rows is None:

@@ -26,7 +26,7 @@ def case(vocabulary=1500, dtype="float32"):
     table, hidden = (
         rng.standard_normal((*x, WIDTH)).astype(jnp.dtype(dtype)) for x in ((vocabulary,), shape)
     )
-    weights = rng.standard_normal((2, *shape), np.float32)
+    weights = rng.random((2, *shape), np.float32)  # With signs, the sums would be mostly rounding.
     return table.astype(np.float32), hidden, rng.permutation(vocabulary).reshape(shape), weights
 
 
@@ -113,7 +113,7 @@ def test_no_product_is_needless_and_memory_does_not_grow_with_the_vocabulary(by,
     lowered = differentiated(by, used).lower(*arguments)
     assert lowered.as_text().count("stablehlo.dot_general") == products
     held = lowered.compile().memory_analysis().temp_size_in_bytes
-    assert held <= working_bytes(count, architecture) < count * architecture.vocab_size * 4 / 20
+    assert held <= working_bytes(count, architecture) < count * architecture.vocab_size * 4 / 10
 
 
 def check_on_a_mesh():
@@ -126,7 +126,8 @@ def check_on_a_mesh():
     gradients, scores = compiled(*arguments)
     assert_close([*scores, *gradients], [*true_scores, *true_gradients])
     assert gradients[0].sharding.shard_shape(table.shape) == (1500, WIDTH // 2)
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 4 * 1500 * 512
+    held = compiled.memory_analysis().temp_size_in_bytes
+    assert held <= working_bytes(tokens.size // 2, head_of(table).architecture)
     gradients, _ = differentiated((1,), (0,), mesh)(*arguments)
     weights[1] = 0
     assert_close(gradients, expected(table, hidden, tokens, weights, 0.7)[1][1:2])
