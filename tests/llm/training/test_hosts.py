@@ -66,7 +66,7 @@ def start_pair(function, tmp_path, devices=1, **arguments):
         start_python(
             *(*program, tmp_path / f"{index}.json", json.dumps(arguments, default=str)),
             *(*joining, f"--process_id={index}"),
-            env={"JAX_NUM_CPU_DEVICES": str(devices)},
+            env={"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         )
         for index in (0, 1)
     ]
