@@ -1,14 +1,18 @@
-"""The flags that join the processes of one sweep."""
+"""The flags that join the processes of one sweep, or of one model."""
 
+import contextlib
 import functools
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from absl import flags
 
-from jaxrl.core import ConfigError, JaxrlError, checked
+from jaxrl.core import ConfigError, JaxrlError, checked, lockstep
+from jaxrl.runner.compile.disk_cache import shared_or_none
+from jaxrl.runner.process_group import ProcessGroup
 
 # JAX's own 100 s would keep the directory locked for that long after a process has died.
 _SECONDS_TO_MISS_A_PROCESS = 30
@@ -60,6 +64,18 @@ def join(values: flags.FlagValues) -> bool:
     if is_loopback:
         _keep_arrays_on_loopback()
     return True
+
+
+@contextlib.contextmanager
+def sharing_a_model(values: flags.FlagValues) -> Iterator[bool]:
+    """Joins any other processes, in lockstep. It gives whether there are any."""
+    group = ProcessGroup(join(values))
+    if group.size == 1:
+        yield False
+        return
+    with group.sharing_failures(), group.planning_alike(), group.in_lockstep(), shared_or_none():
+        yield True
+        lockstep.gather()  # So that all fail if the leader cannot write the last of its output.
 
 
 def _keep_arrays_on_loopback() -> None:

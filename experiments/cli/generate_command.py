@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
+from jax.sharding import Mesh
 
 from jaxrl import llm
-from jaxrl.core import ConfigError, activity
+from jaxrl.core import ConfigError, activity, checked, lockstep
 from jaxrl.core.problem import TASK_PREFIX
-from jaxrl.experiments.cli import compilation_cache, parsing
+from jaxrl.experiments.cli import cluster, compilation_cache, parsing
 from jaxrl.llm.generation.job import Job, JobOptions
 from jaxrl.llm.generation.reply_file import Lines, checked_path, write_replies
+from jaxrl.llm.models import sharding
 from jaxrl.llm.tasks.columns import Columns
 from jaxrl.llm.tasks.examples import Example
 
@@ -46,7 +48,9 @@ def define_flags(values: flags.FlagValues) -> None:
     integer("batch_size", None, "The most replies that are written at once. [by memory]")
     string("dtype", "float32", "The model's: float32 or bfloat16.")
     string("revision", None, "A branch, tag or commit on the hub. [main]")
+    string("mesh", None, "Devices along `data` and `model`, such as 2,4. [one device]")
     boolean("progress", True, "With --data or --out, show progress on standard error.")
+    cluster.define_flags(values)
     compilation_cache.define_flag(values)
 
 
@@ -56,7 +60,15 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ConfigError(
             f"Give a model, and one prompt in quotes or a file. Usage: jaxrl generate {USAGE}"
         )
-    options, columns = _options(values), _columns(values)
+    shape = _mesh_shape(values)
+    with cluster.sharing_a_model(values) as is_shared:
+        if is_shared and not sharding.spans_processes(shape):
+            raise ConfigError("Several processes need a --mesh of all their devices.")
+        _generate(values, sharding.make_mesh(shape))
+
+
+def _generate(values: flags.FlagValues, mesh: Mesh | None) -> None:
+    options, columns, is_leader = _options(values), _columns(values), lockstep.is_leader()
     path = None if values.out is None else checked_path(values.out, values.data)
     examples: Any
     if values.data is None:
@@ -67,10 +79,14 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         examples = columns.by_role(rows)
     loading = {x: values[x].value for x in ("chat_template_kwargs", "dtype", "revision")}
     is_long = values.data is not None or path is not None
-    with activity.shown(values.progress and is_long):
-        job = Job(values.model, examples, options, **loading)
+    with activity.shown(values.progress and is_long and is_leader):
+        job = Job(values.model, examples, options, mesh=mesh, **loading)
+        if lockstep.is_on() and not _is_same_in_all(job.describe() | {"out": bool(path)}):
+            raise ConfigError("The processes have different prompts or settings.")
         if path is not None:
             write_replies(job, list(rows.values()), path, values.progress)
+        elif not is_leader:
+            list(job.replies())
         elif job.size == 1 and not is_long:
             print(*(reply.text for replies in job.replies() for reply in replies))
         else:
@@ -78,6 +94,20 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
             for replies in job.replies():
                 print(lines.text(done, replies), end="", flush=True)
                 done += len(replies)
+
+
+def _is_same_in_all(settings: dict[str, Any]) -> bool:
+    first, *others = lockstep.gather(settings)
+    return all(x == first for x in others)
+
+
+def _mesh_shape(values: flags.FlagValues) -> tuple[int, ...] | None:
+    if values.mesh is None:
+        return None
+    sizes = parsing.parse_value("mesh", values.mesh, tuple[int, ...])
+    if len(sizes) != 2:
+        raise ConfigError(f"--mesh={values.mesh} must have two sizes, for data and for model.")
+    return tuple(checked("mesh", sizes, tuple[int, ...], minimum=1))
 
 
 def _options(values: flags.FlagValues) -> JobOptions:

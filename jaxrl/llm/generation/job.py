@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from jaxrl.core import Config, ConfigError, activity, describe, files, option
 from jaxrl.core.behaviour.hashing import digest
@@ -78,12 +79,14 @@ class Job:
         chat_template_kwargs: Mapping[str, Any] | str | None = None,
         dtype: Any = "float32",
         revision: str | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         if not isinstance(model, str) and not hasattr(model, "__fspath__"):
             raise ConfigError(
                 f"model must be a checkpoint's folder or name, not a {type(model).__name__}. "
                 "llm.generate takes a model that is loaded."
             )
+        self._mesh = mesh
         self._dtype, self.source = checked_precision(dtype), Source(model, revision)
         self._architecture = architecture = checkpoint.read_architecture(self.source)
         self._tokenizer = read_tokenizer(self.source).with_template_kwargs(chat_template_kwargs)
@@ -98,7 +101,7 @@ class Job:
         """The number of replies."""
         self._batch_size = options.batch_size or DIFFUSION_BATCH_SIZE
         if architecture.causal:
-            shapes = Decoder(params={}, architecture=architecture, dtype=self._dtype)
+            shapes = Decoder(params={}, architecture=architecture, dtype=self._dtype, mesh=mesh)
             sizes = self.size, self.size, max(len(x) for x, _ in self._tokens), self.limit
             self._batch_size = count_slots(shapes, *sizes, options.batch_size)
         self.options = options.replace(max_new_tokens=self.limit, batch_size=self._batch_size)
@@ -119,7 +122,7 @@ class Job:
         if done == self.size:
             return
         with activity.working(f"Loading {self.source.name}"):
-            model = checkpoint.read_model(self.source, self._dtype, None)
+            model = checkpoint.read_model(self.source, self._dtype, self._mesh)
         self.source.check_unchanged()
         options, span = self.options, self._batch_size * _BATCHES_IN_A_SPAN
         key, first = jax.random.key(options.seed), done // span * span

@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from jaxrl.core import ConfigError, StorageError, activity, files
+from jaxrl.core import ConfigError, StorageError, activity, files, lockstep
 from jaxrl.core.behaviour.hashing import digest
 from jaxrl.core.differences import differences
 from jaxrl.data.names import field_name
@@ -139,6 +139,10 @@ def write_replies(job: Job, rows: Sequence[Mapping[str, Any]], path: Path, progr
             with contextlib.suppress(OSError):  # The work goes on if a log file's disk is full.
                 print(message, file=sys.stderr, flush=True)
 
+    if not lockstep.is_leader():  # It only lends its devices.
+        for _ in job.replies(lockstep.from_leader(None)):
+            pass
+        return
     lines = Lines(rows, job.options.num_samples)
     with _locked(path):
         settings = job.describe() | {"data": lines.digest()}
@@ -153,7 +157,7 @@ def write_replies(job: Job, rows: Sequence[Mapping[str, Any]], path: Path, progr
         if done < job.size:
             begun = f", after the {done:,} that it has" if done else ""
             announce(f"Sampling {job.size - done:,} replies into {path}{begun}.")
-        for replies in job.replies(done):
+        for replies in job.replies(lockstep.from_leader(done)):
             files.append(path, lines.text(done, replies).encode())
             with files.writing(path):
                 files.flush(path)

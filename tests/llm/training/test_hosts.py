@@ -13,6 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl import llm
+from jaxrl.experiments import cli
 from jaxrl.llm.models import sharding
 from tests.helpers import assert_trees_equal, checkpoints, cpu_only, saved_arrays, start_python
 from tests.llm.helpers import CHECKPOINTS, LETTERS, SMALL_MODEL
@@ -32,7 +33,7 @@ _, function, out, arguments = values(sys.argv)
 cluster.join(values)
 import {__name__} as tests
 found = getattr(tests, function)(**json.loads(arguments))
-pathlib.Path(out).write_text(json.dumps(found, default=str))
+pathlib.Path(out, f"{{values.process_id}}.json").write_text(json.dumps(found, default=str))
 """
 
 
@@ -57,19 +58,17 @@ def train(name, folder, mesh=None, iterations=3, **options):
     return jaxrl.train(trainer, task, iterations=iterations, workdir=folder, **options)
 
 
-def start_pair(function, tmp_path, devices=1, **arguments):
+def start_both(*arguments, devices=1):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         joining = f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"
-    program = "-c", TAKE_PART, function.__name__
-    return [
-        start_python(
-            *(*program, tmp_path / f"{index}.json", json.dumps(arguments, default=str)),
-            *(*joining, f"--process_id={index}"),
-            env={"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
-        )
-        for index in (0, 1)
-    ]
+    env = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return [start_python(*arguments, *joining, f"--process_id={x}", env=env) for x in (0, 1)]
+
+
+def start_pair(function, tmp_path, devices=1, **arguments):
+    call = function.__name__, tmp_path, json.dumps(arguments, default=str)
+    return start_both("-c", TAKE_PART, *call, devices=devices)
 
 
 def ends(processes):
@@ -203,6 +202,29 @@ def replies(mesh=None):
 @pytest.mark.slow
 def test_two_processes_sample_as_one_does(tmp_path):
     assert in_pair(replies, tmp_path, devices=2, mesh=(2, 2)) == [replies()] * 2
+
+
+@pytest.mark.slow
+def test_the_commands_train_and_sample_on_two_processes_and_score_on_one(tmp_path, capsys):
+    (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    training = "train", "--algo=sft", f"--model={LLAMA}", f"--data={data}", "--set=mesh=2,1"
+    budget = "--set=batch_size=4", "--iterations=1", f"--workdir={tmp_path / 'run'}"
+    sampling = "generate", f"--model={tmp_path / 'run/models/run_0'}", f"--data={data}"
+    sampling += "--max_new_tokens=4", "--batch_size=4"
+    for command in ((*training, *budget), (*sampling, "--mesh=1,2", f"--out={tmp_path}/a.jsonl")):
+        statuses, errors = ends(start_both("-m", "jaxrl", *command))
+        assert statuses == [0, 0], "\n".join(errors)
+    assert cli.run([*sampling, f"--out={tmp_path}/b.jsonl"]) == 0
+    assert (tmp_path / "a.jsonl").read_text() == (tmp_path / "b.jsonl").read_text()
+    assert cli.run(["eval", str(tmp_path / "run"), "--json"]) == 0
+    logged = jaxrl.load_result(tmp_path / "run").runs[0].final["eval/loss"]
+    assert f"{logged:.6f}"[:5] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("mesh", ["2", "0,1", "a,b", "64,64"])
+def test_sampling_refuses_a_mesh_that_cannot_work(mesh, capsys):
+    assert cli.run(["generate", f"--model={LLAMA}", "--prompt=a", f"--mesh={mesh}"]) == 2
+    assert "mesh" in capsys.readouterr().err
 
 
 @pytest.fixture
