@@ -24,7 +24,7 @@ from jaxrl.llm.models import checkpoint
 from jaxrl.llm.models.decoder import Decoder, checked_precision
 from jaxrl.llm.models.source import Source
 from jaxrl.llm.models.tokenizer import read_tokenizer
-from jaxrl.llm.tasks.conversations import as_messages
+from jaxrl.llm.tasks.conversations import with_default_system
 from jaxrl.llm.tasks.examples import Example, naming, read_example
 
 MAX_SAMPLES = 65_536
@@ -157,7 +157,8 @@ class Job:
         options = self.options
         example = row if isinstance(row, Example) else read_example({**row, "answer": None}, origin)
         if options.system is not None:
-            example = _with_system(example, options.system)
+            prompt = with_default_system(example.prompt, options.system)
+            example = dataclasses.replace(example, prompt=prompt)
         suffix = "" if self._architecture.causal else example.text("suffix") or options.suffix or ""
         before = encode_example(self._tokenizer, example, options.chat)
         with naming(origin):
@@ -165,10 +166,3 @@ class Job:
             length = len(before) and len(before) + len(after)
             check_lengths(self._architecture, [length], self.limit, "the prompt")
         return before, after
-
-
-def _with_system(example: Example, text: str) -> Example:
-    messages = as_messages(example.prompt)
-    if messages[0]["role"] == "system":
-        return example
-    return dataclasses.replace(example, prompt=[{"role": "system", "content": text}, *messages])

@@ -181,7 +181,7 @@ def _softmax(blocks: _Blocks, temperature: jax.Array, with_rows: bool) -> _Softm
             mass=sums.mass + w.sum(-1),
             moment=sums.moment + (w * shifted).sum(-1),
             chosen=jnp.where((places >= 0) & (places < logits.shape[-1]), found, sums.chosen),
-            rows=sums.rows + _product(w, rows, 2, 1, (0,)) if with_rows else None,
+            rows=None if sums.rows is None else sums.rows + _product(w, rows, 2, 1, (0,)),
         )
 
     zeros, rows = blocks.full(0), blocks.full(0, blocks.hidden.shape[1]) if with_rows else None

@@ -116,10 +116,6 @@ class TokenizedDataset:
         contexts = [encoded[index].context for index in kept if self._first_of_several_turns]
         self._first_context = len(contexts)
         self.prompt_length = max([*self.prompt_lengths, *map(len, contexts)])
-        self.target_lengths = np.array(
-            [[len(encoded[x].context) + len(y) for y in completions[x]] for x in kept], np.int32
-        )
-        """[examples, targets]: the tokens of each target with all that it follows."""
         self.target_length = max((len(x) for index in kept for x in completions[index]), default=0)
         self.suffix_length = max((len(suffixes[index]) for index in kept if suffixes), default=0)
         around_a_completion = self.prompt_length + self.suffix_length
