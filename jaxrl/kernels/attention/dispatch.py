@@ -89,5 +89,5 @@ def working_bytes(
         length, slots = tiling.query_blocks * tiling.queries, tiling.key_blocks * tiling.keys
         scores = tiling.rows * tiling.queries * tiling.keys
     counts = scores * heads, rows * length * heads * width, rows * slots * key_heads * width
-    factors = (14, 4 * size + 4, 2 * size + 8) if backward else (8, 2 * size + 1, 2 * size)
+    factors = (14, 4 * size + 4, 3 * size + 8) if backward else (8, 2 * size + 1, 2 * size)
     return sum(count * factor for count, factor in zip(counts, factors, strict=True))
