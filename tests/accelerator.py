@@ -38,6 +38,7 @@ def jobs_for(platform, peers):
     checks = {
         "kernels": f"tests/kernels/test_pallas.py -k '{kernel} and (are_flas or segments)'",
         "kernels_bfloat16": f"tests/kernels/test_pallas.py -k '{kernel} and (bfloat16_is or vmap)'",
+        "attention": "tests/kernels/test_attention.py -k this_device_chooses",
         **{
             f"engine_{x}": f"tests/envs/physics/test_engines.py "
             f"-k '{x} and (HopperStand or resets_agree)'"

@@ -12,8 +12,8 @@ from jaxrl.kernels.attention.mask import KeySpans, Pattern
 
 # A GPU's host waits at each turn of a loop of unknown length. So a call of up to so many tiles
 # a row visits them all, and a longer one asks whether it is done only after each burst.
-_MOST_TILES_WITHOUT_A_WAIT = 64
-_BURST = 16
+_MOST_TILES_WITHOUT_A_WAIT = 16
+_BURST = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
