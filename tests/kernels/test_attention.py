@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrl.core import ConfigError, hardware
 from jaxrl.kernels.attention import blockwise, cudnn, dense, splash
@@ -246,7 +246,7 @@ def test_splash_matches_the_reference_in_the_interpreter(pattern):
 @pytest.mark.parametrize(("pattern", "kernels"), [("sequences", 3), ("trees", 0)])
 def test_a_gradient_lowers_for_a_tpu(pattern, kernels):
     policy = jax.checkpoint_policies.save_only_these_names("attention")
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
     attend = jax.checkpoint(functools.partial(attention, mesh=mesh), policy=policy)
     inputs = jax.tree.map(
         lambda x: x.update(sharding=NamedSharding(mesh, PartitionSpec("data"))),
