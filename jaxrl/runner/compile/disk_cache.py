@@ -12,7 +12,7 @@ import jax
 from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxrl.core import lockstep, warning_log
+from jaxrl.core import hardware, lockstep, warning_log
 from jaxrl.core.files import PathLike, cache_home
 
 MAX_BYTES = 2 * 10**9
@@ -53,9 +53,11 @@ def shared_or_none() -> Iterator[None]:
     """In lockstep, turns off a cache that some process cannot see.
 
     Only the first writes to it, and one that compiles for GPUs waits for all others to do so too.
+    On CPUs it is always off: it would put the first ahead, and Gloo waits only 30 s to connect.
     """
     folder = jax.config.values["jax_compilation_cache_dir"]
     is_on = bool(folder and jax.config.values["jax_enable_compilation_cache"])
+    is_on = is_on and hardware.platform() != "cpu"
     sign = Path(folder or "") / lockstep.from_leader(f".{uuid.uuid4().hex}")
     with contextlib.ExitStack() as scope:
         if is_on and lockstep.is_leader():

@@ -15,6 +15,8 @@ import jaxrl
 from jaxrl import llm
 from jaxrl.experiments import cli
 from jaxrl.llm.models import sharding
+from jaxrl.runner.compile.batch import Batch
+from jaxrl.runner.plan.sweep import Sweep
 from tests.helpers import assert_trees_equal, checkpoints, cpu_only, saved_arrays, start_python
 from tests.llm.helpers import CHECKPOINTS, LETTERS, SMALL_MODEL
 
@@ -189,6 +191,26 @@ def test_a_signal_to_one_process_saves_and_a_damaged_shard_is_noticed(unbroken, 
     statuses, errors = ends(start_pair(trained, tmp_path, **options))
     assert statuses == [0, 0] and "is damaged" in errors[0]
     assert_same_run(tmp_path / "run", unbroken)
+
+
+def first_state():
+    """The bytes that the runner counts, and those that the first device holds."""
+    trainer = llm.SFT(architecture=SMALL_MODEL, mesh=(2, 2))
+    task = llm.TextTask(ROWS[4:], ROWS[:4])
+    batch = Batch(specs=Sweep.create(trainer, task, [0], {}).specs, width=1)
+    made = trainer.init(jax.random.key(0), task).weights
+    run = batch.program().init(*batch.inputs())
+    held = sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(run))
+    shares = [
+        x.addressable_shards[0].data.size / x.size for x in jax.tree.leaves(made) if x.ndim > 1
+    ]
+    return batch.state_bytes(), held, max(shares)
+
+
+@pytest.mark.slow
+def test_the_first_state_is_made_in_shards_and_counted_for_each_device(tmp_path):
+    for counted, held, largest_share in in_pair(first_state, tmp_path, devices=2):
+        assert (counted, largest_share) == (held, 1 / 4)
 
 
 def replies(mesh=None):

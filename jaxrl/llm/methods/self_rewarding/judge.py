@@ -12,6 +12,7 @@ import numpy as np
 from jaxrl.core import Config, ConfigError, option
 from jaxrl.llm.cache import derived
 from jaxrl.llm.generation.text import encode_prompt, texts_of
+from jaxrl.llm.models import sharding
 from jaxrl.llm.models.chat_template import as_transcript
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.examples import Example
@@ -102,7 +103,8 @@ def expected_scores(model: Decoder, questions: Prompts, digits: jax.Array) -> ja
         return jax.nn.softmax(model.logits(hidden)[digits]) @ jnp.arange(len(digits))
 
     scores = jax.lax.map(score, questions, batch_size=_ROWS_AT_ONCE)
-    return jnp.where(questions.mask.any(1), scores, jnp.nan)
+    scores = jnp.where(questions.mask.any(1), scores, jnp.nan)
+    return jnp.asarray(sharding.replicated(model.mesh, scores))
 
 
 def _question(
