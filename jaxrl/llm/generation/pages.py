@@ -5,7 +5,6 @@ Each device along `data` has its own pages, and a table numbers those of the row
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -24,7 +23,8 @@ from jaxrl.llm.models.stack import apply_block
 # Attention works on tiles of at most so many rows, and about so many keys over those rows.
 _TILE = {"cpu": (16, 2048)}
 _ACCELERATORS_TILE = 256, 32_768
-_FEWEST_TILES_IN_A_TABLE = 2
+# Wide tiles waste work on short rows, and each tile has a fixed cost.
+_TILES_IN_A_TABLE, _FEWEST_PAGES_IN_A_TILE = 4, 4
 _HIDDEN = -1e30
 
 
@@ -114,24 +114,40 @@ def apply_to_states(
 def tile_shape(rows: int, columns: int, page: int) -> tuple[int, int]:
     """The rows and the pages of each that attention takes at once, from tables of this shape."""
     most_rows, keys = _TILE.get(hardware.platform(), _ACCELERATORS_TILE)
-    height = math.gcd(rows, most_rows)
-    return height, max(min(keys // (height * page), columns // _FEWEST_TILES_IN_A_TABLE), 1)
+    span = max(columns // _TILES_IN_A_TABLE, _FEWEST_PAGES_IN_A_TILE)
+    if span >= columns:  # Then no row can be done before another.
+        span, most_rows = columns, max(keys // (columns * page), 1)
+    height = -(-rows // -(-rows // most_rows))
+    return height, max(min(keys // (height * page), span), 1)
 
 
 def _mix(rows: Pass, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> Any:
-    (batch, length, heads, width), page = k.shape, cache.keys.shape[-1]
-    # Whole pages are written, since XLA would copy the cache to scatter along an inner axis.
-    own = _pages_at(rows, rows.places, page)
-    is_old = (jnp.arange(page) < rows.places[:, None] % page)[:, None, None]
-    keys = jnp.where(is_old, _take(cache.keys, own), k.transpose(0, 2, 3, 1))
-    values = jnp.where(is_old.swapaxes(2, 3), _take(cache.values, own), v.swapaxes(1, 2))
-    cache = Pages(keys=cache.keys.at[own].set(keys), values=cache.values.at[own].set(values))
+    (batch, length, heads, width), cache = k.shape, _written(rows, k, v, cache)
+    height, span = tile_shape(*rows.tables.shape, cache.keys.shape[-1])
 
-    height, span = tile_shape(*rows.tables.shape, page)
+    def in_bands(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, -batch % height)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(-1, height, *x.shape[1:])
+
     q = q.reshape(batch, length, heads, -1, width).swapaxes(1, 2)
-    bands = jax.tree.map(lambda x: x.reshape(-1, height, *x.shape[1:]), (rows, q))
-    mixed = jax.lax.map(lambda band: _attend(*band, cache, span), bands)
-    return mixed.reshape(q.shape).swapaxes(1, 2).reshape(batch, length, -1, width), cache
+    mixed = jax.lax.map(lambda band: _attend(*band, cache, span), jax.tree.map(in_bands, (rows, q)))
+    mixed = jax.lax.collapse(mixed, 0, 2)[:batch]
+    return mixed.swapaxes(1, 2).reshape(batch, length, -1, width), cache
+
+
+def _written(rows: Pass, k: jax.Array, v: jax.Array, cache: Pages) -> Pages:
+    """It indexes only leading axes, since XLA would copy the cache to skip one."""
+    (_, length, heads, width), page = k.shape, cache.keys.shape[-1]
+    own, k, v = _pages_at(rows, rows.places, page), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+    if length == page:
+        return Pages(keys=cache.keys.at[own].set(k), values=cache.values.at[own].set(v))
+    at, offsets = (own[:, None], jnp.arange(heads)), rows.places[:, None] % page
+    values = cache.values.at[*at, offsets].set(v[:, :, 0])
+    if hardware.platform() == "cpu":  # Only there is it quick to scatter single numbers.
+        where = at[0][..., None], at[1][:, None], jnp.arange(width), offsets[..., None]
+        return Pages(keys=cache.keys.at[where].set(k[..., 0]), values=values)
+    k = jnp.where((jnp.arange(page) == offsets)[:, None, None], k, _take(cache.keys, own))
+    return Pages(keys=cache.keys.at[own].set(k), values=values)
 
 
 def _attend(rows: Pass, q: jax.Array, cache: Pages, span: int) -> jax.Array:
@@ -143,12 +159,12 @@ def _attend(rows: Pass, q: jax.Array, cache: Pages, span: int) -> jax.Array:
     def add(tile: jax.Array, sums: Any) -> Any:
         peak, total, mixed = sums
         places = tile * span * page + jnp.arange(span * page)
-        # Later pages hold what an earlier row left, and a weight of 0 would not hide its NaN.
-        columns = jnp.minimum(places[::page], rows.places[:, None]) // page
-        pages = jnp.take_along_axis(rows.tables, columns, 1, mode="clip")
+        pages = jnp.take(rows.tables, places[::page] // page, 1, mode="clip")
         keys = _take(cache.keys, pages).transpose(0, 2, 3, 1, 4).reshape(batch, heads, width, -1)
         values = _take(cache.values, pages).swapaxes(1, 2).reshape(batch, heads, -1, width)
         is_seen = (places <= last) & ((places < gaps) | (places >= gaps + -gaps % page))
+        # An earlier row may have left a NaN, which a weight of 0 would not hide.
+        values = jnp.where(is_seen[:, -1:, :, None], values, 0)
         scores = product("bhtgd,bhds->bhtgs", q, keys) * width**-0.5
         scores = jnp.where(is_seen[:, None, :, None], scores, _HIDDEN)
         higher = jnp.maximum(peak, scores.max(-1, keepdims=True))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Config, ConfigError, option
 from jaxrl.core.batching import any_in_batch
+from jaxrl.core.random_streams import fast_key
 
 
 class Sampling(Config):
@@ -26,10 +27,7 @@ class Sampling(Config):
 
     def log_probs(self, logits: jax.Array) -> jax.Array:
         """The tempered distribution, before any token is cut. At temperature 0, that of 1."""
-        temperature = jnp.where(self.temperature > 0, self.temperature, 1)
-        logits = logits.astype(jnp.float32)
-        shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-        return jax.nn.log_softmax(shifted / temperature.astype(jnp.float32))
+        return jax.nn.log_softmax(self._tempered(logits))
 
     def kept(self, probabilities: jax.Array) -> jax.Array:
         """The probabilities, with 0 for the tokens that are cut. Tied tokens stay together."""
@@ -44,18 +42,28 @@ class Sampling(Config):
         )
 
     def draw(self, key: jax.Array, log_probs: jax.Array) -> jax.Array:
-        """A token for each row of `log_probs`, [B, vocabulary], from one key or one for each."""
+        """A token for each row of `log_probs`, [B, vocabulary]."""
         return self.draw_uncut(key, log_probs, self.kept)
 
     def next_tokens(
-        self, key: jax.Array, logits: jax.Array, row_ids: jax.Array, steps: jax.Array
+        self, seed: jax.Array, logits: jax.Array, row_ids: jax.Array, steps: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Tokens, their log-probabilities and entropies. Each row and step has its own noise."""
+        """Tokens, their log-probabilities and entropies. Each row and step has its own noise.
+
+        `seed` is from `seed_of`. It is `draw` and `chosen_and_entropy` in fewer passes.
+        """
         fold_in = jax.vmap(jax.random.fold_in)
-        keys = fold_in(fold_in(jnp.broadcast_to(key, (len(logits), *key.shape)), row_ids), steps)
-        log_probs = self.log_probs(logits)
-        tokens = self.draw(keys, log_probs)
-        return tokens, *chosen_and_entropy(log_probs, tokens)
+        keys = fold_in(fold_in(jnp.broadcast_to(fast_key(seed), len(logits)), row_ids), steps)
+        tempered = self._tempered(logits)
+        weights = jnp.exp(tempered)
+        tokens = jax.lax.cond(
+            self.temperature > 0,
+            lambda: jax.vmap(_categorical)(keys, self.kept(weights)[:, None])[:, 0],
+            lambda: tempered.argmax(-1).astype(jnp.int32),
+        )
+        chosen, total = jnp.take_along_axis(tempered, tokens[:, None], 1)[:, 0], weights.sum(-1)
+        mean = (weights * jnp.maximum(tempered, -1e30)).sum(-1) / total
+        return tokens, chosen - jnp.log(total), jnp.log(total) - mean
 
     def draw_uncut(self, key: jax.Array, log_probs: jax.Array, cut: Any = lambda x: x) -> jax.Array:
         """The same from a distribution that has had its cuts."""
@@ -64,6 +72,17 @@ class Sampling(Config):
             lambda: _categorical(key, cut(jnp.exp(log_probs))),
             lambda: log_probs.argmax(-1).astype(jnp.int32),
         )
+
+    def _tempered(self, logits: jax.Array) -> jax.Array:
+        temperature = jnp.where(self.temperature > 0, self.temperature, 1)
+        logits = logits.astype(jnp.float32)
+        shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+        return shifted / temperature.astype(jnp.float32)
+
+
+def seed_of(key: jax.Array) -> jax.Array:
+    """Two words for a generator that is quick to compile and to run inside a loop."""
+    return jax.random.bits(key, (2,), jnp.uint32)
 
 
 def chosen_and_entropy(log_probs: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -88,8 +107,6 @@ def _nucleus(probabilities: jax.Array, share: Any) -> jax.Array:
 
 def _categorical(key: jax.Array, weights: jax.Array) -> jax.Array:
     """Draws a stretch of the vocabulary and then a token in it, which takes far less noise."""
-    if key.ndim:
-        return jax.vmap(_categorical)(key, weights[:, None])[:, 0]
     rows, size = weights.shape
     stretch = 1 << math.isqrt(size).bit_length()
     weights = jnp.pad(weights, [(0, 0), (0, -size % stretch)]).reshape(rows, -1, stretch)
