@@ -162,11 +162,12 @@ def _slots_bytes(model: Decoder, layout: Layout) -> int:
         height, span = tile_shape(rows, layout.columns, layout.page)
         tile = 2 * page + 8 * length * a.num_heads * layout.page
         mixer = height * span * tile if a.mixer == "attention" else 4 * rows * page
-        return rows * length * size * (6 * a.hidden_size + 3 * a.mlp_size) + mixer
+        channel = rows * length * size
+        return 6 * channel * a.hidden_size + max(2 * channel * a.mlp_size, mixer)
 
     draw = layout.slots * a.vocab_size * 4 * _COPIES_OF_LOGITS
-    passes = of_block(layout.slots, 1), of_block(layout.reads[1], layout.page)
-    return a.num_layers * layout.pages * page + max(draw, *passes)
+    passes = draw + of_block(layout.slots, 1), of_block(layout.reads[1], layout.page)
+    return a.num_layers * layout.pages * page + max(passes)
 
 
 @functools.lru_cache(maxsize=64)

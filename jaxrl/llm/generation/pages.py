@@ -78,7 +78,9 @@ def empty_pages(model: Decoder, count: int, page: int) -> Any:
     a, mesh = model.architecture, model.mesh
     if a.mixer != "attention":
         return sharding.split_rows(mesh, delta_layer(a).empty_cache(count))
-    values = jnp.zeros((count, a.key_heads, page, a.head_width), model.dtype)
+    # A CPU would convert a whole array of bfloat16 to write or read a part, so it keeps the bits.
+    dtype = "uint16" if (model.dtype, hardware.platform()) == ("bfloat16", "cpu") else model.dtype
+    values = jnp.zeros((count, a.key_heads, page, a.head_width), dtype)
     pages = Pages(keys=values.swapaxes(2, 3), values=values)
     if mesh is None:
         return pages
@@ -123,14 +125,15 @@ def tile_shape(rows: int, columns: int, page: int) -> tuple[int, int]:
 
 def _mix(rows: Pass, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> Any:
     (batch, length, heads, width), cache = k.shape, _written(rows, k, v, cache)
-    height, span = tile_shape(*rows.tables.shape, cache.keys.shape[-1])
+    height, span = tile_shape(batch, rows.tables.shape[1], cache.keys.shape[-1])
 
     def in_bands(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, -batch % height)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, height, *x.shape[1:])
 
     q = q.reshape(batch, length, heads, -1, width).swapaxes(1, 2)
-    mixed = jax.lax.map(lambda band: _attend(*band, cache, span), jax.tree.map(in_bands, (rows, q)))
+    bands = jax.tree.map(in_bands, (rows, q))
+    mixed = jax.lax.map(lambda band: _attend(band[0], band[1], cache, span), bands)
     mixed = jax.lax.collapse(mixed, 0, 2)[:batch]
     return mixed.swapaxes(1, 2).reshape(batch, length, -1, width), cache
 
@@ -139,6 +142,7 @@ def _written(rows: Pass, k: jax.Array, v: jax.Array, cache: Pages) -> Pages:
     """It indexes only leading axes, since XLA would copy the cache to skip one."""
     (_, length, heads, width), page = k.shape, cache.keys.shape[-1]
     own, k, v = _pages_at(rows, rows.places, page), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+    k, v = k.view(cache.keys.dtype), v.view(cache.values.dtype)
     if length == page:
         return Pages(keys=cache.keys.at[own].set(k), values=cache.values.at[own].set(v))
     at, offsets = (own[:, None], jnp.arange(heads)), rows.places[:, None] % page
@@ -164,8 +168,8 @@ def _attend(rows: Pass, q: jax.Array, cache: Pages, span: int) -> jax.Array:
         values = _take(cache.values, pages).swapaxes(1, 2).reshape(batch, heads, -1, width)
         is_seen = (places <= last) & ((places < gaps) | (places >= gaps + -gaps % page))
         # An earlier row may have left a NaN, which a weight of 0 would not hide.
-        values = jnp.where(is_seen[:, -1:, :, None], values, 0)
-        scores = product("bhtgd,bhds->bhtgs", q, keys) * width**-0.5
+        values = jnp.where(is_seen[:, -1:, :, None], values, 0).view(q.dtype)
+        scores = product("bhtgd,bhds->bhtgs", q, keys.view(q.dtype)) * width**-0.5
         scores = jnp.where(is_seen[:, None, :, None], scores, _HIDDEN)
         higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - higher), jnp.exp(peak - higher)

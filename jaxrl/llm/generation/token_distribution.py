@@ -54,7 +54,7 @@ class Sampling(Config):
         """
         fold_in = jax.vmap(jax.random.fold_in)
         keys = fold_in(fold_in(jnp.broadcast_to(fast_key(seed), len(logits)), row_ids), steps)
-        tempered = self._tempered(logits)
+        tempered = jnp.maximum(self._tempered(logits), -1e30)
         weights = jnp.exp(tempered)
         tokens = jax.lax.cond(
             self.temperature > 0,
@@ -62,7 +62,7 @@ class Sampling(Config):
             lambda: tempered.argmax(-1).astype(jnp.int32),
         )
         chosen, total = jnp.take_along_axis(tempered, tokens[:, None], 1)[:, 0], weights.sum(-1)
-        mean = (weights * jnp.maximum(tempered, -1e30)).sum(-1) / total
+        mean = (weights * tempered).sum(-1) / total
         return tokens, chosen - jnp.log(total), jnp.log(total) - mean
 
     def draw_uncut(self, key: jax.Array, log_probs: jax.Array, cut: Any = lambda x: x) -> jax.Array:
