@@ -12,7 +12,7 @@ from jaxrl.core import ConfigError, Record, checked, hardware, trees
 from jaxrl.core.batching import any_in_batch
 from jaxrl.llm.generation.layout import Layout, bucket, count_slots
 from jaxrl.llm.generation.slots import sample_in_slots
-from jaxrl.llm.generation.token_distribution import Sampling, seed_of
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture, is_tiny
 from jaxrl.llm.models.decoder import Cache, Decoder, checked_tokens, is_concrete
@@ -165,11 +165,11 @@ def _sample(
     room: int,
 ) -> Completions:
     """All rows at once, as one compiled program."""
-    group_size, seed = len(row_ids) // len(prompts), seed_of(key)
+    group_size = len(row_ids) // len(prompts)
 
     def draw(now: _Decoding) -> _Decoding:
-        logits, steps = model.logits(now.hidden), jnp.full(len(row_ids), now.step)
-        token, chosen, entropies = sampling.next_tokens(seed, logits, row_ids, steps)
+        logits = model.logits(now.hidden)
+        token, chosen, entropies = sampling.next_tokens(key, logits, row_ids, now.step[None])
         drawn = Completions(tokens=token, mask=now.is_live, log_probs=chosen, entropies=entropies)
         drawn = trees.select(now.is_live, drawn, trees.zeros_like(drawn))
         return now.replace(

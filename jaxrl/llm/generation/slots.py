@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl.llm.generation.lanes import Lane, deal
 from jaxrl.llm.generation.layout import Layout, decoding_weights, needs_copy
 from jaxrl.llm.generation.pages import PagedView, Pass, apply_to_states, empty_pages
-from jaxrl.llm.generation.token_distribution import Sampling, seed_of
+from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Decoder
@@ -40,7 +40,6 @@ def sample_in_slots(
     lanes = deal(layout, prompts, row_ids >= 0, is_delta)
     ends, groups = _parts(_for_decoding(model), layout)
     caches = [_empty_caches(ends, layout) for _ in groups]
-    seed = np.asarray(seed_of(key))
     kinds = {"tokens": np.int32, "log_probs": np.float32, "entropies": np.float32, "mask": bool}
     found = {name: np.zeros((len(row_ids), limit), kind) for name, kind in kinds.items()}
 
@@ -59,7 +58,7 @@ def sample_in_slots(
         if not (live := max([lane.fill_slots() for lane in lanes])):
             return found
         batch, rows, steps = _joined([lane.decode(layout.batch_for(live)) for lane in lanes])
-        drawn = jax.device_get(_draw(seed, ends, read(batch), sampling, row_ids[rows], steps))
+        drawn = jax.device_get(_draw(key, ends, read(batch), sampling, row_ids[rows], steps))
         is_live = rows >= 0
         for whole, new in zip(found.values(), (*drawn, is_live), strict=True):
             whole[rows[is_live], steps[is_live]] = new[is_live]
@@ -95,8 +94,8 @@ def lower_programs(model: Decoder, layout: Layout, sampling: Sampling) -> dict[s
         rows = placed(_joined([own] * layout.lanes))
         x, view = placed(_embed.eval_shape(ends, rows, layout.page), "batch")
         programs[name] = _apply_blocks.lower(*how, groups[0], x, view, caches)
-    seed = placed(np.zeros(2, np.uint32))
-    return programs | {"draw": _draw.lower(seed, ends, x, sampling, rows.places, rows.places)}
+    key = placed(jax.eval_shape(jax.random.key, 0))
+    return programs | {"draw": _draw.lower(key, ends, x, sampling, rows.places, rows.places)}
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -159,7 +158,7 @@ def _apply_blocks(
 
 @jax.jit
 def _draw(
-    seed: jax.Array,
+    key: jax.Array,
     model: Decoder,
     x: jax.Array,
     sampling: Sampling,
@@ -168,4 +167,4 @@ def _draw(
 ) -> Any:
     hidden = rms_norm(x[:, 0], model.params["final_norm"], model.architecture.norm_eps)
     logits = sharding.split_rows(model.mesh, model.logits(hidden))
-    return sharding.replicated(model.mesh, sampling.next_tokens(seed, logits, row_ids, steps))
+    return sharding.replicated(model.mesh, sampling.next_tokens(key, logits, row_ids, steps))

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.random import threefry2x32_p
 
 from jaxrl.core import Config, ConfigError, option
 from jaxrl.core.batching import any_in_batch
-from jaxrl.core.random_streams import fast_key
+
+_ROWS_IN_32_BITS = 2**20
 
 
 class Sampling(Config):
@@ -46,19 +48,19 @@ class Sampling(Config):
         return self.draw_uncut(key, log_probs, self.kept)
 
     def next_tokens(
-        self, seed: jax.Array, logits: jax.Array, row_ids: jax.Array, steps: jax.Array
+        self, key: jax.Array, logits: jax.Array, row_ids: jax.Array, steps: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Tokens, their log-probabilities and entropies. Each row and step has its own noise.
 
-        `seed` is from `seed_of`. It is `draw` and `chosen_and_entropy` in fewer passes.
+        `steps` is [B], or [1] if they are equal. This is `draw` and `chosen_and_entropy`, in
+        fewer passes over the vocabulary.
         """
-        fold_in = jax.vmap(jax.random.fold_in)
-        keys = fold_in(fold_in(jnp.broadcast_to(fast_key(seed), len(logits)), row_ids), steps)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, steps)
         tempered = jnp.maximum(self._tempered(logits), -1e30)
         weights = jnp.exp(tempered)
         tokens = jax.lax.cond(
             self.temperature > 0,
-            lambda: jax.vmap(_categorical)(keys, self.kept(weights)[:, None])[:, 0],
+            lambda: _categorical(keys, row_ids, self.kept(weights)),
             lambda: tempered.argmax(-1).astype(jnp.int32),
         )
         chosen, total = jnp.take_along_axis(tempered, tokens[:, None], 1)[:, 0], weights.sum(-1)
@@ -69,7 +71,7 @@ class Sampling(Config):
         """The same from a distribution that has had its cuts."""
         return jax.lax.cond(
             self.temperature > 0,
-            lambda: _categorical(key, cut(jnp.exp(log_probs))),
+            lambda: _categorical(key[None], jnp.arange(len(log_probs)), cut(jnp.exp(log_probs))),
             lambda: log_probs.argmax(-1).astype(jnp.int32),
         )
 
@@ -78,11 +80,6 @@ class Sampling(Config):
         logits = logits.astype(jnp.float32)
         shifted = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
         return shifted / temperature.astype(jnp.float32)
-
-
-def seed_of(key: jax.Array) -> jax.Array:
-    """Two words for a generator that is quick to compile and to run inside a loop."""
-    return jax.random.bits(key, (2,), jnp.uint32)
 
 
 def chosen_and_entropy(log_probs: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -105,13 +102,29 @@ def _nucleus(probabilities: jax.Array, share: Any) -> jax.Array:
     return above(jax.lax.fori_loop(0, 30, settle, jnp.zeros(needed.shape, jnp.int32)))
 
 
-def _categorical(key: jax.Array, weights: jax.Array) -> jax.Array:
+def _categorical(keys: jax.Array, row_ids: jax.Array, weights: jax.Array) -> jax.Array:
     """Draws a stretch of the vocabulary and then a token in it, which takes far less noise."""
     rows, size = weights.shape
     stretch = 1 << math.isqrt(size).bit_length()
     weights = jnp.pad(weights, [(0, 0), (0, -size % stretch)]).reshape(rows, -1, stretch)
-    outer_key, inner_key = jax.random.split(key)
-    outer = jax.random.categorical(outer_key, jnp.log(weights.sum(-1)), mode="high")
+    words = jax.random.key_data(jax.vmap(jax.random.split)(keys))
+    noise = _gumbel(words[:, 0], row_ids, weights.shape[1])
+    outer = (jnp.log(weights.sum(-1)) + noise).argmax(-1)
     within = jnp.log(weights[jnp.arange(rows), outer])
-    inner = jax.random.categorical(inner_key, within, mode="high")
+    inner = (within + _gumbel(words[:, 1], row_ids, stretch)).argmax(-1)
     return (outer * stretch + inner).astype(jnp.int32)
+
+
+def _gumbel(words: jax.Array, row_ids: jax.Array, size: int) -> jax.Array:
+    """The rows `row_ids` of the noise [any number of rows, size] that a key's words give.
+
+    Threefry hashes each entry's index, so a row needs no other. To rounding, these are the numbers
+    of `jax.random.gumbel`, on which stored runs depend. A second hash refines the upper tail.
+    """
+    lap, row = jnp.divmod(row_ids.astype(jnp.uint32)[:, None], _ROWS_IN_32_BITS)
+    index = 2 * lap + jnp.arange(2, dtype=jnp.uint32)[:, None, None]
+    entries = words[:, :1], words[:, 1:2], index, row * size + jnp.arange(size, dtype=jnp.uint32)
+    first, second = threefry2x32_p.bind(*jnp.broadcast_arrays(*entries))
+    coarse, fine = ((first ^ second) >> 9).astype(jnp.float32) * 2.0**-23
+    uniform = coarse + jnp.where(coarse < 0.5, (fine + 2.0**-24) * 2.0**-23, 0)
+    return -jnp.log(-jnp.log1p(-uniform))

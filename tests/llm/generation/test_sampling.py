@@ -5,7 +5,7 @@ import scipy.special
 import scipy.stats
 
 from jaxrl import ConfigError, llm
-from jaxrl.llm.generation import sampler
+from jaxrl.llm.generation import sampler, token_distribution
 from tests.llm.helpers import GREEDY, KEY, logits_of, rows_of, tiny
 
 # The longest is read in several pieces, and the shortest is padding in all but the last.
@@ -136,6 +136,14 @@ def test_draws_follow_the_tempered_and_cut_distribution(top_k, top_p):
     assert np.flatnonzero(counts).tolist() == kept
     expected = 20_000 * expected[kept] / expected[kept].sum()
     assert scipy.stats.chisquare(counts[kept], expected).pvalue > 1e-3
+
+
+def test_a_rows_noise_is_its_row_of_jaxs_gumbel_noise():
+    words, rows = jax.random.key_data(KEY)[None], np.array([700, 3, 0, 2**20 + 3])
+    found = jax.jit(token_distribution._gumbel, static_argnums=2)(words, rows, 48)
+    expected = jax.random.gumbel(KEY, (701, 48), mode="high")
+    np.testing.assert_allclose(found[:3], expected[rows[:3]], atol=1e-3)
+    assert (found[3] != found[1]).all()
 
 
 def test_a_tiny_temperature_is_greedy():
