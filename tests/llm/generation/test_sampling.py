@@ -98,9 +98,11 @@ def test_lengths_and_temperatures_share_a_program():
 
 
 def test_padding_may_be_anywhere_and_sampling_sweeps_by_vmap():
+    model = tiny()
+
     def tokens(key, temperature, prompts, mask):
         sampling = llm.Sampling(temperature=temperature)
-        return llm.sample(key, tiny(), prompts, mask, max_new_tokens=6, sampling=sampling).tokens
+        return llm.sample(key, model, prompts, mask, max_new_tokens=6, sampling=sampling).tokens
 
     keys, temperatures = jax.random.split(KEY, 2), np.float32([0, 1.5])
     scattered = np.array([[4, 9, 7, 2, 9]]), np.array([[1, 0, 1, 1, 0]])
