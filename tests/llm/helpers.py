@@ -107,7 +107,7 @@ def scripted_context(grpo, task, play, iteration=0):
 
 
 def bare_context(grpo, task, iteration=0):
-    nothing = dict.fromkeys(("model", "start", "reward_state"))
+    nothing = dict.fromkeys(("model", "origin", "reward_state"))
     return StepContext(**vars(grpo.context(task)), iteration=iteration, **nothing)
 
 

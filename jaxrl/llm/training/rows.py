@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import Faults, Mean, Record, trees
-from jaxrl.llm.generation.sampler import Completions
+from jaxrl.llm.generation.sampler import Completions, is_cut_short
 from jaxrl.llm.models.decoder import is_concrete
 
 _SHORTEST_TRIMMED = 16
@@ -132,7 +132,7 @@ class Rows(Record):
 
     def is_cut_short(self, end_tokens: tuple[int, ...]) -> jax.Array:
         """Which rows reached the length limit without an end token."""
-        return ~(jnp.isin(self.tokens, jnp.array(end_tokens, jnp.int32)) & self.mask).any(1)
+        return is_cut_short(self.tokens, self.mask, end_tokens)
 
     def take(self, prompts: Any) -> Self:
         """The rows of the prompts at these positions."""

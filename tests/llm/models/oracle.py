@@ -2,6 +2,7 @@
 
 python tests/llm/oracle.py make tests/llm/checkpoints      writes the tiny checkpoints
 python tests/llm/oracle.py ask FOLDER CONVERSATIONS OUT    scores and continues conversations
+python tests/llm/oracle.py gradient FOLDER ROWS OUT        differentiates the scores of replies
 """
 
 import json
@@ -97,8 +98,20 @@ def ask(folder, conversations, out, last=0):
     np.savez_compressed(out, **answers)
 
 
+def gradient(folder, rows, out):
+    """Of the sum over each reply's tokens of its weight × (log-probability + entropy / 2)."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    for prompt, reply, weight in rows:
+        logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, -len(reply) :]
+        drawn = torch.distributions.Categorical(logits=logits)
+        (weight * (drawn.log_prob(torch.tensor(reply)) + drawn.entropy() / 2).sum()).backward()
+    np.savez(out, **{name: x.grad.numpy() for name, x in model.named_parameters()})
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "make":
         make(Path(sys.argv[2]))
     else:
-        ask(sys.argv[2], json.loads(sys.argv[3]), sys.argv[4])
+        {"ask": ask, "gradient": gradient}[sys.argv[1]](
+            sys.argv[2], json.loads(sys.argv[3]), sys.argv[4]
+        )
