@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxrl.core import hardware
 from jaxrl.experiments.presets.method import Method, Preset, Target
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training.defaults import architecture_of, fine_tuning, is_pretrained
@@ -37,7 +38,10 @@ def trainer(
         if not is_pretrained(target.model, target.revision):
             algorithm = algorithm.with_usual(**tiny(target))  # A sweep may yet name a model.
         elif not target.on_cpu:
-            algorithm = algorithm.replace(eval_examples=_EVALUATED_ON_AN_ACCELERATOR)
+            # Without an accelerator here, the settings are for one elsewhere.
+            is_native = hardware.has_bfloat16() or hardware.platform() == "cpu"
+            dtype = "bfloat16" if is_native else "float32"
+            algorithm = algorithm.replace(eval_examples=_EVALUATED_ON_AN_ACCELERATOR, dtype=dtype)
 
         def steps_for(final: Any, task: Any) -> int:
             if not is_pretrained(final.model, final.revision):

@@ -80,6 +80,10 @@ class Algorithm(Config, abc.ABC):
         """
         return True
 
+    def describe_plan(self, problem: Any) -> str | None:
+        """A line for the start of training, if it sizes its own passes."""
+        return None
+
     def shardings(self, state: Any) -> Any:
         """Where each array lives, if the state of a run that is not compiled spans devices."""
         return None

@@ -47,6 +47,12 @@ def targeting(target: str) -> Iterator[None]:
         jax.clear_caches()
 
 
+def has_bfloat16() -> bool:
+    """Whether it multiplies in bfloat16 natively. A CPU and NVIDIA's cards before Ampere do not."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return platform() != "cpu" and not re.fullmatch(r"[1-7]\.\d", capability)
+
+
 def computed_once(x: jax.Array) -> jax.Array:
     """Keeps XLA from repeating the work for `x` in each kernel that reads it, on a CPU."""
     result: jax.Array = jax.lax.optimization_barrier(x) if platform() == "cpu" else x

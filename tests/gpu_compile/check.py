@@ -31,10 +31,10 @@ from tests.gpu_compile.waits import find_waits
 
 CARD = "NVIDIA H100 80GB HBM3"
 # What JAX takes of the card by default. Language models size their batches by it.
-_CARD_BYTES = int(0.75 * 80 * 2**30)
+CARD_BYTES = int(0.75 * 80 * 2**30)
 _SCRATCH = tempfile.TemporaryDirectory()
 # No kernel runs, and polishing them changes neither buffers nor control flow.
-_QUICK_KERNELS = {
+QUICK_KERNELS = {
     "xla_backend_optimization_level": 0,
     "xla_gpu_disable_gpuasm_optimizations": True,
     "xla_gpu_autotune_level": 0,
@@ -44,7 +44,11 @@ _PACKAGES = ("jax", "mujoco-mjx", "warp-lang")
 
 
 def absent_card():
-    """A device that can be compiled for, from the description inside XLA's CUDA plug-in."""
+    return absent_cards(1)[0]
+
+
+def absent_cards(count):
+    """Devices that can be compiled for, from the description inside XLA's CUDA plug-in."""
     folder = Path(importlib.util.find_spec("jax_plugins.xla_cuda13").origin).parent
     last_line = f'device_description_str: "{CARD}"'.encode()
     with (folder / "xla_cuda_plugin.so").open("rb") as file:
@@ -53,8 +57,8 @@ def absent_card():
         sys.exit(f"This version of JAX's CUDA plug-in does not describe the {CARD}.")
     text = library[library.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
     return topologies.get_topology_desc(
-        "gpu", "cuda", target_config=text, topology="1x1x1"
-    ).devices[0]
+        "gpu", "cuda", target_config=text, topology=f"1x1x{count}"
+    ).devices
 
 
 def measure(case, device):
@@ -89,7 +93,7 @@ def measure(case, device):
 
 def _with_quick_kernels(*arguments, **options):
     own = compiler_options(*arguments, **options) if hardware.platform() == "gpu" else {}
-    return own | _QUICK_KERNELS
+    return own | QUICK_KERNELS
 
 
 def _device_bytes(program, batch):
@@ -120,7 +124,7 @@ def tracing_as(platform):
     """With the card's memory, whatever the platform."""
     with (
         hardware.targeting(platform),
-        mock.patch.object(hardware, "device_memory", lambda: _CARD_BYTES),
+        mock.patch.object(hardware, "device_memory", lambda: CARD_BYTES),
     ):
         yield
     factory._shared.cache_clear()

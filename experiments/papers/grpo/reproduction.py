@@ -46,7 +46,6 @@ def conditions(scale: str) -> list[Condition]:
             model="Qwen/Qwen2.5-1.5B-Instruct",
             lora_rank=None,
             dtype="bfloat16",
-            remat=True,
             learning_rate=1e-6,
             batch_size=16,
             group_size=64,

@@ -8,7 +8,8 @@ _PARTS = (
     Change({"scheduler": llm.GroupFilter()}),
     Change({"rollout": llm.MultiTurn()}),
     Change({"advantage": llm.StepAdvantage()}),
-    Change({"loss": llm.SequenceClippedLoss(), "num_minibatches": 4}),
+    # Its clipping range is narrower than bfloat16's rounding of a ratio.
+    Change({"loss": llm.SequenceClippedLoss(), "num_minibatches": 4, "dtype": "float32"}),
 )
 
 group_filter, multi_turn, step_advantage, sequence_clip = (variant(grpo, x) for x in _PARTS)

@@ -20,6 +20,7 @@ from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import WeightedSum
+from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.rows import Rows, token_mean
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState
@@ -91,6 +92,13 @@ class TMS(LanguageTrainer):
 
     def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
         return 1, max(self._harvest_length(dataset), dataset.target_length)
+
+    def draws(self, dataset: TokenizedDataset) -> tuple[Draw, ...]:
+        return *super().draws(dataset), Draw(dataset.train_size, 1, self._harvest_length(dataset))
+
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """The student's first state is made beside the teacher's last, with no gradient there."""
+        return 2 * trained
 
     def is_compiled(self, problem: TextTask) -> bool:
         kept = self._retention(problem)

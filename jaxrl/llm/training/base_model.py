@@ -1,12 +1,15 @@
 """The model that a trainer starts from: a checkpoint, or an architecture that reads bytes."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.decoder import Decoder, draw_weights
+from jaxrl.llm.models.architecture import is_tiny
+from jaxrl.llm.models.decoder import Decoder, Precision, draw_weights, is_concrete
 from jaxrl.llm.models.pretrained import open_pretrained
 from jaxrl.llm.models.tokenizer import byte_tokenizer
 from jaxrl.llm.tasks.task import TextTask
@@ -40,23 +43,28 @@ class BaseModel:
 
     @property
     def frozen(self) -> Decoder:
-        """It has no weights if the model is from scratch. Those that are trained stay float32."""
+        """It has weights only under adapters. Those that are trained stay float32."""
         model, config = self._without_weights(), self._config
-        if self._dataset is not None:
-            model = model.replace(remat=self.plan(self._dataset).remat)
-        if self.pretrained is None:
+        if not (self.pretrained and config.lora_rank):
             return model
-        stored_as = config.dtype if config.lora_rank else "float32"
-        return model.replace(params=self.pretrained.model(stored_as, model.mesh).params)
+        return model.replace(params=self.pretrained.model(config.dtype, model.mesh).params)
 
     def first_params(self, key: jax.Array) -> Any:
         """All weights, or the adapters."""
-        config = self._config
-        if self.pretrained is None:
-            return draw_weights(key, config.architecture)
-        if config.lora_rank is None:
-            return jax.tree.map(jnp.copy, self.frozen.params)
-        return self.frozen.with_lora(key, config.lora_rank, config.lora_alpha).adapters
+        config, pretrained = self._config, self.pretrained
+        mesh = sharding.make_mesh(config.mesh)
+        if pretrained is None:
+            draw = functools.partial(draw_weights, key, config.architecture)
+            return sharding.created(mesh, self.architecture, draw)
+        if config.lora_rank:
+            return self.frozen.with_lora(key, config.lora_rank, config.lora_alpha).adapters
+        if is_tiny(self.architecture):  # A compiled program holds it as a constant.
+            return jax.tree.map(jnp.copy, pretrained.model("float32", mesh).params)
+        if is_concrete(key, jnp.zeros(())):
+            return pretrained.read("float32", mesh).params
+        # So that finding the state's shapes reads nothing.
+        shapes = pretrained.shapes("float32", None).params
+        return jax.pure_callback(lambda: pretrained.read("float32", None).params, shapes)
 
     def with_params(self, params: Any) -> Decoder:
         """The model that has these trained weights."""
@@ -67,20 +75,57 @@ class BaseModel:
         return self.with_params(state.weights.params)
 
     def starting(self, state: LanguageState) -> Decoder | None:
-        """The model before any training, if it is a checkpoint or was kept."""
-        if self.pretrained:
+        """The model before any training, if it is a checkpoint or was kept.
+
+        When all weights are trained, the first call loads a second copy of the checkpoint.
+        """
+        if self.pretrained is None:
+            return state.reference and self.with_params(state.reference)
+        if self._config.lora_rank:
             return self.frozen
-        return state.reference and self.with_params(state.reference)
+        model = self.frozen
+        return model.replace(params=self.pretrained.model(self._reference_dtype, model.mesh).params)
 
-    def plan(self, dataset: TokenizedDataset) -> planner.Plan:
-        """How training on these examples fits the devices. It reads no weights."""
-        longest = dataset.prompt_length + self._config.rows_of_a_prompt(dataset)[1]
-        return planner.plan(self._without_weights(), longest, self._config.remat)
+    def plan(self, dataset: TokenizedDataset, longest: int | None = None) -> planner.Plan:
+        """How training on these examples, or on rows of `longest` tokens, fits the devices."""
+        job = self.job(dataset)
+        if longest is None:
+            return planner.plan(job)
+        return planner.plan(
+            dataclasses.replace(job, longest=longest, remat=self.plan(dataset).remat)
+        )
 
-    def prompts_at_once(self, prompt_length: int, rows: int, length: int) -> int:
-        """How many, each with so many rows of a length, go into one pass of a gradient."""
-        fitting = sizing.trained_at_once(self._without_weights(), prompt_length, rows, length)
-        return self._config.micro_batch_size or fitting
+    def job(self, dataset: TokenizedDataset) -> planner.Job:
+        """All that its plan follows from."""
+        config = self._config
+        rows, length = config.rows_of_a_prompt(dataset)
+        longest = dataset.prompt_length + length
+        if sizing.is_packed(self.architecture) and length == dataset.target_length:
+            # In a pack, the longest prompt need not meet the longest completion.
+            longest = min(longest, max(dataset.max_length, length))
+        return planner.Job(
+            setup=self.setup,
+            remat=config.remat,
+            longest=longest,
+            prompt_length=dataset.prompt_length,
+            draws=config.draws(dataset),
+            held=config.held_bytes(dataset, planner.footprint(self.setup).trained),
+            rows=config.batch_size * rows,
+        )
+
+    @functools.cached_property
+    def setup(self) -> planner.Setup:
+        """What decides the arrays that training keeps."""
+        config = self._config
+        has_reference = config.needs_reference and not config.lora_rank
+        return planner.Setup(
+            architecture=self.architecture,
+            dtype=config.dtype,
+            lora_rank=config.lora_rank,
+            mesh=config.mesh,
+            optimizer=jax.tree.structure(config.make_optimizer()),
+            reference=self._reference_dtype if has_reference else None,
+        )
 
     def policy(self, params: Any) -> LanguagePolicy:
         """With adapters, it names the checkpoint and does not hold its weights."""
@@ -96,12 +141,18 @@ class BaseModel:
             base_commit=start.source.base_commit if start else None,
         )
 
+    @property
+    def _reference_dtype(self) -> Precision:
+        """Causal attention casts every weight to the activations' type, so that type is enough."""
+        is_enough = self.pretrained and sizing.is_packed(self.architecture)
+        return self._config.dtype if is_enough else "float32"
+
     def _without_weights(self) -> Decoder:
-        config = self._config
+        config, dataset = self._config, self._dataset
         return Decoder(
             params={},
             architecture=self.architecture,
             dtype=config.dtype,
-            remat=bool(config.remat),
+            remat=bool(config.remat) if dataset is None else self.plan(dataset).remat,
             mesh=sharding.make_mesh(config.mesh),
         )

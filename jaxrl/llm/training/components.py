@@ -52,6 +52,10 @@ class Component(Config):
         """Whether it runs Python, so that the trainer cannot be compiled whole."""
         return self.reads_text
 
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """What its models and copies take on a device, where the trained weights take `trained`."""
+        return 0
+
     def sources(self) -> list[dict[str, Any]]:
         """The outside files that its own options name, as for `Algorithm.sources`."""
         return []

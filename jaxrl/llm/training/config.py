@@ -25,6 +25,7 @@ from jaxrl.llm.models.pretrained import (
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
 from jaxrl.llm.training import defaults
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.updates import LossFunction
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import ScheduleOptions
@@ -40,7 +41,7 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
         *("lora_rank", "learning_rate", "batch_size", "eval_examples", "round_prompts"),
         *("ramp_steps", "decay_steps", "final_rate_fraction"),
     )
-    derived_options: ClassVar[tuple[str, ...]] = ("legacy_tokens",)
+    derived_options: ClassVar[tuple[str, ...]] = ("legacy_tokens", "remat")
     deciding_options: ClassVar[tuple[str, ...]] = ("model", "revision")
 
     model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
@@ -136,6 +137,21 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     @abc.abstractmethod
     def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
         """How many a prompt has, and their greatest length."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether anything reads the starting model."""
+        return self.objective.needs_reference
+
+    def draws(self, dataset: TokenizedDataset) -> tuple[Draw, ...]:
+        """Its largest calls of the sampler, for the plan of memory."""
+        count = min(self.eval_examples, dataset.held_out_size)
+        limit = self.eval_max_new_tokens or dataset.max_new_tokens
+        return (Draw(count, 1, limit),) if dataset.can_score else ()
+
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """What its further models and copies take on a device, where its weights take `trained`."""
+        return 0
 
     @property
     def unmasking(self) -> Unmasking | None:

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.core import JaxrlError, planned
-from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.architecture import Architecture, is_tiny
 from jaxrl.llm.models.checkpoint import read_architecture
 from jaxrl.llm.models.source import Source
-from jaxrl.llm.training.sizing import is_tiny
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ from jaxrl.llm.training.components import (
 )
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.losses import ClippedLoss
+from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.rollouts import SingleTurn
 from jaxrl.llm.training.rows import (
@@ -159,6 +160,13 @@ class GRPO(GRPOConfig, LanguageTrainer):
         shared = all(component.shares_prompts for component in self._components)
         growth = self.rollout.prompt_length(dataset) - dataset.prompt_length
         return self.group_size if shared else 1, growth + dataset.max_new_tokens
+
+    def draws(self, dataset: TokenizedDataset) -> tuple[Draw, ...]:
+        length = self.rows_of_a_prompt(dataset)[1]
+        return *super().draws(dataset), Draw(self.batch_size, self.group_size, length)
+
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        return sum(component.held_bytes(dataset, trained) for component in self._components)
 
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         return super().needs_host(dataset) or any(x.needs_host(dataset) for x in self._components)

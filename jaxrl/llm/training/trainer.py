@@ -14,9 +14,10 @@ from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.record import find_type
 from jaxrl.llm.cache import forget
 from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import is_tiny
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
-from jaxrl.llm.training import evaluation, scoring, sizing, updates
+from jaxrl.llm.training import evaluation, refusal, scoring, sizing, updates
 from jaxrl.llm.training.base_model import BaseModel
 from jaxrl.llm.training.components import PromptSampler
 from jaxrl.llm.training.config import TrainerConfig
@@ -70,11 +71,6 @@ class LanguageTrainer(TrainerConfig):
         """The model as trained so far."""
         return BaseModel(self).current(state)
 
-    @property
-    def needs_reference(self) -> bool:
-        """Whether anything reads the starting model."""
-        return self.objective.needs_reference
-
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         """Whether a step or an evaluation reads text."""
         return dataset.can_score and not dataset.is_exact
@@ -108,7 +104,21 @@ class LanguageTrainer(TrainerConfig):
                 f"An answer takes up to {context.dataset.longest_answer} tokens with its end, so a "
                 f"limit of {context.eval_limit} new tokens is too low."
             )
-        context.base.plan(context.dataset)
+        sharding.make_mesh(self.mesh)  # Refuses if the devices are too few.
+        refusal.require_room(self, context.dataset)
+
+    def describe_plan(self, problem: TextTask) -> str | None:
+        context = self.context(problem)
+        if is_tiny(architecture := context.base.architecture):
+            return None
+        plan = context.base.plan(context.dataset)
+        size = (
+            f"{plan.tokens:,} tokens" if sizing.is_packed(architecture) else f"{plan.rows:,} rows"
+        )
+        return (
+            f"Passes of up to {size}, {'with' if plan.remat else 'without'} remat, take at most "
+            f"{plan.bytes / 1e9:,.1f} GB of a device's {plan.available / 1e9:,.1f}."
+        )
 
     def is_compiled(self, problem: TextTask) -> bool:
         context = self.context(problem)

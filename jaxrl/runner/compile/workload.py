@@ -101,7 +101,8 @@ def _choose_jobs(plan: Plan, capacity: Capacity, all_workers: int, console: Cons
         )
         workers = math.ceil(len(specs) / len(rest) * all_workers)
         batches = capacity.split(specs, workers, plan.warm_start)
-        console.announce(capacity.describe(batches, all_workers))
+        own = specs[0].algorithm.describe_plan(specs[0].problem.problem)
+        console.announce(own or capacity.describe(batches, all_workers))
         for batch in batches:
             add(batch)
     return jobs

@@ -46,6 +46,10 @@ class RewardModel(Reward, Adaptive):
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         dataset.variant(targets="pair")
 
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """Its weights, and Adam's moments while it is fitted."""
+        return 3 * trained
+
     def init(self, key: jax.Array, context: StepContext) -> _Fitted:
         pairs = context.dataset.variant(targets="pair")
         frozen, at_once = _without_trained(context.model), _rows_at_once(context, pairs)
@@ -59,7 +63,7 @@ class RewardModel(Reward, Adaptive):
             return step + 1, epoch, _learn(weights, frozen, rows, falling, at_once)
 
         head = jnp.zeros(frozen.architecture.hidden_size, jnp.float32)
-        params = {"body": updates.trained(context.model), "head": head}
+        params = {"body": jax.tree.map(jnp.copy, updates.trained(context.model)), "head": head}
         start = jnp.int32(0), Epochs().init(key, pairs), updates.Trainable.create(params, adam)
         params = repeat_while(lambda now: now[0] < self.updates, update, start)[2].params
 
@@ -99,7 +103,7 @@ def score(params: Any, frozen: Decoder, rows: Rows, at_once: int) -> jax.Array:
     return jnp.ravel(sharding.replicated(model.mesh, jax.lax.map(read, parts)))
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=4, donate_argnames="weights")
 def _learn(
     weights: updates.Trainable, frozen: Decoder, rows: Rows, adam: Optimizer, at_once: int
 ) -> updates.Trainable:

@@ -35,6 +35,10 @@ class Asynchronous(Scheduler):
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         return self.clock == "real"
 
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """Workers have the newest weights, and may still be using those before."""
+        return 2 * trained * (self.clock == "real")
+
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         count_levels(dataset)
         if self.clock == "real" and spans_processes(grpo.mesh):

@@ -21,6 +21,7 @@ from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import PreferenceLoss
+from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.rows import Rows, lowest, mean_of_all, token_mean
 from jaxrl.llm.training.trainer import LanguageTrainer
 from jaxrl.llm.training.updates import LanguageState
@@ -89,6 +90,14 @@ class SelfRewarding(LanguageTrainer):
 
     def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
         return 2, dataset.max_new_tokens
+
+    def draws(self, dataset: TokenizedDataset) -> tuple[Draw, ...]:
+        own = Draw(self.round_prompts, self.num_samples, dataset.max_new_tokens)
+        return *super().draws(dataset), own
+
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """The round's start, and a new state beside the last one, with no gradient there."""
+        return 3 * trained
 
     def needs_host(self, dataset: TokenizedDataset) -> bool:
         return super().needs_host(dataset) or self.judge.function != "task"

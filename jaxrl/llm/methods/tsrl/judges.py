@@ -22,6 +22,7 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.tokenizer import Tokenizer
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.tasks.guard import Guard, as_share
+from jaxrl.llm.training import memory
 
 Judge = Callable[[list[Any], list[str], list[str], list[str]], Sequence[float]]
 JUDGE_PARAMETERS = ("prompts", "rubrics", "firsts", "seconds")
@@ -79,6 +80,13 @@ class ModelJudge:
         question = _QUESTION.format(rubric=rubric, prompt=prompt, first=first, second=second)
         cue = "" if self._tokenizer.has_chat_template else "\nAnswer:"
         return encode_prompt(self._tokenizer, question + cue, None)
+
+
+def bytes_of(model: Decoder, tokens: int) -> int:
+    """What a `ModelJudge` takes, on a prompt and two replies of so many tokens."""
+    length = bucket(min(tokens + len(RUBRIC + _QUESTION), model.architecture.max_length))
+    kept = memory.on_a_device(model, model) + memory.weight_copies(model, False)
+    return kept + memory.pass_bytes(model, _ROWS_AT_ONCE, length, False)
 
 
 @jax.jit

@@ -59,6 +59,13 @@ class Tournament(Reward):
         elif not dataset.can_score:
             raise ConfigError("TSRL needs a judge: set reward.judge or reward.judge_model.")
 
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """A judge's weights, and its pass over two completions of each prompt."""
+        if self.judge_model is None:
+            return 0
+        judge = open_pretrained(self.judge_model, holder=dataset).shapes("float32", None)
+        return judges.bytes_of(judge, dataset.prompt_length + 2 * dataset.max_new_tokens)
+
     def score_range(self, dataset: TokenizedDataset) -> tuple[float, float]:
         return 0.0, 1.0
 

@@ -15,6 +15,8 @@ from jaxrl.llm.methods.unlearning import credit, probing
 from jaxrl.llm.methods.unlearning.base import Forgetting
 from jaxrl.llm.methods.unlearning.contexts import ContextGenerator, Contexts
 from jaxrl.llm.tasks.task import TextTask
+from jaxrl.llm.training import planner
+from jaxrl.llm.training.base_model import BaseModel
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.defaults import GENERATOR, fine_tuning
 from jaxrl.llm.training.denoising import denoising_rows, view
@@ -90,6 +92,13 @@ class _Game(Forgetting):
 
     def rows_of_a_prompt(self, dataset: TokenizedDataset) -> tuple[int, int]:
         return 1, max(self._added_length(dataset), self.group_size * dataset.max_new_tokens)
+
+    def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:
+        """The generator with its gradient."""
+        if not (self.num_contexts and self.generator.model):
+            return 0
+        generator = planner.footprint(BaseModel(self._generators_trainer).setup)
+        return generator.resident + generator.trained
 
     def init(self, key: jax.Array, problem: TextTask) -> GameState:
         generator = None
