@@ -12,7 +12,7 @@ from jaxrl.core import Record, hardware, static
 
 _barrier = jax.lax.optimization_barrier
 _WIDE = 512
-_NARROW_ROWS = 512
+_NARROW_ROWS = 256
 _LARGE_MATRIX = 100_000
 
 

@@ -101,6 +101,8 @@ def ask(folder, conversations, out, last=0):
 def gradient(folder, rows, out):
     """Of the sum over each reply's tokens of its weight × (log-probability + entropy / 2)."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    # SmolLM2 pads with its end token, whose embedding would get no gradient as an input.
+    model.get_input_embeddings().padding_idx = None
     for prompt, reply, weight in rows:
         logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, -len(reply) :]
         drawn = torch.distributions.Categorical(logits=logits)

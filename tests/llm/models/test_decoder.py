@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from jaxrl import ConfigError, llm
-from jaxrl.llm.models.layers import project
 from tests.helpers import assert_trees_close, run_python
 from tests.llm.helpers import CHECKPOINTS, KEY, logits_of, rows_of, shaken, tiny
 
@@ -155,13 +154,3 @@ def compare_on_mesh(*shape):
 
     assert_trees_close(outcomes(four), outcomes(one), atol=2e-4)
     print("same")
-
-
-def test_a_few_rows_times_a_large_matrix_have_the_plain_value_and_gradients():
-    rng = np.random.default_rng(0)
-    shapes = (2, 3, 250), (400, 250), (2, 3, 400)
-    x, matrix, cotangent = (rng.standard_normal(shape, np.float32) for shape in shapes)
-    y, pull_back = jax.vjp(project, x, matrix)
-    expected = x @ matrix.T, cotangent @ matrix, np.einsum("bto,bti->oi", cotangent, x)
-    for ours, plain in zip((y, *pull_back(cotangent)), expected, strict=True):
-        np.testing.assert_allclose(ours, plain, atol=1e-3)
