@@ -17,10 +17,9 @@ from jaxrl.core.metrics import Tallies
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.token_scores import scores_of
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import is_tiny
 from jaxrl.llm.models.attention import prefers_sequences
 from jaxrl.llm.models.decoder import Decoder, is_concrete
-from jaxrl.llm.training import micro_batches, updates
+from jaxrl.llm.training import micro_batches, sizing, updates
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.descent import descend
 from jaxrl.llm.training.micro_batches import Scores
@@ -46,10 +45,8 @@ class Room:
 
 
 def applies(model: Decoder, rows: Rows) -> bool:
-    """A delta rule cannot branch, and a tiny model gains nothing."""
-    a = model.architecture
-    is_known = is_concrete(*jax.tree.leaves((model, rows)))
-    return a.causal and a.mixer == "attention" and is_known and not is_tiny(a)
+    """The host must be able to read the rows."""
+    return sizing.is_packed(model.architecture) and is_concrete(*jax.tree.leaves((model, rows)))
 
 
 def log_probs(
@@ -141,7 +138,8 @@ def packing_for(
     )
     are_targets = rows.per_prompt == {"completion": 1, "pair": 2}.get(str(dataset.encoding.targets))
     length = dataset.target_length if are_targets else rows.mask.shape[1]
-    branches = not prefers_sequences(
+    # Reading a prompt again for each row must add little, for a faster kernel to be worth it.
+    branches = 4 * dataset.prompt_length > length or not prefers_sequences(
         model.architecture, dataset.prompt_length + length, model.dtype
     )
     shape = BatchShape(len(rows.prompts.ids), rows.per_prompt, None if are_targets else length)

@@ -10,7 +10,7 @@ from jaxrl import llm
 from jaxrl.core.metrics import as_tallies, to_numbers
 from jaxrl.llm.methods.agrpo import StepLoss
 from jaxrl.llm.methods.dco.trainer import MarginLoss
-from jaxrl.llm.training import micro_batches, packing, updates
+from jaxrl.llm.training import micro_batches, packing, sizing, updates
 from jaxrl.llm.training.losses import LikelihoodLoss, PreferenceLoss, WeightedSum
 from jaxrl.llm.training.packing import Room
 from jaxrl.llm.training.rows import Prompts
@@ -86,7 +86,7 @@ def test_a_prompts_rows_stay_together_only_if_they_must_and_can():
 @pytest.fixture
 def packed(monkeypatch):
     """A dataset that only decides the size of the packs."""
-    monkeypatch.setattr(packing, "is_tiny", lambda architecture: False)
+    monkeypatch.setattr(sizing, "is_packed", lambda architecture: True)
     return llm.GRPO(architecture=SMALL_MODEL).dataset(llm.TextTask(LETTERS))
 
 
@@ -197,7 +197,7 @@ def test_training_on_several_packs_is_training_on_padded_rows(kind, options, mon
         return state.weights.params, to_numbers(as_tallies(metrics))
 
     padded = train()
-    monkeypatch.setattr(packing, "is_tiny", lambda architecture: False)
+    monkeypatch.setattr(sizing, "is_packed", lambda architecture: True)
     monkeypatch.setattr(packing.updates, "learn", None)
     in_packs = train()
     assert_trees_close(in_packs[0], padded[0], atol=1e-5)
