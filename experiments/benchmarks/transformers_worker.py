@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import random
 import resource
 import sys
 import time
@@ -31,15 +32,38 @@ def sample(settings: dict[str, Any], model: Any) -> None:
         )
         return int(tokens[:, prompts.shape[1] :].cpu().numel())
 
-    _announce(draw(), "transformers", "torch")
+    _announce({"tokens": draw()}, "transformers", "torch")
     for _ in sys.stdin:
         began = time.perf_counter()
         draw()
         _reply(seconds=time.perf_counter() - began)
 
 
+@torch.inference_mode()
+def chat(settings: dict[str, Any], model: Any) -> None:
+    """One batch, which runs until its last reply has ended."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"], padding_side="left")
+    prompts = tokenizer.apply_chat_template(
+        [[{"role": "user", "content": text}] for text in settings["chats"]],
+        add_generation_prompt=True,
+        padding=True,
+        return_dict=True,
+        return_tensors="pt",
+    ).to(_DEVICE)
+    torch.manual_seed(0)
+    model.generate(**prompts, max_new_tokens=1)  # The first call pages the weights in.
+    began = time.perf_counter()
+    tokens = model.generate(
+        **prompts, max_new_tokens=settings["new_tokens"], do_sample=True, top_k=0, top_p=1.0
+    ).cpu()
+    seconds = time.perf_counter() - began
+    is_end = (tokens[:, prompts["input_ids"].shape[1] :] == tokenizer.eos_token_id).int()
+    lengths = (is_end.cumsum(1) == is_end).sum(1).tolist()
+    _announce({"lengths": lengths, "seconds": seconds}, "transformers", "torch")
+
+
 def train(settings: dict[str, Any], model: Any) -> None:
-    """One update a rollout, in float32, with no reference model and nothing recomputed."""
+    """One update a rollout, in float32, with no reference model."""
     import datasets
     import peft
     import trl
@@ -48,7 +72,7 @@ def train(settings: dict[str, Any], model: Any) -> None:
 
     def reward(completions: Any, completion_ids: Any, **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))
-        return [float(len(messages[0]["content"])) for messages in completions]
+        return [random.random() for _ in completions]
 
     class Turns(transformers.TrainerCallback):
         began = 0.0
@@ -57,7 +81,7 @@ def train(settings: dict[str, Any], model: Any) -> None:
             if _DEVICE == "cuda":
                 torch.cuda.synchronize()
             if state.global_step == 1:
-                _announce(sum(lengths), "trl", "peft", "transformers", "torch")
+                _announce({"tokens": sum(lengths)}, "trl", "peft", "transformers", "torch")
             else:
                 _reply(seconds=time.perf_counter() - self.began)
             control.should_training_stop = not sys.stdin.readline()
@@ -72,7 +96,7 @@ def train(settings: dict[str, Any], model: Any) -> None:
         beta=0.0,
         loss_type="grpo",
         bf16=False,
-        gradient_checkpointing=False,
+        gradient_checkpointing=settings["remat"],
         use_cpu=_DEVICE == "cpu",
         report_to="none",
         save_strategy="no",
@@ -91,15 +115,16 @@ def train(settings: dict[str, Any], model: Any) -> None:
 
 
 def main(settings: dict[str, Any]) -> None:
-    """Serves one of the two."""
+    """Serves one workload."""
     loader = transformers.AutoModelForCausalLM
     model = loader.from_pretrained(settings["model"], dtype=torch.float32).to(_DEVICE)
-    (train if "questions" in settings else sample)(settings, model)
+    usual = train if "questions" in settings else sample
+    (chat if "chats" in settings else usual)(settings, model)
 
 
-def _announce(tokens: int, *packages: str) -> None:
+def _announce(score: dict[str, Any], *packages: str) -> None:
     _reply(
-        score={"tokens": tokens, "peak_bytes": _peak_bytes()},
+        score=score | {"peak_bytes": _peak_bytes()},
         trained_at=time.time(),
         platform="gpu" if _DEVICE == "cuda" else "cpu",
         versions={name: importlib.metadata.version(name) for name in packages},

@@ -5,6 +5,7 @@ import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -25,6 +26,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("physics", "auto", "The engine: auto, c, mjx or warp.")
     string("data", None, "A folder with the files of BANKING77 and GSM8K, for those that use them.")
     string("out", None, "A JSON file for the measurements.")
+    boolean("merge", False, "For llm: keep those tasks in --out that --env leaves out.")
     boolean("peers", True, "Also time the peers, which are installed from PyPI on first use.")
     string("peer_python", None, "A Python that already has the peers, or brax=PATH,sbx=PATH,...")
     boolean(
@@ -56,10 +58,23 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         check_output(out)
         files.check_writable(out)
     machine = hardware.describe_machine() | {"processor": hardware.processor()}
+    if values.merge and not (out and hasattr(benchmark, "merge")):
+        raise ConfigError("--merge needs --out, and only the benchmark llm has it.")
+    stored = _stored_on(machine, out) if values.merge and out.exists() else None
     results = {"machine": machine, **benchmark.measure(options)}
+    results = benchmark.merge(stored, results) if stored else results
     try:
         print(f"On {machine['cpu_cores']} cores of {machine['processor']}:\n")
         print(benchmark.tables(results))
     finally:  # Neither a failure to show the measurements nor one to store them loses both.
         if out:
             write(out, results)
+
+
+def _stored_on(machine: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A file names one machine for all its figures. A processor's clock rate may drift."""
+    stored = files.read_document(path, "machine", "workloads")
+    for name in machine.keys() - {"processor"}:
+        if stored["machine"].get(name) != machine[name]:
+            raise ConfigError(f"{path} is of a machine with other {name}. Leave --merge out.")
+    return stored

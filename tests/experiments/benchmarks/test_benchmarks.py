@@ -178,12 +178,42 @@ def test_a_language_models_rate_counts_every_completions_new_tokens():
     assert "| LoRA, rank 4 | 2 / 4 | 2.00× (1.50 to 4.00) |" in text
 
 
+def test_uneven_replies_count_their_own_tokens_and_long_ones_their_peak():
+    sides = {
+        "uneven": {"round_seconds": [4], "score": {"lengths": [10, 50]}},
+        "even": {"round_seconds": [3], "score": {"lengths": [30, 30]}},
+        "transformers": {"round_seconds": [], "score": {"lengths": [25], "seconds": 5}},
+    }
+    peaks = [{"first_update_seconds": 9, "score": {"peak_bytes": x}} for x in (2e9, 5e9)]
+    long = {"task": "grpo_long", "remat": True, "group_size": 4, "new_tokens": 2048}
+    long["sides"] = dict(zip(("jaxrl", "trl"), peaks, strict=True))
+    text = llm_speed.tables({"workloads": [{"slots": 2, "sides": sides}, long]})
+    assert "| jaxrl, uneven | 2 | 30 (10 to 50) | 15 | 75% |" in text
+    assert "| transformers, uneven | 1 | 25 (25 to 25) | 5 | 25% |" in text
+    assert "| GRPO | 4 × 2,048 | 2.00 / 5.00 | 40% | 9 / 9 |" in text
+
+
+def test_workloads_are_merged_in_order_and_only_on_one_machine(tmp_path, monkeypatch, capsys):
+    def run(tasks, mark):
+        measured = {"workloads": [{"task": task, "mark": mark} for task in tasks.split(",")]}
+        monkeypatch.setattr(llm_speed, "measure", lambda options: measured)
+        return cli.run(["bench", "llm", f"--env={tasks}", "--merge", f"--out={tmp_path / 'a'}"])
+
+    monkeypatch.setattr(llm_speed, "tables", str)
+    assert run("single,uneven", "old") == run("uneven,batch", "new") == 0
+    monkeypatch.setattr(jaxrl.core.hardware, "cpu_count", lambda: 1000)
+    assert run("single", "elsewhere") != 0 and "other cpu_cores" in capsys.readouterr().err
+    stored = [tuple(x.values()) for x in read_json(tmp_path / "a")["workloads"]]
+    assert stored == [("batch", "new"), ("single", "old"), ("uneven", "new")]
+
+
 @pytest.mark.slow
 def test_the_language_benchmark_runs(tmp_path):
-    flags = ["--quick", "--nopeers", "--env=groups,grpo_lora", f"--out={tmp_path / 'a'}"]
-    assert cli.run(["bench", "llm", *flags]) == 0
-    workloads = read_json(tmp_path / "a")["workloads"]
-    assert [x["sides"]["jaxrl"]["score"]["tokens"] for x in workloads] == [64, 64]
+    flags = ["--quick", "--nopeers", "--env=uneven,groups,grpo_lora,sft_long"]
+    assert cli.run(["bench", "llm", *flags, f"--out={tmp_path / 'a'}"]) == 0
+    uneven, *others = read_json(tmp_path / "a")["workloads"]
+    assert uneven["sides"]["even"]["score"]["lengths"] == [2] * 4
+    assert [x["sides"]["jaxrl"]["score"]["tokens"] for x in others] == [64, 64, 2]
 
 
 def test_a_worker_that_fails_says_why():
