@@ -56,6 +56,8 @@ def train(name, folder, mesh=None, iterations=3, **options):
         "grpo": lambda: (llm.GRPO(**sampling, **common), rewarded),
         "lora": lambda: (llm.GRPO(lora_rank=2, **sampling, **common), rewarded),
     }[name]()
+    if name == "lora":  # This one is also stopped early.
+        options["callback"] = lambda row: jaxrl.STOP if row["iteration"] == 2 else None
     options |= {"eval_every": 1, "keep_best": name == "sft", "distributed": mesh is not None}
     return jaxrl.train(trainer, task, iterations=iterations, workdir=folder, **options)
 
