@@ -206,13 +206,14 @@ def first_state():
     shares = [
         x.addressable_shards[0].data.size / x.size for x in jax.tree.leaves(made) if x.ndim > 1
     ]
-    return batch.state_bytes(), held, max(shares)
+    return batch.state_bytes(), held, sorted(set(shares))
 
 
 @pytest.mark.slow
 def test_the_first_state_is_made_in_shards_and_counted_for_each_device(tmp_path):
-    for counted, held, largest_share in in_pair(first_state, tmp_path, devices=2):
-        assert (counted, largest_share) == (held, 1 / 4)
+    for counted, held, shares in in_pair(first_state, tmp_path, devices=2):
+        # The vocabulary is odd, so only `data` splits the embedding.
+        assert (counted, shares) == (held, [1 / 4, 1 / 2])
 
 
 def replies(mesh=None):
