@@ -110,7 +110,7 @@ def _spec(folder: Path) -> dict[str, Any]:
     return {"driver": "zarr", "kvstore": {"driver": "file", "path": str(folder)}}
 
 
-def _open(folder: Path, like: Any, **mode: bool) -> Any:
+def _open(folder: Path, like: Any, **mode: Any) -> Any:
     spec = _spec(folder) | {"metadata": {"compressor": {"id": "zstd"}, "chunks": _chunk(like)}}
     return tensorstore.open(spec, dtype=like.dtype, shape=like.shape, **mode)
 

@@ -187,7 +187,7 @@ def _restore_leaf(name: str, stored: Any, like: Any, path: Path) -> jax.Array:
         if shape == (1, *like.shape) or like.shape == (1, *shape):
             stored = stored[0] if len(shape) > like.ndim else stored[None]
 
-        def read(index: Any = ...) -> np.ndarray:
+        def read(index: Any = ...) -> Any:
             try:
                 return np.asarray(stored[index].read().result())
             except ValueError as error:
