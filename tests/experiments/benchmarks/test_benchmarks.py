@@ -188,7 +188,7 @@ def test_uneven_replies_count_their_own_tokens_and_long_ones_their_peak():
     long = {"task": "grpo_long", "remat": True, "group_size": 4, "new_tokens": 2048}
     long["sides"] = dict(zip(("jaxrl", "trl"), peaks, strict=True))
     text = llm_speed.tables({"workloads": [{"slots": 2, "sides": sides}, long]})
-    assert "| jaxrl, uneven | 2 | 30 (10 to 50) | 15 | 75% |" in text
+    assert "| jaxrl, uneven | 2 | 30 (10 to 50) | 15.0 | 75% |" in text
     assert "| transformers, uneven | 1 | 25 (25 to 25) | 5 | 25% |" in text
     assert "| GRPO | 4 × 2,048 | 2.00 / 5.00 | 40% | 9 / 9 |" in text
 
