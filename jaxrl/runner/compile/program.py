@@ -179,12 +179,15 @@ class Program:
     def working_bytes(self) -> int:
         """The memory that the programs need besides the state."""
         state = trees.size_in_bytes(self.shapes)
-        # JAX passes a large constant as a further argument.
-        return max(
-            int(getattr(sizes, "temp_size_in_bytes", 0))
-            + max(int(getattr(sizes, "argument_size_in_bytes", 0)) - state, 0)
-            for sizes in (x.memory_analysis() for x in self._parts)
-        )
+
+        def besides_state(part: Any) -> int:
+            sizes = part.memory_analysis()
+            # JAX passes a large constant as a further argument.
+            constants = max(int(getattr(sizes, "argument_size_in_bytes", 0)) - state, 0)
+            return int(getattr(sizes, "temp_size_in_bytes", 0)) + constants
+
+        evaluating = besides_state(self.evaluate) + trees.size_in_bytes(self.evaluate.out_info)
+        return max(besides_state(self.init), besides_state(self.advance), evaluating)
 
     @property
     def _parts(self) -> tuple[Any, Any, Any]:
