@@ -23,6 +23,7 @@ from jaxrl.experiments.comparison.results import Described, describe
 from jaxrl.experiments.comparison.tables import Row, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.presets import preset
+from jaxrl.experiments.presets.accelerator import replaying
 from jaxrl.experiments.presets.off_policy import value_support
 from jaxrl.nn.networks import MLP
 from jaxrl.reporting.figures import line_style
@@ -110,8 +111,11 @@ def _as_in_the_paper(task: str) -> list[Condition]:
     support = authors if task.endswith("-v5") else value_support(task)
     mfpo = MFPO(**support, clipped_double_q=task != "HalfCheetah-v5")
     variants = _VARIANTS if task == _PAPER_ABLATION_TASK else _ITSELF
-    algorithms = {label: mfpo.replace(**changes) for label, changes in variants.items()}
-    return compare(task, {**algorithms, "SAC": SAC(), "TD3": TD3()}, 1_000_000, 5, evaluations=100)
+    algorithms: dict[str, Any] = {label: mfpo.replace(**x) for label, x in variants.items()}
+    algorithms |= {"SAC": SAC(), "TD3": TD3()}
+    sizes = replaying(num_envs=1, updates_a_step=1)
+    algorithms = {label: one.replace(**sizes) for label, one in algorithms.items()}
+    return compare(task, algorithms, 1_000_000, 5, evaluations=100)
 
 
 def _sampler(env: jaxrl.Environment, drawn: jaxrl.Run | None) -> Any:

@@ -52,12 +52,7 @@ class _Films(Record):
 
 def measure(sizes: Diagnostic, physics: str) -> dict[str, Any]:
     """Every distance with a frozen and with a trained encoder, on one buffer."""
-    episodes = sizes.transitions // _EPISODE_LENGTH
-    films = _film(_pendulum(sizes.pixels, physics), episodes + episodes // 5)
-    buffer, held_out = (
-        jax.tree.map(lambda x, part=part: x[part], films)
-        for part in (slice(episodes), slice(episodes, None))
-    )
+    buffer, held_out = _buffers(sizes, _pendulum(sizes.pixels, physics))
     rows = []
     for label, distance in distances(sizes.latent_size).items():
         print(f"Diagnostic: {label}", file=sys.stderr)
@@ -109,6 +104,13 @@ def _pendulum(pixels: envs.Pixels, physics: str) -> Any:
         reward=lambda before, action, after: (1 + jnp.cos(after.qpos[0])) / 2,
     )
     return envs.make(task, physics=physics, pixels=pixels)
+
+
+def _buffers(sizes: Diagnostic, env: PixelEnv) -> tuple[_Films, _Films]:
+    """The episodes to fit, and a fifth as many to hold out."""
+    count = sizes.transitions // _EPISODE_LENGTH
+    films = _film(env, count + count // 5)
+    return jax.tree.map(lambda x: x[:count], films), jax.tree.map(lambda x: x[count:], films)
 
 
 def _film(env: PixelEnv, episodes: int) -> _Films:

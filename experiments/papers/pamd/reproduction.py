@@ -17,6 +17,7 @@ from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.pamd import diagnostic, presets
 from jaxrl.experiments.papers.pamd.diagnostic import Diagnostic
 from jaxrl.experiments.presets import default_algorithm, preset
+from jaxrl.experiments.presets.accelerator import replaying
 from jaxrl.nn.convolutions import ConvNet
 from jaxrl.reporting.figures import line_style
 
@@ -191,6 +192,7 @@ def _as_in_the_paper(task: str, host: str) -> list[Condition]:
         for label, changes in _ABLATIONS.items():
             variants[f"DBC-Det + {label}"] = override(variants["DBC-Det + PAMD"], changes)
     steps = 1_000_000 if (task, host) == ("HopperHop", "simsr") else presets.paper_steps(task)
-    variants = {label: one.replace(replay_size=1_000_000) for label, one in variants.items()}
+    sizes = {"replay_size": 1_000_000, **replaying(num_envs=1, updates_a_step=1)}
+    variants = {label: one.replace(**sizes) for label, one in variants.items()}
     pixels = presets.camera(task, on_cpu=False)
     return compare(task, variants, steps, 5, task_options={"pixels": pixels})

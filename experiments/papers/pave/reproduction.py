@@ -13,6 +13,7 @@ from jaxrl.experiments.comparison.results import Described, describe
 from jaxrl.experiments.comparison.tables import Row, task_tables
 from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.pave.presets import with_caps, with_pave
+from jaxrl.experiments.presets.accelerator import replaying
 from jaxrl.nn.networks import MLP
 from jaxrl.reporting.figures import line_style
 from jaxrl.reporting.statistics import mean
@@ -53,12 +54,7 @@ _CPU_SIZES = {
 def conditions(scale: str) -> list[Condition]:
     """Every sweep of a scale."""
     if scale == "paper":
-        return [
-            condition
-            for task, steps in _PAPER_STEPS.items()
-            for host in _paper_hosts(task)
-            for condition in _variants(host, task, steps, _SEEDS, task == _PAPER_ABLATION_TASK)
-        ]
+        return [condition for task in _PAPER_STEPS for condition in _as_in_the_paper(task)]
     if scale == "cpu":
         hosts = (x.replace(**_layers(64, 64), **_CPU_SIZES) for x in _paper_hosts(_SMALL_TASK))
         return [one for x in hosts for one in _variants(x, _SMALL_TASK, _CPU_STEPS, _SEEDS)]
@@ -111,6 +107,13 @@ def figure(results: dict[str, Any]) -> Figure:
 
 def _layers(*sizes: int) -> dict[str, Any]:
     return dict.fromkeys(("actor", "critic"), MLP(hidden_sizes=sizes, activation="silu"))
+
+
+def _as_in_the_paper(task: str) -> list[Condition]:
+    td3, sac = _paper_hosts(task)
+    hosts = td3.replace(**replaying(num_envs=1, updates_a_step=1)), sac
+    steps, ablates = _PAPER_STEPS[task], task == _PAPER_ABLATION_TASK
+    return [one for host in hosts for one in _variants(host, task, steps, _SEEDS, ablates)]
 
 
 def _paper_hosts(task: str) -> tuple[TD3, SAC]:

@@ -11,7 +11,8 @@ def test_pamds_paper_scale_has_the_papers_settings():
         assert pixels.action_repeat == (2 if condition.task in ("FingerSpin", "WalkerRun") else 4)
         assert (sac.replay_size, sac.batch_size, sac.latent_size) == (10**6, 128, 50)
         assert (sac.encoder.channels, sac.encoder.strides) == ((32,) * 4, (2, 1, 1, 1))
-        assert (sac.steps_per_iteration, sac.num_updates, condition.num_seeds) == (1, 1, 5)
+        assert (sac.num_envs, sac.unroll_length, sac.num_updates) == (1, 16, 16)
+        assert condition.num_seeds == 5
     assert diagnostic.distances(50)["Free MLP"].hidden_sizes == (392, 392)
 
 
