@@ -112,7 +112,7 @@ def _uneven_sides(settings: dict[str, Any], options: Options) -> dict[str, Any]:
     return sides
 
 
-def _peer(options: Options) -> Sequence[str]:
+def _peer(options: Options) -> tuple[str, ...]:
     return peer_command("transformers", "transformers_worker.py", options.peer_python)
 
 
