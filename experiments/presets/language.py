@@ -38,9 +38,7 @@ def trainer(
         if not is_pretrained(target.model, target.revision):
             algorithm = algorithm.with_usual(**tiny(target))  # A sweep may yet name a model.
         elif not target.on_cpu:
-            # Without an accelerator here, the settings are for one elsewhere.
-            is_native = hardware.has_bfloat16() or hardware.platform() == "cpu"
-            dtype = "bfloat16" if is_native else "float32"
+            dtype = "bfloat16" if hardware.has_bfloat16() else "float32"
             algorithm = algorithm.replace(eval_examples=_EVALUATED_ON_AN_ACCELERATOR, dtype=dtype)
 
         def steps_for(final: Any, task: Any) -> int:

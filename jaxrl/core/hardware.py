@@ -48,9 +48,9 @@ def targeting(target: str) -> Iterator[None]:
 
 
 def has_bfloat16() -> bool:
-    """Whether it multiplies in bfloat16 natively. A CPU and NVIDIA's cards before Ampere do not."""
+    """Whether the default device can multiply in it. NVIDIA's cards before Ampere cannot."""
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return platform() != "cpu" and not re.fullmatch(r"[1-7]\.\d", capability)
+    return not re.fullmatch(r"[1-7]\.\d", capability)
 
 
 def computed_once(x: jax.Array) -> jax.Array:

@@ -31,6 +31,7 @@ class BaseModel:
     ) -> None:
         """Outside a sweep, `task` keeps the checkpoint open. `dataset` decides an unset `remat`."""
         self._config, self._dataset, self.pretrained = config, dataset, None
+        self._jobs: dict[TokenizedDataset, planner.Job] = {}
         if config.model is not None:
             address = config.model, config.revision, config.model_checksum
             self.pretrained = open_pretrained(*address, holder=task)
@@ -97,6 +98,11 @@ class BaseModel:
 
     def job(self, dataset: TokenizedDataset) -> planner.Job:
         """All that its plan follows from."""
+        if dataset not in self._jobs:
+            self._jobs[dataset] = self._job(dataset)
+        return self._jobs[dataset]
+
+    def _job(self, dataset: TokenizedDataset) -> planner.Job:
         config = self._config
         rows, length = config.rows_of_a_prompt(dataset)
         longest = dataset.prompt_length + length

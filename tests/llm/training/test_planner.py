@@ -85,6 +85,13 @@ def test_blocks_are_recomputed_only_for_long_rows(card, tmp_path):
     assert plan_of(*LanguageCase("grpo", "7B", 64, {"remat": True}).build(tmp_path)).remat
 
 
+def test_the_plan_is_announced(card, tmp_path):
+    trainer, task = LanguageCase("grpo", "7B", 2048).build(tmp_path)
+    line = r"Passes of up to 8,192 tokens, without remat, take at most 4\d\.\d GB .* 51\.5\."
+    assert re.fullmatch(line, trainer.describe_plan(task))
+    assert llm.GRPO().describe_plan(task) is None
+
+
 def test_a_cpu_trains_on_a_long_reply_in_little_memory(tmp_path):
     sizes = {"hidden_size": 576, "mlp_size": 1536, "num_heads": 9, "num_kv_heads": 3}
     smol = SMALL.replace(vocab_size=49_152, num_layers=30, **sizes)

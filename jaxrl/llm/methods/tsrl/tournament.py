@@ -15,7 +15,8 @@ from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.methods.tsrl import judges
 from jaxrl.llm.methods.tsrl.anchors import anchors_of, evenly_spaced
 from jaxrl.llm.methods.tsrl.judges import Match
-from jaxrl.llm.models.pretrained import describe_source, open_pretrained
+from jaxrl.llm.models.decoder import Decoder
+from jaxrl.llm.models.pretrained import Pretrained, describe_source, open_pretrained
 from jaxrl.llm.tasks.examples import Example
 from jaxrl.llm.training.components import GRPOConfig, Reward, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
@@ -161,7 +162,7 @@ class Tournament(Reward):
             tokenizer = opened.tokenizer.with_template_kwargs(
                 None, legacy=dataset.tokenizer.is_legacy
             )
-            judge = judges.ModelJudge(opened.model("float32", None), tokenizer)
+            judge = judges.ModelJudge(_weights_of(dataset, opened), tokenizer)
         else:
             return np.heaviside(score_gaps(dataset, matches), 0.5)
         return judges.ask(judge, matches, dataset.task.guard, self.judge_batch_size)
@@ -185,3 +186,9 @@ def score_gaps(dataset: TokenizedDataset, matches: Sequence[Match]) -> np.ndarra
 @derived
 def _anchors(dataset: TokenizedDataset) -> list[list[str]]:
     return [anchors_of(example) for example in dataset.examples]
+
+
+@derived
+def _weights_of(dataset: TokenizedDataset, judge: Pretrained) -> Decoder:
+    """A checkpoint keeps one form of its weights, and the trainer may be using another."""
+    return judge.model("float32", None)
