@@ -166,5 +166,8 @@ def _draw(
     steps: jax.Array,
 ) -> Any:
     hidden = rms_norm(x[:, 0], model.params["final_norm"], model.architecture.norm_eps)
-    logits = sharding.split_rows(model.mesh, model.logits(hidden))
+    logits = model.logits(hidden)
+    if model.mesh:  # Or XLA would gather the table, and not the logits.
+        own = sharding.sharding(model.mesh, logits.shape, ("batch", "vocab"))
+        logits = sharding.split_rows(model.mesh, jax.lax.with_sharding_constraint(logits, own))
     return sharding.replicated(model.mesh, sampling.next_tokens(key, logits, row_ids, steps))
