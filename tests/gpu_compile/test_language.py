@@ -10,7 +10,9 @@ from tests.helpers import read_json
 STORED = read_json(language_cases.STORED)["jobs"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "grpo-paper")) for x in CASES]
+)
 def test_todays_plan_is_the_stored_one_and_bounds_the_compilers_figure(name, tmp_path, monkeypatch):
     language_cases.plan_for_a_card(monkeypatch)
     today = language_cases.planned(*CASES[name].build(tmp_path))

@@ -23,7 +23,7 @@ from jaxrl.llm.models.pretrained import (
     open_pretrained,
 )
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
-from jaxrl.llm.training import defaults
+from jaxrl.llm.training import defaults, sizing
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.updates import LossFunction
@@ -147,6 +147,9 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
         """Its largest calls of the sampler, for the plan of memory."""
         count = min(self.eval_examples, dataset.held_out_size)
         limit = self.eval_max_new_tokens or dataset.max_new_tokens
+        if self.unmasking:  # It has no slots, so an evaluation asks for a few rows at a time.
+            architecture = self.checkpoint_architecture or self.architecture
+            count = min(count, sizing.decoded_at_once(architecture, dataset.prompt_length, limit))
         return (Draw(count, 1, limit),) if dataset.can_score else ()
 
     def held_bytes(self, dataset: TokenizedDataset, trained: int) -> int:

@@ -18,7 +18,7 @@ from jaxrl.llm.models.decoder import Decoder
 
 # The float32 arrays as large as its queries that a delta rule holds, without and with a gradient.
 _DELTA_ARRAYS = 20, 80
-_COPIES_OF_LOGITS = 5
+_BYTES_OF_A_DRAWN_LOGIT = 14
 
 
 def on_a_device(model: Decoder, tree: Any) -> int:
@@ -64,16 +64,19 @@ def weight_copies(model: Decoder, with_gradient: bool) -> int:
 
 
 def step_bytes(model: Decoder, trained: int, is_adam: bool) -> int:
-    """The optimiser's temporaries. Adam moves one block or table at a time."""
-    return _table_bytes(model) if is_adam and model.adapters is None else trained
+    """The optimiser's temporaries. On packs, Adam moves one block or table at a time."""
+    if is_adam:
+        return _table_bytes(model) if model.adapters is None else trained
+    return trained * (2 if hardware.platform() == "cpu" else 1)
 
 
 def unmasking_bytes(model: Decoder, rows: int, prompt_length: int, gap: int) -> int:
     """What a diffusion model's sampler holds, for so many rows on one device."""
     of_a_position = rows * model.architecture.vocab_size
     logits = min(max(unmasking.MOST_LOGITS, of_a_position), of_a_position * gap)
-    states = pass_bytes(model, rows, prompt_length + gap, False)
-    return weight_copies(model, False) + states + 4 * _COPIES_OF_LOGITS * logits
+    drawing = _BYTES_OF_A_DRAWN_LOGIT * logits + 8 * rows * gap * model.architecture.hidden_size
+    reading = pass_bytes(model, rows, prompt_length + gap, False)
+    return weight_copies(model, False) + max(reading, drawing)
 
 
 def _mixer(model: Decoder, rows: int, length: int, with_gradient: bool) -> tuple[int, int]:

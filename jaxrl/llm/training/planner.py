@@ -170,8 +170,6 @@ def _optimizer(setup: Setup) -> Any:
 def _sampling_bytes(model: Decoder, width: int, draw: Draw) -> int:
     rows, lanes = draw.prompts * draw.per_prompt, sharding.data_size(model.mesh)
     if not model.architecture.causal:
-        if draw.per_prompt == 1:  # An evaluation, which takes a few at a time.
-            rows = min(rows, sizing.decoded_at_once(model.architecture, width, draw.limit))
         return memory.unmasking_bytes(
             model, rows if rows % lanes else rows // lanes, width, draw.limit
         )

@@ -198,6 +198,6 @@ def test_the_peak_bounds_the_cpu_compilers(tmp_path, algorithm, length, options,
     trainer, task = case.build(tmp_path, SMALL.replace(**sizes))
     result = planned(trainer, task)
     compiled = Step(trainer, task, jax.devices(), lambda x: x.compile()).measure()
-    assert all(result["planned"][name] >= x for name, x in compiled.items())
+    assert not {name: x for name, x in compiled.items() if x > result["planned"][name]}
     peaks = {"planned": result["planned"], "compiled": compiled}
     assert not faults(result | {name: {"peak": max(x.values())} for name, x in peaks.items()})
