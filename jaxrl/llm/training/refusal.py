@@ -47,8 +47,8 @@ def _shorter(config: TrainerConfig, dataset: TokenizedDataset) -> Iterator[str]:
         return base.plan(shorter).fits
 
     def fits_length(limit: int) -> bool:
-        lengths = {name: min(getattr(job, name), limit) for name in ("longest", "prompt_length")}
-        return plan(dataclasses.replace(job, **lengths)).fits
+        width = min(job.prompt_length, limit)
+        return plan(dataclasses.replace(job, longest=limit, prompt_length=width)).fits
 
     if limit := _largest(fits_new_tokens, dataset.max_new_tokens):
         yield f"max_new_tokens={limit}"
