@@ -178,7 +178,8 @@ def _attend(rows: Pass, q: jax.Array, cache: Pages, span: int) -> jax.Array:
 
     zeros = jnp.zeros(q.shape, jnp.float32)
     start = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
-    _, total, mixed = jax.lax.fori_loop(0, rows.places.max() // (span * page) + 1, add, start)
+    tiles = 1 if span >= rows.tables.shape[1] else rows.places.max() // (span * page) + 1
+    _, total, mixed = jax.lax.fori_loop(0, tiles, add, start)
     return jnp.asarray(mixed / total, q.dtype)
 
 

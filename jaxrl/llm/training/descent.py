@@ -22,6 +22,7 @@ def descend(
     """
     if optimizer.rule != "adam":
         return descend_at_once(weights, gradients, has_tokens, optimizer)
+    structure: Any
     parts, structure = jax.tree.flatten(gradients, lambda x: type(x) is dict and "layers" not in x)
     factor, logged = _clipping([*map(_norm, parts)], has_tokens, optimizer.max_grad_norm)
     (count, *moments), unclipped = weights.moments, optimizer.replace(max_grad_norm=None)

@@ -59,7 +59,7 @@ def best_size(
     lengths = [*range(step, most, step), most]
     sizes = [Size(n, max(round(n * share), 1)) for n in lengths for share in _SCORED_SHARES]
     units = [x for one in layouts for x, _ in one.units(packing.keeps_prompts, most)]
-    typical = np.quantile(units or [(1, 1)], 0.95, axis=0)
+    typical = np.quantile(units or [Size(1, 1)], 0.95, axis=0)
     return min([x for x in sizes if (x >= typical).all()] or sizes[-1:], key=cost)
 
 

@@ -115,7 +115,7 @@ def gradient(
     # Another width of prompts would ask for another program.
     width = max(rows.prompts.mask.shape[1], dataset.prompt_length)
     rows = rows.replace(prompts=rows.prompts.widened(width))
-    everywhere = frozen.mesh and sharding.sharding(frozen.mesh, ())
+    everywhere = sharding.sharding(frozen.mesh, ()) if frozen.mesh else None
     rows, scores = jax.tree.map(lambda x: lockstep.put(x, everywhere), (rows, scores))
     total = jax.tree.map(jnp.zeros_like, params)
     for trees in passes:

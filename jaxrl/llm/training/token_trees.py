@@ -90,8 +90,8 @@ class Layout:
             self._paths[row] = np.hstack([prompts[prompt, masks[prompt]], self._tokens[row, :last]])
         order = sorted(self._paths, key=lambda row: self._paths[row].astype(">u4").tobytes())
         self._rank = {row: rank for rank, row in enumerate(order)}
-        pairs = itertools.pairwise(map(self._paths.get, order))
-        self._with_next = np.array([branches and _common_start(*pair) for pair in pairs], int)
+        pairs = itertools.pairwise(self._paths[row] for row in order)
+        self._with_next = np.array([branches * _common_start(*pair) for pair in pairs], np.int64)
         self._alone = {row: self._size([row]) for row in self._paths}
         families = (list(x) for _, x in itertools.groupby(self._paths, self._prompt_of))
         self._families = sorted(((self._size(x), x) for x in families), reverse=True)
