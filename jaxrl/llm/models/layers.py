@@ -89,7 +89,7 @@ def _cpu_product_gradients(dtype: Any, inputs: Any, cotangent: jax.Array) -> tup
     return cotangent @ matrix, _barrier(x.T @ cotangent).T if is_tall else cotangent.T @ x
 
 
-_cpu_product.defvjp(lambda dtype, *x: (_cpu_product(dtype, *x), x), _cpu_product_gradients)
+_cpu_product.defvjp(lambda dtype, *x: (_cpu_product.fun(dtype, *x), x), _cpu_product_gradients)
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:

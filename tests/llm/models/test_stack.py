@@ -72,3 +72,6 @@ def test_a_wide_product_and_its_gradients_are_the_plain_ones(shape, rows):
     y, pull_back = jax.vjp(project, x, matrix)
     expected = x @ matrix.T, cotangent @ matrix, np.einsum("bto,bti->oi", cotangent, x)
     assert_trees_close((y, *pull_back(cotangent)), expected, atol=1e-3)
+
+    slope = jax.grad(lambda x: jnp.square(project(x, matrix)).sum() / 2)
+    assert_trees_close(jax.jvp(slope, (x,), (x,))[1], expected[0] @ matrix, atol=1e-2)
