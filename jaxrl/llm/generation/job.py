@@ -99,12 +99,18 @@ class Job:
         self._tokens = self._encode_all(rows)
         self.size = len(rows) * options.num_samples
         """The number of replies."""
-        self._batch_size = options.batch_size or DIFFUSION_BATCH_SIZE
+        self._is_batch_size_free = options.batch_size is None
+        batch_size = options.batch_size or DIFFUSION_BATCH_SIZE
         if architecture.causal:
             shapes = Decoder(params={}, architecture=architecture, dtype=self._dtype, mesh=mesh)
             sizes = self.size, self.size, max(len(x) for x, _ in self._tokens), self.limit
-            self._batch_size = count_slots(shapes, *sizes, options.batch_size)
-        self.options = options.replace(max_new_tokens=self.limit, batch_size=self._batch_size)
+            batch_size = count_slots(shapes, *sizes, options.batch_size)
+        self.options = options.replace(max_new_tokens=self.limit, batch_size=batch_size)
+
+    def prefer_batch_size(self, size: int | None) -> None:
+        """Unless one was given, takes that of an earlier start, which may have had other memory."""
+        if size and self._is_batch_size_free:
+            self.options = self.options.replace(batch_size=size)
 
     def describe(self) -> dict[str, Any]:
         """JSON data that is equal for jobs with equal replies. It reads the weights' files."""
@@ -124,13 +130,15 @@ class Job:
         with activity.working(f"Loading {self.source.name}"):
             model = checkpoint.read_model(self.source, self._dtype, self._mesh)
         self.source.check_unchanged()
-        options, span = self.options, self._batch_size * _BATCHES_IN_A_SPAN
+        options = self.options
+        assert options.batch_size
+        span = options.batch_size * _BATCHES_IN_A_SPAN
         key, first = jax.random.key(options.seed), done // span * span
         with activity.working("Sampling", self.size, "replies", done=first) as advance:
             for start in range(first, self.size, span):
                 rows = (x // options.num_samples for x in range(start, self.size)[:span])
                 before, after = zip(*(self._tokens[row] for row in rows), strict=True)
-                how = self._plan, self.limit, options.sampling, self._batch_size, start, advance
+                how = self._plan, self.limit, options.sampling, options.batch_size, start, advance
                 drawn = complete(key, model, self._tokenizer, before, after, *how)
                 yield list(map(Reply, *drawn))[max(done - start, 0) :]
 

@@ -136,7 +136,9 @@ def deal(
     order = sorted(range(len(prompts)), key=prompts.__getitem__)
     dealt = np.concatenate([order[lane :: layout.lanes] for lane in range(layout.lanes)])
     rows = (dealt.astype(int)[:, None] * group_size + np.arange(group_size)).ravel()
+    # Evening out groups that lack some rows could give a lane more prompts than it has pages for.
+    shares = np.array_split(rows[is_wanted[rows] | (group_size > 1)], layout.lanes)
     return [
         Lane(layout, [(row, prompts[row // group_size]) for row in share.tolist()], pads_left)
-        for share in np.array_split(rows[is_wanted[rows]], layout.lanes)
+        for share in (x[is_wanted[x]] for x in shares)
     ]

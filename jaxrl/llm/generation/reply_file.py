@@ -140,24 +140,25 @@ def write_replies(job: Job, rows: Sequence[Mapping[str, Any]], path: Path, progr
                 print(message, file=sys.stderr, flush=True)
 
     if not lockstep.is_leader():  # It only lends its devices.
-        for _ in job.replies(lockstep.from_leader(None)):
+        for _ in _remaining(job, 0):
             pass
         return
     lines = Lines(rows, job.options.num_samples)
     with _locked(path):
-        settings = job.describe() | {"data": lines.digest()}
         if _is_begun(path):
-            _check_settings(path, settings)
+            stored = files.read_document(_settings_path(path), "settings")["settings"]
+            job.prefer_batch_size(stored.get("batch_size"))
+            _check_settings(path, stored, _settings(job, lines))
             done, cut_off = _keep_whole_lines(path, lines, job.size)
         else:
             name, commit = job.source.address
-            document = {"model": name, "commit": commit, "settings": settings}
+            document = {"model": name, "commit": commit, "settings": _settings(job, lines)}
             files.write_document(_settings_path(path), document)
             done = cut_off = 0
         if done < job.size:
             begun = f", after the {done:,} that it has" if done else ""
             announce(f"Sampling {job.size - done:,} replies into {path}{begun}.")
-        for replies in job.replies(lockstep.from_leader(done)):
+        for replies in _remaining(job, done):
             files.append(path, lines.text(done, replies).encode())
             with files.writing(path):
                 files.flush(path)
@@ -166,6 +167,17 @@ def write_replies(job: Job, rows: Sequence[Mapping[str, Any]], path: Path, progr
         f"{path} has all {done:,} replies, in the field {lines.names[1]}. "
         f"Cut off at {job.limit:,} tokens: {cut_off:,}."
     )
+
+
+def _remaining(job: Job, done: int) -> Iterator[list[Reply]]:
+    """Only the leader has read the file, so every process goes on as it does."""
+    done, batch_size = lockstep.from_leader([done, job.options.batch_size])
+    job.prefer_batch_size(batch_size)
+    return job.replies(done)
+
+
+def _settings(job: Job, lines: Lines) -> dict[str, Any]:
+    return job.describe() | {"data": lines.digest()}
 
 
 def _is_begun(path: Path) -> bool:
@@ -194,8 +206,7 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _check_settings(path: Path, settings: dict[str, Any]) -> None:
-    stored = files.read_document(_settings_path(path), "settings")["settings"]
+def _check_settings(path: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
     found = list(differences((), stored, json.loads(json.dumps(settings))))
     # Most other changes change the tokens too.
     found = [x for x in found if x.path != ("prompts",)] or found

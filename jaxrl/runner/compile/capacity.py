@@ -90,12 +90,19 @@ class Capacity:
 
     def allows(self, batch: Batch) -> bool:
         """Whether a batch that was planned earlier is within today's limits."""
+        if batch.width > 1 and not batch.is_compiled:
+            return False
         if batch.width > (self.runs_at_once or batch.width) or batch.state_bytes() > self.memory:
             return False
         return batch.needed_bytes <= self.memory and batch.external_width == batch.width
 
     def check_started(self, batch: Batch) -> None:
         """A run keeps its batch, because another width would round differently."""
+        if batch.width > 1 and not batch.is_compiled:
+            raise ConfigError(
+                f"These runs began together in a batch of {batch.width} and must stay so, but with "
+                "these options, such as a mesh, runs train one at a time. Use the earlier options."
+            )
         if (needed := batch.state_bytes()) > self.memory:
             raise self._too_large(batch, needed, "These runs began together and must stay so.")
         if self.runs_at_once and batch.width > self.runs_at_once:

@@ -131,6 +131,15 @@ def test_finished_batches_are_not_sampled_again(generate, prompts_seen):
         assert generate().read_text() == "".join(lines) and len(prompts_seen) == prompts
 
 
+def test_a_file_keeps_its_batch_size_on_a_machine_with_another_default(generate, prompts_seen):
+    lines = (out := generate(batch_size=4)).read_text().splitlines(keepends=True)
+    prompts_seen.clear()
+    out.write_text("".join(lines[:33]))
+    with pytest.raises(jaxrl.ConfigError, match="batch_size: 4 -> 5"):
+        generate(batch_size=5)
+    assert generate(batch_size=None).read_text() == "".join(lines) and len(prompts_seen) == 6
+
+
 def test_another_command_model_or_data_is_refused(generate, prompts_seen, tmp_path):
     part = (out := generate()).read_text()[:300]
     out.write_text(part)

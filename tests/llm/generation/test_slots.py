@@ -194,6 +194,16 @@ def test_no_page_is_lost_or_lent_twice(seed):
     assert sum(x for x, _ in play(prompts, lengths, rng.integers(1, 9))[1]) == lengths.sum()
 
 
+def test_groups_that_lack_rows_give_no_lane_more_prompts_than_it_has_pages_for():
+    mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"))
+    shapes = layout.Layout.create(tiny().replace(mesh=mesh), 128, 16, 32, 8)
+    is_wanted = ((np.arange(8) == 0) | np.isin(np.arange(16), [13, 15])[:, None]).ravel()
+    dealt = lanes.deal(shapes, [[x] * 32 for x in range(16)], is_wanted, False)
+    for lane in dealt:
+        lane.read(lane.pages_due())
+    assert sum(lane.fill_slots() for lane in dealt) == 30
+
+
 def test_a_batch_that_is_too_large_gets_the_slots_that_fit(monkeypatch):
     monkeypatch.setattr(hardware, "platform", lambda: "gpu")
     monkeypatch.setattr(hardware, "usable_memory", lambda: 48 * 10**9)

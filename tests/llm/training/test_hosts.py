@@ -195,6 +195,18 @@ def test_a_signal_to_one_process_saves_and_a_damaged_shard_is_noticed(unbroken, 
     assert_same_run(tmp_path / "run", unbroken)
 
 
+@pytest.mark.slow(optimized=False)
+def test_runs_that_began_in_one_batch_refuse_a_mesh_and_keep_their_config(tmp_path):
+    trainer = llm.SFT(architecture=SMALL_MODEL, batch_size=4, eval_examples=2)
+    task = llm.TextTask(ROWS[4:], ROWS[:4])
+    options = {"seeds": [0, 1], "runs_at_once": 2, "workdir": tmp_path}
+    jaxrl.train(trainer, task, iterations=1, **options)
+    config = (tmp_path / "config.json").read_text()
+    with pytest.raises(jaxrl.ConfigError, match="began together in a batch of 2"):
+        jaxrl.train(trainer.replace(mesh=(1, 1)), task, iterations=2, **options)
+    assert (tmp_path / "config.json").read_text() == config
+
+
 def first_state():
     """The bytes that the runner counts, and those that the first device holds."""
     trainer = llm.SFT(architecture=SMALL_MODEL, mesh=(2, 2))
