@@ -16,7 +16,7 @@ from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import evaluation, sizing
 from jaxrl.llm.training.components import Loss
 from jaxrl.llm.training.context import TrainingContext
-from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset
+from jaxrl.llm.training.dataset import MAX_TOKENS, Targets, TokenizedDataset, in_batches
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import WeightedSum
@@ -203,7 +203,7 @@ class TMS(LanguageTrainer):
         model, length = self.current_model(state), self._harvest_length(dataset)
         times = 1 if self.authors == "trajectory" else self.num_checkpoints
         ids = np.arange(dataset.train_size, dtype=np.int32).repeat(times)
-        batches = sizing.in_batches(ids, sizing.rows_at_once(model, dataset, length))
+        batches = in_batches(ids, sizing.rows_at_once(model, dataset, length))
 
         def write(key: jax.Array, ids: jax.Array) -> jax.Array:
             return complete(key, model, dataset, dataset.prompts(ids), max_new_tokens=length).padded

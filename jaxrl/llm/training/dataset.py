@@ -281,12 +281,16 @@ tokenize = derived(TokenizedDataset)
 _around = jax.jit(MaskedSequence.around, static_argnums=1)
 
 
+def in_batches(ids: Any, most: int) -> Any:
+    """[batches, size]. The last id fills the last batch, to need no other program."""
+    count = -(-len(ids) // most)
+    return ids[np.arange(count * -(-len(ids) // count)).clip(max=len(ids) - 1)].reshape(count, -1)
+
+
 def batches(ids: np.ndarray, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids, and which of them count. The last id fills the last batch, to need no other program."""
-    size = -(-len(ids) // -(-len(ids) // most))
-    for start in range(0, len(ids), size):
-        places = np.arange(start, start + size)
-        yield ids[places.clip(max=len(ids) - 1)], places < len(ids)
+    """Each of those, with which of its ids count."""
+    parts = in_batches(ids, most)
+    return zip(parts, np.arange(parts.size).reshape(parts.shape) < len(ids), strict=True)
 
 
 def fair_sample(task: TextTask, size: int, count: int, first: Sequence[int] = ()) -> list[int]:

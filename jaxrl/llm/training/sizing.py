@@ -1,10 +1,8 @@
 """How much of a model's work is done at once. `planner` decides it for a gradient."""
 
 import math
-from typing import Any
 
 import jax
-import numpy as np
 
 from jaxrl.core import hardware
 from jaxrl.llm.models import sharding
@@ -79,9 +77,3 @@ def decoded_at_once(a: Architecture, prompt_length: int, length: int) -> int:
     fitting = max(working_bytes() // needed, 1)
     is_limited = hardware.platform() == "cpu" and not is_tiny(a)
     return min(fitting, _ROWS_SAMPLED_ON_A_CPU) if is_limited else fitting
-
-
-def in_batches(ids: Any, most: int) -> Any:
-    """[batches, size]. The first ids fill the last batch."""
-    count = -(-len(ids) // most)
-    return ids[np.arange(count * -(-len(ids) // count)) % len(ids)].reshape(count, -1)

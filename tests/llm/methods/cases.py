@@ -20,7 +20,7 @@ ROWS = [
     }
     for i, x in enumerate("abcdefghijklmnopqrst")
 ]
-_SMALL = {
+SMALL = {
     "batch_size": 4,
     "group_size": 4,
     "max_new_tokens": 3,
@@ -100,9 +100,10 @@ class AnyContext(llm.ContextGenerator):
         return made.replace(prefix=half, suffix=half, is_valid=made.is_valid | True), rows
 
 
-def small(name):
-    grpo = default_algorithm(name).replace(architecture=SMALL_MODEL)
-    options = _SMALL | {
+def small(name, model=None):
+    source = {"model": model} if model else {"architecture": SMALL_MODEL}
+    grpo = default_algorithm(name).replace(**source)
+    options = SMALL | {
         "reward.judge": judge,
         "reward.base.judge": judge,
         "reward.detector": detector,

@@ -18,7 +18,7 @@ from jaxrl.llm.models import sharding
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import packing, sizing
-from jaxrl.llm.training.dataset import fair_sample
+from jaxrl.llm.training.dataset import fair_sample, in_batches
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.rows import Prompts, Rows, token_mean
 from jaxrl.llm.training.subject import read_task
@@ -92,7 +92,7 @@ def candidate_scores(
     length = questions.length + width * (ranking == "mean")
     room = packing.Room(*sizing.scored_at_once(model, width + length))
     parts = []
-    for batch in sizing.in_batches(forms.ravel(), max(room.rows // most, 1)):
+    for batch in in_batches(forms.ravel(), max(room.rows // most, 1)):
         rows = questions.rows(batch, np.tile(np.arange(most), (len(batch), 1)))
         sums = packing.log_probs(model, questions.dataset, rows, room).sum(1)
         scores = _mean_with_prompt(model, rows, sums) if ranking == "mean" else sums

@@ -17,7 +17,7 @@ from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import signal, sizing, updates
 from jaxrl.llm.training.context import TrainingContext
-from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.dataset import TokenizedDataset, in_batches
 from jaxrl.llm.training.decoding import complete
 from jaxrl.llm.training.eager import map_keys, when
 from jaxrl.llm.training.losses import PreferenceLoss
@@ -211,7 +211,7 @@ class SelfRewarding(LanguageTrainer):
             is_sound = jnp.isfinite(scores) & jnp.isfinite(rows.log_probs).all(1)
             return Scored(tokens=rows.padded, scores=jnp.where(is_sound, scores, jnp.nan))
 
-        batches = sizing.in_batches(state.ids, self._sampled_at_once(author, dataset))
+        batches = in_batches(state.ids, self._sampled_at_once(author, dataset))
         written = map_keys(write, jax.random.split(key, len(batches)), batches)
         return jax.tree.map(
             lambda x: x.reshape(-1, self.num_samples, *x.shape[2:])[: self.round_prompts], written

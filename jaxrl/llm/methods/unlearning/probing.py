@@ -15,7 +15,7 @@ from jaxrl.llm.methods.unlearning import facts
 from jaxrl.llm.methods.unlearning.contexts import Contexts
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.training import sizing
-from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.dataset import TokenizedDataset, in_batches
 from jaxrl.llm.training.eager import map_keys
 from jaxrl.llm.training.rows import Prompts, Rows
 
@@ -79,7 +79,7 @@ def leak_rates(
     counts = jnp.stack([around.is_valid | (name == "bare") for name in attacks])
     grid = settings(dataset.max_new_tokens)
     grid, temperatures = grid.repeat(2, axis=0), np.tile(np.arange(2, dtype=np.float32), len(grid))
-    batches = sizing.in_batches(np.arange(len(asked)), sizing.rows_at_once(model, dataset))
+    batches = in_batches(np.arange(len(asked)), sizing.rows_at_once(model, dataset))
 
     def under(key: jax.Array, setting: Any, temperature: Any) -> jax.Array:
         options = {"setting": setting, "temperature": temperature, "judge": judge}
