@@ -161,3 +161,10 @@ def test_real_workers_learn_from_stale_replies_resume_and_pass_errors_on(tmp_pat
     with pytest.raises(OSError, match="in a worker"):
         jaxrl.train(gas.replace(reward=Broken()), TASK, iterations=2)
     assert not any(x.name.startswith("jaxrl-rollout") for x in threading.enumerate())
+
+
+def test_threads_are_refused_on_a_mesh_within_one_process():
+    gas = llm.GRPO(architecture=SMALL_MODEL, scheduler=llm.Asynchronous(clock="real"))
+    gas.replace(mesh=(1, 1)).check(TASK)
+    with pytest.raises(jaxrl.ConfigError, match="deadlock on a mesh"):
+        gas.replace(mesh=(2, 1)).check(TASK)

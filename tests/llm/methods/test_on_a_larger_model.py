@@ -21,9 +21,9 @@ from jaxrl.llm.training.diffusion import DiffusionTrainer
 from tests.llm.helpers import KEY
 from tests.llm.methods import cases
 
-LARGER = llm.Architecture(vocab_size=BYTE_VOCABULARY, hidden_size=256, mlp_size=2560)
+LARGER = llm.Architecture(vocab_size=BYTE_VOCABULARY, hidden_size=256)
 METHODS = [entry.name for entry in ENTRIES if entry.family == "text"]
-# These are refused alone.
+# It is refused alone.
 PARTNERS = {"step_advantage": "step_advantage+multi_turn"}
 CASES = [(name, "attention", index % 2 == 0) for index, name in enumerate(METHODS)]
 CASES += [("grpo", "gdn", False)]
@@ -47,8 +47,10 @@ TASKS = {
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     @functools.cache
-    def saved(**changes):
-        model = llm.Decoder.create(KEY, LARGER.replace(**changes))
+    def saved(mixer, causal):
+        # A delta layer's own weights do not count towards the size.
+        width = 2560 if mixer == "attention" else 2688
+        model = llm.Decoder.create(KEY, LARGER.replace(mixer=mixer, causal=causal, mlp_size=width))
         assert not is_tiny(model.architecture)
         llm.save_model(folder := tmp_path_factory.mktemp("model") / "it", model, byte_tokenizer())
         return str(folder)

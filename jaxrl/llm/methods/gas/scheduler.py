@@ -1,6 +1,7 @@
 """Generation that overlaps with learning, within budgets of staleness."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -12,7 +13,6 @@ from jaxrl.llm.methods.gas import workers
 from jaxrl.llm.methods.gas.curriculum import count_levels
 from jaxrl.llm.methods.gas.jobs import Budgets, JobTable, Queue, hand_out, stored
 from jaxrl.llm.models.decoder import is_concrete
-from jaxrl.llm.models.sharding import spans_processes
 from jaxrl.llm.training.components import REWARD_FAULTS, GRPOConfig, Scheduler, StepContext
 from jaxrl.llm.training.dataset import TokenizedDataset
 from jaxrl.llm.training.eager import repeat_while
@@ -41,10 +41,10 @@ class Asynchronous(Scheduler):
 
     def check(self, dataset: TokenizedDataset, grpo: GRPOConfig) -> None:
         count_levels(dataset)
-        if self.clock == "real" and spans_processes(grpo.mesh):
+        if self.clock == "real" and math.prod(grpo.mesh or ()) > 1:
             raise ConfigError(
-                "With clock=real, gas samples in threads, which cannot share a mesh over several "
-                "processes. Use clock=virtual, or a mesh that fits in one."
+                "With clock=real, gas samples in threads, which would deadlock on a mesh of "
+                "several devices. Use clock=virtual, or leave mesh out."
             )
 
     def init(self, key: jax.Array, context: StepContext) -> Queue:
