@@ -128,6 +128,8 @@ def _checked_ids(row_ids: Any, rows: int) -> Any:
     ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
     if ids.shape != (rows,) or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ConfigError(f"row_ids must be {rows} integers, not {ids.dtype}{list(ids.shape)}.")
+    if is_concrete(ids) and (np.asarray(ids) != np.asarray(ids).astype(np.int32)).any():
+        raise ConfigError("row_ids must fit in 32 bits, so be below 2,147,483,648.")
     return ids.astype(np.int32)
 
 

@@ -168,6 +168,7 @@ def test_a_tiny_temperature_is_greedy():
         ({"group_size": 10**6, "batch_size": 10**7, "max_new_tokens": 100}, "smaller batch"),
         ({"batch_size": 0}, "batch_size"),
         ({"row_ids": [1, 2]}, "row_ids must be 4 integers"),
+        ({"row_ids": [0, 1, 2, 2**31]}, "32 bits"),
         ({"end_tokens": 3}, "end_tokens"),
         ({"sampling": 0.7}, "Sampling"),
         ({"causal": False}, "causal=False"),
