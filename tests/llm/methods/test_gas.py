@@ -71,7 +71,7 @@ def run_jobs(scheduler, iterations, restart_at=None):
     """Each used job's serial number, level and staleness, and the final queue."""
     grpo = llm.GRPO(scheduler=scheduler, prompts=llm.Curriculum(), batch_size=3, group_size=2)
     model, dataset = llm.Decoder(params={}, architecture=SMALL_MODEL), grpo.dataset(TASK)
-    options = {**vars(grpo.context(TASK)), "model": model, "start": None}
+    options = {**vars(grpo.context(TASK)), "model": model, "origin": None}
     blank = Serial(**options, reward_state=itertools.count(), iteration=0)
     queue, serials, used = scheduler.init(KEY, blank), itertools.count(), []
     for version, key in enumerate(jax.random.split(KEY, iterations)):

@@ -140,7 +140,7 @@ class Countdown(llm.TextEnvironment):
         )
 
 
-def echo(key, model, prompts, mask, *, max_new_tokens, end_tokens, sampling):
+def echo(key, model, prompts, mask, *, end_tokens, **options):
     tokens = jnp.stack([prompts[:, -1], jnp.full(len(prompts), end_tokens[0])], 1)
     ones = jnp.ones(tokens.shape)
     return llm.Completions(tokens=tokens, mask=ones > 0, log_probs=-ones, entropies=ones)
