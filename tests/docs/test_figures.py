@@ -45,6 +45,8 @@ def assert_made_by(stored, algorithm, steps):
         algorithm = algorithm.replace(model_checksum=checksum)
     if "legacy_tokens" in vars(algorithm) and "legacy_tokens" not in stored["algorithm"]:
         algorithm = algorithm.replace(legacy_tokens=True)  # Not a setting, but the result's age.
+    if getattr(algorithm, "remat", False) is None:  # The plan's choice changes only the memory.
+        algorithm = algorithm.replace(remat=stored["algorithm"]["remat"])
     assert migrations.completed(stored["algorithm"]) == {
         "name": algorithm.label,
         **describe(algorithm),

@@ -24,7 +24,7 @@ from jaxrl.llm.models.stack import apply_block
 _TILE = {"cpu": (16, 2048)}
 _ACCELERATORS_TILE = 256, 32_768
 # Wide tiles waste work on short rows, and each tile has a fixed cost.
-_TILES_IN_A_TABLE, _FEWEST_PAGES_IN_A_TILE = 4, 4
+_TILES_IN_A_TABLE, _FEWEST_PAGES_IN_A_TILE = 4, 2
 _HIDDEN = -1e30
 
 
@@ -117,7 +117,7 @@ def tile_shape(rows: int, columns: int, page: int) -> tuple[int, int]:
     """The rows and the pages of each that attention takes at once, from tables of this shape."""
     most_rows, keys = _TILE.get(hardware.platform(), _ACCELERATORS_TILE)
     span = max(columns // _TILES_IN_A_TABLE, _FEWEST_PAGES_IN_A_TILE)
-    if span >= columns:  # Then no row can be done before another.
+    if columns <= _TILES_IN_A_TABLE:  # So short a table is one tile, which needs no loop.
         span, most_rows = columns, max(keys // (columns * page), 1)
     height = -(-rows // -(-rows // most_rows))
     return height, max(min(keys // (height * page), span), 1)

@@ -16,6 +16,7 @@ from jaxrl.llm.models.attention import KeyValues, SequenceView, View
 from jaxrl.llm.models.layers import Adapter, Block, project, rms_norm
 
 Precision = Literal["float32", "bfloat16"]
+_Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 _INITIAL_SCALE = 0.02
 _ADAPTED_IN_DELTA_LAYER = ("qkv", "output")
@@ -136,14 +137,8 @@ class Decoder(Record):
             raise ConfigError("This model already has adapters. Use merge_lora() first.")
         rank = checked("rank", rank, int, minimum=1)
         scale = 1.0 if alpha is None else checked("alpha", alpha, float, above=0) / rank
-        shapes = _adapted_shapes(self.params["layers"][0])
-        adapters = [
-            {
-                name: Adapter.create(one, shape, rank, scale)
-                for one, (name, shape) in zip(keys, shapes.items(), strict=True)
-            }
-            for keys in jax.random.split(key, (self.architecture.num_layers, len(shapes)))
-        ]
+        shapes, count = _adapted_shapes(self.params["layers"][0]), self.architecture.num_layers
+        adapters = [_draw_adapters(key, k, count, shapes, rank, scale) for k in range(count)]
         return self.replace(adapters=adapters)
 
     def merge_lora(self) -> Self:
@@ -229,11 +224,20 @@ def draw_weights(key: jax.Array, architecture: Architecture) -> dict[str, Any]:
     return dict(params)
 
 
-def _adapted_shapes(layer: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _draw_adapters(
+    key: jax.Array, layer: int, count: int, shapes: _Shapes, rank: int, scale: float
+) -> dict[str, Adapter]:
+    """Those of one of `count` blocks."""
+    keys = jax.random.split(key, (count, len(shapes)))[layer]
+    return {name: Adapter.create(keys[k], x, rank, scale) for k, (name, x) in enumerate(shapes)}
+
+
+def _adapted_shapes(layer: dict[str, Any]) -> _Shapes:
     shapes = {name: x.shape for name, x in layer.items() if name != "mixer" and x.ndim == 2}
     if mixer := layer.get("mixer"):
         shapes |= {name: mixer[name]["kernel"].shape[::-1] for name in _ADAPTED_IN_DELTA_LAYER}
-    return dict(sorted(shapes.items()))
+    return tuple(sorted(shapes.items()))
 
 
 def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:

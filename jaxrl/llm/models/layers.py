@@ -42,10 +42,17 @@ class Block(Record):
     adapters: dict[str, Adapter]
 
     def linear(self, name: str, x: jax.Array) -> jax.Array:
-        """The named map, in the dtype of `x`."""
-        y = project(x, self.weights[name])
-        if adapter := self.adapters.get(name):
-            y += project(adapter.scale * project(x, adapter.down), adapter.up)
+        """The named map of [B, T, inputs], in the dtype of `x`."""
+        matrix, adapter = self.weights[name], self.adapters.get(name)
+        if adapter is None:
+            y = project(x, matrix)
+        elif x.shape[1] == 1 and _is_narrow(len(x), matrix):
+            # A decoding step's three products then share one transposition each way.
+            matrix, down, up = (w.astype(x.dtype) for w in (matrix, adapter.down, adapter.up))
+            columns = _barrier(x[:, 0].T)
+            y = _barrier(matrix @ columns + up @ (adapter.scale * (down @ columns))).T[:, None]
+        else:
+            y = project(x, matrix) + project(adapter.scale * project(x, adapter.down), adapter.up)
         bias = self.weights.get(f"{name}_bias")
         y = y if bias is None else y + bias.astype(x.dtype)
         return cast(jax.Array, checkpoint_name(y, "linear"))
@@ -71,13 +78,17 @@ def project(x: jax.Array, matrix: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.reshape(y, (*x.shape[:-1], -1))
 
 
+def _is_narrow(rows: int, matrix: jax.Array) -> bool:
+    """A CPU repacks the right operand of every product, so a few rows are better put there."""
+    return (
+        hardware.platform() == "cpu" and 1 < rows <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX
+    )
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cpu_product(dtype: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """A CPU repacks the right operand of every product, so a few rows go there.
-
-    The barriers keep XLA from swapping the operands back.
-    """
-    if not (1 < len(x) <= _NARROW_ROWS and matrix.size >= _LARGE_MATRIX):
+    """The barriers keep XLA from swapping the operands back."""
+    if not _is_narrow(len(x), matrix):
         return jnp.einsum("ti,oi->to", x, matrix, preferred_element_type=dtype)
     return jnp.asarray(_barrier(jnp.dot(matrix, _barrier(x.T), preferred_element_type=dtype)).T)
 

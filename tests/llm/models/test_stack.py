@@ -8,7 +8,7 @@ import pytest
 from jaxrl import llm
 from jaxrl.core import trees
 from jaxrl.llm.models import decoder, stack
-from jaxrl.llm.models.layers import project
+from jaxrl.llm.models.layers import Adapter, Block, project
 from tests.helpers import assert_trees_close
 from tests.llm.helpers import KEY, rows_of, tiny
 
@@ -75,3 +75,12 @@ def test_a_wide_product_and_its_gradients_are_the_plain_ones(shape, rows):
 
     slope = jax.grad(lambda x: jnp.square(project(x, matrix)).sum() / 2)
     assert_trees_close(jax.jvp(slope, (x,), (x,))[1], expected[0] @ matrix, atol=1e-2)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_an_adapter_of_a_wide_matrix_adds_its_scaled_product(tokens):
+    rng = np.random.default_rng(0)
+    sizes = (3, tokens, 200), (512, 200), (4, 200), (512, 4)
+    x, matrix, down, up = (rng.normal(size=size).astype(np.float32) for size in sizes)
+    block = Block(weights={"q": matrix}, adapters={"q": Adapter(down=down, up=up, scale=0.5)})
+    assert_trees_close(block.linear("q", x), x @ (matrix + up @ down / 2).T, atol=1e-3)
