@@ -55,10 +55,6 @@ class MaskedSequence(Record):
         hidden = model.hidden(self.tokens, self.mask)[0]
         return jnp.take_along_axis(hidden, self.places[..., None] - 1, axis=1)
 
-    def logits(self, model: Decoder) -> jax.Array:
-        """[rows, L, vocabulary]."""
-        return model.logits(self.hidden(model))
-
 
 class Plan(Record):
     """An `Unmasking` as numbers, so that one program serves many."""

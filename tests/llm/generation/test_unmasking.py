@@ -79,7 +79,7 @@ def test_the_gap_sees_both_sides_and_no_padding():
         before, after = np.array([before]), np.array([after])
         sequence = MaskedSequence.around((before, before >= 0), 2, (after, after >= 0)).filled(12)
         assert np.asarray(sequence.tokens)[sequence.mask].tolist() == [3, 4, 12, 12, after.max()]
-        return sequence.logits(model)
+        return model.logits(sequence.hidden(model))
 
     plain = logits([3, 4], [5])
     np.testing.assert_allclose(logits([3, -1, 4, -1], [-1, 5, -1]), plain, atol=1e-5)
