@@ -18,7 +18,7 @@ from jaxrl.experiments.benchmarks.rounds import Job, time_in_turns
 from jaxrl.experiments.benchmarks.workers import ask
 from jaxrl.experiments.comparison.tables import markdown_table, table_by_columns
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
-from jaxrl.kernels.layers import Rule
+from jaxrl.kernels.delta.layers import Rule
 from jaxrl.reporting.tables import format_number
 
 TASKS = ("gdn", "pgdn", "kda", "pkda")

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.kernels import chunk, delta_rule, preconditioned_delta_rule, recurrent
-from jaxrl.kernels.xla import Xla
+from jaxrl.kernels import delta_rule, preconditioned_delta_rule
+from jaxrl.kernels.delta import chunk, recurrent
+from jaxrl.kernels.delta.xla import Xla
 from tests.kernels.cases import (
     GOLDEN,
     PER_TOKEN,

@@ -11,7 +11,7 @@ import optax
 
 from jaxrl.core import Config, Record
 from jaxrl.kernels import DeltaBlock, DeltaLayer
-from jaxrl.kernels.layers import Rule
+from jaxrl.kernels.delta.layers import Rule
 
 _NUM_BLOCKS, _NUM_HEADS = 2, 2
 _GAP_POWER = -0.99

@@ -20,7 +20,7 @@ from jaxrl.experiments.comparison.training import train
 from jaxrl.experiments.papers.delta_rule import mqar, regression
 from jaxrl.experiments.papers.delta_rule.mqar import Mqar
 from jaxrl.experiments.presets import preset
-from jaxrl.kernels.layers import Rule
+from jaxrl.kernels.delta.layers import Rule
 from jaxrl.reporting.statistics import mean
 from jaxrl.reporting.tables import format_number
 

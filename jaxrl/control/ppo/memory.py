@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Config, option
-from jaxrl.kernels.dispatch import Implementation
-from jaxrl.kernels.layers import DeltaCache, DeltaLayer, Rule
+from jaxrl.kernels.delta.dispatch import Implementation
+from jaxrl.kernels.delta.layers import DeltaCache, DeltaLayer, Rule
 from jaxrl.nn import gru
 from jaxrl.nn.networks import Params
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Record
-from jaxrl.kernels.backend import Backend, grid
+from jaxrl.kernels.delta.backend import Backend, grid
 
 
 def halves(size: int) -> list[int]:

@@ -3,7 +3,7 @@
 import jax
 
 from jaxrl.core import Record, static
-from jaxrl.kernels.preconditioner import Squash
+from jaxrl.kernels.delta.preconditioner import Squash
 
 
 class Preconditioning(Record):

@@ -7,9 +7,9 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxrl.kernels.backend import Step, Tiles
-from jaxrl.kernels.pallas import PallasBackend, load, store
-from jaxrl.kernels.xla import Xla
+from jaxrl.kernels.delta.backend import Step, Tiles
+from jaxrl.kernels.delta.pallas import PallasBackend, load, store
+from jaxrl.kernels.delta.xla import Xla
 
 _LANES = 128
 

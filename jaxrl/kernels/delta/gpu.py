@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jaxrl.kernels.backend import Step, Tiles
-from jaxrl.kernels.pallas import PallasBackend, load, store
-from jaxrl.kernels.xla import Xla
+from jaxrl.kernels.delta.backend import Step, Tiles
+from jaxrl.kernels.delta.pallas import PallasBackend, load, store
+from jaxrl.kernels.delta.xla import Xla
 
 _SMALLEST_TILE = 16
 # Narrow strips of the state give a long sequence more programs, and fit in registers.

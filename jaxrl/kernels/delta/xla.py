@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import hardware
-from jaxrl.kernels.backend import Backend, Step, Tiles
+from jaxrl.kernels.delta.backend import Backend, Step, Tiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

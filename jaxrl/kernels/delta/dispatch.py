@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, checked, hardware
-from jaxrl.kernels import chunkwise, recurrent
-from jaxrl.kernels.backend import Backend
-from jaxrl.kernels.sequences import Outcome, Sequences
-from jaxrl.kernels.xla import Xla
+from jaxrl.kernels.delta import chunkwise, recurrent
+from jaxrl.kernels.delta.backend import Backend
+from jaxrl.kernels.delta.sequences import Outcome, Sequences
+from jaxrl.kernels.delta.xla import Xla
 
 Implementation = Literal["recurrent", "xla", "pallas_tpu", "pallas_gpu"]
 
@@ -59,10 +59,10 @@ def _default_chunk_size(inputs: Sequences, is_kernel: bool) -> int:
 def _kernels(implementation: str | None, half_precision: bool, interpret: Any) -> Backend:
     # Imported here: the other implementations must outlive any change to Pallas.
     if implementation == "pallas_tpu":
-        from jaxrl.kernels.tpu import Tpu
+        from jaxrl.kernels.delta.tpu import Tpu
 
         return Tpu(half_precision=half_precision, interpret=interpret)
-    from jaxrl.kernels.gpu import Gpu
+    from jaxrl.kernels.delta.gpu import Gpu
 
     return Gpu(half_precision=half_precision, interpret=interpret)
 

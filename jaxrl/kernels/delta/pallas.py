@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl.core import ConfigError
-from jaxrl.kernels.backend import Backend, Tiles
+from jaxrl.kernels.delta.backend import Backend, Tiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.backend import Backend
-from jaxrl.kernels.chunk import Chunk
-from jaxrl.kernels.decay import Decay
-from jaxrl.kernels.passes import run_chunks
-from jaxrl.kernels.preconditioner import Keys, write_keys
-from jaxrl.kernels.sequences import Outcome, Sequences
+from jaxrl.kernels.delta.backend import Backend
+from jaxrl.kernels.delta.chunk import Chunk
+from jaxrl.kernels.delta.decay import Decay
+from jaxrl.kernels.delta.passes import run_chunks
+from jaxrl.kernels.delta.preconditioner import Keys, write_keys
+from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
 # exp(-40) is below the rounding of any float. A larger step would cost a running sum its digits.
 _STRONGEST_LOG_DECAY = -40.0

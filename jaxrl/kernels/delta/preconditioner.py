@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Record, static
-from jaxrl.kernels.backend import Backend, Tiles, add_to_last_row
-from jaxrl.kernels.decay import Decay
+from jaxrl.kernels.delta.backend import Backend, Tiles, add_to_last_row
+from jaxrl.kernels.delta.decay import Decay
 
 
 class Squash(Record):

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Record
-from jaxrl.kernels.backend import Backend, add_to_last_row, grid
-from jaxrl.kernels.decay import Decay, across_middle, halves
+from jaxrl.kernels.delta.backend import Backend, add_to_last_row, grid
+from jaxrl.kernels.delta.decay import Decay, across_middle, halves
 
 
 class Chunk(Record):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, checked
-from jaxrl.kernels.preconditioner import Squash
-from jaxrl.kernels.sequences import Preconditioning, Sequences
+from jaxrl.kernels.delta.preconditioner import Squash
+from jaxrl.kernels.delta.sequences import Preconditioning, Sequences
 
 DEFAULT_CENTER = -0.2
 _NORM_EPSILON = 1e-6

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.backend import Backend, Tiles
-from jaxrl.kernels.chunk import Chunk, advance, gradients, mix, retreat
+from jaxrl.kernels.delta.backend import Backend, Tiles
+from jaxrl.kernels.delta.chunk import Chunk, advance, gradients, mix, retreat
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxrl.kernels import arguments, dispatch
-from jaxrl.kernels.dispatch import Implementation
+from jaxrl.kernels.delta import arguments, dispatch
+from jaxrl.kernels.delta.dispatch import Implementation
 
 
 def delta_rule(

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.preconditioner import Squash
-from jaxrl.kernels.sequences import Outcome, Sequences
+from jaxrl.kernels.delta.preconditioner import Squash
+from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
 
 def run(inputs: Sequences) -> Outcome:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, Record, checked
-from jaxrl.kernels import arguments
-from jaxrl.kernels.convolution import convolve
-from jaxrl.kernels.dispatch import Implementation
-from jaxrl.kernels.rules import delta_rule, preconditioned_delta_rule
+from jaxrl.kernels.delta import arguments
+from jaxrl.kernels.delta.convolution import convolve
+from jaxrl.kernels.delta.dispatch import Implementation
+from jaxrl.kernels.delta.rules import delta_rule, preconditioned_delta_rule
 
 Rule = Literal["dn", "gdn", "kda", "pdn", "pgdn", "pkda"]
 
