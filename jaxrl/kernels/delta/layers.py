@@ -205,7 +205,7 @@ class DeltaBlock(nn.Module):
     """A mixer and a SwiGLU, each after an RMSNorm and with a residual. Called as the mixer is."""
 
     mixer: DeltaLayer
-    hidden_ratio: int = 4
+    hidden_ratio: float = 4
 
     @nn.compact
     def __call__(
@@ -213,7 +213,8 @@ class DeltaBlock(nn.Module):
     ) -> tuple[jax.Array, DeltaCache]:
         """The outputs, and the mixer's cache."""
         mixer, width = self.mixer, inputs.shape[-1]
-        hidden_size = checked("hidden_ratio", self.hidden_ratio, int, minimum=1) * width
+        ratio = checked("hidden_ratio", self.hidden_ratio, float, above=0)
+        hidden_size = max(1, round(ratio * width))
 
         def norm(name: str) -> nn.Module:
             return nn.RMSNorm(epsilon=mixer.norm_eps, dtype=mixer.dtype, name=name)
