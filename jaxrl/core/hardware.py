@@ -1,6 +1,7 @@
 """Facts about the machine."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import math
@@ -25,21 +26,41 @@ _CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CONTAINER_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 _CPU_FACTS = Path("/proc/cpuinfo")
 _USABLE_SHARE_OF_MEMORY = 0.8
-_targets: list[str] = []
 _memory_limits: list[int] = []
 _jobs: list[None] = []  # A list, since threads can change one without a lock.
 
 
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """An NVIDIA GPU."""
+
+    name: str
+    capability: tuple[int, int]
+
+
+H100 = Card("NVIDIA H100 80GB HBM3", (9, 0))
+_targets: list[tuple[str, Card | None]] = []
+
+
 def platform() -> str:
     """What programs are traced for: `cpu`, `gpu` or `tpu`. Code that differs by device asks it."""
-    return _targets[-1] if _targets else jax.default_backend()
+    return _targets[-1][0] if _targets else jax.default_backend()
+
+
+def card() -> Card | None:
+    """The NVIDIA GPU that programs are traced for, if it is one."""
+    if _targets:
+        return _targets[-1][1]
+    device = devices()[0]
+    found = re.fullmatch(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return Card(device.device_kind, (int(found[1]), int(found[2]))) if found else None
 
 
 @contextlib.contextmanager
-def targeting(target: str) -> Iterator[None]:
+def targeting(target: str, card: Card = H100) -> Iterator[None]:
     """Traces for a device that this machine may lack. JAX's caches would mix the two up."""
     jax.clear_caches()
-    _targets.append(target)
+    _targets.append((target, card if target == "gpu" else None))
     try:
         yield
     finally:

@@ -22,8 +22,8 @@ GOLDEN = {
 PER_TOKEN = ("q", "k", "v", "beta", "g", "g_atk", "beta_atk")
 INPUTS = (*PER_TOKEN, "log_atk_scale", "S0", "A0")
 RULES = ("dn", "gdn", "kda", "pdn", "pgdn", "pkda")
-# Forward and backward: two loops each for the rule, and two and three for a preconditioner.
-KERNEL_CALLS = {rule: 9 if rule.startswith("p") else 4 for rule in RULES}
+# Forward and backward: three loops each for the rule, and two and three for a preconditioner.
+KERNEL_CALLS = {rule: 11 if rule.startswith("p") else 6 for rule in RULES}
 _SEPARATELY = {}
 
 

@@ -1,7 +1,8 @@
-"""What the chunk maths needs from a backend: a few operations on tiles, and two kinds of loop."""
+"""What the chunk maths needs from a backend: a few operations on tiles, and a few loops."""
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 Tiles = Any
 """A pytree of matrices. Outside a loop, each has the leading axes [chunk, sequence]."""
 Step = Callable[[jax.Array, Tiles, Tiles], tuple[jax.Array, Tiles]]
+Strip = Any
+"""An index of adjacent channels."""
+Stage = Callable[["Backend", Tiles, Strip], tuple[Tiles, Tiles]]
 
 
 def grid(rows: int, columns: int | None = None) -> tuple[jax.Array, jax.Array]:
@@ -23,6 +27,16 @@ def grid(rows: int, columns: int | None = None) -> tuple[jax.Array, jax.Array]:
 def add_to_last_row(x: jax.Array, row: jax.Array) -> jax.Array:
     """By a product, since a `where` would keep a CPU's loop from being vectorised."""
     return x + jnp.maximum(grid(*x.shape)[0] + 2 - len(x), 0).astype(x.dtype) * row
+
+
+def columns(tiles: Tiles, strip: Strip) -> Tiles:
+    """Reads a strip of each tile. A tile of one column serves all channels."""
+    return jax.tree.map(lambda x: x[...] if x.shape[1] == 1 else x[:, strip], tiles)
+
+
+def halves(size: int, first: int = 1) -> list[int]:
+    """The powers of two from `first` to size / 2."""
+    return [1 << level for level in range(first.bit_length() - 1, size.bit_length() - 1)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,9 +56,32 @@ class Backend(abc.ABC):
     ) -> tuple[jax.Array, Tiles]:
         """Runs `state, outputs = step(state, tiles, columns)` along each sequence's chunks.
 
-        `columns` may be None. Otherwise column j of the state and of each output depends on no
-        other column of the state or of `columns`, so a backend may split the work by column.
+        Column j of the state and of each output depends on no other column of the state or of
+        `columns`, so a backend may split the work by column.
         """
+
+    def map_strips(self, stage: Stage, tiles: Tiles, width: int) -> tuple[Tiles, Tiles]:
+        """`map` for `sums, strips = stage(ops, tiles, strip)`, which works on `width` channels.
+
+        A backend may run it on several strips of them, add up the `sums` and put the `strips` side
+        by side. The tiles may still be in memory, so a stage indexes each one before using it.
+        """
+        results: tuple[Tiles, Tiles] = self.map(lambda x: stage(self, x, slice(None)), tiles)
+        return results
+
+    def total(self, function: Callable[[Strip], Tiles], width: int) -> Tiles:
+        """Within a stage, the sum of a function over strips that cover `width` channels."""
+        return function(slice(None))
+
+    def over_halves(
+        self, body: Callable[[Tiles, Any], Tiles], carry: Tiles, size: int, first: int = 1
+    ) -> Tiles:
+        """Runs `carry = body(carry, half)` for each of `halves`, which a backend may trace."""
+        return functools.reduce(body, halves(size, first), carry)
+
+    def operand(self, x: jax.Array) -> jax.Array:
+        """An array that `dot` will round, in the dtype that it is best stored in."""
+        return x
 
     def padded(self, channels: int) -> int:
         """The least number of channels, from this one up, that a tile may have."""
@@ -60,6 +97,16 @@ class Backend(abc.ABC):
     def exact_dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """A product with the whole precision of its operands."""
         return jnp.dot(a, b, precision="highest")
+
+    def to_middle(self, sums: jax.Array, half: Any) -> jax.Array:
+        """From running sums, the sum between each row and the middle of its `2 * half` rows."""
+        i, j = grid(len(sums))
+        signs = jnp.where(i == j, 1, 0) - jnp.where(j == (i & -2 * half) + half - 1, 1, 0)
+        return self.signed_sums(jnp.where(i & half == 0, -signs, signs).astype(sums.dtype), sums)
+
+    def signed_sums(self, signs: jax.Array, x: jax.Array) -> jax.Array:
+        """`exact_dot` with a matrix of -1, 0 and 1."""
+        return self.exact_dot(signs, x)
 
     def last_row(self, x: jax.Array) -> jax.Array:
         """[n, m] to [1, m]."""

@@ -23,7 +23,7 @@ def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
     key_width, value_width = backend.padded(key_size), backend.padded(value_size)
     tiling = _Tiling(batch, length, chunk_size)
 
-    q, k = (tiling.cut(_pad(x, -1, key_width)) for x in (inputs.q, inputs.k))
+    q, k = (backend.operand(tiling.cut(_pad(x, -1, key_width))) for x in (inputs.q, inputs.k))
     w, curvature = k, None
     if given := inputs.preconditioning:
         keys = Keys(k=k, gain=tiling.cut(given.gain), decay=tiling.decay(given.g, inputs.starts))

@@ -12,8 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jaxrl.kernels.delta.backend import Step, Tiles
-from jaxrl.kernels.delta.pallas import PallasBackend, load, store
-from jaxrl.kernels.delta.xla import Xla
+from jaxrl.kernels.delta.pallas import PallasBackend, load, name_of, scanned_shapes, store
 
 _SMALLEST_TILE = 16
 # Narrow strips of the state give a long sequence more programs, and fit in registers.
@@ -25,11 +24,12 @@ class Gpu(PallasBackend):
     """Triton."""
 
     platform: ClassVar[str] = "cuda"
+    implementation: ClassVar[str] = "pallas_gpu"
 
     def padded(self, channels: int) -> int:
         return max(_SMALLEST_TILE, pl.next_power_of_2(channels))
 
-    def parallel_parameters(self) -> Any:
+    def parallel_parameters(self, name: str) -> Any:
         return plt.CompilerParams(num_warps=8, num_stages=1)
 
     def exact_dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ class Gpu(PallasBackend):
         self, step: Step, state: jax.Array, tiles: Tiles, columns: Tiles, *, reverse: bool = False
     ) -> tuple[jax.Array, Tiles]:
         count, width = len(jax.tree.leaves(tiles)[0]), state.shape[-1]
-        strip = width if columns is None else min(width, _COLUMNS_AT_ONCE)
+        strip = min(width, _COLUMNS_AT_ONCE)
 
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
             (first, *others), (final, results) = inputs, outputs
@@ -66,7 +66,7 @@ class Gpu(PallasBackend):
             )
 
         inputs = state, tiles, columns
-        shapes = jax.eval_shape(lambda: Xla(half_precision=False).scan(step, *inputs))
+        shapes = scanned_shapes(step, *inputs)
         final, outputs = self.call(
             kernel,
             inputs,
@@ -79,5 +79,6 @@ class Gpu(PallasBackend):
             ),
             out_specs=jax.tree.map(in_strips, shapes),
             compiler_params=plt.CompilerParams(num_warps=4, num_stages=1),
+            name=name_of(step),
         )
         return final, outputs

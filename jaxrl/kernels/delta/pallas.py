@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxrl.core import ConfigError
-from jaxrl.kernels.delta.backend import Backend, Tiles
+from jaxrl.kernels.delta.backend import Backend, Step, Tiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,20 +20,28 @@ class PallasBackend(Backend):
     """A subclass names its compiler, and writes `scan`."""
 
     platform: ClassVar[str]
+    implementation: ClassVar[str]
     interpret: Any
 
     @abc.abstractmethod
-    def parallel_parameters(self) -> Any:
-        """The compiler's parameters for a grid of two independent axes."""
+    def parallel_parameters(self, name: str) -> Any:
+        """The compiler's parameters for the named kernel, on a grid of two independent axes."""
 
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
         def kernel(inputs: Tiles, outputs: Tiles) -> None:
             store(outputs, function(load(inputs)))
 
+        shapes = jax.eval_shape(jax.vmap(jax.vmap(function)), tiles)
+        return self.call_on_chunks(name_of(function), kernel, tiles, shapes)
+
+    def call_on_chunks(
+        self, name: str, kernel: Callable[[Tiles, Tiles], None], tiles: Tiles, shapes: Tiles
+    ) -> Tiles:
+        """Runs a program for every chunk of every sequence."""
+
         def spec(x: Any) -> pl.BlockSpec:
             return pl.BlockSpec((None, None, *x.shape[2:]), lambda chunk, row: (chunk, row, 0, 0))
 
-        shapes = jax.eval_shape(jax.vmap(jax.vmap(function)), tiles)
         return self.call(
             kernel,
             tiles,
@@ -41,7 +49,8 @@ class PallasBackend(Backend):
             grid=jax.tree.leaves(tiles)[0].shape[:2],
             in_specs=jax.tree.map(spec, tiles),
             out_specs=jax.tree.map(spec, shapes),
-            compiler_params=self.parallel_parameters(),
+            compiler_params=self.parallel_parameters(name),
+            name=name,
         )
 
     def call(
@@ -62,7 +71,7 @@ class PallasBackend(Backend):
             kernel(jax.tree.unflatten(in_tree, read), jax.tree.unflatten(out_tree, written))
 
         if not self.interpret:
-            arrays[0] = _only_on.bind(arrays[0], platform=self.platform)
+            arrays[0] = only_on(arrays[0], self.platform, self.implementation)
         results = pl.pallas_call(
             flat_kernel,
             out_shape=jax.tree.leaves(shapes),
@@ -72,6 +81,17 @@ class PallasBackend(Backend):
             **options,
         )(*arrays)
         return jax.tree.unflatten(out_tree, results)
+
+
+def name_of(function: Any) -> str:
+    """What a kernel that runs the function is called, in profiles too."""
+    return str(getattr(function, "func", function).__name__.strip("_<>"))
+
+
+def scanned_shapes(step: Step, state: jax.Array, tiles: Tiles, columns: Tiles) -> Tiles:
+    """Those of `Backend.scan`'s results."""
+    over_chunks = jax.vmap(jax.vmap(step), (None, 0, 0))
+    return jax.eval_shape(lambda: (state, over_chunks(state, tiles, columns)[1]))
 
 
 def load(refs: Tiles, index: Any = ...) -> Tiles:
@@ -85,23 +105,24 @@ def store(refs: Tiles, values: Tiles, index: Any = ...) -> None:
         ref[index] = value
 
 
-# The identity. The target is known only when a program is lowered, so that is where it is checked.
+def only_on(x: jax.Array, platform: str, implementation: str) -> jax.Array:
+    """The identity. A program's target is known only when it is lowered, so it is checked then."""
+    checked: jax.Array = _only_on.bind(x, platform=platform, implementation=implementation)
+    return checked
+
+
 _only_on = Primitive("jaxrl_only_on")
-_only_on.def_abstract_eval(lambda x, platform: x)
-_only_on.def_impl(
-    lambda x, platform: jax.jit(functools.partial(_only_on.bind, platform=platform))(x)
-)
+_only_on.def_abstract_eval(lambda x, **names: x)
+_only_on.def_impl(lambda x, **names: jax.jit(functools.partial(_only_on.bind, **names))(x))
 batching.defvectorized(_only_on)
 
 
-def _check_platform(context: Any, x: Any, *, platform: str) -> list[Any]:
+def _check_platform(context: Any, x: Any, *, platform: str, implementation: str) -> list[Any]:
     targets = context.platforms or context.module_context.platforms
     if set(targets) != {platform}:
-        name, device = {"tpu": ("pallas_tpu", "a TPU"), "cuda": ("pallas_gpu", "an NVIDIA GPU")}[
-            platform
-        ]
+        device = {"tpu": "a TPU", "cuda": "an NVIDIA GPU"}[platform]
         raise ConfigError(
-            f"implementation={name!r} needs {device}, and this program is for "
+            f"implementation={implementation!r} needs {device}, and this program is for "
             f"{', '.join(targets)}. Use 'xla', or interpret=True to check the kernel slowly."
         )
     return [x]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import Record, static
-from jaxrl.kernels.delta.backend import Backend, Tiles, add_to_last_row
+from jaxrl.kernels.delta.backend import Backend, Strip, Tiles, add_to_last_row, columns
 from jaxrl.kernels.delta.decay import Decay
 
 
@@ -44,10 +44,13 @@ def write_keys(
     return _forward(backend, keys, squash, curvature)[0]
 
 
-def _carry(ops: Backend, incoming: jax.Array, keys: Keys, _: None) -> tuple[jax.Array, jax.Array]:
+def _carry(
+    ops: Backend, incoming: jax.Array, gates: Tiles, k: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """A after a chunk, and before it. With no product of matrices, the sequential part is short."""
-    added = (keys.decay.to_end(ops) * keys.gain * keys.k * keys.k).sum(0, keepdims=True)
-    return ops.last_row(keys.decay.from_start()) * incoming + added, incoming
+    gain, decay = gates
+    added = (decay.to_end(ops) * gain * k * k).sum(0, keepdims=True)
+    return ops.last_row(decay.from_start()) * incoming + added, incoming
 
 
 def _curvatures(ops: Backend, keys: Keys, incoming: jax.Array) -> jax.Array:
@@ -56,66 +59,65 @@ def _curvatures(ops: Backend, keys: Keys, incoming: jax.Array) -> jax.Array:
     return keys.decay.from_start() * incoming + added
 
 
-def _precondition(ops: Backend, tiles: Tiles) -> tuple[jax.Array, jax.Array]:
-    keys, squash, incoming = tiles
-    curvatures = _curvatures(ops, keys, incoming)
-    return squash.multiplier(squash.offset(curvatures)) * keys.k, curvatures
+def _precondition(ops: Backend, tiles: Tiles, strip: Strip) -> tuple[None, jax.Array]:
+    keys, squash, incoming = columns(tiles, strip)
+    w = squash.multiplier(squash.offset(_curvatures(ops, keys, incoming))) * keys.k
+    return None, w.astype(keys.k.dtype)
 
 
 def _forward(
     backend: Backend, keys: Keys, squash: Squash, curvature: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    final, incoming = backend.scan(functools.partial(_carry, backend), curvature, keys, None)
-    w = backend.map(lambda tiles: _precondition(backend, tiles)[0], (keys, squash, incoming))
+    final, incoming = backend.scan(
+        functools.partial(_carry, backend), curvature, (keys.gain, keys.decay), keys.k
+    )
+    _, w = backend.map_strips(_precondition, (keys, squash, incoming), keys.k.shape[-1])
     return (w, final), (keys, squash, incoming)
 
 
-def _through_squash(ops: Backend, tiles: Tiles) -> tuple[Tiles, jax.Array, jax.Array]:
+def _through_squash(ops: Backend, tiles: Tiles, strip: Strip) -> tuple[None, Tiles]:
     """A and the cotangent that w gives it; the part of that which reaches the incoming A; μ's."""
-    keys, squash, incoming, by_w = tiles
-    w, curvatures = _precondition(ops, (keys, squash, incoming))
-    slope = -math.log(squash.x) / jnp.square(1 + jnp.abs(squash.offset(curvatures)))
-    by_offsets = slope * w * by_w
+    keys, squash, incoming, by_w = columns(tiles, strip)
+    curvatures = _curvatures(ops, keys, incoming)
+    offsets = squash.offset(curvatures)
+    slope = -math.log(squash.x) / jnp.square(1 + jnp.abs(offsets))
+    by_offsets = slope * squash.multiplier(offsets) * keys.k * by_w
     by_curvatures = by_offsets / (curvatures + squash.eps)
     by_incoming = (keys.decay.from_start() * by_curvatures).sum(0, keepdims=True)
     by_center = -by_offsets.sum(0, keepdims=True)
-    return (curvatures, by_curvatures), by_incoming, by_center
+    return None, ((curvatures, by_curvatures), by_incoming, by_center)
 
 
 def _carry_back(
-    ops: Backend, by_outgoing: jax.Array, tiles: Tiles, _: None
+    ops: Backend, by_outgoing: jax.Array, decay: Decay, by_incoming: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    decay, by_incoming = tiles
     return ops.last_row(decay.from_start()) * by_outgoing + by_incoming, by_outgoing
 
 
-def _gradients(ops: Backend, tiles: Tiles) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The cotangents of k, the gain and the running log-decay."""
-    keys, squash, by_w, (curvatures, by_curvatures), by_outgoing = tiles
+def _through_curvatures(ops: Backend, tiles: Tiles, strip: Strip) -> tuple[Tiles, jax.Array]:
+    """The cotangents of the gain and the running log-decay, and that of k."""
+    keys, squash, by_w, (curvatures, by_curvatures), by_outgoing = columns(tiles, strip)
     by_curvatures = add_to_last_row(by_curvatures, by_outgoing)
     by_added = ops.exact_dot(keys.decay.between(ops).T, by_curvatures)
     by_k = squash.multiplier(squash.offset(curvatures)) * by_w + 2 * keys.gain * keys.k * by_added
     by_gain = (by_added * keys.k * keys.k).sum(1, keepdims=True)
     by_log = (by_curvatures * curvatures).sum(1, keepdims=True) - keys.gain * by_gain
-    return by_k, by_gain, by_log
+    return (by_gain, by_log), by_k.astype(keys.k.dtype)
 
 
 def _backward(
     backend: Backend, kept: Any, cotangents: tuple[jax.Array, jax.Array]
 ) -> tuple[Keys, Squash, jax.Array]:
     (keys, squash, incoming), (by_w, by_final) = kept, cotangents
-    within, by_incoming, by_center = backend.map(
-        functools.partial(_through_squash, backend), (keys, squash, incoming, by_w)
+    width = keys.k.shape[-1]
+    _, (within, by_incoming, by_center) = backend.map_strips(
+        _through_squash, (keys, squash, incoming, by_w), width
     )
     by_first, by_outgoing = backend.scan(
-        functools.partial(_carry_back, backend),
-        by_final,
-        (keys.decay, by_incoming),
-        None,
-        reverse=True,
+        functools.partial(_carry_back, backend), by_final, keys.decay, by_incoming, reverse=True
     )
-    by_k, by_gain, by_log = backend.map(
-        functools.partial(_gradients, backend), (keys, squash, by_w, within, by_outgoing)
+    (by_gain, by_log), by_k = backend.map_strips(
+        _through_curvatures, (keys, squash, by_w, within, by_outgoing), width
     )
     decay = Decay(log=by_log, resets=jnp.zeros_like(keys.decay.resets))
     return Keys(k=by_k, gain=by_gain, decay=decay), squash.replace(center=by_center), by_first

@@ -8,8 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxrl.kernels.delta.backend import Step, Tiles
-from jaxrl.kernels.delta.pallas import PallasBackend, load, store
-from jaxrl.kernels.delta.xla import Xla
+from jaxrl.kernels.delta.pallas import PallasBackend, load, name_of, scanned_shapes, store
 
 _LANES = 128
 
@@ -19,11 +18,12 @@ class Tpu(PallasBackend):
     """Mosaic."""
 
     platform: ClassVar[str] = "tpu"
+    implementation: ClassVar[str] = "pallas_tpu"
 
     def padded(self, channels: int) -> int:
         return -(-channels // _LANES) * _LANES
 
-    def parallel_parameters(self) -> Any:
+    def parallel_parameters(self, name: str) -> Any:
         return pltpu.CompilerParams(dimension_semantics=("parallel", "parallel"))
 
     def scan(
@@ -46,7 +46,7 @@ class Tpu(PallasBackend):
             )
 
         inputs = state, tiles, columns
-        shapes = jax.eval_shape(lambda: Xla(half_precision=False).scan(step, *inputs))
+        shapes = scanned_shapes(step, *inputs)
         final, outputs = self.call(
             kernel,
             inputs,
@@ -55,5 +55,6 @@ class Tpu(PallasBackend):
             in_specs=jax.tree.map(spec, inputs),
             out_specs=jax.tree.map(spec, shapes),
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+            name=name_of(step),
         )
         return final, outputs
