@@ -9,7 +9,7 @@ from jaxrl.envs.tasks.catalog import mujoco_names
 
 
 def names(family: str = DEFAULT) -> tuple[str, ...]:
-    """The names that `make` accepts: `control`, `mean_field`, `tabular`, `text` or `all`."""
+    """The names that `make` accepts: those of a family, such as `text`, or `all`."""
     if family == "all":
         return tuple(name for one in family_names() for name in names(one))
     if family not in family_names():

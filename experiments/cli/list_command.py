@@ -32,7 +32,9 @@ def define_flags(values: flags.FlagValues) -> None:
     )
     string = functools.partial(flags.DEFINE_string, flag_values=values)
     string("model", None, "A language model's checkpoint.")
-    string("data", None, "With the task Data: the examples, whose number may decide the budget.")
+    string(
+        "data", None, "With the task Data or Corpus: the data, whose size may decide the budget."
+    )
     flags.DEFINE_multi_string(
         "set", None, "name=value, as in `jaxrl train`. Repeatable.", flag_values=values
     )
@@ -72,7 +74,7 @@ def _print_budget(name: str, task: str, values: flags.FlagValues) -> tuple[Confi
     steps, note = found.steps, f" ({found.iterations:,} iterations)" if found.iterations else ""
     if found.steps_for:
         steps = found.steps_for(algorithm, None)
-        if task == "Data" and not values.data:
+        if task in (find_family(x).data_task for x in family_names()) and not values.data:
             note = " at most. --data shows that of a file"
         else:
             of_task |= {"path": values.data} if values.data else {}

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl import envs
-from jaxrl.core import Algorithm, Config, ConfigError, user_code
+from jaxrl.core import Algorithm, Config, ConfigError, unknown_name, user_code
 from jaxrl.core.config import list_options
+from jaxrl.core.family import Family, family_names, find_family
 from jaxrl.envs import adapters
 from jaxrl.envs.physics.dynamics import Dynamics
 from jaxrl.envs.registry import default_options
+from jaxrl.experiments import presets
 
 
 def find_task(text: str) -> Any:
@@ -30,6 +32,29 @@ def load_algorithm(address: str) -> Algorithm:
     if not isinstance(algorithm, Algorithm):
         raise ConfigError(f"{address} must be a jaxrl.extend.Algorithm, not {algorithm!r:.100}.")
     return algorithm
+
+
+def data_task(algo: str) -> str:
+    """The built-in task that `--data` makes for the value of `--algo`."""
+    if not user_code.is_address(algo):
+        return presets.data_task(algo)
+    name = load_algorithm(algo).data_family or "text"
+    if name not in family_names():
+        raise unknown_name("data_family", name, family_names())
+    return data_task_of(find_family(name))
+
+
+def data_task_of(family: Family) -> str:
+    """The same for a family."""
+    if not family.data_task:
+        raise ConfigError(f"The {family.name} family has no task that reads --data. Use --env.")
+    return family.data_task
+
+
+def check_data_task(task: str, env: str | None) -> None:
+    """Beside `--data`, `--env` may only name the task that it makes."""
+    if env not in (None, task):
+        raise ConfigError("--data takes the place of --env. Give one of them.")
 
 
 def reward_option(given: Sequence[str] | None) -> dict[str, Any]:

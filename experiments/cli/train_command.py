@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 from absl import flags
 
 import jaxrl
 from jaxrl.core import ConfigError, user_code
+from jaxrl.core.family import family_of
 from jaxrl.experiments.cli import (
     cluster,
     compilation_cache,
@@ -16,6 +18,7 @@ from jaxrl.experiments.cli import (
     monitoring,
     new_experiment,
     stored_experiment,
+    tasks,
 )
 from jaxrl.runner.console import Console
 from jaxrl.runner.plan.init_from import run_directory
@@ -35,7 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
     string("algo", None, "The algorithm: see `jaxrl list`. Or your own: FILE.py:name.")
     string("env", None, "The task: see `jaxrl list`. Or gymnasium/ID, brax/ant, FILE.py:name.")
     string("model", None, "A language model's folder or hub name. [a tiny one, from scratch]")
-    string("data", None, "Your own examples in place of --env: a .jsonl, .json or .csv file.")
+    string("data", None, "Your own data in place of --env: a file of examples, or a corpus.")
     repeated(
         "reward", None, "Scores replies to them: [NAME=]FILE.py:function, or answer. Repeatable."
     )
@@ -72,10 +75,6 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ConfigError(f"Unexpected argument {arguments[0]!r}. Usage: jaxrl train {USAGE}")
     if not values.workdir:
         raise ConfigError(f"--workdir is required. Usage: jaxrl train {USAGE}")
-    if values.data is not None:
-        if values.env not in (None, "Data"):
-            raise ConfigError("--data takes the place of --env. Give one of them.")
-        values["env"].parse("Data")
     distributed = cluster.join(values)
     result = jaxrl.train(
         **monitoring.arguments(values) | vars(_experiment(values)),
@@ -93,6 +92,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     """From the flags if they name the algorithm and the task, and else from a run directory."""
+    if values.data is not None and values.algo:
+        _name_data_task(tasks.data_task(values.algo), values)
     names = values.algo, values.env
     # A run of the user's own algorithm on their own task cannot continue without both names.
     if all(names) and (values.overwrite or not all(map(user_code.is_address, names))):
@@ -106,12 +107,12 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     if stored_experiment.looks_whole(values) and History(directory).config is None:
         return new_experiment.from_flags(values)  # Until it has saved, it takes any settings.
     if not (origin and values.overwrite) and (stored := directory.stored_config()):
-        _announce(directory.path, values)
+        _take_settings(directory.path, stored, values)
         return stored_experiment.from_config(stored, values)
     if all(names):
         return new_experiment.from_flags(values)
     if source and origin:
-        _announce(origin, values)
+        _take_settings(origin, jaxrl.load_result(origin).config, values)
         return stored_experiment.from_source(source, origin, values)
     reason = f"{source.name} is no run directory" if source else f"{workdir} holds no run"
     raise ConfigError(
@@ -120,7 +121,15 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
     )
 
 
-def _announce(folder: Path, values: flags.FlagValues) -> None:
+def _name_data_task(task: str, values: flags.FlagValues) -> None:
+    tasks.check_data_task(task, values.env)
+    values["env"].parse(task)
+
+
+def _take_settings(folder: Path, stored: dict[str, Any], values: flags.FlagValues) -> None:
+    """Says so. Without `--algo`, that run's family decides what `--data` makes."""
+    if values.data is not None and not values.algo:
+        _name_data_task(tasks.data_task_of(family_of(stored["env"])), values)
     Console(values.progress and jax.process_index() == 0).announce(
         f"Taking the settings from {folder / CONFIG_FILE}."
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxrl import envs
 from jaxrl.core import Algorithm, ConfigError, unknown_name
-from jaxrl.core.family import DEFAULT, family_of
+from jaxrl.core.family import DEFAULT, family_of, find_family
 from jaxrl.core.hardware import platform
 from jaxrl.envs import adapters
 from jaxrl.envs.factory import call_factory
@@ -13,7 +13,7 @@ from jaxrl.envs.registry import family_of_task
 from jaxrl.experiments.presets.method import OTHER_TASK, Method, Preset, Target, combined
 from jaxrl.experiments.presets.registry import ALGORITHMS, ENTRIES, Entry
 
-__all__ = ["ALGORITHMS", "Preset", "default_algorithm", "preset"]
+__all__ = ["ALGORITHMS", "Preset", "data_task", "default_algorithm", "preset"]
 
 _HARDWARE = ("auto", "cpu", "accelerator")
 
@@ -21,6 +21,15 @@ _HARDWARE = ("auto", "cpu", "accelerator")
 def default_algorithm(name: str, family: str | None = None) -> Algorithm:
     """A registered algorithm with its default options. `family` decides a name that two have."""
     return _find(name, family)[0].defaults()
+
+
+def data_task(algorithm: str) -> str:
+    """The built-in task that `--data` makes for a registered algorithm."""
+    families = [x.family for x in ENTRIES if x.name == algorithm] or [_find(algorithm, None)[1]]
+    for family in families:
+        if task := find_family(family).data_task:
+            return task
+    raise ConfigError(f"{algorithm} cannot train on --data. Name its task with --env.")
 
 
 def preset(

@@ -32,6 +32,7 @@ _control = functools.partial(Entry, family="control")
 _mean_field = functools.partial(Entry, family="mean_field")
 _tabular = functools.partial(Entry, family="tabular")
 _text = functools.partial(Entry, family="text")
+_corpus = functools.partial(Entry, family="corpus")
 
 ENTRIES = (
     _control("ppo", "ppo", "Proximal policy optimisation, the on-policy baseline"),

@@ -24,6 +24,8 @@ class Algorithm(Config, abc.ABC):
     minimizes_score: ClassVar[bool] = False
     score_options: ClassVar[tuple[str, ...]] = ()
     """Those that say what the score means. Runs that differ in one are of different tasks."""
+    data_family: ClassVar[str | None] = None
+    """The family whose problem `--data` makes for your own algorithm. By default it is `text`."""
     differentiates_problem: ClassVar[bool] = False
     """Whether it needs the simulator's gradients."""
     derived_options: ClassVar[tuple[str, ...]] = ()

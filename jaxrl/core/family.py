@@ -19,6 +19,7 @@ _MODULES = {
     "mean_field": "jaxrl.mean_field.family",
     "tabular": "jaxrl.risk.family",
     "text": "jaxrl.llm.family",
+    "corpus": "jaxrl.llm.pretraining.family",
 }
 DEFAULT = next(iter(_MODULES))
 """That of a problem whose description has no entry `family`."""
@@ -91,6 +92,7 @@ class Family:
       unseen: `(problem, the algorithm's options)` gives the problem on which a best policy is
         scored. If training always evaluates on the same cases, which then choose that policy, it
         must evaluate on others.
+      data_task: The built-in task that `--data` makes for its algorithms, as the option `path`.
       file_options: The options of its tasks that name data files, which may move.
       code_options: Those that name the user's code, which a stored run cannot choose. Each has the
         error that asks for it again, where `{}` is the stored value.
@@ -114,6 +116,7 @@ class Family:
     step_seconds: float = 0.1
     example_observation: Callable[[Policy, Any], Any] | None = None
     unseen: Callable[[Any, Mapping[str, Any]], Any] = lambda problem, options: problem
+    data_task: str | None = None
     file_options: tuple[str, ...] = ()
     code_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     x_axis: Literal["step", "iteration"] = "step"

@@ -41,6 +41,16 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The same for a failure to read `path`, or a file within it."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise StorageError(f"Could not read {error.filename or path}: {reason}.") from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replaces a file, so that readers and crashes see all of the old or all of the new."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
@@ -123,9 +133,8 @@ def write_document(path: Path, document: dict[str, Any]) -> None:
 def read_text(path: Path, advice: str = "Save it again with the encoding UTF-8.") -> str:
     """The text of a file. The advice is for one in another encoding."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StorageError(f"Could not read {path}: {error.strerror}.") from error
+        with reading(path):
+            return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise StorageError(

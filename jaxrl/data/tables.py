@@ -1,6 +1,7 @@
 """Rows of JSON Lines, JSON, CSV and Parquet files, each with its place, such as `line 3`."""
 
 import decimal
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,7 +49,7 @@ def read_rows(path: Path, keys: Sequence[str], quotes: bool | None = None) -> Ro
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES / 1e9:g} GB.")
     if kind == ".parquet":
-        return _parquet_rows(path)
+        return parquet_rows(path)
     text = files.read_text(path, _SAVE_AGAIN)
     if (zero := text.find("\0")) >= 0:  # English in UTF-16 is valid UTF-8.
         line = text.count("\n", 0, zero) + 1
@@ -67,20 +68,24 @@ def _number(spelling: str) -> float:
     return number if repr(number := float(spelling)) == spelling else Number(spelling)
 
 
+_DECODER = json.JSONDecoder(parse_float=_number)
+
+
+def parse_json(text: str, line: int, path: Path, advice: str) -> Any:
+    """The value of a text that begins in this line of a file."""
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"In line {line + getattr(error, 'lineno', 1) - 1} of {path}: this is not JSON "
+            f"({getattr(error, 'msg', error)}). {advice}"
+        ) from error
+
+
 def _json_rows(text: str, path: Path) -> Rows:
     """One array, or one value on each line."""
-    decoder = json.JSONDecoder(parse_float=_number)
-
-    def parse(text: str, line: int) -> Any:
-        try:
-            return decoder.decode(text)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(
-                f"In line {line + getattr(error, 'lineno', 1) - 1} of {path}: this is not JSON "
-                f"({getattr(error, 'msg', error)}). The file must hold one array, or one object "
-                "on each line."
-            ) from error
-
+    advice = "The file must hold one array, or one object on each line."
+    parse = functools.partial(parse_json, path=path, advice=advice)
     rows: Rows
     if text.lstrip().startswith("["):
         rows = ((f"row {k}", row) for k, row in enumerate(parse(text, 1), 1))
@@ -98,16 +103,17 @@ def _json_rows(text: str, path: Path) -> Rows:
         yield place, row
 
 
-def _parquet_rows(path: Path) -> Rows:
+def parquet_rows(path: Path) -> Rows:
+    """Only a few of them are in memory at a time."""
     try:
         import pyarrow.parquet
     except ImportError as error:
         raise ConfigError("Parquet files need PyArrow: pip install pyarrow") from error
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             check_distinct(file.schema_arrow.names, "the header", path)
             types = {field.name: field.type for field in file.schema_arrow}
-            rows = (row for batch in file.iter_batches() for row in batch.to_pylist())
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"row {number}", {name: _as_json(x, types[name]) for name, x in row.items()}
     except (OSError, pyarrow.ArrowException) as error:

@@ -45,6 +45,7 @@ from .models.architecture import Architecture as Architecture, RotaryScaling as 
 from .models.checkpoint import load_model as load_model, save_model as save_model
 from .models.decoder import Decoder as Decoder
 from .models.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
+from .pretraining.corpus import Corpus as Corpus
 from .tasks.answers import final_answer as final_answer, is_right as is_right
 from .tasks.environment import (
     ChatEnvironment as ChatEnvironment,

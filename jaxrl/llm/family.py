@@ -40,6 +40,7 @@ FAMILY = Family(
     tasks="jaxrl.envs.text.catalog",
     example_observation=_refuse_export,
     unseen=_unseen,
+    data_task="Data",
     file_options=("path", "held_out_path"),
     code_options={
         "reward_function": "This run scored with your own code. To run it, add --reward={}.",

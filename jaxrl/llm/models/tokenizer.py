@@ -21,6 +21,7 @@ DEFAULT_GAP = 64
 """The length of a diffusion model's completions, if nothing else sets it."""
 
 _END, _GAP_LENGTH, _KWARGS = "<|end|>", "gap_length", "chat_template_kwargs"
+_FAST, _FOR_DOCUMENTS = "PreTrainedTokenizerFast", "jaxrl_documents"
 _FILES = (
     "config.json",
     "tokenizer.json",
@@ -93,6 +94,25 @@ class Tokenizer:
         named = self._id("eos_token")
         return self.end_tokens[0] if named is None else int(named)
 
+    @property
+    def start_token(self) -> int:
+        """What a document's first token is predicted from: its own, or else the end token."""
+        own = [*self._start_tokens, self._id("bos_token")][0]
+        return self.end_token if own is None else int(own)
+
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        """The rows that a model's embedding needs."""
+        return int(max(self._backend.get_vocab().values())) + 1
+
+    def for_documents(self) -> "Tokenizer":
+        """That of a model which is pretrained with it, so that prompts begin as documents did.
+
+        It puts `start_token` before every text, in transformers too. It has one end token, and no
+        chat template.
+        """
+        return self if self._config.get(_FOR_DOCUMENTS) else self._for_documents
+
     @functools.cached_property
     def reads_bytes(self) -> bool:
         """Whether it is that of a model that jaxrl built from scratch."""
@@ -136,6 +156,12 @@ class Tokenizer:
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=own)[0].ids
         start = self._start_tokens if add_special_tokens and not own else []
         return tokens if tokens[: len(start)] == start else start + tokens
+
+    def encode_plain(self, texts: list[str], *, offsets: bool = False) -> list[Any]:
+        """The library's `Encoding` of each. No special token is added, or read from its name."""
+        backend = self._plain_backend
+        encode = backend.encode_batch if offsets else backend.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """The tokens of a text that continues another, whose own tokens stay as they are."""
@@ -216,6 +242,29 @@ class Tokenizer:
         return texts.get(closing_token(template, list(texts)))
 
     @functools.cached_property
+    def _plain_backend(self) -> Any:
+        backend = _read_backend(self._origin, self.files["tokenizer.json"])
+        backend.encode_special_tokens = True
+        backend.post_processor = None  # Some trim the offsets.
+        return backend
+
+    @functools.cached_property
+    def _for_documents(self) -> "Tokenizer":
+        backend = _read_backend(self._origin, self.files["tokenizer.json"])
+        start, end = map(backend.id_to_token, (self.start_token, self.end_token))
+        backend.add_special_tokens([start, end])
+        # A template cannot spell every token, so it calls this one by another name.
+        backend.post_processor = extra("tokenizers").processors.TemplateProcessing(
+            single="start $A",
+            pair="start $A start $B",
+            special_tokens=[{"id": "start", "ids": [self.start_token], "tokens": [start]}],
+        )
+        config = {"tokenizer_class": _FAST, "pad_token": end, **self._special, _FOR_DOCUMENTS: True}
+        config |= {"bos_token": start, "eos_token": end, "clean_up_tokenization_spaces": False}
+        texts = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
+        return Tokenizer(self._origin, texts)
+
+    @functools.cached_property
     def _cue(self) -> str:
         text = self.template().render([{"role": "user", "content": MARK}], True)
         return text.rpartition(MARK)[2].strip()
@@ -256,6 +305,12 @@ def load_tokenizer(
     return read_tokenizer(Source(name, revision, base=base))
 
 
+def corpus_tokenizer(name: files.PathLike | None, revision: str | None = None) -> Tokenizer:
+    """`for_documents` of the tokenizer in a folder or on the hub, or of bytes if there is none."""
+    tokenizer = byte_tokenizer() if name is None else load_tokenizer(name, revision=revision)
+    return tokenizer.for_documents()
+
+
 def read_tokenizer(source: Source) -> Tokenizer:
     """That of a checkpoint."""
     texts = {name: files.read_text(source.require(name)) for name in tokenizer_files(source)}
@@ -288,7 +343,7 @@ def byte_tokenizer() -> Tokenizer:
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer, backend.decoder = splitter, tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([_END])
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "pad_token": _END}
+    config = {"tokenizer_class": _FAST, "eos_token": _END, "pad_token": _END}
     texts = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
     return Tokenizer("the byte tokenizer", texts)
 

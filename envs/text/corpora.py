@@ -1,0 +1,36 @@
+"""A corpus from a user's own files."""
+
+import os
+
+from jaxrl.core import ConfigError, describe, option
+from jaxrl.llm.pretraining.corpus import Corpus
+from jaxrl.llm.pretraining.sources import CorpusReader
+
+
+class CorpusFiles(CorpusReader):
+    """Your own text to pretrain on: a plain file, JSON Lines, Parquet, or a folder of those."""
+
+    path: str | None = option(None, "The file or folder, as --data gives it.")
+    held_out_path: str | None = option(None, "A file or folder to evaluate on. [part of the text]")
+    held_out_bytes: int | None = option(
+        None, "The size of that part. [a twentieth of the text, and at most 1 MB]", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("path", "held_out_path"):
+            if isinstance(given := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(given))
+        super().__post_init__()
+
+    def build(self) -> Corpus:
+        """The corpus, with these options in its description."""
+        if not (self.path or self.held_out_path):
+            raise ConfigError("A corpus needs a file or a folder: --data=PATH, or path in Python.")
+        train, held_out = (
+            self.documents(x) if x else None for x in (self.path, self.held_out_path)
+        )
+        options = {name: x for name, x in describe(self).items() if name != "type"}
+        return Corpus.of_files(train, held_out, options)
+
+
+TASKS = {"Corpus": CorpusFiles}

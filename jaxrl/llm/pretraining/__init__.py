@@ -1,0 +1,1 @@
+"""Training a language model from scratch on a corpus."""
