@@ -28,16 +28,13 @@ class Lane:
 
     Args:
       waiting: Each row's number and prompt.
-      pads_left: Whether a page that is not full has its padding first, as a delta rule needs.
     """
 
-    def __init__(
-        self, layout: Layout, waiting: Sequence[tuple[int, list[int]]], pads_left: bool
-    ) -> None:
-        self._layout, self._pads_left, slots = layout, pads_left, layout.slots
+    def __init__(self, layout: Layout, waiting: Sequence[tuple[int, list[int]]]) -> None:
+        self._layout, slots = layout, layout.slots
         self._waiting, self._opened = collections.deque(waiting), collections.deque[_Opened]()
         self._last = _Opened(-1, [], [], 0)
-        self._unread = collections.deque[tuple[list[int], list[int], int]]()
+        self._unread = collections.deque[tuple[list[int], list[int], int, int]]()
         self._pages_read = 0
         self._free = list(range(1 + slots * layout.reply_pages, layout.pages))
         self._users = collections.Counter[int]()
@@ -62,10 +59,10 @@ class Lane:
             self._open()
         rows = self._blank(count, self._layout.page)
         for index in range(min(count, len(self._unread))):
-            tokens, pages, column = self._unread.popleft()
-            own = slice(-len(tokens), None) if self._pads_left else slice(len(tokens))
-            rows.tokens[index, own], rows.tables[index, : len(pages)] = tokens, pages
-            rows.places[index] = column * self._layout.page
+            tokens, pages, column, gap = self._unread.popleft()
+            rows.tokens[index, : len(tokens)], rows.tables[index, : len(pages)] = tokens, pages
+            rows.places[index] = place = column * self._layout.page
+            rows.gaps[index] = gap if gap < place else 0
             self._pages_read += 1
         return rows
 
@@ -76,7 +73,7 @@ class Lane:
             new = self._held[slot] = self._opened.popleft()
             own = np.arange(layout.columns - len(new.pages)).clip(max=layout.reply_pages - 1)
             rows.tables[slot] = [*new.pages, *(1 + slot * layout.reply_pages + own)]
-            rows.tokens[slot], rows.gaps[slot] = new.prompt[-1], len(new.prompt) - 1
+            rows.tokens[slot], rows.gaps[slot] = new.prompt[-1], self._gap(new.prompt)
             rows.places[slot] = len(new.pages) * layout.page
             self._rows[slot], self._steps[slot] = new.row, 0
         return len(self._held)
@@ -101,19 +98,29 @@ class Lane:
             rows.tables[slot] = rows.places[slot] = rows.gaps[slot] = 0
 
     def _open(self) -> None:
-        (row, prompt), last, page = self._waiting.popleft(), self._last, self._layout.page
-        start, before, pages = prompt[:-1], last.prompt[:-1], list[int]()
-        is_shared = True
-        for column, place in enumerate(range(0, len(start), page)):
-            tokens = start[place : place + page]
-            is_shared = is_shared and tokens == before[place : place + page]
+        (row, prompt), last, pages = self._waiting.popleft(), self._last, list[int]()
+        before, is_shared = self._in_pages(last.prompt), True
+        for column, tokens in enumerate(self._in_pages(prompt)):
+            is_shared = is_shared and [tokens] == before[column : column + 1]
             pages.append(last.pages[column] if is_shared else self._free.pop())
             if not is_shared:
-                self._unread.append((tokens, pages, column))
+                self._unread.append((tokens, pages, column, self._gap(prompt)))
         self._users.update(pages * 2)  # The row, and `_last`.
         self._release(last.pages)
         self._last = _Opened(row, prompt, pages, self._pages_read + len(self._unread))
         self._opened.append(self._last)
+
+    def _gap(self, prompt: list[int]) -> int:
+        """Where its short page ends. A delta rule can skip padding only before the first token."""
+        length = len(prompt) - 1
+        return length % self._layout.page if self._layout.has_states else length
+
+    def _in_pages(self, prompt: list[int]) -> list[list[int]]:
+        """All its tokens but the last."""
+        start, page = prompt[:-1], self._layout.page
+        first = len(start) % page - page if self._layout.has_states else 0
+        cut = (start[max(at, 0) : at + page] for at in range(first, len(start), page))
+        return [tokens for tokens in cut if tokens]
 
     def _release(self, pages: list[int]) -> None:
         self._users.subtract(pages)
@@ -128,9 +135,7 @@ class Lane:
         )
 
 
-def deal(
-    layout: Layout, prompts: Sequence[list[int]], is_wanted: np.ndarray, pads_left: bool
-) -> list[Lane]:
+def deal(layout: Layout, prompts: Sequence[list[int]], is_wanted: np.ndarray) -> list[Lane]:
     """Lanes with equal shares of the rows. Sorting puts prompts with a common start together."""
     group_size = len(is_wanted) // len(prompts)
     order = sorted(range(len(prompts)), key=prompts.__getitem__)
@@ -139,6 +144,6 @@ def deal(
     # Evening out groups that lack some rows could give a lane more prompts than it has pages for.
     shares = np.array_split(rows[is_wanted[rows] | (group_size > 1)], layout.lanes)
     return [
-        Lane(layout, [(row, prompts[row // group_size]) for row in share.tolist()], pads_left)
+        Lane(layout, [(row, prompts[row // group_size]) for row in share.tolist()])
         for share in (x[is_wanted[x]] for x in shares)
     ]

@@ -12,16 +12,26 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxrl.core import ConfigError, hardware, trees
 from jaxrl.llm.generation.pages import empty_pages, tile_shape
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import Architecture, describe_weights
+from jaxrl.llm.models.architecture import (
+    Architecture,
+    Mixer,
+    delta_layer,
+    describe_weights,
+    is_in_delta_layer,
+)
 from jaxrl.llm.models.decoder import Decoder, Precision
 
 _SHORTEST_BUCKET = 32
 _PAGE = 16
+# A hybrid keeps a state for each page of a prompt, and reads those pages one after another.
+_LARGEST_PAGE_OF_A_HYBRID = 256
 # Beyond these, lengths are rounded up to their multiples and not to powers of two.
 _PROMPT_STEP, _REPLY_STEP = 256, 64
 # The slots may fill a quarter of a device's memory, and weights that are gathered a third.
 _SLOTS_SHARE, _GATHERED_SHARE = 1 / 4, 1 / 3
 _COPIES_OF_LOGITS = 3
+DELTA_ARRAYS = 20
+"""The float32 arrays as large as its queries that a delta rule holds without a gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,22 +67,33 @@ class Layout:
     """The pages of prompts that a lane reads in a pass, when few wait and when many do."""
     blocks: int
     """Those in one program."""
+    has_states: bool
+    """Whether a block has a delta rule. A prompt's short page is then its first, not its last."""
 
     @classmethod
     def create(cls, model: Decoder, slots: int, prompts: int, width: int, limit: int) -> Self:
         """For so many slots in all, and prompts of up to `width` tokens. It needs no weights."""
         a, sizes, lanes = model.architecture, _sizes(), sharding.data_size(model.mesh)
         slots, width = -(-slots // lanes), _rounded(width, _PROMPT_STEP)
-        page, reply_pages = _PAGE, _rounded(limit, _REPLY_STEP) // _PAGE
-        if a.mixer != "attention":
+        page = min(width, _LARGEST_PAGE_OF_A_HYBRID) if a.has_delta_rule else _PAGE
+        reply_pages = -(-_rounded(limit, _REPLY_STEP) // page)
+        if not a.has_attention:
             page, reply_pages = width, 1
         own, prompt_pages = min(-(-prompts // lanes) + 1, prompts), width // page
         few, many = (min(max(x // page, 1), own * prompt_pages) for x in sizes.reads)
+        if a.has_delta_rule and prompt_pages > 1:  # A page needs the state after the one before.
+            few = many = 1
         # Each slot may be at another prompt. The rest are read ahead, to fill a pass.
         held = min(own, slots + 1 + -(-few // prompt_pages))
         pages = 1 + slots * reply_pages + held * prompt_pages
         blocks = max(x for x in range(1, sizes.blocks + 1) if a.num_layers % x == 0)
-        return cls(lanes, slots, page, prompt_pages, reply_pages, pages, (few, many), blocks)
+        shapes = page, prompt_pages, reply_pages, pages
+        return cls(lanes, slots, *shapes, (few, many), blocks, a.has_delta_rule)
+
+    @property
+    def states(self) -> int:
+        """Those of a lane, in a block with a delta rule: a page has one, but a reply only one."""
+        return self.pages - self.slots * (self.reply_pages - 1)
 
     @property
     def columns(self) -> int:
@@ -85,6 +106,14 @@ class Layout:
             return 1
         step = max(_sizes().narrow, bucket(rows) // 4)
         return min(-(-rows // step) * step, self.slots)
+
+
+def empty_cache(model: Decoder, layout: Layout, mixer: Mixer) -> Any:
+    """One block's pages or states, for all lanes."""
+    if mixer == "attention":
+        return empty_pages(model, layout.lanes * layout.pages, layout.page)
+    states = delta_layer(model.architecture, mixer).empty_cache(layout.lanes * layout.states)
+    return sharding.split_rows(model.mesh, states)
 
 
 def bucket(length: int) -> int:
@@ -126,7 +155,7 @@ def decoding_weights(model: Decoder) -> Any:
     """The shapes of the weights as decoding wants them, so that no step casts or gathers any."""
 
     def wanted(path: Any, x: Any) -> jax.ShapeDtypeStruct:
-        is_cast = x.ndim == 2 and jax.tree_util.DictKey("mixer") not in path
+        is_cast = x.ndim == 2 and not is_in_delta_layer(path)
         return jax.ShapeDtypeStruct(x.shape, model.dtype if is_cast else x.dtype)
 
     def gathered(place: NamedSharding) -> NamedSharding:
@@ -155,30 +184,39 @@ def _slots_bytes(model: Decoder, layout: Layout) -> int:
     """The cache, and the temporaries of the largest program."""
     a, size = model.architecture, jnp.dtype(model.dtype).itemsize
     parts = model.mesh.shape.get("model", 1) if model.mesh else 1
-    page = _page_bytes(a, model.dtype, layout.page)
-    page //= parts if a.mixer == "attention" and a.key_heads % parts == 0 else 1
+    sizes = {mixer: _entry_bytes(a, mixer, model.dtype, layout.page) for mixer in a.pattern}
+    page = sizes.get("attention", 0) // (parts if a.key_heads % parts == 0 else 1)
+    state = max((size for mixer, size in sizes.items() if mixer != "attention"), default=0)
 
     def of_block(rows: int, length: int) -> int:
         height, span = tile_shape(rows, layout.columns, layout.page)
         tile = 2 * page + 8 * length * a.num_heads * layout.page
-        mixer = height * span * tile if a.mixer == "attention" else 4 * rows * page
+        rule = 4 * state + 4 * DELTA_ARRAYS * length * a.num_heads * a.head_width
+        mixer = max(a.has_attention * height * span * tile, a.has_delta_rule * rows * rule)
         channel = rows * length * size
         return 6 * channel * a.hidden_size + max(2 * channel * a.mlp_size, mixer)
 
     draw = layout.slots * a.vocab_size * 4 * _COPIES_OF_LOGITS
     passes = draw + of_block(layout.slots, 1), of_block(layout.reads[1], layout.page)
-    return a.num_layers * layout.pages * page + max(passes)
+    held = (layout.pages * page if x == "attention" else layout.states * sizes[x] for x in a.mixers)
+    return sum(held) + max(passes)
 
 
 @functools.lru_cache(maxsize=64)
-def _page_bytes(architecture: Architecture, dtype: Precision, page: int) -> int:
+def _entry_bytes(architecture: Architecture, mixer: Mixer, dtype: Precision, page: int) -> int:
+    """Of a page, or of a state."""
     model = Decoder(params={}, architecture=architecture, dtype=dtype)
-    return trees.size_in_bytes(jax.eval_shape(lambda: empty_pages(model, 1, page)))
+    if mixer == "attention":
+        return trees.size_in_bytes(jax.eval_shape(lambda: empty_pages(model, 1, page)))
+    return trees.size_in_bytes(
+        jax.eval_shape(lambda: delta_layer(architecture, mixer).empty_cache(1))
+    )
 
 
 def _weights_bytes(model: Decoder) -> int:
-    weights = jax.tree.leaves(describe_weights(model.architecture))
-    return int(sum(math.prod(x.shape) for x in weights) * jnp.dtype(model.dtype).itemsize)
+    weights = jax.tree.leaves_with_path(describe_weights(model.architecture))
+    size = jnp.dtype(model.dtype).itemsize
+    return sum(math.prod(x.shape) * (4 if is_in_delta_layer(k) else size) for k, x in weights)
 
 
 def _own_bytes(x: jax.ShapeDtypeStruct) -> int:

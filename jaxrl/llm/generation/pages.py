@@ -12,13 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl.core import Record, hardware, static, trees
+from jaxrl.core import Record, hardware, static
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import Architecture, delta_layer
+from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.attention import View
 from jaxrl.llm.models.decoder import Decoder
-from jaxrl.llm.models.layers import Block
-from jaxrl.llm.models.stack import apply_block
 
 # Attention works on tiles of at most so many rows, and about so many keys over those rows.
 _TILE = {"cpu": (16, 2048)}
@@ -38,7 +36,7 @@ class Pass(Record):
     places: Any
     """[B]: that of the first token."""
     gaps: Any
-    """[B]: where the prompt ends. The rest of that page is unused, since replies share it."""
+    """[B]: where the prompt's short page ends. The rest of that page is unused."""
 
 
 class Pages(Record):
@@ -66,18 +64,16 @@ class PagedView(View):
 
     def mix(self, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> tuple[Any, Any]:
         """All rows write first, so one may read the page of another in the same pass."""
-        by_row, heads = _axes(self.mesh, k.shape[2])
+        by_row, heads = mesh_axes(self.mesh, k.shape[2])
         new, old = PartitionSpec(by_row, None, heads), PartitionSpec(by_row, heads)
         specs = (PartitionSpec(by_row), new, new, new, old), (new, old)
-        mixed, cache = _on_each_device(self.mesh, _mix, *specs)(self.rows, q, k, v, cache)
+        mixed, cache = on_each_device(self.mesh, _mix, *specs)(self.rows, q, k, v, cache)
         return mixed, cache
 
 
 def empty_pages(model: Decoder, count: int, page: int) -> Any:
-    """One block's. The page of a delta rule is its state after any number of tokens."""
+    """Those of one block of attention."""
     a, mesh = model.architecture, model.mesh
-    if a.mixer != "attention":
-        return sharding.split_rows(mesh, delta_layer(a).empty_cache(count))
     # A CPU would convert a whole array of bfloat16 to write or read a part, so it keeps the bits.
     dtype = "uint16" if (model.dtype, hardware.platform()) == ("bfloat16", "cpu") else model.dtype
     values = jnp.zeros((count, a.key_heads, page, a.head_width), dtype)
@@ -86,31 +82,6 @@ def empty_pages(model: Decoder, count: int, page: int) -> Any:
         return pages
     places = sharding.sharding(mesh, values.shape, ("batch", "kv_heads"))
     return jax.lax.with_sharding_constraint(pages, places)
-
-
-def apply_to_states(
-    architecture: Architecture,
-    mesh: Mesh | None,
-    page: int,
-    block: Block,
-    x: jax.Array,
-    rows: Pass,
-    states: Any,
-) -> tuple[jax.Array, Any]:
-    """A delta rule's block. It goes on from the page of the token before."""
-
-    def read(rows: Pass, states: Any) -> Any:
-        before = jax.tree.map(lambda x: x[_pages_at(rows, rows.places - 1, page)], states)
-        return trees.select(rows.places > 0, before, trees.zeros_like(before))
-
-    def write(rows: Pass, states: Any, after: Any) -> Any:
-        pages = _pages_at(rows, rows.places, page)
-        return jax.tree.map(lambda x, new: x.at[pages].set(new.astype(x.dtype)), states, after)
-
-    by_row = PartitionSpec(_axes(mesh, 1)[0])
-    before = _on_each_device(mesh, read, by_row, by_row)(rows, states)
-    x, after = apply_block(architecture, block, x, rows.tokens >= 0, None, before)
-    return x, _on_each_device(mesh, write, by_row, by_row)(rows, states, after)
 
 
 def tile_shape(rows: int, columns: int, page: int) -> tuple[int, int]:
@@ -141,7 +112,7 @@ def _mix(rows: Pass, q: jax.Array, k: jax.Array, v: jax.Array, cache: Pages) -> 
 def _written(rows: Pass, k: jax.Array, v: jax.Array, cache: Pages) -> Pages:
     """It indexes only leading axes, since XLA would copy the cache to skip one."""
     (_, length, heads, width), page = k.shape, cache.keys.shape[-1]
-    own, k, v = _pages_at(rows, rows.places, page), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
+    own, k, v = pages_at(rows, rows.places, page), k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)
     k, v = k.view(cache.keys.dtype), v.view(cache.values.dtype)
     if length == page:
         return Pages(keys=cache.keys.at[own].set(k), values=cache.values.at[own].set(v))
@@ -187,12 +158,13 @@ def _take(x: jax.Array, pages: jax.Array) -> jax.Array:
     return x.at[pages].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _pages_at(rows: Pass, places: jax.Array, page: int) -> jax.Array:
+def pages_at(rows: Pass, places: jax.Array, page: int) -> jax.Array:
+    """The page that holds one place of each row."""
     columns = (places // page).clip(0, rows.tables.shape[1] - 1)
     return jnp.take_along_axis(rows.tables, columns[:, None], 1, mode="clip")[:, 0]
 
 
-def _axes(mesh: Mesh | None, heads: int) -> tuple[str | None, str | None]:
+def mesh_axes(mesh: Mesh | None, heads: int) -> tuple[str | None, str | None]:
     """Those of the mesh that split the rows, and so many heads."""
     if mesh is None:
         return None, None
@@ -200,7 +172,8 @@ def _axes(mesh: Mesh | None, heads: int) -> tuple[str | None, str | None]:
     return by_row, by_head
 
 
-def _on_each_device(mesh: Mesh | None, function: Callable[..., Any], given: Any, made: Any) -> Any:
+def on_each_device(mesh: Mesh | None, function: Callable[..., Any], given: Any, made: Any) -> Any:
+    """The function of each device's part, if there is a mesh."""
     if mesh is None:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=made, check_vma=False)

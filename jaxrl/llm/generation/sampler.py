@@ -116,7 +116,7 @@ def check_lengths(
     for index, length in enumerate(lengths):
         if not length:
             raise ConfigError(f"{name.format(index)} has no tokens.")
-        if length + max_new_tokens > most:
+        if length + max_new_tokens > most and not architecture.is_recurrent:
             raise ConfigError(
                 f"{name.format(index)} has {length:,} tokens. With max_new_tokens={max_new_tokens} "
                 f"that is more than the model's {most:,}. Shorten either: nothing is cut for you."
@@ -234,7 +234,7 @@ def _read_prompts(
         return hidden[:, -1], cache
 
     shares = piece < _SHARED_PIECE < width and not model.mesh
-    if shares and model.architecture.mixer == "attention":  # A delta rule cannot skip a gap.
+    if shares and not model.architecture.has_delta_rule:  # A delta rule cannot skip a gap.
         mask, shared = _read_shared_start(model, prompts, mask, piece, width + room)
         cache = shared.repeat(rows)
     first = (mask.any(0).argmax() // piece * piece).astype(jnp.int32)

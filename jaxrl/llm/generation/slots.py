@@ -14,11 +14,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxrl.llm.generation.lanes import Lane, deal
-from jaxrl.llm.generation.layout import Layout, decoding_weights, needs_copy
-from jaxrl.llm.generation.pages import PagedView, Pass, apply_to_states, empty_pages
+from jaxrl.llm.generation.layout import Layout, decoding_weights, empty_cache, needs_copy
+from jaxrl.llm.generation.pages import PagedView, Pass
+from jaxrl.llm.generation.states import apply_to_states
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import Architecture
+from jaxrl.llm.models.architecture import Architecture, Mixer
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.models.layers import Block, rms_norm
 from jaxrl.llm.models.stack import apply_block
@@ -36,17 +37,16 @@ def sample_in_slots(
     progress: Callable[[int], None] | None,
 ) -> dict[str, np.ndarray]:
     """The fields of `Completions`. Each prompt has an equal number of `row_ids`."""
-    is_delta = model.architecture.mixer != "attention"
-    lanes = deal(layout, prompts, row_ids >= 0, is_delta)
+    lanes = deal(layout, prompts, row_ids >= 0)
     ends, groups = _parts(_for_decoding(model), layout)
-    caches = [_empty_caches(ends, layout) for _ in groups]
+    caches = [_empty_caches(ends, layout, _mixers(blocks)) for blocks in groups]
     kinds = {"tokens": np.int32, "log_probs": np.float32, "entropies": np.float32, "mask": bool}
     found = {name: np.zeros((len(row_ids), limit), kind) for name, kind in kinds.items()}
 
     def read(rows: Pass) -> jax.Array:
         x, view = _embed(ends, rows, layout.page)
         for index, blocks in enumerate(groups):
-            how = model.architecture, model.mesh, layout.page
+            how = model.architecture, model.mesh, layout
             x, caches[index] = _apply_blocks(*how, blocks, x, view, caches[index])
         return jnp.asarray(x)
 
@@ -85,17 +85,22 @@ def lower_programs(model: Decoder, layout: Layout, sampling: Sampling) -> dict[s
 
     weights = decoding_weights(model)
     ends, groups = _parts(model.replace(params=weights if mesh else placed(weights)), layout)
-    heads = ["kv_heads"] * (model.architecture.mixer == "attention")
-    caches = placed(_empty_caches.eval_shape(ends, layout), "batch", *heads)
-    lane, how = Lane(layout, [], False), (model.architecture, mesh, layout.page)
+    lane, how = Lane(layout, []), (model.architecture, mesh, layout)
     passes = {"read": lane.read(layout.reads[1]), "decode": lane.decode(layout.slots)[0]}
     programs = {}
     for name, own in passes.items():
         rows = placed(_joined([own] * layout.lanes))
         x, view = placed(_embed.eval_shape(ends, rows, layout.page), "batch")
-        programs[name] = _apply_blocks.lower(*how, groups[0], x, view, caches)
+        for index, (mixers, blocks) in enumerate({_mixers(x): x for x in groups}.items()):
+            shapes = zip(mixers, _empty_caches.eval_shape(ends, layout, mixers), strict=True)
+            caches = [placed(x, "batch", *["kv_heads"] * (k == "attention")) for k, x in shapes]
+            programs[f"{name}{index or ''}"] = _apply_blocks.lower(*how, blocks, x, view, caches)
     key = placed(jax.eval_shape(jax.random.key, 0))
     return programs | {"draw": _draw.lower(key, ends, x, sampling, rows.places, rows.places)}
+
+
+def _mixers(blocks: list[Block]) -> tuple[Mixer, ...]:
+    return tuple(block.mixer for block in blocks)
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -122,16 +127,16 @@ def _copy(x: jax.Array, dtype: Any, place: NamedSharding | None) -> jax.Array:
     return x if place is None else jnp.asarray(jax.lax.with_sharding_constraint(x, place))
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _empty_caches(model: Decoder, layout: Layout) -> list[Any]:
-    return [empty_pages(model, layout.lanes * layout.pages, layout.page)] * layout.blocks
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _empty_caches(model: Decoder, layout: Layout, mixers: tuple[Mixer, ...]) -> list[Any]:
+    return [empty_cache(model, layout, mixer) for mixer in mixers]
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _embed(model: Decoder, rows: Pass, page: int) -> Any:
     a, mesh = model.architecture, model.mesh
     x = jnp.take(model.params["embedding"], rows.tokens, 0, mode="clip").astype(model.dtype)
-    view = PagedView.create(a, rows, page, mesh) if a.mixer == "attention" else rows
+    view = PagedView.create(a, rows, page, mesh) if a.has_attention else rows
     return sharding.split_rows(mesh, (x, view))
 
 
@@ -139,18 +144,19 @@ def _embed(model: Decoder, rows: Pass, page: int) -> Any:
 def _apply_blocks(
     architecture: Architecture,
     mesh: Mesh | None,
-    page: int,
+    layout: Layout,
     blocks: list[Block],
     x: jax.Array,
     view: PagedView | Pass,
     caches: list[Any],
 ) -> tuple[jax.Array, list[Any]]:
-    written = []
+    rows, written = view.rows if isinstance(view, PagedView) else view, []
     for block, cache in zip(blocks, caches, strict=True):
-        if isinstance(view, PagedView):
-            x, cache = apply_block(architecture, block, x, view.rows.tokens >= 0, view, cache)
+        if block.mixer == "attention":
+            assert isinstance(view, PagedView)
+            x, cache = apply_block(architecture, block, x, view, cache)
         else:
-            x, cache = apply_to_states(architecture, mesh, page, block, x, view, cache)
+            x, cache = apply_to_states(architecture, mesh, layout, block, x, rows, cache)
         x = sharding.split_rows(mesh, x)
         written.append(cache)
     return x, written

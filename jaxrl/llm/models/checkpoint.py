@@ -17,8 +17,8 @@ from jax.sharding import Mesh
 
 from jaxrl.core import ConfigError, StorageError, files, hardware
 from jaxrl.llm.models import hub_config, hub_tensors, sharding
-from jaxrl.llm.models.architecture import Architecture, describe_weights
-from jaxrl.llm.models.decoder import Decoder, checked_precision, draw_weights
+from jaxrl.llm.models.architecture import Architecture, describe_weights, is_in_delta_layer
+from jaxrl.llm.models.decoder import Decoder, checked_precision
 from jaxrl.llm.models.hub_tensors import EMBEDDING, FLOATS, HEAD, StoredTensor, fetched, hub_name
 from jaxrl.llm.models.layers import Adapter
 from jaxrl.llm.models.peft_adapter import PeftAdapter
@@ -58,13 +58,9 @@ def read_model(source: Source, dtype: Any, mesh: Mesh | None, merge_blocks: bool
 def abstract_model(architecture: Architecture, dtype: Any, mesh: Mesh | None = None) -> Decoder:
     """With the shapes, dtypes and shardings that its weights have once they are read."""
     shapes = describe_weights(architecture)
-    described = dict(jax.tree.leaves_with_path(shapes))
-    if architecture.mixer != "attention":
-        shapes = jax.eval_shape(lambda: draw_weights(jax.random.key(0), architecture))
 
     def abstract(path: Any, x: Any, devices: Any = None) -> Any:
-        # A delta layer keeps its own weights in float32.
-        kept_as = dtype if path in described else "float32"
+        kept_as = "float32" if is_in_delta_layer(path) else dtype
         return jax.ShapeDtypeStruct(x.shape, jnp.dtype(kept_as), sharding=devices)
 
     shardings = [sharding.of_weights(mesh, architecture, shapes)] if mesh else []

@@ -95,7 +95,7 @@ def write_architecture(a: Architecture) -> dict[str, Any]:
 
 def family_of(a: Architecture) -> str | None:
     """The `model_type` under which transformers computes the same, if there is one."""
-    if a.mixer != "attention" or not a.causal:
+    if a.has_delta_rule or not a.causal:
         return None
     if a.qkv_bias != a.output_bias:
         return "qwen2" if a.qkv_bias and not (a.qk_norm or a.mlp_bias) else None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.core import Record, hardware, static
+from jaxrl.llm.models.architecture import Mixer
 
 _barrier = jax.lax.optimization_barrier
 _WIDE = 512
@@ -40,6 +41,7 @@ class Block(Record):
 
     weights: dict[str, Any]
     adapters: dict[str, Adapter]
+    mixer: Mixer = static(default="attention")
 
     def linear(self, name: str, x: jax.Array) -> jax.Array:
         """The named map of [B, T, inputs], in the dtype of `x`."""

@@ -23,7 +23,9 @@ def check_layout(architecture: Architecture) -> None:
     """Refuses a model that transformers has no class for."""
     if hub_config.family_of(architecture) is None:
         kind = "is bidirectional" if not architecture.causal else "mixes the families' options"
-        kind = kind if architecture.mixer == "attention" else f"has mixer={architecture.mixer}"
+        kind = (
+            f"has mixer={','.join(architecture.pattern)}" if architecture.has_delta_rule else kind
+        )
         raise ConfigError(
             f"This model {kind}, so transformers has no class for it and its adapters have no "
             "layout in PEFT. It can be saved with them merged in."

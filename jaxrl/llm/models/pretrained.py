@@ -102,7 +102,7 @@ def open_pretrained(
 
     `base_commit` takes the place of the revision that a PEFT adapter names for its base.
     """
-    holder, source = _sweeps[-1] or holder, _source(name, revision, base_commit)
+    holder, source = _sweeps[-1] or holder, open_source(name, revision, base_commit)
     return (_open if holder is None else _open_and_hold)(holder, source, checksum)
 
 
@@ -119,7 +119,7 @@ def following(recorded: Sequence[Mapping[str, Any]]) -> Iterator[None]:
 
 def describe_source(option: str, name: str, revision: str | None = None) -> dict[str, Any]:
     """The checkpoint that an option names, for `Algorithm.sources`."""
-    source = _source(name, revision)
+    source = open_source(name, revision)
     checkpoint.read_architecture(source)  # It may refuse before the weights are fetched.
     names = sorted({"config.json", *tokenizer_files(source), *checkpoint.weight_files(source)})
     return {
@@ -133,7 +133,7 @@ def describe_source(option: str, name: str, revision: str | None = None) -> dict
 
 def current_checksum(name: str, revision: str | None) -> str:
     """Of a checkpoint's files as they are now."""
-    source = _source(name, revision)
+    source = open_source(name, revision)
     checkpoint.read_architecture(source)  # It may refuse before the weights are fetched.
     return checkpoint.checksum(source)
 
@@ -146,7 +146,8 @@ def _open(holder: Any, source: Source, checksum: str | None) -> Pretrained:
 _open_and_hold = derived(_open, most=2)  # A model, and its judge or its opponent.
 
 
-def _source(name: str, revision: str | None, base_commit: str | None = None) -> Source:
+def open_source(name: str, revision: str | None, base_commit: str | None = None) -> Source:
+    """A checkpoint's files. A name on the hub keeps its commit within a run."""
     if (sweep := _sweeps[-1]) is None and Path(name).expanduser().is_dir():
         return Source(name, base_commit=base_commit)
     commits, sources = (sweep.commits, sweep.sources) if sweep else ({}, _on_hub)

@@ -107,10 +107,11 @@ def footprint(setup: Setup) -> Footprint:
     stored_as = setup.dtype if setup.lora_rank else "float32"
     model = checkpoint.abstract_model(setup.architecture, stored_as, mesh)
     model = model.replace(dtype=setup.dtype)
-    if rank := setup.lora_rank:  # Tracing one block's is enough.
-        first = model.replace(architecture=setup.architecture.replace(num_layers=1))
+    if rank := setup.lora_rank:  # Tracing those of the pattern is enough.
+        period = len(setup.architecture.pattern)
+        first = model.replace(params={"layers": model.params["layers"][:period]})
         adapters = jax.eval_shape(lambda: first.with_lora(jax.random.key(0), rank).adapters)
-        model = model.replace(adapters=adapters * setup.architecture.num_layers)
+        model = model.replace(adapters=adapters * (setup.architecture.num_layers // period))
     trained = jax.tree.map(lambda x: x.update(sharding=None), updates.trained(model))
     moments, reference = jax.eval_shape(_optimizer(setup).init, trained), None
     if setup.reference:

@@ -104,7 +104,7 @@ def test_no_program_copies_the_cache_and_the_estimate_covers_them(dtype):
     model = jax.device_put(tiny().replace(dtype=dtype))
     sizes = 64, 64, 1500, 512
     shapes = layout.Layout.create(model, *sizes)
-    cache = trees.size_in_bytes(slots._empty_caches.eval_shape(model, shapes))
+    cache = trees.size_in_bytes(slots._empty_caches.eval_shape(model, shapes, ("attention",)))
     programs = slots.lower_programs(model, shapes, llm.Sampling()).values()
     most = max(x.compile().memory_analysis().temp_size_in_bytes for x in programs)
     assert most < cache / 4
@@ -147,7 +147,7 @@ def play(prompts, lengths, count, limit=64):
     """Drives one lane with no model. A page holds the tokens up to its end, or a row's number."""
     group_size, width = len(lengths) // len(prompts), max(map(len, prompts))
     shapes = layout.Layout.create(tiny(), count, len(prompts), width, limit)
-    (lane,) = lanes.deal(shapes, prompts, np.ones(len(lengths), bool), False)
+    (lane,) = lanes.deal(shapes, prompts, np.ones(len(lengths), bool))
     held, tokens_read, batches = {}, 0, []
     while True:
         while due := lane.pages_due():
@@ -198,7 +198,7 @@ def test_groups_that_lack_rows_give_no_lane_more_prompts_than_it_has_pages_for()
     mesh = jax.sharding.AbstractMesh((2, 1), ("data", "model"))
     shapes = layout.Layout.create(tiny().replace(mesh=mesh), 128, 16, 32, 8)
     is_wanted = ((np.arange(8) == 0) | np.isin(np.arange(16), [13, 15])[:, None]).ravel()
-    dealt = lanes.deal(shapes, [[x] * 32 for x in range(16)], is_wanted, False)
+    dealt = lanes.deal(shapes, [[x] * 32 for x in range(16)], is_wanted)
     for lane in dealt:
         lane.read(lane.pages_due())
     assert sum(lane.fill_slots() for lane in dealt) == 30
@@ -232,7 +232,7 @@ def compare_on_mesh(*shape):
         assert_same(found, sample(one, PROMPTS[:7], group_size=3))
     four = tiny(num_heads=4, num_kv_heads=2).shard(mesh)
     shapes = layout.Layout.create(four, 8, 7, 70, 40)
-    keys = slots._empty_caches(four, shapes)[0].keys
+    keys = slots._empty_caches(four, shapes, ("attention",))[0].keys
     assert keys.addressable_shards[0].data.shape[:2] == (shapes.pages, 1 if shape[1] == 2 else 2)
     for program in slots.lower_programs(four, shapes, llm.Sampling()).values():
         program.compile()

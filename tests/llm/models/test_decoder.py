@@ -10,6 +10,7 @@ from tests.llm.helpers import CHECKPOINTS, KEY, logits_of, rows_of, shaken, tiny
 MIXERS = [
     "attention",
     "pgdn",
+    pytest.param(("gdn", "attention"), marks=pytest.mark.slow, id="hybrid"),
     *(pytest.param(x, marks=pytest.mark.slow) for x in ("dn", "gdn", "kda", "pdn", "pkda")),
 ]
 TOKENS, MASK = llm.pad_left(rows_of(9, 4))
@@ -41,6 +42,8 @@ def test_reading_in_pieces_gives_the_logits_of_the_whole(mixer):
         pieces.append(model.logits(hidden))
     whole = logits_of(model, TOKENS, MASK)
     np.testing.assert_allclose(np.concatenate(pieces, 1)[MASK], whole[MASK], atol=1e-4)
+    if not model.architecture.has_attention:  # Only its cache can fill up.
+        return
     with pytest.raises(ConfigError, match=r"room for \[2, 0\]"):
         model.hidden(TOKENS[:, :1], None, cache)
     assert np.isnan(read(model, TOKENS[:, 8:], MASK[:, 8:], cache)[0]).all()
@@ -114,6 +117,12 @@ def test_a_new_model_is_nearly_uniform_and_sweeps_by_vmap():
         (lambda: llm.Architecture(head_size=3), "even"),
         (lambda: llm.Architecture(mixer="gdn", qk_norm=True), "qk_norm"),
         (lambda: llm.Architecture(mixer="atention"), "attention"),
+        (lambda: llm.Architecture(mixer=("gdn", "atention")), "mixer.*attention"),
+        (lambda: llm.Architecture(mixer=("gdn", "gdn", "attention")), "multiple of the 3 names"),
+        (lambda: llm.Architecture(mixer=()), "mixer"),
+        (lambda: tiny().replace(delta_implementation="triton"), "pallas_gpu"),
+        (lambda: tiny().hidden_of_documents(TOKENS, TOKENS[:1]), "segment_ids must be"),
+        (lambda: tiny(causal=False).hidden_of_documents(TOKENS, TOKENS), "causal=False"),
         (lambda: tiny()([[1, 12]]), "Token 12 is outside"),
         (lambda: tiny()([[1, 2], [3]]), "differ in length"),
         (lambda: tiny()([1, 2]), r"integers \[B, T\]"),
