@@ -14,7 +14,7 @@ import jaxrl
 from jaxrl.core import Algorithm, ConfigError
 from jaxrl.core.family import EvalRequest, Scores, family_of
 from jaxrl.core.score_ranges import OF_THE_PROBLEM, common_range, stated_range, worst_of
-from jaxrl.experiments.cli import compilation_cache, eval_text, saved_runs
+from jaxrl.experiments.cli import compilation_cache, eval_data, eval_text, saved_runs
 from jaxrl.reporting import groups, tables
 from jaxrl.reporting.seeds import FAILED_EPISODES
 from jaxrl.reporting.settings import format_overrides
@@ -61,7 +61,8 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if eval_text.is_for(result):
         requests = eval_text.completed(requests, problems, result, values)
     score = method.score_saved
-    if values.data:  # A method's own measure would need more of a file than its answers.
+    if values.data and eval_text.is_for(result):
+        # A method's own measure would need more of a file than its answers.
         score, metric = Algorithm.score_saved, requests[0].metric
         own |= {"score_metric": metric, "minimizes_score": metric == "eval/loss"}
     played = dataclasses.replace(result, config=result.config | own, metrics=[])
@@ -92,11 +93,17 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def _problems(result: jaxrl.Result, values: flags.FlagValues) -> list[Any]:
     """That of each run."""
+    family, is_text = family_of(result.config["env"]), eval_text.is_for(result)
     given = [name for name in eval_text.FLAGS if values[name].present]
-    if given and not eval_text.is_for(result):
-        raise ConfigError(f"--{given[0]} is for language models, and {result.workdir} has none.")
+    given = [name for name in given if name != "data" or not family.data_task]
+    if given and not is_text:
+        raise ConfigError(
+            f"--{given[0]} is for language models on text tasks, and {result.workdir} trained on "
+            f"{result.config['env']['name']}."
+        )
     if values.data:
-        return eval_text.file_tasks(result, values)
+        make = eval_text.file_task if is_text else functools.partial(eval_data.data_problem, family)
+        return eval_data.for_each_run(result, functools.partial(make, values))
     return list(map(saved_runs.RunTasks(result, values).of, result.runs))
 
 

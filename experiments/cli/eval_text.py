@@ -16,10 +16,8 @@ from jaxrl import envs, llm
 from jaxrl.core import ConfigError, JaxrlError
 from jaxrl.core.family import EvalRequest, family_of
 from jaxrl.core.problem import task_options
-from jaxrl.experiments.cli.parsing import as_tuples, parse_task_flags
-from jaxrl.experiments.cli.stored_options import names_code
-from jaxrl.experiments.cli.stored_task import recorded_options
-from jaxrl.experiments.cli.tasks import find_task, option_types, reward_option
+from jaxrl.experiments.cli import eval_data
+from jaxrl.experiments.cli.tasks import find_task, reward_option
 from jaxrl.llm.family import FAMILY
 from jaxrl.llm.tasks import overlap
 from jaxrl.reporting.model_scores import ModelScores, checked_target, write_scores
@@ -50,7 +48,7 @@ def define_flags(values: flags.FlagValues) -> None:
         )
     )
     string("model", help="A language model's folder or hub name, in place of a run directory.")
-    string("data", help="A file of examples to score it on. Every row is scored.")
+    string("data", help="A file of examples, or a corpus, to score it on. All of it is scored.")
     string("out", help="A .json file for its replies and scores, which `jaxrl report` compares.")
     boolean("overwrite", help="Replace that file, if it holds scores already.")
     integer("num_samples", help="Its replies to each prompt. Several give pass@k. [1]")
@@ -122,27 +120,8 @@ def settings(values: flags.FlagValues, task: llm.TextTask) -> dict[str, Any]:
 
 def file_task(values: flags.FlagValues, inherited: Mapping[str, Any]) -> llm.TextTask:
     """Every row of `--data`, held out. A run that trained on a file says how to read this one."""
-    if values.env not in (None, "Data"):
-        raise ConfigError("--data takes the place of --env. Give one of them.")
-    changes = _task_changes("Data", values)
-    if fixed := [name for name in ("path", "held_out_path", "drop_overlap") if name in changes]:
-        raise ConfigError(f"All of --data is scored, so leave {fixed[0]} out.")
-    changes |= reward_option(values.reward)
-    for name, refusal in FAMILY.code_options.items():
-        if names_code(given := inherited.get(name)) and name not in changes:
-            listed = given if isinstance(given, list | tuple) else [given]
-            raise ConfigError(refusal.format(" --reward=".join(map(str, listed))))
-    sides = {"path": values.data, "held_out_path": values.data, "drop_overlap": False}
-    task: llm.TextTask = envs.make("Data", **{**inherited, **changes, **sides})
+    task: llm.TextTask = eval_data.data_problem(FAMILY, values, inherited, FLAGS)
     return task.with_examples([], task.held_out)
-
-
-def file_tasks(result: jaxrl.Result, values: flags.FlagValues) -> list[llm.TextTask]:
-    """The same for each run. Runs with the same options share one."""
-    is_of_a_file = result.config["built_in_task"] and result.config["env"]["name"] == "Data"
-    inherited = [_options_of(result, run) if is_of_a_file else {} for run in result.runs]
-    made = {key: file_task(values, x) for key, x in {repr(x): x for x in inherited}.items()}
-    return [made[repr(options)] for options in inherited]
 
 
 def is_for(result: jaxrl.Result) -> bool:
@@ -178,7 +157,7 @@ def training_task(result: jaxrl.Result, run: jaxrl.Run) -> llm.TextTask | None:
     recorded = result.config["env"]
     if not result.config["built_in_task"]:
         return None
-    code, options = FAMILY.code_options, _options_of(result, run)
+    code, options = FAMILY.code_options, eval_data.options_of(result, run)
     options = {k: x for k, x in options.items() if k not in code and not k.startswith("reward")}
     try:
         task: llm.TextTask = envs.make(recorded["name"], **options)
@@ -244,19 +223,7 @@ def _named_task(values: flags.FlagValues) -> llm.TextTask:
 
 
 def _task_changes(task: Any, values: flags.FlagValues) -> dict[str, Any]:
-    types, is_open = option_types(task, None)
-    types |= {_WEIGHTS: tuple[float, ...] | None}
-    changes, others = parse_task_flags("set", values.set or [], types, is_open, taken=())
-    if others:
-        name = others[0].partition("=")[0]
-        hint = f"Use --{others[0]}." if name in FLAGS else "`jaxrl list` shows a task's options."
-        raise ConfigError(f"--set={others[0]} is no option of the task. {hint}")
-    return changes
-
-
-def _options_of(result: jaxrl.Result, run: jaxrl.Run) -> dict[str, Any]:
-    options = recorded_options(str(result.config["env"]["name"]), result.config, True)[1]
-    return options | {name: as_tuples(x) for name, x in task_options(run.overrides).items()}
+    return eval_data.task_changes(task, values, FLAGS, {_WEIGHTS: tuple[float, ...] | None})
 
 
 def _training_of_folder(folder: Path) -> llm.TextTask | None:

@@ -93,6 +93,7 @@ class Family:
         scored. If training always evaluates on the same cases, which then choose that policy, it
         must evaluate on others.
       data_task: The built-in task that `--data` makes for its algorithms, as the option `path`.
+      scored_data: `(path)` gives the options with which that task evaluates on all of the data.
       file_options: The options of its tasks that name data files, which may move.
       code_options: Those that name the user's code, which a stored run cannot choose. Each has the
         error that asks for it again, where `{}` is the stored value.
@@ -117,6 +118,7 @@ class Family:
     example_observation: Callable[[Policy, Any], Any] | None = None
     unseen: Callable[[Any, Mapping[str, Any]], Any] = lambda problem, options: problem
     data_task: str | None = None
+    scored_data: Callable[[str], Mapping[str, Any]] = lambda path: {"path": path}
     file_options: tuple[str, ...] = ()
     code_options: Mapping[str, str] = dataclasses.field(default_factory=dict)
     x_axis: Literal["step", "iteration"] = "step"

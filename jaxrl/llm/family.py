@@ -41,6 +41,7 @@ FAMILY = Family(
     example_observation=_refuse_export,
     unseen=_unseen,
     data_task="Data",
+    scored_data=lambda path: {"path": path, "held_out_path": path, "drop_overlap": False},
     file_options=("path", "held_out_path"),
     code_options={
         "reward_function": "This run scored with your own code. To run it, add --reward={}.",

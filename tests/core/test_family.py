@@ -145,9 +145,9 @@ def test_a_family_cannot_take_the_name_of_one_of_ours():
 
 @pytest.mark.parametrize("name", family.family_names())
 def test_a_built_in_task_is_of_the_family_that_lists_it(name):
-    assert (
-        family.family_of(envs.make(envs.names(name)[-1 if name == "control" else 0])).name == name
-    )
+    task = envs.names(name)[-1 if name == "control" else 0]
+    options = {"path": __file__} if task == family.find_family(name).data_task else {}
+    assert family.family_of(envs.make(task, **options)).name == name
 
 
 def test_an_environments_own_attribute_family_leaves_it_a_control_task(tmp_path):

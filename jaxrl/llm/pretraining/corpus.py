@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxrl.core import ConfigError, checked, warning_log
+from jaxrl.core.behaviour.hashing import Table
 from jaxrl.data.documents import END, blocks_of
 from jaxrl.llm.pretraining import held_out as splitting, store
 from jaxrl.llm.pretraining.sources import Documents, from_strings
@@ -26,6 +27,7 @@ class Text:
 
     path: Path
     num_bytes: int
+    num_documents: int
     digest: str
 
 
@@ -85,8 +87,9 @@ class Corpus:
         }
 
     def _behaviour_parts(self) -> dict[str, Any]:
-        """It holds no code, and its description covers its text."""
-        return {}
+        """A sweep over files describes only one of them, and records this for each."""
+        digests = {"training text": self.train.digest, "held-out text": self.held_out.digest}
+        return {"corpus": Table(lambda: digests)}
 
     def _prepare(self, train: Documents | None, held: Documents | None, size: int | None) -> None:
         size = checked("held_out_bytes", size, int | None, minimum=1)
@@ -132,16 +135,18 @@ def _write(
 
 def _copy(source: Documents | None, path: Path) -> int:
     """Returns the bytes of text."""
-    total = splitting.write_documents(source.blocks() if source else (), path)
+    blocks = store.with_progress(source.blocks(), f"Reading {source.name}") if source else ()
+    total = splitting.write_documents(blocks, path)
     if source and not total:
         raise ConfigError(f"{source.name} is empty: it has no text but white space.")
     return total
 
 
 def _summary(path: Path) -> dict[str, Any]:
-    digest, size = hashlib.sha256(), 0
+    digest, count = hashlib.sha256(), 0
     with path.open("rb") as file:
         for block in blocks_of(file):
             digest.update(block)
-            size += len(block) - block.count(END)
-    return {"num_bytes": size, "digest": digest.hexdigest()}
+            count += block.count(END)
+        size = file.tell() - count
+    return {"num_bytes": size, "num_documents": count, "digest": digest.hexdigest()}

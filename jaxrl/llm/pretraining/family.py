@@ -22,6 +22,7 @@ FAMILY = Family(
     example_observation=text.FAMILY.example_observation,
     unseen=lambda corpus, options: variant(corpus, is_unseen=True),
     data_task="Corpus",
+    scored_data=lambda path: {"path": None, "held_out_path": path, "held_out_bytes": None},
     file_options=("path", "held_out_path"),
     x_label="tokens",
     companion_metrics=("eval/bits_per_byte",),

@@ -67,7 +67,9 @@ def _choose(path: Path, total: int, budget: int) -> dict[int, int]:
     """
     portion, tails, left = max(budget // _FEWEST_SOURCES, 1), {}, budget
     longest_whole = max(portion, min(budget, _WHOLE_BYTES))
-    for (key, size), copies in _candidates(path, longest_whole):
+    count = _index_path(path).stat().st_size // _DOCUMENT.itemsize
+    most = max(_CANDIDATES, 2 * count * budget // total)
+    for (key, size), copies in _candidates(path, longest_whole, most):
         share = max(-(-size * budget // total), portion)
         tail = size if size <= longest_whole else min(share, left // copies)
         # A sliver of a long document would be scored with hardly any context.
@@ -76,7 +78,7 @@ def _choose(path: Path, total: int, budget: int) -> dict[int, int]:
     return {key: tail for key, tail in tails.items() if tail}
 
 
-def _candidates(path: Path, longest_whole: int) -> Iterator[tuple[tuple[int, int], int]]:
+def _candidates(path: Path, longest_whole: int, most: int) -> Iterator[tuple[tuple[int, int], int]]:
     """The first distinct documents, each with its number of copies."""
     kept, copies = np.empty(0, _DOCUMENT), np.empty(0)
     for entries in _index(path):
@@ -85,7 +87,7 @@ def _candidates(path: Path, longest_whole: int) -> Iterator[tuple[tuple[int, int
         kept, copies = joined[first], np.bincount(which, np.r_[copies, np.ones(len(entries))])
         # A document comes sooner for being long, or many short ones would crowd it out.
         rank = kept["hash"] / np.maximum(kept["size"] / longest_whole, 1)
-        order = np.argsort(rank, kind="stable")[:_CANDIDATES]
+        order = np.argsort(rank, kind="stable")[:most]
         kept, copies = kept[order], copies[order]
     return zip(kept.tolist(), map(int, copies), strict=True)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from jaxrl.core import Config, ConfigError, files, option
 from jaxrl.data import documents
 from jaxrl.data.folders import list_files
 from jaxrl.llm.pretraining import store
+
+_logger = logging.getLogger("jaxrl")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,7 @@ class CorpusReader(Config):
         kinds = [documents.format_of(path, self.format) for path in paths]
         separator = self.separator and self.separator.replace("\\n", "\n")
         if separator and "text" not in kinds:
-            raise ConfigError(f"separator is for plain text, and {name} has a document a row.")
+            _logger.warning("separator is for plain text, so each row of %s stays whole.", name)
         content, stamps = hashlib.sha256(), [_stamp(path) for path in paths]
         for path, kind in zip(paths, kinds, strict=True):
             documents.check_start(path, kind)

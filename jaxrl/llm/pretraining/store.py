@@ -4,15 +4,16 @@ import contextlib
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import tqdm
 
 from jaxrl.core import StorageError, files
 
-_VERSION = 1
+_VERSION = 2
 """Raise it whenever the same input would give other files."""
 _SUMMARY = "summary.json"
 
@@ -51,6 +52,15 @@ def cached(kind: str, key: Any, write: Callable[[Path], Summary]) -> tuple[Path,
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return folder, summary
+
+
+def with_progress(blocks: Iterable[bytes], title: str, total: int | None = None) -> Iterator[bytes]:
+    """A terminal shows a bar, if they take more than a moment."""
+    shown: dict[str, Any] = {"unit": "B", "unit_scale": True, "delay": 3, "leave": False}
+    with tqdm.tqdm(desc=title, total=total, disable=None, **shown) as bar:
+        for block in blocks:
+            yield block
+            bar.update(len(block))
 
 
 def _read(folder: Path) -> Summary | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tqdm
 
 from jaxrl.core import ConfigError, files
 from jaxrl.data.documents import blocks_of
@@ -159,14 +158,8 @@ def _write(
         with files.reading(text.path):
             source = stack.enter_context(text.path.open("rb"))
         tokens, sizes = (stack.enter_context((folder / x).open("wb")) for x in (_TOKENS, _SIZES))
-        options: dict[str, Any] = {
-            "desc": "Tokenising",
-            "delay": 3,
-            "disable": None,
-            "leave": False,
-        }
-        watched = stack.enter_context(tqdm.tqdm.wrapattr(source, "read", text.num_bytes, **options))
-        for batch in _batches(cut_documents(blocks_of(watched), tokenizer)):
+        blocks = store.with_progress(blocks_of(source), "Tokenising", text.num_bytes)
+        for batch in _batches(cut_documents(blocks, tokenizer)):
             encoded = tokenizer.encode_plain([x.text for x in batch], offsets=is_held_out)
             for piece, encoding in zip(batch, encoded, strict=True):
                 own = encoding.ids[piece.context_tokens :]
