@@ -65,7 +65,12 @@ def parse_value(name: str, text: str, annotation: Any) -> Any:
     text = text.strip()
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
-        return None if text.lower() in ("none", "null") else parse_value(name, text, arguments[0])
+        if text.lower() in ("none", "null"):
+            return None
+        # One of a few names, or a list of them. Free text may have commas of its own.
+        is_list = typing.get_origin(arguments[0]) is typing.Literal and re.search(r"[,(\[]", text)
+        lists = (x for x in arguments if is_list and typing.get_origin(x) is tuple)
+        return parse_value(name, text, next(lists, arguments[0]))
     if origin is tuple:
         inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
         items = inner.removesuffix(",").split(",") if inner.strip() else []

@@ -54,3 +54,11 @@ def test_random_text_gives_a_valid_config_or_our_own_error():
         accepted += 1
         assert 0 <= changed.gamma <= 1 and changed.steps_per_iteration % changed.batch_size == 0
     assert 50 < accepted < 1500
+
+
+def test_an_option_takes_one_name_or_a_list_of_them():
+    swept = ["architecture.mixer=gdn,[pgdn,attention]"]
+    assert parse_sweep(jaxrl.SFT(), swept) == {"architecture.mixer": ["gdn", ("pgdn", "attention")]}
+    settings = parse_settings(jaxrl.SFT(), ["architecture.mixer=pgdn,attention"])
+    assert settings == {"architecture.mixer": ("pgdn", "attention")}
+    assert parse_value("reward", "a,b.py:f", str | tuple[str, ...]) == "a,b.py:f"
