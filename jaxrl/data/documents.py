@@ -5,12 +5,12 @@ The stream comes in blocks, and a document may span any number of them. None is 
 
 import codecs
 import gzip
-import io
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from jaxrl.core import ConfigError, StorageError, files
 from jaxrl.data import tables
@@ -62,7 +62,7 @@ def string_documents(texts: Iterable[str], noun: str) -> Iterator[bytes]:
 def check_start(path: Path, kind: str) -> None:
     """Refuses most files that are no text at once, before any other is read in full."""
     if kind != "parquet":
-        next(_blocks(path))
+        next(_blocks(path), None)
 
 
 def is_packed(path: Path) -> bool:
@@ -75,19 +75,30 @@ def blocks_of(file: Any) -> Iterator[bytes]:
     return iter(lambda: file.read(BLOCK_BYTES), b"")
 
 
+def count_byte(block: bytes, byte: bytes) -> int:
+    """Several times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(byte)))
+
+
 def _blocks(path: Path) -> Iterator[bytes]:
-    """What `files.read_text` gives, a block at a time."""
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")(), True)
+    """What `files.read_text` gives, as UTF-8 and a block at a time."""
+    validator = codecs.getincrementaldecoder("utf-8")()
     opener: Any = gzip.open if is_packed(path) else open
-    line = 1
+    line, was_return = 1, False
     try:
         with files.reading(path), opener(path, "rb") as file:
-            for raw in itertools.chain(blocks_of(file), [b""]):
-                block = decoder.decode(raw, final=not raw).encode()
+            if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+                file.seek(0)
+            for raw in blocks_of(file):
+                block, was_return = raw.removeprefix(b"\n" * was_return), raw.endswith(b"\r")
+                if b"\r" in block:
+                    block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                validator.decode(block)
                 if b"\0" in block:  # English in UTF-16 is valid UTF-8.
                     raise _not_text(path, line + block.count(b"\n", 0, block.index(0)))
-                line += block.count(b"\n")
+                line += count_byte(block, b"\n")
                 yield block
+            validator.decode(b"", final=True)
     except UnicodeDecodeError as error:
         raise _not_text(path, line + error.object.count(b"\n", 0, error.start)) from error
     except (EOFError, zlib.error) as error:

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from jaxrl.core import ConfigError, checked, warning_log
 from jaxrl.core.behaviour.hashing import Table
-from jaxrl.data.documents import END, blocks_of
+from jaxrl.data.documents import END, blocks_of, count_byte
 from jaxrl.llm.pretraining import held_out as splitting, store
 from jaxrl.llm.pretraining.sources import Documents, from_strings
 
@@ -147,6 +147,6 @@ def _summary(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         for block in blocks_of(file):
             digest.update(block)
-            count += block.count(END)
+            count += count_byte(block, END)
         size = file.tell() - count
     return {"num_bytes": size, "num_documents": count, "digest": digest.hexdigest()}
