@@ -101,9 +101,9 @@ class Step:
         shapes = layout.Layout.create(model, count, *sizes)
         programs = slots.lower_programs(model, shapes, self.options.sampling)
         compiled = {name: self.compile(x).memory_analysis() for name, x in programs.items()}
-        cache = (
-            compiled["decode"].alias_size_in_bytes * self.architecture.num_layers // shapes.blocks
-        )
+        mixers = self.architecture.mixers
+        launches = [mixers[k : k + shapes.blocks] for k in range(0, len(mixers), shapes.blocks)]
+        cache = sum(compiled[f"decode {','.join(x)}"].alias_size_in_bytes for x in launches)
         pairs = zip(
             *map(jax.tree.leaves, (model.params, layout.decoding_weights(model))), strict=True
         )
@@ -144,7 +144,7 @@ class Step:
         shape = sharding.data_size(self.mesh), self.plan.tokens
         names = "tokens", "depths", "ends", "sources", "targets", "places"
         arrays = dict.fromkeys(names, jax.ShapeDtypeStruct(shape, jnp.int32))
-        return self._whole(TokenTrees(**arrays, branches=True))
+        return self._whole(TokenTrees(**arrays, branches=not self.architecture.has_delta_rule))
 
     def _key(self):
         return self._whole(jax.eval_shape(jax.random.key, 0))

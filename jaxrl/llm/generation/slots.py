@@ -91,10 +91,11 @@ def lower_programs(model: Decoder, layout: Layout, sampling: Sampling) -> dict[s
     for name, own in passes.items():
         rows = placed(_joined([own] * layout.lanes))
         x, view = placed(_embed.eval_shape(ends, rows, layout.page), "batch")
-        for index, (mixers, blocks) in enumerate({_mixers(x): x for x in groups}.items()):
+        for mixers, blocks in {_mixers(x): x for x in groups}.items():
             shapes = zip(mixers, _empty_caches.eval_shape(ends, layout, mixers), strict=True)
             caches = [placed(x, "batch", *["kv_heads"] * (k == "attention")) for k, x in shapes]
-            programs[f"{name}{index or ''}"] = _apply_blocks.lower(*how, blocks, x, view, caches)
+            lowered = _apply_blocks.lower(*how, blocks, x, view, caches)
+            programs[f"{name} {','.join(mixers)}"] = lowered
     key = placed(jax.eval_shape(jax.random.key, 0))
     return programs | {"draw": _draw.lower(key, ends, x, sampling, rows.places, rows.places)}
 

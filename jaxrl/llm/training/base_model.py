@@ -150,7 +150,8 @@ class BaseModel:
     @property
     def _reference_dtype(self) -> Precision:
         """Causal attention casts every weight to the activations' type, so that type is enough."""
-        is_enough = self.pretrained and sizing.is_packed(self.architecture)
+        a = self.architecture
+        is_enough = self.pretrained and sizing.is_packed(a) and not a.has_delta_rule
         return self._config.dtype if is_enough else "float32"
 
     def _without_weights(self) -> Decoder:

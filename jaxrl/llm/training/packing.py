@@ -142,6 +142,7 @@ def packing_for(
     branches = 4 * dataset.prompt_length > length or not prefers_sequences(
         model.architecture, dataset.prompt_length + length, model.dtype
     )
+    branches &= not model.architecture.has_delta_rule  # It has one state for a row.
     shape = BatchShape(len(rows.prompts.ids), rows.per_prompt, None if are_targets else length)
     size = best_size(dataset, model.architecture, shape, packing, branches)
     return dataclasses.replace(packing, size=size), branches

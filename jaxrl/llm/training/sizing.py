@@ -31,8 +31,8 @@ def fits_in_a_program(architecture: Architecture, dataset: TokenizedDataset) -> 
 
 
 def is_packed(architecture: Architecture) -> bool:
-    """Whether it trains on packs. A delta rule cannot branch, and a tiny model gains nothing."""
-    return architecture.causal and architecture.mixer == "attention" and not is_tiny(architecture)
+    """Whether it trains on packs. A tiny model gains nothing by them."""
+    return architecture.causal and not is_tiny(architecture)
 
 
 def most_tokens(architecture: Architecture) -> int:
@@ -72,7 +72,8 @@ def rows_at_once(model: Decoder, dataset: TokenizedDataset, limit: int | None = 
 
 def decoded_at_once(a: Architecture, prompt_length: int, length: int) -> int:
     """The same from the lengths alone."""
-    cache = a.num_layers * a.key_heads * a.head_width * (prompt_length + length)
+    keys, state = a.key_heads * (prompt_length + length), a.num_heads * a.head_width
+    cache = a.head_width * sum(keys if mixer == "attention" else state for mixer in a.mixers)
     needed = 16 * (cache + a.vocab_size)
     fitting = max(working_bytes() // needed, 1)
     is_limited = hardware.platform() == "cpu" and not is_tiny(a)

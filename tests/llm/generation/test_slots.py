@@ -227,7 +227,10 @@ def test_four_devices_match_one(shape):
 
 def compare_on_mesh(*shape):
     mesh = jax.make_mesh(shape, ("data", "model"))
-    for one in [tiny(num_heads=4, num_kv_heads=2), *[tiny(mixer="dn")] * (shape == (2, 2))]:
+    for one in [
+        tiny(num_heads=4, num_kv_heads=2),
+        *[tiny(mixer=("dn", "attention"))] * (shape == (2, 2)),
+    ]:
         found = sample(one.shard(mesh), PROMPTS[:7], group_size=3, batch_size=8)
         assert_same(found, sample(one, PROMPTS[:7], group_size=3))
     four = tiny(num_heads=4, num_kv_heads=2).shard(mesh)
@@ -236,6 +239,6 @@ def compare_on_mesh(*shape):
     assert keys.addressable_shards[0].data.shape[:2] == (shapes.pages, 1 if shape[1] == 2 else 2)
     for program in slots.lower_programs(four, shapes, llm.Sampling()).values():
         program.compile()
-    decoding = slots.lower_programs(four, shapes, llm.Sampling())["decode"].compile().as_text()
-    assert shape[1] > 1 or "all-" not in decoding
+    decoding = slots.lower_programs(four, shapes, llm.Sampling())["decode attention"]
+    assert shape[1] > 1 or "all-" not in decoding.compile().as_text()
     print("same")

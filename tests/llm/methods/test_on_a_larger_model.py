@@ -26,7 +26,7 @@ METHODS = [entry.name for entry in ENTRIES if entry.family == "text"]
 # It is refused alone.
 PARTNERS = {"step_advantage": "step_advantage+multi_turn"}
 CASES = [(name, "attention", index % 2 == 0) for index, name in enumerate(METHODS)]
-CASES += [("grpo", "gdn", False)]
+CASES += [("grpo", "gdn", False), ("grpo", ("pdn", "attention"), True)]
 OPTIONS = {
     "learning_rate": 1e-3,
     "ramp_steps": 0,

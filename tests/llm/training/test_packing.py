@@ -90,9 +90,12 @@ def packed(monkeypatch):
     return llm.GRPO(architecture=SMALL_MODEL).dataset(llm.TextTask(LETTERS))
 
 
-def test_the_log_probabilities_are_those_of_whole_sequences(packed, monkeypatch):
+@pytest.mark.parametrize(
+    "mixer", ["attention", pytest.param(("pdn", "attention"), marks=pytest.mark.slow, id="hybrid")]
+)
+def test_the_log_probabilities_are_those_of_whole_sequences(packed, mixer, monkeypatch):
     monkeypatch.setattr(packing, "micro_batches", None)
-    model, (prompts, rows) = tiny(), random_rows(3, 2)
+    model, (prompts, rows) = tiny(mixer=mixer), random_rows(3, 2)
     tokens, mask = llm.pad_left([prompts[k // 2] + x.tolist() for k, x in enumerate(rows.tokens)])
     log_probs = jax.nn.log_softmax(logits_of(model, tokens, mask) / 0.7)[:, -8:-1]
     expected = np.take_along_axis(log_probs, rows.tokens[..., None], 2)[..., 0] * rows.mask
