@@ -96,6 +96,10 @@ def test_a_block_adds_the_mixer_and_then_a_swiglu():
     assert relative_error(jax.jit(block.apply)(variables, INPUTS)[0][0], x) < 1e-5
 
 
+def test_a_blocks_hidden_ratio_can_be_a_fraction():
+    assert weights(DeltaBlock(layer(), 2.4))["params"]["up"]["kernel"].shape == (12, 29)
+
+
 @pytest.mark.parametrize("module", [DeltaBlock(layer(rule="pkda")), layer(rule="dn", conv_size=1)])
 def test_decoding_from_a_prefix_matches_one_pass(module):
     apply = functools.partial(jax.jit(module.apply), weights(module))

@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
-from jaxrl.kernels.delta import chunk, recurrent
+from jaxrl.kernels.delta import chunk, cpu, lanes, recurrent
 from jaxrl.kernels.delta.xla import Xla
 from tests.kernels.cases import (
     GOLDEN,
@@ -38,6 +38,30 @@ BOTH = pytest.mark.parametrize("implementation", ["recurrent", "xla"])
 @pytest.mark.parametrize("case", GOLDEN)
 def test_values_and_gradients_are_flas(case, options):
     assert_matches_golden(case, **options)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        x if x in ("pgdn_gva", "pkda_strong") else pytest.param(x, marks=pytest.mark.slow)
+        for x in GOLDEN
+    ],
+)
+def test_small_heads_in_lanes_have_flas_values_and_gradients(case, monkeypatch):
+    monkeypatch.setattr(cpu, "run", lambda inputs, _: lanes.run(inputs))
+    assert_matches_golden(case)
+
+
+def test_many_small_heads_over_several_spans_agree_with_the_recurrence():
+    inputs = draw("pkda", T=301, HV=4, K=4, V=3)
+    inputs["g"][:, 5] = inputs["g_atk"][:, 9] = -np.inf
+    inputs["k"][:, 290:] = 0
+    ids = (np.random.default_rng(0).uniform(size=(2, 301)) < 0.03).cumsum(1)
+    assert_close(
+        with_gradients(inputs, segment_ids=ids),
+        with_gradients(inputs, segment_ids=ids, **RECURRENT),
+        1e-5,
+    )
 
 
 @BOTH

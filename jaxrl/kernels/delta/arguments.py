@@ -10,7 +10,6 @@ from jaxrl.kernels.delta.preconditioner import Squash
 from jaxrl.kernels.delta.sequences import Preconditioning, Sequences
 
 DEFAULT_CENTER = -0.2
-_NORM_EPSILON = 1e-6
 
 
 def sequences(
@@ -39,21 +38,23 @@ def sequences(
     half_precision = jnp.finfo(jnp.result_type(q, k, v)).bits <= 16
     dtype = jnp.result_type(q, k, v, jnp.float32)
     beta = _shaped("beta", beta, sizes, "B, T, HV").astype(dtype)
-    g = jnp.zeros_like(beta) if g is None else _shaped("g", g, sizes, "B, T, HV", "B, T, HV, K")
+    if g is not None:
+        g = _shaped("g", g, sizes, "B, T, HV", "B, T, HV, K").astype(dtype)
+        g = g[..., None] if g.ndim == 3 else g
     if isinstance(state, tuple):
         raise ConfigError("initial_state is a pair, but only preconditioned rules have an A.")
-    q, k = q.astype(dtype), k.astype(dtype)
-    if checked("use_qk_l2norm_in_kernel", normalize, bool):
-        q, k = _normalized(q), _normalized(k)
+    starts = segment_starts(segment_ids, sizes["B"], sizes["T"])
     scale = sizes["K"] ** -0.5 if scale is None else checked("scale", scale, float)
     return Sequences(
-        q=q * _shaped("scale", scale, sizes, "").astype(dtype),
-        k=k,
+        q=q.astype(dtype),
+        k=k.astype(dtype),
         v=v,
         beta=beta[..., None],
-        g=g.reshape(*beta.shape, 1 if g.ndim == 3 else sizes["K"]).astype(dtype),
-        starts=segment_starts(segment_ids, sizes["B"], sizes["T"]),
+        g=g,
+        starts=None if starts is None else starts[:, :, None, None],
         state=_or_zeros("initial_state", state, sizes, "B, HV, K, V").astype(dtype),
+        scale=_shaped("scale", scale, sizes, "").astype(dtype),
+        normalize=checked("use_qk_l2norm_in_kernel", normalize, bool),
         half_precision=half_precision,
     )
 
@@ -91,10 +92,10 @@ def state_pair(initial_state: Any) -> tuple[Any, Any]:
     return initial_state[0], initial_state[1]
 
 
-def segment_starts(segment_ids: Any, batch: int, length: int) -> jax.Array:
+def segment_starts(segment_ids: Any, batch: int, length: int) -> jax.Array | None:
     """Where a token's id differs from that of the token before it."""
     if segment_ids is None:
-        return jnp.zeros((batch, length), bool)
+        return None
     ids = _shaped("segment_ids", segment_ids, {"B": batch, "T": length}, "B, T")
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ConfigError(
@@ -146,8 +147,3 @@ def _or_zeros(name: str, value: Any, sizes: dict[str, int], layout: str) -> jax.
     return (
         jnp.zeros(_shape(sizes, layout)) if value is None else _shaped(name, value, sizes, layout)
     )
-
-
-def _normalized(x: jax.Array) -> jax.Array:
-    # With epsilon inside the root, a key of zeros has a finite gradient.
-    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _NORM_EPSILON)

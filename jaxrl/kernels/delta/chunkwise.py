@@ -12,9 +12,6 @@ from jaxrl.kernels.delta.passes import run_chunks
 from jaxrl.kernels.delta.preconditioner import Keys, write_keys
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
-# exp(-40) is below the rounding of any float. A larger step would cost a running sum its digits.
-_STRONGEST_LOG_DECAY = -40.0
-
 
 def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
     """Padded tokens and channels are zero, so they neither write nor decay."""
@@ -23,19 +20,20 @@ def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
     key_width, value_width = backend.padded(key_size), backend.padded(value_size)
     tiling = _Tiling(batch, length, chunk_size)
 
-    q, k = (backend.operand(tiling.cut(_pad(x, -1, key_width))) for x in (inputs.q, inputs.k))
+    q, k = (tiling.cut(_pad(x, -1, key_width)) for x in (inputs.q, inputs.k))
+    q, k = map(backend.operand, inputs.normalized(q, k))
     w, curvature = k, None
     if given := inputs.preconditioning:
-        keys = Keys(k=k, gain=tiling.cut(given.gain), decay=tiling.decay(given.g, inputs.starts))
+        keys = Keys(k=k, gain=tiling.cut(given.gain), decay=tiling.decay(inputs, given.g, heads))
         centers = jnp.tile(given.squash.center[:, None], (len(k), batch, 1, key_width))
         curvature = _pad(given.curvature, -1, key_width).reshape(batch * heads, 1, key_width)
         w, curvature = write_keys(backend, keys, given.squash.replace(center=centers), curvature)
         curvature = curvature.reshape(batch, heads, key_width)[..., :key_size]
 
-    g = inputs.g if inputs.g.shape[-1] == 1 else _pad(inputs.g, -1, key_width)
+    g = _pad(inputs.g, -1, key_width) if inputs.decays_by_channel else inputs.g
     q, k, w = (inputs.to_value_heads(x, axis=1) for x in (q, k, w))
     chunks = Chunk(
-        q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(g, inputs.starts)
+        q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(inputs, g, value_heads)
     )
     v = tiling.cut(_pad(inputs.v, -1, value_width))
     state = _pad(_pad(inputs.state, -1, value_width), -2, key_width)
@@ -63,11 +61,15 @@ class _Tiling:
         x = tiles.reshape(count, self.batch, -1, size, width).transpose(1, 0, 3, 2, 4)
         return x.reshape(self.batch, count * size, -1, width)[:, : self.length]
 
-    def decay(self, g: jax.Array, starts: jax.Array) -> Decay:
-        """The running sums of each chunk."""
-        starts = jnp.broadcast_to(starts[:, :, None, None], (*g.shape[:3], 1))
-        g = jnp.where(starts, 0, jnp.maximum(g, _STRONGEST_LOG_DECAY))
-        return Decay(log=self.cut(g).cumsum(2), resets=self.cut(starts.astype(g.dtype)).cumsum(2))
+    def decay(self, inputs: Sequences, g: jax.Array | None, heads: int) -> Decay:
+        """The running sums of each chunk. Those that are absent are zeros, which XLA folds away."""
+        shape, dtype = (self.batch, self.length, heads, 1), inputs.beta.dtype
+        log = resets = self.cut(jnp.zeros(shape, dtype))
+        if g is not None:
+            log = self.cut(inputs.summable(g)).cumsum(2)
+        if inputs.starts is not None:
+            resets = self.cut(jnp.broadcast_to(inputs.starts.astype(dtype), shape)).cumsum(2)
+        return Decay(log=log, resets=resets)
 
 
 def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 
 def convolve(
-    kernel: jax.Array, x: jax.Array, history: jax.Array, starts: jax.Array
+    kernel: jax.Array, x: jax.Array, history: jax.Array, starts: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs, summed in float32, and the history for the next call.
 
@@ -17,6 +17,7 @@ def convolve(
     """
     reach, length = len(kernel) - 1, x.shape[1]
     inputs = jnp.concatenate([history.astype(x.dtype), x], axis=1)
+    starts = jnp.zeros(x.shape[:2], bool) if starts is None else starts
     segments = jnp.pad(starts.cumsum(1), ((0, 0), (reach, 0)))[..., None]
     outputs = jnp.zeros(x.shape, jnp.float32)
     for offset in range(reach + 1):

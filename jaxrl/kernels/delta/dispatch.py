@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, checked, hardware
-from jaxrl.kernels.delta import chunkwise, recurrent
+from jaxrl.kernels.delta import chunkwise, cpu, recurrent
 from jaxrl.kernels.delta.backend import Backend
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 from jaxrl.kernels.delta.xla import Xla
@@ -36,7 +36,9 @@ def run(
         return inputs.v, inputs.state, given.curvature if given else None
     if implementation == "recurrent" or (implementation is None and length == 1):
         return _recurrent(inputs)
-    size = int(chunk_size or _default_chunk_size(inputs, is_kernel))
+    if not is_kernel and hardware.platform() == "cpu":
+        return cpu.run(inputs, chunk_size and int(chunk_size))
+    size = int(chunk_size or _default_chunk_size(inputs))
     if not is_kernel:
         return _chunkwise(inputs, Xla(half_precision=inputs.half_precision), size)
     if inputs.q.dtype != jnp.float32:
@@ -48,12 +50,8 @@ _recurrent = jax.jit(recurrent.run)
 _chunkwise = jax.jit(chunkwise.run, static_argnums=(1, 2))
 
 
-def _default_chunk_size(inputs: Sequences, is_kernel: bool) -> int:
-    length, key_size = inputs.q.shape[1], inputs.q.shape[3]
-    size = 64
-    if not is_kernel and hardware.platform() == "cpu":
-        size = 16 if inputs.g.shape[-1] > 1 or key_size <= 16 else 32
-    return min(one for one in _CHUNK_SIZES if one >= min(size, length))
+def _default_chunk_size(inputs: Sequences) -> int:
+    return min(one for one in _CHUNK_SIZES if one >= min(64, inputs.q.shape[1]))
 
 
 def _kernels(implementation: str | None, half_precision: bool, interpret: Any) -> Backend:

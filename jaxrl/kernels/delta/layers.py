@@ -140,7 +140,7 @@ class DeltaLayer(nn.Module):
         return empty if cache is None else cache
 
     def _convolved(
-        self, inputs: jax.Array, history: jax.Array, starts: jax.Array
+        self, inputs: jax.Array, history: jax.Array, starts: jax.Array | None
     ) -> tuple[tuple[jax.Array, ...], jax.Array]:
         """q, k and v, split into heads."""
         projected = self._linear("qkv", inputs, self._channels)

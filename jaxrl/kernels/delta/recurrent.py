@@ -11,22 +11,24 @@ from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
 def run(inputs: Sequences) -> Outcome:
     """Gradients are JAX's own, so they keep the state of every token."""
-    w, curvature = inputs.k, None
+    q, k = inputs.normalized(inputs.q, inputs.k)
+    w, curvature = k, None
     if given := inputs.preconditioning:
         kept = _kept(given.g, inputs.starts)
         curvature, w = _along_time(
             lambda a, token: _precondition(given.squash, a, *token),
             given.curvature,
-            (inputs.k, given.gain, kept),
+            (k, given.gain, kept),
         )
-    q, k, w = map(inputs.to_value_heads, (inputs.q, inputs.k, w))
-    tokens = q, k, w, inputs.v, inputs.beta, _kept(inputs.g, inputs.starts)
+    q, k, w = map(inputs.to_value_heads, (q, k, w))
+    g = jnp.zeros_like(inputs.beta) if inputs.g is None else inputs.g
+    tokens = q, k, w, inputs.v, inputs.beta, _kept(g, inputs.starts)
     state, o = _along_time(_write_and_read, inputs.state, tokens)
     return o, state, curvature
 
 
-def _kept(g: jax.Array, starts: jax.Array) -> jax.Array:
-    return jnp.where(starts[:, :, None, None], 0, jnp.exp(g))
+def _kept(g: jax.Array, starts: jax.Array | None) -> jax.Array:
+    return jnp.exp(g) if starts is None else jnp.where(starts, 0, jnp.exp(g))
 
 
 def _along_time(step: Any, state: jax.Array, tokens: Any) -> tuple[jax.Array, jax.Array]:
