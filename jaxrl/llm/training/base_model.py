@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.llm.models import sharding
-from jaxrl.llm.models.architecture import is_tiny
+from jaxrl.llm.models.architecture import Architecture, is_tiny
 from jaxrl.llm.models.decoder import Decoder, Precision, draw_weights, is_concrete
-from jaxrl.llm.models.pretrained import open_pretrained
+from jaxrl.llm.models.pretrained import Pretrained, open_pretrained
 from jaxrl.llm.models.tokenizer import byte_tokenizer
 from jaxrl.llm.tasks.task import TextTask
 from jaxrl.llm.training import planner, sizing, updates
@@ -52,20 +52,10 @@ class BaseModel:
 
     def first_params(self, key: jax.Array) -> Any:
         """All weights, or the adapters."""
-        config, pretrained = self._config, self.pretrained
-        mesh = sharding.make_mesh(config.mesh)
-        if pretrained is None:
-            draw = functools.partial(draw_weights, key, config.architecture)
-            return sharding.created(mesh, self.architecture, draw)
+        config = self._config
         if config.lora_rank:
             return self.frozen.with_lora(key, config.lora_rank, config.lora_alpha).adapters
-        if is_tiny(self.architecture):  # A compiled program holds it as a constant.
-            return jax.tree.map(jnp.copy, pretrained.model("float32", mesh).params)
-        if is_concrete(key, jnp.zeros(())):
-            return pretrained.read("float32", mesh).params
-        # So that finding the state's shapes reads nothing.
-        shapes = pretrained.shapes("float32", None).params
-        return jax.pure_callback(lambda: pretrained.read("float32", None).params, shapes)
+        return first_weights(key, self.pretrained or config.architecture, config.mesh)
 
     def with_params(self, params: Any) -> Decoder:
         """The model that has these trained weights."""
@@ -163,3 +153,19 @@ class BaseModel:
             remat=bool(config.remat) if dataset is None else self.plan(dataset).remat,
             mesh=sharding.make_mesh(config.mesh),
         )
+
+
+def first_weights(
+    key: jax.Array, start: Pretrained | Architecture, mesh_shape: tuple[int, ...] | None
+) -> Any:
+    """A checkpoint's or random ones, in new float32 arrays that training may use up."""
+    mesh = sharding.make_mesh(mesh_shape)
+    if isinstance(start, Architecture):
+        return sharding.created(mesh, start, functools.partial(draw_weights, key, start))
+    if is_tiny(start.architecture):  # A compiled program holds it as a constant.
+        return jax.tree.map(jnp.copy, start.model("float32", mesh).params)
+    if is_concrete(key, jnp.zeros(())):
+        return start.read("float32", mesh).params
+    # So that finding the state's shapes reads nothing.
+    shapes = start.shapes("float32", None).params
+    return jax.pure_callback(lambda: start.read("float32", None).params, shapes)

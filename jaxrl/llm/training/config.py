@@ -1,62 +1,36 @@
-"""The options that all trainers of language models have."""
+"""The options that all trainers on text tasks have."""
 
 import abc
-import contextlib
-import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
-
-from jaxrl.core import Algorithm, ConfigError, describe, option
-from jaxrl.core.defaults import Adaptive
+from jaxrl.core import ConfigError, option
 from jaxrl.llm.generation.unmasking import Unmasking
 from jaxrl.llm.models.architecture import Architecture
-from jaxrl.llm.models.decoder import Precision
 from jaxrl.llm.models.messages import read_template_kwargs
-from jaxrl.llm.models.pretrained import (
-    current_checksum,
-    describe_source,
-    following,
-    open_pretrained,
-)
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
 from jaxrl.llm.training import defaults, sizing
 from jaxrl.llm.training.dataset import TokenizedDataset
+from jaxrl.llm.training.model_config import ModelConfig
 from jaxrl.llm.training.planner import Draw
 from jaxrl.llm.training.updates import LossFunction
-from jaxrl.nn.optimizer import Optimizer
-from jaxrl.nn.optimizer_options import ScheduleOptions
-
-_TINY = Architecture(vocab_size=BYTE_VOCABULARY)
 
 
-class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
+class TrainerConfig(ModelConfig):
     """The options of a `LanguageTrainer`, and what it declares about its updates."""
 
-    optimizer_settings: ClassVar[dict[str, Any]] = {"per_leaf": True}
     adaptive_options: ClassVar[tuple[str, ...]] = (
         *("lora_rank", "learning_rate", "batch_size", "eval_examples", "round_prompts"),
         *("ramp_steps", "decay_steps", "final_rate_fraction"),
     )
     derived_options: ClassVar[tuple[str, ...]] = ("legacy_tokens", "remat")
-    deciding_options: ClassVar[tuple[str, ...]] = ("model", "revision")
 
-    model: str | None = option(None, "A checkpoint's folder or hub name. [from scratch]")
-    revision: str | None = option(None, "Its branch, tag or commit on the hub.")
-    model_checksum: str | None = option(None, "Refuses other files. Training fills it in.")
-    architecture: Architecture = _TINY
     lora_rank: int | None = option(
         None, "Train adapters of this rank. None trains all weights.", minimum=1
     )
     lora_alpha: float | None = option(
         None, "Adapters are scaled by alpha / rank. [the rank]", above=0
     )
-    dtype: Precision = option("float32", "The type of activations and frozen weights.")
-    remat: bool | None = option(None, "Whether to recompute each block, to store less. [by memory]")
-    mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
     chat: bool | None = option(None, "Whether a prompt is a message. [if there is a template]")
     chat_template_kwargs: str | None = option(
         None, 'The chat template\'s options as JSON, such as {"enable_thinking": false}.'
@@ -75,24 +49,10 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     micro_batch_size: int | None = option(
         None, "The most prompts in one pass. [by memory]", minimum=1
     )
-    learning_rate: float = option(1e-3, "The optimiser's step size.", minimum=0)
-    ramp_steps: float = option(0.0, "The rate rises from 0 over so many steps.", minimum=0)
-    decay_steps: float = option(
-        0.0, "Steps over which the rate falls linearly; 0 keeps it.", minimum=0
-    )
-    final_rate_fraction: float = option(
-        0.0, "Share of the rate left after `decay_steps`.", minimum=0, maximum=1
-    )
-    weight_decay: float = option(0.0, "Decay of the matrices, times the rate.", minimum=0)
-    max_grad_norm: float = option(1.0, "The gradient is shortened to this length.", above=0)
     eval_examples: int = option(500, "The most held-out examples to score.", minimum=1)
     eval_max_new_tokens: int | None = option(
         None, "The same limit in evaluation. [max_new_tokens]", minimum=1
     )
-
-    @classmethod
-    def _is_static(cls, field: dataclasses.Field[Any]) -> bool:
-        return field.name == "architecture" or super()._is_static(field)
 
     def __post_init__(self) -> None:
         if self.chat_template_kwargs is not None:  # As text, since options must be hashable.
@@ -105,29 +65,16 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
         return defaults.fine_tuning(type(self)).options(self)
 
-    def unused_options(self) -> list[str]:
-        return super().unused_options() + ["architecture"] * (self.model is not None)
-
     def validate(self) -> None:
+        super().validate()
         if self.model is None:
-            for name in ("revision", "model_checksum", "lora_rank"):
-                if getattr(self, name) is not None:
-                    raise ConfigError(f"{name} applies to a checkpoint. Name one with model.")
+            if self.lora_rank is not None:
+                raise ConfigError("lora_rank applies to a checkpoint. Name one with model.")
             if self.architecture.vocab_size != BYTE_VOCABULARY:
                 bytes_only = self.architecture.replace(vocab_size=BYTE_VOCABULARY)
                 object.__setattr__(self, "architecture", bytes_only)
-        elif self.architecture != _TINY:
-            raise ConfigError(f"model={self.model} has its own architecture, so leave that unset.")
         if self.lora_alpha is not None and self.lora_rank is None:
             raise ConfigError("lora_alpha needs a lora_rank.")
-        if self.mesh is not None and len(self.mesh) != 2:
-            raise ConfigError(f"mesh={self.mesh} must have two sizes, for data and for model.")
-
-    def optimizer_at(self, iteration: jax.Array) -> Optimizer:
-        """With the rate of an iteration."""
-        steps = (jnp.asarray(iteration, jnp.float32) + 1) * self.steps_per_iteration
-        ramp = jnp.minimum(steps / jnp.maximum(self.ramp_steps, 1), 1)
-        return self.make_optimizer(self.scheduled(iteration).learning_rate * ramp)
 
     @property
     @abc.abstractmethod
@@ -177,20 +124,3 @@ class TrainerConfig(Algorithm, ScheduleOptions, Adaptive):
     def logging_points(self) -> int:
         is_slow = defaults.is_pretrained(self.model, self.revision)
         return defaults.EVALUATIONS if is_slow else super().logging_points
-
-    def pinned(self) -> Self:
-        if self.model is None or self.model_checksum:
-            return self
-        return self.replace(model_checksum=current_checksum(self.model, self.revision))
-
-    def sources(self) -> list[dict[str, Any]]:
-        if not self.model:
-            return []
-        source = describe_source("model", self.model, self.revision)
-        architecture = open_pretrained(self.model, self.revision, self.model_checksum).architecture
-        return [source | {"architecture": describe(architecture)}]
-
-    def following(
-        self, recorded: Sequence[Mapping[str, Any]]
-    ) -> contextlib.AbstractContextManager[None]:
-        return following(recorded)

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.core import ConfigError
-from jaxrl.core.defaults import is_outdated
 from jaxrl.core.family import EvalRequest, Scores
 from jaxrl.core.record import find_type
 from jaxrl.llm.cache import forget
@@ -37,7 +36,6 @@ class LanguageTrainer(TrainerConfig):
 
     targets: ClassVar[Targets] = None
     """The given completions that its dataset holds: `completion`, `pair` or None."""
-    placement_options: ClassVar[tuple[str, ...]] = ("mesh",)
     is_single_turn: ClassVar[bool] = False
     """Whether it refuses a task of several turns."""
 
@@ -126,11 +124,7 @@ class LanguageTrainer(TrainerConfig):
         return is_small and self.mesh is None and not self.needs_host(context.dataset)
 
     def init(self, key: jax.Array, problem: TextTask) -> LanguageState:
-        if is_outdated(self):
-            raise ConfigError(
-                "A checkpoint was written after this trainer was made, or the hub was out of reach "
-                "then, so the trainer has another model's defaults. Make it again."
-            )
+        self.check_defaults()
         model_key, schedule_key = jax.random.split(key)
         params = BaseModel(self, problem).first_params(model_key)
         keeps_start = self.model is None and self.needs_reference
@@ -145,18 +139,8 @@ class LanguageTrainer(TrainerConfig):
         mesh = sharding.make_mesh(self.mesh)
         return mesh and sharding.of_weights(mesh, BaseModel(self).architecture, state)
 
-    @property
-    def spans_processes(self) -> bool:
-        return sharding.spans_processes(self.mesh)
-
     def policy(self, state: LanguageState) -> LanguagePolicy:
         return BaseModel(self).policy(state.weights.params)
-
-    def for_fine_tuning(self) -> Self:
-        raise ConfigError(
-            "A language model starts from a checkpoint, and not by init_from. A finished run has "
-            "one for each seed: use --model=RUN/models/run_0, or in Python the option model."
-        )
 
     def samples(self, problem: Any, snapshots: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
         return evaluation.read_samples(self.dataset(problem), snapshots)
