@@ -59,6 +59,7 @@ ENTRIES = (
     _control("simsr_pamd", "pamd", "SimSR with PAMD's learned distance between latents"),
     _control("mico", "pamd", "SAC from frames, with MICo's distance between latents"),
     _tabular("cvar_q", "cvar", "Risk-averse Q-learning, for the CVaR of the return"),
+    _corpus("pretrain", "pretrain", "Next-token prediction on a corpus, from scratch"),
     _text("sft", "sft", "Supervised fine-tuning on demonstrations"),
     _text("dpo", "dpo", "Direct preference optimisation on pairs of completions"),
     _text("grpo", "grpo", "Group relative policy optimisation, which learns from rewards"),

@@ -46,6 +46,7 @@ from .models.checkpoint import load_model as load_model, save_model as save_mode
 from .models.decoder import Decoder as Decoder
 from .models.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
 from .pretraining.corpus import Corpus as Corpus
+from .pretraining.trainer import Pretrain as Pretrain
 from .tasks.answers import final_answer as final_answer, is_right as is_right
 from .tasks.environment import (
     ChatEnvironment as ChatEnvironment,

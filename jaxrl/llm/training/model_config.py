@@ -20,6 +20,7 @@ from jaxrl.llm.models.pretrained import (
     open_pretrained,
 )
 from jaxrl.llm.models.tokenizer import BYTE_VOCABULARY
+from jaxrl.llm.training.planner import Plan
 from jaxrl.nn.optimizer import Optimizer
 from jaxrl.nn.optimizer_options import ScheduleOptions
 
@@ -107,3 +108,11 @@ class ModelConfig(Algorithm, ScheduleOptions, Adaptive):
         self, recorded: Sequence[Mapping[str, Any]]
     ) -> contextlib.AbstractContextManager[None]:
         return following(recorded)
+
+
+def describe_passes(plan: Plan, size: str) -> str:
+    """For `describe_plan`."""
+    return (
+        f"Passes of up to {size}, {'with' if plan.remat else 'without'} remat, take at most "
+        f"{plan.bytes / 1e9:,.1f} GB of a device's {plan.available / 1e9:,.1f}."
+    )

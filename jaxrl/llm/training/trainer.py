@@ -22,6 +22,7 @@ from jaxrl.llm.training.components import PromptSampler
 from jaxrl.llm.training.config import TrainerConfig
 from jaxrl.llm.training.context import TrainingContext
 from jaxrl.llm.training.dataset import Encoding, Targets, TokenizedDataset, tokenize
+from jaxrl.llm.training.model_config import describe_passes
 from jaxrl.llm.training.policy import LanguagePolicy
 from jaxrl.llm.training.prompt_samplers import Epochs
 from jaxrl.llm.training.updates import LanguageState
@@ -113,10 +114,7 @@ class LanguageTrainer(TrainerConfig):
         size = (
             f"{plan.tokens:,} tokens" if sizing.is_packed(architecture) else f"{plan.rows:,} rows"
         )
-        return (
-            f"Passes of up to {size}, {'with' if plan.remat else 'without'} remat, take at most "
-            f"{plan.bytes / 1e9:,.1f} GB of a device's {plan.available / 1e9:,.1f}."
-        )
+        return describe_passes(plan, size)
 
     def is_compiled(self, problem: TextTask) -> bool:
         context = self.context(problem)
