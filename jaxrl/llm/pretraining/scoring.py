@@ -43,7 +43,9 @@ def score(model: Decoder, stream: TokenStream, targets: range, length: int, most
             left = targets.stop - np.pad(part, (0, size - len(part)), constant_values=targets.stop)
             mask = np.arange(length) < left[:, None]
             num_bytes += int(np.asarray(windows.num_bytes).sum(where=mask))
-            sums.append(jax.block_until_ready(passes.summed_loss(model, windows._replace(mask=mask))))
+            sums.append(
+                jax.block_until_ready(passes.summed_loss(model, windows._replace(mask=mask)))
+            )
             advance(len(part))
     nats = jnp.stack(sums).sum()
     loss = nats / float(len(targets))
@@ -59,6 +61,11 @@ def score(model: Decoder, stream: TokenStream, targets: range, length: int, most
 
 def score_saved(policy: Policy, corpus: Corpus, request: EvalRequest) -> Scores:
     """On up to `episodes` windows of all held-out text that has not chosen the policy."""
+    if not isinstance(corpus, Corpus):
+        raise ConfigError(
+            "A pretrained model's run is scored on a corpus. For a text task, use "
+            "--model=WORKDIR/models/run_N."
+        )
     if not (isinstance(policy, LanguagePolicy) and policy.architecture.causal):
         raise ConfigError(f"{corpus.origin} is a corpus, and this policy predicts no next token.")
     model, length = policy.model, request.options["sequence_length"]

@@ -184,6 +184,7 @@ class Pretrain(ModelConfig):
             dtype=self.dtype,
             remat=self.plan().remat,
             mesh=sharding.make_mesh(self.mesh),
+            delta_implementation=self.delta_implementation,
         )
 
     def describe_plan(self, problem: Corpus) -> str:
@@ -233,7 +234,9 @@ class Pretrain(ModelConfig):
 
         if is_concrete(seed, iteration):
             return read(lockstep.to_host(seed), iteration)
-        return list(jax.pure_callback(read, read([0], 0), seed, iteration, vmap_method="sequential"))
+        return list(
+            jax.pure_callback(read, read([0], 0), seed, iteration, vmap_method="sequential")
+        )
 
     def _shorter(self) -> Iterator[str]:
         """The longest window that fits, if any does."""

@@ -152,6 +152,7 @@ class BaseModel:
             dtype=config.dtype,
             remat=bool(config.remat) if dataset is None else self.plan(dataset).remat,
             mesh=sharding.make_mesh(config.mesh),
+            delta_implementation=config.delta_implementation,
         )
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl.core import Algorithm, ConfigError, describe, option
 from jaxrl.core.defaults import Adaptive, is_outdated
+from jaxrl.kernels.delta.dispatch import Implementation
 from jaxrl.llm.models import sharding
 from jaxrl.llm.models.architecture import Architecture
 from jaxrl.llm.models.decoder import Precision
@@ -29,7 +30,7 @@ class ModelConfig(Algorithm, ScheduleOptions, Adaptive):
     """What pretraining shares with the trainers on text tasks."""
 
     optimizer_settings: ClassVar[dict[str, Any]] = {"per_leaf": True}
-    placement_options: ClassVar[tuple[str, ...]] = ("mesh",)
+    placement_options: ClassVar[tuple[str, ...]] = ("mesh", "delta_implementation")
     deciding_options: ClassVar[tuple[str, ...]] = ("model", "revision")
     usual_architecture: ClassVar[Architecture] = Architecture(vocab_size=BYTE_VOCABULARY)
 
@@ -39,6 +40,9 @@ class ModelConfig(Algorithm, ScheduleOptions, Adaptive):
     architecture: Architecture = usual_architecture
     dtype: Precision = option("float32", "The type of activations and frozen weights.")
     remat: bool | None = option(None, "Whether to recompute each block, to store less. [by memory]")
+    delta_implementation: Implementation | None = option(
+        None, "How delta rules are computed in training. [xla]"
+    )
     mesh: tuple[int, ...] | None = option(None, "Devices along `data` and `model`.", minimum=1)
     learning_rate: float = option(1e-3, "The optimiser's step size.", minimum=0)
     ramp_steps: float = option(0.0, "The rate rises from 0 over so many steps.", minimum=0)

@@ -79,7 +79,8 @@ def read_task(
 ) -> TokenizedDataset:
     """A task in a model's tokens."""
     task.refresh()
-    most, has_gap = policy.architecture.max_length, not policy.architecture.causal
+    has_gap = not policy.architecture.causal
+    max_length = checked("max_length", max_length, int | None, minimum=2)
     limit = checked("max_new_tokens", max_new_tokens, int | None, minimum=1)
     if has_gap:
         limit = reply_limit(policy.architecture, policy.tokenizer, limit)
@@ -87,7 +88,7 @@ def read_task(
         tokenizer=policy.tokenizer,
         targets=targets,
         chat=policy.chat,
-        max_length=min(checked("max_length", max_length, int | None, minimum=2) or most, most),
+        max_length=policy.architecture.length_limit(max_length),
         max_new_tokens=limit,
         skip_long=skip_long,
         has_gap=has_gap,

@@ -54,12 +54,11 @@ class LanguageTrainer(TrainerConfig):
     def tokenized(self, task: TextTask, **changes: Any) -> TokenizedDataset:
         """A task in this model's tokens. `changes` are fields of `Encoding`."""
         base = BaseModel(self, task)
-        most = base.architecture.max_length
         encoding = Encoding(
             tokenizer=base.tokenizer,
             targets=self.targets,
             chat=self.chat,
-            max_length=min(self.max_length or most, most),
+            max_length=base.architecture.length_limit(self.max_length),
             max_new_tokens=self.max_new_tokens,
             reserved=self.eval_max_new_tokens or 0,
             skip_long=self.skip_long,
