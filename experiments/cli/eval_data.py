@@ -32,7 +32,7 @@ def data_problem(
     own_flags: Container[str] = (),
 ) -> Any:
     """One that evaluates on all of `--data`."""
-    tasks.check_data_task(task := tasks.data_task_of(family), values.env)
+    tasks.check_data_task(task := tasks.data_task_of(family), values)
     changes, scored = task_changes(task, values, own_flags), family.scored_data(values.data)
     if fixed := [name for name in scored if name in changes]:
         raise ConfigError(f"All of --data is scored, so leave {fixed[0]} out.")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from absl import flags
+
 from jaxrl import envs
 from jaxrl.core import Algorithm, Config, ConfigError, unknown_name, user_code
 from jaxrl.core.config import list_options
@@ -51,10 +53,12 @@ def data_task_of(family: Family) -> str:
     return family.data_task
 
 
-def check_data_task(task: str, env: str | None) -> None:
-    """Beside `--data`, `--env` may only name the task that it makes."""
-    if env not in (None, task):
+def check_data_task(task: str, values: flags.FlagValues) -> None:
+    """Refuses the flags that do not go with the task that `--data` makes."""
+    if values.env not in (None, task):
         raise ConfigError("--data takes the place of --env. Give one of them.")
+    if values.reward and "reward_function" not in option_types(task, None)[0]:
+        raise ConfigError(f"A {task} has no replies to score, so leave --reward out.")
 
 
 def reward_option(given: Sequence[str] | None) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def _experiment(values: flags.FlagValues) -> new_experiment.Experiment:
 
 
 def _name_data_task(task: str, values: flags.FlagValues) -> None:
-    tasks.check_data_task(task, values.env)
+    tasks.check_data_task(task, values)
     values["env"].parse(task)
 
 

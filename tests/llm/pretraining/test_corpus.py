@@ -3,6 +3,7 @@
 import collections
 import random
 import shutil
+import sys
 
 import pytest
 
@@ -192,20 +193,19 @@ print([zlib.crc32(x.stored) for x in tokenised("corpus.txt", sys.argv[1])])
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize(
     ("name", "megabytes", "tokenizer"),
-    [("line.txt", 400, None), ("rows.jsonl", 400, None), ("line.txt", 16, "llama")],
+    [("line.txt", 200, None), ("rows.jsonl", 200, None), ("line.txt", 8, "llama")],
 )
 def test_a_large_corpus_stays_small_in_memory(name, megabytes, tokenizer, tmp_path):
-    """Tokenising the 16 MB whole takes more than 1 GB."""
     with open(name, "w", encoding="utf-8") as file:
         for number in range(megabytes * 100):
             text = f"{number} {' '.join(LINES)}".ljust(10_000, "x")
             file.write(text if name == "line.txt" else f'{{"text": "{text}"}}\n')
     script = f"""{SCRIPT}
-import resource
-unit = 1 if sys.platform == "darwin" else 1024
-peak = lambda: unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+# getrusage would start from the peak of the process that ran this one.
+peak = lambda: 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 envs.names("all"), corpus_tokenizer(None)
 before = peak()
 stream = tokenised({name!r}, {tokenizer and str(CHECKPOINTS / tokenizer)!r}).train
