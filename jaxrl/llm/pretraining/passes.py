@@ -8,12 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core import hardware
 from jaxrl.llm.generation.token_distribution import Sampling
 from jaxrl.llm.generation.token_scores import scores_of
 from jaxrl.llm.models import sharding
+from jaxrl.llm.models.architecture import Architecture, is_tiny
 from jaxrl.llm.models.decoder import Decoder
 from jaxrl.llm.pretraining.tokens import TokenStream, Windows
 from jaxrl.llm.training import updates
+
+# A larger pass leaves the processor's cache and asks the system for fresh pages, at half the speed.
+_TOKENS_OF_A_TINY_MODEL_ON_A_CPU = 512
+
+
+def worthwhile(rows: int, architecture: Architecture, length: int) -> int:
+    """The most windows of a pass, where memory has room for `rows`."""
+    if hardware.platform() == "cpu" and is_tiny(architecture):
+        return min(rows, max(_TOKENS_OF_A_TINY_MODEL_ON_A_CPU // length, 1))
+    return rows
 
 
 def pass_size(count: int, most: int, shards: int) -> int:

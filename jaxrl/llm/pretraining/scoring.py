@@ -74,7 +74,8 @@ def score_saved(policy: Policy, corpus: Corpus, request: EvalRequest) -> Scores:
         first = scored_targets(corpus, stream, request.options["eval_bytes"]).start
     count = checked("episodes", request.episodes, int, minimum=1)
     targets = range(first, len(stream))[: count * length]
+    most = passes.worthwhile(sizing.scored_at_once(model, length)[1], model.architecture, length)
     with activity.shown(request.settings.get("progress", False)):
-        scores = score(model, stream, targets, length, sizing.scored_at_once(model, length)[1])
+        scores = score(model, stream, targets, length, most)
     heading = f"{request.metric} on {len(targets):,} of {len(stream):,} held-out tokens"
     return Scores(metrics=to_numbers(scores), heading=heading)

@@ -173,8 +173,9 @@ class Pretrain(ModelConfig):
     @property
     def pass_size(self) -> int:
         """The windows of a pass, on all devices together."""
-        rows, shards = self.plan().rows, self.mesh[0] if self.mesh else 1
-        return passes.pass_size(self.batch_size, min(rows, self.micro_batch_size or rows), shards)
+        most = passes.worthwhile(self.plan().rows, self._architecture, self.sequence_length)
+        most = min(most, self.micro_batch_size or most)
+        return passes.pass_size(self.batch_size, most, self.mesh[0] if self.mesh else 1)
 
     def frozen(self) -> Decoder:
         """The model without its weights."""
