@@ -101,12 +101,12 @@ class Backend(abc.ABC):
     def to_middle(self, sums: jax.Array, half: Any) -> jax.Array:
         """From running sums, the sum between each row and the middle of its `2 * half` rows."""
         i, j = grid(len(sums))
-        signs = jnp.where(i == j, 1, 0) - jnp.where(j == (i & -2 * half) + half - 1, 1, 0)
-        return self.signed_sums(jnp.where(i & half == 0, -signs, signs).astype(sums.dtype), sums)
+        gaps = sums - self.pick_rows((j == (i & -2 * half) + half - 1).astype(sums.dtype), sums)
+        return jnp.where(grid(*sums.shape)[0] & half == 0, -gaps, gaps)
 
-    def signed_sums(self, signs: jax.Array, x: jax.Array) -> jax.Array:
-        """`exact_dot` with a matrix of -1, 0 and 1."""
-        return self.exact_dot(signs, x)
+    def pick_rows(self, one_hot: jax.Array, x: jax.Array) -> jax.Array:
+        """`exact_dot` with a matrix that has a single 1 in each row."""
+        return self.exact_dot(one_hot, x)
 
     def last_row(self, x: jax.Array) -> jax.Array:
         """[n, m] to [1, m]."""

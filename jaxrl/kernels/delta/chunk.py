@@ -78,14 +78,15 @@ def fade(ops: Backend, chunk: Chunk) -> Faded:
 def pair(ops: Backend, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
     """P, and R with a diagonal that nothing reads. Both are sums over the key channels."""
 
-    def add(sums: Any, mask: jax.Array, scale: Any) -> Any:
+    def add(sums: Any, mask: Any, scale: Any) -> Any:
         written = (chunk.w * scale).T
         scores = sums[0] + mask * ops.dot(chunk.q * scale, written)
         return scores, sums[1] + mask * ops.dot(chunk.k * scale, written)
 
     zeros = jnp.zeros((len(chunk.q),) * 2, chunk.beta.dtype)
     scores, overlaps = chunk.decay.over_factors(ops, add, (zeros, zeros))
-    return scores, overlaps
+    between = chunk.decay.between(ops)
+    return between * scores, between * overlaps
 
 
 def invert_unit_lower(ops: Backend, lower: jax.Array) -> jax.Array:
@@ -168,13 +169,15 @@ def through_keys(
     kept = decay.from_start()
     by_w = decay.to_end(ops) * by_faded.w
     by_last_log = ops.last_row(kept) * by_faded.kept + (w * by_w).sum(0, keepdims=True)
+    between = decay.between(ops)
+    by_scores, by_overlaps = ops.operand(between * by_scores), ops.operand(between * by_overlaps)
 
-    def add(sums: Any, mask: jax.Array, scale: Any) -> Any:
+    def add(sums: Any, mask: Any, scale: Any) -> Any:
         by_q, by_k, by_w = sums
-        by_q += scale * ops.dot(mask * by_scores, w * scale)
-        by_w += scale * ops.dot((mask * by_scores).T, q * scale)
-        by_k += scale * ops.dot(mask * by_overlaps, w * scale)
-        by_w += scale * ops.dot((mask * by_overlaps * beta).T, k * scale)
+        by_p, by_r = mask * by_scores, mask * by_overlaps
+        by_q += scale * ops.dot(by_p, w * scale)
+        by_k += scale * ops.dot(by_r, w * scale)
+        by_w += scale * (ops.dot(by_p.T, q * scale) + ops.dot(by_r.T, beta * k * scale))
         return by_q, by_k, by_w
 
     by_q, by_k, by_w = decay.over_factors(ops, add, (kept * by_faded.q, kept * by_faded.k, by_w))

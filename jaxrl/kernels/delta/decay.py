@@ -16,7 +16,8 @@ def across_middle(size: int, half: Any) -> jax.Array:
     Over all `halves`, each pair below the diagonal comes up once.
     """
     i, j = grid(size)
-    return (i > j) & ((i ^ j) & -half == half)
+    # One side is of the row and one of the column, so a loop has no whole matrix to hold on to.
+    return j & -half == jnp.where(i & half == 0, -1, (i & -half) - half)
 
 
 def _survival(log: jax.Array, breaks: jax.Array) -> jax.Array:
@@ -42,26 +43,29 @@ class Decay(Record):
         return _survival(ops.last_row(self.log) - self.log, resets)
 
     def between(self, ops: Backend) -> jax.Array:
-        """D[i, j]: what is left at token i of token j's write, for a scalar decay."""
+        """B[i, j]: what is left at token i of token j's write, but for the channels' own decays."""
+        if self.log.shape[1] > 1:
+            return (self._breaks(ops) == 0).astype(self.log.dtype)
         return _survival(self.log - ops.flip(self.log), self._breaks(ops))
 
     def over_factors(
-        self, ops: Backend, body: Callable[[Tiles, jax.Array, Any], Tiles], carry: Tiles
+        self, ops: Backend, body: Callable[[Tiles, Any, Any], Tiles], carry: Tiles
     ) -> Tiles:
-        """Runs `carry = body(carry, M, E)` for terms with D[i, j, d] = Σ M[i, j] E[i, d] E[j, d].
+        """Runs `carry = body(carry, M, E)`, where D[i,j,d] = B[i,j] Σ M[i,j] E[i,d] E[j,d].
 
         A decay for each channel is factored about a token between j and i. About any other, such
         as the chunk's first, one factor could overflow.
         """
         if self.log.shape[1] == 1:
-            return body(carry, self.between(ops), 1.0)
-        size, dtype, visible = len(self.log), self.log.dtype, self._breaks(ops) == 0
+            return body(carry, 1.0, 1.0)
+        size, dtype = len(self.log), self.log.dtype
 
         def level(carry: Tiles, half: Any) -> Tiles:
-            mask = (visible & across_middle(size, half)).astype(dtype)
+            mask = ops.operand(across_middle(size, half).astype(dtype))
             return body(carry, mask, jnp.exp(ops.to_middle(self.log, half)))
 
-        return ops.over_halves(level, body(carry, jnp.equal(*grid(size)).astype(dtype), 1.0), size)
+        diagonal = ops.operand(jnp.equal(*grid(size)).astype(dtype))
+        return ops.over_halves(level, body(carry, diagonal, 1.0), size)
 
     def _breaks(self, ops: Backend) -> jax.Array:
         """0 where token i sees token j, and at least 1 if j is later or in another segment."""

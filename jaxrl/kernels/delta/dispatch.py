@@ -1,19 +1,21 @@
 """Picks an implementation, and refuses what it cannot do."""
 
 import functools
+import logging
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl.core import ConfigError, checked, hardware
-from jaxrl.kernels.delta import chunkwise, cpu, recurrent
+from jaxrl.kernels.delta import blocks, chunkwise, cpu, recurrent
 from jaxrl.kernels.delta.backend import Backend
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 from jaxrl.kernels.delta.xla import Xla
 
 Implementation = Literal["recurrent", "xla", "pallas_tpu", "pallas_gpu"]
 
+_logger = logging.getLogger("jaxrl")
 _CHUNK_SIZES = (16, 32, 64, 128)
 # A kernel holds one head's whole state and its cotangent in on-chip memory.
 _LARGEST_KERNEL_KEY = 256
@@ -43,7 +45,16 @@ def run(
         return _chunkwise(inputs, Xla(half_precision=inputs.half_precision), size)
     if inputs.q.dtype != jnp.float32:
         raise ConfigError(f"{implementation} does not take {inputs.q.dtype}. Use 'xla'.")
-    return _in_strips(inputs, _kernels(implementation, inputs.half_precision, interpret), size)
+    if (key_size := inputs.q.shape[3]) > _LARGEST_KERNEL_KEY:
+        raise ConfigError(
+            f"The kernels take K up to {_LARGEST_KERNEL_KEY}, not {key_size}. Use 'xla'."
+        )
+    if implementation == "pallas_gpu":
+        return _on_triton(inputs, chunk_size, interpret)
+    # Imported here: the other implementations must outlive any change to Pallas.
+    from jaxrl.kernels.delta.tpu import Tpu
+
+    return _in_strips(inputs, Tpu(half_precision=inputs.half_precision, interpret=interpret), size)
 
 
 _recurrent = jax.jit(recurrent.run)
@@ -54,25 +65,42 @@ def _default_chunk_size(inputs: Sequences) -> int:
     return min(one for one in _CHUNK_SIZES if one >= min(64, inputs.q.shape[1]))
 
 
-def _kernels(implementation: str | None, half_precision: bool, interpret: Any) -> Backend:
-    # Imported here: the other implementations must outlive any change to Pallas.
-    if implementation == "pallas_tpu":
-        from jaxrl.kernels.delta.tpu import Tpu
-
-        return Tpu(half_precision=half_precision, interpret=interpret)
+def _on_triton(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Outcome:
+    """In the sizes that fit the card. An interpreter takes an H100's."""
     from jaxrl.kernels.delta.gpu import Gpu
 
-    return Gpu(half_precision=half_precision, interpret=interpret)
+    card = (None if interpret else hardware.card()) or hardware.H100
+    half_precision = inputs.half_precision
+    sizes = blocks.for_card(
+        card, half_precision=half_precision, per_channel=inputs.decays_by_channel
+    )
+    if sizes is None:
+        _say_once(
+            f"No block size of implementation='pallas_gpu' fits the {card.name}, since it needs "
+            "compute capability 8.0 or later. 'xla' runs instead."
+        )
+        return run(inputs, "xla", chunk_size, interpret)
+    backend = Gpu(half_precision=half_precision, interpret=interpret, blocks=sizes)
+    largest = sizes.largest_chunk(backend.padded(inputs.q.shape[3]))
+    if chunk_size and chunk_size > largest:
+        _say_once(
+            f"chunk_size={chunk_size} does not fit the kernels of implementation='pallas_gpu' for "
+            f"these inputs. They take chunks of {largest} instead, with the same result."
+        )
+    size = min(int(chunk_size or _default_chunk_size(inputs)), largest)
+    outcome: Outcome = _chunkwise(inputs, backend, size)
+    return outcome
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    _logger.warning(message)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _in_strips(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
     """A state's columns do not interact, so one that is too wide is run a strip at a time."""
     key_size, value_size = inputs.state.shape[2:]
-    if key_size > _LARGEST_KERNEL_KEY:
-        raise ConfigError(
-            f"The kernels take K up to {_LARGEST_KERNEL_KEY}, not {key_size}. Use 'xla'."
-        )
     width = min(_LARGEST_KERNEL_STATE // backend.padded(key_size), _LARGEST_KERNEL_KEY)
     strips = [
         inputs.replace(v=inputs.v[..., at : at + width], state=inputs.state[..., at : at + width])
