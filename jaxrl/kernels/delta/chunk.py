@@ -172,15 +172,17 @@ def through_keys(
     between = decay.between(ops)
     by_scores, by_overlaps = ops.operand(between * by_scores), ops.operand(between * by_overlaps)
 
-    def add(sums: Any, mask: Any, scale: Any) -> Any:
-        by_q, by_k, by_w = sums
-        by_p, by_r = mask * by_scores, mask * by_overlaps
-        by_q += scale * ops.dot(by_p, w * scale)
-        by_k += scale * ops.dot(by_r, w * scale)
-        by_w += scale * (ops.dot(by_p.T, q * scale) + ops.dot(by_r.T, beta * k * scale))
-        return by_q, by_k, by_w
+    def to_reads(sums: Any, mask: Any, scale: Any) -> Any:
+        by_q = sums[0] + scale * ops.dot(mask * by_scores, w * scale)
+        return by_q, sums[1] + scale * ops.dot(mask * by_overlaps, w * scale)
 
-    by_q, by_k, by_w = decay.over_factors(ops, add, (kept * by_faded.q, kept * by_faded.k, by_w))
+    def to_writes(by_w: jax.Array, mask: Any, scale: Any) -> Any:
+        by_w += scale * ops.dot((mask * by_scores).T, q * scale)
+        return by_w + scale * ops.dot((mask * by_overlaps).T, beta * k * scale)
+
+    # One loop for both would not fit in a GPU's registers.
+    by_w = decay.over_factors(ops, to_writes, by_w)
+    by_q, by_k = decay.over_factors(ops, to_reads, (kept * by_faded.q, kept * by_faded.k))
     by_beta = (k * by_k).sum(1, keepdims=True)
     by_k *= beta
     by_log = add_to_last_row(q * by_q + k * by_k - w * by_w, by_last_log)
