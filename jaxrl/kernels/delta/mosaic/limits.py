@@ -9,8 +9,8 @@ NAME = "pallas_mosaic_gpu"
 CHUNK_SIZE = 64
 # A strip of the state takes two of the four blocks that fit in shared memory.
 _LARGEST_KEY = 128
-_OLDEST_JAX = 0, 12, 1
-_HOPPER = 9, 0
+OLDEST_JAX = 0, 12, 1
+HOPPER = 9, 0
 
 
 def check(key_size: int, chunk_size: int | None, *, interpreted: bool) -> None:
@@ -20,10 +20,10 @@ def check(key_size: int, chunk_size: int | None, *, interpreted: bool) -> None:
         cause = f"takes K up to {_LARGEST_KEY}, not {key_size}"
     elif chunk_size not in (None, CHUNK_SIZE):
         cause = f"takes chunk_size={CHUNK_SIZE}, not {chunk_size}"
-    elif card and card.capability != _HOPPER:
+    elif card and card.capability != HOPPER:
         cause = f"needs a Hopper GPU, such as an H100, and this is an {card.name}"
-    elif jax.__version_info__ < _OLDEST_JAX:
-        cause = f"needs jax {'.'.join(map(str, _OLDEST_JAX))} or later, not {jax.__version__}"
+    elif jax.__version_info__ < OLDEST_JAX:
+        cause = f"needs jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}"
     else:
         return
     raise ConfigError(f"implementation={NAME!r} {cause}. Use 'pallas_gpu' or 'xla'.")
