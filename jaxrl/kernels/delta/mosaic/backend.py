@@ -11,10 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrl.kernels.delta.backend import Backend, Stage, Step, Tiles, halves
-from jaxrl.kernels.delta.mosaic import limits, tiles as tiling, translation
+from jaxrl.kernels.delta.mosaic import limits, tiling, translation
 from jaxrl.kernels.delta.mosaic.shared import Shared
-from jaxrl.kernels.delta.mosaic.tiles import BLOCK
+from jaxrl.kernels.delta.mosaic.tiling import BLOCK
 from jaxrl.kernels.delta.pallas import name_of, only_on
+
+# Counters and indices stay 32 bits wide, whatever the caller's program has.
+_in_32_bits: Any = jax.enable_x64(False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,7 @@ class Mosaic(Backend):
 
     interpret: Any
 
+    @_in_32_bits
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(_one(tiles))
 
@@ -32,6 +36,7 @@ class Mosaic(Backend):
         grid = _chunks_and_rows(tiles)
         return self._call(name_of(function), program, grid, tiles, _many(grid, results))
 
+    @_in_32_bits
     def map_strips(self, stage: Stage, tiles: Tiles, width: int) -> tuple[Tiles, Tiles]:
         def on_strip(start: jax.Array, tiles: Tiles) -> Tiles:
             return stage(self, tiles, pl.ds(start, BLOCK))
@@ -49,6 +54,7 @@ class Mosaic(Backend):
         sums, strips = self._call(name_of(stage), program, grid, tiles, shapes)
         return jax.tree.map(lambda x: x.sum(2), sums), strips
 
+    @_in_32_bits
     def scan(
         self, step: Step, state: jax.Array, tiles: Tiles, columns: Tiles, *, reverse: bool = False
     ) -> tuple[jax.Array, Tiles]:

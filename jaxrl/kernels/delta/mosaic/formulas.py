@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import JaxprEqn
 
-from jaxrl.kernels.delta.mosaic import tiles
-from jaxrl.kernels.delta.mosaic.tiles import BLOCK, Reader, Span, Tile, Window
+from jaxrl.kernels.delta.mosaic import tiling
+from jaxrl.kernels.delta.mosaic.tiling import BLOCK, Reader, Span, Tile, Window
 
 
 def _from(eqn: JaxprEqn, recipe: Callable[[Reader, Window], jax.Array], *operands: Tile) -> Tile:
@@ -29,7 +29,7 @@ def _shape(eqn: Any) -> tuple[int, ...]:
 def _broadcast(read: Reader, x: Tile, axes: Any, window: Window) -> jax.Array:
     """Reads x, whose axes are these of the window's."""
     own = tuple(window[a] if size > 1 else Span() for a, size in zip(axes, x.shape, strict=True))
-    return tiles.spread(read(x, own), own, window)
+    return tiling.spread(read(x, own), own, window)
 
 
 def _elementwise(eqn: JaxprEqn, *operands: Tile) -> Tile:
@@ -39,7 +39,7 @@ def _elementwise(eqn: JaxprEqn, *operands: Tile) -> Tile:
 
     result = _from(eqn, recipe, *operands)
     if any(x.in_registers for x in operands):  # Now, so that those registers are free again.
-        return tiles.held(result.shape, result.read)
+        return tiling.held(result.shape, result.read)
     return result
 
 
@@ -53,10 +53,10 @@ def _iota(eqn: JaxprEqn) -> Tile:
         span, dtype = window[eqn.params["dimension"]], eqn.params["dtype"]
         counts = jnp.asarray(span.start, dtype)
         if span.direction is not None:
-            counts += plgpu.layout_cast(jax.lax.iota(dtype, BLOCK), tiles.layout((span,)))
+            counts += plgpu.layout_cast(jax.lax.iota(dtype, BLOCK), tiling.layout((span,)))
             # Or the compiler would compute each mask once, and keep them all in registers.
             counts = jax.lax.optimization_barrier(counts)
-        return tiles.spread(counts, (span,), window)
+        return tiling.spread(counts, (span,), window)
 
     return _from(eqn, recipe)
 
@@ -74,7 +74,7 @@ def _dynamic_slice(eqn: JaxprEqn, x: Tile, *starts: Tile) -> Tile:
     """A strip of an input."""
     memory, shifts = x.memory, [start.read(()) for start in starts]
     assert memory and not x.slots
-    return tiles.stored(_shape(eqn), lambda at: memory(_shifted(at, shifts)))
+    return tiling.stored(_shape(eqn), lambda at: memory(_shifted(at, shifts)))
 
 
 def _shifted(window: Window, shifts: Any) -> Window:
@@ -88,7 +88,7 @@ def sums(eqn: JaxprEqn, x: Tile) -> Tile:
     def recipe(read: Reader, window: Window) -> jax.Array:
         other = window[0]._replace(direction=None if x.shape[1 - axis] == 1 else 1 - axis)
         parts = [
-            (other, span) if axis else (span, other) for span in tiles.spans(x.shape[axis], axis)
+            (other, span) if axis else (span, other) for span in tiling.spans(x.shape[axis], axis)
         ]
         whole = functools.reduce(jnp.add, (read(x, part) for part in parts))
         return whole if x.shape[axis] == 1 else whole.sum(axis if whole.ndim == 2 else 0)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrl.kernels.delta.mosaic import tiles
-from jaxrl.kernels.delta.mosaic.tiles import ACROSS, BLOCK, DOWN, Span, Tile, Window
+from jaxrl.kernels.delta.mosaic import tiling
+from jaxrl.kernels.delta.mosaic.tiling import ACROSS, BLOCK, DOWN, Span, Tile, Window
 
 _PIECES = 3
 # Eight more floats in a row put the rows that a warp reads in different banks.
@@ -39,7 +39,7 @@ class Shared(NamedTuple):
         wgmma would cut float32 to TF32's 11 bits. So a float32 is the sum of three bfloat16
         pieces, and the six products of pieces that matter are added, the smallest first.
         """
-        return tiles.held((a.shape[0], b.shape[1]), lambda at: self._block_of_product(a, b, *at))
+        return tiling.held((a.shape[0], b.shape[1]), lambda at: self._block_of_product(a, b, *at))
 
     def _block_of_product(self, a: Tile, b: Tile, rows: Span, columns: Span) -> jax.Array:
         def accumulate(total: Any) -> jax.Array:
@@ -68,8 +68,8 @@ class Shared(NamedTuple):
 
     def keep(self, tile: Tile, taken: frozenset[Any]) -> Tile:
         """Copies a tile of float32 to slots that are not taken."""
-        windows = tiles.windows(tile.shape)
-        kind = "blocks" if len(tiles.directions(windows[0])) == 2 else "vectors"
+        windows = tiling.windows(tile.shape)
+        kind = "blocks" if len(tiling.directions(windows[0])) == 2 else "vectors"
         pool, taken = getattr(self, kind), taken | tile.slots
         free = [i for i in range(pool.shape[0]) if (kind, i) not in taken]
         assert len(free) >= len(windows), f"A stage keeps more {kind} than shared memory holds."
@@ -78,10 +78,10 @@ class Shared(NamedTuple):
         def memory(window: Window) -> Any:
             long = (span for span, size in zip(window, tile.shape, strict=True) if size > 1)
             inside = tuple(Span(span.start % BLOCK, span.direction) for span in long)
-            return pool.at[slots[_corner(window)], *tiles.index(inside or (Span(),))]
+            return pool.at[slots[_corner(window)], *tiling.index(inside or (Span(),))]
 
         used = frozenset((kind, i) for i in slots.values())
-        return tiles.copy(tile, tiles.stored(tile.shape, memory, used))
+        return tiling.copy(tile, tiling.stored(tile.shape, memory, used))
 
 
 def _corner(window: Window) -> tuple[int, ...]:

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxrl.kernels.delta.mosaic import formulas, tiles
+from jaxrl.kernels.delta.mosaic import formulas, tiling
 from jaxrl.kernels.delta.mosaic.shared import Shared
-from jaxrl.kernels.delta.mosaic.tiles import Tile
+from jaxrl.kernels.delta.mosaic.tiling import Tile
 
 
 def run(
@@ -43,9 +43,9 @@ def run(
     for eqn in reversed(needed):
         scope.define(eqn.outvars, scope.evaluate(eqn))
     # What is still owed reads a target, so all of it is read before any is written.
-    last = {x: tiles.held(x.shape, scope.take(atom).read) for x, atom in scope.owed.items()}
+    last = {x: tiling.held(x.shape, scope.take(atom).read) for x, atom in scope.owed.items()}
     for target, tile in last.items():
-        tiles.copy(tile, target)
+        tiling.copy(tile, target)
     return [scope.take(x) for x in jaxpr.outvars[:split]]
 
 
@@ -74,14 +74,14 @@ class _Scope:
         for target, atom in list(self.owed.items()):
             is_known = isinstance(atom, Literal) or atom in self.live
             if is_known and not target.slots & _slots(self.live.values()):
-                tiles.copy(self.take(self.owed.pop(target)), target)
+                tiling.copy(self.take(self.owed.pop(target)), target)
         for variable in variables:
             if self.readings[variable] > 1:
                 self._free_registers(variable)
 
     def take(self, atom: Any) -> Tile:
         if isinstance(atom, Literal):
-            return tiles.scalar(jnp.asarray(atom.val, atom.aval.dtype))
+            return tiling.scalar(jnp.asarray(atom.val, atom.aval.dtype))
         self.readings[atom] -= 1
         return self.live[atom] if self.readings[atom] else self.live.pop(atom)
 
@@ -91,6 +91,7 @@ class _Scope:
             self._free_registers(eqn.invars[0])
         operands = [self.take(x) for x in eqn.invars]
         if name == "dot_general":
+            assert eqn.params["dimension_numbers"] == (((1,), (0,)), ((), ()))
             # A product takes half of the registers. Only the newest other tile stays in them.
             for variable in [x for x, tile in self.live.items() if tile.in_registers][:-1]:
                 self._free_registers(variable, *operands)
@@ -113,10 +114,10 @@ class _Scope:
 
         @pl.loop(0, eqn.params["length"])
         def _(turn: jax.Array) -> None:
-            inputs = *constants, tiles.scalar(start.read(()) + turn), *carry
+            inputs = *constants, tiling.scalar(start.read(()) + turn), *carry
             run(eqn.params["jaxpr"], inputs, self.shared, carry, taken)
 
-        return [tiles.scalar(start.read(()) + eqn.params["length"]), *carry]
+        return [tiling.scalar(start.read(()) + eqn.params["length"]), *carry]
 
     def _free_registers(self, variable: Any, *in_use: Tile) -> None:
         if self.live[variable].in_registers and variable.aval.dtype == jnp.float32:
