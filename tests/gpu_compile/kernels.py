@@ -28,7 +28,7 @@ from tests.gpu_compile.cards import absent_cards
 from tests.gpu_compile.kernels_cases import CARDS, CASES, Case, faults, read_figures
 from tests.kernels.cases import PER_TOKEN, draw, gradient_of_sum, run
 
-_KERNEL_PRIMITIVES = ("pallas_call",)
+_KERNEL_PRIMITIVES = ("pallas_call", "mpmd_map")
 _TOKENS = 2048
 # Pallas looks a card's capability up by its name, and does not know every name.
 _KNOWN_AS = {"NVIDIA RTX A6000": "NVIDIA A10"}

@@ -19,7 +19,7 @@ CARDS = {
     "B200": Card("NVIDIA B200", (10, 0)),
     "PRO6000": Card("NVIDIA RTX PRO 6000 Blackwell", (12, 0)),
 }
-CARDS_OF = {"pallas_gpu": tuple(CARDS)}
+CARDS_OF = {"pallas_gpu": tuple(CARDS), "pallas_mosaic_gpu": ("H100",)}
 DTYPES = ("bfloat16", "float32")
 
 

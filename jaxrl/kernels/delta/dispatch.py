@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jaxrl.core import ConfigError, checked, hardware
 from jaxrl.kernels.delta import blocks, chunkwise, cpu, recurrent
 from jaxrl.kernels.delta.backend import Backend
+from jaxrl.kernels.delta.mosaic import limits
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 from jaxrl.kernels.delta.xla import Xla
 
-Implementation = Literal["recurrent", "xla", "pallas_tpu", "pallas_gpu"]
+Implementation = Literal["recurrent", "xla", "pallas_tpu", "pallas_gpu", "pallas_mosaic_gpu"]
 
 _logger = logging.getLogger("jaxrl")
 _CHUNK_SIZES = (16, 32, 64, 128)
@@ -29,9 +30,11 @@ def run(
     implementation = checked("implementation", implementation, Implementation | None)
     if checked("chunk_size", chunk_size, int | None) not in (None, *_CHUNK_SIZES):
         raise ConfigError(f"chunk_size={chunk_size} must be one of {_CHUNK_SIZES}.")
-    is_kernel = implementation in ("pallas_tpu", "pallas_gpu")
+    is_kernel = implementation in ("pallas_tpu", "pallas_gpu", "pallas_mosaic_gpu")
     if interpret and not is_kernel:
-        raise ConfigError("interpret needs implementation='pallas_tpu' or 'pallas_gpu'.")
+        raise ConfigError(
+            "interpret needs implementation='pallas_tpu', 'pallas_gpu' or 'pallas_mosaic_gpu'."
+        )
     length = inputs.q.shape[1]
     if inputs.q.size == 0:
         given = inputs.preconditioning
@@ -45,6 +48,8 @@ def run(
         return _chunkwise(inputs, Xla(half_precision=inputs.half_precision), size)
     if inputs.q.dtype != jnp.float32:
         raise ConfigError(f"{implementation} does not take {inputs.q.dtype}. Use 'xla'.")
+    if implementation == "pallas_mosaic_gpu":
+        return _on_mosaic(inputs, chunk_size, interpret)
     if (key_size := inputs.q.shape[3]) > _LARGEST_KERNEL_KEY:
         raise ConfigError(
             f"The kernels take K up to {_LARGEST_KERNEL_KEY}, not {key_size}. Use 'xla'."
@@ -89,6 +94,15 @@ def _on_triton(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Out
         )
     size = min(int(chunk_size or _default_chunk_size(inputs)), largest)
     outcome: Outcome = _chunkwise(inputs, backend, size)
+    return outcome
+
+
+def _on_mosaic(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Outcome:
+    limits.check(inputs.q.shape[3], chunk_size, interpreted=bool(interpret))
+    from jaxrl.kernels.delta.mosaic.backend import Mosaic
+
+    backend = Mosaic(half_precision=inputs.half_precision, interpret=interpret)
+    outcome: Outcome = _chunkwise(inputs, backend, limits.CHUNK_SIZE)
     return outcome
 
 

@@ -36,8 +36,8 @@ def delta_rule(
       initial_state: S before the first token, [B, HV, K, V]. By default zero.
       segment_ids: Integers, [B, T]. The state is cleared wherever the id changes.
       use_qk_l2norm_in_kernel: Whether to scale q and k to length 1 first.
-      implementation: `recurrent`, `xla`, `pallas_tpu` or `pallas_gpu`. By default `xla`, and
-        `recurrent` for a single token.
+      implementation: `recurrent`, `xla`, `pallas_tpu`, `pallas_gpu` or `pallas_mosaic_gpu`. By
+        default `xla`, and `recurrent` for a single token.
       chunk_size: 16, 32, 64 or 128 tokens. It changes the speed, and not the result.
       interpret: Runs a kernel in Pallas's interpreter: True, or the interpreter's parameters.
 

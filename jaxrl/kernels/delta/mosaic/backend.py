@@ -94,9 +94,9 @@ class Mosaic(Backend):
     def padded(self, channels: int) -> int:
         return -(-channels // BLOCK) * BLOCK
 
-    def signed_sums(self, signs: jax.Array, x: jax.Array) -> jax.Array:
-        # One piece holds the signs exactly, which halves the products.
-        return jax.lax.dot(signs.astype(jnp.bfloat16), x, preferred_element_type=jnp.float32)
+    def pick_rows(self, one_hot: jax.Array, x: jax.Array) -> jax.Array:
+        # One piece holds the ones exactly, which halves the products.
+        return jax.lax.dot(one_hot.astype(jnp.bfloat16), x, preferred_element_type=jnp.float32)
 
     def last_row(self, x: jax.Array) -> jax.Array:
         return x[-1:]
