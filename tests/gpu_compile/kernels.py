@@ -13,8 +13,8 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-# Only the linker's log has the registers and spills. XLA reads these when JAX is imported.
-os.environ.update(TF_CPP_VMODULE="nvjitlink=3", TF_CPP_MIN_LOG_LEVEL="0")
+# Only the assemblers' logs have the registers and spills. XLA reads these when JAX is imported.
+os.environ.update(TF_CPP_VMODULE="nvjitlink=3", TF_CPP_MIN_LOG_LEVEL="0", MOSAIC_GPU_DUMP_PTXAS="1")
 
 import jax
 from jax.extend.core import jaxprs_in_params
@@ -53,9 +53,11 @@ class Compiler:
 
     def figures(self, equation):
         shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+        # Mosaic then prints its module, which alone has the size of its shared memory.
+        params = equation.params | {"debug": equation.primitive.name == "mpmd_map"}
 
         def kernel(*arrays):
-            return equation.primitive.bind(*arrays, **equation.params)
+            return equation.primitive.bind(*arrays, **params)
 
         if (key := str(jax.make_jaxpr(kernel)(*shapes))) not in self.compiled:
             self.compiled[key] = self.compile(kernel, shapes)
@@ -63,10 +65,10 @@ class Compiler:
 
     def compile(self, kernel, shapes):
         place = jax.sharding.make_single_device_sharding(self.device)
-        lowered = jax.jit(kernel, in_shardings=place, out_shardings=place).lower(*shapes)
+        placed = jax.jit(kernel, in_shardings=place, out_shardings=place)
         with tempfile.TemporaryDirectory() as folder:
-            with _errors_to(log := Path(folder, "log")):
-                lowered.compile({"xla_dump_to": folder})
+            with _output_to(log := Path(folder, "log")):
+                placed.lower(*shapes).compile({"xla_dump_to": folder})
             (thunks,) = Path(folder).glob("*thunk_sequence.txt")
             return read_figures(log.read_text(), thunks.read_text())
 
@@ -91,16 +93,19 @@ def _kernels_in(jaxpr):
 
 
 @contextlib.contextmanager
-def _errors_to(path):
-    """Those of native code too."""
-    before = os.dup(2)
+def _output_to(path):
+    """Both streams, of native code too."""
+    before = {stream: os.dup(stream) for stream in (1, 2)}
     with path.open("w") as file:
-        os.dup2(file.fileno(), 2)
+        for stream in before:
+            os.dup2(file.fileno(), stream)
     try:
         yield
     finally:
-        os.dup2(before, 2)
-        os.close(before)
+        sys.stdout.flush()
+        for stream, copy in before.items():
+            os.dup2(copy, stream)
+            os.close(copy)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ CASES = {
 
 
 def read_figures(log, thunks):
-    """One kernel's name and figures, from the linker's log and XLA's sequence of thunks."""
+    """One kernel's name and figures, from the compilers' log and XLA's sequence of thunks."""
 
     def only(pattern, text):
         if len(found := set(re.findall(pattern, text))) != 1:
@@ -59,9 +59,9 @@ def read_figures(log, thunks):
     figures = Figures(
         registers=int(only(r"Used (\d+) registers", log)),
         spilled=int(only(r"(\d+) bytes spill stores", log)),
-        shared=int(only(r"shmem_bytes=(\d+)", thunks)),
+        shared=int(only(r"(?:shmem_bytes=|dynamic_shared_memory_size %c)(\d+)", thunks + log)),
     )
-    return only(r"entry function '(\w+)'", log), figures
+    return only(r"entry function '(\w+?)(?:_mosaic_gpu_kernel)?'", log), figures
 
 
 def worst(figures):
