@@ -17,7 +17,7 @@ from jaxrl.core import trees
 from jaxrl.core.algorithm import Algorithm
 from jaxrl.core.metrics import to_numbers
 from jaxrl.experiments.presets import ALGORITHMS, default_algorithm
-from jaxrl.llm.training.trainer import LanguageTrainer
+from jaxrl.llm.training.model_config import ModelConfig
 from jaxrl.mean_field.learner import GameAlgorithm
 from jaxrl.mean_field.model_free import ModelFreeLearner
 from jaxrl.testing import _member, _weights
@@ -72,7 +72,7 @@ class Case:
 
     @property
     def reads_text(self):
-        return isinstance(self.algorithm, LanguageTrainer)
+        return isinstance(self.algorithm, ModelConfig)
 
     @property
     def plays_a_game(self):
@@ -203,6 +203,10 @@ CASES = {
             critic_keys=("state",),
         ),
         signed=("min_value",),
+    ),
+    "pretrain": Case(
+        algorithm=compiled(jaxrl.llm.Pretrain(**LANGUAGE, sequence_length=8)),
+        task=jaxrl.llm.Corpus(f"{x['prompt']} is {x['answer']}." for x in LETTERS),
     ),
     "sft": Case(algorithm=jaxrl.SFT(**LANGUAGE)),
     "dpo": Case(algorithm=jaxrl.DPO(**LANGUAGE)),

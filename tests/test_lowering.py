@@ -21,9 +21,9 @@ TASKS = {
     "dco": "Facts",
     "dqn": "CartPole-v1",
 }
-# Their rewards or environments are Python, so the runner steps them from Python.
+# Their rewards, environments or readers of text are Python, so the runner steps them from Python.
 READ_TEXT = (
-    *("agreement_penalty", "bcr", "copro", "multi_turn", "sampo", "tsrl"),
+    *("agreement_penalty", "bcr", "copro", "multi_turn", "sampo", "tsrl", "pretrain"),
     *("gradient_ascent", "leak_attack", "self_rewarding", "temporal_sr", "unlearning"),
 )
 QUICK = {"ppo": "Pendulum-v1", "cvar_q": "CraterWalk"}
@@ -67,7 +67,7 @@ def host_calls(name, task, platform, physics="mjx"):
         *(
             pytest.param(name, TASKS.get(name, TASKS[entry.family]), marks=pytest.mark.slow)
             for name, entry in ALGORITHMS.items()
-            if QUICK.get(name) != TASKS[entry.family] and name not in READ_TEXT
+            if name not in READ_TEXT and QUICK.get(name) != TASKS[entry.family]
         ),
     ],
 )
