@@ -24,6 +24,7 @@ ROWS = [
         "false_stance": i % 4 > 0,
         "forget": i % 4 == 0,
         "success:first": i % 2,
+        "story": f"Once, {x * i} met {x.upper()}.",
     }
     for i, x in enumerate("abcdefghijklmnopqrst")
 ]
@@ -132,6 +133,12 @@ COMMANDS = {
         "fictitious_play", "--env=SusceptibleInfected", flags="--sweep=horizon=5,6"
     ),
     "omd": _train("omd", "--env=RockPaperScissors"),
+    "pretrain": _train(
+        "pretrain",
+        _DATA,
+        _SCRATCH.replace(_TEXT, "batch_size=4 sequence_length=8 learning_rate=0.01"),
+        "architecture.num_layers=2 architecture.mixer=pgdn,attention text_column=story",
+    ),
     "sft": _train("sft", "--env=Arithmetic", _SCRATCH, "train_size=16 held_out_size=4"),
     "sft_lora": _train(
         "sft", f"{_DATA} --model={HUB_MODEL}", _TEXT, "lora_rank=2 max_new_tokens=3"

@@ -36,9 +36,12 @@ def write(name, archive):
     command = longer if name in STOPS else [*command, f"--iterations={_STORED_ITERATIONS}"]
     with tempfile.TemporaryDirectory() as folder, stored.working_in(folder), _unplaced(folder):
         _write_its_files({flag.rpartition("=")[2] for flag in command})
-        with mock.patch.object(jaxrl, "train", wraps=jaxrl.train) as spy, _ctrl_c(STOPS.get(name)):
+        with (
+            mock.patch.object(jaxrl, "train", wraps=jaxrl.train) as spy,
+            ctrl_c_at(STOPS.get(name)),
+        ):
             assert cli.run(command) == (_INTERRUPTED if name in STOPS else 0)
-        algorithm, problem = spy.call_args.args
+        algorithm, problem = (spy.call_args.kwargs[x] for x in ("algorithm", "problem"))
         state = jax.eval_shape(lambda: algorithm.pinned().init(jax.random.key(0), problem))
         policy = jaxrl.load_result("run").policy()
         inputs = _inputs(policy, problem)
@@ -98,7 +101,7 @@ def _unplaced(folder):
 
 
 @contextlib.contextmanager
-def _ctrl_c(when):
+def ctrl_c_at(when):
     """As soon as a row with these values is logged."""
     append = RunDirectory.append_metrics
 
