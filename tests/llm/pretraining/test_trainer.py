@@ -49,7 +49,7 @@ def train(algorithm=SMALL, **options):
 
 
 def losses_alone(policy, documents, length, first=0):
-    """Of each target from `first` on, with a plain pass over each part of a document in a window."""
+    """Of each target from `first` on, by a plain pass over a window's part of its document."""
     tokenizer, found, position = policy.tokenizer, [], -first
     for document in documents:
         tokens = np.array([*tokenizer.encode(document), tokenizer.end_token])
