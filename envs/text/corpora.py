@@ -1,6 +1,8 @@
-"""A corpus from a user's own files."""
+"""A corpus from a user's own files, and one that every Python has."""
 
 import os
+from collections.abc import Iterator
+from pydoc_data.topics import topics
 
 from jaxrl.core import ConfigError, describe, option
 from jaxrl.llm.pretraining.corpus import Corpus
@@ -33,4 +35,18 @@ class CorpusFiles(CorpusReader):
         return Corpus.of_files(train, held_out, options)
 
 
-TASKS = {"Corpus": CorpusFiles}
+def python_manual() -> Corpus:
+    """The language reference that comes with Python, as `help()` shows it: about 370 kB."""
+    return Corpus(_without_repeats(sorted(topics.values(), key=len)), name="PythonManual")
+
+
+def _without_repeats(documents: list[str]) -> Iterator[str]:
+    """Long topics repeat short ones, which would put held-out paragraphs into the training text."""
+    seen = set[str]()
+    for document in documents:
+        paragraphs = dict.fromkeys(document.strip().split("\n\n"))
+        yield "\n\n".join(x for x in paragraphs if x not in seen)
+        seen.update(paragraphs)
+
+
+TASKS = {"Corpus": CorpusFiles, "PythonManual": python_manual}

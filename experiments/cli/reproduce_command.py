@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from absl import flags
 from jaxrl.core import ConfigError, StorageError, files, hardware, unknown_name
 from jaxrl.envs.physics.engine import resolve_engine
 from jaxrl.experiments.cli import compilation_cache
-from jaxrl.experiments.comparison.conditions import SCALES, Options, tasks_of
+from jaxrl.experiments.comparison.conditions import OWN_TEXT, SCALES, Options, tasks_of
 from jaxrl.experiments.comparison.results import read, write
 from jaxrl.experiments.papers import REPRODUCTIONS
 from jaxrl.storage.directory import RunDirectory
@@ -29,6 +30,8 @@ def define_flags(values: flags.FlagValues) -> None:
     string("workdir", None, "For the runs, the table and the figure. What is there is continued.")
     flags.DEFINE_list("env", None, "Only these of the scale's tasks. [all]", flag_values=values)
     string("physics", "auto", "The engine of MuJoCo tasks: auto, c, mjx or warp.")
+    string("data", None, "The text of the task Corpus, if the scale has it: a file or a folder.")
+    string("tokenizer", None, "That task's tokenizer: a folder, a file or a hub name.")
     compilation_cache.define_flag(values)
 
 
@@ -46,6 +49,7 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
     tasks = tasks_of(reproduction, values.scale)
     for task in set(values.env or ()).difference(tasks):
         raise unknown_name(f"task of the {values.scale} scale", task, tasks)
+    chosen = _with_data(values, tuple(values.env or tasks))
     gradients = getattr(reproduction, "DIFFERENTIATES", False)
     physics = resolve_engine(values.physics, gradients=gradients)
 
@@ -54,7 +58,12 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         workdir = directory.path
         began = time.perf_counter() - _claim(workdir, identity)
         options = Options(
-            scale=values.scale, workdir=workdir, tasks=tuple(values.env or tasks), physics=physics
+            scale=values.scale,
+            workdir=workdir,
+            tasks=chosen,
+            physics=physics,
+            data=values.data,
+            tokenizer=values.tokenizer,
         )
         try:
             measured = reproduction.measure(options)
@@ -74,6 +83,24 @@ def run(values: flags.FlagValues, arguments: Sequence[str]) -> None:
         reproduction.figure(results).savefig(picture, format="png", dpi=110)
         files.write_atomically(workdir / _FIGURE, picture.getvalue())
     print(f"{tables}\n\nWrote {_RESULTS}, {_TABLE} and {_FIGURE} in {workdir}")
+
+
+def _with_data(values: flags.FlagValues, tasks: tuple[str, ...]) -> tuple[str, ...]:
+    """The tasks that can run, since one needs the user's own text."""
+    given = [name for name in ("data", "tokenizer") if values[name].value]
+    if OWN_TEXT not in tasks:
+        if given:
+            raise ConfigError(
+                f"--{given[0]} is for the task {OWN_TEXT}, but this runs {', '.join(tasks)}."
+            )
+        return tasks
+    if len(given) == 2:
+        return tasks
+    needs = f"The task {OWN_TEXT} needs --data and --tokenizer"
+    if given or values.env:
+        raise ConfigError(f"{needs}.")
+    print(f"{needs}, so it is left out.", file=sys.stderr)
+    return tuple(x for x in tasks if x != OWN_TEXT)
 
 
 def _claim(workdir: Path, identity: dict[str, str]) -> float:

@@ -10,6 +10,8 @@ from typing import Any
 from jaxrl.core import Algorithm, Record
 
 SCALES = ("smoke", "cpu", "paper")
+OWN_TEXT = "Corpus"
+"""The task whose files and tokenizer the user names."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,8 @@ class Options:
     workdir: Path
     tasks: tuple[str, ...]
     physics: str
+    data: str | None = None
+    tokenizer: str | None = None
 
 
 class Condition(Record):

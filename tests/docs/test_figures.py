@@ -13,7 +13,7 @@ from jaxrl.experiments import cli, preset
 from jaxrl.experiments.benchmarks import BENCHMARKS, off_policy_scores, ppo_scores
 from jaxrl.experiments.comparison.results import read
 from jaxrl.experiments.papers import REPRODUCTIONS
-from jaxrl.experiments.papers.delta_rule.reproduction import MQAR_GRIDS
+from jaxrl.experiments.papers.delta_rule import recall
 from jaxrl.llm.training.defaults import fine_tuning
 from jaxrl.storage import migrations
 from tests.docs.pages import page
@@ -91,9 +91,11 @@ def test_a_methods_page_shows_the_stored_result_of_todays_cpu_scale(method):
 
 
 def test_the_stored_mqar_runs_are_of_todays_grid():
-    (sizes, rules, rates), stored = MQAR_GRIDS["cpu"], reproduced("delta_rule")
-    expected = itertools.product(map(describe, sizes), rules, rates)
-    assert [(x["sizes"], x["rule"], x["rate"]) for x in stored["mqar"]] == list(expected)
+    grid, stored = recall.GRIDS["cpu"], reproduced("delta_rule")["mqar"]
+    assert [(x["sizes"], x["rule"], x["rate"], len(x["seeds"])) for x in stored] == [
+        (describe(recall.matched(sizes, rule)), rule, rate, grid.num_seeds)
+        for sizes, rate, rule in itertools.product(grid.sizes, grid.rates, grid.rules)
+    ]
 
 
 def test_the_readmes_ratios_are_those_of_the_stored_results():

@@ -12,7 +12,7 @@ from jaxrl.core.files import format_bytes
 from jaxrl.experiments.comparison.conditions import Condition
 from jaxrl.experiments.comparison.tables import markdown_table
 from jaxrl.experiments.papers import REPRODUCTIONS
-from jaxrl.experiments.papers.delta_rule import mqar, reproduction as delta_rule
+from jaxrl.experiments.papers.delta_rule import mqar, recall
 from jaxrl.experiments.papers.pamd import diagnostic, reproduction as pamd
 from tests.gpu_compile import results
 from tests.helpers import ROOT
@@ -53,7 +53,7 @@ def _conditions(paper):
 
 
 def _mqar(rule):
-    sizes = max(delta_rule.MQAR_GRIDS["paper"][0], key=lambda x: (x.length, x.pairs))
+    sizes = max(recall.GRIDS["paper"].sizes, key=lambda x: (x.length, x.pairs))
     model, key = mqar._Model(sizes, rule), jax.eval_shape(jax.random.key, 0)
     state = mqar._init.eval_shape(model, key)
     return functools.partial(mqar._descend, model), (key, state, 0.0, 0, 1)
@@ -77,7 +77,7 @@ CASES = [
     *CONDITIONS,
     *(
         FunctionCase(f"paper-delta_rule-MQAR-{rule}", functools.partial(_mqar, rule))
-        for rule in delta_rule.MQAR_GRIDS["paper"][1]
+        for rule in recall.GRIDS["paper"].rules
     ),
     FunctionCase("paper-pamd-diagnostic", _diagnostic),
 ]

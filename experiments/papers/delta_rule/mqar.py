@@ -29,7 +29,7 @@ class Mqar(Config):
     pairs: int
     width: int
     key_size: int
-    hidden_ratio: int
+    mlp_size: int
     batch_size: int
     updates: int
 
@@ -73,9 +73,16 @@ class _Model(nn.Module):
             mixer = DeltaLayer(
                 _NUM_HEADS, sizes.key_size, rule=self.rule, output_gate=False, kernel_init=_INIT
             )
-            x, _ = DeltaBlock(mixer, sizes.hidden_ratio)(x)
+            x, _ = DeltaBlock(mixer, sizes.mlp_size / sizes.width)(x)
         x = nn.RMSNorm()(jnp.take_along_axis(x, quiz.places[..., None], 1))
         return embed.attend(x) / sizes.width**0.5
+
+
+@functools.cache
+def num_parameters(sizes: Mqar, rule: Rule) -> int:
+    """Those of the whole model."""
+    params, _ = _init.eval_shape(_Model(sizes, rule), jax.random.key(0))
+    return sum(x.size for x in jax.tree.leaves(params))
 
 
 def train(sizes: Mqar, rule: Rule, rate: float, seed: int) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def test_the_smoke_scale_writes_its_runs_table_and_figure_and_is_continued(
     metric = study.metric if study else own
     for condition, stored in zip(module.conditions("smoke"), results["conditions"], strict=True):
         runs = jaxrl.load_result(condition.directory(tmp_path)).runs
-        name = condition.algorithm.score_metric if study and metric not in runs[0].final else metric
+        name = metric if metric in runs[0].final else condition.algorithm.score_metric
         finals = [seed["returns"][-1] for seed in stored["seeds"]]
         assert finals == pytest.approx([x.final[name] for x in runs], rel=1e-7)
         row = condition.label.rpartition(",")[0] if method == "tsrl" else condition.label
