@@ -17,7 +17,6 @@ from unittest import mock
 os.environ.update(TF_CPP_VMODULE="nvjitlink=3", TF_CPP_MIN_LOG_LEVEL="0", MOSAIC_GPU_DUMP_PTXAS="1")
 
 import jax
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from jaxrl.core import hardware
@@ -26,9 +25,8 @@ from jaxrl.kernels.delta.blocks import Blocks, Launch
 from tests.gpu_compile import kernels_cases
 from tests.gpu_compile.cards import absent_cards
 from tests.gpu_compile.kernels_cases import CARDS, CASES, Case, faults, read_figures
-from tests.kernels.cases import PER_TOKEN, draw, gradient_of_sum, run
+from tests.kernels.cases import PER_TOKEN, draw, gradient_of_sum, kernels_of, run
 
-_KERNEL_PRIMITIVES = ("pallas_call", "mpmd_map")
 _TOKENS = 2048
 # Pallas looks a card's capability up by its name, and does not know every name.
 _KNOWN_AS = {"NVIDIA RTX A6000": "NVIDIA A10"}
@@ -45,7 +43,7 @@ class Compiler:
         found = {}
         for label, function in (("", gradient_of_sum), ("_without_gradient", run)):
             call = functools.partial(function, implementation=case.implementation)
-            for equation in _kernels_in(jax.make_jaxpr(call)(_inputs(case)).jaxpr):
+            for equation in kernels_of(call, _inputs(case)):
                 name, figures = self.figures(equation)
                 if found.setdefault(name, figures) != figures:
                     assert found.setdefault(name + label, figures) == figures, f"Two are {name}."
@@ -74,6 +72,7 @@ class Compiler:
 
 
 def _inputs(case):
+    """No segment ids, since every kernel is the same with them. test_pallas.py checks that."""
     arrays = draw(case.rule, B=4, T=1, H=8, K=case.head, V=case.head)
     return {
         name: jax.ShapeDtypeStruct(
@@ -81,15 +80,6 @@ def _inputs(case):
         )
         for name, x in arrays.items()
     }
-
-
-def _kernels_in(jaxpr):
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in _KERNEL_PRIMITIVES:
-            yield equation
-        else:
-            for inner in jaxprs_in_params(equation.params):
-                yield from _kernels_in(inner)
 
 
 @contextlib.contextmanager
@@ -126,7 +116,7 @@ def check_itself():
     ):
         forward = functools.partial(run, implementation="pallas_gpu", chunk_size=128)
         inputs = _inputs(Case("pallas_gpu", "H100", "bfloat16", 128, "gdn"))
-        *_, last = _kernels_in(jax.make_jaxpr(forward)(inputs).jaxpr)
+        *_, last = kernels_of(forward, inputs)
         found = "\n".join(faults(dict([compiler.figures(last)])))
     if "spills" not in found or "shared memory" not in found:
         sys.exit(f"The check no longer fails a kernel that is too large.\n{found}")

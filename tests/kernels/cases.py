@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
 
@@ -103,6 +104,20 @@ def gradient_of_sum(inputs, **options):
         return sum(x.astype(float).sum() for x in run(inputs, **options).values())
 
     return jax.grad(total)(inputs)
+
+
+def kernels_of(function, inputs):
+    """The equations that call a Pallas kernel, in order."""
+
+    def find(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in ("pallas_call", "mpmd_map"):
+                yield equation
+            else:
+                for inner in jaxprs_in_params(equation.params):
+                    yield from find(inner)
+
+    return list(find(jax.make_jaxpr(function)(inputs).jaxpr))
 
 
 def assert_resets_like_separate_sequences(rule, **options):

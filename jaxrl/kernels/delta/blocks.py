@@ -1,6 +1,6 @@
 """The sizes in which the Triton kernels work on each card.
 
-They are the widest with which no kernel spills a register or takes over 99 kB of shared memory.
+With these, no kernel spills a register or takes over 99 kB of shared memory. They were never timed.
 After a change here or in the chunk maths, run `bash .ci/check-gpu-compile --kernels`.
 """
 
@@ -13,6 +13,7 @@ from jaxrl.core.hardware import Card
 _OLDEST = (8, 0)
 # The sequential passes hold a chunk's queries, keys and write keys whole.
 _TILE_BYTES = 16 * 1024
+_SMALLEST_TILE = 16
 
 
 class Launch(NamedTuple):
@@ -27,24 +28,44 @@ class Launch(NamedTuple):
 class Blocks:
     """The sizes for one card and one kind of input."""
 
-    has_wgmma: bool
+    multiplies_in_registers: bool
+    """Unlike an H100 or a B200, whose tensor cores read their operands from shared memory."""
     half_precision: bool
     per_channel: bool
+    key_width: int
 
-    def largest_chunk(self, key_width: int) -> int:
+    def largest_chunk(self) -> int:
         """In tokens."""
-        most, item_bytes = (64, 2) if self.half_precision else (32, 4)
-        return min(most, _TILE_BYTES // (key_width * item_bytes))
+        is_short = not self.half_precision or (self.per_channel and self.multiplies_in_registers)
+        row_bytes = self.key_width * (2 if self.half_precision else 4)
+        return min(32 if is_short else 64, _TILE_BYTES // row_bytes)
 
     def of(self, kernel: str) -> Launch:
         """By the name of the function that the kernel runs."""
-        return Launch(32, 8)
+        if kernel in ("advance", "retreat") and self.key_width > 128:
+            return Launch(strip=16, warps=8)
+        if kernel == "key_gradients" and self.half_precision:
+            if self.per_channel and self.multiplies_in_registers:
+                return Launch(strip=16, warps=4)
+            if self.per_channel or self.multiplies_in_registers:
+                return Launch(strip=16, warps=8)
+        return Launch(strip=32, warps=8)
 
 
-def for_card(card: Card, *, half_precision: bool, per_channel: bool) -> Blocks | None:
+def padded(channels: int) -> int:
+    """Triton's tiles have a power of two."""
+    return max(_SMALLEST_TILE, 1 << (channels - 1).bit_length())
+
+
+def for_card(
+    card: Card, *, half_precision: bool, per_channel: bool, key_width: int
+) -> Blocks | None:
     """None if no sizes fit the card."""
     if card.capability < _OLDEST:
         return None
     return Blocks(
-        has_wgmma=card.capability[0] == 9, half_precision=half_precision, per_channel=per_channel
+        multiplies_in_registers=card.capability[0] not in (9, 10),
+        half_precision=half_precision,
+        per_channel=per_channel,
+        key_width=key_width,
     )

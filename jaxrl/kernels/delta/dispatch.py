@@ -72,12 +72,12 @@ def _default_chunk_size(inputs: Sequences) -> int:
 
 def _on_triton(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Outcome:
     """In the sizes that fit the card. An interpreter takes an H100's."""
-    from jaxrl.kernels.delta.gpu import Gpu
-
     card = (None if interpret else hardware.card()) or hardware.H100
-    half_precision = inputs.half_precision
     sizes = blocks.for_card(
-        card, half_precision=half_precision, per_channel=inputs.decays_by_channel
+        card,
+        half_precision=inputs.half_precision,
+        per_channel=inputs.decays_by_channel,
+        key_width=blocks.padded(inputs.q.shape[3]),
     )
     if sizes is None:
         _say_once(
@@ -85,8 +85,10 @@ def _on_triton(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Out
             "compute capability 8.0 or later. 'xla' runs instead."
         )
         return run(inputs, "xla", chunk_size, interpret)
-    backend = Gpu(half_precision=half_precision, interpret=interpret, blocks=sizes)
-    largest = sizes.largest_chunk(backend.padded(inputs.q.shape[3]))
+    from jaxrl.kernels.delta.gpu import Gpu
+
+    backend = Gpu(half_precision=inputs.half_precision, interpret=interpret, blocks=sizes)
+    largest = sizes.largest_chunk()
     if chunk_size and chunk_size > largest:
         _say_once(
             f"chunk_size={chunk_size} does not fit the kernels of implementation='pallas_gpu' for "

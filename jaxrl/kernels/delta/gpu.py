@@ -14,10 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
 from jaxrl.kernels.delta.backend import Stage, Step, Strip, Tiles, halves
-from jaxrl.kernels.delta.blocks import Blocks
+from jaxrl.kernels.delta.blocks import Blocks, padded
 from jaxrl.kernels.delta.pallas import PallasBackend, load, name_of, scanned_shapes, store
-
-_SMALLEST_TILE = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +29,7 @@ class Gpu(PallasBackend):
     """Within a stage, the channels that `total` takes at once."""
 
     def padded(self, channels: int) -> int:
-        return max(_SMALLEST_TILE, pl.next_power_of_2(channels))
+        return padded(channels)
 
     def parallel_parameters(self, name: str) -> Any:
         return plt.CompilerParams(num_warps=self.blocks.of(name).warps, num_stages=1)
