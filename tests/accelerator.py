@@ -21,6 +21,22 @@ from pathlib import Path
 
 _SHARE_OF_TIME_FOR_CHECKS = 0.4
 _KEPT_CHARACTERS = 20_000
+_CHECKS_OF_KERNELS = {
+    f"pallas_{name}": {
+        "kernels": f"tests/kernels/test_pallas.py -k '{name} and (are_flas or segments)'",
+        "kernels_bfloat16": f"tests/kernels/test_pallas.py -k '{name} and (bfloat16_is or vmap)'",
+    }
+    for name in ("gpu", "tpu")
+} | {
+    "pallas_mosaic_gpu": {
+        "kernels_mosaic": "tests/kernels/test_mosaic.py -k 'flas or segments or vmap'"
+    }
+}
+_PROBE = """
+import jax, json
+from jaxrl.kernels.delta.dispatch import kernels_here
+print(json.dumps([jax.default_backend(), kernels_here()]))
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,13 +47,12 @@ class Job:
     is_benchmark: bool = False
 
 
-def jobs_for(platform, peers):
-    """The most telling come first."""
+def jobs_for(platform, peers, kernels):
+    """The most telling come first. `kernels` are the delta rules' that run on the device."""
     engines = ["mjx"] + ["warp"] * (platform == "gpu" and bool(importlib.util.find_spec("warp")))
-    kernel = "tpu" if platform == "tpu" else "gpu"
     checks = {
-        "kernels": f"tests/kernels/test_pallas.py -k '{kernel} and (are_flas or segments)'",
-        "kernels_bfloat16": f"tests/kernels/test_pallas.py -k '{kernel} and (bfloat16_is or vmap)'",
+        **{name: line for x in kernels for name, line in _CHECKS_OF_KERNELS[x].items()},
+        "delta_xla": "tests/kernels/test_rules.py -k 'are_flas or segments or bfloat16'",
         "attention": "tests/kernels/test_attention.py -k this_device_chooses",
         **{
             f"engine_{x}": f"tests/envs/physics/test_engines.py "
@@ -59,10 +74,12 @@ def jobs_for(platform, peers):
     benchmarks = ["steps", "delta_rule", "cvar", "gorl", "pamd", "seeds"]
     benchmarks += ["ppo", "sac", "mean_field", "llm"] * (platform != "tpu")
     bench = ["-m", "jaxrl", "bench", "--peers" if peers else "--nopeers"]
+    has_fla = peers and importlib.util.find_spec("fla")
+    more = {"delta_rule": [f"--peer_python=fla={sys.executable}"]} if has_fla else {}
     pytest = ["-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider"]
     return [
         *(Job(name, pytest + shlex.split(line)) for name, line in checks.items()),
-        *(Job(f"bench_{name}", [*bench, name], is_benchmark=True) for name in benchmarks),
+        *(Job(f"bench_{x}", [*bench, x, *more.get(x, [])], is_benchmark=True) for x in benchmarks),
     ]
 
 
@@ -126,11 +143,11 @@ def main():
     parser.add_argument("--nopeers", action="store_true")
     parser.add_argument("--cpu", action="store_true", help="Rehearse without an accelerator.")
     options = parser.parse_args()
-    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    platform = subprocess.check_output(probe, text=True).split()[-1]
+    probed = subprocess.check_output([sys.executable, "-c", _PROBE], text=True)
+    platform, kernels = json.loads(probed.splitlines()[-1])
     if platform == "cpu" and not options.cpu:
         sys.exit("jax sees no GPU or TPU.")
-    jobs = {job.name: job for job in jobs_for(platform, not options.nopeers)}
+    jobs = {job.name: job for job in jobs_for(platform, not options.nopeers, kernels)}
     if unknown := set(names := options.only.split(",") if options.only else jobs) - set(jobs):
         sys.exit(f"Unknown: {', '.join(unknown)}. The jobs are {', '.join(jobs)}.")
     path = options.out / f"results_{platform}.json"

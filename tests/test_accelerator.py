@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 
 import pytest
@@ -27,8 +28,30 @@ def test_it_keeps_to_its_time_and_the_next_call_does_what_is_left(tmp_path):
     assert json.loads(path.read_text())["good"] == first["good"]
 
 
+def test_only_kernels_that_run_on_the_device_are_checked():
+    """On a T4, the tests of `pallas_gpu` would pass on the XLA form."""
+
+    def checked(*kernels):
+        names = [job.name for job in accelerator.jobs_for("gpu", False, kernels)]
+        return names[: names.index("delta_xla")]
+
+    assert checked() == []
+    assert checked("pallas_gpu") == ["kernels", "kernels_bfloat16"]
+    assert checked("pallas_gpu", "pallas_mosaic_gpu")[2:] == ["kernels_mosaic"]
+
+
+@pytest.mark.parametrize("peers", [True, False])
+def test_an_installed_fla_is_the_peer(peers, tmp_path, monkeypatch):
+    (tmp_path / "fla.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    jobs = accelerator.jobs_for("gpu", peers, [])
+    given = [job.name for job in jobs if f"--peer_python=fla={sys.executable}" in job.arguments]
+    assert given == ["bench_delta_rule"] * peers
+
+
 @pytest.mark.slow
 def test_every_check_selects_some_tests():
-    jobs = {(*job.arguments,) for x in ("gpu", "tpu") for job in accelerator.jobs_for(x, True)}
+    kernels = {"gpu": ["pallas_gpu", "pallas_mosaic_gpu"], "tpu": ["pallas_tpu"]}
+    jobs = {(*job.arguments,) for x in kernels for job in accelerator.jobs_for(x, True, kernels[x])}
     for arguments in (x for x in jobs if "pytest" in x):
         assert "::" in run_python(*arguments, "--collect-only", cwd=ROOT)

@@ -99,6 +99,16 @@ def assert_matches_golden(case, **options):
     assert_close(found, golden)
 
 
+def assert_within_flas_tolerances(inputs, **options):
+    """For inputs in bfloat16, against the recurrence in float32."""
+    found = with_gradients(inputs, **options)
+    expected = with_gradients(jax.tree.map(jnp.float32, inputs), implementation="recurrent")
+    assert (found["o"].dtype, found["S"].dtype) == (jnp.bfloat16, jnp.float32)
+    for key, x in found.items():
+        limit = 0.005 if key in "oSA" else 0.008 if key in ("d_q", "d_k", "d_v") else 0.02
+        assert relative_error(x, expected[key]) < limit, key
+
+
 def gradient_of_sum(inputs, **options):
     def total(inputs):
         return sum(x.astype(float).sum() for x in run(inputs, **options).values())

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
@@ -16,9 +17,10 @@ from tests.kernels.cases import (
     assert_close,
     assert_matches_golden,
     assert_resets_like_separate_sequences,
+    assert_within_flas_tolerances,
     draw,
     gradient_of_sum,
-    relative_error,
+    kernels_of,
     run,
     with_gradients,
 )
@@ -52,16 +54,34 @@ def test_segments_are_separate_sequences(name, rule):
     assert_resets_like_separate_sequences(rule, chunk_size=16, **kernel(name))
 
 
+@pytest.mark.parametrize(("rule", "K", "V"), [("pgdn", 128, 130), ("pkda", 100, 70)])
+@KERNELS
+@pytest.mark.slow(optimized=False)
+def test_wide_grouped_heads_with_segments_keep_the_digits_of_float32(name, rule, K, V):
+    """On a GPU these take several strips, and one product in TF32 would be off by 1e-4."""
+    inputs = draw(rule, B=2, T=150, H=1, HV=2, K=K, V=V)
+    # The second sequence has no boundary, so that its states cross every chunk.
+    ids = np.repeat([7, 2, 7, 0, 3], np.diff([0, 5, 6, 64, 127, 150])) * np.array([[1], [0]])
+    expected = with_gradients(inputs, segment_ids=ids, implementation="recurrent")
+    assert_close(with_gradients(inputs, segment_ids=ids, **kernel(name)), expected, 2e-5)
+
+
+def test_the_kernels_are_the_same_with_packed_documents():
+    """So the compile check's figures, which are taken without, hold for pretraining too."""
+
+    def kernels(**options):
+        gradient = functools.partial(gradient_of_sum, implementation="pallas_gpu", **options)
+        return [str(x.params["jaxpr"]) for x in kernels_of(gradient, draw("pgdn"))]
+
+    assert len(plain := kernels()) == KERNEL_CALLS["pgdn"]
+    assert kernels(segment_ids=np.arange(74).reshape(2, 37) // 5) == plain
+
+
 @pytest.mark.parametrize("rule", [slow_unless(False, "pgdn"), slow_unless(False, "pkda"), "gdn"])
 @KERNELS
 def test_bfloat16_is_within_flas_tolerances_at_the_usual_size(name, rule):
     inputs = draw(rule, B=1, T=130, H=1, HV=2, K=128, V=128, dtype=jnp.bfloat16)
-    found = with_gradients(inputs, **kernel(name))
-    expected = with_gradients(jax.tree.map(jnp.float32, inputs), implementation="recurrent")
-    assert (found["o"].dtype, found["S"].dtype) == (jnp.bfloat16, jnp.float32)
-    for key, x in found.items():
-        limit = 0.005 if key in "oSA" else 0.008 if key in ("d_q", "d_k", "d_v") else 0.02
-        assert relative_error(x, expected[key]) < limit, key
+    assert_within_flas_tolerances(inputs, **kernel(name))
 
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
@@ -99,7 +119,7 @@ def test_every_pass_lowers_to_a_kernel(name, platform, call, rule, dtype, sizes)
 
 
 @KERNELS
-def test_a_kernel_never_falls_back(name):
+def test_a_kernel_refuses_another_platform(name):
     if jax.default_backend() == name:
         pytest.skip("It runs here.")
     with pytest.raises(

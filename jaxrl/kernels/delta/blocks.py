@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxrl.core.hardware import Card
 
 # Earlier cards have no tensor cores for bfloat16 or TF32, and at most 96 kB of shared memory.
-_OLDEST = (8, 0)
+OLDEST = (8, 0)
 # The sequential passes hold a chunk's queries, keys and write keys whole.
 _TILE_BYTES = 16 * 1024
 _SMALLEST_TILE = 16
@@ -61,7 +61,7 @@ def for_card(
     card: Card, *, half_precision: bool, per_channel: bool, key_width: int
 ) -> Blocks | None:
     """None if no sizes fit the card."""
-    if card.capability < _OLDEST:
+    if card.capability < OLDEST:
         return None
     return Blocks(
         multiplies_in_registers=card.capability[0] not in (9, 10),

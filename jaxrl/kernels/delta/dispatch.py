@@ -62,6 +62,17 @@ def run(
     return _in_strips(inputs, Tpu(half_precision=inputs.half_precision, interpret=interpret), size)
 
 
+def kernels_here() -> list[str]:
+    """The implementations that would really run kernels on the default device."""
+    if hardware.platform() == "tpu":
+        return ["pallas_tpu"]
+    card = hardware.card()
+    if card is None or card.capability < blocks.OLDEST:
+        return []
+    has_mosaic = card.capability == limits.HOPPER and jax.__version_info__ >= limits.OLDEST_JAX
+    return ["pallas_gpu", *[limits.NAME] * has_mosaic]
+
+
 _recurrent = jax.jit(recurrent.run)
 _chunkwise = jax.jit(chunkwise.run, static_argnums=(1, 2))
 
