@@ -17,6 +17,7 @@ from jaxrl.experiments.papers.delta_rule import recall
 from jaxrl.llm.training.defaults import fine_tuning
 from jaxrl.storage import migrations
 from tests.docs.pages import page
+from tests.gpu_compile import kernels_cases
 from tests.helpers import ROOT, read_json
 
 OTHER_PAGES = {
@@ -64,6 +65,11 @@ def test_a_benchmarks_tables_are_those_of_its_stored_result(name):
 def test_an_off_policy_methods_page_shows_its_stored_scores(name):
     table = off_policy_scores.table(measured("off_policy_scores"), name)
     assert table in page(f"docs/methods/{name}.md")
+
+
+def test_the_kernels_registers_and_shared_memory_are_the_stored_ones():
+    table = kernels_cases.table(read_json(kernels_cases.STORED)["cases"])
+    assert f"\n\n{table}\n\n" in page("docs/guides/kernels.md")
 
 
 def test_banking77_was_learned_with_todays_defaults():
