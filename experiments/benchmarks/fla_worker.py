@@ -1,13 +1,17 @@
-"""Times fla's Triton kernels, as `bench delta_rule`'s peer on a GPU. See `workers.py`."""
+"""fla's delta rules: its Triton kernels on a GPU, and its plain PyTorch chunks on a CPU.
 
+It answers the requests of `delta_peers.py`.
+"""
+
+import functools
 import importlib
 import importlib.metadata
 import json
+import runpy
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 _OPERATIONS = {
@@ -19,56 +23,66 @@ _OPERATIONS = {
 }
 
 
-def _draw(rule: str, length: int, sizes: dict[str, Any]) -> dict[str, Any]:
-    gates = sizes["batch"], length, sizes["heads"]
-    vectors = (*gates, sizes["channels"])
-    inputs = {name: torch.randn(vectors).bfloat16() for name in "qkv"}
-    inputs["beta"] = torch.rand(gates).bfloat16()
-    if rule != "dn":
-        inputs["g"] = -0.1 * (rule != "pdn") * torch.rand(vectors if "kda" in rule else gates)
-    if rule.startswith("p"):
-        inputs |= {"g_atk": -0.1 * torch.rand(gates), "beta_atk": torch.rand(gates).bfloat16()}
-    return {name: x.cuda().requires_grad_() for name, x in inputs.items()}
-
-
-def _time(job: Callable[[], Any], settings: dict[str, Any]) -> dict[str, Any]:
-    def seconds_each(count: int) -> float:
-        began = time.perf_counter()
-        for _ in range(count):
-            job()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / count
-
-    seconds_each(2)  # It tunes itself first.
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    count = max(2, round(settings["round_seconds"] / seconds_each(2)))
-    seconds = [seconds_each(count) for _ in range(settings["rounds"])]
-    return {"seconds": seconds, "bytes": torch.cuda.max_memory_allocated() - before}
-
-
-def _measure(rule: str, length: int, settings: dict[str, Any]) -> dict[str, Any]:
-    name, inputs = _OPERATIONS[rule], _draw(rule, length, settings["sizes"])
+def _kernel(rule: str, inputs: dict[str, Any]) -> Any:
+    name = _OPERATIONS[rule]
     operation = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
-    # The last has no such switch, and always normalises.
-    options = {} if rule == "pkda" else {"use_qk_l2norm_in_kernel": True}
+    # PKDA has no such switch, and always normalises.
+    options: dict[str, Any] = {} if rule == "pkda" else {"use_qk_l2norm_in_kernel": True}
+    if rule == "pdn":
+        options["g"] = torch.zeros_like(inputs["g_atk"])
+    return operation(**inputs, **options)[0]
 
-    def forward() -> Any:
-        return operation(**inputs, **options)[0]
 
-    def both() -> Any:
-        return torch.autograd.grad(forward(), list(inputs.values()), inputs["v"].detach())
+@functools.cache
+def _plain_functions(rule: str) -> dict[str, Any]:
+    """Read from their file, because the package around it imports Triton."""
+    file = f"fla/ops/{_OPERATIONS[rule]}/naive.py"
+    return runpy.run_path(str(importlib.metadata.distribution("fla-core").locate_file(file)))
 
-    times = {"forward": _time(torch.no_grad()(forward), settings), "both": _time(both, settings)}
-    return {"implementation": "fla", "rule": rule, "length": length, **times}
+
+def _plain(rule: str, inputs: dict[str, Any], chunk_size: int) -> Any:
+    unit = {x: inputs[x] * (inputs[x].square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in "qk"}
+    inputs, functions = inputs | unit, _plain_functions(rule)
+    if rule != "dn":
+        return functions[f"naive_chunk_{_OPERATIONS[rule]}"](**inputs, chunk_size=chunk_size)[0]
+    heads_first = {name: x.transpose(1, 2) for name, x in inputs.items()}
+    return functions["delta_rule_chunkwise"](**heads_first, chunk_size=chunk_size)[0].transpose(1, 2)
+
+
+@functools.cache
+def _load(file: str, dtype: str, device: str) -> dict[str, Any]:
+    """Log-decays stay in float32."""
+    dtypes = dict.fromkeys(("q", "k", "v", "beta", "beta_atk"), getattr(torch, dtype))
+    return {
+        name: torch.tensor(x, dtype=dtypes.get(name), device=device, requires_grad=True)
+        for name, x in np.load(file).items()
+    }
+
+
+def _run(request: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    rule, size = request["rule"], request["chunk_size"]
+    with torch.set_grad_enabled(request["pass"] == "both"):
+        o = _kernel(rule, inputs) if inputs["v"].is_cuda else _plain(rule, inputs, size)
+    if request["pass"] == "forward":
+        return {"o": o}
+    gradients = torch.autograd.grad(o, list(inputs.values()), inputs["v"].detach())
+    return {"o": o, **dict(zip(inputs, gradients, strict=True))}
 
 
 def main() -> None:
-    """One reply, with every rule and length."""
+    """Every reply names the versions."""
     settings = json.loads(sys.argv[1])
-    timings = [_measure(x, n, settings) for x in settings["rules"] for n in settings["lengths"]]
+    device = "cuda" if settings["platform"] == "gpu" else "cpu"
     versions = {name: importlib.metadata.version(name) for name in ("fla-core", "torch")}
-    print("reply " + json.dumps({"timings": timings, "versions": versions}), flush=True)
+    for request in map(json.loads, sys.stdin):
+        inputs = _load(request["inputs"], settings["dtype"], device)
+        for _ in range(request["count"]):
+            results = _run(request, inputs)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        if request["results"]:
+            np.savez(request["results"], **{n: x.detach().float().cpu() for n, x in results.items()})
+        print("reply " + json.dumps(versions), flush=True)
 
 
 if __name__ == "__main__":

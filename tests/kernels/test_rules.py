@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
-from jaxrl.kernels.delta import chunk, cpu, lanes, recurrent
+from jaxrl.kernels.delta import chunk, chunkwise, cpu, lanes, passes, recurrent
 from jaxrl.kernels.delta.xla import Xla
 from tests.kernels.cases import (
     GOLDEN,
@@ -50,6 +50,22 @@ def test_values_and_gradients_are_flas(case, options):
 def test_small_heads_in_lanes_have_flas_values_and_gradients(case, monkeypatch):
     monkeypatch.setattr(cpu, "run", lambda inputs, _: lanes.run(inputs))
     assert_matches_golden(case)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x if x == "pgdn_gva" else pytest.param(x, marks=pytest.mark.slow) for x in GOLDEN],
+)
+def test_the_xla_form_of_accelerators_has_flas_values_and_gradients(case, monkeypatch):
+    backend = Xla(half_precision=False)
+    monkeypatch.setattr(cpu, "run", lambda inputs, _: chunkwise.run(inputs, backend, 16))
+    assert_matches_golden(case)
+
+
+@pytest.mark.parametrize("rule", ["pgdn", pytest.param("pkda", marks=pytest.mark.slow)])
+def test_segments_in_lanes_are_separate_sequences(rule, monkeypatch):
+    monkeypatch.setattr(cpu, "run", lambda inputs, _: lanes.run(inputs))
+    assert_resets_like_separate_sequences(rule)
 
 
 def test_many_small_heads_over_several_spans_agree_with_the_recurrence():
@@ -108,17 +124,16 @@ def test_exact_preconditioning_gives_the_ridge_solution_at_every_token():
         whole = chunk.Chunk(
             q=q, k=k, w=w, beta=zeros + 1, decay=chunk.Decay(log=zeros, resets=zeros)
         )
-        state, o, _ = jax.jit(
-            lambda x: chunk.advance(ops, jnp.zeros((5, 5)), x, chunk.mix(ops, x), v)
-        )(whole)
+        tiles = jax.tree.map(lambda x: x[None, None], (whole, v))
+        o, state = jax.jit(passes.run_chunks, static_argnums=0)(ops, *tiles, jnp.zeros((1, 5, 5)))
         one = np.ones((1, 1, 1))
         by_token = jax.lax.scan(
             lambda s, x: recurrent._write_and_read(s, (*x, one, one)),
             jnp.zeros((1, 1, 5, 5)),
             tuple(x[:, None, None] for x in (q, k, w, v)),
         )[1]
-    np.testing.assert_allclose(state, fits[-1], atol=1e-12)
-    for found in (o, np.asarray(by_token)[:, 0, 0]):
+    np.testing.assert_allclose(state[0], fits[-1], atol=1e-12)
+    for found in (o[0, 0], np.asarray(by_token)[:, 0, 0]):
         np.testing.assert_allclose(found, np.einsum("tkv,tk->tv", fits, q), atol=1e-12)
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.kernels.delta import chunkwise, lanes
+from jaxrl.kernels.delta import cpu_chunk, lanes
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
-from jaxrl.kernels.delta.xla import Xla
 
 _FEWEST_LANES = 8
 _LONGEST_LANE_SPAN = 256
@@ -25,14 +24,14 @@ def run(inputs: Sequences, chunk_size: int | None) -> Outcome:
         count = -(-length // _LONGEST_LANE_SPAN)
         return _in_spans(lanes.run, inputs, -(-length // count))
     size = chunk_size or (16 if inputs.decays_by_channel or min(key_size, length) <= 16 else 32)
-    return chunkwise.run(inputs, Xla(half_precision=inputs.half_precision), size)
+    return _in_spans(cpu_chunk.run, inputs, size)
 
 
 def _in_spans(run: Callable[[Sequences], Outcome], inputs: Sequences, size: int) -> Outcome:
     """Padded tokens are zero, so they neither write nor decay."""
     (batch, length), given = inputs.q.shape[:2], inputs.preconditioning
     count = -(-length // size)
-    if count == 1:
+    if length == size:
         return run(inputs)
 
     def cut(x: jax.Array) -> jax.Array:

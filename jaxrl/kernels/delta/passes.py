@@ -5,10 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.kernels.delta import chunk as maths
 from jaxrl.kernels.delta.backend import Backend, Strip, Tiles, columns
 from jaxrl.kernels.delta.chunk import Chunk, Mixing, Retrace, Trace
+
+PAIRS = "delta_rule_pairs"
+"""The name of P and X for `jax.checkpoint`: they are small, and dear to compute again."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -42,6 +46,7 @@ def _forward(
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     pairs, faded = backend.map_strips(_pair, chunks, chunks.k.shape[-1])
     scores, inverse = backend.map(functools.partial(_invert, backend), (chunks.beta, *pairs))
+    scores, inverse = (checkpoint_name(x, PAIRS) for x in (scores, inverse))
     mixings = Mixing(faded=faded, beta=chunks.beta, scores=scores, inverse=inverse)
     state, (o, traces) = backend.scan(functools.partial(_advance, backend, keep), state, mixings, v)
     return (o, state), (chunks, v, mixings, traces)

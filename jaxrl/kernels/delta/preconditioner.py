@@ -27,6 +27,10 @@ class Squash(Record):
         """m."""
         return jnp.exp(-math.log(self.x) * offset / (1 + jnp.abs(offset)))
 
+    def slope(self, offset: jax.Array) -> jax.Array:
+        """The derivative of log m by r."""
+        return -math.log(self.x) / jnp.square(1 + jnp.abs(offset))
+
 
 class Keys(Record):
     """A chunk's keys, and the gates of A."""
@@ -80,8 +84,7 @@ def _through_squash(ops: Backend, tiles: Tiles, strip: Strip) -> tuple[None, Til
     keys, squash, incoming, by_w = columns(tiles, strip)
     curvatures = _curvatures(ops, keys, incoming)
     offsets = squash.offset(curvatures)
-    slope = -math.log(squash.x) / jnp.square(1 + jnp.abs(offsets))
-    by_offsets = slope * squash.multiplier(offsets) * keys.k * by_w
+    by_offsets = squash.slope(offsets) * squash.multiplier(offsets) * keys.k * by_w
     by_curvatures = by_offsets / (curvatures + squash.eps)
     by_incoming = (keys.decay.from_start() * by_curvatures).sum(0, keepdims=True)
     by_center = -by_offsets.sum(0, keepdims=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core import hardware
 from jaxrl.kernels.delta.backend import Backend, Step, Tiles
 
 
@@ -15,8 +14,6 @@ class Xla(Backend):
     """`vmap` and `scan`."""
 
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
-        if hardware.platform() == "cpu":  # One chunk's intermediates stay in cache.
-            return jax.lax.map(jax.vmap(function), tiles)
         return jax.vmap(jax.vmap(function))(tiles)
 
     def scan(
