@@ -11,6 +11,7 @@ from jaxrl.kernels.delta import cpu_chunk, lanes
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
 _FEWEST_LANES = 8
+_LARGEST_LANE_HEAD = 32
 _LONGEST_LANE_SPAN = 256
 
 
@@ -19,8 +20,8 @@ def run(inputs: Sequences, chunk_size: int | None) -> Outcome:
     """Without a chunk size, it takes whatever is fastest for the shape."""
     batch, length, heads, value_size = inputs.v.shape
     key_size = inputs.k.shape[3]
-    largest = 32 if inputs.decays_by_channel else 16
-    if not chunk_size and max(key_size, value_size) <= largest and batch * heads >= _FEWEST_LANES:
+    fills_lanes = max(key_size, value_size) <= _LARGEST_LANE_HEAD and batch * heads >= _FEWEST_LANES
+    if fills_lanes and not chunk_size:
         count = -(-length // _LONGEST_LANE_SPAN)
         return _in_spans(lanes.run, inputs, -(-length // count))
     size = chunk_size or (16 if inputs.decays_by_channel or min(key_size, length) <= 16 else 32)

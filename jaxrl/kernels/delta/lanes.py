@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.kernels.delta.preconditioner import Squash
 from jaxrl.kernels.delta.sequences import Outcome, Sequences
 
 
@@ -27,10 +28,9 @@ def run(inputs: Sequences) -> Outcome:
     w, curvature = k, None
     if given := inputs.preconditioning:
         g, continues = gates(given.g, given.gain)
-        added, first = _to_lanes(given.gain) * k * k, given.curvature.reshape(-1, key_size).T
-        curvature, curvatures = _accumulate(first, jnp.exp(g) * continues, added)
+        gain, first = _to_lanes(given.gain), given.curvature.reshape(-1, key_size).T
         squash = given.squash.replace(center=jnp.tile(given.squash.center[:, 0], batch))
-        w = squash.multiplier(squash.offset(curvatures)) * k
+        w, curvature = _write_keys(squash, first, k, gain, jnp.exp(g) * continues)
         curvature = curvature.T.reshape(batch, heads, key_size)
 
     q, k, w = (inputs.to_value_heads(x, axis=2) for x in (q, k, w))
@@ -65,6 +65,43 @@ def _sum(x: jax.Array, axis: int) -> jax.Array:
         x, np.zeros((), x.dtype), lambda a, b: jax.lax.reduce_precision(a + b, *bits), (axis,)
     )
     return total
+
+
+@jax.custom_vjp
+def _write_keys(squash: Squash, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """w and the last A, from the arguments of `_precondition`."""
+    return _precondition(squash, *arrays)[0]
+
+
+def _precondition(squash: Squash, *arrays: jax.Array) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    first, k, gain, kept = arrays
+    last, curvatures = _accumulate(first, kept, gain * k * k)
+    offsets = squash.offset(curvatures)
+    multipliers = squash.multiplier(offsets)
+    return (multipliers * k, last), (squash, first, k, gain, kept, curvatures, offsets, multipliers)
+
+
+def _through_preconditioner(saved: Any, cotangents: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
+    squash, first, k, gain, kept, curvatures, offsets, multipliers = saved
+    by_w, by_last = cotangents
+
+    def retreat(later: Any, token: Any) -> tuple[Any, Any]:
+        by_curvature, by_center = later
+        k, gain, kept, before, curvature, offset, multiplier, by_w = token
+        by_offset = squash.slope(offset) * multiplier * k * by_w
+        by_curvature += by_offset / (curvature + squash.eps)
+        by_k = multiplier * by_w + 2 * gain * k * by_curvature
+        by_gates = (_sum(by_curvature * x, 0)[None] for x in (k * k, before))
+        return (kept * by_curvature, by_center - by_offset), (by_k, *by_gates)
+
+    before = jnp.concatenate([first[None], curvatures[:-1]])
+    tokens = k, gain, kept, before, curvatures, offsets, multipliers, by_w
+    end = by_last, jnp.zeros_like(by_last)
+    (by_first, by_center), by_tokens = jax.lax.scan(retreat, end, tokens, reverse=True)
+    return squash.replace(center=_sum(by_center, 0)), by_first, *by_tokens
+
+
+_write_keys.defvjp(_precondition, _through_preconditioner)
 
 
 @jax.custom_vjp
