@@ -1,5 +1,6 @@
 """A kernel's shared memory: the operands of a product, and slots for tiles that are read again."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -39,14 +40,16 @@ class Shared(NamedTuple):
         wgmma would cut float32 to TF32's 11 bits. So a float32 is the sum of three bfloat16
         pieces, and the six products of pieces that matter are added, the smallest first.
         """
-        return tiling.held((a.shape[0], b.shape[1]), lambda at: self._block_of_product(a, b, *at))
+        # Blocks above one another use the same block of b, which is then still in place.
+        stage = functools.lru_cache(1)(functools.partial(self._stage, b))
 
-    def _block_of_product(self, a: Tile, b: Tile, rows: Span, columns: Span) -> jax.Array:
-        def accumulate(total: Any) -> jax.Array:
+        def accumulate(rows: Span, columns: Span, total: Any) -> jax.Array:
             for start in range(0, a.shape[1], BLOCK):
                 if start:
                     plgpu.wgmma_wait(0)  # Until then, the last products are reading `operand`.
-                right = self._stage(b, start, columns.start)
+                right = [self.operand.at[i] for i in range(stage(start, columns.start))]
+                if b.transposed:  # It costs wgmma nothing.
+                    right = [ref.transpose((1, 0)) for ref in right]
                 left = _pieces(a.read((rows, Span(start, ACROSS))))
                 pairs = itertools.product(range(len(left)), range(len(right)))
                 for i, j in sorted(pairs, key=sum, reverse=True):
@@ -54,17 +57,20 @@ class Shared(NamedTuple):
                         plgpu.wgmma(total, left[i], right[j])
             return total[...]
 
-        return pl.run_scoped(accumulate, plgpu.ACC((BLOCK, BLOCK), jnp.float32))
+        def block(window: Window) -> jax.Array:
+            accumulator = plgpu.ACC((BLOCK, BLOCK), jnp.float32)
+            return pl.run_scoped(functools.partial(accumulate, *window), accumulator)
 
-    def _stage(self, tile: Tile, row: int, column: int) -> list[Any]:
-        """Puts a block's pieces where wgmma reads them. It transposes them for free."""
+        return tiling.held((a.shape[0], b.shape[1]), block)
+
+    def _stage(self, tile: Tile, row: int, column: int) -> int:
+        """Puts a block's pieces where wgmma reads them, and counts them."""
         first, second = (ACROSS, DOWN) if tile.transposed else (DOWN, ACROSS)
         pieces = _pieces(tile.read((Span(row, first), Span(column, second))))
-        refs = [self.operand.at[i] for i in range(len(pieces))]
-        for ref, piece in zip(refs, pieces, strict=True):
-            plgpu.store(ref, piece)
+        for i, piece in enumerate(pieces):
+            plgpu.store(self.operand.at[i], piece)
         plgpu.commit_smem()
-        return [ref.transpose((1, 0)) for ref in refs] if tile.transposed else refs
+        return len(pieces)
 
     def keep(self, tile: Tile, taken: frozenset[Any]) -> Tile:
         """Copies a tile of float32 to slots that are not taken."""
