@@ -111,7 +111,7 @@ def _on_triton(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Out
 
 
 def _on_mosaic(inputs: Sequences, chunk_size: int | None, interpret: Any) -> Outcome:
-    limits.check(inputs.q.shape[3], chunk_size, interpreted=bool(interpret))
+    limits.check(inputs.q.shape[3], inputs.v.shape[3], chunk_size, interpreted=bool(interpret))
     from jaxrl.kernels.delta.mosaic.backend import Mosaic
 
     backend = Mosaic(half_precision=inputs.half_precision, interpret=interpret)

@@ -110,6 +110,7 @@ class Mosaic(Backend):
         """Runs `program(place in the grid, inputs, outputs, shared memory)`."""
         arrays, tree = jax.tree.leaves(inputs), jax.tree.structure((inputs, shapes, Shared.types()))
 
+        @_in_32_bits  # `vmap` traces it again, later.
         def kernel(*refs: Any) -> None:
             # CUDA's grid has one long axis. Its others end at 65,535.
             index = jax.lax.axis_index("program")
