@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrl.kernels.delta.backend import Backend, Stage, Step, Tiles, halves
 from jaxrl.kernels.delta.mosaic import limits, tiling, translation
 from jaxrl.kernels.delta.mosaic.shared import Shared
-from jaxrl.kernels.delta.mosaic.tiling import BLOCK
+from jaxrl.kernels.delta.mosaic.tiling import BLOCK, plgpu
 from jaxrl.kernels.delta.pallas import name_of, only_on
 
 # Counters and indices stay 32 bits wide, whatever the caller's program has.
@@ -66,7 +65,7 @@ class Mosaic(Backend):
         def program(at: Any, inputs: Any, outputs: Any, shared: Shared) -> None:
             (first, whole, in_strips), (final, results) = inputs, outputs
             row, strip = at[0], (at[0], *_columns(at[1]))
-            running = shared.keep(*_tiles(first, strip), taken=frozenset())
+            running = shared.keep(_tiles(first, strip)[0], taken=frozenset())
 
             @pl.loop(0, count)
             def _(turn: jax.Array) -> None:

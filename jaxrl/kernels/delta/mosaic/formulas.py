@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import JaxprEqn
 
 from jaxrl.kernels.delta.mosaic import tiling
-from jaxrl.kernels.delta.mosaic.tiling import BLOCK, Reader, Span, Tile, Window
+from jaxrl.kernels.delta.mosaic.tiling import BLOCK, Reader, Span, Tile, Window, plgpu
 
 
 def _from(eqn: JaxprEqn, recipe: Callable[[Reader, Window], jax.Array], *operands: Tile) -> Tile:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrl.kernels.delta.mosaic import tiling
-from jaxrl.kernels.delta.mosaic.tiling import ACROSS, BLOCK, DOWN, Span, Tile, Window
+from jaxrl.kernels.delta.mosaic.tiling import ACROSS, BLOCK, DOWN, Span, Tile, Window, plgpu
 
 _PIECES = 3
 # Eight more floats in a row put the rows that a warp reads in different banks.

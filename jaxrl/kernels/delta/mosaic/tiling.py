@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
+
+# Untyped, since mypy may read the oldest JAX, which lacks part of it.
+plgpu: Any = mosaic_gpu
 
 BLOCK = 64
 DOWN, ACROSS = 0, 1

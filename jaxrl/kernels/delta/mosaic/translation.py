@@ -81,7 +81,8 @@ class _Scope:
 
     def take(self, atom: Any) -> Tile:
         if isinstance(atom, Literal):
-            return tiling.scalar(jnp.asarray(atom.val, atom.aval.dtype))
+            aval: Any = atom.aval
+            return tiling.scalar(jnp.asarray(atom.val, aval.dtype))
         self.readings[atom] -= 1
         return self.live[atom] if self.readings[atom] else self.live.pop(atom)
 
