@@ -146,9 +146,13 @@ def count_slots(
 
 def working_bytes(model: Decoder, slots: int, prompts: int, width: int, limit: int) -> int:
     """What sampling adds to each device, beside the model. `model` may have shapes for weights."""
-    pairs = zip(*map(jax.tree.leaves, (model.params, decoding_weights(model))), strict=True)
+    weights, layout = decoding_weights(model), Layout.create(model, slots, prompts, width, limit)
+    pairs = zip(*map(jax.tree.leaves, (model.params, weights)), strict=True)
     copies = sum(_own_bytes(new) for old, new in pairs if needs_copy(old, new))
-    return copies + _slots_bytes(model, Layout.create(model, slots, prompts, width, limit))
+    if model.adapters is not None:  # A delta layer forms its adapters' products, and adds them in.
+        mixers = (jax.tree.leaves(block.get("mixer")) for block in weights["layers"])
+        copies += 2 * layout.blocks * max(sum(map(_own_bytes, own)) for own in mixers)
+    return copies + _slots_bytes(model, layout)
 
 
 def decoding_weights(model: Decoder) -> Any:
