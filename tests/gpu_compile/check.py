@@ -18,7 +18,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxrl import envs
+from jaxrl import envs, llm
 from jaxrl.core import hardware, trees
 from jaxrl.envs import factory
 from jaxrl.experiments import preset
@@ -29,7 +29,7 @@ from jaxrl.runner.compile.program import Program
 from jaxrl.runner.compile.xla_options import compiler_options
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.sweep import Sweep
-from tests.gpu_compile import papers, results
+from tests.gpu_compile import papers, pretraining, results
 from tests.gpu_compile.papers import ConditionCase, FunctionCase
 from tests.gpu_compile.programs import CASES, Case
 from tests.gpu_compile.waits import find_waits
@@ -69,6 +69,8 @@ def absent_cards(count):
 def measure(case, device):
     """Compiles the runner's three programs, as `jaxrl train` would."""
     found = preset(case.algorithm, case.task, hardware="accelerator")
+    if isinstance(found.algorithm, llm.Pretrain):
+        return {"algorithm": case.algorithm} | measure_pretraining(found, device)
     problem = _make(case.task, case.physics, pixels=found.pixels, **case.task_options)
     specs = Sweep.create(found.algorithm, problem, range(case.seeds), {}).specs
     batch = Batch(specs=specs, width=case.seeds)
@@ -82,9 +84,18 @@ def measure(case, device):
 
 def measure_condition(case, device):
     """Compiles a batch of the seeds that the runner would train together on the card."""
+    if isinstance(case.condition.algorithm, llm.Pretrain):
+        return size_condition(case) | measure_pretraining(case.condition, device)
     with _compiling_for(device):
         batches = Capacity(runs_at_once=None, max_memory_gb=None).split(_runs(case), workers=1)
         return size_condition(case) | {"is_compiled": True} | _measure_batch(batches[0])
+
+
+def measure_pretraining(case, device):
+    """Python drives its programs, so they have no loop in which to wait."""
+    with pretraining.with_stand_in(case.algorithm) as algorithm:
+        result = pretraining.measure(algorithm, device, lambda x: x.compile(QUICK_KERNELS))
+    return result | {"versions": _versions()}
 
 
 def measure_function(case, device):
@@ -98,6 +109,9 @@ def measure_function(case, device):
 
 def size_condition(case):
     """One run's training state, from its shapes. Nothing is compiled."""
+    if isinstance(case.condition.algorithm, llm.Pretrain):
+        with pretraining.with_stand_in(case.condition.algorithm) as algorithm:
+            return {"run_bytes": trees.size_in_bytes(pretraining.state_of(algorithm))}
     run = _runs(case)[0]
     state = jax.eval_shape(lambda: run.algorithm.init(jax.random.key(0), run.problem.problem))
     return {"run_bytes": trees.size_in_bytes(state)}

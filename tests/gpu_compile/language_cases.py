@@ -1,4 +1,4 @@
-"""Language jobs at Qwen2.5's sizes, and what their stored results must show."""
+"""Language jobs at the sizes of real models, and what their stored results must show."""
 
 import dataclasses
 import json
@@ -18,6 +18,9 @@ STORED = ROOT / "tests/gpu_compile/language.json"
 MOST_EXCESS = 1.3
 
 _QWEN = {"num_layers": 28, "qkv_bias": True, "max_length": 32_768, "rotary_base": 1e6}
+_PAPERS = llm.Architecture(
+    vocab_size=32_000, hidden_size=1024, mlp_size=2816, num_layers=24, num_heads=8, max_length=8192
+)
 MODELS = {
     "1.5B": llm.Architecture(
         vocab_size=151_936, hidden_size=1536, mlp_size=8960, num_heads=12, num_kv_heads=2, **_QWEN
@@ -31,6 +34,8 @@ MODELS = {
         tie_embeddings=False,
         **_QWEN,
     ),
+    "340M PGDN": _PAPERS.replace(mixer="pgdn", output_gate=False),
+    "350M PKDA hybrid": _PAPERS.replace(mixer=("pkda", "pkda", "pkda", "attention")),
 }
 
 
@@ -68,6 +73,8 @@ CASES = {
     "grpo-1.5B-float32": LanguageCase("grpo", "1.5B", 1024, {"dtype": "float32"}),
     "sft-7B-lora": LanguageCase("sft", "7B", 16_384),
     "dpo-1.5B-all": LanguageCase("dpo", "1.5B", 2048, _ALL | {"remat": False}),
+    "grpo-340M-pgdn": LanguageCase("grpo", "340M PGDN", 2048, _ALL),
+    "grpo-350M-hybrid": LanguageCase("grpo", "350M PKDA hybrid", 2048),
 }
 
 

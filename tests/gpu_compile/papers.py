@@ -85,14 +85,14 @@ CASES = [
 
 def faults(result):
     """Why it fails the check. A condition that was not compiled has only the size of a run."""
-    found = results.faults(result) if "training" in result else []
+    found = results.faults(result) if "planned_bytes" in result else []
     if (needed := result.get("device_bytes") or result["run_bytes"]) > USABLE_BYTES:
         found.append(f"It needs {format_bytes(needed)} of {format_bytes(USABLE_BYTES)}.")
     return found
 
 
 def row(name, result):
-    if "training" in result:
+    if "planned_bytes" in result:
         return results.row(name, result)
     if "device_bytes" in result:
         return f"| `{name}` | 1 | {format_bytes(result['device_bytes'])} |" + "  |" * 5

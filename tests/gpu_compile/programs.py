@@ -26,6 +26,8 @@ def _usual_cases(name):
     entry = ALGORITHMS[name]
     if name == "dqn":
         return [Case(name, "CartPole-v1")]
+    if entry.family == "corpus":
+        return [Case(name, "Corpus", seeds=1)]
     if entry.family == "control":
         engines = ["mjx"] if default_algorithm(name).differentiates_problem else ["mjx", "warp"]
         seeds = 1 if entry.paper == "pamd" else 8  # A run has gigabytes of frames.

@@ -27,7 +27,7 @@ def faults(result):
     if result["device_bytes"] > result["planned_bytes"] + UNPLANNED_BYTES:
         needed, planned = (format_bytes(result[x]) for x in ("device_bytes", "planned_bytes"))
         found.append(f"It needs {needed}, and the plan is {planned}.")
-    for name in ("training", "evaluation"):
+    for name in ("training", "evaluation") if "training" in result else ():
         found += [
             f"Its {name} waits at every turn of a loop, for a {wait['kind']} in {wait['source']}."
             for wait in result[name]["waits"]
@@ -39,16 +39,23 @@ def faults(result):
 
 
 def row(name, result):
-    parts = result["training"], result["evaluation"]
     cells = [
         f"`{name}`",
         result["seeds"],
         *(format_bytes(result[x]) for x in ("device_bytes", "planned_bytes")),
+    ]
+    return f"| {' | '.join(map(str, [*cells, *_cells_of_waits(result)]))} |"
+
+
+def _cells_of_waits(result):
+    if "training" not in result:
+        return [""] * 4
+    parts = result["training"], result["evaluation"]
+    return [
         count_waits(parts[0]),
         *(f"{waits_a_step(part):.2f}" if part["steps"] else "" for part in parts),
         ", ".join(sorted({exception_for(x) for part in parts for x in part["waits"]} - {None})),
     ]
-    return f"| {' | '.join(map(str, cells))} |"
 
 
 HEADER = (
