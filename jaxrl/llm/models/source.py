@@ -54,7 +54,7 @@ class Source:
             self.address: tuple[str, str | None] = str(self._folder), None
             """The name and revision that find the same files later, from anywhere."""
         elif self._folder.is_file():
-            raise StorageError(f"{name} is a file. Name the folder that holds config.json.")
+            raise StorageError(f"{name} is a file. Name the folder that holds it.")
         elif isinstance(name, str) and _HUB_NAME.fullmatch(name):
             self._folder = self._download_config(revision).parent  # Named after its commit.
             self.address = name, self._folder.name

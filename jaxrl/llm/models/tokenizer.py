@@ -308,6 +308,11 @@ def load_tokenizer(
 def corpus_tokenizer(name: files.PathLike | None, revision: str | None = None) -> Tokenizer:
     """`for_documents` of the tokenizer in a folder or on the hub, or of bytes if there is none."""
     tokenizer = byte_tokenizer() if name is None else load_tokenizer(name, revision=revision)
+    if not tokenizer.end_tokens:
+        raise ConfigError(
+            f"The tokenizer {name} names no end token to close a document with. Give one of its "
+            'tokens in its tokenizer_config.json, as in {"eos_token": "<|endoftext|>"}.'
+        )
     return tokenizer.for_documents()
 
 

@@ -55,7 +55,7 @@ class Pretrain(ModelConfig):
 
     architecture: Architecture = usual_architecture
     tokenizer: str | None = option(
-        None, "A tokenizer's folder, file or hub name. It sets the vocabulary. [bytes]"
+        None, "A tokenizer's folder or hub name. It sets the vocabulary. [bytes]"
     )
     sequence_length: int = option(128, "The tokens of a window.", minimum=1)
     batch_size: int = option(32, "The windows of an iteration.", minimum=1)

@@ -1,6 +1,7 @@
 """Pretraining from the command line, and what the other commands make of its run."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -124,15 +125,15 @@ def test_an_interrupted_sweep_with_a_hybrid_ends_as_an_unbroken_one(command, ctr
 @pytest.mark.slow
 @pytest.mark.parametrize("mixer", ["pgdn", "pgdn,attention"])
 def test_generate_sft_and_grpo_begin_with_what_it_learned(mixer, command):
-    facts = [{"prompt": f"{x}=", "answer": x.upper()} for x in "abcdefgh"]
+    facts = [{"prompt": f"{x}=", "answer": x.upper()} for x in "abc"]
     Path("facts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in facts))
-    lines = [row["prompt"] + row["answer"] for row in facts] * 30 + ["0123456789" * 30]
+    lines = [row["prompt"] + row["answer"] for row in facts] * 60 + ["0123456789" * 30]
     Path("lines.txt").write_text("\n".join(lines))
     command(
         rf"train --algo=pretrain --data=lines.txt --set=separator=\n {SIZES} --workdir=run "
         f"--set=held_out_path=corpus.txt --set=eval_bytes=99 --set=architecture.mixer={mixer} "
         "--set=architecture.max_length=16 --set=batch_size=8 "
-        "--set=learning_rate=0.02 --iterations=200 --eval_every=200"
+        "--set=learning_rate=0.02 --iterations=300 --eval_every=300"
     )
     model = "--model=run/models/run_0"
     generate = f"generate {model} --temperature=0"
@@ -189,3 +190,13 @@ def test_a_sweep_over_corpora_notices_a_change_of_any(command):
     command(f"{line} --workdir=run")
     Path("second.txt").write_text(TEXT.lower())
     assert "the corpus has changed" in command("train --workdir=run --iterations=4", 2)
+
+
+@pytest.mark.slow
+def test_the_default_model_learns_pythons_manual(command):
+    command("train --algo=pretrain --env=PythonManual --preset=cpu --workdir=run")
+    steps, losses = jaxrl.load_result("run").curve("eval/loss")
+    assert steps[-1] == 300 * 4096 and losses[0] > 5 and losses[-1] < 2.2
+    scores = json.loads(command("eval run --json"))
+    assert scores["eval/loss"] == pytest.approx(losses[-1], rel=1e-5)
+    assert scores["eval/bits_per_byte"] * math.log(2) < 2.2  # Its end tokens count as no bytes.

@@ -191,6 +191,9 @@ def test_what_cannot_train_is_refused_by_name(tmp_path):
         llm.Pretrain(model=LLAMA, tokenizer=LLAMA)
     with pytest.raises(jaxrl.StorageError, match=r"has no tokenizer\.json"):
         train(SMALL.replace(tokenizer=str(tmp_path)))
+    shutil.copy(f"{LLAMA}/tokenizer.json", tmp_path)
+    with pytest.raises(ConfigError, match=r"names no end token.*tokenizer_config\.json"):
+        train(SMALL.replace(tokenizer=str(tmp_path)))
 
 
 def test_a_window_that_cannot_fit_is_refused_with_the_longest_that_does():
