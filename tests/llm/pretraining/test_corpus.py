@@ -111,7 +111,7 @@ def test_a_folder_has_a_document_for_each_file_and_row(tmp_path):
         (lambda: of_file(""), "corpus.txt is empty"),
         (lambda: of_file("\ufeff \r\n\r\n"), "corpus.txt is empty"),
         (lambda: of_file("Hello."), "corpus.txt is too short: it has 6 bytes"),
-        (lambda: of_file(bytes(range(256))), "corpus.txt: line 2 is not UTF-8 text, but binary"),
+        (lambda: of_file(bytes(range(256))), "corpus.txt: line 3 is not UTF-8 text, but binary"),
         (lambda: of_file("a" * 200, held_out_bytes=101), "more than half of corpus.txt"),
         (lambda: of_file("a" * 200, held_out_path="corpus.txt"), "leaves none to train on"),
         (lambda: of_file("a" * 200, separator=""), "separator is empty"),

@@ -104,6 +104,9 @@ def write(folder):
         _write_table(folder / f"banking77_{split}.csv", intents)
         _write_table(folder / f"gsm8k_{split}.jsonl", sums)
     _write_table(folder / "questions.csv", _QUESTIONS)
+    documents = [row["text"] * 40 for row in _ROWS]
+    (folder / "corpus.txt").write_text("\n\n".join(documents), encoding="utf-8")
+    _write_table(folder / "topics.jsonl", [{"body": text} for text in documents])
     for name, source in _CODE.items():
         (folder / name).write_text(source, encoding="utf-8")
 
