@@ -145,10 +145,12 @@ class Gpu(PallasBackend):
 
 def _half(x: jax.Array, is_low: jax.Array) -> jax.Array:
     """One of two TF32 numbers whose sum has 22 of x's 24 bits."""
-    return _to_tf32(jnp.where(is_low, x - _to_tf32(x), x))
+    # Rounding carries a GPU's NaN, 0x7FFFFFFF, over into -0. So the low half is only cut.
+    high = _to_tf32(x, carry=1 << 12)
+    return _to_tf32(jnp.where(is_low, x - high, high), carry=0)
 
 
-def _to_tf32(x: jax.Array) -> jax.Array:
-    """Rounds away the last 13 bits, which the tensor cores would cut off."""
+def _to_tf32(x: jax.Array, carry: int) -> jax.Array:
+    """Adds to the last 13 bits, and then cuts them off as the tensor cores would."""
     bits = jax.lax.bitcast_convert_type(x, jnp.int32)
-    return jax.lax.bitcast_convert_type((bits + (1 << 12)) & -(1 << 13), x.dtype)
+    return jax.lax.bitcast_convert_type((bits + carry) & -(1 << 13), x.dtype)
