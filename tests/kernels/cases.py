@@ -109,6 +109,14 @@ def assert_within_flas_tolerances(inputs, **options):
         assert relative_error(x, expected[key]) < limit, key
 
 
+def assert_strong_decay_keeps_its_gradient(rule, **options):
+    """It is what is left when terms 400 times as large cancel. q, k and v are in bfloat16."""
+    inputs = draw(rule, B=1, T=32, H=1, K=16, V=16)
+    inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in "qkv"} | {"g": inputs["g"] - 6}
+    expected = with_gradients(inputs, implementation="recurrent")
+    assert relative_error(with_gradients(inputs, **options)["d_g"], expected["d_g"]) < 0.02
+
+
 def gradient_of_sum(inputs, **options):
     def total(inputs):
         return sum(x.astype(float).sum() for x in run(inputs, **options).values())

@@ -9,10 +9,12 @@ import pytest
 from jaxrl.core import hardware
 from jaxrl.kernels.delta import dispatch
 from jaxrl.kernels.delta.mosaic.limits import OLDEST_JAX
+from jaxrl.kernels.delta.xla import Xla
 from tests.gpu_compile.kernels_cases import CARDS
 from tests.kernels.cases import (
     assert_matches_golden,
     assert_resets_like_separate_sequences,
+    assert_strong_decay_keeps_its_gradient,
     assert_within_flas_tolerances,
     draw,
     kernels_of,
@@ -47,6 +49,19 @@ def test_the_xla_form_of_a_gpu_takes_strong_decays_and_segments():
     with hardware.targeting("gpu", T4):
         assert_matches_golden("pkda_strong", implementation="xla")
         assert_resets_like_separate_sequences("pkda", implementation="xla", chunk_size=16)
+
+
+@pytest.mark.slow(optimized=False)
+@pytest.mark.parametrize(("platform", "bits", "rule"), [("gpu", 10, "pkda"), ("tpu", 7, "gdn")])
+def test_the_xla_form_keeps_a_strong_decays_gradient_where_products_round(
+    platform, bits, rule, monkeypatch
+):
+    def dot(_, a, b):
+        return jnp.dot(*(jax.lax.reduce_precision(x, 8, bits) for x in (a, b)), precision="highest")
+
+    monkeypatch.setattr(Xla, "dot", dot)
+    with hardware.targeting(platform):
+        assert_strong_decay_keeps_its_gradient(rule, implementation="xla")
 
 
 def test_the_default_is_no_kernel():

@@ -17,6 +17,7 @@ from tests.kernels.cases import (
     assert_close,
     assert_matches_golden,
     assert_resets_like_separate_sequences,
+    assert_strong_decay_keeps_its_gradient,
     assert_within_flas_tolerances,
     draw,
     gradient_of_sum,
@@ -82,6 +83,21 @@ def test_the_kernels_are_the_same_with_packed_documents():
 def test_bfloat16_is_within_flas_tolerances_at_the_usual_size(name, rule):
     inputs = draw(rule, B=1, T=130, H=1, HV=2, K=128, V=128, dtype=jnp.bfloat16)
     assert_within_flas_tolerances(inputs, **kernel(name))
+
+
+@pytest.mark.parametrize("rule", ["gdn", slow_unless(False, "pkda")])
+@KERNELS
+def test_a_strong_decay_keeps_its_gradient_in_bfloat16(name, rule):
+    assert_strong_decay_keeps_its_gradient(rule, **kernel(name))
+
+
+def test_the_nan_that_a_gpu_makes_survives_a_product_of_float32():
+    """Unlike a CPU's, it has every bit of its mantissa set."""
+    inputs = draw("dn", B=1, T=16, H=1)
+    inputs["v"][0, 3, 0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
+    found = run(inputs, **kernel("gpu"))
+    assert np.isnan(found["o"][0, 3:, 0, 0]).all() and np.isnan(found["S"][..., 0]).all()
+    assert np.isfinite(found["S"][..., 1:]).all()
 
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])

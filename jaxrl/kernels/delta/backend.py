@@ -45,6 +45,8 @@ class Backend(abc.ABC):
 
     half_precision: bool
     """Whether the inputs have 16 bits, so that `dot` may round its operands."""
+    operand_bits: int = 7
+    """The bits of mantissa that `dot` then keeps: 7 in bfloat16, and 10 in TF32."""
 
     @abc.abstractmethod
     def map(self, function: Callable[[Tiles], Tiles], tiles: Tiles) -> Tiles:
@@ -82,6 +84,13 @@ class Backend(abc.ABC):
     def operand(self, x: jax.Array) -> jax.Array:
         """An array that `dot` will round, in the dtype that it is best stored in."""
         return x
+
+    def rounded(self, x: jax.Array) -> jax.Array:
+        """The values that `dot` would see, in the same dtype."""
+        if not self.half_precision:
+            return x
+        result: jax.Array = jax.lax.reduce_precision(x, 8, self.operand_bits)
+        return result
 
     def padded(self, channels: int) -> int:
         """The least number of channels, from this one up, that a tile may have."""

@@ -31,7 +31,8 @@ def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
         curvature = curvature.reshape(batch, heads, key_width)[..., :key_size]
 
     g = _pad(inputs.g, -1, key_width) if inputs.decays_by_channel else inputs.g
-    q, k, w = (inputs.to_value_heads(x, axis=1) for x in (q, k, w))
+    # Large terms cancel in the decay's gradient, if products and sums see the same q, k and w.
+    q, k, w = (inputs.to_value_heads(backend.rounded(x), axis=1) for x in (q, k, w))
     chunks = Chunk(
         q=q, k=k, w=w, beta=tiling.cut(inputs.beta), decay=tiling.decay(inputs, g, value_heads)
     )

@@ -21,6 +21,7 @@ _CHUNK_SIZES = (16, 32, 64, 128)
 # A kernel holds one head's whole state and its cotangent in on-chip memory.
 _LARGEST_KERNEL_KEY = 256
 _LARGEST_KERNEL_STATE = 128 * 256
+_TF32_BITS = 10
 
 
 def run(
@@ -45,7 +46,10 @@ def run(
         return cpu.run(inputs, chunk_size and int(chunk_size))
     size = int(chunk_size or _default_chunk_size(inputs))
     if not is_kernel:
-        return _chunkwise(inputs, Xla(half_precision=inputs.half_precision), size)
+        bits = _TF32_BITS if hardware.platform() == "gpu" else Xla.operand_bits
+        return _chunkwise(
+            inputs, Xla(half_precision=inputs.half_precision, operand_bits=bits), size
+        )
     if inputs.q.dtype != jnp.float32:
         raise ConfigError(f"{implementation} does not take {inputs.q.dtype}. Use 'xla'.")
     if implementation == "pallas_mosaic_gpu":

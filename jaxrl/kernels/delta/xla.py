@@ -24,6 +24,10 @@ class Xla(Backend):
 
         return jax.lax.scan(step_all, state, (tiles, columns), reverse=reverse)
 
+    def operand(self, x: jax.Array) -> jax.Array:
+        # Or two products could round it in different ways.
+        return self.rounded(x)
+
     def dot(self, a: jax.Array, b: jax.Array) -> jax.Array:
         # An accelerator rounds the operands itself. A CPU would only lose time by it.
         return jnp.dot(a, b, precision="default" if self.half_precision else "highest")
