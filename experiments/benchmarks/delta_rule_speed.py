@@ -1,172 +1,145 @@
-"""`jaxrl bench delta_rule`: time and memory against length, beside the token scan and fla."""
+"""`jaxrl bench delta_rule`: each rule beside its plain form and its peers, and against length."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
-import statistics
 import sys
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.experiments.benchmarks import Options
-from jaxrl.experiments.benchmarks.peers import peer_command
-from jaxrl.experiments.benchmarks.rates import ratio_cell
-from jaxrl.experiments.benchmarks.rounds import Job, time_in_turns
-from jaxrl.experiments.benchmarks.workers import ask
-from jaxrl.experiments.comparison.tables import markdown_table, table_by_columns
+from jaxrl.experiments.benchmarks import Options, delta_peers, products
+from jaxrl.experiments.benchmarks.delta_peers import Arrays, Peer
+from jaxrl.experiments.benchmarks.delta_tables import PASSES, tables
+from jaxrl.experiments.benchmarks.rounds import Job, seconds_of, time_counts_in_turns
+from jaxrl.experiments.benchmarks.workers import Worker
 from jaxrl.kernels import delta_rule, preconditioned_delta_rule
+from jaxrl.kernels.delta.dispatch import kernels_here
 from jaxrl.kernels.delta.layers import Rule
-from jaxrl.reporting.tables import format_number
 
-TASKS = ("gdn", "pgdn", "kda", "pkda")
+__all__ = ["ALLOWED_TASKS", "TASKS", "measure", "tables"]
+
+TASKS = ("dn", "pdn", "gdn", "pgdn", "kda", "pkda")
 ALLOWED_TASKS = get_args(Rule)
 
 _ON_CPU = {"batch": 1, "heads": 4, "channels": 64, "dtype": "float32"}
 _ON_ACCELERATOR = {"batch": 1, "heads": 8, "channels": 128, "dtype": "bfloat16"}
-_LENGTHS = tuple(1024 << doublings for doublings in range(6))
-# The token scan keeps a state for each token, so it is timed at one length.
-_COMPARED_LENGTH = 2048
-_PASSES = ("forward", "both")
+_LENGTHS = tuple(2048 << doublings for doublings in range(6))
+_MOST_GENERAL = ("pgdn", "pkda")
 
-Timing = dict[str, Any]
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    job: Job
+    facts: dict[str, Any]
 
 
 def measure(options: Options) -> dict[str, Any]:
-    """All programs of one length take turns."""
-    platform = jax.default_backend()
+    """The programs of each comparison take turns, the peers' included."""
+    platform, quick = jax.default_backend(), options.quick
     settings: dict[str, Any] = {
         "sizes": _ON_CPU if platform == "cpu" else _ON_ACCELERATOR,
+        "implementations": ["xla", *kernels_here()],
         "rules": options.tasks,
-        "lengths": (64, 128) if options.quick else _LENGTHS,
-        "compared_length": 64 if options.quick else _COMPARED_LENGTH,
-        "rounds": 1 if options.quick else 5,
-        "round_seconds": 0.001 if options.quick else 0.2,
+        "swept_rules": [x for x in options.tasks if x in _MOST_GENERAL] or options.tasks[-1:],
+        "lengths": (128, 256) if quick else _LENGTHS,
+        "rounds": {"compared": 1 if quick else 9, "swept": 1 if quick else 5},
+        "round_seconds": 0.001 if quick else 0.15,
+        "product_size": products.product_size(quick) if platform == "cpu" else None,
     }
-    chunkwise = ["xla"] if platform == "cpu" else ["xla", f"pallas_{platform}"]
-    results: dict[str, Any] = {**settings, "timings": []}
-    for length in settings["lengths"]:
-        print(f"Timing {length:,} tokens", file=sys.stderr)
-        implementations = chunkwise + ["recurrent"] * (length == settings["compared_length"])
-        results["timings"] += _time_length(length, implementations, settings)
-    if options.peers and platform == "gpu":
-        reply = ask(peer_command("fla", "fla_worker.py", options.peer_python), settings)
-        results["timings"] += reply["timings"]
-        results["peer_versions"] = reply["versions"]
-    return results
+    commands = delta_peers.commands(options.tasks, options.peer_python) if options.peers else {}
+    with contextlib.ExitStack() as stack:
+        folder, peers = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for name, command in commands.items():
+            worker = Worker(command, {"platform": platform, **settings["sizes"]})
+            stack.callback(worker.close)
+            peers.append(Peer(name=name, worker=worker, folder=folder))
+        compared = _time("compared", list(_compared(peers, settings)), settings)
+    return {**settings, "compared": compared, "swept": _time("swept", _swept(settings), settings)}
 
 
-def _draw(rule: str, length: int, sizes: dict[str, Any]) -> dict[str, jax.Array]:
+def _compared(peers: list[Peer], settings: dict[str, Any]) -> Iterator[_Entry]:
+    """At the shortest length, because the token scan keeps a state for each token."""
+    length = settings["lengths"][0]
+    for pass_, rule in itertools.product(PASSES, settings["rules"]):
+        print(f"Preparing {rule}, {PASSES[pass_].lower()}", file=sys.stderr)
+        inputs = _draw(rule, length, settings["sizes"])
+        with_scan = pass_ == "both" and rule in settings["swept_rules"]
+        names = settings["implementations"] + ["recurrent"] * with_scan
+        own = [_own(name, rule, pass_, inputs) for name in names]
+        yield from own
+        for peer in peers:
+            if peer.chunk_sizes(rule):
+                job, facts = peer.best_job(rule, pass_, inputs, ours=own[0].job(1))
+                yield _Entry(job, {"program": peer.name, "rule": rule, "pass": pass_, **facts})
+    if size := settings["product_size"]:
+        for name, job in products.product_jobs(size).items():
+            yield _Entry(job, {"program": name, "rule": None, "pass": None})
+
+
+def _swept(settings: dict[str, Any]) -> list[_Entry]:
+    entries = []
+    for rule, length in itertools.product(settings["swept_rules"], settings["lengths"]):
+        print(f"Preparing {rule}, {length:,} tokens", file=sys.stderr)
+        inputs = _draw(rule, length, settings["sizes"])
+        for name, pass_ in itertools.product(settings["implementations"], PASSES):
+            entries.append(_own(name, rule, pass_, inputs))
+    return entries
+
+
+def _draw(rule: str, length: int, sizes: dict[str, Any]) -> Arrays:
     rng, gates = np.random.default_rng(0), (sizes["batch"], length, sizes["heads"])
     vectors, dtype = (*gates, sizes["channels"]), sizes["dtype"]
     inputs = {name: jnp.asarray(rng.standard_normal(vectors, np.float32), dtype) for name in "qkv"}
     inputs["beta"] = jnp.asarray(rng.random(gates), dtype)
     if rule.endswith(("gdn", "kda")):
-        inputs["g"] = jnp.float32(-0.1 * rng.random(vectors if "kda" in rule else gates))
+        inputs["g"] = jnp.float32(-rng.uniform(0.001, 0.1, vectors if "kda" in rule else gates))
     if rule.startswith("p"):
-        inputs["g_atk"] = jnp.float32(-0.1 * rng.random(gates))
+        inputs["g_atk"] = jnp.float32(-rng.uniform(0.001, 0.1, gates))
         inputs["beta_atk"] = jnp.asarray(rng.random(gates), dtype)
     return inputs
 
 
-def _compile(implementation: str, inputs: dict[str, jax.Array]) -> dict[str, Any]:
-    rule: Any = preconditioned_delta_rule if "g_atk" in inputs else delta_rule
+def _own(implementation: str, rule: str, pass_: str, inputs: Arrays) -> _Entry:
+    function: Any = preconditioned_delta_rule if rule.startswith("p") else delta_rule
 
-    def forward(inputs: dict[str, jax.Array]) -> Any:
-        return rule(**inputs, implementation=implementation)[0]
+    def forward(inputs: Arrays) -> Arrays:
+        return {"o": function(**inputs, implementation=implementation)[0]}
 
-    def both(inputs: dict[str, jax.Array]) -> Any:
-        o, pull_back = jax.vjp(forward, inputs)
-        return o, pull_back(inputs["v"])
+    def both(inputs: Arrays) -> Any:
+        outputs, pull_back = jax.vjp(forward, inputs)
+        return outputs | pull_back({"o": inputs["v"]})[0]
 
-    return {x.__name__: jax.jit(x).lower(inputs).compile() for x in (forward, both)}
+    program: Any = jax.jit(both if pass_ == "both" else forward).lower(inputs).compile()
+    memory = program.memory_analysis()
+    facts = {
+        "program": implementation,
+        "rule": rule,
+        "pass": pass_,
+        "length": inputs["q"].shape[1],
+        "bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes,
+    }
+    if jax.default_backend() == "cpu":
+        facts["flops"] = products.product_flops(program.as_text())
+    return _Entry(functools.partial(_repeat, program, inputs), facts)
 
 
-def _repeat(program: Callable[[Any], Any], inputs: Any, count: int) -> None:
+def _repeat(program: Callable[[Arrays], Arrays], inputs: Arrays, count: int) -> Any:
     for _ in range(count - 1):
         program(inputs)
-    jax.block_until_ready(program(inputs))
+    return jax.block_until_ready(program(inputs))
 
 
-def _time_length(length: int, implementations: list[str], settings: dict[str, Any]) -> list[Timing]:
-    timings, jobs = {}, dict[Any, Job]()
-    for rule in settings["rules"]:
-        inputs = _draw(rule, length, settings["sizes"])
-        for implementation in implementations:
-            timing = {"implementation": implementation, "rule": rule, "length": length}
-            for name, program in _compile(implementation, inputs).items():
-                memory = program.memory_analysis()
-                timing[name] = {"bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes}
-                jobs[rule, implementation, name] = functools.partial(_repeat, program, inputs)
-            timings[rule, implementation] = timing
-    seconds: Any = time_in_turns(jobs, settings["rounds"], settings["round_seconds"])
-    for rule, implementation, name in jobs:
-        timings[rule, implementation][name]["seconds"] = seconds[rule, implementation, name]
-    return list(timings.values())
-
-
-def tables(results: dict[str, Any]) -> str:
-    """Times are medians over rounds."""
-    found = {(x["implementation"], x["rule"], x["length"]): x for x in results["timings"]}
-    chunkwise = [x for x in dict.fromkeys(key[0] for key in found) if x != "recurrent"]
-    shape = "B = {batch}, H = {heads}, K = V = {channels}, {dtype}".format(**results["sizes"])
-    parts = []
-    for implementation in chunkwise:
-        columns = [
-            [found[implementation, x, n] for n in results["lengths"]] for x in results["rules"]
-        ]
-        title = f"**`{implementation}`**, {shape}: ms forward / ms with backward / MB with backward"
-        parts += [title, table_by_columns([*map(_length_column, columns)])]
-    ours = [x for x in chunkwise if x != "fla"]
-    compared = [results["compared_length"], *results["lengths"][-1:] * ("fla" in chunkwise)]
-    for length in compared:
-        rows = [
-            _comparison(found, x, rule, length)
-            for x, rule in itertools.product(ours, results["rules"])
-        ]
-        parts += [f"**Forward and backward**, {length:,} tokens", _without_empty_columns(rows)]
-    return "\n\n".join(parts)
-
-
-def _milliseconds(timed: dict[str, Any]) -> float:
-    return float(1e3 * statistics.median(timed["seconds"]))
-
-
-def _length_column(timings: Sequence[Timing]) -> dict[str, str]:
-    lengths = [timing["length"] for timing in timings]
-    costs = [
-        [*(_milliseconds(x[name]) for name in _PASSES), x["both"]["bytes"] / 1e6] for x in timings
-    ]
-    column = {"Tokens": timings[0]["rule"].upper()}
-    for length, cost in zip(lengths, costs, strict=True):
-        column[f"{length:,}"] = " / ".join(map(format_number, cost))
-    powers = np.polyfit(np.log(lengths), np.log(costs), 1)[0]
-    return column | {"Fitted power of the length": " / ".join(f"{x:.2f}" for x in powers)}
-
-
-def _comparison(
-    found: dict[Any, Timing], implementation: str, rule: str, length: int
-) -> dict[str, str]:
-    own, scan, fla = (found.get((x, rule, length)) for x in (implementation, "recurrent", "fla"))
-    plain = found.get((implementation, rule[1:], length)) if rule.startswith("p") else None
-
-    def ratios(top: Timing | None, bottom: Timing | None, digits: int) -> str:
-        if not (top and bottom):
-            return ""
-        return ratio_cell(top["both"]["seconds"], bottom["both"]["seconds"], digits)
-
-    return {
-        "Rule": rule.upper(),
-        "Implementation": f"`{implementation}`",
-        "Token scan, ms": format_number(_milliseconds(scan["both"])) if scan else "",
-        "Speed against it (range over rounds)": ratios(scan, own, 1),
-        "Speed against fla": ratios(fla, own, 2),
-        "Time against the plain rule": ratios(own, plain, 2),
-    }
-
-
-def _without_empty_columns(rows: list[dict[str, str]]) -> str:
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    return markdown_table([header, *([row[name] for name in header] for row in rows)])
+def _time(part: str, entries: list[_Entry], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    print(f"Timing {len(entries)} programs", file=sys.stderr)
+    jobs = [entry.job for entry in entries]
+    once = [min(seconds_of(job) for _ in range(2)) for job in jobs]
+    counts = [max(1, round(settings["round_seconds"] / seconds)) for seconds in once]
+    timed = time_counts_in_turns(jobs, counts, settings["rounds"][part])
+    return [x.facts | {"seconds": seconds} for x, seconds in zip(entries, timed, strict=True)]

@@ -46,7 +46,9 @@ def _plain(rule: str, inputs: dict[str, Any], chunk_size: int) -> Any:
     if rule != "dn":
         return functions[f"naive_chunk_{_OPERATIONS[rule]}"](**inputs, chunk_size=chunk_size)[0]
     heads_first = {name: x.transpose(1, 2) for name, x in inputs.items()}
-    return functions["delta_rule_chunkwise"](**heads_first, chunk_size=chunk_size)[0].transpose(1, 2)
+    return functions["delta_rule_chunkwise"](**heads_first, chunk_size=chunk_size)[0].transpose(
+        1, 2
+    )
 
 
 @functools.cache
@@ -81,7 +83,8 @@ def main() -> None:
         if device == "cuda":
             torch.cuda.synchronize()
         if request["results"]:
-            np.savez(request["results"], **{n: x.detach().float().cpu() for n, x in results.items()})
+            arrays = {name: x.detach().float().cpu().numpy() for name, x in results.items()}
+            np.savez(request["results"], **arrays)
         print("reply " + json.dumps(versions), flush=True)
 
 

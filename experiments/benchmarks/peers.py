@@ -24,7 +24,10 @@ _REQUIREMENTS = {
     ("brax", "cpu"): (*_BRAX, "jax==0.9.2", "mujoco-mjx==3.6.0"),
     ("brax", "gpu"): (*_BRAX, "jax[cuda12]==0.9.2", "mujoco-mjx[warp]==3.6.0"),
     **dict.fromkeys([("mfglib", "cpu"), ("mfglib", "gpu")], ("mfglib==0.3.0",)),
-    ("fla", "gpu"): ("fla-core[cuda]==0.6.2",),
+    ("fla", "cpu"): ("fla-core==0.6.2", "torch==2.13.0", "numpy"),
+    ("fla", "gpu"): ("fla-core[cuda]==0.6.2", "numpy"),
+    # flax 0.12.12, which tokamax imports, fails on jax 0.12.2.
+    ("tokamax", "cpu"): ("tokamax==0.0.18", "jax==0.12.1", "flax==0.12.12"),
     **dict.fromkeys([("transformers", "cpu"), ("transformers", "gpu")], _TRANSFORMERS),
     ("sbx", "cpu"): (*_SBX, "jax==0.10.2"),
     ("sbx", "gpu"): (*_SBX, "jax[cuda13]==0.10.2"),
@@ -37,15 +40,20 @@ def refuse_tpu() -> None:
         raise ConfigError("This benchmark runs several processes at once, and a TPU admits one.")
 
 
+def given(name: str, python: str | None) -> str | None:
+    """The Python that this value of `--peer_python` names for a peer."""
+    peers = "|".join(peer for peer, _ in _REQUIREMENTS)
+    if python and re.match(rf"({peers})=", python):
+        return dict(re.findall(rf"({peers})=([^,]*)", python)).get(name)
+    return python
+
+
 def peer_command(name: str, script: str, python: str | None) -> tuple[str, ...]:
     """The command that runs one of this folder's scripts with a peer's packages.
 
     `python` is the value of `--peer_python`. A peer that it does not provide for is installed.
     """
-    peers = "|".join(peer for peer, _ in _REQUIREMENTS)
-    if python and re.match(rf"({peers})=", python):
-        python = dict(re.findall(rf"({peers})=([^,]*)", python)).get(name)
-    python = python or _install(name, _REQUIREMENTS[name, jax.default_backend()])
+    python = given(name, python) or _install(name, _REQUIREMENTS[name, jax.default_backend()])
     python = os.path.abspath(python) if os.sep in python else python
     # -P keeps the script's neighbours off the import path.
     return python, "-P", str(Path(__file__).with_name(script))

@@ -53,9 +53,15 @@ def time_in_turns(
     jobs: dict[str, Job], rounds: int, round_seconds: float
 ) -> dict[str, list[float]]:
     """The seconds that one repetition of each job took, in each round."""
-    counts = {
-        name: 2 * max(1, round(round_seconds / min(seconds_of(job, 2) for _ in range(3))))
-        for name, job in jobs.items()  # Even, because some actors train at every other update.
-    }
-    timed = [{x: seconds_of(jobs[x], counts[x]) / counts[x] for x in jobs} for _ in range(rounds)]
-    return {name: [one[name] for one in timed] for name in jobs}
+    counts = [
+        2 * max(1, round(round_seconds / min(seconds_of(job, 2) for _ in range(3))))
+        for job in jobs.values()  # Even, because some actors train at every other update.
+    ]
+    return dict(zip(jobs, time_counts_in_turns([*jobs.values()], counts, rounds), strict=True))
+
+
+def time_counts_in_turns(jobs: list[Job], counts: list[int], rounds: int) -> list[list[float]]:
+    """The same, with so many repetitions of each job in a round."""
+    turns = list(zip(jobs, counts, strict=True))
+    timed = [[seconds_of(job, count) / count for job, count in turns] for _ in range(rounds)]
+    return [list(seconds) for seconds in zip(*timed, strict=True)]

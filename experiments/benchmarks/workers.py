@@ -58,11 +58,15 @@ class Worker:
         self._errors.seek(0)
         raise JaxrlError(f"{self._command} stopped:\n{self._errors.read()[-2000:]}")
 
+    def request(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The worker's answer to a line of JSON."""
+        with contextlib.suppress(BrokenPipeError):  # `reply` says what went wrong.
+            print(json.dumps(message), file=self._process.stdin, flush=True)
+        return self.reply()
+
     def time_round(self) -> float:
         """Lets the worker do one round, and returns the seconds that it took."""
-        with contextlib.suppress(BrokenPipeError):  # `reply` says what went wrong.
-            print(file=self._process.stdin, flush=True)
-        return float(self.reply()["seconds"])
+        return float(self.request({})["seconds"])
 
     def close(self) -> None:
         """Ends the process."""

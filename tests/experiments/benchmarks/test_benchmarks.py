@@ -9,7 +9,6 @@ import jaxrl
 from jaxrl.experiments import cli
 from jaxrl.experiments.benchmarks import (
     cvar_speed,
-    delta_rule_speed,
     gorl_speed,
     llm_speed,
     mean_field_speed,
@@ -145,27 +144,6 @@ def test_cvars_costs_are_fitted_by_a_power_and_its_sweep_is_paired_with_numpys()
     assert "| -1.00 | 1.00 | 2.00 | 0.50 | 1.00 |" in text and "| 50 | 3.0× (2.0 to 5.0) |" in text
 
 
-def test_a_delta_rule_is_compared_with_its_scan_its_plain_form_and_fla():
-    costs = {"xla": 2, "recurrent": 14, "fla": 3}
-    timings = [
-        {
-            "implementation": name,
-            "rule": rule,
-            "length": length,
-            "forward": {"seconds": [length**0.5], "bytes": 0},
-            "both": {"seconds": [cost * extra * length], "bytes": length**2},
-        }
-        for name, cost in costs.items()
-        for rule, extra in (("gdn", 1), ("pgdn", 1.25))
-        for length in (1, 4)[: 1 if name == "recurrent" else 2]
-    ]
-    sizes = {"batch": 1, "heads": 1, "channels": 1, "dtype": "float32"}
-    settings = {"sizes": sizes, "rules": ["gdn", "pgdn"], "lengths": [1, 4], "compared_length": 1}
-    text = delta_rule_speed.tables({**settings, "timings": timings})
-    assert "| 0.50 / 1.00 / 2.00 |" in text
-    assert "| 7.0× (7.0 to 7.0) | 1.50× (1.50 to 1.50) | 1.25× (1.25 to 1.25) |" in text
-
-
 def test_a_language_models_rate_counts_every_completions_new_tokens():
     def side(*seconds):
         return {"round_seconds": seconds, "first_update_seconds": 9, "score": {"peak_bytes": 2e9}}
@@ -286,14 +264,6 @@ def test_the_pixel_benchmark_runs(tmp_path):
     (training,) = results["training"]
     assert [method["label"] for method in results["updates"]] == ["dbc", "dbc_pamd"]
     assert 0 < training["drawing_seconds"][0] < training["seconds"][0]
-
-
-@pytest.mark.slow
-def test_the_delta_rule_benchmark_runs_and_the_scan_needs_more_memory(tmp_path):
-    assert cli.run(["bench", "delta_rule", "--quick", "--env=pdn", f"--out={tmp_path / 'a'}"]) == 0
-    timings = read_json(tmp_path / "a")["timings"]
-    memory = {x["implementation"]: x["both"]["bytes"] for x in timings if x["length"] == 64}
-    assert memory["recurrent"] > 64 * 4 * 64 * 64 * 4 > memory["xla"]
 
 
 @pytest.mark.slow
