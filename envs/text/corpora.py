@@ -28,9 +28,8 @@ class CorpusFiles(CorpusReader):
         """The corpus, with these options in its description."""
         if not (self.path or self.held_out_path):
             raise ConfigError("A corpus needs a file or a folder: --data=PATH, or path in Python.")
-        train, held_out = (
-            self.documents(x) if x else None for x in (self.path, self.held_out_path)
-        )
+        train = self.documents(self.path, needs_separator=True) if self.path else None
+        held_out = self.documents(self.held_out_path) if self.held_out_path else None
         options = {name: x for name, x in describe(self).items() if name != "type"}
         return Corpus.of_files(train, held_out, options)
 

@@ -31,7 +31,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_list("env", None, "Only these of the scale's tasks. [all]", flag_values=values)
     string("physics", "auto", "The engine of MuJoCo tasks: auto, c, mjx or warp.")
     string("data", None, "The text of the task Corpus, if the scale has it: a file or a folder.")
-    string("tokenizer", None, "That task's tokenizer: a folder, a file or a hub name.")
+    string("tokenizer", None, "That task's tokenizer: a folder or a hub name.")
     compilation_cache.define_flag(values)
 
 

@@ -6,7 +6,7 @@ The stream comes in blocks, and a document may span any number of them. None is 
 import codecs
 import gzip
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,12 +46,18 @@ def format_of(path: Path, given: Format) -> str:
     return _FORMATS.get(suffix, "text")
 
 
-def read_documents(path: Path, kind: str, column: str, separator: str | None) -> Iterator[bytes]:
-    """A plain file is one document, or is cut at each `separator`. A row is its `column`."""
+def read_documents(
+    path: Path, kind: str, column: str, separator: str | None
+) -> Generator[bytes, None, bool]:
+    """A plain file is one document, or is cut at each `separator`. A row is its `column`.
+
+    It returns whether it met the separator.
+    """
     if kind == "text":
-        return _plain_documents(path, separator.encode() if separator else None)
+        return (yield from _plain_documents(path, separator.encode() if separator else None))
     rows = tables.parquet_rows(path) if kind == "parquet" else _json_rows(path)
-    return _closed(_cells(rows, path, column), f" of {path}")
+    yield from _closed(_cells(rows, path, column), f" of {path}")
+    return False
 
 
 def string_documents(texts: Iterable[str], noun: str) -> Iterator[bytes]:
@@ -112,12 +118,13 @@ def _not_text(path: Path, line: int) -> StorageError:
     )
 
 
-def _plain_documents(path: Path, separator: bytes | None) -> Iterator[bytes]:
+def _plain_documents(path: Path, separator: bytes | None) -> Generator[bytes, None, bool]:
     """Each loses the empty lines at its start and the white space at its end."""
     unsure = len(separator) - 1 if separator else 0  # So many bytes may begin a separator.
-    held, is_open = b"", False
+    held, is_open, was_cut = b"", False, False
     for block in _blocks(path):
         *closed, rest = (held + block).split(separator) if separator else [held + block]
+        was_cut = was_cut or bool(closed)
         if closed and is_open:
             yield closed.pop(0).rstrip() + END
             is_open = False
@@ -129,6 +136,7 @@ def _plain_documents(path: Path, separator: bytes | None) -> Iterator[bytes]:
         is_open = is_open or bool(text)
     if is_open or held.strip():
         yield (held if is_open else held.lstrip(b"\n")).rstrip() + END
+    return was_cut
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:

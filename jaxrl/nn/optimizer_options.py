@@ -43,8 +43,7 @@ class OptimizerOptions(Config):
     def __post_init__(self) -> None:
         self._wrap("optimizer", OptimizerName, UserOptimizer)
         super().__post_init__()
-        decays = (*WITH_WEIGHT_DECAY, *["adam"] * self.optimizer_settings.get("per_leaf", False))
-        if self.optimizer not in decays:
+        if self.optimizer not in (decays := self._decaying):
             self._refuse_changes(["weight_decay"], f"It applies to {', '.join(decays)}.")
         self._refuse_changes(
             self.unused_options(),
@@ -68,6 +67,11 @@ class OptimizerOptions(Config):
             weight_decay=self.weight_decay,
             **self.optimizer_settings,
         )
+
+    @property
+    def _decaying(self) -> tuple[str, ...]:
+        """The optimisers that apply `weight_decay`."""
+        return (*WITH_WEIGHT_DECAY, *["adam"] * self.optimizer_settings.get("per_leaf", False))
 
     def _has_own_rate(self) -> bool:
         return isinstance(self.optimizer, UserOptimizer) and self.optimizer.has_own_rate

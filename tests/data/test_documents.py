@@ -1,5 +1,6 @@
 """Files and folders as users have them, read a block at a time."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -11,7 +12,7 @@ import pytest
 
 from jaxrl.core import JaxrlError
 from jaxrl.data import documents
-from jaxrl.data.folders import list_files
+from jaxrl.data.folders import check_alike, list_files
 
 TEXT = "Ein Gruß\n\n  你好 🙂\tand more"
 ROWS = ["one\r\ntwo ", "zwei\u2028é\0", "🙂"]
@@ -134,6 +135,33 @@ def test_links_leave_a_folder_only_on_request_and_never_loop(folder, tmp_path):
     (tmp_path / "private").unlink()
     with pytest.raises(JaxrlError, match=r"Could not read .*0: No such file"):
         listed(folder, follow_links=True)
+
+
+def test_a_pattern_has_any_case_and_depth_and_runs_are_no_text(folder):
+    (folder / "UP.TXT").touch()
+    expected = ["UP.TXT", "a/deep/y.txt", "b.txt", "f.txt", "e\u0301.txt"]
+    (run := folder / "runs/a").mkdir(parents=True)
+    for name in ("config.json", "metrics.jsonl", "log.txt"):
+        (run / name).touch()
+    assert listed(folder, pattern="**/*.txt") == listed(folder, pattern="*.txt") == expected
+    (folder / "shown.txt").symlink_to(folder / ".git/x.txt")
+    with pytest.raises(JaxrlError, match="is a link that shows a hidden file"):
+        listed(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("a.txt b.TXT.gz a.txt~ key", r"2 \.txt, 1 \.txt~, 1 without a suffix.*pattern=\*\.txt"),
+        ("wiki.train.raw wiki.valid.raw", r"held-out files beside its training files: .*valid"),
+        ("train/0.txt test/0.txt", "held-out files"),
+        ("training.txt contest.txt", None),
+        ("test_a.py a.py", None),
+    ],
+)
+def test_a_folder_that_is_more_than_a_corpus_is_refused(names, message, tmp_path):
+    with pytest.raises(JaxrlError, match=message) if message else contextlib.nullcontext():
+        check_alike(tmp_path, [tmp_path / name for name in names.split()])
 
 
 def test_a_pipe_is_refused_before_it_is_waited_for(folder):

@@ -100,13 +100,15 @@ class Corpus:
         self.train, self.held_out = (Text(path=folder / x, **summary[x]) for x in _SIDES)
         if dropped := summary["dropped"]:
             _logger.warning("%d training documents are left out, being held out too.", dropped)
+        if repeated := summary["repeated"]:
+            _logger.warning("%d held-out bytes are left out, being trained on too.", repeated)
 
 
 def _write(
     train: Documents | None, held: Documents | None, budget: int | None, folder: Path
 ) -> store.Summary:
     train_path, held_path = (folder / side for side in _SIDES)
-    total, dropped = _copy(train, train_path), 0
+    total, dropped, repeated = _copy(train, train_path), 0, 0
     if train and total < MIN_BYTES:
         raise ConfigError(
             f"{train.name} is too short: it has {total} bytes of text, and a corpus needs at least "
@@ -122,15 +124,21 @@ def _write(
             )
         budget = budget or min(int(total * splitting.USUAL_SHARE), splitting.MOST_BYTES)
         splitting.split_off(train_path, held_path, total, budget)
+        repeated = splitting.drop_repeats(train_path, held_path)
     summary = {side: _summary(folder / side) for side in _SIDES}
     if train and not summary["train"]["num_bytes"]:
         raise ConfigError(f"All of {train.name} is held out too, which leaves none to train on.")
+    if train and repeated and not summary["held_out"]["num_bytes"]:
+        raise ConfigError(
+            f"Nothing of {train.name} can be held out: the rest of the text repeats all "
+            "of that part. Remove the repeats, or give held-out text of your own."
+        )
     if train and not summary["held_out"]["num_bytes"]:
         raise ConfigError(
             f"Nothing of {train.name} can be held out: the copies of each document fill more than "
             f"held_out_bytes={budget}. Raise that, or give held-out text of your own."
         )
-    return summary | {"dropped": dropped}
+    return summary | {"dropped": dropped, "repeated": repeated}
 
 
 def _copy(source: Documents | None, path: Path) -> int:

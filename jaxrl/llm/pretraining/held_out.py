@@ -1,9 +1,11 @@
 """Chooses the held-out part of a corpus from its text alone.
 
-It works on files of documents, each closed by `END`, and holds a bounded number in memory.
+It works on files of documents, each closed by `END`, and holds only the held-out ones in memory.
 """
 
+import collections
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -18,6 +20,8 @@ MOST_BYTES = 1_000_000
 
 _FEWEST_SOURCES = 16
 _WHOLE_BYTES = 16_000
+_ENDING_BYTES = 64
+_LONG_LINE_BYTES = 64
 _CANDIDATES = 1 << 16
 _DOCUMENT = np.dtype([("hash", "<u8"), ("size", "<i8")])
 
@@ -42,17 +46,43 @@ def split_off(train: Path, held_out: Path, total: int, budget: int) -> None:
     """Moves up to `budget` of the `total` bytes from one file to the other, which is new."""
     tails = _choose(train, total, budget)
     hashes = np.fromiter(tails, np.uint64)
-    cuts = ((start, size, tails[key]) for key, start, size in _find(train, hashes))
+    found = list(_find(train, hashes))
+    in_middle = _with_shared_endings(train, (x for x in found if tails[x[0]] < x[2]))
+    cuts = (
+        (start, size, tails[key], (size - tails[key]) // 2 * (key in in_middle))
+        for key, start, size in found
+    )
     with held_out.open("wb") as file:
         for block in _remove(train, cuts):
             file.write(block)
     _index_path(train).unlink()
 
 
+def drop_repeats(train: Path, held_out: Path) -> int:
+    """Removes the held-out passages that the training text has too, and counts their bytes.
+
+    A passage is a run of such lines, of which one is too long to recur by chance.
+    """
+    texts = [text.split(b"\n") for text in held_out.read_bytes().split(END)[:-1]]
+    known, dropped = _lines_in(train, {line for text in texts for line in text}) | {b""}, 0
+    with held_out.open("wb") as file:
+        for text in texts:
+            parts: list[list[bytes]] = [[]]
+            for is_known, lines in itertools.groupby(text, known.__contains__):
+                run = list(lines)
+                if is_known and max(map(len, run)) >= _LONG_LINE_BYTES:
+                    dropped += len(b"\n".join(run))
+                    parts.append([])
+                else:
+                    parts[-1] += run
+            file.writelines(b"\n".join(part) + END for part in parts if part)
+    return dropped
+
+
 def drop_overlap(train: Path, held_out: Path) -> int:
     """Removes the training documents that are held out too, and counts them."""
     hashes = np.fromfile(_index_path(held_out), _DOCUMENT)["hash"]
-    cuts = ((start, size, size) for _, start, size in _find(train, np.unique(hashes)))
+    cuts = ((start, size, size, 0) for _, start, size in _find(train, np.unique(hashes)))
     count = sum(block.count(END) for block in _remove(train, cuts))
     for path in (train, held_out):
         _index_path(path).unlink()
@@ -92,6 +122,25 @@ def _candidates(path: Path, longest_whole: int, most: int) -> Iterator[tuple[tup
     return zip(kept.tolist(), map(int, copies), strict=True)
 
 
+def _with_shared_endings(path: Path, found: Iterable[tuple[int, int, int]]) -> set[int]:
+    """The hashes of those that end as another does, such as with a licence."""
+    endings = collections.defaultdict(set)
+    with path.open("rb") as file:
+        for key, start, size in found:
+            file.seek(start + max(size - _ENDING_BYTES, 0))
+            endings[file.read(min(size, _ENDING_BYTES))].add(key)
+    return {key for keys in endings.values() if len(keys) > 1 for key in keys}
+
+
+def _lines_in(path: Path, wanted: set[bytes]) -> set[bytes]:
+    found, rest, longest = set[bytes](), b"", max(map(len, wanted), default=0)
+    with path.open("rb") as file:
+        for block in documents.blocks_of(file):
+            *lines, rest = (rest[: longest + 1] + block).replace(END, b"\n").split(b"\n")
+            found |= wanted.intersection(lines)
+    return found
+
+
 def _find(path: Path, hashes: np.ndarray) -> Iterator[tuple[int, int, int]]:
     """The hash, the start and the size of each document that has one of these hashes."""
     offset = 0
@@ -103,10 +152,11 @@ def _find(path: Path, hashes: np.ndarray) -> Iterator[tuple[int, int, int]]:
         offset = int(ends[-1])
 
 
-def _remove(path: Path, cuts: Iterable[tuple[int, int, int]]) -> Iterator[bytes]:
-    """Takes the last bytes of some documents out of a file, and yields them as documents.
+def _remove(path: Path, cuts: Iterable[tuple[int, int, int, int]]) -> Iterator[bytes]:
+    """Takes some bytes of some documents out of a file, and yields them as documents.
 
-    A cut is a document's start, its size and that number of bytes. The gaps close in place.
+    A cut is a document's start, its size, that number of bytes and the number after them, which
+    stay as a document of their own. The gaps close in place.
     """
     with path.open("rb", buffering=0) as source, path.open("rb+") as target:
 
@@ -121,14 +171,21 @@ def _remove(path: Path, cuts: Iterable[tuple[int, int, int]]) -> Iterator[bytes]
             else:
                 target.writelines(read(start, stop))
 
+        def boundary(place: int) -> int:
+            while next(read(place, place + 1))[0] & 0xC0 == 0x80:  # Within a character.
+                place -= 1
+            return place
+
         position = 0
-        for start, size, tail in cuts:
-            cut, end = start + size - tail, start + size
-            while next(read(cut, cut + 1))[0] & 0xC0 == 0x80:  # Within a character.
-                cut -= 1
+        for start, size, length, after in cuts:
+            stop = boundary(start + size - after)
+            cut = boundary(max(stop - length, start))
             keep(position, cut)
-            yield from read(cut, end + 1)
-            position = end + (cut == start)  # What stays of a document keeps its end.
+            yield from read(cut, stop)
+            yield END
+            if after and cut > start:
+                target.write(END)
+            position = stop + (cut == start and not after)  # What stays keeps its end.
         keep(position, path.stat().st_size)
         target.truncate()
 

@@ -13,7 +13,7 @@ import tqdm
 
 from jaxrl.core import StorageError, files
 
-_VERSION = 2
+_VERSION = 3
 """Raise it whenever the same input would give other files."""
 _SUMMARY = "summary.json"
 

@@ -84,16 +84,19 @@ class TokenStream:
             num_bytes=(sizes * mask).astype(np.int32) if self.is_held_out else None,
         )
 
-    def tokens_in(self, num_bytes: int) -> int:
-        """How many targets cover the first bytes of held-out text, so that tokenizers compare."""
-        step = 1 << 16
-        for start in range(0, len(self) if num_bytes < self.num_bytes else 0, step):
-            sizes = self.windows([start], step).num_bytes
-            assert sizes is not None
-            if (covered := sizes.cumsum())[-1] > num_bytes:
-                return start + int(np.searchsorted(covered, num_bytes, "right"))
-            num_bytes -= int(covered[-1])
-        return len(self)
+    def tokens_in(self, num_bytes: Any) -> np.ndarray:
+        """How many targets cover the first bytes of held-out text, for each number of them."""
+        wanted, step, before = np.asarray(num_bytes), 1 << 20, 0
+        counts = np.zeros(wanted.shape, np.int64)
+        for start in range(0, len(self), step):
+            if self.table is None:
+                assert self.sizes is not None
+                sizes = self.sizes[start : start + step]
+            else:
+                sizes = self.table[self.stored[start : start + step]] != self.end_token
+            covered = before + sizes.cumsum(dtype=np.int64)
+            counts, before = counts + np.searchsorted(covered, wanted, "right"), int(covered[-1])
+        return counts
 
 
 class TokenizedCorpus(NamedTuple):

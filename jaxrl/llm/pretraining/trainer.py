@@ -46,7 +46,12 @@ class Pretrain(ModelConfig):
     data_family: ClassVar[str | None] = "corpus"
     score_metric: ClassVar[str] = "eval/loss"
     minimizes_score: ClassVar[bool] = True
-    score_options: ClassVar[tuple[str, ...]] = ("tokenizer",)
+    score_options: ClassVar[tuple[str, ...]] = (
+        "tokenizer",
+        "model",
+        "sequence_length",
+        "eval_bytes",
+    )
     adaptive_options: ClassVar[tuple[str, ...]] = tuple(_CONTINUING)
     optimizer_settings: ClassVar[dict[str, Any]] = {"per_leaf": True, "betas": (0.9, 0.95)}
     usual_architecture: ClassVar[Architecture] = Architecture(
@@ -93,7 +98,8 @@ class Pretrain(ModelConfig):
     def evaluate(self, key: jax.Array, problem: Corpus, state: PretrainState) -> Metrics:
         model, stream = self.frozen().replace(params=state.weights.params), self._tokens(problem)
         targets = scoring.scored_targets(problem, stream.held_out, self.eval_bytes)
-        return scoring.score(model, stream.held_out, targets, self.sequence_length, self.pass_size)
+        scored = scoring.windows_of(targets, self.sequence_length)
+        return scoring.score(model, stream.held_out, scored, self.sequence_length, self.pass_size)
 
     def init(self, key: jax.Array, problem: Corpus) -> PretrainState:
         self.check_defaults()
@@ -131,6 +137,13 @@ class Pretrain(ModelConfig):
         super().validate()
         if self.model is not None and self.tokenizer is not None:
             raise ConfigError(f"model={self.model} has its own tokenizer, so leave that unset.")
+        if self.learning_rate_schedule == "warmup_cosine":
+            raise ConfigError(
+                "pretrain warms up over ramp_steps already. Use learning_rate_schedule=cosine."
+            )
+
+    def unused_options(self) -> list[str]:
+        return super().unused_options() + ["weight_decay"] * (self.optimizer not in self._decaying)
 
     def suitable_defaults(self, algorithm: Any) -> dict[str, Any]:
         return _CONTINUING if defaults.is_pretrained(self.model, self.revision) else {}
@@ -264,5 +277,11 @@ class Pretrain(ModelConfig):
         """From scratch, it has the tokenizer's vocabulary and room for a window."""
         if start := self._start():
             return start.architecture
+        size = self.architecture.vocab_size
+        if self.tokenizer is None and size not in (BYTE_VOCABULARY, Architecture().vocab_size):
+            raise ConfigError(
+                f"architecture.vocab_size={size} needs a tokenizer of that size, since bytes are "
+                f"{BYTE_VOCABULARY} tokens. Name one with tokenizer."
+            )
         length = max(self.architecture.max_length, self.sequence_length)
         return self.architecture.replace(vocab_size=self._tokenizer.vocab_size, max_length=length)

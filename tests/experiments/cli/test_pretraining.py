@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -192,9 +193,22 @@ def test_a_sweep_over_corpora_notices_a_change_of_any(command):
     assert "the corpus has changed" in command("train --workdir=run --iterations=4", 2)
 
 
+@pytest.mark.slow(optimized=False)
+def test_a_run_within_its_corpus_continues_and_records_what_it_used(command):
+    sizes = SMALL.replace("--set=sequence_length=16", "--sweep=sequence_length=8,16")
+    command(f"train --algo=pretrain --data=. {sizes} --set=optimizer=sgd --workdir=runs/a")
+    command("train --workdir=runs/a --iterations=4")
+    result = jaxrl.load_result("runs/a")
+    assert [run.steps for run in result.runs] == [64, 128]
+    assert result.config["algorithm"]["weight_decay"] is None
+    assert {"model", "sequence_length"} <= set(result.config["score_options"])
+
+
 @pytest.mark.slow
-def test_the_default_model_learns_pythons_manual(command):
-    command("train --algo=pretrain --env=PythonManual --preset=cpu --workdir=run")
+@pytest.mark.parametrize("corpus", ["--env=PythonManual", "--data=topics.txt"])
+def test_the_default_model_learns_pythons_manual(corpus, command):
+    Path("topics.txt").write_text("\n\n".join(topics.values()), encoding="utf-8")
+    command(f"train --algo=pretrain {corpus} --preset=cpu --workdir=run")
     steps, losses = jaxrl.load_result("run").curve("eval/loss")
     assert steps[-1] == 300 * 4096 and losses[0] > 5 and losses[-1] < 2.2
     scores = json.loads(command("eval run --json"))

@@ -84,6 +84,28 @@ def test_every_byte_is_on_one_side_and_copies_stay_together(monkeypatch):
         assert size(held) <= size(texts) / 20 + 3 * len(tails)
 
 
+def test_books_with_one_footer_give_their_middles():
+    footer = "\n".join(f"Clause {k} of the licence." for k in range(200))
+    books = ["".join(f"{book}{k:04}é " for k in range(3000)) + footer for book in "abc"]
+    train, held = sides(llm.Corpus(books))
+    assert list(map("".join, zip(train[::2], held, train[1::2], strict=True))) == books
+    assert "licence" not in "".join(held) and size(held) >= size(books) / 20 - 6
+
+
+def test_a_passage_that_is_trained_on_is_not_held_out(monkeypatch, caplog):
+    monkeypatch.setattr(documents, "BLOCK_BYTES", 50)
+    passage = f"Title\n\n{'A long line. ' * 6}\nIts end."
+    start, end = "\n".join([*LINES[:50], passage, "Yes."]), f"\nOne.\n{passage}\nTwo.\nYes."
+    corpus = of_file(start + end, held_out_bytes=len(end))
+    assert sides(corpus) == [[start], ["\nOne.", "Two.\nYes."]]
+    assert f"{len(passage)} held-out bytes are left out" in caplog.text
+
+
+def test_a_separator_may_have_the_line_ends_of_windows():
+    expected = sides(llm.Corpus(LINES))
+    assert sides(of_file("\r\n\r\n".join(LINES), separator=r"\r\n\r\n")) == expected
+
+
 def test_the_users_own_held_out_text_is_never_trained_on(caplog):
     own = ["Something else.", LINES[3], LINES[-1]]
     for _ in range(2):  # The cache repeats the warning.
@@ -98,11 +120,13 @@ def test_a_folder_has_a_document_for_each_file_and_row(tmp_path):
     (tmp_path / "texts/b/rows.jsonl").write_text('{"text": "Second."}\n{"text": "Third."}')
     (tmp_path / "texts/blank.txt").touch()
     (tmp_path / "own.txt").write_text("Mine.\n")
-    corpus = envs.make("Corpus", path=tmp_path / "texts", held_out_path="own.txt")
+    with pytest.raises(JaxrlError, match="has files of several kinds"):
+        envs.make("Corpus", path="texts")
+    corpus = envs.make("Corpus", path=tmp_path / "texts", pattern="**", held_out_path="own.txt")
     assert sides(corpus) == [[("First.\n" * 20).rstrip(), "Second.", "Third."], ["Mine."]]
     (tmp_path / "texts/photo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0")
     with pytest.raises(JaxrlError, match=r"photo.png: line 1 is not UTF-8 text.*pattern=\*.txt"):
-        envs.make("Corpus", path="texts")
+        envs.make("Corpus", path="texts", pattern="**")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +139,9 @@ def test_a_folder_has_a_document_for_each_file_and_row(tmp_path):
         (lambda: of_file("a" * 200, held_out_bytes=101), "more than half of corpus.txt"),
         (lambda: of_file("a" * 200, held_out_path="corpus.txt"), "leaves none to train on"),
         (lambda: of_file("a" * 200, separator=""), "separator is empty"),
+        (lambda: of_file("a" * 200, separator="nn"), "a shell has probably taken"),
+        (lambda: of_file("a" * 200, separator="<eod>"), "'<eod>' occurs nowhere in corpus.txt"),
+        (lambda: of_file(("a" * 99 + "\n") * 19 + "a" * 99, held_out_bytes=99), "repeats all"),
         (lambda: envs.make("Corpus", path="lost.txt"), "lost.txt: No such file"),
         (lambda: envs.make("Corpus"), "needs a file or a folder"),
         (lambda: llm.Corpus("corpus.txt"), "needs a list of strings"),

@@ -19,7 +19,7 @@ from jaxrl.core.metrics import to_numbers
 from jaxrl.core.problem import variant
 from jaxrl.experiments import cli, preset
 from jaxrl.experiments.papers.pretrain.recipe import TOKENS, paper_recipe
-from jaxrl.llm.pretraining import passes
+from jaxrl.llm.pretraining import passes, scoring
 from tests.helpers import assert_trees_close, assert_trees_equal, cpu_only, saved_arrays
 from tests.llm.helpers import CHECKPOINTS, KEY, SMALL_MODEL, edit_json, logits_of, shaken
 
@@ -110,6 +110,21 @@ def test_a_best_policy_is_scored_on_the_text_after_that_which_chose_it():
         train(keep_best=True)
 
 
+@pytest.mark.parametrize("tokenizer", [None, LLAMA])
+def test_part_of_the_held_out_text_is_drawn_evenly_from_its_sources(tokenizer):
+    sources = llm.Corpus(TRAIN, [letter * 25_000 for letter in "wxyz"])
+    stream = SMALL.replace(tokenizer=tokenizer)._tokens(sources).held_out
+    unseen = variant(sources, is_unseen=True)
+    chosen, fresh = (scoring.scored_targets(x, stream, 32_000) for x in (sources, unseen))
+    for stretches in (chosen, fresh):
+        parts = [stream.windows([x.start], len(x)) for x in stretches]
+        assert [x.num_bytes.sum() for x in parts] == pytest.approx([8000] * 4, abs=4)
+        assert len({x.targets[0, 10] for x in parts}) == 4
+    rest = scoring.scored_targets(unseen, stream, 32_000, takes_rest=True)
+    assert sorted(x for own in chosen + rest for x in own) == list(range(len(stream)))
+    assert all(a.start == b.start and a.stop < b.stop for a, b in zip(fresh, rest, strict=True))
+
+
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
 def test_steps_are_those_of_optax_on_the_mean_loss_however_the_batch_is_split(micro_batch_size):
     options = {"ramp_steps": 0, "decay_steps": 0, "learning_rate_schedule": "linear"}
@@ -180,6 +195,7 @@ def test_what_cannot_train_is_refused_by_name(tmp_path):
         "Corpus is too short: it has 530 tokens": SMALL.replace(sequence_length=600),
         "needs causal=True": SMALL.replace(architecture=SMALL_MODEL.replace(causal=False)),
         "sequence_length=9999 is more than": llm.Pretrain(model=LLAMA, sequence_length=9999),
+        "vocab_size=999 needs a": SMALL.replace(architecture=SMALL_MODEL.replace(vocab_size=999)),
         "needs 64 devices": SMALL.replace(mesh=(64, 1)),
     }
     for message, algorithm in refusals.items():
@@ -187,6 +203,8 @@ def test_what_cannot_train_is_refused_by_name(tmp_path):
             algorithm.check(corpus())
     with pytest.raises(ConfigError, match="trains on a corpus"):
         SMALL.check(jaxrl.envs.make("Arithmetic"))
+    with pytest.raises(ConfigError, match="warms up over ramp_steps"):
+        llm.Pretrain(learning_rate_schedule="warmup_cosine")
     with pytest.raises(ConfigError, match="has its own tokenizer"):
         llm.Pretrain(model=LLAMA, tokenizer=LLAMA)
     with pytest.raises(jaxrl.StorageError, match=r"has no tokenizer\.json"):
@@ -246,7 +264,9 @@ def test_the_command_line_keeps_the_best_scores_it_and_goes_on_from_its_model(tm
     whole = losses_alone(result.policy(), HELD_OUT, 16)
     rest = losses_alone(result.policy(best=True), HELD_OUT, 16, first=32)
     found = scored(), scored("--episodes=2"), scored("--best"), result.runs[0].best["eval/loss"]
-    assert found == pytest.approx([x.mean() for x in (whole, whole[:32], rest, rest[:30])], 1e-5)
+    assert found == pytest.approx(
+        [x.mean() for x in (whole, np.r_[whole[:16], whole[32:48]], rest, rest[:30])], 1e-5
+    )
     assert "tokens" in jaxrl.report(run, tmp_path / "report.html").read_text()
 
     more = llm.Pretrain(model=str(run / "models/run_0"), sequence_length=16, eval_bytes=30)
