@@ -30,7 +30,7 @@ def test_a_new_run_would_begin_with_its_policy(name, tmp_path, capsys, monkeypat
     monkeypatch.setattr("jaxrl.runner.training.compile_plan", stop)
     stored.unpack(stored.archives()[name], tmp_path)
     result = jaxrl.load_result(tmp_path / "run")
-    if family_of(result.config["env"]).name == "text":
+    if family_of(result.config["env"]).name in ("text", "corpus"):
         pytest.skip("A language model starts from --model.")
     run = max(x.run for x in result.runs if x.steps)
     for source in ("run", "run/policies"):

@@ -41,7 +41,8 @@ def planned(command):
 @pytest.mark.parametrize("name", BY_TIER)
 def test_the_directory_alone_plans_what_its_whole_command_does(name, expected, capsys):
     whole = [*expected["continuation"], *REMEDIES.get(name, ())]
-    whole += ["--set=legacy_rows=true"] * any(x.startswith("--data=") for x in whole)
+    has_rows = any(x.startswith("--data=") for x in whole) and "--algo=pretrain" not in whole
+    whole += ["--set=legacy_rows=true"] * has_rows
     alone, config = ["train", *expected["continuation"][-3:]], planned(whole)
     with mock.patch.object(new_experiment, "preset", side_effect=AssertionError):
         if own := [x for x in whole if "user_code:" in x]:
