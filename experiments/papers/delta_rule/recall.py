@@ -40,7 +40,7 @@ _SMALL = Mqar(
     key_size=12,
     mlp_size=32,
     batch_size=16,
-    updates=1500,
+    updates=4000,
 )
 _LARGE = _SMALL.replace(
     vocabulary=8192, width=128, key_size=64, mlp_size=512, batch_size=256, updates=22_500
@@ -48,7 +48,7 @@ _LARGE = _SMALL.replace(
 _PAPER_TASKS = (64, 512), (64, 1024), (64, 2048), (128, 1024), (256, 1024), (256, 2048)
 GRIDS = {
     "smoke": Grid([_SMALL.replace(length=8, pairs=2, updates=2)], pairs.RULES[:2], (1e-2,), 2),
-    "cpu": Grid([_SMALL], pairs.RULES, (8e-3,), 5),
+    "cpu": Grid([_SMALL], pairs.RULES, (3e-3,), 5),
     "paper": Grid(
         [_LARGE.replace(pairs=count, length=length) for count, length in _PAPER_TASKS],
         pairs.RULES[:4],  # The paper runs no KDA on MQAR.
