@@ -191,7 +191,8 @@ def test_training_on_several_packs_is_training_on_padded_rows(kind, options, mon
     ]
     task = llm.TextTask([row | {"completion": row["chosen"]} for row in rows], reward=reward)
     trainer = kind(model=str(CHECKPOINTS / "qwen3"), batch_size=6, optimizer="sgd", **options)
-    trainer = trainer.replace(learning_rate=0.5, micro_batch_size=2)
+    # At a rate of 0.5, GRPO's eight updates magnify a last bit of the weights 160 times.
+    trainer = trainer.replace(learning_rate=0.1, micro_batch_size=2)
 
     def train():
         state = trainer.init(KEY, task)
@@ -203,5 +204,7 @@ def test_training_on_several_packs_is_training_on_padded_rows(kind, options, mon
     monkeypatch.setattr(sizing, "is_packed", lambda architecture: True)
     monkeypatch.setattr(packing.updates, "learn", None)
     in_packs = train()
-    assert_trees_close(in_packs[0], padded[0], atol=1e-5)
+    assert_trees_close(in_packs[0], padded[0], atol=2e-6)
+    # The gap's true value is 0, and each way has its own rounding: a last bit of it is 1e-6.
+    assert all(metrics.pop("sampler_gap", 0) < 5e-6 for _, metrics in (in_packs, padded))
     assert in_packs[1] == pytest.approx(padded[1], rel=1e-4, abs=1e-6)
