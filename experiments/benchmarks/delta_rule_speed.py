@@ -49,7 +49,7 @@ def measure(options: Options) -> dict[str, Any]:
         "rules": options.tasks,
         "swept_rules": [x for x in options.tasks if x in _MOST_GENERAL] or options.tasks[-1:],
         "lengths": (128, 256) if quick else _LENGTHS,
-        "rounds": {"compared": 1 if quick else 9, "swept": 1 if quick else 5},
+        "rounds": {"compared": 1 if quick else 25, "swept": 1 if quick else 5},
         "round_seconds": 0.001 if quick else 0.15,
         "product_size": products.product_size(quick) if platform == "cpu" else None,
     }
