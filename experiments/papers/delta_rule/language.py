@@ -84,7 +84,8 @@ def table(described: list[Described]) -> str:
         }
         for rule, one in zip(perplexities, described, strict=True)
     )
-    heading = f"**{first['task']}**, {first['steps']:,} tokens, {len(first['seeds'])} seeds"
+    count = len(first["seeds"])
+    heading = f"**{first['task']}**, {first['steps']:,} tokens, {count} seed{'s' * (count > 1)}"
     return f"{heading}\n\n{table_of(rows)}"
 
 
