@@ -30,7 +30,9 @@ def run(inputs: Sequences, backend: Backend, chunk_size: int) -> Outcome:
         w, curvature = write_keys(backend, keys, given.squash.replace(center=centers), curvature)
         curvature = curvature.reshape(batch, heads, key_width)[..., :key_size]
 
-    g = _pad(inputs.g, -1, key_width) if inputs.decays_by_channel else inputs.g
+    g = inputs.g
+    if g is not None and inputs.decays_by_channel:
+        g = _pad(g, -1, key_width)
     # Large terms cancel in the decay's gradient, if products and sums see the same q, k and w.
     q, k, w = (inputs.to_value_heads(backend.rounded(x), axis=1) for x in (q, k, w))
     chunks = Chunk(

@@ -46,5 +46,6 @@ def _in_spans(run: Callable[[Sequences], Outcome], inputs: Sequences, size: int)
 
     tokens = {name: getattr(inputs, name) for name in ("q", "k", "v", "beta", "g", "starts")}
     spans = jax.tree.map(cut, (tokens, given and {"g": given.g, "gain": given.gain}))
-    (state, curvature), o = jax.lax.scan(step, [inputs.state, given and given.curvature], spans)
+    first: list[Any] = [inputs.state, given and given.curvature]
+    (state, curvature), o = jax.lax.scan(step, first, spans)
     return o.swapaxes(0, 1).reshape(batch, -1, *o.shape[3:])[:, :length], state, curvature

@@ -84,7 +84,7 @@ def _running_sums(tiles: jax.Array) -> jax.Array:
     """By a product, since XLA cannot vectorise the loops that read a `cumsum`."""
     ones = np.tri(tiles.shape[1], dtype=tiles.dtype)
     if tiles.shape[2] == 1:
-        return _OPS.exact_dot(tiles[..., 0], ones.T)[..., None]
+        return _OPS.exact_dot(tiles[..., 0], jnp.asarray(ones.T))[..., None]
     return jnp.matmul(jnp.broadcast_to(ones, (len(tiles), *ones.shape)), tiles, precision="highest")
 
 

@@ -104,7 +104,7 @@ class Decoder(Record):
         Both arrays are [B, T]. A document's outputs are those that it has alone.
         """
         tokens, _ = checked_tokens(self.architecture, tokens, None)
-        starts, length = segment_starts(segment_ids, *tokens.shape), tokens.shape[1]
+        starts, length = jnp.asarray(segment_starts(segment_ids, *tokens.shape)), tokens.shape[1]
         places = jnp.arange(length)
         depths = places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
         is_last = jnp.roll(starts, -1, axis=1)

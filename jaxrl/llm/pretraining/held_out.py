@@ -95,7 +95,7 @@ def _choose(path: Path, total: int, budget: int) -> dict[int, int]:
     Documents take their turns in the order of their hashes. A short one is held out whole if all
     its copies fit. A long one gives its share of the budget, and at least a sixteenth of that.
     """
-    portion, tails, left = max(budget // _FEWEST_SOURCES, 1), {}, budget
+    portion, tails, left = max(budget // _FEWEST_SOURCES, 1), dict[int, int](), budget
     longest_whole = max(portion, min(budget, _WHOLE_BYTES))
     count = _index_path(path).stat().st_size // _DOCUMENT.itemsize
     most = max(_CANDIDATES, 2 * count * budget // total)
@@ -110,7 +110,8 @@ def _choose(path: Path, total: int, budget: int) -> dict[int, int]:
 
 def _candidates(path: Path, longest_whole: int, most: int) -> Iterator[tuple[tuple[int, int], int]]:
     """The first distinct documents, each with its number of copies."""
-    kept, copies = np.empty(0, _DOCUMENT), np.empty(0)
+    kept: np.ndarray = np.empty(0, _DOCUMENT)
+    copies: np.ndarray = np.empty(0)
     for entries in _index(path):
         joined = np.concatenate([kept, entries])
         _, first, which = np.unique(joined["hash"], return_index=True, return_inverse=True)
