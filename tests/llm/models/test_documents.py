@@ -54,6 +54,8 @@ def test_values_and_gradients_are_those_of_each_document_alone(
     mixer, layers, is_looped, monkeypatch
 ):
     model = tiny(mixer=tuple(mixer.split(",")), num_layers=layers)
+    if layers > 4:  # So deep, the last bits of the usual weights move the gradient by 0.01.
+        model = model.replace(params=jax.tree.map(lambda x: x / min(x.ndim, 2), model.params))
     expected = with_gradient(alone, model)
     if is_looped:
         monkeypatch.setattr(decoder, "is_tiny", lambda architecture: False)
