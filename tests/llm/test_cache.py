@@ -5,11 +5,14 @@ import gc
 import pickle
 import weakref
 
+import jax
 import pytest
 
 import jaxrl
 from jaxrl import llm
 from jaxrl.llm.models import checkpoint
+from jaxrl.llm.training import sizing
+from jaxrl.runner.compile import program
 from tests.llm.helpers import KEY, LETTERS, copy_of
 
 
@@ -41,6 +44,22 @@ def test_a_sweep_reads_weights_once_and_frees_them_but_the_task_keeps_its_tokens
     assert [model() for model in reads] == [None]
     with adapted.following([]):
         assert adapted.dataset(task) is dataset
+
+
+def test_no_trace_keeps_a_large_checkpoint_after_training(adapted, monkeypatch):
+    monkeypatch.setattr(sizing, "fits_in_a_program", lambda *_: False)
+    monkeypatch.setattr(program, "_MOST_BYTES_OF_A_KEPT_TRACE", 1000)
+    leaves, read = [], checkpoint.read_model
+
+    def noting(*arguments):
+        model = read(*arguments)
+        leaves.extend(map(weakref.ref, jax.tree.leaves(model.params)))
+        return model
+
+    monkeypatch.setattr(checkpoint, "read_model", noting)
+    jaxrl.train(adapted, llm.TextTask(LETTERS), iterations=1, progress=False)
+    gc.collect()
+    assert leaves and not [x for x in leaves if x() is not None]
 
 
 def test_outside_a_sweep_the_task_and_the_policies_share_a_checkpoint(adapted, reads):

@@ -31,6 +31,7 @@ _BATCHED_LAPACK = re.compile(
     r'= \(?\w+\[(\d+(?:,\d+){2,})\].*custom_call_target="lapack_\w(\w+?)_ffi'
 )
 _LEAST_FLOPS_THAT_JAXLIB_SPLITS = 200_000
+_MOST_BYTES_OF_A_KEPT_TRACE = 2**24
 _SEED = jax.ShapeDtypeStruct((), jnp.uint32)
 _COUNTER: Any = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -206,8 +207,8 @@ compile_program = functools.lru_cache(maxsize=64)(Program)
 def abstract_run_state(structure: Any, problem: StaticProblem) -> RunState:
     """The shapes and dtypes of one run, found without compiling or allocating."""
     algorithm = abstract_algorithm(structure)
-    state = _init.eval_shape(problem, algorithm, _SEED)
-    next_state, tallies = _step.eval_shape(problem, algorithm, _SEED, state, _COUNTER)
+    state = _shapes(_init, problem, algorithm, _SEED)
+    next_state, tallies = _shapes(_step, problem, algorithm, _SEED, state, _COUNTER)
     if difference := trees.type_difference(state, next_state, "the state"):
         raise ConfigError(f"Between {type(algorithm).__name__}.init and step, {difference}.")
     streaks = dict.fromkeys(tallies, _COUNTER)
@@ -217,6 +218,14 @@ def abstract_run_state(structure: Any, problem: StaticProblem) -> RunState:
     number: Any = jax.ShapeDtypeStruct((), jnp.float32)
     watched[COVERED] = Mean(total=number, weight=number)
     return run.replace(evidence={"whole": watched, "recent": watched})
+
+
+def _shapes(function: Any, *arguments: Any) -> Any:
+    """Those of its result. JAX's cache would keep a trace, and a checkpoint among its constants."""
+    traced = function.trace(*arguments)
+    if trees.size_in_bytes(traced.jaxpr.consts) > _MOST_BYTES_OF_A_KEPT_TRACE:
+        function.clear_cache()
+    return traced.out_info
 
 
 def select_run(tree: Any, index: int) -> Any:
