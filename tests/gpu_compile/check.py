@@ -6,9 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import importlib.metadata
-import importlib.util
 import json
-import mmap
 import sys
 import tempfile
 import traceback
@@ -16,7 +14,6 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-from jax.experimental import topologies
 
 from jaxrl import envs, llm
 from jaxrl.core import hardware, trees
@@ -30,11 +27,12 @@ from jaxrl.runner.compile.xla_options import compiler_options
 from jaxrl.runner.plan.budget import Budget
 from jaxrl.runner.plan.sweep import Sweep
 from tests.gpu_compile import papers, pretraining, results
+from tests.gpu_compile.cards import absent_cards
 from tests.gpu_compile.papers import ConditionCase, FunctionCase
 from tests.gpu_compile.programs import CASES, Case
 from tests.gpu_compile.waits import find_waits
 
-CARD = "NVIDIA H100 80GB HBM3"
+CARD = hardware.H100.name
 # What JAX takes of the card by default. Language models size their batches by it.
 CARD_BYTES = int(0.75 * 80 * 2**30)
 _SCRATCH = tempfile.TemporaryDirectory()
@@ -50,20 +48,6 @@ _PACKAGES = ("jax", "mujoco-mjx", "warp-lang")
 
 def absent_card():
     return absent_cards(1)[0]
-
-
-def absent_cards(count):
-    """Devices that can be compiled for, from the description inside XLA's CUDA plug-in."""
-    folder = Path(importlib.util.find_spec("jax_plugins.xla_cuda13").origin).parent
-    last_line = f'device_description_str: "{CARD}"'.encode()
-    with (folder / "xla_cuda_plugin.so").open("rb") as file:
-        library = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    if (end := library.find(last_line)) < 0:
-        sys.exit(f"This version of JAX's CUDA plug-in does not describe the {CARD}.")
-    text = library[library.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
-    return topologies.get_topology_desc(
-        "gpu", "cuda", target_config=text, topology=f"1x1x{count}"
-    ).devices
 
 
 def measure(case, device):

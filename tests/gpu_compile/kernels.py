@@ -1,8 +1,6 @@
 """The program of `.ci/check-gpu-compile --kernels`, which alone should start it."""
 
-import argparse
 import contextlib
-import fnmatch
 import functools
 import itertools
 import json
@@ -24,6 +22,7 @@ from jaxrl.experiments.comparison.results import write
 from jaxrl.kernels.delta.blocks import Blocks, Launch
 from tests.gpu_compile import kernels_cases
 from tests.gpu_compile.cards import absent_cards
+from tests.gpu_compile.flags import parse
 from tests.gpu_compile.kernels_cases import CARDS, CASES, Case, faults, read_figures
 from tests.kernels.cases import PER_TOKEN, draw, gradient_of_sum, kernels_of, run
 
@@ -136,17 +135,7 @@ def check(name, compiler, stored):
 
 
 def main():
-    parser = argparse.ArgumentParser("check-gpu-compile --kernels")
-    parser.add_argument("names", nargs="*", help="Cases, or patterns such as '*-H100-*'. [all]")
-    parser.add_argument("--list", action="store_true", help="Only print their names.")
-    parser.add_argument("--out", type=Path, default=kernels_cases.STORED, help="What to update.")
-    flags = parser.parse_args()
-    for pattern in flags.names:
-        if not fnmatch.filter(CASES, pattern):
-            parser.error(f"No case is named {pattern}. --list shows them.")
-    names = [x for x in CASES if any(fnmatch.fnmatch(x, one) for one in flags.names or "*")]
-    if flags.list:
-        return print("\n".join(names))
+    flags, names = parse("--kernels", "case", "*-H100-*", CASES, kernels_cases.STORED)
     if not flags.names:
         check_itself()
     stored, found = json.loads(flags.out.read_text())["cases"] if flags.out.exists() else {}, []

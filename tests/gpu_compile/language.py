@@ -1,7 +1,5 @@
 """The program of `.ci/check-gpu-compile --language`, which alone should start it."""
 
-import argparse
-import fnmatch
 import importlib.metadata
 import json
 import sys
@@ -10,6 +8,8 @@ from pathlib import Path
 
 from jaxrl.experiments.comparison.results import write
 from tests.gpu_compile import check, language_cases
+from tests.gpu_compile.cards import absent_cards
+from tests.gpu_compile.flags import parse
 from tests.gpu_compile.language_cases import CASES
 from tests.gpu_compile.language_programs import Step
 
@@ -25,19 +25,9 @@ def measure(case, devices):
 
 
 def main():
-    parser = argparse.ArgumentParser("check-gpu-compile --language")
-    parser.add_argument("names", nargs="*", help="Jobs, or patterns such as 'grpo-*'. [all]")
-    parser.add_argument("--list", action="store_true", help="Only print their names.")
-    parser.add_argument("--out", type=Path, default=language_cases.STORED, help="What to update.")
-    flags = parser.parse_args()
-    for pattern in flags.names:
-        if not fnmatch.filter(CASES, pattern):
-            parser.error(f"No job is named {pattern}. --list shows them.")
-    names = [x for x in CASES if any(fnmatch.fnmatch(x, one) for one in flags.names or "*")]
-    if flags.list:
-        return print("\n".join(names))
+    flags, names = parse("--language", "job", "grpo-*", CASES, language_cases.STORED)
     stored = json.loads(flags.out.read_text())["jobs"] if flags.out.exists() else {}
-    devices, faults = check.absent_cards(_MOST_CARDS), []
+    devices, faults = absent_cards(_MOST_CARDS), []
     print(language_cases.HEADER)
     with check.tracing_as("gpu"):
         for name in names:
